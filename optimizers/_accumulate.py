@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers import _norms, _state, _trees
+from paxclip.optimizers import _dtypes, _gate, _norms, _state, _trees
 from paxclip.optimizers._guard import Guard, as_guards
 from paxclip.optimizers._state import StageState
 from paxclip.optimizers._trees import Tree
@@ -91,25 +91,28 @@ class Accumulator:
             norms=pending.norms,
             flush=flush,
         )
-        template = _template(grads, params)
+        template = update_template = _template(grads, params)
 
         def run_inner(carry: tuple[Tree, Tree], params: Tree) -> tuple[Tree, Tree]:
+            nonlocal update_template
             mean = _trees.like(carry[0], template)
             with _norms.reusing(_trees.gradients(mean), closing.norms):
                 updates, inner = self.inner.update(mean, carry[1], params, **extra_args)
+            updates = _filled(template, _where_gradient(template, updates))
+            update_template = _dtypes.widest(updates, template)
             return updates, inner
 
         # The updates take the mean's place, so that no further copy of the weights is needed.
         mean = _filled(template, _trees.gradients(pending.mean))
         carry = (mean if self.buffered else _trees.like(mean, template), state.inner)
         with jax.named_scope("paxclip_step"):
-            result, inner = _trees.run_if(closing.step, run_inner, carry, params, self.pin)
+            result, inner = _gate.run_if(closing.step, run_inner, carry, params, self.pin)
         values = _trees.gradients(result)
         buffer = _trees.like(values, state.buffer) if self.buffered else ()
         # Negative zero is the one number that, added to any weight, changes no bit of it.
         updates = _filled(template, [jnp.where(closing.step, value, -0.0) for value in values])
         new_state = AccumulateState(closing.ledger, buffer, inner)
-        return self.pin(_trees.like(updates, template)), new_state
+        return self.pin(_trees.like(updates, update_template)), new_state
 
     def update(
         self,
@@ -164,6 +167,12 @@ def _template(grads: Tree, params: Tree) -> Tree:
 
     weights = weights if len(weights) == len(leaves) else leaves
     return jax.tree.unflatten(structure, map(describe, leaves, weights))
+
+
+def _where_gradient(template: Tree, updates: Tree) -> list[jax.Array]:
+    """The updates of the real and complex variables. Some optimizers make floats of the others."""
+    pairs = zip(jax.tree.leaves(template), jax.tree.leaves(updates), strict=True)
+    return [update for model, update in pairs if _trees.is_gradient(model)]
 
 
 def _filled(template: Tree, values: Sequence[jax.Array]) -> Tree:

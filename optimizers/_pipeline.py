@@ -89,6 +89,8 @@ class Pipeline:
     trained: Callable[[Tree], Tree]
     """Masks the variables that are not trained."""
     norm_summaries: bool = True
+    common_dtype: bool = False
+    """Pax's global clip leaves all gradients in the widest dtype among them. True does so too."""
     pin: Callable[[Tree], Tree] = _trees.unchanged
     apply: Callable[[Tree, Tree], Tree] | None = None
     """Adds updates to the trained weights. In the step's loop, that is free between windows."""
@@ -167,10 +169,14 @@ class Pipeline:
         weights = state.get("weights", trained)
         variables = _trees.merge(weights, variables)
         clipped, state = self.clip_and_measure(mean, state, weights)
+        if self.common_dtype:
+            leaves = _trees.gradients(clipped)
+            dtype = jnp.result_type(*leaves) if leaves else None
+            clipped = _trees.with_gradients(clipped, [leaf.astype(dtype) for leaf in leaves])
         updates, base, summaries = self.base.update(
             self.pin(self._widen_to(variables, clipped)), state["base"], variables
         )
-        updates = self.pin(_trees.like(self.trained(updates), mean))
+        updates = self.pin(_trees.like_structure(self.trained(updates), mean))
         measured = {"applied_norm": updates} if self.norm_summaries else {}
         if self.apply is not None:
             state["weights"] = self.apply(weights, updates)

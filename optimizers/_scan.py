@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxclip.optimizers import _norms, _placement, _trees
+from paxclip.optimizers import _dtypes, _norms, _placement, _trees
 from paxclip.optimizers._state import StageState
 from paxclip.optimizers._trees import Tree
 from paxclip.optimizers._window import Window
@@ -105,7 +105,7 @@ class Scan:
                 )
             with jax.named_scope("paxclip_accumulate"):
                 mean = pinned(map(verdict.blend, mean, _trees.gradients(done.grads)))
-            mutable = _trees.select(verdict.kept, done.mutable, mutable)
+            mutable = _dtypes.fit(_dtypes.select(verdict.kept, done.mutable, mutable), mutable)
             norms = (ledger.stages[self.window.name]["sub_batch_norm"], verdict.section_norms)
             norms = jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms)
             stacked = (done.outputs, verdict.kept, done.loss, verdict.valid, norms)
@@ -114,7 +114,9 @@ class Scan:
         mean = pinned(jnp.zeros_like(x, _trees.wide_dtype(x)) for x in _trees.gradients(weights))
         if self.axis_name is not None:
             mean, mutable = _placement.make_varying((mean, mutable), self.axis_name)
-        carry, stacked = jax.lax.scan(body, (mean, ledger, mutable), jnp.arange(length))
+        carry, stacked = _dtypes.widening(
+            lambda start: jax.lax.scan(body, (mean, ledger, start), jnp.arange(length)), mutable
+        )
         (mean, ledger, mutable), (outputs, kept, losses, valid, norms) = carry, stacked
         largest, section_norms = jax.tree.map(jnp.max, norms)
         name = self.window.name

@@ -95,8 +95,7 @@ def like_structure(new: Tree, old: Tree) -> Tree:
 def like(new: Tree, old: T) -> T:
     """The leaves of `new` in the structure and dtypes of `old`.
 
-    Optimizers promote their state to the gradient's dtype, and Praxis swaps `None` for
-    masked nodes. Loops and checkpoints need neither to happen.
+    Praxis swaps `None` for masked nodes, which neither a loop nor a checkpoint allows.
     """
     result: T = jax.tree.map(_cast, like_structure(new, old), old)
     return result
@@ -133,34 +132,3 @@ def compute_if(flag: jax.Array, function: Callable[[], T], default: T) -> T:
     # three-way branch alone.
     result: T = jax.lax.switch(2 * flag.astype(jnp.int32), [lambda: default] * 2 + [function])
     return result
-
-
-def run_if(
-    flag: jax.Array,
-    function: Callable[[T, Tree], Tree],
-    carry: T,
-    read: Tree,
-    pin: Callable[[T], T] = unchanged,
-) -> T:
-    """`function(carry, read)` where `flag` holds, else `carry`, at no cost when it does not.
-
-    This is a loop of zero or one passes because XLA updates a loop's carry in place,
-    while `lax.cond` copies its operands on both branches.
-    """
-    if not is_traced(flag):
-        return like(function(carry, read), carry) if flag else carry
-
-    def body(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-        # XLA would lift work on `read` alone, such as weight decay, out of the loop and do it on
-        # every call. Selecting by the loop's own flag ties that work to the loop.
-        tied = [jnp.where(loop[0], leaf, 0) for leaf in gradients(read)]
-        done = pin(like(function(pin(loop[1]), with_gradients(read, tied)), carry))
-        return _lowered(loop[0]), done
-
-    result: tuple[jax.Array, T] = jax.lax.while_loop(lambda loop: loop[0], body, (flag, pin(carry)))
-    return pin(result[1])
-
-
-def _lowered(flag: jax.Array) -> jax.Array:
-    """False. XLA's CPU compiler takes the loop for small and gives it one core, unless it sorts."""
-    return jnp.sort(jnp.stack([flag, ~flag]))[0] if jax.default_backend() == "cpu" else ~flag

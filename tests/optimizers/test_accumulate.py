@@ -254,3 +254,26 @@ def test_the_cpu_compiler_does_not_take_the_optimizer_step_for_small():
     grads = jnp.ones((256, 256))
     compiled = jax.jit(tx.update).lower(grads, tx.init(grads)).compile()
     assert "xla_cpu_small_call" not in compiled.as_text()
+
+
+def _float32_momentum():
+    def update(grads, state, params=None):
+        state = jax.tree.map(lambda g, m: m + jnp.float32(1e-3) * g.astype("f"), grads, state)
+        return state, state
+
+    return optax.GradientTransformation(lambda params: jax.tree.map(jnp.ones_like, params), update)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize(
+    ("inner", "dtype"), [(optax.adam(1e-3), jnp.float32), (_float32_momentum(), jnp.bfloat16)]
+)
+def test_state_and_updates_widen_as_under_the_bare_optimizer(inner, dtype, length, jit):
+    params, grads = {"w": jnp.ones(2, jnp.bfloat16)}, {"w": jnp.full(2, 0.3, dtype)}
+    tx = optimizers.accumulate(inner, num_sub_batches=length)
+    steps, state = feed(tx, [grads] * length * 3, params=params, jit=jit)
+    expected_steps, expected = feed(inner, [grads] * 3, params=params, jit=jit)
+    found, wanted = (steps[-1], state.inner), (expected_steps[-1], expected)
+    assert jax.tree.map(lambda x: x.dtype, found) == jax.tree.map(lambda x: x.dtype, wanted)
+    close(found, wanted, 1e-5)

@@ -161,3 +161,11 @@ def test_refusals(options, message):
     options = {"num_sub_batches": 4} | options
     with pytest.raises(ValueError, match=message):
         optimizers.accumulate_value_and_grad(loss_fn, **options)(PARAMS, (X, MASK))
+
+
+def test_mutable_state_widens_as_it_would_outside_the_loop():
+    def loss_fn(w, x, mutable):
+        return optimizers.Loss(jnp.mean(w * x), mutable=mutable + jnp.float32(1e-3))
+
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)
+    close(grad_fn(1.0, jnp.ones(4), mutable=jnp.ones((), jnp.bfloat16)).mutable, 1.004)
