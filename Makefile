@@ -6,9 +6,10 @@ CORE := .venv-core/bin
 TPU := .venv-tpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 DEMO_DIR ?= runs/demo
+OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check
+.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check zoo
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --log-dir "$(DEMO_DIR)"
@@ -45,9 +46,13 @@ bench: $(CORE)/.synced $(PAX)/.synced
 bench-stability: $(PAX)/.synced
 	$(PAX)/python benchmarks/stability.py
 
+# Some of Pax's experiments name cloud storage. Without a network, nothing can reach for it.
+zoo: $(PAX)/.synced
+	$(OFFLINE) $(PAX)/python tests/support/zoo.py
+
 # libtpu asks a cloud metadata server unless told not to, so it runs with no network at all.
 tpu-check: $(TPU)/.synced
-	unshare $(if $(filter 0,$(shell id -u)),,-r) -n env TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu \
+	$(OFFLINE) env TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu \
 		TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-256 TPU_WORKER_ID=0 \
 		$(TPU)/python benchmarks/tpu_check.py
 

@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from paxclip.configs._adopt import PaxclipMixin, adopt
     from paxclip.configs._experiment import Experiment
     from paxclip.configs._input import TextInput
+    from paxclip.configs._task import Task
 
-__all__ = ["Experiment", "PaxclipMixin", "TextInput", "adopt"]
+__all__ = ["Experiment", "PaxclipMixin", "Task", "TextInput", "adopt"]
 
 # Loaded on first use, so that the command line can read text files without waiting for Pax.
 _MODULES = {
     "Experiment": "_experiment",
     "PaxclipMixin": "_adopt",
+    "Task": "_task",
     "TextInput": "_input",
     "adopt": "_adopt",
 }

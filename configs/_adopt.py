@@ -8,7 +8,7 @@ from absl import logging
 from paxml import base_experiment, parameterized_experiment
 from praxis import pax_fiddle
 
-from paxclip.configs import _convert
+from paxclip.configs import _convert, _learner_configs
 from paxclip.configs._experiment import Experiment, Supervised
 
 
@@ -32,12 +32,12 @@ def adopt(
         mode: `"across_steps"` makes a window of that many batches. `"in_step"` splits each batch.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
         steps: The run's length in optimizer steps.
-        scale_steps: Across steps, Pax counts sub-batches. This keeps the run's length and its
-            save, eval and decode intervals the same in optimizer steps.
+        scale_steps: Across steps, Pax counts sub-batches. This keeps the run's length, its
+            intervals and all other step fields of the task the same in optimizer steps.
         stop_after: Adds guards that stop the run after this many anomalies in a row, and name
             the culprit, unless it has them.
     """
-    if not _convert.is_a(config, base_experiment.BaseExperiment):
+    if not _learner_configs.is_a(config, base_experiment.BaseExperiment):
         raise ValueError(
             f"adopt was given {type(config).__name__}, which is no experiment's config: name a "
             "function that returns a pax_fiddle.Config of a ParameterizedExperiment."
@@ -67,7 +67,8 @@ def _converting(cls: Any, options: dict[str, Any]) -> Any:
         return _converted(cls.task(self), options)
 
     bases = (cls,) if issubclass(cls, Supervised) else (Supervised, cls)
-    return type(cls.__name__, bases, {"task": task, "__module__": cls.__module__})
+    members = {"task": task, "adopted_with": options, "__module__": cls.__module__}
+    return type(cls.__name__, bases, members)
 
 
 class PaxclipMixin(Supervised):

@@ -1,79 +1,33 @@
 """Rewriting a task's config to use paxclip's classes."""
 
-import math
 from typing import Any
 
 import fiddle as fdl
 from paxml import learners as pax_learners
-from paxml import sgf
+from paxml import sgf, tasks_lib
 from praxis import optimizers as praxis_optimizers
 from praxis import pax_fiddle
 
 from paxclip import learners, optimizers
+from paxclip.configs import _step_fields
+from paxclip.configs._learner_configs import (
+    ignored_by_praxis,
+    is_a,
+    is_accumulator,
+    is_stock_accumulator,
+    steps_per_window,
+    sub_batches_per_step,
+    without_accumulator,
+)
+from paxclip.configs._task import Task
 from paxclip.optimizers import _checks
-from paxclip.optimizers._praxis import CLIP_FIELDS, SHARED_FIELDS, ShardedStaticAccumulator
+from paxclip.optimizers._praxis import CLIP_FIELDS, ShardedStaticAccumulator
 
 MODES = ("across_steps", "in_step")
 LEARNERS = {
     pax_learners.Learner: learners.Learner,
     pax_learners.MultiOptimizerLearner: learners.MultiOptimizerLearner,
 }
-_STEP_COUNTS = (
-    "num_train_steps",
-    "save_interval_steps",
-    "eval_interval_steps",
-    "decode_interval_steps",
-    "decode_start_after_n_steps",
-)
-
-
-def is_a(config: Any, cls: Any) -> bool:
-    """Whether `config` builds an instance of `cls`."""
-    target = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
-    return isinstance(target, type) and issubclass(target, cls)
-
-
-def is_accumulator(optimizer: Any) -> bool:
-    """Whether this config builds Praxis's accumulator or paxclip's."""
-    return is_a(optimizer, praxis_optimizers.ShardedStaticAccumulator)
-
-
-def is_stock_accumulator(optimizer: Any) -> bool:
-    """Whether this config builds an accumulator that is not paxclip's."""
-    return is_accumulator(optimizer) and not is_a(optimizer, ShardedStaticAccumulator)
-
-
-def steps_per_window(learner: Any) -> int:
-    """How many of Pax's steps make one of the optimizer's."""
-    return int(learner.optimizer.num_sub_batches) if is_accumulator(learner.optimizer) else 1
-
-
-def sub_batches_per_step(learner: Any) -> int:
-    """How many sub-batches one of Pax's steps takes."""
-    gradient = learner.stochastic_gradient
-    return int(gradient.num_sub_batches) if is_a(gradient, learners.SubBatchGradient) else 1
-
-
-def without_accumulator(optimizer: Any) -> Any:
-    """The wrapped optimizer's config, with the fields that were set on the accumulator."""
-    if not is_accumulator(optimizer):
-        return optimizer
-    plain = optimizer.optimizer_tpl.clone()
-    for field, default in SHARED_FIELDS.items():
-        if (value := getattr(optimizer, field)) != default:
-            setattr(plain, field, value)
-    return plain
-
-
-def ignored_by_praxis(optimizer: Any) -> list[str]:
-    """Fields on the wrapped optimizer that Praxis's own accumulator leaves without effect."""
-    if not is_stock_accumulator(optimizer):
-        return []
-    return [
-        field
-        for field, default in SHARED_FIELDS.items()
-        if getattr(optimizer, field) == default != getattr(optimizer.optimizer_tpl, field)
-    ]
 
 
 def convert(
@@ -110,15 +64,20 @@ def convert(
     pax_fiddle.build(learner.clone().set(name="learner"))  # Fails before the task is touched.
 
     task.train.learner = learner
-    if after != before:
-        notes += _scale_step_counts(task.train, before, after, scale_steps)
+    _swap_task(task)
+    if after != before and scale_steps:
+        notes += _step_fields.rescale(task, before, after)
+    elif after != before:
+        notes.append(
+            f"Step counts are left as they are, though {after} now make an optimizer step."
+        )
     if steps is not None:
         task.train.num_train_steps = steps * after
         notes.append(f"num_train_steps is now {steps * after}, for {steps} optimizer steps.")
         if task.train.summary_interval_steps > steps * after:
             task.train.summary_interval_steps = after
             notes.append(f"summary_interval_steps is now {after}, or no summary would be written.")
-    return notes
+    return notes + _step_fields.keep_summaries_sampled(task.train)
 
 
 def _swap_learner(learner: Any) -> list[str]:
@@ -225,12 +184,11 @@ def _add_stop(learner: Any, limit: int) -> list[str]:
     return [f"The guard {fdl.get_callable(guard).__name__} is added." for guard in added]
 
 
-def _scale_step_counts(train: Any, before: int, after: int, scale: bool) -> list[str]:
-    if not scale:
-        return [f"Step counts are left as they are, though {after} now make an optimizer step."]
-    notes = []
-    for field in _STEP_COUNTS:
-        if (old := getattr(train, field)) and math.isfinite(old):
-            setattr(train, field, math.ceil(old / before) * after)
-            notes.append(f"{field} goes from {int(old)} to {getattr(train, field)}.")
-    return notes
+def _swap_task(task: Any) -> None:
+    cls = fdl.get_callable(task)
+    if cls is tasks_lib.SingleTask:
+        pax_fiddle.update_callable(task, Task)
+    elif task.train.init_from_checkpoint_rules and not is_a(task, Task):
+        pax_fiddle.update_callable(
+            task, type(cls.__name__, (Task, cls), {"__module__": cls.__module__})
+        )

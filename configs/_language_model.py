@@ -12,7 +12,7 @@ from praxis import optimizers as praxis_optimizers
 from praxis.base_layer import WeightInit
 
 from paxclip import learners, optimizers
-from paxclip.configs import _convert
+from paxclip.configs import _convert, _learner_configs
 from paxclip.configs._experiment import Experiment
 from paxclip.configs._input import VOCABULARY, TextInput
 from paxclip.optimizers import _checks
@@ -126,7 +126,9 @@ def experiment(
         stop_after=stop_after or None,
     )
     learner = task.train.learner
-    task.train.summary_interval_steps = summary_interval * _convert.steps_per_window(learner)
+    task.train.summary_interval_steps = summary_interval * _learner_configs.steps_per_window(
+        learner
+    )
     if mesh_shape is not None:
         shard(task, mesh_shape)
 
@@ -142,7 +144,7 @@ def experiment(
     text = pax_fiddle.Config(
         TextInput, text_files=files, sequence_length=sequence_length, input_random_seed=seed
     )
-    batch_size = rows * _convert.sub_batches_per_step(learner)
+    batch_size = rows * _learner_configs.sub_batches_per_step(learner)
     return pax_fiddle.Config(
         Experiment,
         task=task,

@@ -14,16 +14,13 @@ from flax.core import tracers
 from paxml import sgf, train_states
 from praxis import base_layer
 
+from paxclip.learners._forward_state import Variable
 from paxclip.optimizers import _praxis, _trees
 from paxclip.optimizers._state import StageState
 from paxclip.optimizers._trees import Tree
 
 T = TypeVar("T")
 DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
-NO_WEIGHT = (
-    "the task's loss has no single weight, so sub-batches weigh equally and uneven padding "
-    "changes the result. Return one weighted loss from the model, and name it in loss_name."
-)
 
 
 class Mailbox(Generic[T]):
@@ -39,15 +36,24 @@ class Mailbox(Generic[T]):
         """Replaces what is held."""
         self._letter = (_current_trace(), value)
 
+    def is_stale(self) -> bool:
+        """Whether it holds a value from another trace."""
+        return self._letter is not None and not _is_current(self._letter[0])
+
     def take(self) -> T | None:
         """The value, unless there is none or it is left over from another trace."""
         letter, self._letter = self._letter, None
-        return letter[1] if letter and letter[0] == _current_trace() else None
+        return letter[1] if letter and _is_current(letter[0]) else None
 
 
 def _current_trace() -> Any:
-    trace: Any = tracers.current_trace()
-    return getattr(trace, "main", trace)
+    return tracers.current_trace()
+
+
+def _is_current(trace: Any) -> bool:
+    current = _current_trace()
+    # On JAX 0.4.26 the traces of two jits compare equal, so only their identity tells them apart.
+    return bool(trace.main is current.main if hasattr(trace, "main") else trace == current)
 
 
 class Forward(NamedTuple):
@@ -58,6 +64,8 @@ class Forward(NamedTuple):
     updated_vars: dict[str, Tree] | None = None
     """The trainer stores this dictionary's values after `update_states`, which may replace them."""
     old_vars: dict[str, Tree] | None = None
+    variables: dict[str, Variable] | None = None
+    """The role of each of `old_vars`."""
     ledger: StageState | None = None
     """Set where the sub-batches were judged and summed within `grad_fn`."""
     section_norms: dict[str, jax.Array] | None = None
@@ -83,10 +91,14 @@ def enclosing_step() -> TrainStep | None:
     return None
 
 
+def _runs_other_program() -> bool:
+    programs = [modules for modules in _praxis.calling_classes() if "paxml.programs" in modules]
+    return bool(programs) and not any("paxclip.learners._program" in each for each in programs)
+
+
 def warn_unless_supervised() -> None:
     """Warns where a train program is running that will never look at `stop_after`'s alarm."""
-    programs = [modules for modules in _praxis.calling_classes() if "paxml.programs" in modules]
-    if programs and not any("paxclip.learners._program" in modules for modules in programs):
+    if _runs_other_program():
         _praxis.warn(
             "stop_after cannot stop this run, because its train program is not "
             "paxclip.learners.TrainProgram: use paxclip.configs.Experiment, or the adopt fiddler."
@@ -100,6 +112,39 @@ def warn_of_bypass() -> None:
             "this train step does not call learner.stochastic_gradient.grad_fn, so its gradient "
             "is neither weighted nor split into sub-batches: call it from your grad_fn."
         )
+
+
+def warn_of_two_traces() -> None:
+    """Warns that what `grad_fn` left cannot reach `update_states`."""
+    _praxis.warn(
+        "grad_fn and update_states are compiled apart, so update_states does not learn the loss "
+        "weight or of dropped sub-batches, and weighs all gradients equally: call both in one jit."
+    )
+
+
+def warn_unless_summaries_are_merged() -> None:
+    """Warns where Pax's own train program will average summaries over skipped sub-batches."""
+    step = enclosing_step()
+    if step and step.task.train.summary_accumulate_interval_steps and _runs_other_program():
+        _praxis.warn(
+            "with summary_accumulate_interval_steps, this train program averages running counts "
+            "and the losses of skipped sub-batches: use paxclip.configs.Experiment, adopt or "
+            "PaxclipMixin, or return paxclip.learners.TrainProgram from train_programs()."
+        )
+
+
+def warn_unless_warm_start_is_fitted(length: int) -> None:
+    """Warns where Pax's own task loads the step of a run whose steps counted something else."""
+    step = enclosing_step()
+    if step is None or "paxclip.configs._task" in {c.__module__ for c in type(step.task).__mro__}:
+        return
+    for rules in (step.task.train.init_from_checkpoint_rules or {}).values():
+        source = getattr(rules.task_p.train.learner.optimizer, "num_sub_batches", 1)
+        if rules.load_step and source != length:
+            _praxis.warn(
+                f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "
+                f"step, and this one has {length}: use paxclip.configs.Task, which rescales it."
+            )
 
 
 def with_grad_fn(gradient: Any, grad_fn: Callable[..., Any]) -> Any:
@@ -123,38 +168,9 @@ def has_trainer_layout(aux: Any) -> bool:
     return isinstance(info, tuple) and len(info) >= 6 and isinstance(info[2], dict)
 
 
-def loss_weight(aux: Any, loss_name: str | None) -> jax.Array | None:
-    """The optimized loss's weight over all replicas, where it has a single one."""
-    if not has_trainer_layout(aux) or aux.loss_weight is None:
-        return None
-    weight = aux.loss_weight
-    if base_layer.is_running_under_pmap():  # There `loss_weight` is the replica's share of 1.
-        step = enclosing_step()
-        key = loss_name or (step and getattr(step.task.loss_aggregator_inst, "loss_key", None))
-        scalars, clu_metrics = aux.aux_info[1], aux.aux_info[5] or {}
-        if key not in scalars and key not in clu_metrics:
-            return None
-        weight = clu_metrics[key].weight if key in clu_metrics else scalars[key][1]
-    return _trees.widen(weight).sum()
-
-
 def without_empty_replica(aux: Any, grads: Tree) -> Tree:
     """Under pmap, zeroes the gradient of a replica that holds only padding. It may be 0 / 0."""
     if not base_layer.is_running_under_pmap() or aux.loss_weight is None:
         return grads
     kept = [jnp.where(aux.loss_weight == 0, 0, leaf) for leaf in _trees.gradients(grads)]
     return _trees.with_gradients(grads, kept)
-
-
-def forward_state(with_grad: Tree, no_grad: Tree) -> dict[str, Tree]:
-    """The collections that the forward pass updates, from the trainer's two halves."""
-    return {
-        name: jax.tree.map(
-            lambda a, b: a if jax.tree.leaves(a) else b,
-            with_grad[name],
-            no_grad[name],
-            is_leaf=lambda node: not jax.tree.leaves(node),
-        )
-        for name in (base_layer.NON_TRAINABLE, *base_layer.NON_PAX_VAR_COLLECTION)
-        if isinstance(no_grad, dict) and name in no_grad
-    }

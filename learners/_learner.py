@@ -10,10 +10,20 @@ import jax.numpy as jnp
 from paxml import learners, sgf, tasks_lib
 from praxis import base_layer
 
-from paxclip.learners import _config, _handover, _sharding, _step, _summaries
+from paxclip.learners import (
+    _config,
+    _forward_state,
+    _handover,
+    _mismatches,
+    _sharding,
+    _step,
+    _summaries,
+    _survey,
+)
 from paxclip.learners._handover import Forward, Mailbox
 from paxclip.learners._sub_batch_gradient import StepRun, SubBatchGradient
-from paxclip.optimizers import _norms, _pipeline, _praxis, _trees
+from paxclip.learners._weighing import Weighing
+from paxclip.optimizers import _dtypes, _norms, _pipeline, _praxis, _trees
 from paxclip.optimizers._clipping import WholeClipper
 from paxclip.optimizers._pipeline import Pipeline
 from paxclip.optimizers._state import Record
@@ -31,18 +41,23 @@ class Learner(learners.Learner):
 
     The result equals the big batch's unless the loss couples examples, as batch norm and
     contrastive losses do, or sums terms of different weights. Under dropout it does so in
-    distribution.
+    distribution. The learner warns of those causes that it can see when it is first traced.
 
     Attributes:
         on_anomaly: `"replace"`, `"drop"` or `"skip_window"`. `None` means `"replace"` across
             steps and `"drop"` within one.
         guard: A `paxclip.optimizers.Guard`, or a list of them.
         clipper: A transformation, or a list of them, in place of the optimizers' thresholds.
+        weigh_by: What a sub-batch's loss was divided by, for a model that reports another weight
+            with it. Name one half of a scalar's pair, as `"avg_xent.weight"` or
+            `"num_tokens.value"`, or write `"equal"`. `None` is right for all of Praxis's models,
+            and takes the loss's own weight for others.
     """
 
     on_anomaly: str | None = None
     guard: Any = None
     clipper: Any = None
+    weigh_by: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,12 +68,16 @@ class Learner(learners.Learner):
         self._stateful = self._buffered or bool(self._window.guards) or self.clipper is not None
         # Without these, a skipped step does to non-trainable variables what it does in Pax.
         self._extended = self._stateful or isinstance(self.stochastic_gradient, SubBatchGradient)
+        self._weighing = Weighing(self.loss_name, self.weigh_by)
         self._forward: Mailbox[Forward] = Mailbox()
         self._applied: Mailbox[_step.Applied] = Mailbox()
         self.stochastic_gradient: Any = _handover.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
         self._check_optimizers()
+        if self._buffered:
+            length = _config.window_length(self.optimizer)
+            _mismatches.warn(_mismatches.of_privacy(self.stochastic_gradient, length))
         self._scales_its_own_way = _config.check_overrides(
             type(self), extended=self._extended, stateful=self._stateful
         )
@@ -125,9 +144,9 @@ class Learner(learners.Learner):
         self, grads: Tree, states: Tree, old_vars: Tree, var_weight_hparams: Tree
     ) -> tuple[Tree, Tree]:
         """Takes one Pax step's gradient, and returns the updates and the next optimizer state."""
-        forward = self._forward.take() or Forward()
-        if self._window.length != 1 and forward.old_vars is None and forward.ledger is None:
-            _handover.warn_of_bypass()
+        is_stale, forward = self._forward.is_stale(), self._forward.take() or Forward()
+        if self._window.length != 1 and forward.old_vars is None:
+            _handover.warn_of_two_traces() if is_stale else _handover.warn_of_bypass()
         if self._scales_its_own_way:
             updates, states = super().update_states(grads, states, old_vars, var_weight_hparams)
             return updates, states
@@ -145,10 +164,18 @@ class Learner(learners.Learner):
 
         admitted = _step.admit(pipeline, entry, own_grads, forward)
         fp8, seen = _step.only_fp8(grads, var_weight_hparams), old_vars
-        if self._extended:
-            seen = _step.discard_statistics(admitted.kept, forward, old_vars)
-            fp8 = _trees.select(admitted.kept, fp8, _step.only_fp8(old_vars, var_weight_hparams))
+        settle = functools.partial(
+            _step.forward_values, forward, calls=_config.window_length(self.optimizer)
+        )
+        if self._extended:  # The optimizer runs only if there is a step.
+            seen = _step.with_forward_values(old_vars, settle(kept=admitted.kept, stepped=True))
         step = pipeline.step(base, entry, admitted.pending, own_grads, keep(seen))
+        if self._extended:
+            stepped = step.entry["ledger"].stages[self._window.name]["stepped"]
+            admitted = admitted if self._buffered else admitted._replace(kept=stepped)
+            for name, values in settle(kept=admitted.kept, stepped=stepped).items():
+                forward.updated_vars[name] = values  # type: ignore[index]
+            fp8 = _dtypes.select(admitted.kept, fp8, _step.only_fp8(old_vars, var_weight_hparams))
         # An FP8 variable's "gradient", and so its "update", is its next value.
         updates = _trees.merge(step.updates, _trees.merge(fp8, old_vars))
         if step.weights is not None:
@@ -163,7 +190,7 @@ class Learner(learners.Learner):
     def apply_gradient(
         self, old_vars: Tree, transformed_grads: Tree, var_weight_hparams: Tree
     ) -> Tree:
-        """Adds the updates, as Pax does, but keeps dtypes and costs nothing between windows."""
+        """Adds the updates, as Pax does, but costs nothing between windows."""
         applied = self._applied.take()
         if applied is None or not applied.is_for(old_vars, transformed_grads):
             _summaries.weights(self, old_vars, None)
@@ -188,21 +215,35 @@ class Learner(learners.Learner):
         """Runs `gradient`'s own `grad_fn`, and leaves word for `update_states`."""
         if any(isinstance(guard, Stop) for guard in self._window.guards):
             _handover.warn_unless_supervised()
+        if self._extended:
+            _handover.warn_unless_summaries_are_merged()
+        _handover.warn_unless_warm_start_is_fitted(_config.window_length(self.optimizer))
         arguments = (loss_fn, mdl_vars_grad, mdl_vars_nograd_and_inputs, prng_key)
         if isinstance(gradient, SubBatchGradient):
             result, forward = self._sum_in_step(gradient, *arguments)
             self._forward.post(forward)
             return result
-        (loss, aux), grads = type(gradient).grad_fn(gradient, *arguments)
-        if _handover.has_trainer_layout(aux):
-            private = isinstance(gradient, _handover.DP_GRADIENTS)
-            weight = None if private else _handover.loss_weight(aux, self.loss_name)
-            if self._buffered and not private:
-                grads = _handover.without_empty_replica(aux, grads)
-                if weight is None:
-                    _praxis.warn(_handover.NO_WEIGHT)
-            old_vars = _handover.forward_state(mdl_vars_grad, mdl_vars_nograd_and_inputs[0])
-            self._forward.post(Forward(weight, aux.aux_info[0], aux.aux_info[2], old_vars))
+        with _survey.watching() as survey:
+            (loss, aux), grads = type(gradient).grad_fn(gradient, *arguments)
+        if not _handover.has_trainer_layout(aux):
+            return (loss, aux), grads
+        private = isinstance(gradient, _handover.DP_GRADIENTS)
+        weight = None if private else self._weighing.weight(aux, survey)
+        old_vars, variables = _forward_state.gather(mdl_vars_grad, arguments[2][0]), None
+        if self._buffered:
+            grads = grads if private else _handover.without_empty_replica(aux, grads)
+            step = _handover.enclosing_step()
+            variables = _forward_state.classify(*arguments, step and step.var_weight_hparams)
+            found = _mismatches.of_pass(
+                survey,
+                variables,
+                self._weighing,
+                has_weight=private or weight is not None,
+                across_steps=True,
+                variational_noise=bool(step and step.task.vn.vn_scale),
+            )
+            _mismatches.warn(found)
+        self._forward.post(Forward(weight, aux.aux_info[0], aux.aux_info[2], old_vars, variables))
         return (loss, aux), grads
 
     def _sum_in_step(self, gradient: SubBatchGradient, *arguments: Any) -> tuple[Any, Any]:
@@ -216,7 +257,7 @@ class Learner(learners.Learner):
                     "call it through paxml.trainer_lib.train_step_single_learner."
                 )
             ledger = _pipeline.require_entry(step.opt_state)[1]["ledger"]
-        return StepRun(gradient, window, self.loss_name, *arguments)(ledger)
+        return StepRun(gradient, window, self._weighing, *arguments)(ledger)
 
     def _with(self, **fields: Any) -> "Learner":
         """A shallow copy, to call one of Pax's methods with other settings."""
@@ -227,8 +268,7 @@ class Learner(learners.Learner):
     def _add(self, variables: Tree, updates: Tree, hparams: Tree) -> Tree:
         """Pax's `apply_gradient`, without its summaries."""
         quiet = self._with(var_norm_summary=False, var_norm_individual_vars=False)
-        added = learners.Learner.apply_gradient(quiet, variables, updates, hparams)
-        return _trees.like(added, variables)
+        return learners.Learner.apply_gradient(quiet, variables, updates, hparams)
 
     def _base_tx(self, hparams: Tree) -> Any:
         """Pax's masked and vectorized optimizer."""
@@ -275,6 +315,7 @@ class Learner(learners.Learner):
             base=relay.base(),
             trained=lambda tree: _praxis.mask(tree, untrained),
             norm_summaries=self.grad_norm_summary,
+            common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
             pin=_sharding.pin(hparams),
             apply=functools.partial(self._add, hparams=trained) if applies else None,
         )
@@ -282,10 +323,13 @@ class Learner(learners.Learner):
     def _log_step(
         self, pipeline: Pipeline, admitted: _step.Admitted, entry: Record, base: Tree
     ) -> None:
-        _summaries.step(self, pipeline, admitted, entry, stateful=self._stateful)
+        _summaries.step(
+            self, pipeline, admitted, entry, stateful=self._stateful, extended=self._extended
+        )
         if self._extended:
             record = entry["ledger"].stages[self._window.name]
             steps = _step.count_steps(base, record["optimizer_steps"])
             super().plot_learning_rate(jnp.maximum(steps - 1, 0))
-            if not self._stateful:
-                _summaries.learning({"optimizer_steps": steps})
+            weight = jnp.where(admitted.kept, admitted.weight, 0)
+            own_count = {} if self._stateful else {"optimizer_steps": steps}
+            _summaries.learning({"loss_weight": weight} | own_count, always=True)

@@ -5,6 +5,7 @@ from typing import Any
 from absl import logging
 from paxml import programs
 
+from paxclip.learners import _config, _intervals
 from paxclip.optimizers import _checks, _stop
 from paxclip.optimizers._culprit import Anomaly, last_anomaly
 
@@ -22,6 +23,13 @@ class TrainProgram(programs.SingleTaskTrainProgram):
         self._poll_interval_steps = poll_interval_steps
         self._known_alarms: int | None = None
         self._logged: Anomaly | None = None
+
+    def setup(self, *args: Any, **kwargs: Any) -> None:
+        """Pax's set-up, with a summary handler that knows skips and running counts."""
+        super().setup(*args, **kwargs)
+        if self._task.train.summary_accumulate_interval_steps:
+            across_steps = _config.window_length(self._task.learners[0].optimizer) > 1
+            _intervals.Handler.convert(self._train_summary_handler, by_weight=across_steps)
 
     def run(self, state: Any, step: int) -> Any:
         """One step, and now and then a look at the guards."""

@@ -1,12 +1,13 @@
 """Parts of one `update_states` call that come from how Pax's trainer treats variables."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from praxis import base_layer
 
+from paxclip.learners import _forward_state
 from paxclip.learners._handover import Forward
 from paxclip.optimizers import _praxis, _trees
 from paxclip.optimizers._accumulate import Pending
@@ -20,19 +21,20 @@ class Admitted(NamedTuple):
 
     pending: Pending
     kept: jax.Array
+    weight: Any
     section_norms: dict[str, jax.Array]
 
 
 def admit(pipeline: Pipeline, entry: Record, grads: Tree, forward: Forward) -> Admitted:
     """Judges and adds a sub-batch, or takes over the window that `SubBatchGradient` summed."""
     if forward.ledger is None:
-        verdict, pending = pipeline.add(entry, grads, weight=forward.weight, loss=forward.loss)
-        return Admitted(pending, verdict.kept, verdict.section_norms)
+        weight = 1 if forward.weight is None else forward.weight
+        verdict, pending = pipeline.add(entry, grads, weight=weight, loss=forward.loss)
+        return Admitted(pending, verdict.kept, weight, verdict.section_norms)
     mean, window = pipeline.trained(grads), pipeline.window
     pending = Pending(forward.ledger, mean, has_loss=True, norms=window.measure(mean))
-    return Admitted(
-        pending, forward.ledger.stages[window.name]["_weight"] != 0, forward.section_norms or {}
-    )
+    weight = forward.ledger.stages[window.name]["_weight"]
+    return Admitted(pending, weight != 0, weight, forward.section_norms or {})
 
 
 class Applied(NamedTuple):
@@ -63,16 +65,21 @@ def only_fp8(tree: Tree, hparams: Tree) -> Tree:
     return _praxis.mask(tree, others)
 
 
-def discard_statistics(kept: jax.Array, forward: Forward, variables: Tree) -> Tree:
-    """Takes back a skipped sub-batch's statistics, from the trainer and from the EMA's view."""
+def forward_values(forward: Forward, **verdict: Any) -> dict[str, Tree]:
+    """What becomes of the non-trainable variables. `verdict` is as in `_forward_state.settle`."""
     if not forward.updated_vars or not forward.old_vars:
-        return variables
-    variables = variables.copy()
-    for name in sorted(forward.updated_vars.keys() & forward.old_vars.keys()):
-        chosen = _trees.select(kept, forward.updated_vars[name], forward.old_vars[name])
-        forward.updated_vars[name] = chosen
-        if name == base_layer.NON_TRAINABLE:
-            variables[name] = _trees.restrict(chosen, variables[name])
+        return {}
+    new = {name: forward.updated_vars.get(name, old) for name, old in forward.old_vars.items()}
+    variables = forward.variables or _forward_state.unclassified(new)
+    return _forward_state.settle(variables, forward.old_vars, new, **verdict)
+
+
+def with_forward_values(variables: Tree, values: dict[str, Tree]) -> Tree:
+    """The optimizer's view of the model, which Pax gives the updated values for its EMA."""
+    name = base_layer.NON_TRAINABLE
+    if name in values:
+        variables = variables.copy()
+        variables[name] = _trees.restrict(values[name], variables[name])
     return variables
 
 

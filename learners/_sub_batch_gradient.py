@@ -1,6 +1,6 @@
 """Accumulation inside one Pax train step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,17 @@ from jax.sharding import Mesh
 from paxml import sgf
 from praxis import base_layer
 
-from paxclip.learners import _handover, _merge, _sharding, _summaries
+from paxclip.learners import (
+    _forward_state,
+    _handover,
+    _merge,
+    _mismatches,
+    _sharding,
+    _summaries,
+    _survey,
+)
+from paxclip.learners._forward_state import Merged
+from paxclip.learners._weighing import Weighing
 from paxclip.optimizers import _checks, _praxis, _scan, _trees
 from paxclip.optimizers._state import StageState
 from paxclip.optimizers._trees import Tree
@@ -28,21 +38,25 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
             sub-batch. Only finiteness can then be judged.
         replica_axis: The mesh axis that `sum_locally` means. Under pmap it is pmap's.
         per_sub_batch: How one sub-batch's gradient is taken. `None` is Pax's standard way.
+        counts: Patterns for the names of the model's scalars and summaries that count something.
+            Those are summed over the sub-batches, where all others are averaged.
     """
 
     num_sub_batches: int = 1
     sum_locally: bool = False
     replica_axis: str = "replica"
     per_sub_batch: Any = None
+    counts: Sequence[str] = ("(^|/)num_",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _checks.count("num_sub_batches", self.num_sub_batches)
+        self.counts = _checks.patterns("counts", self.counts)
         if isinstance(self.per_sub_batch, _handover.DP_GRADIENTS):
             raise ValueError(
                 "SubBatchGradient cannot be paired with DP-SGD, whose privacy bound weighting "
-                "and dropping by the data would void: use its inner_batch_size, or accumulate "
-                "across steps with paxclip.optimizers.ShardedStaticAccumulator."
+                "and dropping by the data would void: leave SubBatchGradient out, and set the "
+                "DP gradient's inner_batch_size, which saves the same memory."
             )
 
     def grad_fn(
@@ -57,7 +71,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
             )
         window = Window(length=self.num_sub_batches, on_anomaly="drop")
         arguments = (loss_fn, mdl_vars_grad, mdl_vars_nograd_and_inputs, prng_key)
-        return StepRun(self, window, None, *arguments)(None)[0]
+        return StepRun(self, window, Weighing(), *arguments)(None)[0]
 
 
 def make_scan(gradient: SubBatchGradient, window: Window, axis: str | None = None) -> _scan.Scan:
@@ -72,18 +86,21 @@ class StepRun:
         self,
         gradient: SubBatchGradient,
         window: Window,
-        loss_name: str | None,
+        weighing: Weighing,
         loss_fn: Callable[..., Any],
         with_grad: Tree,
         no_grad_and_inputs: tuple[Tree, Tree],
         key: jax.Array,
     ) -> None:
-        self._gradient, self._window, self._loss_name = gradient, window, loss_name
+        self._gradient, self._window, self._weighing = gradient, window, weighing
         self._loss_fn, self._with_grad, self._key = loss_fn, with_grad, key
         self._no_grad, self._inputs = no_grad_and_inputs
-        self._state = _handover.forward_state(with_grad, self._no_grad)
+        self._state = _forward_state.gather(with_grad, self._no_grad)
         step = _handover.enclosing_step()
         self._hparams = step and step.var_weight_hparams
+        self._variables = _forward_state.classify(
+            loss_fn, with_grad, no_grad_and_inputs, key, self._hparams
+        )
         self._fp8 = jax.tree.map(lambda _: False, with_grad)
         if self._hparams:
             own_hparams = _trees.restrict(self._hparams, with_grad)
@@ -106,37 +123,39 @@ class StepRun:
     def _loop(
         self, pass_fn: _scan.PassFn, inputs: Tree, ledger: StageState, axis: str | None
     ) -> _scan.Scanned:
-        return make_scan(self._gradient, self._window, axis)(
+        done = make_scan(self._gradient, self._window, axis)(
             pass_fn,
             inputs,
             weights=self._weights,
             ledger=ledger,
             key=self._key,
-            mutable=self._state,
+            mutable=Merged(self._state, kept=jnp.zeros((), jnp.int32)),
             pin=_sharding.pin(self._hparams),
         )
+        return done._replace(mutable=done.mutable.values)
 
-    def _pass(self, inputs: Tree, key: jax.Array | None, state: Tree) -> _scan.Pass:
-        no_grad = self._no_grad.copy() if state else self._no_grad
-        for name, collection in state.items():
-            no_grad[name] = _trees.restrict(collection, no_grad[name])
+    def _pass(self, inputs: Tree, key: jax.Array | None, merged: Merged) -> _scan.Pass:
+        seen = merged.seen(self._variables, self._state)
+        rest = (_forward_state.placed(seen, self._no_grad), inputs)
         gradient = self._gradient.per_sub_batch or sgf.StandardGradient()
-        (_, aux), grads = gradient.grad_fn(self._loss_fn, self._with_grad, (no_grad, inputs), key)
+        with _survey.watching() as survey:
+            (_, aux), grads = gradient.grad_fn(self._loss_fn, self._with_grad, rest, key)
         if not _handover.has_trainer_layout(aux):
             raise ValueError(
                 "SubBatchGradient needs the outputs of Pax's own loss function: for another, use "
                 "paxclip.optimizers.accumulate_value_and_grad."
             )
         grads = _handover.without_empty_replica(aux, grads)
-        weight = _handover.loss_weight(aux, self._loss_name)
-        if weight is None:
-            _praxis.warn(_handover.NO_WEIGHT)
-            weight = jnp.ones(())
-        loss, scalars, updated, summaries, per_example, clu_metrics = aux.aux_info[:6]
+        weight = self._weighing.weight(aux, survey)
+        if self._gradient.num_sub_batches > 1:
+            mode = {"has_weight": weight is not None, "across_steps": False}
+            _mismatches.warn(_mismatches.of_pass(survey, self._variables, self._weighing, **mode))
+        weight = jnp.ones(()) if weight is None else weight
+        loss, scalars, _, summaries, per_example, clu_metrics = aux.aux_info[:6]
         fp8 = _praxis.mask(grads, jax.tree.map(lambda flag: not flag, self._fp8))
         outputs = _merge.Outputs(weight, scalars, summaries, per_example, clu_metrics, fp8)
-        state = {name: updated.get(name, old) for name, old in state.items()}
-        return _scan.Pass(loss, weight, _praxis.mask(grads, self._fp8), state, outputs)
+        merged = merged.add(self._variables, seen, _forward_state.updated(seen, aux))
+        return _scan.Pass(loss, weight, _praxis.mask(grads, self._fp8), merged, outputs)
 
     def _loop_locally(self, ledger: StageState, mesh: Mesh) -> _scan.Scanned:
         axis = self._gradient.replica_axis
@@ -171,7 +190,7 @@ class StepRun:
         rows = _scan.check_rows(self._inputs, 1)
         if base_layer.is_running_under_pmap():  # Pax has gathered the per-example outputs.
             rows *= jax.lax.psum(1, base_layer.PMAP_PARALLEL_AXIS_NAME)
-        merged = _merge.outputs(done.outputs, done.kept, rows)
+        merged = _merge.outputs(done.outputs, done.kept, rows, self._gradient.counts)
         record, name = done.ledger.stages[self._window.name], self._window.name
         loss = jnp.where(record["_weight"] != 0, record["_loss"], done.losses.mean())
         skipped = record["skipped_sub_batches"] - before.stages[name]["skipped_sub_batches"]
@@ -187,5 +206,10 @@ class StepRun:
         mean = _trees.with_gradients(self._weights, done.mean)
         grads = _trees.merge(mean, _trees.merge(merged.fp8, self._with_grad))
         aux = sgf.GradAuxInfo(aux_info=info, loss_weight=record["_weight"])
-        forward = _handover.Forward(ledger=done.ledger, section_norms=done.section_norms)
+        forward = _handover.Forward(
+            updated_vars=done.mutable,
+            old_vars=self._state,
+            ledger=done.ledger,
+            section_norms=done.section_norms,
+        )
         return ((loss, aux), grads), forward

@@ -27,16 +27,21 @@ OPTIMIZER_SUFFIX = "-optimizer"
 _COUNTS = ("optimizer_steps", "skipped_sub_batches", "skipped_windows", "anomalies/")
 
 
-def _scalar(key: str, value: Any) -> None:
-    value = jnp.asarray(value, jnp.float32)
-    base_layer.add_global_summary(key, value, base_layer.SummaryType.AGGREGATE_SCALAR)
+def _scalar(key: str, value: Any, always: bool = False) -> None:
+    value, kind = jnp.asarray(value, jnp.float32), base_layer.SummaryType.AGGREGATE_SCALAR
+    base_layer.add_global_summary(key, value, kind, verbosity=0 if always else 2)
 
 
-def learning(values: Mapping[str, Any], optimizer_name: str | None = None) -> None:
-    """Writes summaries as `learning/<optimizer name>/<key>`."""
+def learning(
+    values: Mapping[str, Any], optimizer_name: str | None = None, *, always: bool = False
+) -> None:
+    """Writes summaries as `learning/<optimizer name>/<key>`.
+
+    `always` writes them at any `summary_verbosity`. That is for what shows a skip.
+    """
     prefix = f"learning/{optimizer_name}/" if optimizer_name else "learning/"
     for key, value in values.items():
-        _scalar(prefix + key, value)
+        _scalar(prefix + key, value, always)
 
 
 def entry(key: str, value: Any) -> dict[str, jax.Array]:
@@ -55,12 +60,18 @@ def _variable_names(tree: Tree) -> list[str]:
     return [name for name, leaf in pairs if _trees.is_gradient(leaf)]
 
 
-def sub_batch(learner: Any, norm: jax.Array, valid: jax.Array, optimizer_name: str | None) -> None:
+def sub_batch(
+    learner: Any,
+    norm: jax.Array,
+    valid: jax.Array,
+    optimizer_name: str | None,
+    always: bool = False,
+) -> None:
     """Writes a sub-batch's norm and verdict."""
     if learner.grad_norm_summary:
         learning({"sub_batch_grad_norm": norm}, optimizer_name)
     if learner.check_valid_step:
-        learning({"is_valid_step": valid}, optimizer_name)
+        learning({"is_valid_step": valid}, optimizer_name, always=always)
 
 
 def gradients(learner: Any, tree: Tree, norms: jax.Array, owners: Sequence[str | None]) -> None:
@@ -90,7 +101,13 @@ def weights(learner: Any, variables: Tree, applied: Applied | None) -> None:
 
 
 def step(
-    learner: Any, pipeline: Pipeline, admitted: Admitted, entry: Record, *, stateful: bool
+    learner: Any,
+    pipeline: Pipeline,
+    admitted: Admitted,
+    entry: Record,
+    *,
+    stateful: bool,
+    extended: bool,
 ) -> None:
     """Writes what `update_states` did with this sub-batch, and with the last finished window."""
     window, mean = pipeline.window, admitted.pending.mean
@@ -106,7 +123,7 @@ def step(
     gradients(learner, mean, entry["last"]["variable_norms"], owners)
 
     record = entry["ledger"].stages[window.name]
-    sub_batch(learner, record["sub_batch_norm"], record["is_valid"], None)
+    sub_batch(learner, record["sub_batch_norm"], record["is_valid"], None, always=extended)
     for name, norm in admitted.section_norms.items():
         sub_batch(learner, norm, record["is_valid"] | (norm < (window.max_norm or jnp.inf)), name)
     if window.max_norm:
@@ -149,4 +166,4 @@ def _ledger(entry: Record, window_name: str) -> None:
         if stage != window_name:
             learning({key: value})
         elif metric.startswith(_COUNTS):
-            learning({metric: value})
+            learning({metric: value}, always=True)

@@ -54,7 +54,7 @@ def test_the_text_report(capsys):
         "Optimizer main: Adam, 4 weights\n  params/aux\n  params/w\n",
         "Clip group all: 2-norm at most 0.5",
         "its last 2 sub-batches train nothing",
-        "Likely cause, repeated EMA",
+        "Cause, repeated EMA",
     ):
         assert expected in output
 
@@ -77,7 +77,8 @@ def test_groups_and_auxiliary_optimizers_are_listed(check):
         ("weights", ["params/w"]),
         ("others", ["params/aux"]),
     ]
-    assert (found["verdict"], found["warnings"]) == ("match", [])
+    assert found["verdict"] == "match"
+    assert [warning.split(":")[0] for warning in found["warnings"]] == ["running statistics"]
 
 
 @pytest.mark.parametrize(
@@ -109,3 +110,49 @@ def test_errors_get_one_line(arguments, capsys):
 def test_what_a_run_cannot_show(check, changes, verdict, causes):
     found = check("experiments.linear(length=4)", *changes)
     assert (found["verdict"], len(found["causes"].keys() - {"uneven padding"})) == (verdict, causes)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause", "remedy"),
+    [
+        ("faulty('by rows')", "wrong weight", "weigh_by='equal'"),
+        ("faulty('by another scalar', 'in_step')", "wrong weight", "weigh_by='num_tokens.value'"),
+        ("faulty('by a secret')", "wrong weight", "return the number"),
+        ("faulty('two means')", "several terms", "divide all terms by one number"),
+        ("faulty('a sum')", "summed loss", "divide the loss"),
+        ("faulty('centred')", "mixed examples", "looks at other examples"),
+        ("faulty('contrastive', 'in_step')", "mixed examples", "looks at other examples"),
+    ],
+)
+def test_trials_tell_the_causes_apart(check, config, cause, remedy):
+    found = check(f"causes.{config}", "--windows", "1")
+    assert list(found["causes"]) == [cause]
+    assert remedy in found["remedies"][cause]
+    if remedy.startswith("weigh_by"):
+        mended = check(f"causes.{config}", "--set", f"task.train.learner.{remedy}")
+        assert mended["verdict"] == "match"
+
+
+@pytest.mark.slow
+def test_masking_is_named_where_dropout_is_off(check):
+    config = "causes.from_zoo('BertSpmdL4H128, masked as it runs')"
+    found = check(config, "--without-dropout", "--windows", "1")
+    assert list(found["causes"]) == ["random masking"]
+    assert "masked_ids" in found["remedies"]["random masking"]
+
+
+@pytest.mark.slow
+def test_a_full_size_class_gets_its_causes_and_a_mixin_that_works(check):
+    adopt = "paxclip.configs.adopt(num_sub_batches=4, mode='in_step')"
+    found = check("paxml.tasks.lm.params.nvidia.GLaM64B64EProxy", "--fiddler", adopt)
+    assert (found["comparison"], list(found["causes"])) == (None, ["mixture of experts"])
+    assert any("ignores --fiddler under --exp" in warning for warning in found["warnings"])
+    module = {"__name__": "pasted"}
+    exec(found["mixin"], module)
+    learner = module["AccumulatedGLaM64B64EProxy"]().task().train.learner
+    assert learner.stochastic_gradient.num_sub_batches == 4
+
+
+def test_a_class_that_is_converted_needs_no_mixin(check):
+    assert check("experiments.Mixed", "--run", "never")["mixin"] is None
+    assert "PAXCLIP_NUM_SUB_BATCHES = 8" in check("experiments.SmallCloudPmap")["mixin"]

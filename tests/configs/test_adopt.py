@@ -1,3 +1,6 @@
+import dataclasses
+import re
+
 import fiddle as fdl
 import pytest
 from experiments import Mixed, SmallCloudPmap, linear
@@ -10,6 +13,7 @@ from training import Config, optimizer, stock_accumulator, stock_learner
 
 from paxclip import configs, learners, optimizers
 from paxclip._cli import loading
+from paxclip.configs import _step_fields
 
 
 def adopted(config, **options):
@@ -37,6 +41,38 @@ def test_every_setting_is_kept_and_step_counts_are_scaled():
     )
     assert "num_train_steps goes from 20 to 80" in notes
     assert isinstance(pax_fiddle.build(config).train_programs()[0], learners.TrainProgram)
+
+
+def step_fields(cls, prefix=""):
+    """The fields of one of Pax's config classes that speak of steps, in name or in docstring."""
+    names = cls._fields if issubclass(cls, tuple) else [f.name for f in dataclasses.fields(cls)]
+    described = dict(re.findall(r"^ +(\w+): (.*(?:\n +(?!\w+: ).+)*)", cls.__doc__ or "", re.M))
+    numbers = [n for n in names if re.search("int|float", str(cls.__annotations__.get(n)))]
+    counted = [n for n in numbers if re.search(r"\bsteps?\b", described.get(n, ""))]
+    return {prefix + name for name in names if "step" in name or name in counted}
+
+
+def test_every_step_field_of_pax_s_task_is_classified():
+    task = tasks_lib.SingleTask
+    found = step_fields(task) | step_fields(
+        tasks_lib.CheckpointLoadingRules, "train.init_from_checkpoint_rules."
+    )
+    prefixes = {"VariationalNoise": "vn", "InferWriter": "infer_writer"}
+    for name, cls in vars(task).items():
+        if isinstance(cls, type) and dataclasses.is_dataclass(cls):
+            found |= step_fields(cls, prefixes.get(name, name.lower()) + ".")
+    assert found == {*_step_fields.SCALED, *_step_fields.UNSCALED}
+
+
+def test_the_scaled_fields_keep_their_meaning_in_optimizer_steps():
+    config = linear()
+    config.task.vn.vn_start_step = 500
+    config.task.train.set(summary_interval_steps=2, summary_accumulate_interval_steps=1)
+    train, _ = adopted(config, num_sub_batches=8)
+    assert (config.task.vn.vn_start_step, train.summary_interval_steps) == (4000, 16)
+    train.summary_accumulate_interval_steps = 4
+    train, _ = adopted(config, mode="in_step")
+    assert (config.task.vn.vn_start_step, train.summary_accumulate_interval_steps) == (500, 2)
 
 
 def test_step_counts_may_be_left():

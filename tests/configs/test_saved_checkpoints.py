@@ -21,6 +21,9 @@ def test_it_opens_whole_and_the_run_goes_on_as_if_unbroken(name, tmp_path):
     saved = restore(shutil.copytree(FOLDER / name, tmp_path / "resumed"), *config)
     assert (saved.step, optimizers.metrics(saved)["accumulate/position"]) == (7, POSITIONS[name])
     resumed, unbroken = (restore(run(tmp_path / n, *config), *config) for n in ("resumed", "whole"))
+    # The release that saved these moved the running mean by another rule in the first 7 steps.
+    for state in (saved, resumed, unbroken):
+        assert state.mdl_vars.get("non_trainable", {}).pop("mean", 1) != 0
     changes = [flat(state.mdl_vars) - flat(saved.mdl_vars) for state in (resumed, unbroken)]
     assert distance(*changes) < 1e-4
 

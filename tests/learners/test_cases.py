@@ -89,12 +89,36 @@ def test_the_schedule_counts_optimizer_steps_and_the_logged_rate_is_the_applied_
 
 
 @pytest.mark.parametrize("length", [1, 2])
-def test_bfloat16_weights_train_and_keep_their_dtypes(length):
-    ones = NestedMap(w=jnp.ones(2, jnp.bfloat16))
-    run = Direct(learner(accumulator(length, optimizer(praxis.Adam, learning_rate=0.5))), ones)
-    dtypes = jax.tree.map(jnp.dtype, run.state)
-    same_bits(run.feed(*[ones] * length).variables.w, ones.w / 2)
-    assert jax.tree.map(jnp.dtype, run.state) == dtypes
+def test_a_bfloat16_weight_takes_small_steps(length):
+    ones = NestedMap(w=jnp.ones(1, jnp.bfloat16))
+    adam = optimizer(praxis.Adam, learning_rate=1e-4)
+    run = Direct(learner(accumulator(length, adam)), ones).feed(*[ones] * length * 1000)
+    close(run.variables.w, [0.9], 1e-3)
+
+
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize(
+    "main",
+    [
+        optimizer(praxis.Adam, ema_decay=0.9),
+        optimizer(praxis.Sgd, momentum=0.9),
+        optimizer(praxis.Sgd, momentum=0.9, **CLIP),
+        optimizer(praxis.ShardedAdafactor, decay_method="adam", decay_adam=0.9, beta1=0.9),
+    ],
+)
+def test_weights_and_moments_reach_stock_pax_s_dtypes(main, length):
+    mixed = NestedMap(v=jnp.ones(2), w=jnp.ones(2, jnp.bfloat16))
+    ours = Direct(learner(accumulator(length, main, ema_decay=main.ema_decay)), mixed)
+    theirs = Direct(stock_learner(main), mixed)
+    for _ in range(3):  # A gradient has its weight's dtype.
+        ours.feed(*[ours.variables] * length)
+        theirs.feed(theirs.variables)
+    base = ours.state[: len(theirs.state)]
+    found, expected = (
+        [leaf.dtype for leaf in jax.tree.leaves(each)]
+        for each in ((ours.variables, base), (theirs.variables, theirs.state))
+    )
+    assert found == expected
 
 
 def test_stacked_layers_share_one_norm():

@@ -113,7 +113,8 @@ def test_praxis_s_fp8_and_batch_norm_layers(mode):
     batch = tokens(8)
     batch.weights = batch.weights * jnp.array([1, jnp.nan, 3, 1e3] + [1] * 4)[:, None]
     run = Trainer(accumulating(mode, 2, optimizer(), on_anomaly="drop"), Config(Model), batch)
-    variables = run.windows(mode, 2, batch).variables
+    with pytest.warns(UserWarning, match="FP8|batch norm"):
+        variables = run.windows(mode, 2, batch).variables
     assert jnp.isfinite(flat(variables)).all()
     assert variables["params"]["linear"]["einsum"]["input_amax_history"].max() == 3
     assert variables["non_trainable"]["norm"]["moving_mean"].any()

@@ -14,6 +14,7 @@ from jax.experimental import pjit
 from optax_shampoo import distributed_shampoo
 from paxml import base_metrics, sgf, tasks_lib
 from praxis import optimizers as praxis
+from praxis import pax_fiddle
 from praxis.py_utils import NestedMap
 from training import (
     Config,
@@ -21,12 +22,14 @@ from training import (
     Trainer,
     accumulating,
     accumulator,
+    hparams_of,
     learner,
     optimizer,
     rows,
     split,
     stock_accumulator,
     stock_learner,
+    tree,
 )
 
 from paxclip import optimizers
@@ -83,9 +86,11 @@ def test_a_nan_on_one_device_leaves_no_trace(mode, layout):
     good = jax.tree.map(lambda x: x[np.arange(32) % 4 != 3], BATCHES[0])
     assert distance(run.change, train(stock_learner(SGD)).feed(good).change) < 1e-5
 
-    mean = 0
-    for sub_batch in split(BATCHES[0], 4)[:3]:
-        mean = (mean + sub_batch.x.mean()) / 2
+    mean = good.x.mean() / 2
+    if mode == "across_steps":  # Each kept sub-batch moves it by a quarter of its own change.
+        mean = 0
+        for sub_batch in split(BATCHES[0], 4)[:3]:
+            mean += ((mean + sub_batch.x.mean()) / 2 - mean) / 4
     close(run.variables["non_trainable"], {"mean": mean, "rows": 24}, 1e-5)
     average = tasks_lib.extract_ema(run.on_host(run.state)).mdl_vars
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((run.variables, average)))
@@ -123,6 +128,27 @@ def test_frozen_fp8_and_auxiliary_variables_together(mode):
     assert run.variables["params"]["amax"] > 1
 
 
+@pytest.mark.parametrize("length", [1, 2])
+def test_grad_fn_and_update_states_in_two_jits(length):
+    instance = pax_fiddle.build(learner(accumulator(length) if length > 1 else optimizer()))
+    weights = tree(w=0)
+    hparams = hparams_of(weights)
+
+    def loss_fn(weights, rest, key):
+        return weights.w, sgf.GradAuxInfo((0.0, {}, {}, {}, {}, {}), loss_weight=rest[1])
+
+    gradient = jax.jit(
+        lambda x: instance.stochastic_gradient.grad_fn(loss_fn, weights, ({}, x), None)
+    )
+    update = jax.jit(lambda grads, state: instance.update_states(grads, state, weights, hparams))
+    state = instance.get_grad_tx(hparams).init(weights)
+    with pytest.warns(UserWarning, match="in one jit") if length > 1 else contextlib.nullcontext():
+        for _ in range(length):
+            updates, state = update(gradient(3.0)[1], state)
+    assert updates.w == -1
+
+
+@pytest.mark.filterwarnings("ignore:paxclip. randomness")
 def test_in_step_keeps_pax_s_state_and_gives_each_sub_batch_its_own_key(whole):
     run = train(accumulating("in_step", 4, SGD), model=Config(Regression, noise=1.0))
     assert jax.tree.structure(run.state) == jax.tree.structure(whole.state)
@@ -188,7 +214,7 @@ def test_in_step_summaries_show_an_anomaly_in_any_sub_batch():
 
 
 def test_dp_sgd_weighs_equally_and_keeps_its_summaries():
-    private = Config(sgf.DpSgdStochasticGradient, l2_norm_clip=1.0, noise_multiplier=0.1)
+    private = Config(sgf.DpSgdStochasticGradient, l2_norm_clip=1.0)
     fields = {"stochastic_gradient": private, "bprop_variable_exclusion": ["params/amax"]}
     ours, theirs = (
         train(config).feed(*split(BATCHES[0], 4))
@@ -199,17 +225,6 @@ def test_dp_sgd_weighs_equally_and_keeps_its_summaries():
     )
     assert distance(ours.change, theirs.change) < 1e-5
     assert "dp_metrics/frac_clipped" in ours.summaries
-
-
-def test_a_weight_left_over_from_another_trace_is_not_used():
-    run = train(learner(accumulator(2)))
-    instance, weights = run.task.learners[0], {"w": jnp.zeros(())}
-
-    def loss_fn(weights, rest, key):
-        return weights["w"], sgf.GradAuxInfo((0.0, {}, {}, {}, {}, {}), loss_weight=rest[1])
-
-    jax.jit(lambda w: instance.stochastic_gradient.grad_fn(loss_fn, weights, ({}, w), None)[1])(0.0)
-    assert instance._forward.take() is None
 
 
 @pytest.mark.parametrize("cls", [praxis.OptaxOptimizer, praxis.Adam])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -135,7 +136,9 @@ class Regression(base_model.BaseModel):
         return _record_amax(batch.x, self.theta.amax) @ self.theta.w + self.theta.aux
 
     def compute_loss(self, predictions, batch):
-        noise = self.noise * jax.random.uniform(self.next_prng_key(), predictions.shape)
+        noise = jnp.zeros_like(predictions)
+        if self.noise:
+            noise = self.noise * jax.random.uniform(self.next_prng_key(), predictions.shape)
         errors, weight = jnp.square(predictions + noise), batch.mask.sum()
         loss = jnp.sum(errors * batch.mask) / jnp.maximum(weight, 1e-6)
         self.add_summary("error", loss)
@@ -163,6 +166,26 @@ def tokens(count, seed=0):
 def split(batch, length):
     """The sub-batches that `SubBatchGradient` takes."""
     return [jax.tree.map(lambda x, i=i: x[i::length], batch) for i in range(length)]
+
+
+def traced_warnings(config, model, batch, replicas=None):
+    """What paxclip says when Pax's train step is traced, from shapes alone."""
+    task = Config(tasks_lib.SingleTask, name="task", model=model.clone().set(name="model"))
+    task.train.learner = config
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        task = pax_fiddle.build(task)
+        hparams = task.model.abstract_init_with_metadata(batch)
+
+        def step(state):
+            key = jax.random.PRNGKey(0)
+            return trainer_lib.train_step_single_learner(
+                task, state, key, batch, jnp.float32, hparams
+            )
+
+        axes = [(base_layer.PMAP_PARALLEL_AXIS_NAME, replicas)] if replicas else None
+        jax.make_jaxpr(step, axis_env=axes)(task.create_train_state_unpadded_shapes(hparams))
+    return [str(each.message) for each in caught if str(each.message).startswith("paxclip")]
 
 
 _initial = {}

@@ -4,73 +4,55 @@ import argparse
 import dataclasses
 import json
 import math
-import re
 from typing import Any
 
 import jax
 import tqdm
-from praxis import layers
+from paxml.parameterized_experiment import ParameterizedExperiment
 
 from paxclip import learners
-from paxclip._cli import compare, describe, loading
-from paxclip.configs import _convert
-from paxclip.learners._handover import DP_GRADIENTS, NO_WEIGHT
-from paxclip.optimizers._praxis import CLIP_FIELDS
+from paxclip._cli import causes, compare, describe, loading, mixin, trials
+from paxclip._cli.probe import Probe
+from paxclip.learners._handover import DP_GRADIENTS
+from paxclip.learners._mismatches import Mismatch
 from paxclip.optimizers._trees import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
 _MOST_WEIGHTS = 1e8
 _MOST_WEIGHTS_TIMES_INPUTS = 5e11
-_DECAY = (
-    "decoupled_weight_decay",
-    "l1_regularizer_weight",
-    "l2_regularizer_weight",
-    "ewc_regularizer_weight",
+_RANDOM = ("dropout", "random masking", "randomness")
+_FIDDLER_IGNORED = (
+    "The launcher ignores --fiddler under --exp, so it would run this class unchanged. These "
+    "findings hold for the class with the mixin below."
+)
+_UNEXPLAINED = Mismatch(
+    "the learner",
+    "the raw gradients agree, so the difference arises in the learner or in the model's state",
+    "compare again without a custom learner, stochastic_gradient or clipper",
 )
 
 
-def _faults(config: Any) -> dict[str, str]:
-    """What makes Pax's own accumulator differ from the big batch, now or later in the run."""
-    learner = config.train.learner
-    optimizer, length, found = learner.optimizer, _convert.steps_per_window(learner), {}
-    if _convert.is_a(learner, learners.Learner):
-        return {}
-    for each in getattr(learner, "auxiliary_optimizers", ()):
-        if (own := each.num_sub_batches if _convert.is_accumulator(each) else 1) != length:
-            found["unequal windows"] = f"an auxiliary optimizer's is {own}, the main one's {length}"
-    if length == 1:
-        return found
-    if any(getattr(optimizer, field) for field in CLIP_FIELDS):
-        found["sub-batch clipping"] = "each sub-batch is clipped, and their mean is not"
-    if decays := [field for field in _DECAY if getattr(optimizer, field)]:
-        found["repeated decay"] = f"{decays[0]} is applied on each of {length} sub-batches"
-    if optimizer.ema_decay:
-        found["repeated EMA"] = f"the average is updated {length} times a window"
-    if ignored := [f for f in _convert.ignored_by_praxis(optimizer) if f != "lr_schedule"]:
-        found["ignored fields"] = f"Praxis does not read {', '.join(ignored)} on optimizer_tpl"
-    return found
-
-
-def _other_causes(
-    config: Any, hparams: Tree, result: compare.Comparison, notes: list[str]
-) -> dict[str, str]:
-    """What else could explain a mismatch."""
-    learner, found = config.train.learner, {}
-    if NO_WEIGHT in notes or (
-        result.uneven_weights and not _convert.is_a(learner, learners.Learner)
-    ):
-        found["uneven padding"] = "sub-batches with different token counts weigh equally"
-    if _convert.is_a(learner.stochastic_gradient, DP_GRADIENTS):
-        found["DP-SGD"] = "each sub-batch gets its own noise, and all weigh equally"
-    elif result.random:
-        found["dropout"] = "the runs agree only in distribution; try --without-dropout"
-    has_layer = any(
-        _convert.is_a(each, layers.BatchNorm) for each in compare.configs_in(config.model)
-    )
-    names = " ".join(map(jax.tree_util.keystr, dict(jax.tree_util.tree_leaves_with_path(hparams))))
-    if re.search("batch_stats" + "|moving_mean" * has_layer, names):
-        found["batch norm"] = "its statistics are those of a sub-batch"
-    return found
+def _explain(
+    compared: compare.Compared, shown: list[Mismatch]
+) -> tuple[list[Mismatch], dict[str, float]]:
+    """The causes of a difference that a run found, given those that the config has `shown`."""
+    runner, found = compared.runner, [each for each in shown if each.is_fault]
+    learner = runner.task.learners[0]
+    if isinstance(learner.stochastic_gradient, DP_GRADIENTS):
+        return found, {}
+    is_stock = not isinstance(learner, learners.Learner)
+    run = trials.Trials(Probe(runner.task, runner.hparams), runner.start, weighs_equally=is_stock)
+    cause = run.cause(compared.sub_batches)
+    # Where the config names the layer behind what a trial found, that says more.
+    if cause is trials.RANDOM:
+        found += [each for each in shown if each.name in _RANDOM] or [cause]
+        found += [trials.UNEVEN_PADDING] * (is_stock and compared.comparison.uneven_weights)
+    elif cause is None:
+        found += [each for each in shown if each.name in ("step counters", "unflagged counter")]
+        found += [each for each in shown if each.name == "randomness" and runner.task.vn.vn_scale]
+    elif not (found and cause.name == "mixed examples"):
+        found.append(cause)
+    return found, run.results
 
 
 def _fits(description: describe.Description, batch: Tree) -> bool:
@@ -90,28 +72,46 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         hparams = task.model.abstract_init_with_metadata(batch)
         task.create_train_state_unpadded_shapes(hparams)  # Raises what the launcher would.
         description = describe.describe(config, task, hparams, batch)
-    result, later = None, notes
+    accumulates = description.num_sub_batches > 1
+    faults = list(causes.of_stock_optimizer(config.train.learner))
+    found, result = [], None
+    tried: dict[str, float] = {}
     wanted = arguments.run == "always" or (arguments.run == "auto" and _fits(description, batch))
-    if wanted and description.num_sub_batches > 1:
-        with loading.quiet() as later:
+    with loading.quiet(), jax.default_matmul_precision("float32"):
+        shown = list(causes.of_model(config, task, hparams, batch)) if accumulates else []
+        if wanted and accumulates:
             options = {"windows": arguments.windows, "without_dropout": arguments.without_dropout}
             try:
-                result = compare.compare(experiment, **options)
+                compared = compare.compare(experiment, **options)
+                result = compared.comparison
             except compare.NothingToCompareError as error:
                 notes.append(str(error))
+        if arguments.without_dropout:
+            shown = [each for each in shown if each.name != "dropout"]
+        if result is None:
+            found = [each for each in shown if each.is_fault]
+        elif not result.matches:
+            found, tried = _explain(compared, shown)
+            found = found or [_UNEXPLAINED] * (not faults)
 
-    causes = _faults(config)
-    differs = result is not None and not result.matches
-    mismatch = differs or bool(causes)
-    if result and differs:
-        causes |= _other_causes(config, hparams, result, later)
-        causes = causes or {"the loss": "it couples examples, or sums terms of different weights"}
-    unproven = "no accumulation" if description.num_sub_batches == 1 else "not compared"
+    found = faults + found
+    names = {each.name for each in found}
+    warnings = description.warnings + [str(each) for each in shown if each.name not in names]
+    is_class = not isinstance(experiment, ParameterizedExperiment)
+    fiddler_ignored = is_class and bool(arguments.fiddler)
+    is_converted = isinstance(task.learners[0], learners.Learner) and not fiddler_ignored
+    unproven = "not compared" if accumulates else "no accumulation"
     return dataclasses.asdict(description) | {
-        "notes": notes,
+        "notes": [note for note in notes if note not in map(str, shown)],
+        "warnings": warnings + [_FIDDLER_IGNORED] * fiddler_ignored,
         "comparison": result and dataclasses.asdict(result),
-        "causes": causes if mismatch else {},
-        "verdict": "mismatch" if mismatch else "match" if result else unproven,
+        "trials": tried,
+        "causes": {each.name: each.why for each in found},
+        "remedies": {each.name: each.remedy for each in found},
+        "mixin": mixin.source(experiment, accumulates=accumulates)
+        if is_class and not is_converted
+        else None,
+        "verdict": "mismatch" if found else "match" if result else unproven,
     }
 
 
@@ -145,8 +145,14 @@ def _text(found: dict[str, Any], run: str) -> str:
     elif found["num_sub_batches"] > 1:
         advice = "" if run == "always" else " --run always runs it beside the big batch."
         lines.append(f"Judged from the config alone.{advice}")
-    lines += [f"Likely cause, {cause}: {why}" for cause, why in found["causes"].items()]
-    return "\n".join([*lines, f"Verdict: {found['verdict']}"])
+    lines += [f"Trial, {trial}: off by {by:.1e}" for trial, by in found["trials"].items()]
+    for cause, why in found["causes"].items():
+        lines += [f"Cause, {cause}: {why}", f"  Remedy: {found['remedies'][cause]}"]
+    if found["mixin"]:
+        lines += ["To convert this class, paste this into a module and name it in --exp:", ""]
+        lines.append(found["mixin"])
+    condition = ", with the mixin" * (_FIDDLER_IGNORED in found["warnings"])
+    return "\n".join([*lines, f"Verdict: {found['verdict']}{condition}"])
 
 
 def run(arguments: argparse.Namespace) -> int:

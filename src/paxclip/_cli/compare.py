@@ -5,8 +5,8 @@ step is then the clipped gradient plus the decay. Adam would blow rounding noise
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import fiddle as fdl
 import jax
@@ -18,7 +18,7 @@ from praxis import base_layer, optimizers, pax_fiddle, schedules
 
 from paxclip import learners
 from paxclip._cli import loading
-from paxclip.configs import _convert
+from paxclip.configs import _convert, _learner_configs
 from paxclip.learners import _summaries
 from paxclip.optimizers._praxis import SHARED_FIELDS
 from paxclip.optimizers._trees import Tree
@@ -57,18 +57,22 @@ def configs_in(config: Any) -> Iterator[Any]:
 
 def _as_sgd(optimizer: Any, *, wrapped: bool = False) -> Any:
     """The same clipping, decay and EMA, on the same configs, around SGD at rate 1."""
-    if _convert.is_accumulator(optimizer):
+    if _learner_configs.is_accumulator(optimizer):
         probe = optimizer.clone().set(optimizer_tpl=_as_sgd(optimizer.optimizer_tpl, wrapped=True))
     else:
         shared = {field: getattr(optimizer, field) for field in SHARED_FIELDS}
         probe = pax_fiddle.Config(optimizers.ShardedSgd, **shared)
-    has_rate = optimizer.learning_rate or _convert.is_a(optimizer, optimizers.OptaxOptimizer)
+    has_rate = optimizer.learning_rate or _learner_configs.is_a(
+        optimizer, optimizers.OptaxOptimizer
+    )
     schedule = None if wrapped else pax_fiddle.Config(schedules.Constant)
     return probe.set(learning_rate=float(bool(has_rate)), lr_schedule=schedule)
 
 
-def _probe(config: Any, without_dropout: bool) -> Any:
+def stepping_by_sgd(config: Any, *, without_dropout: bool = False) -> Any:
+    """A copy of the task in float32, whose step is its clipped gradient plus its decay."""
     config = config.clone()
+    config.model.fprop_dtype = jnp.float32
     for layer in configs_in(config.model):
         for field in dir(layer):
             if field in ("dtype", "fprop_dtype") and getattr(layer, field, None) is not None:
@@ -83,22 +87,22 @@ def _probe(config: Any, without_dropout: bool) -> Any:
     learner.optimizer = _as_sgd(learner.optimizer)
     if hasattr(learner, "auxiliary_optimizers"):
         learner.auxiliary_optimizers = list(map(_as_sgd, learner.auxiliary_optimizers))
-    if _convert.is_a(learner, learners.Learner):
+    if _learner_configs.is_a(learner, learners.Learner):
         learner.guard = None
     config.train.set(variable_norm_summary=False, init_from_checkpoint_rules={})
     return config
 
 
-def _big_batch(config: Any) -> Any:
+def big_batch(config: Any) -> Any:
     """The same task without accumulation, under Pax's own Learner where that can run it."""
     config = config.clone()
     learner = config.train.learner
-    learner.optimizer = _convert.without_accumulator(learner.optimizer)
+    learner.optimizer = _learner_configs.without_accumulator(learner.optimizer)
     if hasattr(learner, "auxiliary_optimizers"):
         learner.auxiliary_optimizers = list(
-            map(_convert.without_accumulator, learner.auxiliary_optimizers)
+            map(_learner_configs.without_accumulator, learner.auxiliary_optimizers)
         )
-    if _convert.is_a(learner.stochastic_gradient, learners.SubBatchGradient):
+    if _learner_configs.is_a(learner.stochastic_gradient, learners.SubBatchGradient):
         learner.stochastic_gradient = learner.stochastic_gradient.per_sub_batch
     stock = {ours: theirs for theirs, ours in _convert.LEARNERS.items()}
     if learner.cls in stock and learner.clipper is None:
@@ -106,7 +110,9 @@ def _big_batch(config: Any) -> Any:
     return config
 
 
-class _Runner:
+class Runner:
+    """Pax's train step for one task, on one device."""
+
     def __init__(self, config: Any, batch: Tree, variables: Tree = None) -> None:
         self.task = task = loading.build_task(config)
         self.hparams = hparams = task.model.abstract_init_with_metadata(batch)
@@ -126,7 +132,9 @@ class _Runner:
 
     def window(self, batches: list[Tree]) -> tuple[list[Any], list[Any]]:
         """How the trained variables changed, and each step's outputs."""
-        self.state, outputs = self.state.replace(mdl_vars=self.start), []
+        # Counters and statistics go on, so that a schedule inside the model is compared too.
+        variables = self.state.mdl_vars | {base_layer.PARAMS: self.start[base_layer.PARAMS]}
+        self.state, outputs = self.state.replace(mdl_vars=variables), []
         for batch in batches:
             self.state, output = self._step(self.state, jax.random.PRNGKey(0), batch)
             outputs.append(output)
@@ -154,42 +162,64 @@ def _norm(arrays: list[Any]) -> float:
     return float(np.linalg.norm([np.linalg.norm(np.float64(x)) for x in arrays]))
 
 
-def compare(experiment: Any, *, windows: int, without_dropout: bool) -> Comparison:
+def joined(batches: Sequence[Tree]) -> Tree:
+    """The big batch that these stand for."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+
+def distance(found: list[Any], expected: list[Any]) -> float:
+    """The norm of the difference between two steps, as a share of the expected one's."""
+    errors = [a - b for a, b in zip(found, expected, strict=True)]
+    return float(np.nan_to_num(_norm(errors) / _norm(expected), nan=1.0))
+
+
+class Compared(NamedTuple):
+    """A comparison, and what it takes to look further into its worst window."""
+
+    comparison: Comparison
+    runner: Runner
+    sub_batches: list[Tree]
+
+
+def compare(experiment: Any, *, windows: int, without_dropout: bool) -> Compared:
     """Runs the experiment's own learner and data on one device, beside the big batch."""
-    config = _probe(experiment.task(), without_dropout)
-    length, loss_name = (
-        _convert.steps_per_window(config.train.learner),
-        config.train.learner.loss_name,
-    )
+    config = stepping_by_sgd(experiment.task(), without_dropout=without_dropout)
+    learner = config.train.learner
+    length = _learner_configs.steps_per_window(learner)
     source = pax_fiddle.build(loading.train_input(experiment))
     data = [[source.get_next() for _ in range(length)] for _ in range(windows)]
-    worst, uneven = (-1.0, 0.0, ""), False
-    with jax.default_matmul_precision("float32"):
-        ours = _Runner(config, data[0][0])
-        whole = _Runner(_big_batch(config), data[0][0], ours.start)
-        names = ours.trained(_summaries.pax_names(ours.hparams))
-        rounding = float(np.finfo(np.float32).eps) * _norm(ours.trained(ours.start))
-        for batches in data:
-            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-            (found, outputs), (expected, _) = ours.window(batches), whole.window([joined])
-            errors = [np.linalg.norm(a - b) for a, b in zip(found, expected, strict=True)]
-            if not np.isfinite(scale := _norm(expected)) or not scale:
-                raise NothingToCompareError(
-                    f"The big batch's step has the norm {scale}, so there is nothing to compare: "
-                    "its rate is 0, or it was skipped as an anomaly."
-                )
-            share = float(np.nan_to_num(_norm(errors) / scale, nan=1.0))
-            worst = max(worst, (share, TOLERANCE + rounding / scale, names[int(np.argmax(errors))]))
-            weights = [
-                o.weighted_scalars[loss_name][1] for o in outputs if loss_name in o.weighted_scalars
-            ]
-            uneven |= len(set(map(float, weights))) > 1
-        return Comparison(
-            windows=windows,
-            difference=worst[0],
-            tolerance=worst[1],
-            variable=worst[2],
-            uneven_weights=uneven,
-            random=ours.is_random(data[0][0]),
-            extra_ema_updates=ours.ema_updates() - whole.ema_updates(),
-        )
+    ours = Runner(config, data[0][0])
+    whole = Runner(big_batch(config), data[0][0], ours.start)
+    names = ours.trained(_summaries.pax_names(ours.hparams))
+    rounding = float(np.finfo(np.float32).eps) * _norm(ours.trained(ours.start))
+    results, uneven = [], False
+    for index, batches in enumerate(data):
+        (found, outputs), (expected, _) = ours.window(batches), whole.window([joined(batches)])
+        if not np.isfinite(scale := _norm(expected)) or not scale:
+            raise NothingToCompareError(
+                f"The big batch's step has the norm {scale}, so there is nothing to compare: "
+                "its rate is 0, or it was skipped as an anomaly."
+            )
+        errors = [np.linalg.norm(a - b) for a, b in zip(found, expected, strict=True)]
+        variable = names[int(np.argmax(errors))]
+        results.append((distance(found, expected), TOLERANCE + rounding / scale, variable, index))
+        losses = [o.weighted_scalars.get(learner.loss_name) for o in outputs]
+        uneven |= len({float(loss[1]) for loss in losses if loss}) > 1
+
+    difference, tolerance, variable, index = max(results)
+    comparison = Comparison(
+        windows=windows,
+        difference=difference,
+        tolerance=tolerance,
+        variable=variable,
+        uneven_weights=uneven,
+        random=ours.is_random(data[0][0]),
+        extra_ema_updates=ours.ema_updates() - whole.ema_updates(),
+    )
+    inside = _learner_configs.sub_batches_per_step(learner)
+    sub_batches = [
+        jax.tree.map(lambda x, start=start: np.asarray(x)[start::inside], batch)
+        for batch in data[index]
+        for start in range(inside)
+    ]
+    return Compared(comparison, ours, sub_batches)

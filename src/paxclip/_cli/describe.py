@@ -10,7 +10,7 @@ from paxml import tasks_lib
 from praxis import base_layer
 
 from paxclip import learners
-from paxclip.configs import _convert
+from paxclip.configs import _learner_configs
 from paxclip.learners import _summaries
 from paxclip.optimizers import _praxis, _trees
 from paxclip.optimizers._clipping import Clipper
@@ -48,7 +48,10 @@ class Description:
 def describe(config: Any, task: Any, hparams: Tree, batch: Tree) -> Description:
     """Describes a task, given its config, its variables and the shapes of one step's batch."""
     learner, settings = task.learners[0], config.train.learner
-    across, inside = _convert.steps_per_window(settings), _convert.sub_batches_per_step(settings)
+    across, inside = (
+        _learner_configs.steps_per_window(settings),
+        _learner_configs.sub_batches_per_step(settings),
+    )
     frozen = tasks_lib.get_excluded_var_mask_for_grad_or_opt(hparams, learner, True, True)
     trained = tasks_lib.filter_vars_for_grad_or_opt(hparams, frozen)
     rows = jax.tree.leaves(batch)[0].shape[0]
@@ -96,7 +99,7 @@ def _optimizers(learner: Any, settings: Any, trained: Tree) -> list[Variables]:
     return [
         _select(
             name,
-            _convert.without_accumulator(config).cls.__name__,
+            _learner_configs.without_accumulator(config).cls.__name__,
             trained,
             [index for index, member in enumerate(jax.tree.leaves(mask)) if member],
         )

@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from paxclip.configs import _convert
+from paxclip.configs import _learner_configs, _stock_state
 from paxclip.learners import _step
 from paxclip.optimizers import _pipeline, _trees
 from paxclip.optimizers._trees import Tree
@@ -27,7 +26,7 @@ class Side(NamedTuple):
     @property
     def length(self) -> int:
         """How many of Pax's steps make one of the optimizer's."""
-        return _convert.steps_per_window(self.config.train.learner)
+        return _learner_configs.steps_per_window(self.config.train.learner)
 
     def shapes(self) -> Any:
         """The train state's shapes."""
@@ -37,14 +36,14 @@ class Side(NamedTuple):
 def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     """The state for `target`, and what was done."""
     learner, shapes = target.config.train.learner, target.shapes()
-    if _convert.is_stock_accumulator(learner.optimizer):
+    if _learner_configs.is_stock_accumulator(learner.optimizer):
         raise ValueError(
             "The target uses Praxis's accumulator: add --fiddler paxclip.configs.adopt."
         )
     base_tree, entry_tree = _pipeline.detach(state.opt_states[0])
     held = 0
-    if _convert.is_stock_accumulator(source.config.train.learner.optimizer):
-        base_tree, held = _without_stock_accumulator(base_tree, source.length)
+    if _learner_configs.is_stock_accumulator(source.config.train.learner.optimizer):
+        base_tree, held = _stock_state.without_accumulator(base_tree, source.length)
     base, entry = _trees.by_name(base_tree), _trees.by_name(entry_tree)
     new_base, new_entry = map(_trees.by_name, _pipeline.detach(shapes.opt_states[0]))
     variables = [_trees.by_name(each.mdl_vars) for each in (state, shapes)]
@@ -58,7 +57,9 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     new_step = step if is_aligned else steps * target.length + held * keeps_window
     kept, stage_notes = _carry_over(entry, new_entry, keeps_window)
     kept.setdefault(_LEDGER + "optimizer_steps", steps)
-    kept.setdefault(_LEDGER + "sub_batches", new_step * _convert.sub_batches_per_step(learner))
+    kept.setdefault(
+        _LEDGER + "sub_batches", new_step * _learner_configs.sub_batches_per_step(learner)
+    )
 
     mdl_vars = _trees.like(state.mdl_vars, shapes.mdl_vars)
     state = state.replace(
@@ -76,39 +77,6 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
         else f"The step counter stays at {step}."
     )
     return state, [*notes, *stage_notes, _window_note(held, keeps_window, bool(entry)), step_note]
-
-
-def _is_stock_window(node: Any) -> bool:
-    return isinstance(node, dict) and "accumulated_update" in node
-
-
-def _without_stock_accumulator(state: Tree, length: int) -> tuple[Tree, int]:
-    """The state of the plain optimizer, and how many sub-batches the window held."""
-    held = [0]
-
-    def is_chain(node: Any) -> bool:
-        return type(node) is tuple and any(map(_is_stock_window, node))
-
-    def is_ema(node: Any) -> bool:  # Beside auxiliary optimizers it stands outside the chains.
-        return isinstance(node, dict) and "ema" in node
-
-    def in_windows(link: Any) -> Any:  # Decay and EMA counted sub-batches.
-        return type(link)({**link, "count": link["count"] // length})
-
-    def convert(node: Any) -> Any:
-        if not is_chain(node):
-            return in_windows(node) if is_ema(node) else node
-        (window,) = filter(_is_stock_window, node)
-        held.append(int(np.max(window["count"])))
-        if int(np.max(node[0]["count"])) % length != held[-1]:
-            raise ValueError(
-                f"The checkpoint's counts do not fit num_sub_batches={length}: give --from as it "
-                "was when the checkpoint was written."
-            )
-        return tuple(x["base_state"] if x is window else in_windows(x) for x in node)
-
-    plain = jax.tree.map(convert, state, is_leaf=lambda node: is_chain(node) or is_ema(node))
-    return plain, max(held)
 
 
 def _misfits(old: Arrays, new: Arrays) -> list[str]:

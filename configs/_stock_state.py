@@ -1,0 +1,41 @@
+"""Taking Praxis's accumulator out of a saved optimizer state."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from paxclip.optimizers._trees import Tree
+
+
+def _is_stock_window(node: Any) -> bool:
+    return isinstance(node, dict) and "accumulated_update" in node
+
+
+def without_accumulator(state: Tree, length: int) -> tuple[Tree, int]:
+    """The state of the plain optimizer, and how many sub-batches the window held."""
+    held = [0]
+
+    def is_chain(node: Any) -> bool:
+        return type(node) is tuple and any(map(_is_stock_window, node))
+
+    def is_ema(node: Any) -> bool:  # Beside auxiliary optimizers it stands outside the chains.
+        return isinstance(node, dict) and "ema" in node
+
+    def in_windows(link: Any) -> Any:  # Decay and EMA counted sub-batches.
+        return type(link)({**link, "count": jax.jit(lambda count: count // length)(link["count"])})
+
+    def convert(node: Any) -> Any:
+        if not is_chain(node):
+            return in_windows(node) if is_ema(node) else node
+        (window,) = filter(_is_stock_window, node)
+        held.append(int(np.max(window["count"])))
+        if int(np.max(node[0]["count"])) % length != held[-1]:
+            raise ValueError(
+                f"The checkpoint's counts do not fit num_sub_batches={length}: give the source's "
+                "config as it was when the checkpoint was written."
+            )
+        return tuple(x["base_state"] if x is window else in_windows(x) for x in node)
+
+    plain = jax.tree.map(convert, state, is_leaf=lambda node: is_chain(node) or is_ema(node))
+    return plain, max(held)

@@ -1,0 +1,241 @@
+"""The reasons, known before anything runs, for which a window can differ from the big batch."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import flax.linen as nn
+from paxml import sgf
+from praxis import layers
+
+from paxclip.learners import _weighing
+from paxclip.learners._forward_state import Role, Variable
+from paxclip.learners._survey import Mixing, Survey
+from paxclip.optimizers import _trees
+
+_USE_IN_STEP = "accumulate inside one step (mode='in_step'), which is exact for it"
+_BALANCE_LOSS = "aux_moe_load_balance_loss"
+# Praxis divides its z-loss as it does the cross-entropy. The other two read only the weights.
+_HARMLESS_TERMS = ("aux_z_loss", "weight_quantizer/quant_loss", "weight_quantizer/kurt_loss")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """A cause of a difference from the big batch, and what to do about it."""
+
+    name: str
+    why: str
+    remedy: str
+    is_fault: bool = True
+    """False where the run may well be right: it is random, or the model must be asked."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.why}. {self.remedy[0].upper()}{self.remedy[1:]}."
+
+
+class MismatchWarning(UserWarning):
+    """Carries a `Mismatch`, so that `paxclip check` can report it."""
+
+    def __init__(self, mismatch: Mismatch) -> None:
+        super().__init__(mismatch)
+        self.mismatch = mismatch
+
+    def __str__(self) -> str:
+        return f"paxclip: {self.mismatch}"
+
+
+def warn(mismatches: Iterable[Mismatch]) -> None:
+    """Tells the user of each."""
+    for mismatch in mismatches:
+        warnings.warn(MismatchWarning(mismatch), stacklevel=2)
+
+
+def _some(names: Iterable[str]) -> str:
+    return _trees.listing([name or "the model" for name in dict.fromkeys(names)], 2)
+
+
+def of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
+    """What accumulating `length` of Pax's steps does to DP-SGD."""
+    factor = f"{math.sqrt(length):.3g}"
+    if isinstance(gradient, sgf.DpSgdStochasticGradient) and gradient.noise_multiplier:
+        yield Mismatch(
+            "DP-SGD",
+            f"each of the {length} sub-batches gets noise of its own, so a step has {factor} times "
+            "the big batch's noise, and privacy must be accounted for each sub-batch",
+            "remove the accumulator, feed the whole batch, and set the gradient's inner_batch_size",
+        )
+    elif isinstance(gradient, sgf.PercoreClippedDpSgdGradient):
+        noise = f", and a step has the big batch's noise divided by {factor}"
+        yield Mismatch(
+            "DP-SGD",
+            "each core's part of each sub-batch is clipped by itself"
+            + noise * bool(gradient.noise_multiplier),
+            "remove the accumulator, or use DpSgdStochasticGradient with its inner_batch_size",
+        )
+
+
+def several_terms(why: str, *, is_fault: bool = True) -> Mismatch:
+    """A loss whose terms are divided by different numbers."""
+    return Mismatch(
+        "several terms",
+        why,
+        "divide all terms by one number and name it in the Learner's weigh_by, or give every "
+        "sub-batch the same padding",
+        is_fault,
+    )
+
+
+def of_weight(
+    survey: Survey, weighing: _weighing.Weighing, *, has_weight: bool
+) -> Iterator[Mismatch]:
+    """Why no one weight fits the loss. A user who has set `weigh_by` has answered these."""
+    if weighing.weigh_by is not None:
+        return
+    if not has_weight:
+        yield several_terms("the task's loss has no single weight, so sub-batches weigh equally")
+        return
+    by_positions = _weighing.divides_by_positions(survey)
+    expected = (*_HARMLESS_TERMS, _BALANCE_LOSS)
+    terms = [name for name in survey.aux_losses if not name.endswith(expected)]
+    if by_positions and survey.has_entropy_loss:
+        yield several_terms("the entropy loss is divided by tokens, and the rest by positions")
+    elif terms and not set(_weighing.CROSS_ENTROPY).issuperset(weighing.loss_keys() or [""]):
+        why = f"{_some(terms)} gets the loss's weight, which is wrong if it has another divisor"
+        yield several_terms(why, is_fault=False)
+    if survey.positions is not None and survey.praxis_model is None:
+        yield Mismatch(
+            "wrong weight",
+            "GShardSharedEmbeddingSoftmax divides by rows times length, and this model's own "
+            "compute_loss may report its count of tokens as the weight",
+            "set the Learner's weigh_by to 'equal', or to the scalar that the loss is divided by",
+            is_fault=False,
+        )
+    if by_positions and _weighing.num_replicas() > 1:
+        yield Mismatch(
+            "wrong weight",
+            "under pmap Pax weighs replicas by their tokens, though GShardSharedEmbeddingSoftmax "
+            "divides by rows times length",
+            "run on a mesh, or set use_tgt_labels_size_as_loss_denominator=False",
+        )
+
+
+_MIXING = {
+    Mixing.BATCH_NORM: Mismatch(
+        "batch norm",
+        "{} normalizes by the statistics of a sub-batch",
+        "use GroupNorm or LayerNorm, or keep sub-batches large enough for good statistics",
+    ),
+    Mixing.EXPERTS: Mismatch(
+        "mixture of experts",
+        "{} takes its experts' capacity and its balance loss over groups of a sub-batch's tokens, "
+        "and that loss is a second term with a divisor of its own",
+        "fix the groups' size, with a large num_groups and the row's length as min_group_size, "
+        "and pack rows so that sub-batches have the same padding",
+    ),
+    Mixing.ACTIVATION_SCALE: Mismatch(
+        "quantized activations",
+        "{} takes one scale for all the examples of a sub-batch",
+        "set act_params.per_channel=True",
+    ),
+    Mixing.FP8: Mismatch(
+        "FP8",
+        "{} scales by maxima over sub-batches, so it can round differently, and across steps its "
+        "history counts sub-batches",
+        "expect differences of the size of FP8's rounding, and prefer mode='in_step'",
+    ),
+    Mixing.ONLINE_FIT: Mismatch(
+        "mixed examples",
+        "{} fits its components to one sub-batch at a time",
+        "keep sub-batches large enough for a good fit",
+    ),
+}
+
+
+def of_layers(survey: Survey) -> Iterator[Mismatch]:
+    """The layers in which one example's result depends on the others in its batch."""
+    for mixing, paths in survey.mixing.items():
+        yield dataclasses.replace(_MIXING[mixing], why=_MIXING[mixing].why.format(_some(paths)))
+
+
+def of_randomness(survey: Survey, variational_noise: bool = False) -> Iterator[Mismatch]:
+    """The random draws, which differ between a big batch and its sub-batches."""
+    kinds = {
+        "dropout": (layers.Dropout, layers.StochasticResidual, nn.Dropout),
+        "random masking": layers.MaskedLmDataAugmenter,
+        "randomness": nn.Module,
+    }
+    remedies = {
+        "dropout": "run `paxclip check` with --without-dropout",
+        "random masking": "supply masked_ids and masked_pos in the input, and leave "
+        "force_mask_generation off",
+        "randomness": "turn the draws off",
+    }
+    left = survey.random
+    for name, kind in kinds.items():
+        paths = [path for path in left if issubclass(survey.classes[path], kind)]
+        left = [path for path in left if path not in paths]
+        paths += ["the task's variational noise"] * (variational_noise and name == "randomness")
+        if paths:
+            yield Mismatch(
+                name,
+                f"{_some(paths)} draws anew for each sub-batch, so the run does not repeat the "
+                "big batch's draws",
+                f"training needs no change; to compare step by step, {remedies[name]}",
+                is_fault=False,
+            )
+
+
+def of_state(
+    variables: dict[str, Variable], survey: Survey, *, across_steps: bool
+) -> Iterator[Mismatch]:
+    """The non-trainable variables that do not move as they would under the big batch."""
+
+    def names_of(*roles: Role, read: bool) -> list[str]:
+        return [n for n, v in variables.items() if v.role in roles and v.feeds_loss == read]
+
+    # Batch norm has a warning of its own, which covers its statistics.
+    statistics = names_of(Role.AVERAGE, read=False) * (Mixing.BATCH_NORM not in survey.mixing)
+    if names := names_of(Role.RUNNING, read=True):
+        yield Mismatch(
+            "moving state",
+            f"the loss reads {_some(names)}, which every sub-batch changes",
+            f"give it REQUIRES_MEAN_SYNC or REQUIRES_SUM_SYNC, and {_USE_IN_STEP}",
+        )
+    elif across_steps and (names := names_of(Role.TOTAL, Role.AVERAGE, read=True)):
+        why = f"the loss reads {_some(names)}, which changes within a window"
+        yield Mismatch("moving state", why, _USE_IN_STEP)
+    elif across_steps and statistics:
+        why = f"{_some(statistics)} follows the big batch's only roughly; the gradient is exact"
+        yield Mismatch("running statistics", why, _USE_IN_STEP, is_fault=False)
+    guesses = [name for name, v in variables.items() if v.is_guess and not _is_stock(name, survey)]
+    if guesses:
+        yield Mismatch(
+            "unflagged counter",
+            f"{_some(guesses)} is taken to count steps, so it moves once per optimizer step",
+            "give it REQUIRES_MEAN_SYNC if it does, or REQUIRES_SUM_SYNC if it counts examples",
+            is_fault=False,
+        )
+
+
+def _is_stock(variable: str, survey: Survey) -> bool:
+    """Whether one of Praxis's own layers holds the variable. Their unflagged ones count steps."""
+    owner = survey.classes.get("/".join(variable.split("/")[1:-1]), object)
+    return owner.__module__.startswith("praxis.")
+
+
+def of_pass(
+    survey: Survey,
+    variables: dict[str, Variable],
+    weighing: _weighing.Weighing,
+    *,
+    has_weight: bool,
+    across_steps: bool,
+    variational_noise: bool = False,
+) -> Iterator[Mismatch]:
+    """All that one traced forward pass shows."""
+    yield from of_weight(survey, weighing, has_weight=has_weight)
+    yield from of_layers(survey)
+    yield from of_state(variables, survey, across_steps=across_steps)
+    yield from of_randomness(survey, variational_noise)

@@ -1,0 +1,105 @@
+"""Noting what a model does while its loss is traced.
+
+A config lists templates that are never built, and hides layers that a model builds in code. So
+this watches the calls themselves, with Flax's method interceptor. It adds nothing to the program.
+"""
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import flax.linen as nn
+from flax import traverse_util
+from praxis import base_layer, layers
+from praxis.layers import bregman, models
+from praxis.layers.injection import fp8_nvidia_gpu
+from praxis.layers.quantization import quantizer
+
+_KEY_STREAMS = (base_layer.RANDOM, base_layer.NON_PAX_RNG_KEY)
+
+
+class Mixing(enum.Enum):
+    """The ways in which a layer makes one example's result depend on the others in its batch."""
+
+    BATCH_NORM = enum.auto()
+    EXPERTS = enum.auto()
+    ACTIVATION_SCALE = enum.auto()
+    FP8 = enum.auto()
+    ONLINE_FIT = enum.auto()
+
+
+@dataclasses.dataclass
+class Survey:
+    """What one forward pass did. Layers are named by their paths, such as `lm/softmax`."""
+
+    classes: dict[str, type] = dataclasses.field(default_factory=dict)
+    """The class of each layer that was called."""
+    random: list[str] = dataclasses.field(default_factory=list)
+    """The layers that drew a random key."""
+    mixing: dict[Mixing, list[str]] = dataclasses.field(default_factory=dict)
+    """The layers that mixed examples."""
+    aux_losses: list[str] = dataclasses.field(default_factory=list)
+    """The terms that layers added with `add_aux_loss`."""
+    has_entropy_loss: bool = False
+    praxis_model: type | None = None
+    """The Praxis model whose `compute_loss` ran, if one did."""
+    positions: int | None = None
+    """What GShard's softmax divided by, where that was rows times length."""
+
+    def intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        """Runs one method of a layer, and takes notes."""
+        layer, method = context.module, context.method_name
+        if layer.scope is None or method == "setup":
+            return call(*args, **kwargs)
+        counters, path = layer.scope.rng_counters, "/".join(layer.scope.path)
+        drawn = [counters.get(stream) for stream in _KEY_STREAMS]
+        result = call(*args, **kwargs)
+
+        self.classes[path] = type(layer)
+        if drawn != [counters.get(stream) for stream in _KEY_STREAMS]:
+            self.random.append(path)
+        if method == "compute_loss" and context.orig_method.func.__module__ == models.__name__:
+            bases = type(layer).__mro__
+            self.praxis_model = next(cls for cls in bases if cls.__module__ == models.__name__)
+        if method == "__call__":
+            self._note_call(path, layer, dict(enumerate(args)) | kwargs)
+        return result
+
+    def _note_call(self, path: str, layer: Any, arguments: dict[Any, Any]) -> None:
+        if not path:  # This is the model, whose variables include those of all its layers.
+            terms = layer.variables.get(base_layer.AUX_LOSS, {})
+            self.aux_losses = list(traverse_util.flatten_dict(terms, sep="/"))
+        if mixing := _mixing(layer, arguments):
+            self.mixing.setdefault(mixing, []).append(path)
+        if isinstance(layer, layers.TransformerLm) and layer.entropy_loss_weight:
+            self.has_entropy_loss = True
+        is_gshard = isinstance(layer, layers.GShardSharedEmbeddingSoftmax)
+        if is_gshard and layer.use_tgt_labels_size_as_loss_denominator:
+            self.positions = arguments[1 if 1 in arguments else "class_weights"].size
+
+
+def _mixing(layer: Any, arguments: dict[Any, Any]) -> Mixing | None:
+    if isinstance(layer, layers.BatchNorm):
+        frozen = layer.force_eval_mode or layer.use_moving_avg_in_training
+        return None if frozen else Mixing.BATCH_NORM
+    if isinstance(layer, nn.BatchNorm):
+        frozen = layer.use_running_average or arguments.get(1, arguments.get("use_running_average"))
+        return None if frozen else Mixing.BATCH_NORM
+    if isinstance(layer, layers.TransformerFeedForwardMoe):
+        return None if layer.gating_func == "dense_top2" else Mixing.EXPERTS
+    if isinstance(layer, quantizer.QuantizationLayer):
+        activations = layer.quantization and layer.quantization.act_params
+        return Mixing.ACTIVATION_SCALE if activations and not activations.per_channel else None
+    if isinstance(layer, fp8_nvidia_gpu.Fp8EinsumOp | nn.Fp8DotGeneralOp):
+        return Mixing.FP8
+    return Mixing.ONLINE_FIT if isinstance(layer, bregman.BregmanPCA) else None
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Survey]:
+    """Yields a survey, which the calls of a model inside the `with` block fill."""
+    survey = Survey()
+    with nn.intercept_methods(survey.intercept):
+        yield survey

@@ -1,0 +1,121 @@
+"""Finding a sub-batch's weight, which is the number that its loss was divided by."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from paxml import base_metrics
+from praxis import base_layer, layers
+
+from paxclip.learners import _handover
+from paxclip.learners._survey import Survey
+from paxclip.optimizers import _trees
+
+EQUAL = "equal"
+CROSS_ENTROPY = ("avg_xent", "log_pplx")
+# Praxis's models divide all of these by one number, but for a mixture of experts' balance loss.
+_PRAXIS_LOSSES = {*CROSS_ENTROPY, "total_loss", "aux_loss"}
+_COUNTS = ("num_predictions", "num_tokens")
+# A bfloat16 count is off by 0.4% at most, and by a few times that once replicas have added theirs.
+_ROUNDING = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighing:
+    """The Learner's `loss_name` and `weigh_by`."""
+
+    loss_name: str | None = None
+    weigh_by: str | None = None
+    aggregator: Any = None
+    """The task's loss aggregator. `None` takes that of the running train step."""
+
+    def __post_init__(self) -> None:
+        name = self.weigh_by
+        if name not in (None, EQUAL) and not str(name).endswith((".weight", ".value")):
+            raise ValueError(
+                f"weigh_by={name!r} is not valid: a model's scalar is a pair, so write "
+                f"'{name}.value' or '{name}.weight'. {EQUAL!r} weighs sub-batches equally."
+            )
+
+    def loss_keys(self) -> Sequence[str]:
+        """The names of the scalars whose sum is optimized, as far as they are known."""
+        step = None if self.loss_name else _handover.enclosing_step()
+        aggregator = self.aggregator or (step and step.task.loss_aggregator_inst)
+        one = self.loss_name or getattr(aggregator, "loss_key", None)
+        return getattr(aggregator, "loss_keys", None) or [one] * bool(one)
+
+    def weight(self, aux: Any, survey: Survey) -> jax.Array | None:
+        """The weight over all replicas, or `None` where the loss has no single one."""
+        if self.weigh_by == EQUAL:
+            return jnp.ones(())
+        if self.weigh_by is not None:
+            return named(self.weigh_by, scalars_of(aux))
+        if survey.praxis_model is layers.ClassificationMLPModel:
+            return jnp.ones(())  # It reports its accuracy in the weight's place.
+        scalars, keys = scalars_of(aux), self.loss_keys()
+        if divides_by_positions(survey) and _PRAXIS_LOSSES.issuperset(keys):
+            return jnp.asarray(survey.positions * num_replicas(), jnp.float32)
+        if aux.loss_weight is None:  # The task adds several scalars up.
+            is_praxis = survey.praxis_model and "avg_xent" in scalars and keys
+            if is_praxis and _PRAXIS_LOSSES.issuperset(keys):
+                return _unrounded(scalars["avg_xent"][1], scalars)
+            return None
+        weight = aux.loss_weight
+        if base_layer.is_running_under_pmap():  # There `loss_weight` is the replica's part of 1.
+            if not keys or keys[0] not in scalars:
+                return None
+            weight = scalars[keys[0]][1]
+        return _unrounded(weight, scalars)
+
+
+def divides_by_positions(survey: Survey) -> bool:
+    """Whether a Praxis model divides by rows times length, though it reports its token count."""
+    return survey.positions is not None and survey.praxis_model not in (
+        None,
+        layers.LanguageModelDPO,  # It takes the softmax's sums, and divides them by its rows.
+    )
+
+
+def num_replicas() -> Any:
+    """How many replicas pmap runs, or 1 without it."""
+    under_pmap = base_layer.is_running_under_pmap()
+    return jax.lax.psum(1, base_layer.PMAP_PARALLEL_AXIS_NAME) if under_pmap else 1
+
+
+def scalars_of(aux: Any) -> dict[str, tuple[Any, Any]]:
+    """The model's `(value, weight)` pairs by name, in either of the forms that Pax accepts."""
+    metrics = (aux.aux_info[5] or {}).items()
+    return dict(aux.aux_info[1]) | {
+        name: (metric.compute(), metric.weight)
+        for name, metric in metrics
+        if isinstance(metric, base_metrics.WeightedScalarCluMetric)
+    }
+
+
+def named(weigh_by: str, scalars: dict[str, tuple[Any, Any]]) -> jax.Array:
+    """The weight that `weigh_by` names."""
+    name, _, half = weigh_by.rpartition(".")
+    if name not in scalars:
+        raise ValueError(
+            f"weigh_by={weigh_by!r} names no scalar of the model: use one of "
+            f"{_trees.listing(sorted(scalars))}."
+        )
+    value, weight = scalars[name]
+    if half == "weight":
+        return _trees.widen(weight).sum()
+    total: jax.Array = _trees.widen(value).sum() * num_replicas()  # Pax averages over replicas.
+    return total
+
+
+def _unrounded(weight: Any, scalars: dict[str, tuple[Any, Any]]) -> jax.Array:
+    """The exact count, where the model reports one and `weight` is that count in half precision."""
+    wide = _trees.widen(weight).sum()
+    if jnp.result_type(weight).itemsize >= 4:
+        return wide
+    for name in _COUNTS:
+        if name in scalars and jnp.result_type(scalars[name][0]).itemsize >= 4:
+            count = named(f"{name}.value", scalars)
+            return jnp.where(jnp.abs(count - wide) <= _ROUNDING * count, count, wide)
+    return wide

@@ -1,0 +1,69 @@
+"""The causes of a mismatch that a config and its shapes show, at any size of model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from paxclip import learners
+from paxclip._cli.probe import Probe
+from paxclip.configs import _learner_configs
+from paxclip.learners import _mismatches
+from paxclip.learners._forward_state import Role
+from paxclip.learners._mismatches import Mismatch
+from paxclip.optimizers._praxis import CLIP_FIELDS
+from paxclip.optimizers._trees import Tree
+
+_CONVERT = "convert the experiment to paxclip"
+_DECAY = (
+    "decoupled_weight_decay",
+    "l1_regularizer_weight",
+    "l2_regularizer_weight",
+    "ewc_regularizer_weight",
+)
+
+
+def of_stock_optimizer(learner: Any) -> Iterator[Mismatch]:
+    """What makes Praxis's accumulator differ from the big batch, now or later in the run."""
+    if _learner_configs.is_a(learner, learners.Learner):
+        return
+    optimizer, length = learner.optimizer, _learner_configs.steps_per_window(learner)
+    for each in getattr(learner, "auxiliary_optimizers", ()):
+        own = each.num_sub_batches if _learner_configs.is_accumulator(each) else 1
+        if own != length:
+            why = f"an auxiliary optimizer's is {own}, the main one's {length}"
+            yield Mismatch("unequal windows", why, f"make them equal, and {_CONVERT}")
+    if length == 1:
+        return
+    if any(getattr(optimizer, field) for field in CLIP_FIELDS):
+        why = "each sub-batch is clipped, and their mean is not"
+        yield Mismatch("sub-batch clipping", why, _CONVERT)
+    if decays := [field for field in _DECAY if getattr(optimizer, field)]:
+        why = f"{decays[0]} is applied on each of {length} sub-batches"
+        yield Mismatch("repeated decay", why, _CONVERT)
+    if optimizer.ema_decay:
+        yield Mismatch("repeated EMA", f"the average is updated {length} times a window", _CONVERT)
+    if ignored := [f for f in _learner_configs.ignored_by_praxis(optimizer) if f != "lr_schedule"]:
+        why = f"Praxis does not read {', '.join(ignored)} on optimizer_tpl"
+        yield Mismatch("ignored fields", why, _CONVERT)
+
+
+def of_model(config: Any, task: Any, hparams: Tree, batch: Tree) -> Iterator[Mismatch]:
+    """What paxclip's Learner would warn of, found by tracing the loss from shapes."""
+    length = _learner_configs.steps_per_window(config.train.learner)
+    gradient, probe = task.learners[0].stochastic_gradient, Probe(task, hparams)
+    shapes = task.create_train_state_unpadded_shapes(hparams, discard_opt_states=True)
+    survey, variables, has_weight = probe.trace(shapes.mdl_vars, batch)
+    if length > 1:
+        yield from _mismatches.of_privacy(gradient, length)
+    if not isinstance(task.learners[0], learners.Learner):
+        if clocks := [n for n, v in variables.items() if v.role is Role.CLOCK and v.feeds_loss]:
+            why = f"the loss reads {clocks[0]}, which counts sub-batches if it counts steps"
+            yield Mismatch("step counters", why, _CONVERT, is_fault=False)
+        variables = {}
+    yield from _mismatches.of_pass(
+        survey,
+        variables,
+        probe.weighing,
+        has_weight=has_weight,
+        across_steps=length > 1,
+        variational_noise=length > 1 and bool(task.vn.vn_scale),
+    )

@@ -1,0 +1,87 @@
+"""A task's loss and gradient with no learner around them, for finding the causes of a mismatch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+from paxml import tasks_lib, trainer_lib
+from praxis import base_layer
+
+from paxclip.learners import _forward_state, _survey, _weighing
+from paxclip.optimizers import _praxis, _trees
+from paxclip.optimizers._trees import Tree
+
+
+class Traced(NamedTuple):
+    """What tracing the loss shows, at any size of model."""
+
+    survey: _survey.Survey
+    variables: dict[str, _forward_state.Variable]
+    has_weight: bool
+
+
+class Gradient(NamedTuple):
+    """One batch's raw gradient, as one vector."""
+
+    values: NDArray[np.float32]
+    weight: float
+    """The weight that paxclip's Learner gives the batch."""
+    candidates: dict[str, float]
+    """The weight that each possible `weigh_by` would give it."""
+
+
+class Probe:
+    """Pax's own loss function for a task."""
+
+    def __init__(self, task: Any, hparams: Tree) -> None:
+        learner, self._hparams = task.learners[0], hparams
+        weigh_by = getattr(learner, "weigh_by", None)
+        self.weighing = _weighing.Weighing(learner.loss_name, weigh_by, task.loss_aggregator_inst)
+        context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=0)
+        dtype = task.model.fprop_dtype
+        self._loss = trainer_lib._get_default_loss_fn(task, context, dtype, hparams)
+        self._untrained = tasks_lib.get_excluded_var_mask_for_grad_or_opt(
+            hparams, learner, mask_all_non_trainable=True, mask_all_overwrite_with_gradient=True
+        )
+        self._gradient = jax.jit(self._differentiate)
+
+    def trace(self, variables: Tree, batch: Tree) -> Traced:
+        """Traces the loss. Both arguments may be shapes."""
+        found = []
+
+        def run(variables: Tree, batch: Tree, key: jax.Array) -> None:
+            with _survey.watching() as survey:
+                _, aux = self._loss(variables, batch, key)
+            roles = _forward_state.classify(
+                lambda _, rest, key: self._loss(*rest, key),
+                variables,
+                (variables, batch),
+                key,
+                self._hparams,
+            )
+            found.append(Traced(survey, roles, self.weighing.weight(aux, survey) is not None))
+
+        jax.eval_shape(run, variables, batch, jax.random.PRNGKey(0))
+        return found[0]
+
+    def gradient(self, variables: Tree, batch: Tree, seed: int = 0) -> Gradient:
+        """Runs the loss and its gradient."""
+        values, weight, candidates = self._gradient(variables, batch, jax.random.PRNGKey(seed))
+        return Gradient(np.asarray(values), float(weight), jax.tree.map(float, candidates))
+
+    def _differentiate(self, variables: Tree, batch: Tree, key: jax.Array) -> Any:
+        def loss(trained: Tree) -> Any:
+            return self._loss(_trees.merge(trained, variables), batch, key)
+
+        trained = _praxis.mask(variables, self._untrained)
+        with _survey.watching() as survey:
+            grads, aux = jax.grad(loss, has_aux=True, allow_int=True)(trained)
+        weight, scalars = self.weighing.weight(aux, survey), _weighing.scalars_of(aux)
+        names = [f"{name}.{half}" for name in scalars for half in ("weight", "value")]
+        return (
+            jnp.concatenate([leaf.ravel() for leaf in _trees.gradients(grads)]),
+            1.0 if weight is None else weight,
+            {name: _weighing.named(name, scalars) for name in names},
+        )

@@ -1,0 +1,77 @@
+"""`init_from_checkpoint_rules` between runs that accumulate in different ways."""
+
+import functools
+
+import experiments
+import fiddle as fdl
+import jax
+import numpy as np
+import pytest
+from helpers import same_bits
+from launching import last, restore, run
+from paxml import tasks_lib, train
+from praxis import pax_fiddle
+
+from paxclip import optimizers
+from paxclip.optimizers import _trees
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return functools.cache(lambda call: run(tmp_path_factory.mktemp("old"), f"experiments.{call}"))
+
+
+def warm(call, source, source_call, **rules):
+    old, config = (eval(each, vars(experiments)) for each in (source_call, call))
+    provider = pax_fiddle.build(old).get_input_specs_provider_params()
+    rules = tasks_lib.CheckpointLoadingRules(
+        old.task, [("(.*)", "{}")], input_specs_provider_p=provider, load_step=True, **rules
+    )
+    config.task.train.init_from_checkpoint_rules = {str(source(source_call) / "checkpoints"): rules}
+    return config
+
+
+def launch(config, folder):
+    train.train_and_evaluate(pax_fiddle.build(config), folder, False, False)
+    return folder
+
+
+def moments(state):
+    paths = jax.tree_util.tree_leaves_with_path(state.opt_states)
+    return [leaf for path, leaf in paths if "m" in _trees.path_name(path).split("/")]
+
+
+def test_load_step_leaves_the_optimizer_steps_that_remain(tmp_path, source):
+    launch(warm("ours(4, steps=20)", source, "linear(steps=3)"), tmp_path)
+    assert last(tmp_path, "learning/optimizer_steps") == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options", "step", "position"),
+    [
+        ("linear(steps=3)", "ours(4, steps=12)", "load_opt_states", 12, 0),
+        ("linear(steps=3)", "ours(4, steps=12)", "partial_load_opt_states", 12, 0),
+        ("linear(4, steps=10, pmap=True)", "ours(2, steps=4, pmap=True)", "load_opt_states", 4, 0),
+        ("ours(4, steps=10)", "ours(3, steps=8)", "load_opt_states", 8, 2),
+        ("ours(4, steps=10)", "ours(4, 'in_step', steps=2)", "load_opt_states", 2, None),
+    ],
+)
+def test_the_optimizer_s_state_is_loaded(tmp_path, source, old, new, options, step, position):
+    launch(warm(new, source, old, **{options: True}), tmp_path)
+    before, after = (
+        restore(source(old), f"experiments.{old}"),
+        restore(tmp_path, f"experiments.{new}"),
+    )
+    assert after.step == step
+    assert np.any(moments(before)[-1])
+    same_bits((after.mdl_vars, moments(after)), (before.mdl_vars, moments(before)))
+    assert optimizers.metrics(after).get("accumulate/position") == position
+
+
+def test_pax_s_own_task_warns_that_it_does_not_rescale(tmp_path, source):
+    config = warm("ours(4, steps=4)", source, "linear(steps=3)")
+    fdl.update_callable(config.task, tasks_lib.SingleTask)
+    with pytest.warns(UserWarning, match=r"use paxclip\.configs\.Task"):
+        launch(config, tmp_path)

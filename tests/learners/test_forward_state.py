@@ -1,0 +1,137 @@
+"""Counters and statistics inside the model move as they do under the big batch."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import close, distance
+from paxml import tasks_lib
+from praxis import base_model
+from praxis.base_layer import WeightHParams, WeightInit
+from praxis.base_layer import WeightHParamsCollection as Collection
+from praxis.layers import flax_adapter
+from training import (
+    Config,
+    Regression,
+    Trainer,
+    accumulating,
+    optimizer,
+    rows,
+    stock_learner,
+    traced_warnings,
+)
+
+MODES = ["across_steps", "in_step"]
+BATCHES = [rows(32, seed) for seed in range(2)]
+MEAN, SUM = [Collection.REQUIRES_MEAN_SYNC], [Collection.REQUIRES_SUM_SYNC]
+SGD = optimizer(learning_rate=0.1)
+
+
+def create(layer, name, flags):
+    zero = WeightHParams([], WeightInit.Constant(0), collections=list(flags))
+    layer.create_variable(name, zero, trainable=False)
+
+
+class Scheduled(Regression):
+    """Its loss follows a count of steps."""
+
+    def setup(self):
+        super().setup()
+        create(self, "steps", MEAN)
+
+    def compute_predictions(self, batch):
+        steps = self.get_var("steps")
+        self.update_var("steps", steps + 1)
+        return super().compute_predictions(batch) * (1 + steps)
+
+
+@pytest.mark.parametrize(
+    ("mode", "layout"),
+    [(mode, layout) for mode in MODES for layout in (None, 4)] + [("in_step_locally", (2, 2, 1))],
+)
+def test_a_counter_ticks_once_and_a_total_adds_up(mode, layout):
+    main = SGD.clone().set(ema_decay=0.5)
+    whole = Trainer(stock_learner(main), Config(Scheduled), BATCHES[0]).feed(*BATCHES)
+    run = Trainer(accumulating(mode, 4, main), Config(Scheduled), BATCHES[0], layout)
+    state = run.windows(mode, 4, *BATCHES).variables["non_trainable"]
+    assert (state["steps"], state["rows"]) == (2, 64)
+    assert distance(run.change, whole.change) < 1e-5
+    ours, theirs = (
+        tasks_lib.extract_ema(each.on_host(each.state)).mdl_vars["non_trainable"]["steps"]
+        for each in (run, whole)
+    )
+    close(ours, theirs)
+    if mode != "across_steps":
+        close(state["mean"], whole.variables["non_trainable"]["mean"], 1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("policy", "steps"), [("drop", 1), ("skip_window", 0)])
+def test_a_counter_follows_the_optimizer_through_an_anomaly(mode, policy, steps):
+    batch = BATCHES[0].copy()
+    batch.x = np.where(np.arange(32)[:, None] == 3, np.nan, batch.x).astype("f")
+    run = Trainer(accumulating(mode, 4, SGD, on_anomaly=policy), Config(Scheduled), batch)
+    assert run.windows(mode, 4, batch).variables["non_trainable"]["steps"] == steps
+
+
+class OneVariable(base_model.BaseModel):
+    flags: tuple = ()
+    kind: str = "maximum"
+    is_read: bool = False
+
+    def setup(self):
+        self.create_variable("w", WeightHParams([3], WeightInit.Constant(0.5)))
+        create(self, "v", self.flags)
+
+    def compute_predictions(self, batch):
+        old = self.get_var("v")
+        new = {"maximum": jnp.maximum(old, batch.x.max()), "counter": old + 1, "constant": old}
+        self.update_var("v", new[self.kind])
+        return batch.x @ self.theta.w + (old if self.is_read else 0)
+
+    def compute_loss(self, predictions, batch):
+        return {"total_loss": (jnp.square(predictions).mean(), jnp.float32(len(batch.x)))}, {}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_variable_without_a_flag_goes_on_from_sub_batch_to_sub_batch(mode):
+    run = Trainer(accumulating(mode, 4, SGD), Config(OneVariable), BATCHES[0])
+    assert run.windows(mode, 4, BATCHES[0]).variables["non_trainable"]["v"] == BATCHES[0].x.max()
+
+
+@pytest.mark.parametrize(
+    ("fields", "across_steps", "in_step"),
+    [
+        ({"is_read": True}, "moving state", "moving state"),
+        ({"is_read": True, "flags": SUM}, "moving state", None),
+        ({"flags": MEAN}, "running statistics", None),
+        ({"kind": "counter"}, "unflagged counter", "unflagged counter"),
+        ({"kind": "constant", "is_read": True}, None, None),
+    ],
+)
+def test_state_that_cannot_follow_the_big_batch_warns(fields, across_steps, in_step):
+    for mode, cause in zip(MODES, (across_steps, in_step), strict=True):
+        said = traced_warnings(
+            accumulating(mode, 4, SGD), Config(OneVariable, **fields), BATCHES[0]
+        )
+        assert [warning.split(": ")[1] for warning in said] == [cause] * bool(cause)
+
+
+class WithFlaxBatchNorm(OneVariable):
+    def setup(self):
+        super().setup()
+        norm = Config(
+            flax_adapter.FlaxModuleAdapter,
+            module_factory_method=lambda: nn.BatchNorm(use_running_average=False),
+        )
+        self.create_child("norm", norm)
+
+    def compute_predictions(self, batch):
+        return self.norm(batch.x) @ self.theta.w
+
+
+def test_flax_s_batch_norm_warns_and_its_mean_is_the_big_batch_s():
+    model, batch = Config(WithFlaxBatchNorm), BATCHES[0]
+    with pytest.warns(UserWarning, match="batch norm: norm/cld normalizes"):
+        run = Trainer(accumulating("in_step", 4, SGD), model, batch).feed(batch)
+    close(run.variables["batch_stats"]["norm"]["cld"]["mean"], 0.01 * batch.x.mean(0), 1e-4)
