@@ -19,9 +19,10 @@ from paxclip.configs._learner_configs import (
     sub_batches_per_step,
     without_accumulator,
 )
-from paxclip.configs._task import Task
-from paxclip.optimizers import _checks
-from paxclip.optimizers._praxis import CLIP_FIELDS, ShardedStaticAccumulator
+from paxclip.configs._task import FitsWarmStarts, Task
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._pax.fields import CLIP_FIELDS
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 MODES = ("across_steps", "in_step")
 LEARNERS = {
@@ -48,7 +49,7 @@ def convert(
     if mode not in MODES:
         raise ValueError(f"mode={mode!r} is not valid: use one of {MODES}.")
     length = before * inside if num_sub_batches is None else num_sub_batches
-    _checks.count("num_sub_batches", length)
+    checks.count("num_sub_batches", length)
     after = length if mode == "across_steps" else 1
 
     notes = _swap_learner(learner) + _set_accumulator(learner, after)
@@ -60,7 +61,7 @@ def convert(
     if stop_after is not None:
         notes += _add_stop(learner, stop_after)
     if steps is not None:
-        _checks.count("steps", steps)
+        checks.count("steps", steps)
     pax_fiddle.build(learner.clone().set(name="learner"))  # Fails before the task is touched.
 
     task.train.learner = learner
@@ -157,7 +158,7 @@ def _set_gradient(learner: Any, length: int | None) -> list[str]:
 
 
 def _set_threshold(learner: Any, clip_norm: float) -> list[str]:
-    _checks.threshold("clip_norm", clip_norm, off="0")
+    checks.threshold("clip_norm", clip_norm, off="0")
     if learner.clipper is not None:
         raise ValueError(f"clip_norm={clip_norm} has no effect beside a clipper: change that one.")
     optimizer = learner.optimizer
@@ -188,7 +189,7 @@ def _swap_task(task: Any) -> None:
     cls = fdl.get_callable(task)
     if cls is tasks_lib.SingleTask:
         pax_fiddle.update_callable(task, Task)
-    elif task.train.init_from_checkpoint_rules and not is_a(task, Task):
+    elif task.train.init_from_checkpoint_rules and not is_a(task, FitsWarmStarts):
         pax_fiddle.update_callable(
-            task, type(cls.__name__, (Task, cls), {"__module__": cls.__module__})
+            task, type(cls.__name__, (FitsWarmStarts, cls), {"__module__": cls.__module__})
         )

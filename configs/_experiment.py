@@ -6,9 +6,10 @@ from paxml import base_experiment, checkpoint_paths, executors, parameterized_ex
 
 from paxclip import learners
 from paxclip.configs import _checkpoints
-from paxclip.learners import _config
-from paxclip.optimizers._clipping import Clipper
-from paxclip.optimizers._guard import as_guards
+from paxclip.learners import _plan
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._guards.protocol import as_guards
+from paxclip.optimizers._pax import layout
 
 
 class _Executor(executors.DefaultExecutor):
@@ -28,16 +29,18 @@ def _require_fit(folder: Any, learner: Any) -> None:
     saved = _checkpoints.contents(folder)
     if saved is None or not isinstance(learner, learners.Learner):
         return
-    length = _config.window_length(learner.optimizer)
+    length = _plan.window_length(learner.optimizer)
     clipper = learner.clipper and Clipper.behind(learner.clipper)
     stages = [guard.name for guard in as_guards(learner.guard) if guard.init()]
     stages += [clipper.name] if clipper else []
-    is_stock = hasattr(_config.unwrapped(learner.optimizer), "optimizer_tpl")
+    is_stock = hasattr(_plan.unwrapped(learner.optimizer), "optimizer_tpl")
     if saved.holds("accumulated_update") and not is_stock:
         reason = "holds the state of Praxis's accumulator"
-    elif saved.holds("paxclip", "buffer") != (length > 1):
+    elif saved.holds(layout.KEY, layout.BUFFER_KEY) != (length > 1):
         reason = f"holds {'no' if length > 1 else 'an'} accumulator, unlike this config"
-    elif missing := [name for name in stages if not (saved.holds("paxclip") and saved.holds(name))]:
+    elif missing := [
+        name for name in stages if not (saved.holds(layout.KEY) and saved.holds(name))
+    ]:
         reason = f"has no state for {', '.join(missing)}"
     else:
         return

@@ -7,7 +7,7 @@ import numpy as np
 from praxis import base_input, py_utils
 
 from paxclip.configs import _text
-from paxclip.optimizers import _checks
+from paxclip.optimizers._base import checks
 
 VOCABULARY = 256
 _START = 0  # Text files hold no zero byte.
@@ -29,8 +29,8 @@ class TextInput(base_input.BaseInput):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.count("batch_size", self.batch_size)
-        _checks.count("sequence_length", self.sequence_length)
+        checks.count("batch_size", self.batch_size)
+        checks.count("sequence_length", self.sequence_length)
         files = [self.text_files] if isinstance(self.text_files, str) else self.text_files
         training, held_out = _text.split(_text.documents(files, self.sequence_length))
         self._documents = training if self.is_training else held_out

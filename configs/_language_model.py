@@ -15,7 +15,7 @@ from paxclip import learners, optimizers
 from paxclip.configs import _convert, _learner_configs
 from paxclip.configs._experiment import Experiment
 from paxclip.configs._input import VOCABULARY, TextInput
-from paxclip.optimizers import _checks
+from paxclip.optimizers._base import checks
 
 _AXES = ("replica", "data", "mdl")
 
@@ -84,7 +84,7 @@ def experiment(
     stop_after: int = 100,
 ) -> Any:
     """AdamW with warm-up and cosine decay. All step counts are the optimizer's."""
-    _checks.count("steps", steps)
+    checks.count("steps", steps)
     warmup = steps // 20
     schedule = pax_fiddle.Config(
         schedules.LinearRampupCosineDecay,
@@ -133,7 +133,7 @@ def experiment(
         shard(task, mesh_shape)
 
     devices = math.prod(mesh_shape[:2]) if mesh_shape else jax.device_count()
-    _checks.count("sub_batch_size", sub_batch_size)
+    checks.count("sub_batch_size", sub_batch_size)
     if sub_batch_size % devices:
         raise ValueError(
             f"sub_batch_size={sub_batch_size} does not divide among {devices} devices: use "

@@ -1,4 +1,4 @@
-"""The Learner: it configures the core's stages, and connects them to Pax's train step."""
+"""The Learner, which connects the accumulator to Pax's train step."""
 
 import copy
 import dataclasses
@@ -11,25 +11,28 @@ from paxml import learners, sgf, tasks_lib
 from praxis import base_layer
 
 from paxclip.learners import (
-    _config,
     _forward_state,
     _handover,
     _mismatches,
+    _plan,
     _sharding,
-    _step,
     _summaries,
-    _survey,
+    _surroundings,
+    _train_step,
+    _whole_step,
 )
-from paxclip.learners._handover import Forward, Mailbox
-from paxclip.learners._sub_batch_gradient import StepRun, SubBatchGradient
-from paxclip.learners._weighing import Weighing
-from paxclip.optimizers import _dtypes, _norms, _pipeline, _praxis, _trees
-from paxclip.optimizers._clipping import WholeClipper
-from paxclip.optimizers._pipeline import Pipeline
-from paxclip.optimizers._state import Record
-from paxclip.optimizers._stop import Stop
-from paxclip.optimizers._trees import Tree
-from paxclip.optimizers._window import Window
+from paxclip.learners._handover import Forward, Mailbox, NewWeights
+from paxclip.learners._in_step import InStep
+from paxclip.learners._plan import Mode, Plan
+from paxclip.optimizers._base import dtypes, measuring, trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import WholeClipper
+from paxclip.optimizers._pax import call_stack, fields, layout, roles
+from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
+from paxclip.optimizers._pax.optimizer_step import OptimizerStep
+from paxclip.optimizers._pax.transformation import transformation
+from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
+from paxclip.optimizers._window.meter import Meter
 
 
 class Learner(learners.Learner):
@@ -52,6 +55,10 @@ class Learner(learners.Learner):
             with it. Name one half of a scalar's pair, as `"avg_xent.weight"` or
             `"num_tokens.value"`, or write `"equal"`. `None` is right for all of Praxis's models,
             and takes the loss's own weight for others.
+
+    Raises:
+        ValueError: The fields cannot work together. The message names them and the fix.
+        TypeError: `guard` or `clipper` is of the wrong kind.
     """
 
     on_anomaly: str | None = None
@@ -61,49 +68,43 @@ class Learner(learners.Learner):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._get_grad_tx = _config.unwrapped(self.optimizer).get_grad_transformation
-        self._window = _config.read_window(self)
-        self.clipper = _config.read_clipper(self.clipper)
-        self._buffered = _config.window_length(self.optimizer) > 1
-        self._stateful = self._buffered or bool(self._window.guards) or self.clipper is not None
-        # Without these, a skipped step does to non-trainable variables what it does in Pax.
-        self._extended = self._stateful or isinstance(self.stochastic_gradient, SubBatchGradient)
-        self._weighing = Weighing(self.loss_name, self.weigh_by)
+        self._get_grad_tx = _plan.unwrapped(self.optimizer).get_grad_transformation
+        self._plan = plan = Plan.read(self)
+        self.clipper = plan.clipper
         self._forward: Mailbox[Forward] = Mailbox()
-        self._applied: Mailbox[_step.Applied] = Mailbox()
-        self.stochastic_gradient: Any = _handover.with_grad_fn(
+        self._new_weights: Mailbox[NewWeights] = Mailbox()
+        self.stochastic_gradient: Any = _train_step.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
         self._check_optimizers()
-        if self._buffered:
-            length = _config.window_length(self.optimizer)
-            _mismatches.warn(_mismatches.of_privacy(self.stochastic_gradient, length))
-        self._scales_its_own_way = _config.check_overrides(
-            type(self), extended=self._extended, stateful=self._stateful
-        )
+        if plan.mode is Mode.ACROSS_STEPS:
+            _mismatches.warn(
+                _mismatches.of_privacy(self.stochastic_gradient, plan.steps_per_window)
+            )
+        self._scales_its_own_way = _plan.check_overrides(type(self), plan)
 
     def get_grad_tx(self, var_weight_hparams: Tree) -> Any:
-        """Pax's own transformation, inside the stages where they have state to keep."""
-        if not self._stateful:
+        """Returns Pax's own transformation, with paxclip's state beside its own if there is any."""
+        if not self._plan.keeps_state:
             return self._base_tx(var_weight_hparams)
-        keep = _step.without_fp8(var_weight_hparams)
-        base_tx = self._base_tx(keep(var_weight_hparams))
-        pipeline = self._pipeline(keep(var_weight_hparams), _praxis.SummaryRelay(base_tx))
-        return _praxis.transformation(pipeline, base_tx, keep)
+        step = self._optimizer_step(var_weight_hparams, is_summed=False)
+        has_buffer = self._plan.mode is Mode.ACROSS_STEPS
+        return transformation(step, var_weight_hparams, has_buffer=has_buffer)
 
     def get_grad_norm_valid_step(
         self, raw_grads: Tree, optimizer_name: str | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """A sub-batch's norm, and whether it is finite and below the skip threshold.
+        """Judges one sub-batch without its guards, which need the optimizer's state.
 
-        Guards are not asked, because they need the optimizer's state.
+        Args:
+            raw_grads: The sub-batch's gradient.
+            optimizer_name: A prefix for the summaries, as in Pax.
+
+        Returns:
+            The gradient's norm, and whether that is finite and below the skip threshold.
         """
-        window = dataclasses.replace(self._window, guards=())
-        norms = window.measure(raw_grads)
-        verdict, _ = window.admit(window.init(raw_grads), raw_grads, norms)
-        if base_layer.JaxContext.has_context():
-            _summaries.sub_batch(self, norms.total, verdict.valid, optimizer_name)
-        return norms.total, verdict.valid
+        norms = measuring.measure(trees.gradients(raw_grads))
+        return norms.total, self._is_valid(raw_grads, norms, optimizer_name)
 
     def scale_gradients(
         self,
@@ -112,11 +113,25 @@ class Learner(learners.Learner):
         clip_gradient_norm_to_value: float | None = None,
         clip_gradient_single_norm_to_value: float | None = None,
     ) -> tuple[Tree, jax.Array]:
-        """Clips a whole batch's gradient, and says whether it is valid.
+        """Clips a whole batch's gradient, as Pax's method of this name does.
 
-        A threshold of `None` is the optimizer's.
+        Args:
+            raw_grads: The whole batch's gradient.
+            optimizer_name: A prefix for the summaries, as in Pax.
+            clip_gradient_norm_to_value: The threshold for the global norm. `None` takes the
+                optimizer's.
+            clip_gradient_single_norm_to_value: The threshold for each variable's norm. `None` takes
+                the optimizer's.
+
+        Returns:
+            The clipped gradient, and whether the gradient was valid.
+
+        Raises:
+            ValueError: Both thresholds are set, or a subclass's own `update_states` calls this
+                while accumulating across steps.
         """
-        if self._buffered and type(self).update_states is not Learner.update_states:
+        overrides_step = type(self).update_states is not Learner.update_states
+        if self._plan.mode is Mode.ACROSS_STEPS and overrides_step:
             raise ValueError(
                 f"{type(self).__name__} has its own update_states, in which scale_gradients would "
                 "clip each sub-batch: call super().update_states, and put the rest in clipper."
@@ -124,12 +139,14 @@ class Learner(learners.Learner):
         given = (clip_gradient_norm_to_value, clip_gradient_single_norm_to_value)
         global_norm, single_norm = (
             getattr(self.optimizer, field) if value is None else value
-            for field, value in zip(_praxis.CLIP_FIELDS, given, strict=True)
+            for field, value in zip(fields.CLIP_FIELDS, given, strict=True)
         )
-        limit = _praxis.read_limit(global_norm, single_norm, "scale_gradients")
-        leaves = _trees.gradients(raw_grads)
-        norms = _norms.measure(leaves)
-        with _norms.reusing(leaves, norms):
+        limit = fields.read_limit(global_norm, single_norm, "scale_gradients")
+        leaves = trees.gradients(raw_grads)
+        norms = measuring.measure(leaves)
+        if type(self).get_grad_norm_valid_step is Learner.get_grad_norm_valid_step:
+            valid = self._is_valid(raw_grads, norms, optimizer_name)
+        else:
             _, valid = self.get_grad_norm_valid_step(raw_grads, optimizer_name)
         clipped, record = limit.apply(leaves, norms, limit.init(norms.total.dtype))
         if base_layer.JaxContext.has_context():
@@ -138,70 +155,79 @@ class Learner(learners.Learner):
             )
             _summaries.learning(values, optimizer_name)
             _summaries.gradients(self, raw_grads, norms.parts, [optimizer_name] * len(leaves))
-        return _trees.with_gradients(raw_grads, clipped), valid
+        return trees.with_gradients(raw_grads, clipped), valid
 
     def update_states(
         self, grads: Tree, states: Tree, old_vars: Tree, var_weight_hparams: Tree
     ) -> tuple[Tree, Tree]:
         """Takes one Pax step's gradient, and returns the updates and the next optimizer state."""
-        is_stale, forward = self._forward.is_stale(), self._forward.take() or Forward()
-        if self._window.length != 1 and forward.old_vars is None:
-            _handover.warn_of_two_traces() if is_stale else _handover.warn_of_bypass()
+        plan = self._plan
+        forward = _handover.take_forward(self._forward, is_needed=plan.rules.length != 1)
         if self._scales_its_own_way:
             updates, states = super().update_states(grads, states, old_vars, var_weight_hparams)
             return updates, states
 
-        keep = _step.without_fp8(var_weight_hparams)
-        hparams, own_grads = keep(var_weight_hparams), keep(grads)
-        relay = _praxis.SummaryRelay(
-            (self._base_tx if self._stateful else self.get_grad_tx)(hparams)
-        )
-        pipeline = self._pipeline(hparams, relay, summed=forward.ledger is not None)
-        if self._stateful:
-            base, entry = _pipeline.require_entry(states)
-        else:  # Pax's state tree has no room for the window, and one of length 1 needs none.
-            base, entry = states, pipeline.new_entry(keep(old_vars), states)
+        step = self._optimizer_step(var_weight_hparams, is_summed=forward.summed is not None)
+        optimized = functools.partial(roles.without_fp8, hparams=var_weight_hparams)
+        if plan.keeps_state:
+            base, entry = layout.load(states)
+        else:  # Pax's state tree has no room for the entry, and a whole window needs none kept.
+            base, entry = states, step.first_entry(optimized(old_vars), states, has_buffer=False)
 
-        admitted = _step.admit(pipeline, entry, own_grads, forward)
-        fp8, seen = _step.only_fp8(grads, var_weight_hparams), old_vars
-        settle = functools.partial(
-            _step.forward_values, forward, calls=_config.window_length(self.optimizer)
+        # Add this step's sub-batch, unless `grad_fn` has added all of them.
+        accumulator, trained = step.accumulator, step.trained(optimized(grads))
+        if summed := forward.summed:
+            window = Window(summed.state, trained, True, accumulator.meter.read(trained))
+            weight, group_norms = summed.weight, summed.group_norms
+        else:
+            sub_batch = SubBatch(accumulator.constrain(trained), forward.weight, forward.loss)
+            window, verdict = accumulator.add(Window(entry.state, entry.buffer), sub_batch)
+            weight, group_norms = verdict.weight, verdict.group_norms
+        closed = accumulator.close(window)
+        if plan.mode is not Mode.ACROSS_STEPS:  # This batch is the window, and shares its fate.
+            weight = jnp.where(closed.step, weight, 0)
+
+        variables, fp8 = self._untrained_variables(
+            forward, old_vars, grads, var_weight_hparams, kept=weight != 0, stepped=closed.step
         )
-        if self._extended:  # The optimizer runs only if there is a step.
-            seen = _step.with_forward_values(old_vars, settle(kept=admitted.kept, stepped=True))
-        step = pipeline.step(base, entry, admitted.pending, own_grads, keep(seen))
-        if self._extended:
-            stepped = step.entry["ledger"].stages[self._window.name]["stepped"]
-            admitted = admitted if self._buffered else admitted._replace(kept=stepped)
-            for name, values in settle(kept=admitted.kept, stepped=stepped).items():
-                forward.updated_vars[name] = values  # type: ignore[index]
-            fp8 = _dtypes.select(admitted.kept, fp8, _step.only_fp8(old_vars, var_weight_hparams))
-        # An FP8 variable's "gradient", and so its "update", is its next value.
-        updates = _trees.merge(step.updates, _trees.merge(fp8, old_vars))
-        if step.weights is not None:
-            norm = entry["last"]["weight_norm"]
-            self._applied.post(_step.Applied((old_vars, updates), step.weights, norm))
+        # Without a stored last window, the summaries describe this one even if it is skipped.
+        arguments = (closed, base, entry, optimized(grads), optimized(variables))
+        done = step.apply(*arguments, clip_always=not plan.keeps_state)
+        updates = trees.merge(done.updates, trees.merge(fp8, old_vars))
+        if done.weights is not None:
+            given = (old_vars, updates)
+            self._new_weights.post(NewWeights(given, done.weights, entry.last.weight_norm))
 
         if base_layer.JaxContext.has_context():
-            relay.write(step.entry["summaries"], keep(old_vars), base)
-            self._log_step(pipeline, admitted, step.entry, step.base)
-        return updates, _pipeline.attach(step.base, step.entry) if self._stateful else step.base
+            step.base.write(done.entry.summaries, optimized(old_vars), base)
+            _summaries.step(
+                self,
+                plan,
+                step,
+                done,
+                weight=weight,
+                group_norms=group_norms,
+                plot_rate=super().plot_learning_rate,
+            )
+        if plan.keeps_state:
+            return updates, layout.attach(done.base, done.entry.stored())
+        return updates, done.base
 
     def apply_gradient(
         self, old_vars: Tree, transformed_grads: Tree, var_weight_hparams: Tree
     ) -> Tree:
-        """Adds the updates, as Pax does, but costs nothing between windows."""
-        applied = self._applied.take()
-        if applied is None or not applied.is_for(old_vars, transformed_grads):
+        """Adds the updates to the weights, as Pax does, but costs nothing between windows."""
+        known = self._new_weights.take()
+        if known is None or not known.is_for(old_vars, transformed_grads):
             _summaries.weights(self, old_vars, None)
-            return self._add(old_vars, transformed_grads, var_weight_hparams)
-        _summaries.weights(self, old_vars, applied)
-        fp8 = _step.only_fp8(transformed_grads, var_weight_hparams)
-        return _trees.merge(applied.weights, _trees.merge(fp8, old_vars))
+            return self._add_updates(old_vars, transformed_grads, var_weight_hparams)
+        _summaries.weights(self, old_vars, known)
+        fp8 = roles.only_fp8(transformed_grads, var_weight_hparams)
+        return trees.merge(known.weights, trees.merge(fp8, old_vars))
 
     def plot_learning_rate(self, step: Any) -> None:
-        """As in Pax. When accumulating, `update_states` logs the rate that it applied."""
-        if not self._extended:
+        """Logs the rate, as Pax does. When accumulating, `update_states` logs it instead."""
+        if self._plan.is_plain:
             super().plot_learning_rate(step)
 
     def _grad_fn(
@@ -212,63 +238,106 @@ class Learner(learners.Learner):
         mdl_vars_nograd_and_inputs: Any,
         prng_key: jax.Array,
     ) -> Any:
-        """Runs `gradient`'s own `grad_fn`, and leaves word for `update_states`."""
-        if any(isinstance(guard, Stop) for guard in self._window.guards):
-            _handover.warn_unless_supervised()
-        if self._extended:
-            _handover.warn_unless_summaries_are_merged()
-        _handover.warn_unless_warm_start_is_fitted(_config.window_length(self.optimizer))
-        arguments = (loss_fn, mdl_vars_grad, mdl_vars_nograd_and_inputs, prng_key)
-        if isinstance(gradient, SubBatchGradient):
-            result, forward = self._sum_in_step(gradient, *arguments)
-            self._forward.post(forward)
-            return result
-        with _survey.watching() as survey:
-            (loss, aux), grads = type(gradient).grad_fn(gradient, *arguments)
-        if not _handover.has_trainer_layout(aux):
-            return (loss, aux), grads
-        private = isinstance(gradient, _handover.DP_GRADIENTS)
-        weight = None if private else self._weighing.weight(aux, survey)
-        old_vars, variables = _forward_state.gather(mdl_vars_grad, arguments[2][0]), None
-        if self._buffered:
-            grads = grads if private else _handover.without_empty_replica(aux, grads)
-            step = _handover.enclosing_step()
-            variables = _forward_state.classify(*arguments, step and step.var_weight_hparams)
-            found = _mismatches.of_pass(
-                survey,
-                variables,
-                self._weighing,
-                has_weight=private or weight is not None,
-                across_steps=True,
-                variational_noise=bool(step and step.task.vn.vn_scale),
-            )
-            _mismatches.warn(found)
-        self._forward.post(Forward(weight, aux.aux_info[0], aux.aux_info[2], old_vars, variables))
-        return (loss, aux), grads
-
-    def _sum_in_step(self, gradient: SubBatchGradient, *arguments: Any) -> tuple[Any, Any]:
-        step, window, ledger = _handover.enclosing_step(), self._window, None
+        """Takes the place of `gradient.grad_fn`, and hands its findings to `update_states`."""
+        no_grad, inputs = mdl_vars_nograd_and_inputs
+        call = _train_step.GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
+        plan, step = self._plan, call_stack.train_step()
         if step is not None:
-            window = self._window_for(self._trained(step.var_weight_hparams))
-        if self._stateful:
-            if step is None:
-                raise ValueError(
-                    "SubBatchGradient with a guard or a clipper needs the optimizer's state: "
-                    "call it through paxml.trainer_lib.train_step_single_learner."
-                )
-            ledger = _pipeline.require_entry(step.opt_state)[1]["ledger"]
-        return StepRun(gradient, window, self._weighing, *arguments)(ledger)
+            _surroundings.check(plan, step)
+        if plan.mode is not Mode.IN_STEP:
+            result, forward = _whole_step.run(gradient, call, plan, step)
+        elif step is not None:
+            accumulator = self._accumulator(step.hparams)
+            run = InStep(gradient, accumulator, plan.weighing.under(step.task), call, step.hparams)
+            state = layout.load(step.opt_state)[1].state if plan.keeps_state else None
+            result, forward = run.run(state)
+        elif plan.keeps_state:
+            raise ValueError(
+                "SubBatchGradient with a guard or a clipper needs the optimizer's state: "
+                "call it through paxml.trainer_lib.train_step_single_learner."
+            )
+        else:
+            run = InStep(gradient, Accumulator(rules=plan.rules), plan.weighing, call, None)
+            result, forward = run.run(None)
+        if forward is not None:
+            self._forward.post(forward)
+        return result
 
-    def _with(self, **fields: Any) -> "Learner":
-        """A shallow copy, to call one of Pax's methods with other settings."""
+    def _untrained_variables(
+        self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, **verdict: Any
+    ) -> tuple[Tree, Tree]:
+        """Takes back what a skipped sub-batch did to counters, statistics and FP8 scales.
+
+        Returns the variables as the optimizer's EMA should see them, and the next FP8 scales.
+        """
+        fp8 = roles.only_fp8(grads, hparams)
+        if jax.tree.leaves(fp8) and not forward.knew_variables:
+            raise ValueError(
+                "This train step hides which variables are FP8 scales, so SubBatchGradient has "
+                "averaged them: use paxml.trainer_lib.train_step_single_learner."
+            )
+        if self._plan.is_plain:
+            return old_vars, fp8
+        values = forward.settled(calls=self._plan.steps_per_window, **verdict)
+        forward.store(values)
+        exposed = {k: v for k, v in values.items() if k == base_layer.NON_TRAINABLE}
+        fp8 = dtypes.select(verdict["kept"], fp8, roles.only_fp8(old_vars, hparams))
+        return _forward_state.placed(exposed, old_vars), fp8
+
+    def _is_valid(
+        self, grads: Tree, norms: measuring.Norms, optimizer_name: str | None
+    ) -> jax.Array:
+        rules = dataclasses.replace(self._plan.rules, guards=())
+        reading = Meter().reading(grads, norms)
+        _, verdict = rules.admit(rules.init(norms.total.dtype), reading, weight=1, loss=None)
+        if base_layer.JaxContext.has_context():
+            _summaries.sub_batch(self, norms.total, verdict.valid, optimizer_name)
+        return verdict.valid
+
+    def _trained(self, hparams: Tree) -> roles.Trained:
+        return roles.Trained.of(hparams, tasks_lib.get_excluded_var_mask_for_grad(hparams, self))
+
+    def _accumulator(self, hparams: Tree) -> Accumulator:
+        """The accumulator for a model with these variables."""
+        trained = self._trained(hparams)(hparams)
+        ranks = {name: len(h.repeat_prefix or ()) for name, h in trees.by_name(trained).items()}
+        meter = Meter(layer_rank=lambda name: ranks.get(name, 0), groups=self._groups(trained))
+        constrain = _sharding.constraint(hparams)
+        return Accumulator(rules=self._plan.rules, meter=meter, constrain=constrain)
+
+    def _optimizer_step(self, var_weight_hparams: Tree, *, is_summed: bool) -> OptimizerStep:
+        """The clip and the optimizer for a model. `is_summed` says that `grad_fn` ran the loop."""
+        plan, hparams = self._plan, roles.without_fp8(var_weight_hparams, var_weight_hparams)
+        accumulator, trained = self._accumulator(hparams), self._trained(hparams)
+        if plan.mode is Mode.IN_STEP and not is_summed:  # A whole gradient is a window by itself.
+            rules = dataclasses.replace(plan.rules, length=1)
+            accumulator = dataclasses.replace(accumulator, rules=rules)
+        # Where every call makes a step, adding the updates early would only copy the weights.
+        add_updates = None
+        if plan.mode is Mode.ACROSS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
+            add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
+        return OptimizerStep(
+            accumulator=accumulator,
+            clipper=plan.clipper or self._default_clipper(trained(hparams)),
+            base=BaseOptimizer((self._base_tx if plan.keeps_state else self.get_grad_tx)(hparams)),
+            trained=trained,
+            norm_summaries=self.grad_norm_summary,
+            common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
+            add_updates=add_updates,
+        )
+
+    def _with(self, **settings: Any) -> "Learner":
+        """Returns a shallow copy, to call one of Pax's methods with other settings."""
         other = copy.copy(self)
-        other.__dict__.update(fields)
+        other.__dict__.update(settings)
         return other
 
-    def _add(self, variables: Tree, updates: Tree, hparams: Tree) -> Tree:
-        """Pax's `apply_gradient`, without its summaries."""
+    def _add_updates(self, variables: Tree, updates: Tree, hparams: Tree) -> Tree:
+        """Runs Pax's `apply_gradient`, without its summaries."""
         quiet = self._with(var_norm_summary=False, var_norm_individual_vars=False)
         return learners.Learner.apply_gradient(quiet, variables, updates, hparams)
+
+    # `MultiOptimizerLearner` overrides the methods from here on.
 
     def _base_tx(self, hparams: Tree) -> Any:
         """Pax's masked and vectorized optimizer."""
@@ -280,56 +349,13 @@ class Learner(learners.Learner):
 
     def _check_optimizers(self) -> None:
         for where, optimizer in self._optimizers().items():
-            _praxis.limit_of(optimizer, where)
+            fields.limit_of(optimizer, where)
         if self.clipper is not None:
-            _config.warn_of_thresholds(self._optimizers(), "clipper is set")
+            _plan.warn_of_thresholds(self._optimizers(), "clipper is set")
 
-    def _untrained(self, hparams: Tree) -> Tree:
-        frozen = tasks_lib.get_excluded_var_mask_for_grad(hparams, self)
-        return jax.tree.map(lambda h, cold: cold or _praxis.is_untrained(h), hparams, frozen)
-
-    def _trained(self, hparams: Tree) -> Tree:
-        return _praxis.mask(hparams, self._untrained(hparams))
-
-    def _window_for(self, trained_hparams: Tree) -> Window:
-        ranks = {k: len(h.repeat_prefix or ()) for k, h in _trees.by_name(trained_hparams).items()}
-        return dataclasses.replace(self._window, layer_rank=lambda name: ranks.get(name, 0))
+    def _groups(self, trained_hparams: Tree) -> dict[str, str] | None:
+        """The optimizer's name for each variable, where each optimizer has a norm of its own."""
+        return None
 
     def _default_clipper(self, trained_hparams: Tree) -> Any:
-        return WholeClipper(name="clip", limit=_praxis.limit_of(self.optimizer)).transformation()
-
-    def _pipeline(
-        self, hparams: Tree, relay: _praxis.SummaryRelay, summed: bool = False
-    ) -> Pipeline:
-        untrained = self._untrained(hparams)
-        trained = _praxis.mask(hparams, untrained)
-        # Where every call steps, the loop would only copy the weights.
-        applies = self._buffered and type(self).apply_gradient is Learner.apply_gradient
-        window = self._window_for(trained)
-        if not (self._buffered or summed):  # A gradient that comes whole is a window by itself.
-            window = dataclasses.replace(window, length=1)
-        return Pipeline(
-            window=window,
-            buffered=self._buffered,
-            clip=self.clipper or self._default_clipper(trained),
-            base=relay.base(),
-            trained=lambda tree: _praxis.mask(tree, untrained),
-            norm_summaries=self.grad_norm_summary,
-            common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
-            pin=_sharding.pin(hparams),
-            apply=functools.partial(self._add, hparams=trained) if applies else None,
-        )
-
-    def _log_step(
-        self, pipeline: Pipeline, admitted: _step.Admitted, entry: Record, base: Tree
-    ) -> None:
-        _summaries.step(
-            self, pipeline, admitted, entry, stateful=self._stateful, extended=self._extended
-        )
-        if self._extended:
-            record = entry["ledger"].stages[self._window.name]
-            steps = _step.count_steps(base, record["optimizer_steps"])
-            super().plot_learning_rate(jnp.maximum(steps - 1, 0))
-            weight = jnp.where(admitted.kept, admitted.weight, 0)
-            own_count = {} if self._stateful else {"optimizer_steps": steps}
-            _summaries.learning({"loss_weight": weight} | own_count, always=True)
+        return WholeClipper(name="clip", limit=fields.limit_of(self.optimizer)).transformation()

@@ -9,90 +9,78 @@ import jax
 import jax.numpy as jnp
 from praxis import base_layer
 
-from paxclip.learners import _weighing
-from paxclip.optimizers import _scan, _trees
-from paxclip.optimizers._trees import Tree
+from paxclip.learners import _train_step
+from paxclip.learners._train_step import Outputs
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import batches
+from paxclip.optimizers._window.reducers import Reducer
 
 
-class Outputs(NamedTuple):
-    """What a pass returns beside its loss and gradient."""
+class PassOutputs(NamedTuple):
+    """What one sub-batch's pass returns beside its gradient."""
 
     weight: jax.Array
-    scalars: dict[str, tuple[jax.Array, jax.Array]]
-    summaries: dict[str, Any]
-    per_example: Tree
-    clu_metrics: dict[str, Any] | None
+    outputs: Outputs
     fp8: Tree
+    """The next values of the FP8 scales."""
 
 
-def outputs(stacked: Outputs, kept: jax.Array, rows: int, counts: Sequence[str]) -> Outputs:
-    """Merges outputs that are stacked as (K, ...) or (replicas, K, ...).
+def reduced(
+    stacked: PassOutputs, kept: jax.Array, rows: int, counts: Sequence[str]
+) -> tuple[Outputs, Tree]:
+    """Returns the batch's outputs and FP8 scales, from ones stacked as (K,) or (replicas, K).
 
     Dropped sub-batches count for nothing, except that their per-example rows stay in place.
     Scalars and summaries whose names match one of `counts` are summed.
     """
     lead = stacked.weight.shape
     kept = jnp.broadcast_to(kept, lead).reshape(-1)
-    flat = jax.tree.map(lambda x: x.reshape(kept.size, *x.shape[len(lead) :]), stacked)
-    weights = jnp.where(kept, flat.weight, 0)
-
+    weights, flat, fp8 = jax.tree.map(
+        lambda x: x.reshape(kept.size, *x.shape[len(lead) :]), stacked
+    )
     # A sub-batch of padding alone adds no gradient, but it is part of what the batch counts.
-    present = kept | (flat.weight == 0)
+    of_kept, of_present = Reducer(kept), Reducer(kept | (weights == 0))
 
     def is_count(key: str) -> bool:
         return any(re.search(pattern, key) for pattern in counts)
 
-    def total(values: jax.Array) -> Any:
-        return _where(present, _trees.widen(values), 0).sum(0)
-
     def scalar(key: str, values: jax.Array, own_weights: jax.Array) -> tuple[Any, Any]:
-        mean, weight = _weighted(values, own_weights, kept)
+        mean, weight = of_kept.mean(values, own_weights), of_kept.total(own_weights)
         if not (is_count(key) or key == "aux_loss") or own_weights.ndim > 1:
             return mean, weight
         # Praxis gives a count, and its auxiliary loss, the weight 1 on each replica.
-        unit = _weighing.num_replicas()
+        unit = _train_step.num_replicas()
         is_unweighted = jnp.all(own_weights == unit)
-        whole = total(values) if is_count(key) else _scan.weighted_mean(values, weights)
+        whole = of_present.total(values) if is_count(key) else of_kept.mean(values, weights)
         return jnp.where(is_unweighted, whole, mean), jnp.where(is_unweighted, unit, weight)
-
-    def average(values: jax.Array) -> jax.Array:
-        if not _trees.is_gradient(values):
-            return values[jnp.argmax(kept)]
-        return _scan.weighted_mean(values, weights).astype(values.dtype)
-
-    def per_example(values: jax.Array) -> jax.Array:
-        if values.shape[1:2] != (rows // math.prod(lead),):
-            return average(values)
-        by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
-        return jax.vmap(_scan.in_row_order)(by_replica).reshape(rows, *values.shape[2:])
 
     def summary(key: str, values: jax.Array) -> Any:
         kind = base_layer.get_summary_base_type(base_layer.get_summary_type_from_key(key))
         if kind != base_layer.SummaryType.SCALAR:
-            return values[jnp.argmax(kept)]  # An average of images or text would mean nothing.
+            return of_kept.first(values)  # An average of images or text would mean nothing.
         if is_count(key):
-            return total(values)
-        is_per_position = "ratio_unpadded_tokens" in key
-        return _scan.weighted_mean(values, present * 1.0 if is_per_position else weights)
+            return of_present.total(values)
+        if "ratio_unpadded_tokens" in key:  # Praxis divides this one by positions.
+            return of_present.mean(values, jnp.ones_like(weights))
+        return of_kept.mean(values, weights)
 
-    return Outputs(
-        weight=weights.sum(),
+    def per_example(values: jax.Array) -> Any:
+        if values.shape[1:2] == (rows // math.prod(lead),):
+            by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
+            return jax.vmap(batches.in_row_order)(by_replica).reshape(rows, *values.shape[2:])
+        if trees.is_gradient(values):
+            return of_kept.mean(values, weights).astype(values.dtype)
+        return of_kept.first(values)
+
+    outputs = flat._replace(
         scalars=type(flat.scalars)({k: scalar(k, v, w) for k, (v, w) in flat.scalars.items()}),
         summaries={key: summary(key, values) for key, values in flat.summaries.items()},
         per_example=jax.tree.map(per_example, flat.per_example),
         clu_metrics=flat.clu_metrics and {k: _clu(m, kept) for k, m in flat.clu_metrics.items()},
-        # A scale comes from the old history alone, and the history's new entry is a maximum.
-        fp8=jax.tree.map(lambda x: _where(kept, x, -jnp.inf).max(0), flat.fp8),
     )
-
-
-def _where(kept: jax.Array, values: jax.Array, otherwise: Any) -> Any:
-    return jnp.where(kept.reshape(-1, *[1] * (values.ndim - 1)), values, otherwise)
-
-
-def _weighted(values: jax.Array, weights: jax.Array, kept: jax.Array) -> tuple[Any, Any]:
-    weights = _where(kept, _trees.widen(weights), 0)
-    return _scan.weighted_mean(values, weights), weights.sum(0)
+    # A scale comes from the old history alone, and the history's new entry is a maximum.
+    return outputs, jax.tree.map(of_kept.maximum, fp8)
 
 
 def _clu(stacked: Any, kept: jax.Array) -> Any:
@@ -103,7 +91,7 @@ def _clu(stacked: Any, kept: jax.Array) -> Any:
         return stacked.reduce()  # A metric that collects rows keeps them all.
 
     def merge(total: Any, each: tuple[Any, jax.Array]) -> tuple[Any, None]:
-        return _trees.select(each[1], total.merge(each[0]), total), None
+        return trees.select(each[1], total.merge(each[0]), total), None
 
     return jax.lax.scan(merge, start, (stacked, kept & (jnp.arange(kept.size) > first)))[0]
 
@@ -120,4 +108,4 @@ def replica_states(states: Tree, old: Tree, hparams: Tree) -> Tree:
 
     settings = jax.tree.leaves(hparams) or [None] * len(jax.tree.leaves(old))
     joined = map(join, jax.tree.leaves(states), jax.tree.leaves(old), settings)
-    return _trees.like_structure(list(joined), old)
+    return trees.like_structure(list(joined), old)

@@ -10,10 +10,10 @@ import flax.linen as nn
 from paxml import sgf
 from praxis import layers
 
-from paxclip.learners import _weighing
+from paxclip.learners import _train_step, _weighing
 from paxclip.learners._forward_state import Role, Variable
 from paxclip.learners._survey import Mixing, Survey
-from paxclip.optimizers import _trees
+from paxclip.optimizers._base import trees
 
 _USE_IN_STEP = "accumulate inside one step (mode='in_step'), which is exact for it"
 _BALANCE_LOSS = "aux_moe_load_balance_loss"
@@ -53,7 +53,7 @@ def warn(mismatches: Iterable[Mismatch]) -> None:
 
 
 def _some(names: Iterable[str]) -> str:
-    return _trees.listing([name or "the model" for name in dict.fromkeys(names)], 2)
+    return trees.listing([name or "the model" for name in dict.fromkeys(names)], 2)
 
 
 def of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
@@ -96,7 +96,7 @@ def of_weight(
     if not has_weight:
         yield several_terms("the task's loss has no single weight, so sub-batches weigh equally")
         return
-    by_positions = _weighing.divides_by_positions(survey)
+    by_positions = weighing.divides_by_positions(survey)
     expected = (*_HARMLESS_TERMS, _BALANCE_LOSS)
     terms = [name for name in survey.aux_losses if not name.endswith(expected)]
     if by_positions and survey.has_entropy_loss:
@@ -104,15 +104,16 @@ def of_weight(
     elif terms and not set(_weighing.CROSS_ENTROPY).issuperset(weighing.loss_keys() or [""]):
         why = f"{_some(terms)} gets the loss's weight, which is wrong if it has another divisor"
         yield several_terms(why, is_fault=False)
-    if survey.positions is not None and survey.praxis_model is None:
+    if survey.positions is not None and weighing.praxis_model(survey) is None:
         yield Mismatch(
             "wrong weight",
             "GShardSharedEmbeddingSoftmax divides by rows times length, and this model's own "
             "compute_loss may report its count of tokens as the weight",
-            "set the Learner's weigh_by to 'equal', or to the scalar that the loss is divided by",
+            "set the Learner's weigh_by to what the loss is divided by, such as 'equal' or "
+            "'total_loss.weight'",
             is_fault=False,
         )
-    if by_positions and _weighing.num_replicas() > 1:
+    if by_positions and _train_step.num_replicas() > 1:
         yield Mismatch(
             "wrong weight",
             "under pmap Pax weighs replicas by their tokens, though GShardSharedEmbeddingSoftmax "
@@ -209,7 +210,16 @@ def of_state(
     elif across_steps and statistics:
         why = f"{_some(statistics)} follows the big batch's only roughly; the gradient is exact"
         yield Mismatch("running statistics", why, _USE_IN_STEP, is_fault=False)
-    guesses = [name for name, v in variables.items() if v.is_guess and not _is_stock(name, survey)]
+    counters = {name: v for name, v in variables.items() if v.counts_up}
+    if pipelined := [name for name in counters if _is_pipelined(name, survey)]:
+        yield Mismatch(
+            "pipelined counter",
+            f"{_some(pipelined)} moves with each of the pipeline's microbatches, and those of a "
+            "sub-batch are not those of the big batch",
+            "keep the count outside the pipeline, and pass it in",
+            is_fault=any(counters[name].feeds_loss for name in pipelined),
+        )
+    guesses = [n for n, v in counters.items() if not (v.has_flag or _is_stock(n, survey))]
     if guesses:
         yield Mismatch(
             "unflagged counter",
@@ -217,6 +227,13 @@ def of_state(
             "give it REQUIRES_MEAN_SYNC if it does, or REQUIRES_SUM_SYNC if it counts examples",
             is_fault=False,
         )
+
+
+def _is_pipelined(variable: str, survey: Survey) -> bool:
+    path = variable.partition("/")[2]
+    kinds = survey.classes.items()
+    pipelines = [own for own, cls in kinds if issubclass(cls, layers.LayerwiseShardablePipelined)]
+    return any(path.startswith(f"{pipeline}/") for pipeline in pipelines)
 
 
 def _is_stock(variable: str, survey: Survey) -> bool:

@@ -1,19 +1,19 @@
 """A Learner with auxiliary optimizers, each for its own variables."""
 
-import dataclasses
 import re
 from typing import Any
 
 import jax
 from paxml import learners
 
-from paxclip.learners import _config, _summaries
+from paxclip.learners import _plan, _summaries
 from paxclip.learners._learner import Learner
-from paxclip.optimizers import _checks, _praxis, _trees
-from paxclip.optimizers._groups import GroupClipper
-from paxclip.optimizers._praxis import ShardedStaticAccumulator, warn
-from paxclip.optimizers._trees import Tree
-from paxclip.optimizers._window import Window
+from paxclip.optimizers._base import checks, trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.groups import GroupClipper
+from paxclip.optimizers._pax import fields, roles
+from paxclip.optimizers._pax.fields import warn
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 MAIN = "main"
 
@@ -24,21 +24,25 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
     All optimizers share one window, and one verdict on each sub-batch. An auxiliary optimizer
     may be plain, or an accumulator of the main one's length. `apply_separate_scaling` gives each
     its own norm and threshold; otherwise the main optimizer's threshold clips all together.
+
+    Raises:
+        ValueError: As for `Learner`. It is also raised where an auxiliary accumulator has another
+            length, or where two of `auxiliary_regex` match one variable.
     """
 
     def __post_init__(self) -> None:
-        fields = ("auxiliary_optimizers", "auxiliary_regex", "auxiliary_names")
-        for field in fields[1:]:
+        lists = ("auxiliary_optimizers", "auxiliary_regex", "auxiliary_names")
+        for field in lists[1:]:
             if isinstance(value := getattr(self, field), str):
                 raise ValueError(f"{field}={value!r} is one string: give a list, [{value!r}].")
-        if len({len(getattr(self, field)) for field in fields}) > 1:
-            lengths = ", ".join(f"{field} has {len(getattr(self, field))}" for field in fields)
+        if len({len(getattr(self, field)) for field in lists}) > 1:
+            lengths = ", ".join(f"{field} has {len(getattr(self, field))}" for field in lists)
             raise ValueError(f"{lengths}: give each auxiliary optimizer one pattern and one name.")
-        _checks.patterns("auxiliary_regex", self.auxiliary_regex)
+        checks.patterns("auxiliary_regex", self.auxiliary_regex)
         super().__post_init__()
         self._grad_tx_fn = self._get_grad_tx
         self._auxiliary_grad_tx_fn = [
-            _config.unwrapped(each).get_grad_transformation
+            _plan.unwrapped(each).get_grad_transformation
             for each in self._auxiliary_optimizer_insts
         ]
         self._checked_patterns: set[str] = set()
@@ -47,7 +51,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         """The auxiliary optimizers' masks, and the main one's."""
         owners = self._owners(var_weight_hparams)
         masks = [
-            _trees.like_structure([owner == name for owner in owners], var_weight_hparams)
+            trees.like_structure([owner == name for owner in owners], var_weight_hparams)
             for name in range(-1, len(self.auxiliary_names))
         ]
         return masks[1:], masks[0]
@@ -60,10 +64,10 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         names, optimizers = [MAIN, *self.auxiliary_names], self._optimizers().values()
         grads, all_valid = raw_grads, jax.numpy.array(True)
         for name, mask, optimizer in zip(names, [main, *auxiliary], optimizers, strict=True):
-            own = _praxis.mask(raw_grads, jax.tree.map(lambda member: not member, mask))
-            thresholds = {field: getattr(optimizer, field) for field in _praxis.CLIP_FIELDS}
+            own = roles.mask(raw_grads, jax.tree.map(lambda member: not member, mask))
+            thresholds = {field: getattr(optimizer, field) for field in fields.CLIP_FIELDS}
             clipped, valid = self.scale_gradients(own, optimizer_name=name, **thresholds)
-            grads, all_valid = _trees.merge(clipped, grads), all_valid & valid
+            grads, all_valid = trees.merge(clipped, grads), all_valid & valid
         return grads, all_valid
 
     def _owners(self, hparams: Tree) -> list[int]:
@@ -82,15 +86,16 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
             if pattern not in self._checked_patterns and [index] not in matches:
                 warn(
                     f"auxiliary_regex {pattern!r} matches no trained variable. It must match from "
-                    f"the start of a name such as: {_trees.listing(names, 6)}."
+                    f"the start of a name such as: {trees.listing(names, 6)}."
                 )
             self._checked_patterns.add(pattern)
         return [found[0] if found else -1 for found in matches]
 
-    def _sections(self, trained_hparams: Tree) -> dict[str, str]:
-        """The optimizer's name for each of the core's variable names."""
+    def _groups(self, trained_hparams: Tree) -> dict[str, str] | None:
+        if not self.apply_separate_scaling:
+            return None
         names = [*self.auxiliary_names, MAIN]
-        pairs = zip(_trees.all_names(trained_hparams), self._owners(trained_hparams), strict=True)
+        pairs = zip(trees.all_names(trained_hparams), self._owners(trained_hparams), strict=True)
         return {variable: names[owner] for variable, owner in pairs}
 
     def _optimizers(self) -> dict[str, Any]:
@@ -100,13 +105,13 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
     def _check_optimizers(self) -> None:
         super()._check_optimizers()
         if self.apply_separate_scaling:
-            _checks.distinct("optimizers", [MAIN, *self.auxiliary_names])
+            checks.distinct("optimizers", [MAIN, *self.auxiliary_names])
             for name in self.auxiliary_names:
-                _checks.name(name, "auxiliary_names")
+                checks.name(name, "auxiliary_names")
         (_, main), *auxiliary = self._optimizers().items()
-        length = _config.window_length(main)
+        length = _plan.window_length(main)
         for where, optimizer in auxiliary:
-            own = _config.window_length(optimizer, where)
+            own = _plan.window_length(optimizer, where)
             if isinstance(optimizer, ShardedStaticAccumulator) and own != length:
                 raise ValueError(
                     f"{where} has num_sub_batches={own} and the main optimizer {length}, but all "
@@ -115,25 +120,20 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
             if optimizer.ema_decay and optimizer.ema_decay != main.ema_decay:
                 warn(f"{where}.ema_decay has no effect: the main optimizer's covers all variables.")
         if self.clipper is None and not self.apply_separate_scaling:
-            _config.warn_of_thresholds(dict(auxiliary), "apply_separate_scaling is False")
+            _plan.warn_of_thresholds(dict(auxiliary), "apply_separate_scaling is False")
 
     def _base_tx(self, hparams: Tree) -> Any:
         # Pax picks its kind of chain by the optimizer's class, so show it the wrapped one.
-        plain = self._with(optimizer=_config.unwrapped(self.optimizer))
+        plain = self._with(optimizer=_plan.unwrapped(self.optimizer))
         return learners.MultiOptimizerLearner.get_grad_tx(plain, hparams)
 
-    def _window_for(self, trained_hparams: Tree) -> Window:
-        sections = self._sections(trained_hparams) if self.apply_separate_scaling else None
-        return dataclasses.replace(super()._window_for(trained_hparams), sections=sections)
-
     def _default_clipper(self, trained_hparams: Tree) -> Any:
-        if not self.apply_separate_scaling:
+        if (owners := self._groups(trained_hparams)) is None:
             return super()._default_clipper(trained_hparams)
-        sections = self._sections(trained_hparams)
-        limits = map(_praxis.limit_of, self._optimizers().values())
+        limits = map(fields.limit_of, self._optimizers().values())
         names, suffix = [MAIN, *self.auxiliary_names], _summaries.OPTIMIZER_SUFFIX
         return GroupClipper(
             name="clip",
             groups={name + suffix: limit for name, limit in zip(names, limits, strict=True)},
-            assign=lambda variables: [sections[variable] + suffix for variable in variables],
+            assign=lambda variables: [owners[variable] + suffix for variable in variables],
         ).transformation()

@@ -1,14 +1,21 @@
-"""Holding arrays to their variables' shardings."""
+"""The mesh that Pax has entered, and holding arrays to their variables' shardings on it.
 
-from collections.abc import Callable
+Pax enters its mesh with `with mesh:`, and Praxis's layers look for it in `thread_resources`. The
+newest JAX deprecates both, but its replacements neither see nor set a mesh of that kind. This file
+must therefore use them for as long as Pax does, and no other file does.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 import jax
 from jax.interpreters import pxla
 from jax.sharding import Mesh
 from praxis import base_layer
 
-from paxclip.optimizers import _scan, _trees
-from paxclip.optimizers._trees import Tree
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import replicas
 
 
 def current_mesh() -> Mesh:
@@ -17,16 +24,35 @@ def current_mesh() -> Mesh:
     return mesh
 
 
-def pin(hparams: Tree) -> Callable[[Tree], Tree]:
-    """A function that shards gradients, weights and moments like the variable they belong to.
+@contextlib.contextmanager
+def replicas_apart(axis: str) -> Iterator[Mesh]:
+    """Enters a mesh on which a function can be mapped over the replicas along `axis`.
+
+    The model's own constraints split rows over `axis`. Within one replica that axis must have size
+    1, so the devices along it get a second name.
+    """
+    mesh = current_mesh()
+    if axis not in mesh.shape:
+        raise ValueError(
+            f"replica_axis={axis!r} is no axis of the mesh: use one of {mesh.axis_names}."
+        )
+    index = mesh.axis_names.index(axis)
+    names = (*mesh.axis_names[:index], replicas.AXIS, *mesh.axis_names[index:])
+    shape = (*mesh.devices.shape[: index + 1], 1, *mesh.devices.shape[index + 1 :])
+    with Mesh(mesh.devices.reshape(shape), names) as split:
+        yield split
+
+
+def constraint(hparams: Tree) -> Callable[[Tree], Tree]:
+    """Returns a function that shards gradients, weights and moments like their variables.
 
     Left alone, XLA may shard a loop's copy of a replicated variable like another variable of the
     same shape, and gather it afterwards.
     """
-    variables = _trees.by_name(hparams)
+    variables = trees.by_name(hparams)
 
-    def pin_leaf(name: str, leaf: jax.Array) -> jax.Array:
-        axes = [axis for axis in current_mesh().axis_names if axis != _scan.REPLICAS]
+    def constrain(name: str, leaf: jax.Array) -> jax.Array:
+        axes = [axis for axis in current_mesh().axis_names if axis != replicas.AXIS]
         parts = name.split("/")  # An optimizer's state holds the variables' tree, under a prefix.
         for start in range(len(parts) if axes else 0):
             own = variables.get("/".join(parts[start:]))
@@ -36,5 +62,5 @@ def pin(hparams: Tree) -> Callable[[Tree], Tree]:
         return leaf
 
     return lambda tree: jax.tree_util.tree_map_with_path(
-        lambda path, leaf: pin_leaf(_trees.path_name(path), leaf), tree
+        lambda path, leaf: constrain(trees.path_name(path), leaf), tree
     )

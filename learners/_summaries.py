@@ -1,19 +1,20 @@
 """The Learner's summaries, under Pax's keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from praxis import base_layer, py_utils
 
-from paxclip.learners._step import Admitted, Applied
-from paxclip.optimizers import _norms, _state, _trees
-from paxclip.optimizers._clipping import Clipper
-from paxclip.optimizers._groups import GroupClipper
-from paxclip.optimizers._pipeline import Pipeline
-from paxclip.optimizers._state import Record
-from paxclip.optimizers._trees import Tree
+from paxclip.learners._handover import NewWeights
+from paxclip.optimizers._base import measuring, stages, trees
+from paxclip.optimizers._base.stages import Record
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._clip.groups import GroupClipper
+from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
 
 _CLIP_KEYS = {
     "norm": "raw_grad_norm",
@@ -23,7 +24,7 @@ _CLIP_KEYS = {
     "clip_rate": "clip_rate",
 }
 OPTIMIZER_SUFFIX = "-optimizer"
-"""On the clip groups of separate scaling, so that an optimizer may be named "norm" or "scale"."""
+"""Ends the name of an optimizer's clip group, so that an optimizer may be named like a metric."""
 _COUNTS = ("optimizer_steps", "skipped_sub_batches", "skipped_windows", "anomalies/")
 
 
@@ -44,10 +45,10 @@ def learning(
         _scalar(prefix + key, value, always)
 
 
-def entry(key: str, value: Any) -> dict[str, jax.Array]:
-    """One summary, in the form in which the forward pass returns them."""
+def dropped(count: jax.Array) -> dict[str, jax.Array]:
+    """The summary of one step's dropped sub-batches, in the form of the forward pass's own."""
     suffix = base_layer.get_summary_type_suffix(base_layer.SummaryType.AGGREGATE_SCALAR)
-    return {key + suffix: jnp.asarray(value, jnp.float32)}
+    return {f"learning/dropped_sub_batches{suffix}": jnp.asarray(count, jnp.float32)}
 
 
 def pax_names(tree: Tree) -> list[str]:
@@ -57,7 +58,7 @@ def pax_names(tree: Tree) -> list[str]:
 
 def _variable_names(tree: Tree) -> list[str]:
     pairs = zip(pax_names(tree), jax.tree.leaves(tree), strict=True)
-    return [name for name, leaf in pairs if _trees.is_gradient(leaf)]
+    return [name for name, leaf in pairs if trees.is_gradient(leaf)]
 
 
 def sub_batch(
@@ -83,15 +84,15 @@ def gradients(learner: Any, tree: Tree, norms: jax.Array, owners: Sequence[str |
         _scalar(f"per_var_grad_norm/{owner}{name}", norms[index])
 
 
-def weights(learner: Any, variables: Tree, applied: Applied | None) -> None:
+def weights(learner: Any, variables: Tree, applied: NewWeights | None) -> None:
     """Writes the weights' norms."""
     if not (learner.var_norm_summary or learner.var_norm_individual_vars):
         return
-    leaves = _trees.gradients(variables)
+    leaves = trees.gradients(variables)
     if applied and not learner.var_norm_individual_vars:
-        known = set(map(id, jax.tree.leaves(_trees.restrict(variables, applied.weights))))
-        leaves = [applied.weight_norm, *(leaf for leaf in leaves if id(leaf) not in known)]
-    norms = _norms.measure(leaves)
+        known = set(map(id, jax.tree.leaves(trees.restrict(variables, applied.weights))))
+        leaves = [applied.old_norm, *(leaf for leaf in leaves if id(leaf) not in known)]
+    norms = measuring.measure(leaves)
     if learner.var_norm_summary:
         learning({"var_norm": norms.total})
     for index, name in enumerate(
@@ -102,34 +103,35 @@ def weights(learner: Any, variables: Tree, applied: Applied | None) -> None:
 
 def step(
     learner: Any,
-    pipeline: Pipeline,
-    admitted: Admitted,
-    entry: Record,
+    plan: Any,
+    optimizer_step: OptimizerStep,
+    done: Stepped,
     *,
-    stateful: bool,
-    extended: bool,
+    weight: jax.Array,
+    group_norms: dict[str, jax.Array],
+    plot_rate: Callable[[jax.Array], None],
 ) -> None:
-    """Writes what `update_states` did with this sub-batch, and with the last finished window."""
-    window, mean = pipeline.window, admitted.pending.mean
-    if not stateful:  # With no last window to recall, describe this one even if it was skipped.
-        with _norms.reusing(_trees.gradients(mean), admitted.pending.norms):
-            _, entry = pipeline.clip_and_measure(
-                mean, entry | {"clip": pipeline.clip.init(mean)}, None
-            )
-    _clip(pipeline.clip, entry, norms=learner.grad_norm_summary, rate=stateful)
+    """Writes what `update_states` did with this step's batch, and with the last window."""
+    entry, ledger, threshold = done.entry, done.entry.ledger, plan.rules.max_norm
+    _clip(optimizer_step.clipper, entry, norms=learner.grad_norm_summary, rate=plan.keeps_state)
     if learner.grad_norm_summary:
-        learning({"applied_grad_norm": entry["last"]["applied_norm"]})
-    owners = [(window.sections or {}).get(name) for name in _trees.names(mean)]
-    gradients(learner, mean, entry["last"]["variable_norms"], owners)
+        learning({"applied_grad_norm": entry.last.applied_norm})
+    trained, groups = optimizer_step.trained(done.updates), optimizer_step.accumulator.meter.groups
+    owners = [(groups or {}).get(name) for name in trees.names(trained)]
+    gradients(learner, trained, entry.last.variable_norms, owners)
 
-    record = entry["ledger"].stages[window.name]
-    sub_batch(learner, record["sub_batch_norm"], record["is_valid"], None, always=extended)
-    for name, norm in admitted.section_norms.items():
-        sub_batch(learner, norm, record["is_valid"] | (norm < (window.max_norm or jnp.inf)), name)
-    if window.max_norm:
-        learning({"skip_threshold": window.max_norm})
-    if stateful:
-        _ledger(entry, window.name)
+    sub_batch(learner, ledger.sub_batch_norm, ledger.is_valid, None, always=not plan.is_plain)
+    for name, norm in group_norms.items():
+        sub_batch(learner, norm, ledger.is_valid | (norm < (threshold or jnp.inf)), name)
+    if threshold:
+        learning({"skip_threshold": threshold})
+    if plan.keeps_state:
+        _counts_and_guards(entry)
+    if not plan.is_plain:
+        steps = layout.count_steps(done.base, ledger.optimizer_steps)
+        plot_rate(jnp.maximum(steps - 1, 0))
+        own_count = {} if plan.keeps_state else {"optimizer_steps": steps}
+        learning({"loss_weight": weight} | own_count, always=True)
 
 
 def clip_record(record: Record, *, per_tensor: bool, norms: bool, rate: bool) -> dict[str, Any]:
@@ -139,31 +141,31 @@ def clip_record(record: Record, *, per_tensor: bool, norms: bool, rate: bool) ->
     return {_CLIP_KEYS[key]: record[key] for key in wanted if key in record}
 
 
-def _clip(tx: Any, entry: Record, *, norms: bool, rate: bool) -> None:
+def _clip(tx: Any, entry: layout.Entry, *, norms: bool, rate: bool) -> None:
     """Writes what the clip did to the last finished window."""
-    last, clipper = entry["last"], Clipper.behind(tx)
+    last, clipper = entry.last, Clipper.behind(tx)
     if norms:
-        learning({"raw_grad_norm": last["raw_norm"], "clipped_grad_norm": last["clipped_norm"]})
+        learning({"raw_grad_norm": last.raw_norm, "clipped_grad_norm": last.clipped_norm})
     if clipper is None:
-        scale = jnp.where(last["raw_norm"] > 0, last["clipped_norm"] / last["raw_norm"], 1)
-        learning(({"grad_scale": scale} if norms else {}) | _state.metrics(entry["clip"]))
+        scale = jnp.where(last.raw_norm > 0, last.clipped_norm / last.raw_norm, 1)
+        learning(({"grad_scale": scale} if norms else {}) | stages.metrics(entry.clip))
         return
-    record, limits = entry["clip"].stages[clipper.name], clipper.limits()
+    record, limits = entry.clip.stages[clipper.name], clipper.limits()
     per_tensor = all(limit.per_tensor for limit in limits.values())
     learning(clip_record(record, per_tensor=per_tensor, norms=False, rate=rate))
     if isinstance(clipper, GroupClipper):
         for name, limit in limits.items():
             own = clip_record(record[name], per_tensor=limit.per_tensor, norms=norms, rate=rate)
             learning(own, name.removesuffix(OPTIMIZER_SUFFIX))
-    every = _state.metrics(entry["clip"]).items()
+    every = stages.metrics(entry.clip).items()
     learning({k: v for k, v in every if k.startswith(f"{clipper.name}/variables/")})
 
 
-def _ledger(entry: Record, window_name: str) -> None:
+def _counts_and_guards(entry: layout.Entry) -> None:
     """Writes the running counts, and each guard's metrics."""
-    for key, value in _state.metrics(entry["ledger"]).items():
+    for key, value in stages.metrics(entry.state).items():
         stage, metric = key.split("/", 1)
-        if stage != window_name:
+        if stage != layout.ACCUMULATOR:
             learning({key: value})
         elif metric.startswith(_COUNTS):
             learning({metric: value}, always=True)

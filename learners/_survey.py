@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax import traverse_util
 from praxis import base_layer, layers
 from praxis.layers import bregman, models
@@ -45,6 +46,8 @@ class Survey:
     has_entropy_loss: bool = False
     praxis_model: type | None = None
     """The Praxis model whose `compute_loss` ran, if one did."""
+    praxis_scalars: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The scalars of that `compute_loss` that no subclass or wrapper has replaced, by name."""
     positions: int | None = None
     """What GShard's softmax divided by, where that was rows times length."""
 
@@ -63,6 +66,14 @@ class Survey:
         if method == "compute_loss" and context.orig_method.func.__module__ == models.__name__:
             bases = type(layer).__mro__
             self.praxis_model = next(cls for cls in bases if cls.__module__ == models.__name__)
+            self.praxis_scalars = dict(result[0])
+        elif not path and method in ("compute_loss", "__call__") and self.praxis_scalars:
+            returned = result[0] if isinstance(result, tuple) else {}
+            self.praxis_scalars = {
+                name: pair
+                for name, pair in self.praxis_scalars.items()
+                if list(map(id, jax.tree.leaves(returned.get(name)))) == list(map(id, pair))
+            }
         if method == "__call__":
             self._note_call(path, layer, dict(enumerate(args)) | kwargs)
         return result
@@ -103,3 +114,4 @@ def watching() -> Iterator[Survey]:
     survey = Survey()
     with nn.intercept_methods(survey.intercept):
         yield survey
+    survey.praxis_scalars = dict.fromkeys(survey.praxis_scalars)  # No tracer may outlive its trace.

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from paxml import base_metrics
 from praxis import base_layer, layers
 
-from paxclip.learners import _handover
 from paxclip.learners._survey import Survey
-from paxclip.optimizers import _trees
+from paxclip.learners._train_step import Outputs, num_replicas
+from paxclip.optimizers._base import trees
 
 EQUAL = "equal"
 CROSS_ENTROPY = ("avg_xent", "log_pplx")
@@ -29,7 +29,6 @@ class Weighing:
     loss_name: str | None = None
     weigh_by: str | None = None
     aggregator: Any = None
-    """The task's loss aggregator. `None` takes that of the running train step."""
 
     def __post_init__(self) -> None:
         name = self.weigh_by
@@ -41,10 +40,24 @@ class Weighing:
 
     def loss_keys(self) -> Sequence[str]:
         """The names of the scalars whose sum is optimized, as far as they are known."""
-        step = None if self.loss_name else _handover.enclosing_step()
-        aggregator = self.aggregator or (step and step.task.loss_aggregator_inst)
-        one = self.loss_name or getattr(aggregator, "loss_key", None)
-        return getattr(aggregator, "loss_keys", None) or [one] * bool(one)
+        one = self.loss_name or getattr(self.aggregator, "loss_key", None)
+        return getattr(self.aggregator, "loss_keys", None) or ([one] if one else [])
+
+    def under(self, task: Any) -> "Weighing":
+        """Returns a copy that knows the task's loss aggregator. `task` may be `None`."""
+        return dataclasses.replace(self, aggregator=task and task.loss_aggregator_inst)
+
+    def praxis_model(self, survey: Survey) -> type | None:
+        """The Praxis model whose own loss is optimized, unchanged, if there is one."""
+        keys = set(self.loss_keys())
+        is_unchanged = keys and keys <= _PRAXIS_LOSSES.intersection(survey.praxis_scalars)
+        return survey.praxis_model if is_unchanged else None
+
+    def divides_by_positions(self, survey: Survey) -> bool:
+        """Whether Praxis divides the loss by rows times length, but reports a count of tokens."""
+        # The DPO model takes the softmax's sums, and divides them by its rows.
+        others = (None, layers.LanguageModelDPO)
+        return survey.positions is not None and self.praxis_model(survey) not in others
 
     def weight(self, aux: Any, survey: Survey) -> jax.Array | None:
         """The weight over all replicas, or `None` where the loss has no single one."""
@@ -52,14 +65,13 @@ class Weighing:
             return jnp.ones(())
         if self.weigh_by is not None:
             return named(self.weigh_by, scalars_of(aux))
-        if survey.praxis_model is layers.ClassificationMLPModel:
+        if self.praxis_model(survey) is layers.ClassificationMLPModel:
             return jnp.ones(())  # It reports its accuracy in the weight's place.
         scalars, keys = scalars_of(aux), self.loss_keys()
-        if divides_by_positions(survey) and _PRAXIS_LOSSES.issuperset(keys):
+        if self.divides_by_positions(survey):
             return jnp.asarray(survey.positions * num_replicas(), jnp.float32)
         if aux.loss_weight is None:  # The task adds several scalars up.
-            is_praxis = survey.praxis_model and "avg_xent" in scalars and keys
-            if is_praxis and _PRAXIS_LOSSES.issuperset(keys):
+            if self.praxis_model(survey) and "avg_xent" in scalars:
                 return _unrounded(scalars["avg_xent"][1], scalars)
             return None
         weight = aux.loss_weight
@@ -70,24 +82,11 @@ class Weighing:
         return _unrounded(weight, scalars)
 
 
-def divides_by_positions(survey: Survey) -> bool:
-    """Whether a Praxis model divides by rows times length, though it reports its token count."""
-    return survey.positions is not None and survey.praxis_model not in (
-        None,
-        layers.LanguageModelDPO,  # It takes the softmax's sums, and divides them by its rows.
-    )
-
-
-def num_replicas() -> Any:
-    """How many replicas pmap runs, or 1 without it."""
-    under_pmap = base_layer.is_running_under_pmap()
-    return jax.lax.psum(1, base_layer.PMAP_PARALLEL_AXIS_NAME) if under_pmap else 1
-
-
 def scalars_of(aux: Any) -> dict[str, tuple[Any, Any]]:
     """The model's `(value, weight)` pairs by name, in either of the forms that Pax accepts."""
-    metrics = (aux.aux_info[5] or {}).items()
-    return dict(aux.aux_info[1]) | {
+    outputs = Outputs(*aux.aux_info[: len(Outputs._fields)])
+    metrics = (outputs.clu_metrics or {}).items()
+    return dict(outputs.scalars) | {
         name: (metric.compute(), metric.weight)
         for name, metric in metrics
         if isinstance(metric, base_metrics.WeightedScalarCluMetric)
@@ -100,18 +99,18 @@ def named(weigh_by: str, scalars: dict[str, tuple[Any, Any]]) -> jax.Array:
     if name not in scalars:
         raise ValueError(
             f"weigh_by={weigh_by!r} names no scalar of the model: use one of "
-            f"{_trees.listing(sorted(scalars))}."
+            f"{trees.listing(sorted(scalars))}."
         )
     value, weight = scalars[name]
     if half == "weight":
-        return _trees.widen(weight).sum()
-    total: jax.Array = _trees.widen(value).sum() * num_replicas()  # Pax averages over replicas.
+        return trees.widen(weight).sum()
+    total: jax.Array = trees.widen(value).sum() * num_replicas()  # Pax averages over replicas.
     return total
 
 
 def _unrounded(weight: Any, scalars: dict[str, tuple[Any, Any]]) -> jax.Array:
     """The exact count, where the model reports one and `weight` is that count in half precision."""
-    wide = _trees.widen(weight).sum()
+    wide = trees.widen(weight).sum()
     if jnp.result_type(weight).itemsize >= 4:
         return wide
     for name in _COUNTS:

@@ -1,28 +1,31 @@
 """Norms, clippers, guards and accumulation, as optax transformations."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from paxclip.optimizers._accumulate import accumulate, flush, has_stepped
-from paxclip.optimizers._autoclip import autoclip
-from paxclip.optimizers._clipping import (
+from paxclip.optimizers._api.accumulate import accumulate, flush, has_stepped
+from paxclip.optimizers._api.value_and_grad import Loss, WindowResult, accumulate_value_and_grad
+from paxclip.optimizers._base.measuring import global_norm
+from paxclip.optimizers._base.stages import metrics
+from paxclip.optimizers._clip.autoclip import autoclip
+from paxclip.optimizers._clip.groups import ClipGroup, clip_by_group
+from paxclip.optimizers._clip.whole import (
     clip_by_global_norm,
     clip_by_rule,
     clip_by_tensor_norm,
     measure_global_norm,
 )
-from paxclip.optimizers._culprit import Anomaly, last_anomaly, name_culprit
-from paxclip.optimizers._groups import ClipGroup, clip_by_group
-from paxclip.optimizers._guard import Cause, Guard, Sample
-from paxclip.optimizers._in_step import Loss, WindowResult, accumulate_value_and_grad
-from paxclip.optimizers._noise import noise_scale
-from paxclip.optimizers._norms import global_norm
-from paxclip.optimizers._spikes import skip_spikes
-from paxclip.optimizers._state import metrics
-from paxclip.optimizers._stop import DeadRunError, raise_if_stopped, stop_after
-from paxclip.optimizers._zclip import zclip
+from paxclip.optimizers._clip.zclip import zclip
+from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly, name_culprit
+from paxclip.optimizers._guards.noise import noise_scale
+from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
+from paxclip.optimizers._guards.spikes import skip_spikes
+from paxclip.optimizers._guards.stop import DeadRunError, raise_if_stopped, stop_after
 
 if TYPE_CHECKING:
-    from paxclip.optimizers._praxis import ShardedStaticAccumulator as ShardedStaticAccumulator
+    from paxclip.optimizers._pax.static_accumulator import (
+        ShardedStaticAccumulator as ShardedStaticAccumulator,
+    )
 
 # ShardedStaticAccumulator is left out so that `import *` needs no Praxis.
 __all__ = [
@@ -55,6 +58,10 @@ __all__ = [
     "zclip",
 ]
 
+# A pickled optimizer state names the modules of its classes. Released ones name these two.
+sys.modules[f"{__name__}._accumulate"] = sys.modules[accumulate.__module__]
+sys.modules[f"{__name__}._state"] = sys.modules[metrics.__module__]
+
 
 def __getattr__(name: str) -> Any:
     if name != "ShardedStaticAccumulator":
@@ -62,6 +69,6 @@ def __getattr__(name: str) -> Any:
     from paxclip._requirements import require_pax
 
     require_pax()
-    from paxclip.optimizers._praxis import ShardedStaticAccumulator
+    from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
     return ShardedStaticAccumulator

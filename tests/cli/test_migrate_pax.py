@@ -5,7 +5,7 @@ from launching import last, restore, run
 
 from paxclip import optimizers
 from paxclip._cli import main
-from paxclip.optimizers import _trees
+from paxclip.optimizers._base import trees
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,7 @@ def contents(folder):
 def named(state, *parts):
     return [
         x
-        for name, x in _trees.by_name(state.opt_states).items()
+        for name, x in trees.by_name(state.opt_states).items()
         if set(parts) & set(name.split("/"))
     ]
 
@@ -48,7 +48,7 @@ def test_migrate_and_resume(tmp_path, capsys, source, target, steps, step, said)
     )
     counts = [
         x
-        for n, x in _trees.by_name(second.opt_states).items()
+        for n, x in trees.by_name(second.opt_states).items()
         if n.endswith("/count") and "paxclip" not in n
     ]
     assert ({int(x) for x in counts}, second.step) == ({steps}, step)

@@ -12,8 +12,8 @@ from launching import last, restore, run
 from paxml import tasks_lib, train
 from praxis import pax_fiddle
 
-from paxclip import optimizers
-from paxclip.optimizers import _trees
+from paxclip import configs, optimizers
+from paxclip.optimizers._base import trees
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def launch(config, folder):
 
 def moments(state):
     paths = jax.tree_util.tree_leaves_with_path(state.opt_states)
-    return [leaf for path, leaf in paths if "m" in _trees.path_name(path).split("/")]
+    return [leaf for path, leaf in paths if "m" in trees.path_name(path).split("/")]
 
 
 def test_load_step_leaves_the_optimizer_steps_that_remain(tmp_path, source):
@@ -55,6 +55,9 @@ def test_load_step_leaves_the_optimizer_steps_that_remain(tmp_path, source):
         ("linear(steps=3)", "ours(4, steps=12)", "partial_load_opt_states", 12, 0),
         ("linear(4, steps=10, pmap=True)", "ours(2, steps=4, pmap=True)", "load_opt_states", 4, 0),
         ("ours(4, steps=10)", "ours(3, steps=8)", "load_opt_states", 8, 2),
+        ("ours(4, steps=10)", "ours(4, steps=10)", "partial_load_opt_states", 10, 2),
+        ("ours(4, steps=10)", "ours(4, steps=8, stop_after=5)", "partial_load_opt_states", 8, 0),
+        ("ours(4, steps=10, bad=[1, 2, 3])", "ours(2, steps=3)", "load_opt_states", 3, 3),
         ("ours(4, steps=10)", "ours(4, 'in_step', steps=2)", "load_opt_states", 2, None),
     ],
 )
@@ -75,3 +78,16 @@ def test_pax_s_own_task_warns_that_it_does_not_rescale(tmp_path, source):
     fdl.update_callable(config.task, tasks_lib.SingleTask)
     with pytest.warns(UserWarning, match=r"use paxclip\.configs\.Task"):
         launch(config, tmp_path)
+
+
+class Quiet(tasks_lib.SingleTask):
+    summary_verbosity: int = 1
+
+
+def test_a_custom_task_keeps_its_defaults(source):
+    config = warm("linear()", source, "linear(steps=3)")
+    fdl.update_callable(config.task, Quiet)
+    configs.adopt(config, num_sub_batches=2)
+    task = pax_fiddle.build(config.task)
+    assert task.summary_verbosity == 1
+    assert type(task).apply_init_checkpoint_rules is configs.Task.apply_init_checkpoint_rules

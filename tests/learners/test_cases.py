@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, count_sums, same_bits
+from helpers import close, count_sums, equations, same_bits
 from paxml import tasks_lib, train_states
 from praxis import base_layer, pax_fiddle, schedules
 from praxis import optimizers as praxis
@@ -231,12 +231,21 @@ def test_the_two_halves():
     close(instance.scale_gradients(tree(a=3, b=4), None, 0.0, 3.5)[0], tree(a=3, b=3.5))
 
 
-def test_updates_that_a_caller_changes_are_the_ones_applied():
-    run = Direct(learner(optimizer()), tree(w=0))
+@pytest.mark.parametrize("factor", [None, 2])
+def test_the_updates_that_apply_gradient_is_given_are_the_ones_applied(factor):
+    run = Direct(learner(accumulator(2)), tree(w=0)).feed(tree(w=1))
     with base_layer.JaxContext.new_context():
         updates, _ = run.learner.update_states(tree(w=1), run.state, run.variables, run.hparams)
-        doubled = jax.tree.map(lambda x: 2 * x, updates)
-        assert run.learner.apply_gradient(run.variables, doubled, run.hparams).w == -2
+        if factor:
+            updates = jax.tree.map(lambda x: factor * x, updates)
+        assert run.learner.apply_gradient(run.variables, updates, run.hparams).w == -(factor or 1)
+
+
+def test_weights_are_not_added_to_between_windows():
+    run = Direct(learner(accumulator(4)), tree(w=np.ones((5, 7))))
+    jaxpr = jax.make_jaxpr(run.step)(run.variables, run.state, run.variables, 0)
+    outside = [e for e in equations(jaxpr, skip=("cond", "while")) if e.primitive.name == "add"]
+    assert [e.outvars[0].aval.shape for e in outside].count((5, 7)) == 1  # That is the buffer's.
 
 
 def test_clip_groups_combine_with_auxiliary_and_frozen_variables():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import close, distance
 from paxml import tasks_lib
-from praxis import base_model
+from praxis import base_layer, base_model, layers
 from praxis.base_layer import WeightHParams, WeightInit
 from praxis.base_layer import WeightHParamsCollection as Collection
 from praxis.layers import flax_adapter
@@ -135,3 +135,27 @@ def test_flax_s_batch_norm_warns_and_its_mean_is_the_big_batch_s():
     with pytest.warns(UserWarning, match="batch norm: norm/cld normalizes"):
         run = Trainer(accumulating("in_step", 4, SGD), model, batch).feed(batch)
     close(run.variables["batch_stats"]["norm"]["cld"]["mean"], 0.01 * batch.x.mean(0), 1e-4)
+
+
+class Stage(base_layer.BaseLayer):
+    def setup(self):
+        create(self, "steps", MEAN)
+
+    def __call__(self, x):
+        self.update_var("steps", self.get_var("steps") + 1)
+        return x * self.get_var("steps")
+
+
+class Pipelined(OneVariable):
+    def setup(self):
+        super().setup()
+        stages = {"num_stages": 2, "single_stage_body": Config(Stage), "microbatch_size": 2}
+        self.create_child("pipeline", Config(layers.LayerwiseShardablePipelined, **stages))
+
+    def compute_predictions(self, batch):
+        return self.pipeline(batch.x) @ self.theta.w
+
+
+def test_a_counter_inside_a_pipeline_warns():
+    (said,) = traced_warnings(accumulating("in_step", 4, SGD), Config(Pipelined), BATCHES[0])
+    assert "pipelined counter: non_trainable/pipeline/body/steps" in said

@@ -92,9 +92,24 @@ class OwnLoss(layers.LanguageModel):
         return {"total_loss": (predictions.total_loss, predictions.total_weight)}, {}
 
 
+class PerToken(layers.LanguageModel):
+    def compute_loss(self, predictions, batch):
+        scalars, outputs = super().compute_loss(predictions, batch)
+        tokens = batch.weights.sum()
+        scalars.total_loss = (predictions.total_xent / tokens, tokens)
+        return scalars, outputs
+
+
 def gshard(cls=layers.LanguageModel, **fields):
     softmax = Config(layers.GShardSharedEmbeddingSoftmax)
     return Config(cls, lm_tpl=zoo_models.lm(softmax_tpl=softmax, **fields), fprop_dtype=jnp.float32)
+
+
+def test_a_subclass_that_replaces_praxis_s_loss_keeps_its_own_weight():
+    batch = zoo_models.text(0)
+    run = Trainer(learner(accumulator(2)), gshard(PerToken), batch)
+    with pytest.warns(UserWarning, match="wrong weight"):
+        assert run.feed(batch).summaries["learning/loss_weight"] == batch.weights.sum()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
 import math
+import pathlib
+import pickle
 
 import flax.serialization
 import jax
@@ -277,3 +279,18 @@ def test_state_and_updates_widen_as_under_the_bare_optimizer(inner, dtype, lengt
     found, wanted = (steps[-1], state.inner), (expected_steps[-1], expected)
     assert jax.tree.map(lambda x: x.dtype, found) == jax.tree.map(lambda x: x.dtype, wanted)
     close(found, wanted, 1e-5)
+
+
+def test_a_state_that_the_first_release_pickled_goes_on():
+    guards = [optimizers.skip_spikes(history=4), optimizers.stop_after(3)]
+    guards += [optimizers.name_culprit(), optimizers.noise_scale()]
+    inner = optax.chain(optimizers.zclip(), optax.sgd(1.0))
+    tx = optimizers.accumulate(inner, num_sub_batches=2, guard=guards)
+    # It holds one sub-batch, [8, 0] at weight 1. Its arrays are lists, which any NumPy reads.
+    saved = pickle.loads(
+        (pathlib.Path(__file__).parents[1] / "checkpoints/optax/mid_window.pickle").read_bytes()
+    )
+    fresh = tx.init({"w": jnp.zeros(2)})
+    saved = saved._replace(inner=(saved.inner[0], fresh.inner[1]))
+    state = jax.tree.map(lambda new, old: jnp.asarray(old, new.dtype), fresh, saved)
+    close(tx.update({"w": jnp.array([0.0, 4.0])}, state, loss_weight=3)[0]["w"], [-2, -3])

@@ -186,3 +186,18 @@ def test_autoclip():
     values = norms(30)
     bounded = scan(optimizers.autoclip(percentile=50, history=5), values)["autoclip/max_norm"]
     close(bounded, [np.median(values[max(i - 4, 0) : i + 1]) for i in range(30)])
+
+
+class Lookalike(optimizers.Guard):
+    name = "mine"
+
+    def init(self):
+        return {key: jnp.ones((), jnp.int32) for key in ("alarms", "stepped", "_variable")}
+
+
+def test_a_user_s_guard_may_have_any_keys():
+    guards = [Lookalike(), optimizers.stop_after(2)]
+    tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=1, guard=guards)
+    _, state = feed(tx, [[1.0]])
+    optimizers.raise_if_stopped(state)
+    assert optimizers.last_anomaly(state) is None

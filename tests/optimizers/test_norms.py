@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import NEW_JAX, close, count_sums, same_bits
+from helpers import NEW_JAX, close, count_sums, equations, same_bits
 from jax.experimental import checkify
 
 from paxclip import optimizers
-from paxclip.optimizers import _norms
 
 
 def clip(tree, max_norm, jit=True, **options):
@@ -151,7 +150,7 @@ def test_error_if_nonfinite():
 
 @pytest.mark.parametrize("scale", [1, 1e30])
 def test_the_row_sums_for_one_old_cpu_device(scale, monkeypatch):
-    monkeypatch.setattr(_norms, "_old_cpu", lambda: True)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
     values = np.float32(np.random.default_rng(0).random((3, 7, 8191)) * scale)
     close(optimizers.global_norm(values), np.linalg.norm(np.float64(values)))
 
@@ -190,6 +189,8 @@ def test_the_core_loads_neither_tensorflow_nor_pax():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_the_overflow_rescue_stays_a_branch_once_compiled():
-    compiled = jax.jit(optimizers.global_norm).lower(jnp.ones((256, 256))).compile()
-    assert " conditional(" in compiled.as_text()
+def test_the_overflow_pass_stands_in_a_branch_that_gpus_do_not_flatten():
+    """XLA's GPU compiler runs both sides of a two-way branch, and leaves a three-way one alone."""
+    jaxpr = jax.make_jaxpr(optimizers.global_norm)(jnp.ones((5, 7)))
+    branches = [e.params["branches"] for e in equations(jaxpr) if e.primitive.name == "cond"]
+    assert [[count_sums(branch, (5, 7)) for branch in each] for each in branches] == [[0, 0, 1]]

@@ -147,3 +147,28 @@ def test_error_if_nonfinite_does_not_hang_a_mesh():
     inner = optimizers.clip_by_global_norm(1.0, error_if_nonfinite=True)
     error, _ = jax.jit(checkify.checkify(inner.update))(grads, inner.init(grads))
     assert "is inf" in error.get()
+
+
+@pytest.mark.parametrize("guard", [None, optimizers.noise_scale()])
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_clip_inside_accumulate_spans_its_shards_with_or_without_a_guard(length, guard):
+    inner = optax.chain(optimizers.clip_by_global_norm(1.0), optax.sgd(1.0))
+    tx = optimizers.accumulate(inner, num_sub_batches=length, guard=guard, sharded_over="x")
+
+    def window(grads):
+        state = tx.init(grads)
+        for _ in range(length):
+            updates, state = tx.update(grads, state)
+        return updates
+
+    close(jax.pmap(window, "x", devices=devices(2))(jnp.array([3.0, 4.0])), [-0.6, -0.8])
+
+
+@pytest.mark.parametrize(("platform", "sorts"), [("cpu", True), ("tpu", False)])
+def test_only_a_program_for_cpus_holds_their_workaround(platform, sorts):
+    tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=2)
+    arguments = (jnp.ones(2), tx.init(jnp.ones(2)))
+    if not NEW_JAX:
+        pytest.skip("JAX 0.4.26 lowers every platform's branch, and leaves XLA to prune them.")
+    lowered = jax.jit(tx.update).trace(*arguments).lower(lowering_platforms=(platform,))
+    assert ("stablehlo.sort" in lowered.as_text()) == sorts

@@ -20,7 +20,7 @@ from zoo_models import ZOO
 
 from paxclip._cli import compare
 from paxclip.configs import _convert
-from paxclip.optimizers._praxis import SHARED_FIELDS
+from paxclip.optimizers._pax.fields import SHARED_FIELDS
 
 K, WINDOWS, TOLERANCE = 4, 2, 1e-5
 DRAWS, RANDOM = 256, ("dropout", "random masking")

@@ -12,9 +12,10 @@ from praxis import base_layer
 from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.learners import _summaries
-from paxclip.optimizers import _praxis, _trees
-from paxclip.optimizers._clipping import Clipper
-from paxclip.optimizers._trees import Tree
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._pax import fields
 
 _FOREVER = 2**30
 
@@ -112,13 +113,13 @@ def _clip_groups(learner: Any, trained: Tree, optimizers: list[Variables]) -> li
     if isinstance(learner, learners.Learner) and learner.clipper is not None:
         if (clipper := Clipper.behind(learner.clipper)) is None:
             return [_select("all", "a custom clipper", trained, everything)]
-        members = clipper.members(_trees.all_names(trained))
+        members = clipper.members(trees.all_names(trained))
         return [_select(k, _setting(v), trained, members[k]) for k, v in clipper.limits().items()]
     if not getattr(learner, "apply_separate_scaling", False):
-        return [_select("all", _setting(_praxis.limit_of(learner.optimizer)), trained, everything)]
+        return [_select("all", _setting(fields.limit_of(learner.optimizer)), trained, everything)]
     instances = [learner.optimizer, *(each.Instantiate() for each in learner.auxiliary_optimizers)]
     return [
-        dataclasses.replace(own, setting=_setting(_praxis.limit_of(instance)))
+        dataclasses.replace(own, setting=_setting(fields.limit_of(instance)))
         for own, instance in zip(optimizers, instances, strict=True)
     ]
 

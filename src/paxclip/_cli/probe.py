@@ -10,8 +10,10 @@ from paxml import tasks_lib, trainer_lib
 from praxis import base_layer
 
 from paxclip.learners import _forward_state, _survey, _weighing
-from paxclip.optimizers import _praxis, _trees
-from paxclip.optimizers._trees import Tree
+from paxclip.learners._train_step import GradCall
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import roles
 
 
 class Traced(NamedTuple):
@@ -38,7 +40,7 @@ class Probe:
     def __init__(self, task: Any, hparams: Tree) -> None:
         learner, self._hparams = task.learners[0], hparams
         weigh_by = getattr(learner, "weigh_by", None)
-        self.weighing = _weighing.Weighing(learner.loss_name, weigh_by, task.loss_aggregator_inst)
+        self.weighing = _weighing.Weighing(learner.loss_name, weigh_by).under(task)
         context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=0)
         dtype = task.model.fprop_dtype
         self._loss = trainer_lib._get_default_loss_fn(task, context, dtype, hparams)
@@ -54,14 +56,12 @@ class Probe:
         def run(variables: Tree, batch: Tree, key: jax.Array) -> None:
             with _survey.watching() as survey:
                 _, aux = self._loss(variables, batch, key)
-            roles = _forward_state.classify(
-                lambda _, rest, key: self._loss(*rest, key),
-                variables,
-                (variables, batch),
-                key,
-                self._hparams,
+            call = GradCall(
+                lambda _, rest, key: self._loss(*rest, key), variables, variables, batch, key
             )
-            found.append(Traced(survey, roles, self.weighing.weight(aux, survey) is not None))
+            state = _forward_state.ForwardState.classified(call, self._hparams)
+            has_weight = self.weighing.weight(aux, survey) is not None
+            found.append(Traced(survey, state.variables, has_weight))
 
         jax.eval_shape(run, variables, batch, jax.random.PRNGKey(0))
         return found[0]
@@ -73,15 +73,15 @@ class Probe:
 
     def _differentiate(self, variables: Tree, batch: Tree, key: jax.Array) -> Any:
         def loss(trained: Tree) -> Any:
-            return self._loss(_trees.merge(trained, variables), batch, key)
+            return self._loss(trees.merge(trained, variables), batch, key)
 
-        trained = _praxis.mask(variables, self._untrained)
+        trained = roles.mask(variables, self._untrained)
         with _survey.watching() as survey:
             grads, aux = jax.grad(loss, has_aux=True, allow_int=True)(trained)
         weight, scalars = self.weighing.weight(aux, survey), _weighing.scalars_of(aux)
         names = [f"{name}.{half}" for name in scalars for half in ("weight", "value")]
         return (
-            jnp.concatenate([leaf.ravel() for leaf in _trees.gradients(grads)]),
+            jnp.concatenate([leaf.ravel() for leaf in trees.gradients(grads)]),
             1.0 if weight is None else weight,
             {name: _weighing.named(name, scalars) for name in names},
         )

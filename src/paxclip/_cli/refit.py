@@ -6,14 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.configs import _learner_configs, _stock_state
-from paxclip.learners import _step
-from paxclip.optimizers import _pipeline, _trees
-from paxclip.optimizers._trees import Tree
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import layout
 
 Arrays = dict[str, Any]
-
-_LEDGER = "ledger/stages/accumulate/"
-_OPEN_WINDOW = ("position", "_weight", "_loss", "_spoiled", "_weighted_squares", "_count")
 
 
 class Side(NamedTuple):
@@ -40,28 +37,28 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
         raise ValueError(
             "The target uses Praxis's accumulator: add --fiddler paxclip.configs.adopt."
         )
-    base_tree, entry_tree = _pipeline.detach(state.opt_states[0])
+    base_tree, entry_tree = layout.detach(state.opt_states[0])
     held = 0
     if _learner_configs.is_stock_accumulator(source.config.train.learner.optimizer):
         base_tree, held = _stock_state.without_accumulator(base_tree, source.length)
-    base, entry = _trees.by_name(base_tree), _trees.by_name(entry_tree)
-    new_base, new_entry = map(_trees.by_name, _pipeline.detach(shapes.opt_states[0]))
-    variables = [_trees.by_name(each.mdl_vars) for each in (state, shapes)]
+    base, entry = trees.by_name(base_tree), trees.by_name(entry_tree)
+    new_base, new_entry = map(trees.by_name, layout.detach(shapes.opt_states[0]))
+    variables = [trees.by_name(each.mdl_vars) for each in (state, shapes)]
     _require_room("The target", variables[0] | base, variables[1] | new_base)
     _require_room("The checkpoint", variables[1], variables[0])
 
-    held = int(entry.get(_LEDGER + "position", held))
+    held = int(entry.get(layout.ledger_path("position"), held))
     keeps_window = bool(entry) and source.length > 1 and target.length > 1
-    steps, step = int(_step.count_steps(base_tree, state.step)), int(state.step)
+    steps, step = int(layout.count_steps(base_tree, state.step)), int(state.step)
     is_aligned = source.length == target.length and (keeps_window or not held)
     new_step = step if is_aligned else steps * target.length + held * keeps_window
     kept, stage_notes = _carry_over(entry, new_entry, keeps_window)
-    kept.setdefault(_LEDGER + "optimizer_steps", steps)
+    kept.setdefault(layout.ledger_path("optimizer_steps"), steps)
     kept.setdefault(
-        _LEDGER + "sub_batches", new_step * _learner_configs.sub_batches_per_step(learner)
+        layout.ledger_path("sub_batches"), new_step * _learner_configs.sub_batches_per_step(learner)
     )
 
-    mdl_vars = _trees.like(state.mdl_vars, shapes.mdl_vars)
+    mdl_vars = trees.like(state.mdl_vars, shapes.mdl_vars)
     state = state.replace(
         step=jnp.asarray(new_step, state.step.dtype),
         mdl_vars=mdl_vars,
@@ -69,7 +66,7 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     )
     notes = [f"Kept the weights and the optimizer's state after {steps} optimizer steps."]
     if fresh := sorted(new_base.keys() - base.keys()):
-        notes.append(f"Started anew, as the source had none: {_trees.listing(fresh, 4)}.")
+        notes.append(f"Started anew, as the source had none: {trees.listing(fresh, 4)}.")
     step_note = (
         f"The step counter goes from {step} to {new_step}: an optimizer step is {target.length} of "
         "Pax's steps."
@@ -86,15 +83,14 @@ def _misfits(old: Arrays, new: Arrays) -> list[str]:
 def _require_room(owner: str, old: Arrays, new: Arrays) -> None:
     if lost := _misfits(old, new):
         raise ValueError(
-            f"{owner} has no place for {_trees.listing(lost, 4)}: keep the model and the "
+            f"{owner} has no place for {trees.listing(lost, 4)}: keep the model and the "
             "optimizer as they were, or warm-start with init_from_checkpoint_rules."
         )
 
 
 def _stages(names: Any) -> set[str]:
     """The guards and clippers to which these arrays of the window's entry belong."""
-    found = {name.split("stages/", 1)[1].split("/")[0] for name in names if "stages/" in name}
-    return found - {"accumulate"}
+    return set(filter(None, map(layout.stage_of, names)))
 
 
 def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, list[str]]:
@@ -106,7 +102,7 @@ def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, l
         for name, value in old.items()
         if name not in dropped
         and not _stages([name]) & changed
-        and (keeps_window or name.split("/")[-1] not in _OPEN_WINDOW)
+        and (keeps_window or not layout.is_of_open_window(name))
     }
     lists = {"Dropped": _stages(old) & changed, "Started": _stages(new) & changed}
     return kept, [f"{verb} the state of: {', '.join(sorted(s))}." for verb, s in lists.items() if s]
@@ -117,12 +113,12 @@ def _assemble(target: Side, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree
 
     @jax.jit  # Compiled, so that only what the checkpoint lacks is ever made.
     def fill(mdl_vars: Tree, *known: Arrays) -> Tree:
-        first = _pipeline.detach(target.task.create_opt_states(mdl_vars, target.hparams)[0])
+        first = layout.detach(target.task.create_opt_states(mdl_vars, target.hparams)[0])
         base, entry = (
-            _trees.like([own.get(name, x) for name, x in _trees.by_name(tree).items()], tree)
+            trees.like([own.get(name, x) for name, x in trees.by_name(tree).items()], tree)
             for own, tree in zip(known, first, strict=True)
         )
-        return base if entry is None else _pipeline.attach(base, entry)
+        return base if entry is None else layout.attach(base, entry)
 
     return fill(mdl_vars, base, entry)
 

@@ -14,8 +14,8 @@ from paxclip._cli import compare
 from paxclip._cli.probe import Gradient, Probe
 from paxclip.learners import _mismatches, _weighing
 from paxclip.learners._mismatches import Mismatch
-from paxclip.optimizers import _trees
-from paxclip.optimizers._trees import Tree
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
 
 RANDOM = Mismatch(
     "randomness", "the same batch gives another gradient under another key", "turn the draws off"
@@ -130,10 +130,10 @@ def _padded_like(model: Tree, batch: Tree) -> Tree:
 
     def copy(path: Any, padded: Any, own: Any) -> Any:
         padded, own = np.asarray(padded), np.asarray(own)
-        if _MASK.search(_trees.path_name(path)):
+        if _MASK.search(trees.path_name(path)):
             return padded
         both = np.stack([padded, own])
-        is_pad = both == 0 if _trees.is_gradient(own) else both <= 0
+        is_pad = both == 0 if trees.is_gradient(own) else both <= 0
         return np.where(is_pad.any(axis=0), padded, own)
 
     return jax.tree_util.tree_map_with_path(copy, model, batch)

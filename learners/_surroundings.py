@@ -1,0 +1,37 @@
+"""Warnings about a train program or a task that leaves one of the Learner's options unserved."""
+
+from paxclip.learners._plan import Plan
+from paxclip.optimizers._guards.stop import Stop
+from paxclip.optimizers._pax.call_stack import TrainStep
+from paxclip.optimizers._pax.fields import warn
+
+_USE_OUR_PROGRAM = (
+    "use paxclip.configs.Experiment, adopt or PaxclipMixin, or return "
+    "paxclip.learners.TrainProgram from train_programs()."
+)
+
+
+def check(plan: Plan, step: TrainStep) -> None:
+    """Warns of what this train step's program and task will not do."""
+    train = step.task.train
+    if step.program_modules and "paxclip.learners._program" not in step.program_modules:
+        if any(isinstance(guard, Stop) for guard in plan.rules.guards):
+            warn(
+                "stop_after cannot stop this run, because its train program does not look at the "
+                f"alarm: {_USE_OUR_PROGRAM}"
+            )
+        if train.summary_accumulate_interval_steps and not plan.is_plain:
+            warn(
+                "with summary_accumulate_interval_steps, this train program averages running "
+                f"counts and the losses of skipped sub-batches: {_USE_OUR_PROGRAM}"
+            )
+    if "paxclip.configs._task" in {cls.__module__ for cls in type(step.task).__mro__}:
+        return
+    for rules in (train.init_from_checkpoint_rules or {}).values():
+        source = getattr(rules.task_p.train.learner.optimizer, "num_sub_batches", 1)
+        if rules.load_step and source != plan.steps_per_window:
+            warn(
+                f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "
+                f"step, and this one has {plan.steps_per_window}: use paxclip.configs.Task, which "
+                "rescales it."
+            )

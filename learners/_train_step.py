@@ -1,0 +1,94 @@
+"""What paxclip assumes of Pax's train step. `tests/learners/test_assumptions.py` checks it.
+
+The step calls `stochastic_gradient.grad_fn`, then `update_states`, then `apply_gradient`, all in
+one trace. Under pmap it sums the replicas' gradients between the first two.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from paxml import sgf
+from praxis import base_layer
+
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+
+DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
+
+
+class GradCall(NamedTuple):
+    """The arguments of `grad_fn`."""
+
+    loss_fn: Callable[..., Any]
+    with_grad: Tree
+    """The model's variables that get a gradient, with empty nodes in place of the others."""
+    no_grad: Tree
+    """The other variables, in the same way."""
+    inputs: Tree
+    key: Any
+
+    def run(self, grad_fn: Callable[..., Any]) -> Any:
+        """Calls a `grad_fn` with these arguments, for Pax's `((loss, aux), grads)`."""
+        return grad_fn(self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
+
+    def forward(self) -> Any:
+        """Calls the loss function, for Pax's `(loss, aux)`."""
+        return self.loss_fn(self.with_grad, (self.no_grad, self.inputs), self.key)
+
+
+class Outputs(NamedTuple):
+    """What Pax's loss function returns beside the loss, as its `aux.aux_info`.
+
+    Under pmap, all but `updated_vars` are those of all replicas together.
+    """
+
+    loss: jax.Array
+    scalars: dict[str, tuple[Any, Any]]
+    """The model's `(value, weight)` pairs."""
+    updated_vars: dict[str, Tree]
+    """The collections of variables that the forward pass updated."""
+    summaries: dict[str, Any]
+    per_example: Tree
+    clu_metrics: dict[str, Any] | None
+
+
+def outputs_of(aux: Any) -> Outputs | None:
+    """Reads `aux`. Returns `None` where it comes from a loss function that is not Pax's."""
+    info, size = getattr(aux, "aux_info", None), len(Outputs._fields)
+    is_paxs = isinstance(info, tuple) and len(info) >= size and isinstance(info[2], dict)
+    return Outputs(*info[:size]) if is_paxs else None  # type: ignore[index]
+
+
+def num_replicas() -> Any:
+    """How many replicas pmap runs, or 1 without it."""
+    under_pmap = base_layer.is_running_under_pmap()
+    return jax.lax.psum(1, base_layer.PMAP_PARALLEL_AXIS_NAME) if under_pmap else 1
+
+
+def without_empty_replica(aux: Any, grads: Tree) -> Tree:
+    """Under pmap, zeroes the gradient of a replica that holds only padding. It may be 0 / 0."""
+    if not base_layer.is_running_under_pmap() or aux.loss_weight is None:
+        return grads
+    kept = [jnp.where(aux.loss_weight == 0, 0, leaf) for leaf in trees.gradients(grads)]
+    return trees.with_gradients(grads, kept)
+
+
+def with_grad_fn(gradient: Any, grad_fn: Callable[..., Any]) -> Any:
+    """Returns a copy of `gradient` whose `grad_fn` is this one, bound as a method.
+
+    A wrapper would not do, because the train step tests the class to find DP-SGD's summaries.
+    """
+    gradient = copy.copy(gradient)
+    gradient.grad_fn = _Bound(grad_fn, gradient)
+    return gradient
+
+
+class _Bound(NamedTuple):
+    function: Callable[..., Any]
+    gradient: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.gradient, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""The entry points for optax users. Each is a short adapter over the accumulator."""

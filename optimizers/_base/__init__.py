@@ -1,0 +1,1 @@
+"""Trees, norms, placement, stage state and argument checks, which every other layer uses."""

@@ -1,0 +1,81 @@
+"""Argument checks whose errors name the value and the fix."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from paxclip.optimizers._base.trees import is_traced
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, jax.Array | np.ndarray):
+        return value.ndim == 0
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def count(field: str, value: Any, *, least: int = 1) -> None:
+    """Requires a whole number."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{field}={value!r} is not valid: use an integer of {least} or more.")
+
+
+def threshold(field: str, value: Any, *, off: str = "None") -> None:
+    """Requires `None` or a number that is neither negative nor NaN."""
+    if value is not None and not is_traced(value) and not (_is_number(value) and value >= 0):
+        raise ValueError(
+            f"{field}={value!r} is not valid: use a positive number, or {off} to turn it off."
+        )
+
+
+def between(field: str, value: Any, low: float, high: float = math.inf) -> None:
+    """Requires a number from `low` to `high`, both included."""
+    if not (_is_number(value) and low <= value <= high):
+        raise ValueError(f"{field}={value!r} is not valid: use a number from {low} to {high}.")
+
+
+def norm_type(value: Any) -> float:
+    """Requires 0, a positive number or infinity, which torch also spells "inf"."""
+    if isinstance(value, str) and value == "inf":
+        return math.inf
+    if is_traced(value):
+        raise ValueError(
+            "norm_type must be constant: give inject_hyperparams static_args='norm_type'."
+        )
+    if not (_is_number(value) and value >= 0):
+        raise ValueError(f"norm_type={value!r} is not valid: use 0, a positive number or math.inf.")
+    return float(value)
+
+
+def name(value: Any, field: str = "name") -> None:
+    """Requires a name that is safe in metric keys and checkpoint paths."""
+    if not isinstance(value, str) or not re.fullmatch(r"[^\W_][\w-]*", value):
+        raise ValueError(
+            f"{field}={value!r} is not valid: use letters, digits, '_' and '-', and start with a "
+            "letter or a digit."
+        )
+
+
+def distinct(kind: str, values: Sequence[str]) -> None:
+    """Requires that no name is used twice."""
+    for value in values:
+        if values.count(value) > 1:
+            raise ValueError(f"Two {kind} are named {value!r}: give each its own name=.")
+
+
+def patterns(field: str, values: str | Sequence[str]) -> tuple[str, ...]:
+    """Requires regular expressions. A lone string is one pattern."""
+    values = (values,) if isinstance(values, str) else tuple(values)
+    for value in values:
+        try:
+            re.compile(value)
+        except (re.error, TypeError) as error:
+            raise ValueError(
+                f"{field} holds {value!r}, which is not a regular expression ({error}): "
+                "write '.*' for any text, and use re.escape for literal text."
+            ) from None
+    return values

@@ -1,0 +1,211 @@
+"""Measuring norms without overflow or underflow.
+
+An ordinary gradient takes one pass, which sums its squares. Only where that sum leaves the range of
+the float type does a second, rescaled pass run.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._base import checks, kernels, placement, trees
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.trees import Tree
+
+Reduce = Callable[[jax.Array], jax.Array]
+
+
+class Norms(NamedTuple):
+    """A norm, and the norms of the parts that make it up."""
+
+    total: jax.Array
+    parts: jax.Array
+    """One per leaf, or one per layer of a stacked leaf."""
+
+
+def global_norm(tree: Tree, *, norm_type: float = 2, sharded_over: Tree = None) -> jax.Array:
+    """Computes the norm of all real and complex leaves of `tree`, in float32 or wider.
+
+    >>> float(global_norm({"w": jnp.array([3e19, 4e19])})) == float(jnp.float32(5e19))
+    True
+
+    Args:
+        tree: Any pytree. Outside `jit`, its leaves may live on different meshes.
+        norm_type: A positive p, `math.inf`, or 0 to count the leaves that hold a non-zero.
+        sharded_over: Inside `pmap` or `shard_map`, which leaves are shards: an axis name, a
+            `PartitionSpec`, or a prefix tree of them with `None` for replicated leaves. The
+            default takes it from `shard_map`'s types where JAX tracks them, and otherwise
+            takes every leaf as replicated.
+
+    Returns:
+        The norm, as a scalar.
+
+    Raises:
+        ValueError: `norm_type` is negative, or `sharded_over` does not fit `tree`.
+    """
+    axes = placement.shard_axes(tree, sharded_over)
+    return measure(trees.gradients(tree), checks.norm_type(norm_type), axes=axes).total
+
+
+def measure(
+    leaves: Sequence[jax.Array],
+    p: float = 2,
+    *,
+    axes: Sequence[Axes] | None = None,
+    layer_ranks: Sequence[int] | None = None,
+) -> Norms:
+    """The p-norm of `leaves`, with `layer_ranks` leading dimensions of each kept as parts."""
+    dtype = trees.norm_dtype(leaves)
+    if not leaves:
+        return Norms(jnp.zeros((), dtype), jnp.zeros((0,), dtype))
+    axes = axes or [()] * len(leaves)
+    ranks = layer_ranks or [0] * len(leaves)
+
+    together: dict[tuple[Axes, Hashable], list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        together.setdefault((axes[index], placement.home(leaf)), []).append(index)
+    measured = []
+    for (over, _), members in together.items():
+        local = _local_norms([leaves[i] for i in members], p, tuple(ranks[i] for i in members))
+        norms = Norms(*map(placement.detach, local))
+        if not over and len(together) == 1:
+            return norms
+        measured.append(_across_shards(norms.parts, p, over) if over else norms.parts)
+
+    order = [index for members in together.values() for index in members]
+    owners = np.repeat(order, [_num_layers(leaves[i], ranks[i]) for i in order])
+    return _from_parts(jnp.concatenate(measured)[np.argsort(owners, kind="stable")], p)
+
+
+def combine(parts: jax.Array, p: float = 2) -> jax.Array:
+    """The norm of a whole, from the norms of its parts."""
+    return _careful_norm(parts, p, jnp.sum, functools.partial(jnp.max, initial=0))
+
+
+def per_leaf(norms: Norms, leaves: Sequence[jax.Array], layer_ranks: Sequence[int]) -> Norms:
+    """Folds 2-norms of layers into one for each leaf."""
+    if not any(layer_ranks):
+        return norms
+    ends = np.cumsum([_num_layers(*pair) for pair in zip(leaves, layer_ranks, strict=True)])
+    layers = jnp.split(norms.parts, ends[:-1])
+    return Norms(norms.total, jnp.stack([x[0] if x.size == 1 else combine(x) for x in layers]))
+
+
+def _num_layers(leaf: jax.Array, rank: int) -> int:
+    return math.prod(jnp.shape(leaf)[:rank])
+
+
+def _careful_norm(values: jax.Array, p: float, add: Reduce, largest: Reduce) -> jax.Array:
+    """A norm of magnitudes, scaled by the largest so that no power leaves the float range."""
+    if p == 0:
+        return add((values != 0).astype(values.dtype))
+    if p == 1:
+        return add(values)
+    top = jax.lax.stop_gradient(largest(jax.lax.stop_gradient(values)))
+    if p == math.inf:
+        # A maximum taken across devices can lose a NaN. A sum cannot.
+        return top + add(jnp.where(jnp.isnan(values), values, 0))
+    top = jnp.where(jnp.isfinite(top) & (top > 0), top, 1)
+    # Compilers divide by way of the reciprocal, which is flushed to zero above 2**126.
+    shrink = jnp.where(top > 1, 2.0**-32, 1).astype(top.dtype)
+    return top * _root(add(_power(values * shrink / (top * shrink), p)), p)
+
+
+def _power(values: jax.Array, p: float) -> jax.Array:
+    if p != 2:
+        return jnp.abs(values) ** p
+    if jnp.iscomplexobj(values):
+        return jnp.square(values.real) + jnp.square(values.imag)
+    return jnp.square(values)
+
+
+def _root(values: jax.Array, p: float) -> jax.Array:
+    return jnp.sqrt(values) if p == 2 else values ** (1 / p)
+
+
+def _join(per_leaf_values: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([values.reshape(-1) for values in per_leaf_values])
+
+
+def _careful_parts(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> jax.Array:
+    def one(leaf: jax.Array, rank: int) -> jax.Array:
+        over: dict[str, Any] = {"axis": tuple(range(rank, jnp.ndim(leaf))), "keepdims": True}
+        add = functools.partial(jnp.sum, **over)
+        largest = functools.partial(jnp.max, initial=0, **over)
+        return _careful_norm(jnp.abs(trees.widen(leaf)), p, add, largest)
+
+    return _join([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
+
+
+def _power_sums(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> jax.Array:
+    pairs = zip(leaves, ranks, strict=True)
+    return _join([kernels.sum_trailing(_power(trees.widen(leaf), p), rank) for leaf, rank in pairs])
+
+
+def _smallest_exact_sum(leaves: Sequence[jax.Array]) -> float:
+    """Below this, the powers that underflowed could add up to more than a rounding error."""
+    limits = [jnp.finfo(trees.wide_dtype(leaf)) for leaf in leaves]
+    return sum(float(f.tiny / f.eps) * jnp.size(x) for f, x in zip(limits, leaves, strict=True))
+
+
+def _rescaled_parts(
+    leaves: Sequence[jax.Array], ranks: Sequence[int], sums: jax.Array
+) -> jax.Array:
+    """2-norms from one more pass, scaled up or down by what the sums of squares showed."""
+    is_small = jnp.isfinite(jnp.sum(sums))
+
+    def scale(exponent: Any) -> jax.Array:
+        # Powers of two scale exactly. These bring any square that left the range back into it.
+        up, down = np.exp2(exponent * 11 // 16), np.exp2(-exponent * 10 // 16)
+        return jnp.asarray(jnp.where(is_small, up, down))
+
+    exponents = [jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in leaves]
+    scales = {exponent: scale(exponent) for exponent in set(exponents)}
+    scaled = [trees.widen(x) * scales[e] for x, e in zip(leaves, exponents, strict=True)]
+    layers = [_num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
+    again = jnp.sqrt(_power_sums(scaled, 2, ranks)) / scale(np.repeat(exponents, layers))
+    floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
+    was_lost = jnp.where(is_small, sums < floors, jnp.isinf(sums))
+    return jnp.asarray(jnp.where(was_lost, again, jnp.sqrt(sums)), sums.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("p", "ranks"))
+def _local_norms(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> Norms:
+    if p in (0, 1, math.inf):
+        return _from_parts(_careful_parts(leaves, p, ranks), p)
+    sums = _power_sums(leaves, p, ranks)
+    total = jnp.sum(sums)
+
+    def rescue() -> Norms:
+        parts = _rescaled_parts(leaves, ranks, sums) if p == 2 else _careful_parts(leaves, p, ranks)
+        return _from_parts(parts, p)
+
+    ordinary = jnp.isfinite(total) & (total >= _smallest_exact_sum(leaves))
+    return kernels.compute_if(~ordinary, rescue, Norms(_root(total, p), _root(sums, p)))
+
+
+def _from_parts(parts: jax.Array, p: float = 2) -> Norms:
+    return Norms(combine(parts, p), parts)
+
+
+def _across_shards(parts: jax.Array, p: float, axes: Axes) -> jax.Array:
+    add = functools.partial(jax.lax.psum, axis_name=axes)
+    return _careful_norm(parts, p, add, functools.partial(jax.lax.pmax, axis_name=axes))
+
+
+def of_subset(known: Norms, leaves: Sequence[jax.Array], positions: Sequence[int]) -> Norms:
+    """The 2-norm of `leaves`, which stand at `positions` among those that gave `known`."""
+    if list(positions) == list(range(len(known.parts))):
+        return known
+    if not leaves or not trees.is_traced(known.parts):
+        return measure(leaves)
+    # The known norms are exact beside the whole, but a subset may consist of tiny ones alone.
+    parts = known.parts[np.array(positions)]
+    is_tiny = combine(parts) < math.sqrt(_smallest_exact_sum(leaves))
+    rescue = functools.partial(_rescaled_parts, leaves, [0] * len(leaves), jnp.square(parts))
+    return _from_parts(kernels.compute_if(is_tiny, rescue, parts))

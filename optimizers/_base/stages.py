@@ -1,0 +1,100 @@
+"""The state that every stage keeps, and reading metrics from it.
+
+A stage is a clipper, a guard or an accumulator. Its record is the dictionary of its arrays.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import optax
+
+from paxclip.optimizers._base import checks, trees
+
+R = TypeVar("R", bound="TypedRecord")
+Record: TypeAlias = dict[str, Any]
+"""One stage's arrays by name. Names that start with `_` are memory; the rest are metrics."""
+
+
+class StageState(NamedTuple):
+    """Records by stage name.
+
+    The names are dictionary keys, so they survive `jit` and any checkpoint library. Pax's
+    checkpoints record the names of this class and its field, so neither may change.
+    """
+
+    stages: dict[str, Record]
+
+
+def records(state: optax.OptState) -> dict[str, Record]:
+    """Every stage's record in a state of any nesting."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, StageState))
+    found = [item for node in nodes if isinstance(node, StageState) for item in node.stages.items()]
+    checks.distinct("stages", [name for name, _ in found])
+    return dict(found)
+
+
+class TypedRecord:
+    """A base for dataclasses that give a record's keys names and types.
+
+    The state holds the plain dictionary, so that checkpoints do not depend on these classes.
+    """
+
+    MEMORY: ClassVar[tuple[str, ...]] = ()
+    """The fields that are no metrics. Their keys start with `_`."""
+
+    @classmethod
+    def stored_keys(cls) -> dict[str, str]:
+        """The stored key of each field."""
+        names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        return {name: "_" * (name in cls.MEMORY) + name for name in names}
+
+    @classmethod
+    def load(cls: type[R], record: Record) -> R:
+        """Reads a stored record."""
+        return cls(**{name: record[key] for name, key in cls.stored_keys().items()})
+
+    def stored(self) -> Record:
+        """Returns the record to store."""
+        return {key: getattr(self, name) for name, key in self.stored_keys().items()}
+
+    def replace(self: R, **fields: Any) -> R:
+        """Returns a copy with these fields changed."""
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
+    @classmethod
+    def find(cls: type[R], state: optax.OptState) -> dict[str, R]:
+        """The records of this type by stage name, in a state of any nesting."""
+        keys = set(cls.stored_keys().values())
+        own = {name: record for name, record in records(state).items() if set(record) == keys}
+        return {name: cls.load(_unboxed(record)) for name, record in own.items()}
+
+
+def _unboxed(record: Record) -> Record:
+    """Flax NNX puts each array of an optimizer's state in a box."""
+    return {
+        key: _unboxed(value) if isinstance(value, dict) else jax.tree.leaves(value)[0]
+        for key, value in record.items()
+    }
+
+
+def metrics(state: optax.OptState) -> dict[str, jax.Array]:
+    """Reads what the clippers, guards and accumulators last measured.
+
+    This reads the state and never the gradient. It works inside and outside `jit`.
+
+    Args:
+        state: An optimizer's state, or any tree that holds one.
+
+    Returns:
+        A dictionary from `"<stage name>/<metric>"` to a scalar.
+
+    Raises:
+        ValueError: Two stages have one name.
+    """
+    return {
+        f"{name}/{key}": value
+        for name, record in records(state).items()
+        for key, value in trees.by_name(record).items()
+        if not key.startswith("_")
+    }

@@ -1,0 +1,124 @@
+"""Pytree helpers: which leaves are gradients, their names, and selection."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Tree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def is_gradient(leaf: Any) -> bool:
+    """Whether a leaf is real or complex. Integer and `float0` leaves are not."""
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def gradients(tree: Tree) -> list[jax.Array]:
+    """The real and complex leaves, in order."""
+    return [leaf for leaf in jax.tree.leaves(tree) if is_gradient(leaf)]
+
+
+def with_gradients(tree: Tree, values: Sequence[Any]) -> Tree:
+    """`tree` with its real and complex leaves replaced, in order."""
+    remaining = iter(values)
+    return jax.tree.map(lambda x: next(remaining) if is_gradient(x) else x, tree)
+
+
+def path_name(path: Sequence[Any]) -> str:
+    """Joins a key path with slashes: `encoder/layers/0/kernel`."""
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]  # Flax NNX boxes each array as `Variable.value`.
+    labels = (
+        next(getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
+        for key in path
+    )
+    return "/".join(map(str, labels)) or "value"
+
+
+def all_names(tree: Tree) -> tuple[str, ...]:
+    """The names of the leaves."""
+    return tuple(path_name(path) for path, _ in jax.tree_util.tree_leaves_with_path(tree))
+
+
+def names(tree: Tree) -> tuple[str, ...]:
+    """The names of `gradients(tree)`."""
+    pairs = zip(all_names(tree), jax.tree.leaves(tree), strict=True)
+    return tuple(name for name, leaf in pairs if is_gradient(leaf))
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    """The leaves by name."""
+    return dict(zip(all_names(tree), jax.tree.leaves(tree), strict=True))
+
+
+def listing(items: Sequence[str], limit: int = 12) -> str:
+    """Names for an error message, cut short where there are many."""
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def wide_dtype(leaf: Any) -> Any:
+    """The dtype for sums of `leaf`: its own, but at least float32."""
+    dtype = jnp.result_type(leaf)
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
+def widen(leaf: Any) -> jax.Array:
+    """`leaf` in `wide_dtype`."""
+    return jnp.asarray(leaf).astype(wide_dtype(leaf))
+
+
+def norm_dtype(leaves: Sequence[Any]) -> Any:
+    """The real dtype of a norm over `leaves`: float64 if one has it, else float32."""
+    doubles = any(jnp.finfo(wide_dtype(leaf)).bits == 64 for leaf in leaves)
+    return jnp.float64 if doubles else jnp.float32
+
+
+def merge(part: Tree, whole: Tree) -> Tree:
+    """`part`, with the leaves of `whole` where it has empty nodes in their place."""
+    return jax.tree.map(lambda leaf, node: node if jax.tree.leaves(node) else leaf, whole, part)
+
+
+def restrict(whole: Tree, part: Tree) -> Tree:
+    """`whole`, with the empty nodes that `part` has in place of leaves."""
+    return jax.tree.map(lambda leaf, node: leaf if jax.tree.leaves(node) else node, whole, part)
+
+
+def like_structure(new: Tree, old: Tree) -> Tree:
+    """The leaves of `new` in the structure of `old`."""
+    return jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))
+
+
+def like(new: Tree, old: T) -> T:
+    """The leaves of `new` in the structure and dtypes of `old`.
+
+    Praxis swaps `None` for masked nodes, which neither a loop nor a checkpoint allows.
+    """
+    result: T = jax.tree.map(_cast, like_structure(new, old), old)
+    return result
+
+
+def _cast(value: Any, model: Any) -> Any:
+    dtype = model.dtype if hasattr(model, "dtype") else jnp.result_type(model)
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return value
+    return jnp.asarray(value).astype(dtype)
+
+
+def select(flag: Any, new: Tree, old: T) -> T:
+    """`new` where the scalar `flag` holds, else `old` bit for bit."""
+    result: T = jax.tree.map(lambda a, b: jnp.where(flag, a, b), like(new, old), old)
+    return result
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is only known when the compiled program runs."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def unchanged(tree: T) -> T:
+    """Returns `tree`. This is the default where a function may constrain arrays' shardings."""
+    return tree

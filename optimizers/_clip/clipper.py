@@ -1,0 +1,232 @@
+"""Scaling a gradient down to a norm. Every clipper is built from this."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.experimental import checkify
+
+from paxclip.optimizers._base import checks, known_norms, measuring, placement, trees
+from paxclip.optimizers._base.known_norms import Known
+from paxclip.optimizers._base.stages import Record, StageState
+from paxclip.optimizers._base.trees import Tree
+
+Rule = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limit:
+    """How one set of leaves is clipped."""
+
+    max_norm: Any
+    norm_type: float = 2
+    per_tensor: bool = False
+    rule: Rule | None = None
+    """Chooses the threshold from `(memory, norm)`, in place of `max_norm`."""
+    init_memory: Callable[[], Any] | None = None
+
+    def __post_init__(self) -> None:
+        checks.threshold("max_norm", self.max_norm)
+        object.__setattr__(self, "norm_type", checks.norm_type(self.norm_type))
+        if not trees.is_traced(self.max_norm) and self.max_norm == math.inf:
+            object.__setattr__(self, "max_norm", None)
+
+    def init(self, dtype: Any) -> Record:
+        """The record before any gradient."""
+        record = new_record(dtype) | {"max_norm": jnp.zeros((), dtype)}
+        return record | ({"_memory": self.init_memory()} if self.init_memory else {})
+
+    def apply(
+        self, leaves: Sequence[jax.Array], norms: measuring.Norms, record: Record
+    ) -> tuple[list[jax.Array], Record]:
+        """The clipped leaves and the next record. `max_norm` is recorded as 0 when off."""
+        record = dict(record)
+        max_norm = self.max_norm
+        if self.rule is not None:
+            max_norm, memory = self.rule(record["_memory"], norms.total)
+            values = jax.tree.leaves((norms.total, memory))
+            sound = jnp.stack([jnp.isfinite(value).all() for value in values]).all()
+            record["_memory"] = trees.select(sound, memory, record["_memory"])
+        if max_norm is None:
+            record["max_norm"] = 0
+            return list(leaves), tally(record, norms.total, norms.total, jnp.ones(()))
+
+        record["max_norm"] = max_norm = jnp.asarray(max_norm, norms.total.dtype)
+        norm = norms.parts if self.per_tensor else norms.total
+        first, second = _factors(norm, max_norm)
+        if self.norm_type == 0:  # Scaling leaves a count of non-zeros as it is.
+            clipped = jnp.where(first == 0, 0, norm)
+        else:
+            clipped = jnp.minimum(norm, max_norm)
+        if self.per_tensor:
+            scaled = [_scale(leaf, first[i], second[i]) for i, leaf in enumerate(leaves)]
+            clipped = measuring.combine(clipped, self.norm_type)
+        else:
+            scaled = [_scale(leaf, first, second) for leaf in leaves]
+        return scaled, tally(record, norms.total, clipped, jnp.min(first * second, initial=1))
+
+
+def _factors(norm: jax.Array, max_norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two numbers whose product is `min(1, max_norm / norm)`, which alone could underflow."""
+    within = norm <= max_norm
+    norm = jnp.where(within, 1, norm)
+    ratio, root = max_norm / norm, jnp.sqrt(max_norm) / jnp.sqrt(norm)
+    split = ratio < jnp.finfo(norm.dtype).tiny
+    first, second = jnp.where(split, root, ratio), jnp.where(split, root, 1)
+    return jnp.where(within, 1, first), jnp.where(within, 1, second)
+
+
+def _scale(leaf: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    return (trees.widen(leaf) * first * second).astype(jnp.result_type(leaf))
+
+
+def new_record(dtype: Any) -> Record:
+    """The metrics that every clipper has."""
+    record = {key: jnp.zeros((), dtype) for key in ("norm", "clipped_norm", "clip_rate")}
+    counts = {key: jnp.zeros((), jnp.int32) for key in ("steps", "clipped_steps")}
+    return record | counts | {"scale": jnp.ones((), dtype)}
+
+
+def tally(record: Record, norm: jax.Array, clipped_norm: jax.Array, scale: jax.Array) -> Record:
+    """`record` after one more gradient."""
+    steps, clipped_steps = record["steps"] + 1, record["clipped_steps"] + (scale < 1)
+    return record | {
+        "norm": norm,
+        "clipped_norm": clipped_norm,
+        "scale": scale,
+        "steps": steps,
+        "clipped_steps": clipped_steps,
+        "clip_rate": clipped_steps / steps,
+    }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Clipper:
+    """What all clippers share. A subclass says which leaves get which `Limit`."""
+
+    name: str
+    per_variable: bool = False
+    error_if_nonfinite: bool = False
+    sharded_over: Tree = None
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        """Returns this clipper for optax. The clipper itself is the `update` function."""
+        checks.name(self.name)
+        return optax.GradientTransformationExtraArgs(self.init, self)
+
+    @staticmethod
+    def behind(tx: Any) -> "Clipper | None":
+        """The clipper that made `tx`, unless `tx` is a chain or comes from elsewhere."""
+        return tx.update if isinstance(tx.update, Clipper) else None
+
+    def limits(self) -> dict[str, Limit]:
+        """The limits by name."""
+        raise NotImplementedError
+
+    def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
+        """The positions of the leaves under each limit."""
+        raise NotImplementedError
+
+    def pack(self, records: dict[str, Record], last: Record | None, dtype: Any) -> Record:
+        """The stage's record, from those of its limits and its last one."""
+        raise NotImplementedError
+
+    def unpack(self, record: Record) -> dict[str, Record]:
+        """The records of the limits."""
+        raise NotImplementedError
+
+    def init(self, params: Tree) -> StageState:
+        """Resolves the variables' names, and starts the counters."""
+        names, dtype = trees.names(params), trees.norm_dtype(trees.gradients(params))
+        self.members(names)
+        record = self.pack(
+            {k: limit.init(dtype) for k, limit in self.limits().items()}, None, dtype
+        )
+        if self.per_variable:
+            record["variables"] = _nest({name: jnp.zeros((), dtype) for name in names})
+        return StageState({self.name: record})
+
+    def __call__(
+        self, updates: Tree, state: StageState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, StageState]:
+        """Measures and clips, with optax's signature."""
+        del params, extra_args
+        return self.clip(updates, state, known_norms.recall(trees.gradients(updates)))
+
+    def clip(
+        self, updates: Tree, state: StageState, known: Known | None = None
+    ) -> tuple[Tree, StageState]:
+        """Clips. `known` is what an earlier stage found out about these same arrays."""
+        leaves, names = trees.gradients(updates), trees.names(updates)
+        axes = placement.shard_axes(updates, self.sharded_over)
+        if known is not None and self.sharded_over is None:
+            axes = list(known.axes)
+
+        def measure(own: list[int], norm_type: float) -> measuring.Norms:
+            raw, own_axes = [leaves[i] for i in own], [axes[i] for i in own]
+            found = known and norm_type == 2 and known.subset(own).norms_of(raw, own_axes)
+            return found or measuring.measure(raw, norm_type, axes=own_axes)
+
+        last = state.stages[self.name]
+        records, members, variables = self.unpack(last), self.members(names), {}
+        for key, limit in self.limits().items():
+            own = members[key]
+            with jax.named_scope("paxclip_clip"):
+                norms = measure(own, limit.norm_type)
+                clipped, records[key] = limit.apply([leaves[i] for i in own], norms, records[key])
+            if self.error_if_nonfinite:
+                _require_finite(norms.total, key)
+            for position, index in enumerate(own):
+                leaves[index] = clipped[position]
+                if self.per_variable:
+                    variables[names[index]] = norms.parts[position]
+        record = self.pack(records, last, last["scale"].dtype)
+        if self.per_variable:
+            record = record | {"variables": _nest(variables)}
+        new_state = trees.like(StageState({self.name: record}), state)
+        return trees.with_gradients(updates, leaves), new_state
+
+
+def _nest(values: Record) -> Record:
+    """Splits keys at slashes, which checkpoint libraries would read as folders."""
+    nested: Record = {}
+    for name, value in values.items():
+        *parents, last = name.split("/")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, nested)[last] = value
+    return nested
+
+
+def _require_finite(norm: jax.Array, name: str) -> None:
+    message = (
+        f"The gradient norm of {name!r} is {{norm}}, so it cannot be clipped. To skip such "
+        "steps, wrap the optimizer in accumulate() and drop error_if_nonfinite."
+    )
+    if trees.is_traced(norm):
+        # A check travels as a value. Raising from a callback would hang the other devices.
+        checkify.check(jnp.isfinite(norm), message, norm=norm)
+    elif not jnp.isfinite(norm):
+        raise FloatingPointError(message.format(norm=norm))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class WholeClipper(Clipper):
+    """One limit for the whole gradient."""
+
+    limit: Limit
+
+    def limits(self) -> dict[str, Limit]:
+        return {self.name: self.limit}
+
+    def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
+        return {self.name: list(range(len(names)))}
+
+    def pack(self, records: dict[str, Record], last: Record | None, dtype: Any) -> Record:
+        return records[self.name]
+
+    def unpack(self, record: Record) -> dict[str, Record]:
+        return {self.name: record}

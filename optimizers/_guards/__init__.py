@@ -1,0 +1,1 @@
+"""The guards, which watch gradient norms and may reject a sub-batch or a window."""

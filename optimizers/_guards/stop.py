@@ -1,0 +1,124 @@
+"""Stopping a run that skips everything."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._base.stages import Record, TypedRecord
+from paxclip.optimizers._guards import culprit
+from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
+
+
+class DeadRunError(RuntimeError):
+    """Raised by `raise_if_stopped` after too many anomalies in a row."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Alarms(TypedRecord):
+    MEMORY = ("streak", "sub_batch", "cause")
+
+    sub_batches_in_a_row: jax.Array
+    windows_in_a_row: jax.Array
+    alarms: jax.Array
+    """This only grows, so a host that looks every few steps misses no alarm."""
+    streak: jax.Array
+    """The length of the streak at the last alarm."""
+    sub_batch: jax.Array
+    """The number of the sub-batch at the last alarm."""
+    cause: jax.Array
+    """The cause of the last anomaly."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stop(Guard):
+    """The guard that `stop_after` makes."""
+
+    name: str
+    limit: int
+    needs_sub_batch_norms: bool = False
+
+    def init(self) -> Record:
+        return {key: jnp.zeros((), jnp.int32) for key in _Alarms.stored_keys().values()}
+
+    def record_sub_batch(self, state: Record, sample: Sample) -> Record:
+        old = _Alarms.load(state)
+        streak = jnp.where(sample.cause != Cause.NONE, old.sub_batches_in_a_row + 1, 0)
+        return self._checked(old.replace(sub_batches_in_a_row=streak), streak, sample)
+
+    def record_window(self, state: Record, sample: Sample) -> Record:
+        # One bad sub-batch in every window also kills a run that uses "skip_window".
+        old, bad = _Alarms.load(state), (sample.cause != Cause.NONE) | sample.spoiled
+        streak = jnp.where(bad, old.windows_in_a_row + 1, 0)
+        return self._checked(old.replace(windows_in_a_row=streak), streak, sample)
+
+    def _checked(self, record: _Alarms, streak: jax.Array, sample: Sample) -> Record:
+        alarm = streak >= self.limit
+        return record.replace(
+            alarms=record.alarms + alarm,
+            streak=jnp.where(alarm, streak, record.streak),
+            sub_batch=jnp.where(alarm, sample.sub_batches, record.sub_batch),
+            cause=jnp.where(sample.cause != Cause.NONE, sample.cause, record.cause),
+        ).stored()
+
+
+def stop_after(limit: int, *, name: str = "stop") -> Guard:
+    """Makes a guard that sets an alarm in the state after `limit` anomalies in a row.
+
+    The guard raises no exception. `raise_if_stopped` does that when it sees the alarm. Bad
+    gradients are skipped before and after the alarm alike.
+
+    Args:
+        limit: How many anomalous sub-batches in a row, or abandoned windows in a row, set the
+            alarm.
+        name: The prefix of this stage's metrics.
+
+    Returns:
+        A guard.
+
+    Raises:
+        ValueError: `limit` is not a positive integer.
+    """
+    checks.count("limit", limit)
+    return Stop(name=name, limit=limit)
+
+
+def count_alarms(state: optax.OptState) -> int:
+    """How many alarms `stop_after` has set in all."""
+    return sum(_number(record.alarms) for record in _Alarms.find(state).values())
+
+
+def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
+    """Raises `DeadRunError` if `stop_after` has set an alarm.
+
+    This waits for the device, so call it every few steps, outside `jit`, and before saving.
+
+    Args:
+        state: A state that holds a `stop_after` guard.
+        known_alarms: The metric `stop/alarms` of a restored state, to look past old alarms.
+
+    Raises:
+        DeadRunError: There are more alarms than `known_alarms`.
+        ValueError: The state has no `stop_after` guard.
+    """
+    records = _Alarms.find(state)
+    if not records:
+        raise ValueError("The state has no stop_after() guard: pass one as guard=.")
+    if count_alarms(state) <= known_alarms:
+        return
+    record = max(records.values(), key=lambda each: _number(each.sub_batch))
+    last = culprit.last_anomaly(state) or culprit.WORDS[Cause(_number(record.cause))]
+    raise DeadRunError(
+        f"Training stopped: {_number(record.streak)} anomalies in a row, up to sub-batch "
+        f"{_number(record.sub_batch)}. The last anomaly was {last}. Mend the data or the "
+        "settings and resume; if the weights themselves have diverged, resume from an earlier "
+        "checkpoint."
+    )
+
+
+def _number(value: jax.Array) -> int:
+    """A replicated scalar, with or without pmap's leading axis."""
+    return int(np.asarray(value).flat[0])

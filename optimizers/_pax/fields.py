@@ -1,0 +1,41 @@
+"""Reading the fields of Praxis's optimizers."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from praxis import optimizers
+
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._clip.clipper import Limit
+
+CLIP_FIELDS = ("clip_gradient_norm_to_value", "clip_gradient_single_norm_to_value")
+SHARED_FIELDS = {
+    field.name: field.default
+    for field in dataclasses.fields(optimizers.BaseOptimizer)
+    if field.init and field.name != "name"
+}
+"""The fields, with their defaults, that an accumulator and its wrapped optimizer both have."""
+
+
+def warn(message: str) -> None:
+    """Warns about a config. The prefix makes these easy to find in Pax's log."""
+    warnings.warn(f"paxclip: {message}", stacklevel=2)
+
+
+def read_limit(global_norm: float | None, single_norm: float | None, where: str) -> Limit:
+    """Translates Pax's two thresholds. Pax writes 0.0 for off, where the core writes `None`."""
+    for field, value in zip(CLIP_FIELDS, (global_norm, single_norm), strict=True):
+        checks.threshold(f"{where}.{field}", value, off="0.0")
+    if global_norm and single_norm:
+        raise ValueError(
+            f"{where} has both {CLIP_FIELDS[0]}={global_norm} and {CLIP_FIELDS[1]}={single_norm}: "
+            "set one of them to 0.0."
+        )
+    return Limit(max_norm=global_norm or single_norm or None, per_tensor=bool(single_norm))
+
+
+def limit_of(optimizer: Any, where: str = "optimizer") -> Limit:
+    """An optimizer's thresholds."""
+    global_norm, single_norm = (getattr(optimizer, field) for field in CLIP_FIELDS)
+    return read_limit(global_norm, single_norm, where)

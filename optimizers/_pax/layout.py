@@ -1,0 +1,128 @@
+"""Where paxclip keeps its state in Pax's optimizer state, and under which keys.
+
+Pax walks its optimizer state by shape, to find the EMA's weights among other things. So paxclip's
+state is one more entry beside the base optimizer's entries, and does not wrap them.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.stages import Record, StageState, TypedRecord
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window.ledger import OPEN_WINDOW, Ledger
+
+KEY, BUFFER_KEY = "paxclip", "buffer"
+ACCUMULATOR = "accumulate"
+"""The name of the accumulator's stage in the entry."""
+FORMAT = 1
+"""The version of the entry's layout, which every checkpoint records."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LastWindow(TypedRecord):
+    """The norms of the last window that made a step. Summaries repeat them until the next."""
+
+    raw_norm: jax.Array
+    clipped_norm: jax.Array
+    applied_norm: jax.Array
+    weight_norm: jax.Array
+    variable_norms: jax.Array
+
+
+class Entry(NamedTuple):
+    """A typed view of paxclip's entry."""
+
+    state: StageState
+    """The ledger and the guards' records."""
+    buffer: Tree
+    """The open window's mean. `()` unless the window spans several of Pax's steps."""
+    clip: Tree
+    """The clipper's state."""
+    last: LastWindow
+    summaries: jax.Array
+    """The base optimizer's own summaries of the last step, as one vector."""
+
+    @classmethod
+    def load(cls, record: Record) -> "Entry":
+        """Reads a stored entry."""
+        buffer, last = record.get(BUFFER_KEY, ()), LastWindow.load(record["last"])
+        return cls(record["ledger"], buffer, record["clip"], last, record["summaries"])
+
+    def stored(self) -> Record:
+        """Returns the entry to store."""
+        return {
+            "format": jnp.int32(FORMAT),
+            "ledger": self.state,
+            "clip": self.clip,
+            "last": self.last.stored(),
+            "summaries": self.summaries,
+        } | ({BUFFER_KEY: self.buffer} if jax.tree.leaves(self.buffer) else {})
+
+    @property
+    def ledger(self) -> Ledger:
+        """The accumulator's scalars."""
+        return Ledger.of(self.state, ACCUMULATOR)
+
+
+def attach(base: Tree, record: Any) -> Tree:
+    """Returns the base optimizer's state with a stored entry beside its own."""
+    if type(base) is tuple:
+        return (*base, {KEY: record})
+    if isinstance(base, dict):
+        return type(base)({**base, KEY: record})
+    raise TypeError(
+        f"The optimizer's state is a {type(base).__name__}: return a chain from "
+        "get_grad_transformation, as Praxis's optimizers do."
+    )
+
+
+def detach(state: Tree) -> tuple[Tree, Record | None]:
+    """Undoes `attach`. A state of stock Pax has no entry."""
+    if isinstance(state, dict) and KEY in state:
+        return type(state)({k: v for k, v in state.items() if k != KEY}), state[KEY]
+    if type(state) is tuple and state and isinstance(state[-1], dict) and KEY in state[-1]:
+        return state[:-1], state[-1][KEY]
+    return state, None
+
+
+def load(state: Tree) -> tuple[Tree, Entry]:
+    """Returns the base optimizer's state and the entry, which must be there."""
+    base, record = detach(state)
+    if record is None:
+        raise ValueError(
+            "The optimizer state was made without accumulation, guard or clipper: make it with "
+            "this config's init, or fit its checkpoint with `paxclip migrate`."
+        )
+    return base, Entry.load(record)
+
+
+def with_ledger(record: Record, ledger: Ledger) -> Record:
+    """Returns a stored entry with another ledger. All its other arrays stay where they live."""
+    return record | {"ledger": ledger.into(record["ledger"], ACCUMULATOR)}
+
+
+def ledger_path(field: str) -> str:
+    """The name of a field of the ledger among the stored entry's arrays."""
+    return f"ledger/stages/{ACCUMULATOR}/{Ledger.stored_keys()[field]}"
+
+
+def stage_of(path: str) -> str | None:
+    """The guard or clipper that holds this array of the stored entry, if one does."""
+    stage = path.partition("stages/")[2].split("/")[0]
+    return stage if stage not in ("", ACCUMULATOR) else None
+
+
+def is_of_open_window(path: str) -> bool:
+    """Whether this array of the stored entry describes the open window."""
+    of_noise_scale = ("_weighted_squares", "_count")
+    return path in map(ledger_path, OPEN_WINDOW) or path.split("/")[-1] in of_noise_scale
+
+
+def count_steps(base: Tree, default: jax.Array) -> jax.Array:
+    """The base optimizer's count of steps, which its schedule goes by. Praxis's chains have one."""
+    counts = (x for name, x in trees.by_name(base).items() if name.split("/")[-1] == "count")
+    return jnp.ravel(next(counts, default))[0]

@@ -1,0 +1,159 @@
+"""What runs once a window in Pax: the clip, the base optimizer, and the update of the weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from paxclip.optimizers._base import known_norms, measuring, stages, trees
+from paxclip.optimizers._base.known_norms import Known
+from paxclip.optimizers._base.stages import Record
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
+from paxclip.optimizers._pax.layout import Entry, LastWindow
+from paxclip.optimizers._pax.roles import Trained
+from paxclip.optimizers._window.accumulator import Accumulator, Closed, empty_buffer, refilled
+
+
+class Stepped(NamedTuple):
+    """What one of Pax's steps leaves, whether the optimizer ran or not."""
+
+    updates: Tree
+    base: Tree
+    """The base optimizer's state."""
+    entry: Entry
+    weights: Tree
+    """The trained weights with the updates in them, where there is an `add_updates`."""
+
+
+class _Carried(NamedTuple):
+    """All that only an optimizer step changes."""
+
+    base: Tree
+    clip: Tree
+    last: Record
+    summaries: jax.Array
+    weights: Tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerStep:
+    """The update that the accumulator's `apply` runs for one Pax model."""
+
+    accumulator: Accumulator
+    clipper: optax.GradientTransformation
+    base: BaseOptimizer
+    trained: Trained
+    norm_summaries: bool = True
+    common_dtype: bool = False
+    """Pax's global clip leaves all gradients in the widest dtype among them. True does so too."""
+    add_updates: Callable[[Tree, Tree], Tree] | None = None
+    """Adds updates to the trained weights. Done here, that costs nothing between windows."""
+
+    def first_entry(self, variables: Tree, base: Tree, *, has_buffer: bool) -> Entry:
+        """Returns paxclip's entry before any gradient."""
+        trained = self.trained(variables)
+        last = LastWindow(
+            raw_norm=jnp.zeros(()),
+            clipped_norm=jnp.zeros(()),
+            applied_norm=jnp.zeros(()),
+            weight_norm=_norm(trained if self.add_updates else ()).astype(jnp.zeros(()).dtype),
+            variable_norms=jnp.zeros(len(trees.gradients(trained))),
+        )
+        # A checkpoint cannot hold an empty array.
+        num_summaries = max(self.base.count_summaries(variables, base), 1)
+        return Entry(
+            state=self.accumulator.init(trained),
+            buffer=empty_buffer(trained) if has_buffer else (),
+            clip=self.clipper.init(trained),
+            last=last,
+            summaries=jnp.zeros(num_summaries, jnp.float32),
+        )
+
+    def apply(
+        self,
+        closed: Closed,
+        base: Tree,
+        entry: Entry,
+        grads: Tree,
+        variables: Tree,
+        *,
+        clip_always: bool = False,
+    ) -> Stepped:
+        """Steps if `closed` says so. `grads` is this call's gradient, which lends its dtypes.
+
+        `clip_always` runs the clip even where there is no step, so that the entry describes a
+        skipped gradient too. It is only right for a clipper that remembers nothing.
+        """
+        trained = self.trained(variables)
+        weights = trained if self.add_updates else None
+        carried = _Carried(base, entry.clip, entry.last.stored(), entry.summaries, weights)
+        like = trees.like_structure(self.trained(grads), trained)
+        if clip_always:
+            clipped, carried = self._clip(closed.mean, closed.known, carried, trained)
+            closed = closed._replace(mean=clipped)
+
+        def update(mean: Tree, carried: _Carried, trained: Tree) -> tuple[Tree, _Carried]:
+            weights = carried.weights if self.add_updates else trained
+            if not clip_always:
+                mean, carried = self._clip(mean, closed.known, carried, weights)
+            return self._optimize(mean, carried, weights, trees.merge(weights, variables))
+
+        applied = self.accumulator.apply(closed, update, carried, trained, like=like)
+        after, buffer = applied.inner, refilled(entry.buffer, applied)
+        entry = Entry(
+            closed.state, buffer, after.clip, LastWindow.load(after.last), after.summaries
+        )
+        updates = self.trained.padded(applied.updates, variables)
+        return Stepped(updates, after.base, entry, after.weights)
+
+    def _clip(
+        self, mean: Tree, known: Known, carried: _Carried, weights: Tree
+    ) -> tuple[Tree, _Carried]:
+        leaves, clipper = trees.gradients(mean), Clipper.behind(self.clipper)
+        norms = known.norms or measuring.measure(leaves)
+        known = known._replace(norms=norms)
+        if clipper is not None:
+            clipped, state = clipper.clip(mean, carried.clip, known)
+        else:
+            with known_norms.offering(leaves, known):
+                clipped, state = self.clipper.update(mean, carried.clip, weights)
+        last = LastWindow.load(carried.last).replace(
+            raw_norm=norms.total, variable_norms=norms.parts
+        )
+        if self.norm_summaries:
+            if clipper and all(limit.norm_type == 2 for limit in clipper.limits().values()):
+                last = last.replace(
+                    clipped_norm=stages.metrics(state)[f"{clipper.name}/clipped_norm"]
+                )
+            else:
+                last = last.replace(clipped_norm=_norm(clipped))
+        return clipped, carried._replace(clip=state, last=last.stored())
+
+    def _optimize(
+        self, clipped: Tree, carried: _Carried, weights: Tree, variables: Tree
+    ) -> tuple[Tree, _Carried]:
+        constrain, leaves = self.accumulator.constrain, trees.gradients(clipped)
+        if self.common_dtype and leaves:
+            dtype = jnp.result_type(*leaves)
+            clipped = trees.with_gradients(clipped, [leaf.astype(dtype) for leaf in leaves])
+        grads = constrain(self.trained.padded(clipped, variables))
+        updates, base, summaries = self.base.update(grads, carried.base, variables)
+        updates = constrain(trees.like_structure(self.trained(updates), clipped))
+
+        last = LastWindow.load(carried.last)
+        if self.norm_summaries:
+            last = last.replace(applied_norm=_norm(updates))
+        if self.add_updates is not None:
+            carried = carried._replace(weights=self.add_updates(weights, updates))
+            last = last.replace(weight_norm=_norm(carried.weights))
+        summaries = carried.summaries.at[: summaries.size].set(summaries)
+        return updates, carried._replace(base=base, last=last.stored(), summaries=summaries)
+
+
+def _norm(tree: Tree) -> jax.Array:
+    return measuring.measure(trees.gradients(tree)).total

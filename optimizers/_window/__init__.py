@@ -1,0 +1,1 @@
+"""The one accumulator, and the loop that runs it inside a step."""

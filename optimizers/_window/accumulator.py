@@ -1,0 +1,206 @@
+"""The accumulator. Every entry point of paxclip is an adapter around its three operations.
+
+sub-batch -> add (judge, weigh, sum) -> close (is there a step?) -> apply (the optimizer)
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from paxclip.optimizers._base import dtypes, kernels, trees
+from paxclip.optimizers._base.known_norms import Known
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window.meter import Meter, Reading
+from paxclip.optimizers._window.rules import Rules, Verdict
+
+
+class SubBatch(NamedTuple):
+    """What one sub-batch brings."""
+
+    grads: Tree
+    weight: Any = None
+    """What its loss is a mean over. `None` means 1."""
+    loss: Any = None
+    outputs: Tree = None
+    """Whatever else its pass returned. Inside one step, the loop stacks these."""
+    mutable: Tree = None
+    """The mutable state as its pass left it. The loop takes it over if the sub-batch is kept."""
+
+
+class Window(NamedTuple):
+    """A window that has not been closed."""
+
+    state: StageState
+    """The ledger and the guards' records."""
+    mean: Tree
+    """The kept sub-batches' weighted mean gradient. `()` is a window of one, which needs no sum."""
+    has_loss: bool = False
+    reading: Reading | None = None
+    """The mean's norms, where they are known already."""
+
+
+class Closed(NamedTuple):
+    """The decision on a window."""
+
+    state: StageState
+    mean: Tree
+    step: jax.Array
+    """Whether the optimizer runs. It does not in mid-window, nor for a window that is given up."""
+    known: Known
+    """What the clip need not find out again about the mean."""
+
+
+class Applied(NamedTuple):
+    """The result of a call, whether it stepped or not."""
+
+    updates: Tree
+    """Zeros unless there was a step."""
+    inner: Tree
+    """The optimizer's state."""
+    buffer: list[jax.Array]
+    """The arrays to keep for the next `add`: the mean so far, or the updates that replaced it."""
+
+
+Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+"""Maps the mean, the optimizer's state and the weights to the updates and the next state."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Accumulator:
+    """Applies a window's rules to gradients."""
+
+    rules: Rules
+    meter: Meter = dataclasses.field(default_factory=Meter)
+    constrain: Callable[[Tree], Tree] = trees.unchanged
+    """Holds gradients, weights and the optimizer's state to their variables' shardings."""
+
+    def __post_init__(self) -> None:
+        if not self.rules.guards:  # Only guards can tell the layers of a variable apart.
+            object.__setattr__(self, "meter", dataclasses.replace(self.meter, layer_rank=None))
+
+    def init(self, params: Tree) -> StageState:
+        """Returns the state before any sub-batch."""
+        return self.rules.init(trees.norm_dtype(trees.gradients(params)))
+
+    def add(
+        self,
+        window: Window,
+        sub_batch: SubBatch,
+        *,
+        reading: Reading | None = None,
+        flush: Any = False,
+    ) -> tuple[Window, Verdict]:
+        """Judges a sub-batch, and blends it into the mean if it is kept.
+
+        `reading` takes the place of the gradient's own norms, for a replica that has only part of
+        the gradient. `flush` marks a call that ends the window early.
+        """
+        grads, weight, loss, *_ = sub_batch
+        with jax.named_scope("paxclip_guard"):
+            reading = reading or self.meter.read(grads)
+            state, verdict = self.rules.admit(
+                window.state, reading, weight=weight, loss=loss, flush=flush
+            )
+        if self.rules.length == 1 and not jax.tree.leaves(window.mean):
+            return Window(state, grads, loss is not None, reading), verdict
+        with jax.named_scope("paxclip_accumulate"):
+            mean = [verdict.blend(*pair) for pair in _paired(window.mean, grads)]
+        constrained = self.constrain(trees.with_gradients(grads, mean))
+        return Window(state, constrained, loss is not None), verdict
+
+    def close(self, window: Window, *, flush: Any = False) -> Closed:
+        """Ends the window if it is complete, and decides whether it makes a step."""
+        ends, reading = self.rules.ends(window.state, flush), window.reading
+        if self.rules.guards and reading is None:
+            reading = self.meter.read_if(ends, window.mean)
+        state = self.rules.close(window.state, ends, reading, has_loss=window.has_loss)
+        step = self.rules.ledger(state).stepped
+        return Closed(state, window.mean, step, self.meter.known(window.mean, reading))
+
+    def apply(
+        self, closed: Closed, update: Update, inner: Tree, params: Tree, *, like: Tree
+    ) -> Applied:
+        """Runs `update` if there is a step. Otherwise the optimizer's state stays bit for bit.
+
+        `like` is a sub-batch's gradient. The optimizer gets the mean in the dtypes in which it
+        would get the big batch's gradient.
+        """
+        template = update_template = _template(like, params)
+
+        def run(carry: tuple[Tree, Tree], params: Tree) -> tuple[Tree, Tree]:
+            nonlocal update_template
+            updates, inner = update(trees.like(carry[0], template), carry[1], params)
+            updates = _filled(template, _where_gradient(template, updates))
+            update_template = dtypes.widest(updates, template)
+            return updates, inner
+
+        # The updates take the mean's place, so that no further copy of the weights is needed.
+        mean = dtypes.promoted(_filled(template, trees.gradients(closed.mean)), template)
+        with jax.named_scope("paxclip_step"):
+            result, inner = kernels.run_if(closed.step, run, (mean, inner), params, self.constrain)
+        values = trees.gradients(result)
+        # Negative zero is the one number that, added to any weight, changes no bit of it.
+        updates = _filled(template, [jnp.where(closed.step, value, -0.0) for value in values])
+        return Applied(self.constrain(trees.like(updates, update_template)), inner, values)
+
+
+def empty_buffer(params: Tree) -> Tree:
+    """Zeros in float32 or wider, for the mean. Integer variables get an empty node."""
+
+    def empty(param: Any) -> Any:
+        if not trees.is_gradient(param):
+            return optax.MaskedNode()
+        return jnp.zeros_like(param, dtype=trees.wide_dtype(param))
+
+    return jax.tree.map(empty, params)
+
+
+def refilled(buffer: Tree, applied: Applied) -> Tree:
+    """The buffer to store after a call. A window of one has none."""
+    return trees.like(applied.buffer, buffer) if jax.tree.leaves(buffer) else buffer
+
+
+def _paired(buffer: Tree, grads: Tree) -> list[tuple[jax.Array, jax.Array]]:
+    held, given = trees.gradients(buffer), trees.gradients(grads)
+    shapes = [[jnp.shape(leaf) for leaf in leaves] for leaves in (given, held)]
+    if shapes[0] != shapes[1]:
+        found, wanted = (trees.listing(list(map(str, each))) or "none" for each in shapes)
+        raise ValueError(
+            f"The gradient has shapes {found}, and the accumulator holds {wanted}: call init() "
+            "with the variables that are trained, and migrate a state saved without accumulation."
+        )
+    return list(zip(held, given, strict=True))
+
+
+def _template(grads: Tree, params: Tree) -> Tree:
+    """The shapes and dtypes in which the inner optimizer would get one big batch's gradient."""
+    leaves, structure = jax.tree.flatten(grads)
+    weights = jax.tree.leaves(params)
+
+    def describe(grad: Any, weight: Any) -> jax.ShapeDtypeStruct:
+        if trees.is_gradient(grad):
+            return jax.ShapeDtypeStruct(jnp.shape(grad), jnp.result_type(grad, weight))
+        dtype = jnp.int32 if weight.dtype == jax.dtypes.float0 else weight.dtype
+        return jax.ShapeDtypeStruct(jnp.shape(grad), dtype)
+
+    weights = weights if len(weights) == len(leaves) else leaves
+    return jax.tree.unflatten(structure, map(describe, leaves, weights))
+
+
+def _where_gradient(template: Tree, updates: Tree) -> list[jax.Array]:
+    """The updates of the real and complex variables. Some optimizers make floats of the others."""
+    pairs = zip(jax.tree.leaves(template), jax.tree.leaves(updates), strict=True)
+    return [update for model, update in pairs if trees.is_gradient(model)]
+
+
+def _filled(template: Tree, values: Sequence[jax.Array]) -> Tree:
+    """`values` in their tree, with integer zeros for `float0`, which optax cannot add."""
+    zeros = jax.tree.map(
+        lambda x: x if trees.is_gradient(x) else jnp.zeros(x.shape, x.dtype), template
+    )
+    return trees.with_gradients(zeros, values)

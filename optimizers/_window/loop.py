@@ -1,0 +1,123 @@
+"""The loop that adds all of a batch's sub-batches inside one compiled step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import dtypes, placement, trees
+from paxclip.optimizers._base.measuring import Norms
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import batches
+from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window, empty_buffer
+from paxclip.optimizers._window.meter import Reading
+
+PassFn = Callable[[Tree, jax.Array | None, Tree], SubBatch]
+"""One forward and backward pass. It takes a sub-batch's rows, its key and the mutable state."""
+
+
+class Summed(NamedTuple):
+    """A window that holds all its sub-batches, and has not been closed."""
+
+    state: StageState
+    """Its `sub_batch_norm` is the largest norm, and its `is_valid` says that all were valid."""
+    mean: list[jax.Array]
+    """The leaves of the mean gradient. Over replicas, the caller must still sum them."""
+    weight: jax.Array
+    loss: jax.Array
+    """The kept sub-batches' mean loss. If none was kept it is that of all, so that a NaN shows."""
+    mutable: Tree
+    outputs: Tree
+    """Each pass's outputs, stacked on a new first axis as `kept` is."""
+    kept: jax.Array
+    group_norms: dict[str, jax.Array]
+    """The largest among the sub-batches."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loop:
+    """Calls the accumulator's `add` for each sub-batch of a batch."""
+
+    accumulator: Accumulator
+    axis_name: str | None = None
+    """The axis of the replicas. Each pass must then return its replica's partial gradient."""
+    sum_locally: bool = False
+
+    def __post_init__(self) -> None:
+        rules = self.accumulator.rules
+        if callable(rules.length):
+            raise ValueError(
+                "num_sub_batches cannot be a schedule inside one step, because it sets array "
+                "shapes: give an integer, or use accumulate()."
+            )
+        if rules.on_anomaly == "replace":
+            raise ValueError(
+                "on_anomaly='replace' needs another sub-batch, and one step has no spare: use "
+                "'drop' or 'skip_window'."
+            )
+        needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
+        needy += ["a threshold on sub-batch norms"] * (rules.max_norm is not None)
+        if self.sum_locally and needy:
+            raise ValueError(
+                f"sum_locally=True never forms a sub-batch's gradient, and {needy[0]} needs its "
+                "norm: remove one of the two."
+            )
+
+    @property
+    def length(self) -> int:
+        """The number of sub-batches."""
+        assert isinstance(self.accumulator.rules.length, int)
+        return self.accumulator.rules.length
+
+    def __call__(
+        self,
+        pass_fn: PassFn,
+        batch: Tree,
+        *,
+        params: Tree,
+        state: StageState,
+        key: jax.Array | None,
+        mutable: Tree,
+    ) -> Summed:
+        """Runs the passes and adds them up. `params` gives the mean its shapes."""
+        accumulator, rules = self.accumulator, self.accumulator.rules
+        arranged = batches.split(batch, self.length)
+
+        def body(carry: tuple[Any, ...], index: jax.Array) -> tuple[tuple[Any, ...], Any]:
+            state, mean, mutable = carry
+            done = pass_fn(batches.take(arranged, index), batches.fold_in(key, index), mutable)
+            reading = self._read(done.grads)
+            window, verdict = accumulator.add(Window(state, mean), done, reading=reading)
+            mutable = dtypes.fit(dtypes.select(verdict.kept, done.mutable, mutable), mutable)
+            norms = (reading.norms.total, reading.group_norms)
+            norms = jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms)
+            stacked = (done.outputs, verdict.kept, done.loss, verdict.valid, norms)
+            return (window.state, trees.gradients(window.mean), mutable), stacked
+
+        mean = trees.gradients(accumulator.constrain(empty_buffer(params)))
+        if self.axis_name is not None:
+            mean, mutable = placement.make_varying((mean, mutable), self.axis_name)
+        carry, stacked = dtypes.widening(
+            lambda start: jax.lax.scan(body, (state, mean, start), jnp.arange(self.length)), mutable
+        )
+        (state, mean, mutable), (outputs, kept, losses, valid, norms) = carry, stacked
+        largest, group_norms = jax.tree.map(jnp.max, norms)
+        ledger = rules.ledger(state).replace(is_valid=valid.all(), sub_batch_norm=largest)
+        loss = jnp.where(ledger.weight != 0, ledger.loss, losses.mean())
+        state = ledger.into(state, rules.name)
+        return Summed(state, mean, ledger.weight, loss, mutable, outputs, kept, group_norms)
+
+    def _read(self, grads: Tree) -> Reading:
+        """Measures a sub-batch so that all replicas reach one verdict."""
+        meter = self.accumulator.meter
+        if self.axis_name is None:
+            return meter.read(grads)
+        if not self.sum_locally:
+            whole = jax.lax.psum(list(map(trees.widen, trees.gradients(grads))), self.axis_name)
+            return meter.read(trees.with_gradients(grads, whole))
+        # Each replica holds only a partial gradient, so only finiteness can be checked.
+        local = dataclasses.replace(meter, sharded_over=self.axis_name).read(grads, p=1)
+        return meter.reading(grads, Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local.norms)))

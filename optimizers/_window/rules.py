@@ -1,0 +1,203 @@
+"""The rules of a window: which sub-batches count, how much they weigh, and when there is a step.
+
+Only scalars go in and come out. The accumulator applies the results to the gradient.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import checks, placement, trees
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
+from paxclip.optimizers._window.ledger import Ledger
+from paxclip.optimizers._window.meter import Reading
+
+POLICIES = ("replace", "drop", "skip_window")
+
+
+class Verdict(NamedTuple):
+    """What becomes of one sub-batch."""
+
+    valid: jax.Array
+    """Whether it is no anomaly."""
+    kept: jax.Array
+    """Whether it enters the mean. A valid sub-batch of weight 0 does not."""
+    weight: jax.Array
+    """Its weight, or 0 unless it is kept."""
+    earlier_weight: jax.Array
+    """The weight that the window had before it."""
+    group_norms: dict[str, jax.Array]
+
+    def blend(self, mean: jax.Array, value: jax.Array) -> jax.Array:
+        """Returns the window's weighted mean with this sub-batch's `value` in it.
+
+        A running mean cannot overflow where a weighted sum could. Both terms are selected, so
+        a rejected NaN leaves no trace, nor does whatever the buffer held before this window.
+        """
+        total = jnp.where(self.kept, self.earlier_weight + self.weight, 1)
+        old_fraction = jnp.where(self.kept, self.earlier_weight / total, 1)
+        old = jnp.where(self.earlier_weight == 0, 0, mean * old_fraction)
+        new = jnp.where(self.kept, trees.widen(value) * (self.weight / total), 0)
+        return (old + new).astype(mean.dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The settings of a window. The state that they work on holds a ledger and guards' records."""
+
+    length: int | Callable[[jax.Array], Any]
+    on_anomaly: str
+    max_norm: float | None = None
+    guards: tuple[Guard, ...] = ()
+    name: str = "accumulate"
+    judge: bool = True
+    """False finds no anomalies. It stands for Pax's `check_valid_step`."""
+    skip: bool = True
+    """False counts anomalies and sums them all the same. Pax has a switch for this too."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.length):
+            checks.count("num_sub_batches", self.length)
+            object.__setattr__(self, "length", int(self.length))
+        if self.on_anomaly not in POLICIES:
+            raise ValueError(f"on_anomaly={self.on_anomaly!r} is not valid: use one of {POLICIES}.")
+        checks.threshold("max_sub_batch_norm", self.max_norm)
+        if self.max_norm == 0:
+            raise ValueError("max_sub_batch_norm=0 would reject everything: use None for no limit.")
+        names = [self.name, *(guard.name for guard in self.guards)]
+        for name in names:
+            checks.name(name)
+        checks.distinct("stages", names)
+
+    def init(self, dtype: Any) -> StageState:
+        """Returns the state before any sub-batch. `dtype` is that of norms."""
+        guards = {guard.name: guard.init() for guard in self.guards}
+        return StageState({self.name: Ledger.empty(dtype).stored()} | guards)
+
+    def ledger(self, state: StageState) -> Ledger:
+        """Reads the ledger in `state`."""
+        return Ledger.of(state, self.name)
+
+    def admit(
+        self, state: StageState, reading: Reading, *, weight: Any, loss: Any, flush: Any = False
+    ) -> tuple[StageState, Verdict]:
+        """Judges a sub-batch by its norms, and enters it in the ledger."""
+        old = self.ledger(state)
+        weight = _scalar("loss_weight", 1 if weight is None else weight, old.weight.dtype)
+        loss = None if loss is None else _scalar("loss", loss, old.loss.dtype)
+        filled = weight != 0
+        present = filled | jnp.logical_not(flush)  # A flush without weight brings no sub-batch.
+        ledger = old.replace(sub_batches=old.sub_batches + present)
+
+        sample = _sample(ledger, reading, weight, loss)._replace(cause=self._cause(reading, weight))
+        new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, filled, filled)
+        valid = cause == Cause.NONE
+        skipped = ~valid & self.skip
+        kept = filled & ~skipped
+        verdict = Verdict(valid, kept, jnp.where(kept, weight, 0), old.weight, reading.group_norms)
+
+        ledger = ledger.counting(cause).replace(
+            position=old.position + (present & ~(skipped & (self.on_anomaly == "replace"))),
+            skipped_sub_batches=old.skipped_sub_batches + skipped,
+            sub_batch_norm=jnp.where(present, reading.norms.total, old.sub_batch_norm),
+            is_valid=jnp.where(present, valid, old.is_valid),
+            weight=old.weight + verdict.weight,
+            loss=old.loss if loss is None else verdict.blend(old.loss, loss),
+            spoiled=old.spoiled | (skipped & (self.on_anomaly == "skip_window")),
+        )
+        return trees.like(ledger.into(new_state, self.name), state), verdict
+
+    def ends(self, state: StageState, flush: Any = False) -> jax.Array:
+        """Whether the window is complete."""
+        ledger = self.ledger(state)
+        length = self.length(ledger.optimizer_steps) if callable(self.length) else self.length
+        # A restored window may be longer than a new length. It ends too.
+        ends: jax.Array = (ledger.position > 0) & ((ledger.position >= length) | flush)
+        return ends
+
+    def close(
+        self, state: StageState, ends: jax.Array, reading: Reading | None, *, has_loss: bool
+    ) -> StageState:
+        """Decides whether a window that `ends` makes a step. Guards need its `reading`."""
+        old, new_state = self.ledger(state), state
+        step = ends & (old.weight != 0) & ~old.spoiled
+        cause = jnp.zeros((), jnp.int32)
+        if self.guards and reading is not None:
+            sample = _sample(old, reading, old.weight, old.loss if has_loss else None)
+            sample, seen = sample._replace(spoiled=old.spoiled), step | (ends & old.spoiled)
+            new_state, cause = self._consult(state, sample, _OF_WINDOW, step, seen)
+            step &= (cause == Cause.NONE) | (not self.skip)
+        ledger = old.counting(cause).replace(
+            optimizer_steps=old.optimizer_steps + step,
+            skipped_windows=old.skipped_windows + (ends & ~step),
+            stepped=step,
+        )
+        return trees.like(ledger.emptied_if(ends).into(new_state, self.name), state)
+
+    def _cause(self, reading: Reading, weight: jax.Array) -> jax.Array:
+        cause, norm = jnp.zeros((), jnp.int32), reading.norms.total
+        if not self.judge:
+            return cause
+        largest = functools.reduce(jnp.maximum, list(reading.group_norms.values()) or [norm])
+        for found, kind in (  # A later line outranks an earlier one.
+            (largest >= (self.max_norm or math.inf), Cause.THRESHOLD),
+            (jnp.isinf(norm), Cause.INF),
+            (jnp.isnan(norm), Cause.NAN),
+            ((weight < 0) | ~jnp.isfinite(weight), Cause.WEIGHT),
+            (weight == 0, Cause.NONE),
+        ):
+            cause = jnp.where(found, int(kind), cause)
+        return cause
+
+    def _consult(
+        self, state: StageState, sample: Sample, hooks: "_Hooks", may_reject: Any, seen: Any
+    ) -> tuple[StageState, jax.Array]:
+        """Asks the guards. Returns the state with their next records, and the final cause."""
+        cause, records = sample.cause, dict(state.stages)
+        guards = self.guards if self.judge else ()
+        for guard in guards:
+            rejected = hooks.reject(guard)(records[guard.name], sample)
+            cause = jnp.where(may_reject & rejected & (cause == 0), int(Cause.SPIKE), cause)
+        for guard in guards:
+            record = hooks.record(guard)(records[guard.name], sample._replace(cause=cause))
+            records[guard.name] = trees.select(seen, record, records[guard.name])
+        return StageState(records), cause
+
+
+class _Hooks(NamedTuple):
+    """Picks the two methods of a guard that deal with sub-batches, or the two for windows."""
+
+    reject: Callable[[Guard], Any]
+    record: Callable[[Guard], Any]
+
+
+_OF_SUB_BATCH = _Hooks(lambda guard: guard.reject_sub_batch, lambda guard: guard.record_sub_batch)
+_OF_WINDOW = _Hooks(lambda guard: guard.reject_window, lambda guard: guard.record_window)
+
+
+def _sample(ledger: Ledger, reading: Reading, weight: jax.Array, loss: jax.Array | None) -> Sample:
+    return Sample(
+        norm=reading.norms.total,
+        weight=weight,
+        loss=loss,
+        cause=jnp.zeros((), jnp.int32),
+        spoiled=False,
+        sub_batches=ledger.sub_batches,
+        optimizer_steps=ledger.optimizer_steps,
+        parts=reading.parts,
+        part_norms=reading.norms.parts,
+    )
+
+
+def _scalar(field: str, value: Any, dtype: Any) -> jax.Array:
+    if jnp.ndim(value):
+        raise ValueError(
+            f"{field} has shape {jnp.shape(value)}: give one scalar for the whole sub-batch."
+        )
+    return placement.detach(jnp.asarray(value, dtype))
