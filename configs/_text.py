@@ -1,20 +1,20 @@
 """Reading text files, and cutting them into documents."""
 
-import codecs
+import logging
 import pathlib
 import re
 import zlib
 from collections.abc import Sequence
 from pydoc_data import topics
 
-# UTF-32's marks come first, because one of them starts like one of UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+import chardet
+
+# With more legacy encodings to choose from, chardet takes some Windows-1252 files for them.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+# Each lookbehind lets a match start only where a run starts, which keeps the search linear.
+_RETURNS_AND_NEWLINE = re.compile(r"(?<!\r)\r+\n")
+_TRAILING_BLANKS = re.compile(r"(?<![ \t])[ \t]+$", flags=re.MULTILINE)
 _HELD_OUT_SHARE = 20
 
 
@@ -24,33 +24,36 @@ def read_text(path: str) -> str:
         data = pathlib.Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"Cannot read {path!r} ({error.strerror}): name a text file.") from None
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )
     try:
-        text = data.decode(_encoding(data))
+        # chardet names no encoding for text that starts like a binary format, as "BMW" does.
+        text = data.decode(found["encoding"] or "utf-8")
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{path!r} is not UTF-8 or UTF-16 text (byte {error.start} is "
+            f"{path!r} does not read as text (byte {error.start} is "
             f"{data[error.start]:#04x}): name a text file, or save this one as UTF-8."
         ) from None
     if control := _CONTROL.search(text):
         raise ValueError(
-            f"{path!r} is binary (it holds the character {control.group()!r}): name a text file."
+            f"{path!r} is binary (it holds the character {control.group()!r}): "
+            "name a text file, or save this one as UTF-8."
+        )
+    # U+0A00 is no character. It is what a UTF-16 newline becomes when its bytes are swapped.
+    if "\u0a00" in text and "\n" not in text:
+        raise ValueError(f"{path!r} is UTF-16 of unclear byte order: save it as UTF-8.")
+    if found["encoding"] == "cp1252" and not text.isascii():
+        logging.getLogger(__name__).warning(
+            "paxclip: %r is read as Windows-1252. If it is in another encoding, save it as UTF-8.",
+            path,
         )
     # Files that were joined carry marks in the middle, and old DOS files end in Ctrl-Z.
-    text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    text = _RETURNS_AND_NEWLINE.sub("\n", text).replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path!r} is empty: name a file that holds some text.")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero bytes of spaces and line ends, all on one side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > 4 * min(even, odd) + len(data) // 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def documents(paths: Sequence[str], max_bytes: int) -> list[bytes]:
@@ -58,7 +61,7 @@ def documents(paths: Sequence[str], max_bytes: int) -> list[bytes]:
     texts = [read_text(path) for path in paths] or [
         text for _, text in sorted(topics.topics.items())
     ]
-    lines = (re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE) for text in texts)
+    lines = (_TRAILING_BLANKS.sub("", text) for text in texts)
     paragraphs = (part.strip().encode() for text in lines for part in re.split(r"\n{2,}", text))
     return [
         paragraph[start : start + max_bytes]

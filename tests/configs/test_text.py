@@ -21,6 +21,15 @@ def write(folder, data):
     return str(path)
 
 
+def paragraphs(path):
+    """The distinct documents that training and evaluation draw from a file of a few."""
+    found = set()
+    for is_training in (True, False):
+        rows = source([path], is_training=is_training, batch_size=64, sequence_length=128)
+        found |= {bytes(row[row > 0].tolist()).decode() for row in rows.get_next().labels}
+    return found
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -33,12 +42,63 @@ def write(folder, data):
         TEXT.encode("utf-16-le"),
         TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
+        codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"),
+        TEXT.replace("\n", "\r\r\n").encode(),
+        TEXT.encode("cp1252"),
+        TEXT.replace("\n", "\r\n").encode("cp1252") + b"\x1a",
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_file_trains_like_its_clean_twin(tmp_path, data):
     clean, twin = (source([write(tmp_path, each)]) for each in (TEXT.encode(), data))
     same_bits(twin.get_next(), clean.get_next())
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("é", "utf-8"),
+        ("今天天气很好。", "utf-8"),
+        ("# coding: cp1252\nprice = '5 €'", "utf-8"),
+        ('<meta charset="utf-16">', "utf-8"),
+        ("\x1b[31mfailed\x1b(B\x1b[m ✗", "utf-8"),
+        ("\x1b$B+AGE-~{ab~}", "utf-8"),
+        ("BMW baut Autos in München.", "utf-8"),
+        ("é", "cp1252"),
+        ("“It costs €5” — déjà vu…", "cp1252"),
+        ("Привет, мир. Как дела?", "utf-16-le"),
+        ("今天天气很好。", "utf-16"),
+    ],
+    ids=range(11),
+)
+def test_short_files_keep_their_characters(tmp_path, text, encoding):
+    assert paragraphs(write(tmp_path, f"{text}\n\nend".encode(encoding))) == {text, "end"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_after_megabytes_of_ascii(tmp_path, encoding):
+    plain = "plain words " * 10 + "end"
+    path = write(tmp_path, (f"{plain}\n\n" * 25_000 + "café").encode(encoding))
+    assert paragraphs(path) == {plain, "café"}
+
+
+@pytest.mark.parametrize(
+    ("data", "warned"),
+    [(TEXT.encode("cp1252"), True), (TEXT.encode(), False), (b"one\n\ntwo", False)],
+    ids=range(3),
+)
+def test_windows_1252_is_announced(tmp_path, caplog, data, warned):
+    path = write(tmp_path, data)
+    source([path])
+    assert (f"{path!r} is read as Windows-1252" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("blank", [" ", "\t", "\r"], ids=["spaces", "tabs", "returns"])
+def test_a_run_of_millions_of_blanks_reads(tmp_path, blank):
+    # A quadratic reader needs hours for the first run, which no newline follows.
+    run = blank * 4_000_000
+    path = write(tmp_path, f"a\n\n{run}b{run}\n\n\nc".encode())
+    assert paragraphs(path) == {"a", "b", "c"}
 
 
 @pytest.mark.parametrize(
@@ -47,16 +107,25 @@ def test_a_file_trains_like_its_clean_twin(tmp_path, data):
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
         (bytes(range(128)), "is binary"),
-        (np.arange(500, dtype=np.int16).tobytes(), "is binary|not UTF-8"),
-        (b"\x89PNG\r\n", "byte 0 is 0x89"),
-        (TEXT.encode("latin-1"), "save this one as UTF-8"),
-        (b"one line", "give two or more"),
+        (np.arange(500, dtype=np.int16).tobytes(), "name a text file"),
+        (b"\x89PNG\r\n\x1a\n", "byte 0 is 0x89"),
+        ("今日は、晴れです。\n\n明日は雨。".encode("shift_jis"), "save this one as UTF-8"),
+        ((("-" * 70 + "\n") * 30).encode("utf-16-le"), "byte order: save it as UTF-8"),
     ],
     ids=range(7),
 )
 def test_bad_files_get_one_line(tmp_path, data, message):
-    with pytest.raises(ValueError, match=message):
-        source([write(tmp_path, data)])
+    path = write(tmp_path, data)
+    with pytest.raises(ValueError, match=message) as raised:
+        source([path])
+    line = str(raised.value).partition("\n\nFiddle context")[0]
+    assert path in line
+    assert "\n" not in line
+
+
+def test_one_short_paragraph_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="give two or more"):
+        source([write(tmp_path, b"one line")])
 
 
 def test_batches_depend_on_seed_step_and_host_alone():
