@@ -13,7 +13,7 @@ py_library(
 
 py_library(
     name = "optimizers_lib",
-    srcs = glob(["src/paxclip/optimizers/*.py"]),
+    srcs = glob(["src/paxclip/optimizers/**/*.py"]),
     deps = [":base"],
 )
 
@@ -40,7 +40,7 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = ["tests/conftest.py"] + glob(["tests/support/*.py"]),
-    data = ["pyproject.toml"],
+    data = ["pyproject.toml"] + glob(["tests/checkpoints/optax/*"]),
 )
 
 [

@@ -7,9 +7,12 @@ TPU := .venv-tpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 DEMO_DIR ?= runs/demo
 OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
+# Only the core's environment runs these. On Pax's JAX, the Learner's tests run the same stages.
+CORE_ONLY := cli/test_commands.py optimizers/test_groups.py optimizers/test_guards.py \
+	optimizers/test_properties.py
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check zoo
+.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check zoo api
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --log-dir "$(DEMO_DIR)"
@@ -25,7 +28,7 @@ test-core: $(CORE)/.synced
 
 ifdef HAS_PAX
 test-pax: $(PAX)/.synced
-	$(PAX)/python $(PYTEST) --require-pax $(PYTEST_ARGS)
+	$(PAX)/python $(PYTEST) --require-pax $(addprefix --ignore=tests/,$(CORE_ONLY)) $(PYTEST_ARGS)
 else
 test-pax:
 	@echo "The Pax half of the tests did NOT run: Pax installs on Linux x86-64 alone."
@@ -34,7 +37,11 @@ endif
 lint: $(CORE)/.synced $(if $(HAS_PAX),$(PAX)/.synced)
 	$(CORE)/ruff check .
 	$(CORE)/ruff format --check .
+	$(CORE)/lint-imports --no-cache
 	$(if $(HAS_PAX),$(PAX)/mypy,@echo "mypy did NOT run: it needs Pax.")
+
+api: $(CORE)/.synced
+	$(CORE)/python docs/make_api.py
 
 bazel: $(CORE)/.synced
 	.ci/bazel "$(CURDIR)/$(CORE)/python"

@@ -22,20 +22,26 @@ def adopt(
     scale_steps: bool = True,
     stop_after: int | None = None,
 ) -> None:
-    """A fiddler that converts an experiment to paxclip, in place, and logs what changed.
+    """Converts an experiment to paxclip in place, and logs what changed.
 
-    `None` keeps what the experiment has.
+    This is a fiddler, so the launcher can apply it with `--fiddler`. An argument that is `None`
+    keeps what the experiment has.
 
     Args:
         config: An experiment's config.
         num_sub_batches: The window's length.
         mode: `"across_steps"` makes a window of that many batches. `"in_step"` splits each batch.
+            An experiment that does not accumulate yet gets `"across_steps"` by default.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
         steps: The run's length in optimizer steps.
         scale_steps: Across steps, Pax counts sub-batches. This keeps the run's length, its
             intervals and all other step fields of the task the same in optimizer steps.
-        stop_after: Adds guards that stop the run after this many anomalies in a row, and name
-            the culprit, unless it has them.
+        stop_after: Adds the guards `stop_after`, with this limit, and `name_culprit`, unless the
+            learner has them.
+
+    Raises:
+        ValueError: `config` is no experiment, an argument is not valid, or the experiment has a
+            custom learner or accumulator whose behaviour would be lost.
     """
     if not _learner_configs.is_a(config, base_experiment.BaseExperiment):
         raise ValueError(
@@ -74,7 +80,11 @@ def _converting(cls: Any, options: dict[str, Any]) -> Any:
 class PaxclipMixin(Supervised):
     """Converts a class-based experiment. List it first: `class Mine(PaxclipMixin, Theirs)`.
 
-    The attributes are `adopt`'s arguments.
+    Each attribute is the argument of `adopt` that has the same name in lower case, without the
+    prefix.
+
+    Raises:
+        TypeError: The mixin is listed after the experiment, where it would have no effect.
     """
 
     PAXCLIP_NUM_SUB_BATCHES: int | None = None

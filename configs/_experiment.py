@@ -63,4 +63,9 @@ class Supervised(base_experiment.BaseExperiment):
 
 
 class Experiment(Supervised, parameterized_experiment.ParameterizedExperiment):
-    """Pax's `ParameterizedExperiment`, run by `learners.TrainProgram`."""
+    """Pax's `ParameterizedExperiment`, with its fields, run by `learners.TrainProgram`.
+
+    Raises:
+        ValueError: At launch, where the log folder's checkpoint holds other state than the learner
+            needs. `paxclip migrate` fits it.
+    """

@@ -14,14 +14,17 @@ _START = 0  # Text files hold no zero byte.
 
 
 class TextInput(base_input.BaseInput):
-    """One document a row, as UTF-8 bytes, padded to `sequence_length`.
+    """A Praxis input that gives one paragraph a row, as UTF-8 bytes padded to `sequence_length`.
 
     A batch depends only on `input_random_seed`, its number and the host. All hosts' batches
     together are the one that a single host would draw. Evaluation takes the held-out documents.
 
     Attributes:
-        text_files: Empty means the English prose of `pydoc_data.topics`.
-        sequence_length: Longer paragraphs are cut into several documents.
+        text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
+        sequence_length: The bytes in a row. Longer paragraphs are cut into several documents.
+
+    Raises:
+        ValueError: A file cannot be read, is binary or is empty, or there is only one paragraph.
     """
 
     text_files: Sequence[str] = ()

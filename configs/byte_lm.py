@@ -30,22 +30,29 @@ def experiment(
     seed: int = 0,
     stop_after: int = 100,
 ) -> Any:
-    """The experiment's config.
+    """Configures a small transformer that predicts the bytes of a text.
 
     Args:
-        text_files: Empty means the English prose of `pydoc_data.topics`.
-        steps: Optimizer steps. The learning rate decays over as many.
-        num_sub_batches: Sub-batches in each optimizer step.
+        text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
+        steps: The number of optimizer steps. The learning rate decays over as many.
+        num_sub_batches: The number of sub-batches in each optimizer step.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
         mode: `"across_steps"` or `"in_step"`.
         sub_batch_size: Rows in a sub-batch, over all devices.
         sequence_length: Bytes in a row.
         width: The model's width, a multiple of 16.
         depth: Its number of layers.
-        mesh_shape: Replicas, weight shards and tensor shards. The default is all replicas.
+        mesh_shape: The numbers of replicas, weight shards and tensor shards. By default every
+            device is a replica.
         pmap: Run under pmap, with no mesh.
-        seed: For the weights and the batches.
-        stop_after: How many anomalies in a row stop the run. 0 never does.
+        seed: The seed for the weights and the batches.
+        stop_after: How many anomalies in a row stop the run. With 0, nothing does.
+
+    Returns:
+        The config of a `paxclip.configs.Experiment`.
+
+    Raises:
+        ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
     if pmap and mesh_shape is not None:
         raise ValueError(f"pmap=True cannot go with mesh_shape={mesh_shape}: give one of them.")

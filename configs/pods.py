@@ -17,7 +17,20 @@ def slice_1b(
     num_sub_batches: int = 8,
     mode: str = "across_steps",
 ) -> Any:
-    """1.0B weights, fully sharded over 16 chips. A sub-batch has 64 rows of 2,048 bytes."""
+    """Configures a model of 1.0B weights, sharded over 16 chips, with sub-batches of 64 rows.
+
+    Args:
+        text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
+        steps: The number of optimizer steps.
+        num_sub_batches: The number of sub-batches in each optimizer step.
+        mode: `"across_steps"` or `"in_step"`.
+
+    Returns:
+        The config of a `paxclip.configs.Experiment`.
+
+    Raises:
+        ValueError: An argument is not valid, or the rows do not divide among the devices.
+    """
     return _experiment(
         _language_model.model(width=2048, depth=20, head_size=128),
         mesh_shape=(1, 16, 1),
@@ -37,7 +50,20 @@ def pod_13b(
     num_sub_batches: int = 8,
     mode: str = "across_steps",
 ) -> Any:
-    """12.6B weights on 256 chips, 64 weight shards by 4 tensor shards. A sub-batch has 256 rows."""
+    """Configures a model of 12.6B weights, sharded over 256 chips, with sub-batches of 256 rows.
+
+    Args:
+        text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
+        steps: The number of optimizer steps.
+        num_sub_batches: The number of sub-batches in each optimizer step.
+        mode: `"across_steps"` or `"in_step"`.
+
+    Returns:
+        The config of a `paxclip.configs.Experiment`.
+
+    Raises:
+        ValueError: An argument is not valid, or the rows do not divide among the devices.
+    """
     return _experiment(
         _language_model.model(width=5120, depth=40, head_size=128),
         mesh_shape=(1, 64, 4),

@@ -1,3 +1,5 @@
+import functools
+import gc
 import importlib.util
 import os
 
@@ -24,6 +26,10 @@ def pytest_configure(config):
         raise pytest.UsageError("Pax is not installed.")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Spares every later collection the millions of objects that imports have made.
+
+
 def pytest_terminal_summary(terminalreporter):
     if not HAS_PAX:
         terminalreporter.write_line("The Pax half of the tests did not run in this environment.")
@@ -34,3 +40,11 @@ def _parsed_flags():
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """Maps a config and its fiddlers to the folder of a finished run. Tests only read it."""
+    from launching import run
+
+    return functools.cache(lambda *config: run(tmp_path_factory.mktemp("run"), *config))

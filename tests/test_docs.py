@@ -5,7 +5,10 @@ import importlib
 import importlib.util
 import pathlib
 import re
+import runpy
+import types
 
+import jax.numpy as jnp
 import pytest
 
 from paxclip import optimizers
@@ -39,15 +42,34 @@ def test_links(page):
 def test_docstring_examples():
     public = [getattr(optimizers, name) for name in optimizers.__all__]
     results = [
-        doctest.testmod(module)
+        doctest.testmod(module, extraglobs={"jnp": jnp})
         for module in map(importlib.import_module, {x.__module__ for x in public})
     ]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 10
 
 
-@pytest.mark.parametrize("package", ["optimizers", *["learners", "configs"] * HAS_PAX])
-def test_every_public_name_is_in_the_reference(package):
-    reference = (ROOT / "docs" / "api.md").read_text()
-    names = importlib.import_module(f"paxclip.{package}").__all__
-    assert [name for name in names if f"`{name}" not in reference] == []
+@pytest.fixture(scope="module")
+def reference():
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "make_api.py")))
+
+
+def test_the_reference_is_current(reference):
+    assert (ROOT / "docs" / "api.md").read_text() == reference.page(), "Run `make api`."
+
+
+def test_every_function_describes_its_arguments_and_its_result(reference):
+    functions = [each for _, members in reference.public() for each in members if each.is_function]
+    assert len(functions) > 20
+    for function in functions:
+        sections = {each.kind.value: each.value for each in reference.sections(function)}
+        described = [each.name for each in sections.get("parameters", ())]
+        assert described == [name for name, _ in reference.fields(function) if name != "*"]
+        assert ("returns" in sections) == (str(function.returns) != "None"), function.name
+
+
+def test_the_map_names_files_that_exist():
+    text = (ROOT / "docs" / "contributing.md").read_text()
+    paths = re.findall(r"`((?:optimizers|learners|configs|tests)/[\w/.]*)`", text)
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []

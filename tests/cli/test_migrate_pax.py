@@ -34,9 +34,9 @@ def named(state, *parts):
         ("ours(2, steps=5, everything=True)", "ours(2)", 2, 5, "Dropped the state of: autoclip"),
     ],
 )
-def test_migrate_and_resume(tmp_path, capsys, source, target, steps, step, said):
+def test_migrate_and_resume(tmp_path, finished_run, capsys, source, target, steps, step, said):
     source, target = f"experiments.{source}", f"experiments.{target}"
-    old, new = run(tmp_path / "old", source), tmp_path / "new"
+    old, new = finished_run(source), tmp_path / "new"
     before = contents(old)
     assert main(["migrate", str(old), str(new), "--from", source, "--to", target]) == 0
     assert said in capsys.readouterr().out

@@ -4,8 +4,10 @@ import shlex
 import subprocess
 import sys
 import time
+import types
 
 import pytest
+from forking import Forked
 from launching import environment, last, run
 
 from paxclip._cli import _parser, main, train
@@ -19,7 +21,16 @@ def _elsewhere(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.fixture
+def _forked(monkeypatch):
+    """Spares the launcher its imports. The tests without this start it as users do."""
+    monkeypatch.setattr(
+        train, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"Popen": Forked})
+    )
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("_forked")
 def test_train_resume_and_report(tmp_path, capsys):
     text = tmp_path / 'it\'s "a" $(text), 100%=.txt'
     text.write_text("".join(f"Line number {i}.\n\n" for i in range(50)), "utf-16")
@@ -75,6 +86,7 @@ def test_bad_input_fails_before_the_launcher_starts(arguments, message, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_forked")
 def test_a_stock_pmap_run_resumes(tmp_path, capsys):
     run(tmp_path / "run", "experiments.linear(steps=3, pmap=True)")
     arguments = ["train", "--log-dir", "run", "--config", "experiments.linear(pmap=True)"]

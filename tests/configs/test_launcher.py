@@ -39,7 +39,13 @@ def test_the_main_job_resumes_in_mid_window_on_another_mesh(tmp_path):
 
 def test_sigkill_in_mid_window_and_while_saving(tmp_path):
     def config(**options):
-        options = {"steps": 18, "bad": [3], "everything": True, "stop_after": 9} | options
+        options = {
+            "steps": 18,
+            "save": 5,
+            "bad": [3],
+            "everything": True,
+            "stop_after": 9,
+        } | options
         return f"experiments.ours({', '.join(f'{k}={v}' for k, v in options.items())})"
 
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
@@ -75,7 +81,7 @@ def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
 
 
 def test_a_dead_run_stops_on_every_host_and_resumes(tmp_path):
-    dead = f"experiments.ours(steps=40, bad={list(range(11, 40))}, stop_after=3)"
+    dead = f"experiments.ours(steps=40, bad={list(range(11, 40))}, stop_after=3, save=5)"
     for log in two_hosts(tmp_path / "run", dead, status=1):
         assert "DeadRunError: Training stopped: 4 anomalies in a row, up to sub-batch 15" in log
         assert "in 2 variables; the loss was not finite" in log

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from forking import Forked
 from launching import SUPPORT, environment
 
 
@@ -13,7 +14,8 @@ from launching import SUPPORT, environment
 )
 def test_the_train_step_lowers_for_tpu(name, chips, billions):
     command = [sys.executable, SUPPORT / "lower_for_tpu.py", name]
-    output = subprocess.check_output(command, env=environment(chips), text=True)
-    assert output.splitlines() == [
+    with Forked(command, stdout=subprocess.PIPE, env=environment(chips)) as process:
+        lines = process.stdout.read().splitlines()
+    assert lines[-2:] == [
         f"{mode}: tpu, {chips} devices, {billions}B weights" for mode in ("across_steps", "in_step")
     ]

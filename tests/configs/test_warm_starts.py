@@ -1,14 +1,12 @@
 """`init_from_checkpoint_rules` between runs that accumulate in different ways."""
 
-import functools
-
 import experiments
 import fiddle as fdl
 import jax
 import numpy as np
 import pytest
 from helpers import same_bits
-from launching import last, restore, run
+from launching import last, restore
 from paxml import tasks_lib, train
 from praxis import pax_fiddle
 
@@ -19,8 +17,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return functools.cache(lambda call: run(tmp_path_factory.mktemp("old"), f"experiments.{call}"))
+def source(finished_run):
+    return lambda call: finished_run(f"experiments.{call}")
 
 
 def warm(call, source, source_call, **rules):

@@ -46,7 +46,7 @@ class Rows(base_input.BaseInput):
         self._step = int(state)
 
 
-def linear(length=1, steps=12, bad=(), kill_at=None, pmap=False, save=5, ema_decay=0.9):
+def linear(length=1, steps=12, bad=(), kill_at=None, pmap=False, save=100, ema_decay=0.9):
     """Stock Pax throughout, with its own accumulator where `length` is above 1."""
     fields = {"learning_rate": 0.1, "clip_gradient_norm_to_value": 0.5, "ema_decay": ema_decay}
     main = optimizer(praxis.Adam, **fields)
@@ -94,7 +94,9 @@ def ours(num_sub_batches=4, mode="across_steps", stop_after=None, everything=Fal
 
 
 def tiny_lm(**options):
-    return byte_lm.experiment(**{"width": 16, "sequence_length": 32, "steps": 3} | options)
+    config = byte_lm.experiment(**{"width": 16, "sequence_length": 32, "steps": 3} | options)
+    config.eval_datasets[0].set(reset_for_eval=False, eval_loop_num_batches=1)
+    return config
 
 
 def die_while_saving(config, step):

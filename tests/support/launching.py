@@ -2,20 +2,15 @@
 
 import os
 import pathlib
-import subprocess
 import sys
 
 import jax
+from forking import Forked
 from paxml import train
 
 from paxclip._cli import events, loading, migrate
 
 SUPPORT = pathlib.Path(__file__).parent
-# Two CPU processes need Gloo switched on before the launcher starts.
-_WITH_GLOO = (
-    "import jax, runpy; jax.config.update('jax_cpu_enable_gloo_collectives', True);"
-    "runpy.run_module('paxml.main', run_name='__main__')"
-)
 
 
 def environment(devices):
@@ -24,13 +19,13 @@ def environment(devices):
 
 
 def start(log_dir, *flags, devices=1, gloo=False):
-    """`python -m paxml.main` in a process of its own, outside the checkout."""
-    program = ["-c", _WITH_GLOO] if gloo else ["-m", "paxml.main"]
+    """`python -m paxml.main` in a process of its own, outside the checkout.
+
+    Two CPU processes need `gloo` to train together.
+    """
     log = open(log_dir.parent / f"{log_dir.name}-{len(list(log_dir.parent.iterdir()))}.log", "w+")  # noqa: SIM115
-    command = [sys.executable, *program, f"--job_log_dir={log_dir}", *flags]
-    process = subprocess.Popen(
-        command, stdout=log, stderr=log, cwd=log_dir.parent, env=environment(devices)
-    )
+    command = [sys.executable, "-m", "paxml.main", f"--job_log_dir={log_dir}", *flags]
+    process = Forked(command, stdout=log, cwd=log_dir.parent, env=environment(devices), gloo=gloo)
     process.log = log
     return process
 
