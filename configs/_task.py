@@ -16,19 +16,18 @@ from paxclip.optimizers._pax import layout
 class FitsWarmStarts:
     """What `Task` adds. It is no dataclass, so a user's task keeps its own defaults under it."""
 
-    train: Any
-
     def apply_init_checkpoint_rules(
         self, train_state: Any, train_state_provenance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Runs Pax's warm start, and fits the loaded step and optimizer state to this task."""
-        all_rules = list((self.train.init_from_checkpoint_rules or {}).values())
+        train = self.train  # type: ignore[attr-defined]
+        all_rules = list((train.init_from_checkpoint_rules or {}).values())
         whole = [r for r in all_rules if r.load_opt_states and not r.partial_load_opt_states]
         partial = [r for r in all_rules if r.partial_load_opt_states]
         has_state = bool(train_state.opt_states)
         base, entry = layout.detach(train_state.opt_states[0] if has_state else None)
         # Pax deletes the arrays that it means to load, so hide those that a source may lack.
-        alike = [_stages(_source(r)) == _stages(self.train.learner) for r in partial]
+        alike = [_stages(_source(r)) == _stages(train.learner) for r in partial]
         hides = entry is not None and not (alike and all(alike) and not whole)
         if hides:
             train_state = train_state.replace(opt_states=[base])
@@ -41,7 +40,7 @@ class FitsWarmStarts:
         elif hides:
             state = state.replace(opt_states=[layout.attach(state.opt_states[0], entry)])
         if rules := next((r for r in all_rules if r.load_step), None):
-            state = state.replace(step=_rescaled_step(state, rules, self.train.learner))
+            state = state.replace(step=_rescaled_step(state, rules, train.learner))
         return state, *others
 
 

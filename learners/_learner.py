@@ -73,6 +73,7 @@ class Learner(learners.Learner):
         self.clipper = plan.clipper
         self._forward: Mailbox[Forward] = Mailbox()
         self._new_weights: Mailbox[NewWeights] = Mailbox()
+        self._summary_sizes: dict[Any, int] = {}
         self.stochastic_gradient: Any = _train_step.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
@@ -316,10 +317,11 @@ class Learner(learners.Learner):
         add_updates = None
         if plan.mode is Mode.ACROSS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
             add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
+        get_tx = self._base_tx if plan.keeps_state else self.get_grad_tx
         return OptimizerStep(
             accumulator=accumulator,
             clipper=plan.clipper or self._default_clipper(trained(hparams)),
-            base=BaseOptimizer((self._base_tx if plan.keeps_state else self.get_grad_tx)(hparams)),
+            base=BaseOptimizer(get_tx(hparams), self._summary_sizes),
             trained=trained,
             norm_summaries=self.grad_norm_summary,
             common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),

@@ -1,5 +1,4 @@
 import functools
-import gc
 import importlib.util
 import os
 
@@ -27,7 +26,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Spares every later collection the millions of objects that imports have made.
+    from helpers import hurry
+
+    hurry()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from praxis import base_layer
 
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 
 
@@ -16,16 +17,20 @@ class BaseOptimizer:
 
     Some optimizers, such as Adafactor, write summaries, and Pax allows none inside a loop. So
     `update` returns them as one vector, and `write` writes them once the loop is over.
+
+    Finding the vector's size takes a trace of the optimizer, and Pax asks for the state's shapes
+    many times as it starts. Wrappers of the same optimizer can share the sizes in `known_sizes`.
     """
 
-    def __init__(self, tx: Any) -> None:
+    def __init__(self, tx: Any, known_sizes: dict[Any, int] | None = None) -> None:
         self.tx = tx
+        self._known_sizes = {} if known_sizes is None else known_sizes
         self._shapes: dict[str, tuple[int, ...]] | None = None
 
     def write(self, vector: jax.Array, variables: Tree, state: Tree) -> None:
         """Writes the summaries that `vector` holds, under their own keys."""
         if self._shapes is None:
-            self.count_summaries(variables, state)
+            self._trace(variables, state)
         start = 0
         for key, shape in (self._shapes or {}).items():
             base_layer.add_global_summary(
@@ -51,8 +56,14 @@ class BaseOptimizer:
 
     def count_summaries(self, variables: Tree, state: Tree) -> int:
         """The size of the vector of summaries."""
+        key = tuple((name, jnp.shape(x)) for name, x in trees.by_name((variables, state)).items())
+        if key not in self._known_sizes:
+            self._trace(variables, state)
+            self._known_sizes[key] = sum(map(math.prod, (self._shapes or {}).values()))
+        return self._known_sizes[key]
+
+    def _trace(self, variables: Tree, state: Tree) -> None:
         # Shampoo names pmap's axis, which is not bound while the state is made.
         axis = [(base_layer.PMAP_PARALLEL_AXIS_NAME, 1)]
         unbound = None if base_layer.is_running_under_pmap() else axis
         jax.make_jaxpr(lambda v, s: self.update(v, s, v), axis_env=unbound)(variables, state)
-        return sum(map(math.prod, (self._shapes or {}).values()))

@@ -30,8 +30,20 @@ def named(state, *parts):
         ("linear(steps=3)", "ours(2)", 3, 6, "from 3 to 6"),
         ("ours(4, steps=10)", "linear()", 2, 2, "the target has no accumulator"),
         ("ours(4, steps=10)", "ours(3, stop_after=5)", 2, 8, "Kept the part-filled window of 2"),
-        ("ours(1, steps=3)", "ours(1, everything=True)", 3, 3, "Started the state of: autoclip"),
-        ("ours(2, steps=5, everything=True)", "ours(2)", 2, 5, "Dropped the state of: autoclip"),
+        (
+            "ours(1, steps=3, pmap=True)",
+            "ours(1, everything=True, pmap=True)",
+            3,
+            3,
+            "Started the state of: autoclip",
+        ),
+        (
+            "ours(2, steps=5, everything=True, pmap=True)",
+            "ours(2, pmap=True)",
+            2,
+            5,
+            "Dropped the state of: autoclip",
+        ),
     ],
 )
 def test_migrate_and_resume(tmp_path, finished_run, capsys, source, target, steps, step, said):

@@ -35,6 +35,7 @@ def test_train_resume_and_report(tmp_path, capsys):
     text = tmp_path / 'it\'s "a" $(text), 100%=.txt'
     text.write_text("".join(f"Line number {i}.\n\n" for i in range(50)), "utf-16")
     arguments = ["train", text.name, "--log-dir", "run", "--sub-batches", "2", "--threshold", "0.1"]
+    arguments += ["--fiddler", "experiments.with_sgd"]  # Adam's state takes long to save.
     assert main([*arguments, "--steps", "2"]) == 0
     assert main([*arguments, "--steps", "4", "--set", "task.train.random_seed=3"]) == 0
     output, progress = capsys.readouterr()

@@ -15,6 +15,8 @@ from paxclip import configs, learners, optimizers
 from paxclip._cli import loading
 from paxclip.configs import _step_fields
 
+UNSAVED = "--noenable_checkpoint_saving"
+
 
 def adopted(config, **options):
     with loading.quiet() as notes:
@@ -145,7 +147,7 @@ def test_the_mixin_must_come_first():
 
 @pytest.mark.slow
 def test_the_mixin_on_lm_cloud(tmp_path):
-    log = launch(tmp_path / "run", "--exp=experiments.Mixed", devices=2)
+    log = launch(tmp_path / "run", "--exp=experiments.Mixed", UNSAVED, devices=2)
     assert "paxclip: Each batch is now split into 2 sub-batches" in log
     assert last(tmp_path / "run", "learning/optimizer_steps") == 3
 
@@ -153,5 +155,5 @@ def test_the_mixin_on_lm_cloud(tmp_path):
 @pytest.mark.slow
 def test_the_fiddler_on_lm_cloud(tmp_path):
     flags = ("--fdl_config=experiments.cloud", "--fiddler=paxclip.configs.adopt(num_sub_batches=2)")
-    assert "num_train_steps goes from 3 to 6" in launch(tmp_path / "run", *flags)
+    assert "num_train_steps goes from 3 to 6" in launch(tmp_path / "run", *flags, UNSAVED)
     assert last(tmp_path / "run", "learning/optimizer_steps") == 3

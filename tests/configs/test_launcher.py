@@ -114,8 +114,10 @@ def test_another_window_length_on_resume(tmp_path):
 
 
 @pytest.mark.parametrize("pmap", [False, True])
-def test_checkpoints_pass_both_ways_without_accumulation(tmp_path, pmap):
-    run(tmp_path / "mixed", f"experiments.linear(steps=3, pmap={pmap})")
+def test_checkpoints_pass_both_ways_without_accumulation(tmp_path, finished_run, pmap):
+    shutil.copytree(
+        finished_run(f"experiments.linear(steps=3{', pmap=True' * pmap})"), tmp_path / "mixed"
+    )
     run(tmp_path / "mixed", f"experiments.ours(1, steps=6, pmap={pmap})")
     config = f"experiments.linear(steps=9, pmap={pmap})"
     found, expected = (restore(run(tmp_path / name, config), config) for name in ("mixed", "stock"))

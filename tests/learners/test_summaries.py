@@ -49,7 +49,12 @@ def test_a_language_model_s_scalars_and_summaries_are_the_big_batch_s(mode, layo
 
 def scalars(folder, config, interval):
     settings = [f"summary_interval_steps={interval}", "summary_accumulate_interval_steps=1"]
-    run(folder, config, overrides=[f"task.train.{setting}" for setting in settings])
+    run(
+        folder,
+        config,
+        overrides=[f"task.train.{setting}" for setting in settings],
+        enable_checkpoint_saving=False,
+    )
     return {key: series.values for key, series in events.read_run(folder).scalars.items()}
 
 

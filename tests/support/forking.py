@@ -4,7 +4,6 @@ The import takes longer than most of the tests' runs. JAX has no backend yet whe
 so each process can have its own number of devices.
 """
 
-import gc
 import multiprocessing
 import os
 import runpy
@@ -21,9 +20,10 @@ _context.set_forkserver_preload(
 def _run(arguments, output, cwd, env, gloo):
     import jax
     from absl import app
+    from helpers import hurry
     from paxml import main
 
-    gc.freeze()
+    hurry()
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     os.chdir(cwd)

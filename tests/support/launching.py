@@ -1,5 +1,6 @@
 """Running Pax's launcher, and reading what it left."""
 
+import functools
 import os
 import pathlib
 import sys
@@ -53,8 +54,13 @@ def run(log_dir, config, *fiddlers, overrides=(), **options):
     return log_dir
 
 
+@functools.cache
+def _side(config, fiddlers):
+    return migrate.side(loading.load(config, fiddlers))
+
+
 def restore(log_dir, config, *fiddlers, step=None):
-    side = migrate.side(loading.load(config, fiddlers))
+    side = _side(config, fiddlers)
     return jax.device_get(migrate.restore(migrate.find(str(log_dir), step), side))
 
 

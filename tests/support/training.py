@@ -206,12 +206,13 @@ class Trainer:
                 task.model.set(ici_mesh_shape=layout, mesh_axis_names=self.mesh.axis_names)
         self.task = pax_fiddle.build(task)
         self.hparams = self.task.model.abstract_init_with_metadata(batch)
-        if model.cls not in _initial:
+        known = (model.cls, jax.tree.structure(self.hparams))
+        if known not in _initial:
             state, _ = trainer_lib.initialize_model_state(
                 self.task, jax.random.PRNGKey(0), batch, True
             )
-            _initial[model.cls] = jax.device_get(state.mdl_vars)
-        self.start = _initial[model.cls]
+            _initial[known] = jax.device_get(state.mdl_vars)
+        self.start = _initial[known]
         self.state = jax.jit(lambda v: self.task.create_train_state(v, self.hparams))(self.start)
 
         def step(state, batch):
