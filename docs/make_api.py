@@ -54,19 +54,24 @@ def _signature(member: Any) -> str:
     ]
     bases = [str(base) for base in member.bases] if member.is_class else []
     if member.is_class and not (bases in ([], ["NamedTuple"]) and parts and member.name != "Guard"):
-        own = (
-            f"{member.name}({', '.join(_base(each) for each in member.bases)})"
-            if bases
-            else member.name
-        )
+        own = f"{member.name}({', '.join(_public_bases(member))})" if bases else member.name
         return "\n    ".join([f"class {own}", *(part for part in parts if part != "*")])
     line = f"{member.name}({', '.join(parts)})"
     return "\n    ".join(textwrap.wrap(line, 96, break_long_words=False, break_on_hyphens=False))
 
 
-def _base(base: Any) -> str:
-    path = base.canonical_path
-    return path.split(".")[-1] if path.startswith("paxclip.") else path
+def _public_bases(member: Any) -> list[str]:
+    """The base classes, with those of paxclip's private mixins in the mixins' place."""
+    found = []
+    for base in member.bases:
+        path = base.canonical_path
+        if not path.startswith("paxclip."):
+            found.append(path)
+        elif path.endswith(".Learner"):
+            found.append("Learner")
+        elif len(member.bases) == 1:
+            found += _public_bases(member.modules_collection[path])
+    return found
 
 
 def _items(title: str, items: Iterator[tuple[str, str]]) -> str:

@@ -72,7 +72,7 @@ def stop_after(limit: int, *, name: str = "stop") -> Guard:
     gradients are skipped before and after the alarm alike.
 
     Args:
-        limit: How many anomalous sub-batches in a row, or abandoned windows in a row, set the
+        limit: How many anomalous sub-batches in a row, or skipped windows in a row, set the
             alarm.
         name: The prefix of this stage's metrics.
 

@@ -44,6 +44,8 @@ def test_a_transformer(check, arguments, causes):
     assert (found["verdict"], list(found["causes"])) == ("mismatch" if causes else "match", causes)
     assert found["comparison"]["variable"].startswith("params/lm/")
     assert found["comparison"]["tolerance"] < 3e-5
+    is_synthetic = "Cloud" in arguments[0]
+    assert any("the same data" in warning for warning in found["warnings"]) == is_synthetic
 
 
 def test_the_text_report(capsys):

@@ -45,6 +45,14 @@ def test_bad_arguments_get_one_line(arguments, capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
+def test_the_report_counts_windows_that_made_no_step(tmp_path, capsys):
+    write_events(
+        tmp_path, 0, [1, 2], loss=[2, 1], skipped_sub_batches=[0, 0], skipped_windows=[1, 2]
+    )
+    assert main(["report", str(tmp_path)]) == 0
+    assert "2 windows made no step" in capsys.readouterr().out
+
+
 def test_without_pax_the_commands_say_what_they_need(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "paxml", None)
     assert main(["check", "x"]) == 2
@@ -115,10 +123,10 @@ def test_the_report_overlays_our_run_and_a_stock_one(tmp_path, capsys):
     output = capsys.readouterr().out
     for expected in (
         "full-batch norm: p10 1.2, p50 2, p90 2.8, p99 2.98, p100 3 (of 2 logged)",
-        "clipping bit in 50.0% of optimizer steps",
+        "clipped in 50.0% of optimizer steps",
         "skipped 1 sub-batches (inf 1)",
         "norm of head: p10 1.1, p50 1.5",
-        "clipping bit in 50.0% of logged steps",
+        "clipped in 50.0% of logged steps",
         "critical batch 1,500",
         "norm of each step: p10 2.2",
     ):

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-from helpers import same_bits
+from helpers import by_name, same_bits
 from launching import last, restore, run
 
 from paxclip import optimizers
 from paxclip._cli import main
-from paxclip.optimizers._base import trees
 
 pytestmark = pytest.mark.slow
 
@@ -15,11 +14,7 @@ def contents(folder):
 
 
 def named(state, *parts):
-    return [
-        x
-        for name, x in trees.by_name(state.opt_states).items()
-        if set(parts) & set(name.split("/"))
-    ]
+    return [x for name, x in by_name(state.opt_states).items() if set(parts) & set(name.split("/"))]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +55,7 @@ def test_migrate_and_resume(tmp_path, finished_run, capsys, source, target, step
     )
     counts = [
         x
-        for n, x in trees.by_name(second.opt_states).items()
+        for n, x in by_name(second.opt_states).items()
         if n.endswith("/count") and "paxclip" not in n
     ]
     assert ({int(x) for x in counts}, second.step) == ({steps}, step)

@@ -50,7 +50,7 @@ def test_train_resume_and_report(tmp_path, capsys):
     assert main([*arguments, "--sub-batches", "3"]) == 2
     assert "was started with --sub-batches 2" in capsys.readouterr().err
     assert main(["report", "run"]) == 0
-    assert "clipping bit in 100.0% of optimizer steps" in capsys.readouterr().out
+    assert "clipped in 100.0% of optimizer steps" in capsys.readouterr().out
 
 
 @pytest.mark.slow

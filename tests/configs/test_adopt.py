@@ -1,4 +1,5 @@
 import dataclasses
+import logging.handlers
 import re
 
 import fiddle as fdl
@@ -12,16 +13,19 @@ from praxis import pax_fiddle
 from training import Config, optimizer, stock_accumulator, stock_learner
 
 from paxclip import configs, learners, optimizers
-from paxclip._cli import loading
 from paxclip.configs import _step_fields
 
 UNSAVED = "--noenable_checkpoint_saving"
 
 
 def adopted(config, **options):
-    with loading.quiet() as notes:
+    handler, logger = logging.handlers.BufferingHandler(100), logging.getLogger("absl")
+    logger.addHandler(handler)
+    try:
         configs.adopt(config, **options)
-    return config.task.train, " ".join(notes)
+    finally:
+        logger.removeHandler(handler)
+    return config.task.train, " ".join(record.getMessage() for record in handler.buffer)
 
 
 def test_every_setting_is_kept_and_step_counts_are_scaled():

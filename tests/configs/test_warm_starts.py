@@ -2,16 +2,14 @@
 
 import experiments
 import fiddle as fdl
-import jax
 import numpy as np
 import pytest
-from helpers import same_bits
+from helpers import by_name, same_bits
 from launching import last, restore
 from paxml import tasks_lib, train
 from praxis import pax_fiddle
 
 from paxclip import configs, optimizers
-from paxclip.optimizers._base import trees
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +35,7 @@ def launch(config, folder):
 
 
 def moments(state):
-    paths = jax.tree_util.tree_leaves_with_path(state.opt_states)
-    return [leaf for path, leaf in paths if "m" in trees.path_name(path).split("/")]
+    return [leaf for name, leaf in by_name(state.opt_states).items() if "m" in name.split("/")]
 
 
 def test_load_step_leaves_the_optimizer_steps_that_remain(tmp_path, source):

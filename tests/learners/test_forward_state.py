@@ -159,3 +159,20 @@ class Pipelined(OneVariable):
 def test_a_counter_inside_a_pipeline_warns():
     (said,) = traced_warnings(accumulating("in_step", 4, SGD), Config(Pipelined), BATCHES[0])
     assert "pipelined counter: non_trainable/pipeline/body/steps" in said
+
+
+class Total(OneVariable):
+    def setup(self):
+        super().setup()
+        total = WeightHParams([], WeightInit.Constant(257), collections=SUM)
+        self.create_variable("total", total, trainable=False)
+
+    def compute_predictions(self, batch):
+        self.update_var("total", self.get_var("total") + len(batch.x))
+        return batch.x @ self.theta.w
+
+
+def test_the_rounding_of_a_total_to_bfloat16_is_not_counted_as_a_change():
+    model = Config(Total, fprop_dtype=jnp.bfloat16)
+    run = Trainer(accumulating("in_step", 4, SGD), model, BATCHES[0]).feed(BATCHES[0])
+    assert run.variables["non_trainable"]["total"] == 257 + 32

@@ -33,7 +33,9 @@ def test_skips_are_seen_at_verbosity_zero(mode):
 def test_a_language_model_s_scalars_and_summaries_are_the_big_batch_s(mode, layout):
     model = Config(layers.LanguageModel, lm_tpl=zoo_models.lm(), fprop_dtype=jnp.float32)
     model.lm_tpl.softmax_tpl.z_loss_weight = 0.1
+    model.lm_tpl.softmax_tpl.z_loss_weight *= layout is None  # It is 0 / 0 on an empty replica.
     batch = zoo_models.text(0)
+    batch.weights[1::4], batch.paddings[1::4] = 0, 1  # One sub-batch is all padding.
     found, whole = (
         Trainer(config, model, batch, layout).feed(batch)
         for config in (accumulating(mode, 4, optimizer()), stock_learner(optimizer()))

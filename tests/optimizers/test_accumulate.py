@@ -294,3 +294,9 @@ def test_a_state_that_the_first_release_pickled_goes_on():
     saved = saved._replace(inner=(saved.inner[0], fresh.inner[1]))
     state = jax.tree.map(lambda new, old: jnp.asarray(old, new.dtype), fresh, saved)
     close(tx.update({"w": jnp.array([0.0, 4.0])}, state, loss_weight=3)[0]["w"], [-2, -3])
+
+
+def test_a_step_that_is_not_finite_leaves_nothing_in_the_next_window():
+    tx = optimizers.accumulate(optax.scale(-1e30), num_sub_batches=2)
+    steps, _ = feed(tx, [1e30, 1e30, 1e-30, 3e-30])
+    close([steps[1], steps[3]], [math.inf, 2])

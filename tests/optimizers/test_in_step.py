@@ -69,6 +69,7 @@ def test_skip_window_makes_no_step():
     )
     result = grad_fn(PARAMS, poisoned()[0], state=grad_fn.init(PARAMS))
     assert optimizers.last_anomaly(result.state).sub_batch == 2
+    assert not result.grads["w"].any()
     tx = optimizers.accumulate(optax.adamw(1.0), num_sub_batches=1)
     updates, state = tx.update(result.grads, tx.init(PARAMS), PARAMS, loss_weight=result.weight)
     assert not optimizers.has_stepped(state)
@@ -169,3 +170,24 @@ def test_mutable_state_widens_as_it_would_outside_the_loop():
 
     grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)
     close(grad_fn(1.0, jnp.ones(4), mutable=jnp.ones((), jnp.bfloat16)).mutable, 1.004)
+
+
+def test_an_empty_sub_batch_s_norm_is_not_the_largest():
+    mask = MASK * (np.arange(32) % 4 != 1)  # Its loss is 0 / 0.
+    result = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)(PARAMS, (X, mask))
+    assert np.isfinite(optimizers.metrics(result.state)["sub_batches/sub_batch_norm"])
+
+
+def test_replicas_have_their_own_keys_and_a_negative_weight_on_one_is_an_anomaly():
+    def weighted(w, weights, key):
+        noise = jax.random.uniform(key, weights.shape)
+        return optimizers.Loss(w * 1.0, weights.sum(), per_example=noise)
+
+    grad_fn = optimizers.accumulate_value_and_grad(weighted, num_sub_batches=2, axis_name="x")
+    result = jax.pmap(
+        lambda weights: grad_fn(jnp.ones(()), weights, key=jax.random.key(0)),
+        "x",
+        devices=devices(2),
+    )(jnp.array([[5.0, 1.0], [-1.0, 2.0]]))
+    assert len(set(np.ravel(result.per_example))) == 4
+    close(result.weight, [3, 3])

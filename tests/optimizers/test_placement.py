@@ -151,8 +151,9 @@ def test_error_if_nonfinite_does_not_hang_a_mesh():
 
 @pytest.mark.parametrize("guard", [None, optimizers.noise_scale()])
 @pytest.mark.parametrize("length", [1, 2])
-def test_a_clip_inside_accumulate_spans_its_shards_with_or_without_a_guard(length, guard):
-    inner = optax.chain(optimizers.clip_by_global_norm(1.0), optax.sgd(1.0))
+@pytest.mark.parametrize(("own", "step"), [(None, [-0.6, -0.8]), (P(), [-1, -1])])
+def test_a_clip_inside_accumulate_spans_its_shards_unless_told_otherwise(own, step, length, guard):
+    inner = optax.chain(optimizers.clip_by_global_norm(1.0, sharded_over=own), optax.sgd(1.0))
     tx = optimizers.accumulate(inner, num_sub_batches=length, guard=guard, sharded_over="x")
 
     def window(grads):
@@ -161,7 +162,7 @@ def test_a_clip_inside_accumulate_spans_its_shards_with_or_without_a_guard(lengt
             updates, state = tx.update(grads, state)
         return updates
 
-    close(jax.pmap(window, "x", devices=devices(2))(jnp.array([3.0, 4.0])), [-0.6, -0.8])
+    close(jax.pmap(window, "x", devices=devices(2))(jnp.array([3.0, 4.0])), step)
 
 
 @pytest.mark.parametrize(("platform", "sorts"), [("cpu", True), ("tpu", False)])

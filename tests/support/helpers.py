@@ -118,3 +118,9 @@ def hurry():
     gc.set_threshold(50_000)
     if history := sys.modules.get("fiddle._src.history"):
         history.set_tracking(enabled=False)
+
+
+def by_name(tree):
+    """The leaves, by their paths joined with slashes."""
+    paths = jax.tree_util.tree_leaves_with_path(tree)
+    return {"/".join(re.findall(r"\w+", jax.tree_util.keystr(path))): leaf for path, leaf in paths}

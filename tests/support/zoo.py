@@ -11,6 +11,7 @@ from typing import NamedTuple
 if __name__ == "__main__":
     os.environ |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
+import fiddle as fdl
 import jax
 import numpy as np
 from absl import flags, logging
@@ -18,9 +19,8 @@ from praxis import optimizers as praxis
 from praxis import pax_fiddle
 from zoo_models import ZOO
 
+from paxclip import configs
 from paxclip._cli import compare
-from paxclip.configs import _convert
-from paxclip.optimizers._pax.fields import SHARED_FIELDS
 
 K, WINDOWS, TOLERANCE = 4, 2, 1e-5
 DRAWS, RANDOM = 256, ("dropout", "random masking")
@@ -42,15 +42,15 @@ def with_praxis_accumulator(config):
         praxis.ShardedStaticAccumulator,
         optimizer_tpl=pax_fiddle.Config(praxis.ShardedSgd),
         num_sub_batches=K,
-        **{field: getattr(plain, field) for field in SHARED_FIELDS},
+        **fdl.ordered_arguments(plain),
     )
     return config
 
 
 def with_paxclip(config, mode):
-    config = config.clone()
-    _convert.convert(config, num_sub_batches=K, mode=mode)
-    return config
+    experiment = pax_fiddle.Config(configs.Experiment, task=config.clone())
+    configs.adopt(experiment, num_sub_batches=K, mode=mode)
+    return experiment.task
 
 
 def run(entry, contenders=(*MODES, "praxis")):

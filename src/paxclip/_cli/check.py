@@ -25,6 +25,10 @@ _FIDDLER_IGNORED = (
     "The launcher ignores --fiddler under --exp, so it would run this class unchanged. These "
     "findings hold for the class with the mixin below."
 )
+_ALIKE = (
+    "All sub-batches hold the same data, so the comparison cannot show a wrong weight or a layer "
+    "that mixes examples. Give the experiment an input with varied, unevenly padded rows."
+)
 _UNEXPLAINED = Mismatch(
     "the learner",
     "the raw gradients agree, so the difference arises in the learner or in the model's state",
@@ -84,6 +88,7 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
             try:
                 compared = compare.compare(experiment, **options)
                 result = compared.comparison
+                description.warnings.extend([_ALIKE] * compared.has_equal_sub_batches())
             except compare.NothingToCompareError as error:
                 notes.append(str(error))
         if arguments.without_dropout:

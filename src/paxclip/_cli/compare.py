@@ -180,6 +180,11 @@ class Compared(NamedTuple):
     runner: Runner
     sub_batches: list[Tree]
 
+    def has_equal_sub_batches(self) -> bool:
+        """Whether that window repeats one sub-batch, as Pax's synthetic input does."""
+        first, *others = map(jax.tree.leaves, self.sub_batches)
+        return all(all(map(np.array_equal, first, other)) for other in others)
+
 
 def compare(experiment: Any, *, windows: int, without_dropout: bool) -> Compared:
     """Runs the experiment's own learner and data on one device, beside the big batch."""

@@ -34,12 +34,14 @@ def summary(run: events.Run) -> list[str]:
             lines.append(f"{label}: {figures} (of {finite.size} logged)")
 
     if rate := run.get("clip_rate"):
-        lines.append(f"clipping bit in {rate.values[-1]:.1%} of optimizer steps")
+        lines.append(f"clipped in {rate.values[-1]:.1%} of optimizer steps")
     elif clipped := run.clipped():
-        lines.append(f"clipping bit in {clipped.values.mean():.1%} of logged steps")
+        lines.append(f"clipped in {clipped.values.mean():.1%} of logged steps")
     if skipped := run.get("skipped_sub_batches"):
         causes = ", ".join(f"{c} {s.values[-1]:.0f}" for c, s in run.anomalies().items())
         lines.append(f"skipped {skipped.values[-1]:.0f} sub-batches" + (causes and f" ({causes})"))
+        if (windows := run.get("skipped_windows")) and windows.values[-1]:
+            lines.append(f"{windows.values[-1]:.0f} windows made no step")
     elif valid := run.get("is_valid_step"):
         lines.append(f"{np.sum(valid.values < 1)} of {valid.values.size} logged steps were invalid")
     for series in run.by_prefix("critical_batch").values():
