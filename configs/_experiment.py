@@ -7,9 +7,7 @@ from paxml import base_experiment, checkpoint_paths, executors, parameterized_ex
 from paxclip import learners
 from paxclip.configs import _checkpoints
 from paxclip.learners import _plan
-from paxclip.optimizers._clip.clipper import Clipper
-from paxclip.optimizers._guards.protocol import as_guards
-from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax import Clipper, as_guards, layout
 
 
 class _Executor(executors.DefaultExecutor):

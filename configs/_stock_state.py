@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import Tree
 
 
 def _is_stock_window(node: Any) -> bool:

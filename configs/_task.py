@@ -8,9 +8,7 @@ from absl import logging
 from paxml import tasks_lib
 
 from paxclip.configs import _learner_configs, _stock_state
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax import Tree, layout, trees
 
 
 class FitsWarmStarts:

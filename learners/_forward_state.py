@@ -17,9 +17,7 @@ from praxis import base_layer
 
 from paxclip.learners import _train_step
 from paxclip.learners._train_step import GradCall
-from paxclip.optimizers._base import dtypes, trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax.fields import warn
+from paxclip.optimizers._pax import Tree, dtypes, trees, warn
 
 COLLECTIONS = (base_layer.NON_TRAINABLE, *base_layer.NON_PAX_VAR_COLLECTION)
 

@@ -10,10 +10,7 @@ import jax
 from flax.core import tracers
 
 from paxclip.learners._forward_state import ForwardState
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import call_stack
-from paxclip.optimizers._pax.fields import warn
-from paxclip.optimizers._window.loop import Summed
+from paxclip.optimizers._pax import Summed, Tree, call_stack, warn
 
 T = TypeVar("T")
 

@@ -20,13 +20,19 @@ from paxclip.learners._forward_state import ForwardState, Merged
 from paxclip.learners._handover import Forward
 from paxclip.learners._train_step import GradCall
 from paxclip.learners._weighing import Weighing
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.stages import StageState
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import roles
-from paxclip.optimizers._window import batches, replicas
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch
-from paxclip.optimizers._window.loop import Loop, PassFn, Summed
+from paxclip.optimizers._pax import (
+    Accumulator,
+    Loop,
+    PassFn,
+    StageState,
+    SubBatch,
+    Summed,
+    Tree,
+    batches,
+    replicas,
+    roles,
+    trees,
+)
 
 
 class InStep:

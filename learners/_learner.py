@@ -24,15 +24,24 @@ from paxclip.learners import (
 from paxclip.learners._handover import Forward, Mailbox, NewWeights
 from paxclip.learners._in_step import InStep
 from paxclip.learners._plan import Mode, Plan
-from paxclip.optimizers._base import dtypes, measuring, trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import WholeClipper
-from paxclip.optimizers._pax import call_stack, fields, layout, roles
-from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
-from paxclip.optimizers._pax.optimizer_step import OptimizerStep
-from paxclip.optimizers._pax.transformation import transformation
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
-from paxclip.optimizers._window.meter import Meter
+from paxclip.optimizers._pax import (
+    Accumulator,
+    BaseOptimizer,
+    Meter,
+    OptimizerStep,
+    SubBatch,
+    Tree,
+    WholeClipper,
+    Window,
+    call_stack,
+    dtypes,
+    fields,
+    layout,
+    measuring,
+    roles,
+    transformation,
+    trees,
+)
 
 
 class Learner(learners.Learner):

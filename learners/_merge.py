@@ -11,10 +11,7 @@ from praxis import base_layer
 
 from paxclip.learners import _train_step
 from paxclip.learners._train_step import Outputs
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import batches
-from paxclip.optimizers._window.reducers import Reducer
+from paxclip.optimizers._pax import Reducer, Tree, batches, trees
 
 
 class PassOutputs(NamedTuple):

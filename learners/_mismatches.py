@@ -13,7 +13,7 @@ from praxis import layers
 from paxclip.learners import _train_step, _weighing
 from paxclip.learners._forward_state import Role, Variable
 from paxclip.learners._survey import Mixing, Survey
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._pax import trees
 
 _USE_IN_STEP = "accumulate inside one step (mode='in_step'), which is exact for it"
 _BALANCE_LOSS = "aux_moe_load_balance_loss"

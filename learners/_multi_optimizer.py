@@ -8,12 +8,16 @@ from paxml import learners
 
 from paxclip.learners import _plan, _summaries
 from paxclip.learners._learner import Learner
-from paxclip.optimizers._base import checks, trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.groups import GroupClipper
-from paxclip.optimizers._pax import fields, roles
-from paxclip.optimizers._pax.fields import warn
-from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
+from paxclip.optimizers._pax import (
+    GroupClipper,
+    ShardedStaticAccumulator,
+    Tree,
+    checks,
+    fields,
+    roles,
+    trees,
+    warn,
+)
 
 MAIN = "main"
 

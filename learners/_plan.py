@@ -9,15 +9,18 @@ from praxis import optimizers as praxis_optimizers
 
 from paxclip.learners._sub_batch_gradient import SubBatchGradient
 from paxclip.learners._weighing import Weighing
-from paxclip.optimizers._base import checks
-from paxclip.optimizers._clip.clipper import Clipper
-from paxclip.optimizers._guards.protocol import as_guards
-from paxclip.optimizers._pax import layout
-from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
-from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
-from paxclip.optimizers._window.accumulator import Accumulator
-from paxclip.optimizers._window.loop import Loop
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._pax import (
+    CLIP_FIELDS,
+    Accumulator,
+    Clipper,
+    Loop,
+    Rules,
+    ShardedStaticAccumulator,
+    as_guards,
+    checks,
+    layout,
+    warn,
+)
 
 
 class Mode(enum.Enum):

@@ -6,9 +6,7 @@ from absl import logging
 from paxml import programs
 
 from paxclip.learners import _intervals, _plan
-from paxclip.optimizers._base import checks
-from paxclip.optimizers._guards import stop
-from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
+from paxclip.optimizers._pax import Anomaly, checks, last_anomaly, stop
 
 
 class TrainProgram(programs.SingleTaskTrainProgram):

@@ -8,11 +8,7 @@ from paxml import sgf
 from paxclip.learners._in_step import InStep
 from paxclip.learners._train_step import DP_GRADIENTS, GradCall
 from paxclip.learners._weighing import Weighing
-from paxclip.optimizers._base import checks
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import call_stack
-from paxclip.optimizers._window.accumulator import Accumulator
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._pax import Accumulator, Rules, Tree, call_stack, checks
 
 
 class SubBatchGradient(sgf.BaseStochasticGradient):

@@ -8,13 +8,18 @@ import jax.numpy as jnp
 from praxis import base_layer, py_utils
 
 from paxclip.learners._handover import NewWeights
-from paxclip.optimizers._base import measuring, stages, trees
-from paxclip.optimizers._base.stages import Record
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import Clipper
-from paxclip.optimizers._clip.groups import GroupClipper
-from paxclip.optimizers._pax import layout
-from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
+from paxclip.optimizers._pax import (
+    Clipper,
+    GroupClipper,
+    OptimizerStep,
+    Record,
+    Stepped,
+    Tree,
+    layout,
+    measuring,
+    stages,
+    trees,
+)
 
 _CLIP_KEYS = {
     "norm": "raw_grad_norm",

@@ -1,9 +1,7 @@
 """Warnings about a train program or a task that leaves one of the Learner's options unserved."""
 
 from paxclip.learners._plan import Plan
-from paxclip.optimizers._guards.stop import Stop
-from paxclip.optimizers._pax.call_stack import TrainStep
-from paxclip.optimizers._pax.fields import warn
+from paxclip.optimizers._pax import Stop, TrainStep, warn
 
 _USE_OUR_PROGRAM = (
     "use paxclip.configs.Experiment, adopt or PaxclipMixin, or return "

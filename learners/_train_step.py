@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from paxml import sgf
 from praxis import base_layer
 
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import Tree, trees
 
 DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
 

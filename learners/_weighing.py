@@ -11,7 +11,7 @@ from praxis import base_layer, layers
 
 from paxclip.learners._survey import Survey
 from paxclip.learners._train_step import Outputs, num_replicas
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._pax import trees
 
 EQUAL = "equal"
 CROSS_ENTROPY = ("avg_xent", "log_pplx")

@@ -8,7 +8,7 @@ from paxclip.learners._forward_state import ForwardState
 from paxclip.learners._handover import Forward
 from paxclip.learners._plan import Mode, Plan
 from paxclip.learners._train_step import GradCall
-from paxclip.optimizers._pax.call_stack import TrainStep
+from paxclip.optimizers._pax import TrainStep
 
 
 def run(

@@ -1,1 +1,71 @@
-"""The accumulator as Pax needs it. This is the only part of the core that imports Praxis."""
+"""The accumulator as Pax needs it. This is the only part of the core that imports Praxis.
+
+The names here are all that the learners, the configs and the commands may use of the core's inside.
+The import rule keeps them from its other modules.
+"""
+
+from paxclip.optimizers._base import checks, dtypes, measuring, stages, trees
+from paxclip.optimizers._base.stages import Record, StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import Clipper, WholeClipper
+from paxclip.optimizers._clip.groups import GroupClipper
+from paxclip.optimizers._guards import stop
+from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
+from paxclip.optimizers._guards.protocol import as_guards
+from paxclip.optimizers._guards.stop import Stop
+from paxclip.optimizers._pax import call_stack, fields, layout, roles
+from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
+from paxclip.optimizers._pax.call_stack import TrainStep
+from paxclip.optimizers._pax.fields import CLIP_FIELDS, SHARED_FIELDS, warn
+from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
+from paxclip.optimizers._pax.transformation import transformation
+from paxclip.optimizers._window import batches, replicas
+from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
+from paxclip.optimizers._window.loop import Loop, PassFn, Summed
+from paxclip.optimizers._window.meter import Meter
+from paxclip.optimizers._window.reducers import Reducer
+from paxclip.optimizers._window.rules import Rules
+
+__all__ = [
+    "CLIP_FIELDS",
+    "SHARED_FIELDS",
+    "Accumulator",
+    "Anomaly",
+    "BaseOptimizer",
+    "Clipper",
+    "GroupClipper",
+    "Loop",
+    "Meter",
+    "OptimizerStep",
+    "PassFn",
+    "Record",
+    "Reducer",
+    "Rules",
+    "ShardedStaticAccumulator",
+    "StageState",
+    "Stepped",
+    "Stop",
+    "SubBatch",
+    "Summed",
+    "TrainStep",
+    "Tree",
+    "WholeClipper",
+    "Window",
+    "as_guards",
+    "batches",
+    "call_stack",
+    "checks",
+    "dtypes",
+    "fields",
+    "last_anomaly",
+    "layout",
+    "measuring",
+    "replicas",
+    "roles",
+    "stages",
+    "stop",
+    "transformation",
+    "trees",
+    "warn",
+]

@@ -1,6 +1,7 @@
 """Counters and statistics inside the model move as they do under the big batch."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -174,5 +175,7 @@ class Total(OneVariable):
 
 def test_the_rounding_of_a_total_to_bfloat16_is_not_counted_as_a_change():
     model = Config(Total, fprop_dtype=jnp.bfloat16)
-    run = Trainer(accumulating("in_step", 4, SGD), model, BATCHES[0]).feed(BATCHES[0])
+    run = Trainer(accumulating("in_step", 4, SGD), model, BATCHES[0])
+    with jax.disable_jit():  # A compiled program may leave the rounding out.
+        run.feed(BATCHES[0])
     assert run.variables["non_trainable"]["total"] == 257 + 32

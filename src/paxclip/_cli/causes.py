@@ -9,8 +9,7 @@ from paxclip.configs import _learner_configs
 from paxclip.learners import _mismatches
 from paxclip.learners._forward_state import Role
 from paxclip.learners._mismatches import Mismatch
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax.fields import CLIP_FIELDS
+from paxclip.optimizers._pax import CLIP_FIELDS, Tree
 
 _CONVERT = "convert the experiment to paxclip"
 _DECAY = (

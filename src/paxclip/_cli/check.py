@@ -15,7 +15,7 @@ from paxclip._cli import causes, compare, describe, loading, mixin, trials
 from paxclip._cli.probe import Probe
 from paxclip.learners._mismatches import Mismatch
 from paxclip.learners._train_step import DP_GRADIENTS
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
 _MOST_WEIGHTS = 1e8

@@ -20,8 +20,7 @@ from paxclip import learners
 from paxclip._cli import loading
 from paxclip.configs import _convert, _learner_configs
 from paxclip.learners import _summaries
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax.fields import SHARED_FIELDS
+from paxclip.optimizers._pax import SHARED_FIELDS, Tree
 
 TOLERANCE = 1e-5
 

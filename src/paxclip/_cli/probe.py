@@ -11,9 +11,7 @@ from praxis import base_layer
 
 from paxclip.learners import _forward_state, _survey, _weighing
 from paxclip.learners._train_step import GradCall
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import roles
+from paxclip.optimizers._pax import Tree, roles, trees
 
 
 class Traced(NamedTuple):

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.configs import _learner_configs, _stock_state
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax import Tree, layout, trees
 
 Arrays = dict[str, Any]
 

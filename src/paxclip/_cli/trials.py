@@ -14,8 +14,7 @@ from paxclip._cli import compare
 from paxclip._cli.probe import Gradient, Probe
 from paxclip.learners import _mismatches, _weighing
 from paxclip.learners._mismatches import Mismatch
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import Tree, trees
 
 RANDOM = Mismatch(
     "randomness", "the same batch gives another gradient under another key", "turn the draws off"
