@@ -138,6 +138,11 @@ def _set_gradient(learner: Any, length: int | None) -> list[str]:
     gradient = learner.stochastic_gradient
     in_step = is_a(gradient, learners.SubBatchGradient)
     if length is None:
+        if in_step and gradient.combine is not None:
+            raise ValueError(
+                "SubBatchGradient has a combine, which only works inside one step: use "
+                "mode='in_step', or remove combine to train on the model's own loss."
+            )
         if in_step:
             learner.stochastic_gradient = gradient.per_sub_batch
         return ["SubBatchGradient is removed."] * in_step

@@ -64,12 +64,7 @@ class ForwardState:
     def of(cls, call: GradCall) -> "ForwardState":
         """Gathers the variables, and lets each forward pass simply go on from the last."""
         start = {
-            name: jax.tree.map(
-                lambda a, b: a if jax.tree.leaves(a) else b,
-                call.with_grad[name],
-                call.no_grad[name],
-                is_leaf=lambda node: not jax.tree.leaves(node),
-            )
+            name: call.variables(name)
             for name in COLLECTIONS
             if isinstance(call.no_grad, dict) and name in call.no_grad
         }

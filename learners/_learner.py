@@ -51,9 +51,10 @@ class Learner(learners.Learner):
     `paxclip.optimizers.ShardedStaticAccumulator` as the `optimizer`, or within one step with
     `SubBatchGradient` as the `stochastic_gradient`.
 
-    The result equals the big batch's unless the loss couples examples, as batch norm and
-    contrastive losses do, or sums terms of different weights. Under dropout it does so in
-    distribution. The learner warns of those causes that it can see when it is first traced.
+    The result equals the big batch's unless a layer mixes examples, as batch norm does. A loss
+    that couples examples, or that adds terms with different divisors, needs `SubBatchGradient`.
+    Under dropout the results are equal in distribution. The learner warns of those causes that it
+    can see when it is first traced.
 
     Attributes:
         on_anomaly: `"replace"`, `"drop"` or `"skip_window"`. `None` means `"replace"` across

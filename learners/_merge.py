@@ -1,8 +1,8 @@
 """Merging the outputs of a step's sub-batches into those of the whole batch."""
 
+import functools
 import math
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from praxis import base_layer
 
 from paxclip.learners import _train_step
+from paxclip.learners._terms import BALANCE_LOSS
 from paxclip.learners._train_step import Outputs
 from paxclip.optimizers._pax import Reducer, Tree, batches, trees
 
@@ -24,12 +25,13 @@ class PassOutputs(NamedTuple):
 
 
 def reduced(
-    stacked: PassOutputs, kept: jax.Array, rows: int, counts: Sequence[str]
+    stacked: PassOutputs, kept: jax.Array, rows: int, group_size: int, gradient: Any
 ) -> tuple[Outputs, Tree]:
     """Returns the batch's outputs and FP8 scales, from ones stacked as (K,) or (replicas, K).
 
     Dropped sub-batches count for nothing, except that their per-example rows stay in place.
-    Scalars and summaries whose names match one of `counts` are summed.
+    Scalars and summaries whose names match one of the `counts` of `gradient`, which is the
+    `SubBatchGradient`, are summed. `group_size` is the one by which the rows were split.
     """
     lead = stacked.weight.shape
     kept = jnp.broadcast_to(kept, lead).reshape(-1)
@@ -40,7 +42,7 @@ def reduced(
     of_kept, of_present = Reducer(kept), Reducer(kept | (weights == 0))
 
     def is_count(key: str) -> bool:
-        return any(re.search(pattern, key) for pattern in counts)
+        return any(re.search(pattern, key) for pattern in gradient.counts)
 
     def scalar(key: str, values: jax.Array, own_weights: jax.Array) -> tuple[Any, Any]:
         mean, weight = of_kept.mean(values, own_weights), of_kept.total(own_weights)
@@ -58,14 +60,16 @@ def reduced(
             return of_kept.first(values)  # An average of images or text would mean nothing.
         if is_count(key):
             return of_present.total(values)
-        if "ratio_unpadded_tokens" in key:  # Praxis divides this one by positions.
+        if "ratio_unpadded_tokens" in key or BALANCE_LOSS in key:  # These are means over positions.
             return of_present.mean(values, jnp.ones_like(weights))
         return of_kept.mean(values, weights)
 
     def per_example(values: jax.Array) -> Any:
-        if values.shape[1:2] == (rows // math.prod(lead),):
-            by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
-            return jax.vmap(batches.in_row_order)(by_replica).reshape(rows, *values.shape[2:])
+        for unit in {1, gradient.group_size}:  # There may be a row for each group.
+            if values.shape[1:2] == (rows // (math.prod(lead) * unit),):
+                by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
+                order = functools.partial(batches.in_row_order, group_size=group_size // unit)
+                return jax.vmap(order)(by_replica).reshape(rows // unit, *values.shape[2:])
         if trees.is_gradient(values):
             return of_kept.mean(values, weights).astype(values.dtype)
         return of_kept.first(values)

@@ -10,15 +10,14 @@ import flax.linen as nn
 from paxml import sgf
 from praxis import layers
 
-from paxclip.learners import _train_step, _weighing
+from paxclip.learners import _terms, _train_step, _weighing
 from paxclip.learners._forward_state import Role, Variable
+from paxclip.learners._outline import Outline
+from paxclip.learners._own_combine import OwnCombine
 from paxclip.learners._survey import Mixing, Survey
 from paxclip.optimizers._pax import trees
 
 _USE_IN_STEP = "accumulate inside one step (mode='in_step'), which is exact for it"
-_BALANCE_LOSS = "aux_moe_load_balance_loss"
-# Praxis divides its z-loss as it does the cross-entropy. The other two read only the weights.
-_HARMLESS_TERMS = ("aux_z_loss", "weight_quantizer/quant_loss", "weight_quantizer/kurt_loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,25 +80,37 @@ def several_terms(why: str, *, is_fault: bool = True) -> Mismatch:
     return Mismatch(
         "several terms",
         why,
-        "divide all terms by one number and name it in the Learner's weigh_by, or give every "
-        "sub-batch the same padding",
+        "accumulate inside one step (mode='in_step'), where each key of a MultiLossAggregator and "
+        "each auxiliary loss of a Praxis language model has its own weight, and where "
+        "SubBatchGradient's combine takes any other loss",
         is_fault,
     )
 
 
 def of_weight(
-    survey: Survey, weighing: _weighing.Weighing, *, has_weight: bool
+    survey: Survey, weighing: _weighing.Weighing, *, has_weight: bool, outline: Outline | None
 ) -> Iterator[Mismatch]:
     """Why no one weight fits the loss. A user who has set `weigh_by` has answered these."""
-    if weighing.weigh_by is not None:
+    loss = outline and outline.loss
+    if weighing.weigh_by is not None or isinstance(loss, OwnCombine):
         return
-    if not has_weight:
+    if outline and outline.guessed:
+        yield Mismatch(
+            "several terms",
+            f"{_some(outline.guessed)} weighs the same in every sub-batch, which is right only for "
+            "a mean over a fixed number, such as the rows",
+            "if it is a mean over tokens, give their count to add_aux_loss as the weight",
+            is_fault=False,
+        )
+    if not (has_weight or loss):
         yield several_terms("the task's loss has no single weight, so sub-batches weigh equally")
         return
     by_positions = weighing.divides_by_positions(survey)
-    expected = (*_HARMLESS_TERMS, _BALANCE_LOSS)
-    terms = [name for name in survey.aux_losses if not name.endswith(expected)]
-    if by_positions and survey.has_entropy_loss:
+    # Across steps, the warning about a mixture of experts covers its balance loss.
+    expected = _terms.LIKE_CROSS_ENTROPY + (_terms.BALANCE_LOSS,) * (by_positions or not outline)
+    exact = outline.terms if outline else ()
+    terms = [n for n in survey.aux_losses if not n.endswith(expected) and n not in exact]
+    if by_positions and survey.has_entropy_loss and not loss:
         yield several_terms("the entropy loss is divided by tokens, and the rest by positions")
     elif terms and not set(_weighing.CROSS_ENTROPY).issuperset(weighing.loss_keys() or [""]):
         why = f"{_some(terms)} gets the loss's weight, which is wrong if it has another divisor"
@@ -113,7 +124,7 @@ def of_weight(
             "'total_loss.weight'",
             is_fault=False,
         )
-    if by_positions and _train_step.num_replicas() > 1:
+    if by_positions and _train_step.num_replicas() > 1 and not loss:
         yield Mismatch(
             "wrong weight",
             "under pmap Pax weighs replicas by their tokens, though GShardSharedEmbeddingSoftmax "
@@ -132,8 +143,8 @@ _MIXING = {
         "mixture of experts",
         "{} takes its experts' capacity and its balance loss over groups of a sub-batch's tokens, "
         "and that loss is a second term with a divisor of its own",
-        "fix the groups' size, with a large num_groups and the row's length as min_group_size, "
-        "and pack rows so that sub-batches have the same padding",
+        "accumulate inside one step (mode='in_step'), which is exact for a layer that gets the "
+        "sub-batch's own rows, as it does outside a pipeline",
     ),
     Mixing.ACTIVATION_SCALE: Mismatch(
         "quantized activations",
@@ -154,10 +165,32 @@ _MIXING = {
 }
 
 
-def of_layers(survey: Survey) -> Iterator[Mismatch]:
+def of_layers(survey: Survey, outline: Outline | None) -> Iterator[Mismatch]:
     """The layers in which one example's result depends on the others in its batch."""
     for mixing, paths in survey.mixing.items():
-        yield dataclasses.replace(_MIXING[mixing], why=_MIXING[mixing].why.format(_some(paths)))
+        if mixing is Mixing.EXPERTS and outline:
+            paths = [path for path in paths if not survey.routing[path].rows_in_group(outline.rows)]
+            yield from _of_groups(outline)
+        if paths:
+            yield dataclasses.replace(_MIXING[mixing], why=_MIXING[mixing].why.format(_some(paths)))
+
+
+def _of_groups(outline: Outline) -> Iterator[Mismatch]:
+    """Says which big batch is matched, where it is not that of the same config."""
+    for path, routing in outline.survey.routing.items():
+        own, whole = routing.group_tokens(), routing.group_tokens(outline.passes)
+        if routing.rows_in_group(outline.rows) and own != whole:
+            groups = math.prod(routing.shape) * outline.passes // own
+            yield Mismatch(
+                "expert groups",
+                f"{path} routes groups of {own} tokens, so the run matches the big batch with "
+                f"num_groups={groups}; with num_groups={routing.num_groups}, as configured, its "
+                f"groups would have {whole} tokens, and another capacity",
+                "nothing else differs; to give both the same groups, set a large num_groups, and "
+                "the group's tokens as min_group_size",
+                is_fault=False,
+            )
+            return
 
 
 def of_randomness(survey: Survey, variational_noise: bool = False) -> Iterator[Mismatch]:
@@ -248,11 +281,11 @@ def of_pass(
     weighing: _weighing.Weighing,
     *,
     has_weight: bool,
-    across_steps: bool,
+    outline: Outline | None = None,
     variational_noise: bool = False,
 ) -> Iterator[Mismatch]:
-    """All that one traced forward pass shows."""
-    yield from of_weight(survey, weighing, has_weight=has_weight)
-    yield from of_layers(survey)
-    yield from of_state(variables, survey, across_steps=across_steps)
+    """All that one traced forward pass shows. Inside one step there is an `outline`."""
+    yield from of_weight(survey, weighing, has_weight=has_weight, outline=outline)
+    yield from of_layers(survey, outline)
+    yield from of_state(variables, survey, across_steps=outline is None)
     yield from of_randomness(survey, variational_noise)

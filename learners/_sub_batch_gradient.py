@@ -8,7 +8,7 @@ from paxml import sgf
 from paxclip.learners._in_step import InStep
 from paxclip.learners._train_step import DP_GRADIENTS, GradCall
 from paxclip.learners._weighing import Weighing
-from paxclip.optimizers._pax import Accumulator, Rules, Tree, call_stack, checks
+from paxclip.optimizers._pax import Accumulator, Rules, Tree, call_stack, checks, parts
 
 
 class SubBatchGradient(sgf.BaseStochasticGradient):
@@ -26,11 +26,19 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         per_sub_batch: How one sub-batch's gradient is taken. `None` is Pax's standard way.
         counts: Patterns for the names of the model's scalars and summaries that count something.
             Those are summed over the sub-batches, where all others are averaged.
+        group_size: How many adjacent rows stay in one sub-batch, such as 2 for preference pairs.
+            Sub-batch i then holds groups i, i + K, i + 2K and so on. The groups that a mixture of
+            experts routes stay together by themselves.
+        combine: A function `(params, parts)` that returns the whole batch's loss, in place of the
+            model's. `parts.sums` maps the name of each of the model's scalars to the pair of its
+            value times its weight and its weight, both summed over the batch. `parts.rows` holds
+            the model's per-example outputs for the whole batch.
 
     Raises:
-        ValueError: `num_sub_batches` is not a positive integer, or `per_sub_batch` is DP-SGD. The
-            train step raises it where the rows do not divide into K sub-batches, or where the
-            learner is Pax's own.
+        ValueError: `num_sub_batches` or `group_size` is not a positive integer, or `per_sub_batch`
+            is DP-SGD. The train step raises it where the rows do not divide into K sub-batches, or
+            where the learner is Pax's own.
+        TypeError: `combine` is no function. The train step raises it where that returns no scalar.
     """
 
     num_sub_batches: int = 1
@@ -38,10 +46,14 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
     replica_axis: str = "replica"
     per_sub_batch: Any = None
     counts: Sequence[str] = ("(^|/)num_",)
+    group_size: int = 1
+    combine: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.count("num_sub_batches", self.num_sub_batches)
+        checks.count("group_size", self.group_size)
+        parts.check_combine(self.combine)
         self.counts = checks.patterns("counts", self.counts)
         if isinstance(self.per_sub_batch, DP_GRADIENTS):
             raise ValueError(

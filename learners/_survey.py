@@ -7,8 +7,9 @@ this watches the calls themselves, with Flax's method interceptor. It adds nothi
 import contextlib
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -31,6 +32,26 @@ class Mixing(enum.Enum):
     ONLINE_FIT = enum.auto()
 
 
+class Routing(NamedTuple):
+    """How a mixture of experts cuts its tokens into groups. Each group is routed by itself."""
+
+    shape: tuple[int, ...]
+    """That of the tokens, which is normally rows by length."""
+    num_groups: int
+    min_group_size: int | None
+
+    def group_tokens(self, times: int = 1) -> int:
+        """How many tokens a group has, in a batch of `times` as many rows."""
+        tokens = math.prod(self.shape) * times
+        return tokens // min(self.num_groups, math.ceil(tokens / (self.min_group_size or 1)))
+
+    def rows_in_group(self, rows: int) -> int | None:
+        """The fewest rows that make whole groups, if the layer sees a sub-batch's own `rows`."""
+        if len(self.shape) != 2 or self.shape[0] != rows:
+            return None
+        return self.group_tokens() // math.gcd(self.group_tokens(), self.shape[1])
+
+
 @dataclasses.dataclass
 class Survey:
     """What one forward pass did. Layers are named by their paths, such as `lm/softmax`."""
@@ -41,6 +62,8 @@ class Survey:
     """The layers that drew a random key."""
     mixing: dict[Mixing, list[str]] = dataclasses.field(default_factory=dict)
     """The layers that mixed examples."""
+    routing: dict[str, Routing] = dataclasses.field(default_factory=dict)
+    """The groups of the layers that mixed examples by routing them to experts."""
     aux_losses: list[str] = dataclasses.field(default_factory=list)
     """The terms that layers added with `add_aux_loss`."""
     has_entropy_loss: bool = False
@@ -84,6 +107,9 @@ class Survey:
             self.aux_losses = list(traverse_util.flatten_dict(terms, sep="/"))
         if mixing := _mixing(layer, arguments):
             self.mixing.setdefault(mixing, []).append(path)
+        if mixing is Mixing.EXPERTS:
+            shape = arguments[0 if 0 in arguments else "inputs"].shape[:-1]
+            self.routing[path] = Routing(shape, layer.num_groups, layer.min_group_size)
         if isinstance(layer, layers.TransformerLm) and layer.entropy_loss_weight:
             self.has_entropy_loss = True
         is_gshard = isinstance(layer, layers.GShardSharedEmbeddingSoftmax)

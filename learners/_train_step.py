@@ -33,6 +33,15 @@ class GradCall(NamedTuple):
         """Calls a `grad_fn` with these arguments, for Pax's `((loss, aux), grads)`."""
         return grad_fn(self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
 
+    def variables(self, collection: str) -> Tree:
+        """Returns one collection of the model's variables, with and without a gradient."""
+        return jax.tree.map(
+            lambda a, b: a if jax.tree.leaves(a) else b,
+            self.with_grad[collection],
+            self.no_grad[collection],
+            is_leaf=lambda node: not jax.tree.leaves(node),
+        )
+
     def forward(self) -> Any:
         """Calls the loss function, for Pax's `(loss, aux)`."""
         return self.loss_fn(self.with_grad, (self.no_grad, self.inputs), self.key)

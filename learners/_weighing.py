@@ -72,23 +72,27 @@ class Weighing:
             return jnp.asarray(survey.positions * num_replicas(), jnp.float32)
         if aux.loss_weight is None:  # The task adds several scalars up.
             if self.praxis_model(survey) and "avg_xent" in scalars:
-                return _unrounded(scalars["avg_xent"][1], scalars)
+                return unrounded(scalars["avg_xent"][1], scalars, num_replicas())
             return None
         weight = aux.loss_weight
         if base_layer.is_running_under_pmap():  # There `loss_weight` is the replica's part of 1.
             if not keys or keys[0] not in scalars:
                 return None
             weight = scalars[keys[0]][1]
-        return _unrounded(weight, scalars)
+        return unrounded(weight, scalars, num_replicas())
 
 
 def scalars_of(aux: Any) -> dict[str, tuple[Any, Any]]:
-    """The model's `(value, weight)` pairs by name, in either of the forms that Pax accepts."""
+    """The `pairs` in the outputs of Pax's loss function."""
     outputs = Outputs(*aux.aux_info[: len(Outputs._fields)])
-    metrics = (outputs.clu_metrics or {}).items()
-    return dict(outputs.scalars) | {
+    return pairs(outputs.scalars, outputs.clu_metrics)
+
+
+def pairs(scalars: Any, clu_metrics: Any) -> dict[str, tuple[Any, Any]]:
+    """The model's `(value, weight)` pairs by name, in either of the forms that Pax accepts."""
+    return dict(scalars) | {
         name: (metric.compute(), metric.weight)
-        for name, metric in metrics
+        for name, metric in (clu_metrics or {}).items()
         if isinstance(metric, base_metrics.WeightedScalarCluMetric)
     }
 
@@ -108,13 +112,16 @@ def named(weigh_by: str, scalars: dict[str, tuple[Any, Any]]) -> jax.Array:
     return total
 
 
-def _unrounded(weight: Any, scalars: dict[str, tuple[Any, Any]]) -> jax.Array:
-    """The exact count, where the model reports one and `weight` is that count in half precision."""
+def unrounded(weight: Any, scalars: dict[str, tuple[Any, Any]], replicas: int) -> jax.Array:
+    """The exact count, where the model reports one and `weight` is that count in half precision.
+
+    `scalars` are the means over `replicas`.
+    """
     wide = trees.widen(weight).sum()
     if jnp.result_type(weight).itemsize >= 4:
         return wide
     for name in _COUNTS:
         if name in scalars and jnp.result_type(scalars[name][0]).itemsize >= 4:
-            count = named(f"{name}.value", scalars)
+            count = jnp.sum(scalars[name][0]) * replicas
             return jnp.where(jnp.abs(count - wide) <= _ROUNDING * count, count, wide)
     return wide

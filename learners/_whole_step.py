@@ -36,7 +36,6 @@ def run(
             state.variables,
             weighing,
             has_weight=is_private or weight is not None,
-            across_steps=True,
             variational_noise=bool(step and step.task.vn.vn_scale),
         )
         _mismatches.warn(found)

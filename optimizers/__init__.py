@@ -4,7 +4,9 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from paxclip.optimizers._api.accumulate import accumulate, flush, has_stepped
-from paxclip.optimizers._api.value_and_grad import Loss, WindowResult, accumulate_value_and_grad
+from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
+from paxclip.optimizers._api.losses import Loss
+from paxclip.optimizers._api.value_and_grad import WindowResult, accumulate_value_and_grad
 from paxclip.optimizers._base.measuring import global_norm
 from paxclip.optimizers._base.stages import metrics
 from paxclip.optimizers._clip.autoclip import autoclip
@@ -21,6 +23,7 @@ from paxclip.optimizers._guards.noise import noise_scale
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 from paxclip.optimizers._guards.spikes import skip_spikes
 from paxclip.optimizers._guards.stop import DeadRunError, raise_if_stopped, stop_after
+from paxclip.optimizers._window.parts import Parts
 
 if TYPE_CHECKING:
     from paxclip.optimizers._pax.static_accumulator import (
@@ -29,17 +32,20 @@ if TYPE_CHECKING:
 
 # ShardedStaticAccumulator is left out so that `import *` needs no Praxis.
 __all__ = [
+    "AccumulationCheck",
     "Anomaly",
     "Cause",
     "ClipGroup",
     "DeadRunError",
     "Guard",
     "Loss",
+    "Parts",
     "Sample",
     "WindowResult",
     "accumulate",
     "accumulate_value_and_grad",
     "autoclip",
+    "check_accumulation",
     "clip_by_global_norm",
     "clip_by_group",
     "clip_by_rule",

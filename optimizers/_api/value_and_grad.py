@@ -1,6 +1,7 @@
 """Accumulation inside one compiled step, for any loss function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,34 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from paxclip.optimizers._api.losses import Loss, Losses, joined_aux
 from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard, as_guards
 from paxclip.optimizers._window import batches, replicas
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
+from paxclip.optimizers._window.accumulator import Accumulator, Window
 from paxclip.optimizers._window.loop import Loop, PassFn
 from paxclip.optimizers._window.meter import Meter, stacked_by
+from paxclip.optimizers._window.parts import Parts
 from paxclip.optimizers._window.reducers import Reducer
 from paxclip.optimizers._window.rules import Rules
-
-
-class Loss(NamedTuple):
-    """The return type of the `loss_fn` of `accumulate_value_and_grad`. A bare scalar also works.
-
-    Attributes:
-        value: The sub-batch's mean loss.
-        weight: The number that it is a mean over, such as the count of real tokens.
-        aux: A tree of arrays, which are averaged by that weight.
-        per_example: A tree of arrays with one row for each row of the sub-batch.
-        mutable: The next mutable state, such as batch norm's statistics.
-    """
-
-    value: jax.Array
-    weight: jax.Array | float = 1.0
-    aux: Tree = None
-    per_example: Tree = None
-    mutable: Tree = None
+from paxclip.optimizers._window.two_passes import TwoPasses
 
 
 class WindowResult(NamedTuple):
@@ -43,12 +29,13 @@ class WindowResult(NamedTuple):
 
     Attributes:
         loss: The weighted mean loss. If no sub-batch was kept, it is the plain mean of all, so a
-            NaN shows.
+            NaN shows. With `combine`, it is that function's result.
         grads: The weighted mean gradient, or zeros where the window must make no step.
         weight: The total weight, or 0 where the window must make no step. Pass it to the optimizer
             as `loss_weight`.
-        aux: The weighted mean of each `Loss.aux`.
-        per_example: The rows of each `Loss.per_example` in the batch's order, even if dropped.
+        aux: The weighted mean of each `Loss.aux` or `Parts.aux`, and the `aux` of `combine`.
+        per_example: The rows of each `Loss.per_example` or `Parts.rows` in the batch's order, even
+            if dropped.
         mutable: The mutable state after the last kept sub-batch.
         state: The counters and the guards' records, for `metrics` and for the next call.
     """
@@ -64,7 +51,7 @@ class WindowResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class _ValueAndGrad:
-    loss_fn: Callable[..., jax.Array | Loss]
+    losses: Losses
     loop: Loop
     mesh: Mesh | None
     mesh_axis: str | None
@@ -95,7 +82,7 @@ class _ValueAndGrad:
         if self.mesh is None or self.mesh_axis is None:
             result, per_example = run(batch)
         else:
-            layout = (self.mesh, self.mesh_axis, self.loop.length)
+            layout = (self.mesh, self.mesh_axis, self.loop)
             result, own = replicas.over_replicas(run, batch, *layout)
             per_example = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), own)
 
@@ -115,51 +102,46 @@ class _ValueAndGrad:
         self, params: Tree, batch: Tree, key: jax.Array | None, mutable: Tree, state: StageState
     ) -> tuple[WindowResult, Tree]:
         """Returns the result before the window closes, and this replica's per-example outputs."""
-        axis = self.loop.axis_name
+        axis, losses = self.loop.axis_name, self.losses
         local = params if axis is None else placement.make_varying(params, axis)
-        pass_fn = self._pass_fn(local)
-        pass_fn = pass_fn if axis is None else replicas.as_partial(pass_fn, axis)
-        summed = self.loop(pass_fn, batch, params=local, state=state, key=key, mutable=mutable)
-        weights, aux, per_example = summed.outputs
+        if losses.combine is None:
+            pass_fn: PassFn = functools.partial(losses.one_pass, local)
+            pass_fn = pass_fn if axis is None else replicas.as_partial(pass_fn, axis)
+            summed = self.loop(pass_fn, batch, params=local, state=state, key=key, mutable=mutable)
+            per_example, reported = self._in_row_order(summed.outputs.per_example, batch), None
+        else:
+            summed, per_example, reported = TwoPasses(
+                loop=self.loop,
+                parts_fn=functools.partial(losses.parts_pass, local),
+                combine=losses.combined,
+                params=params,
+                batch=batch,
+                key=key,
+            )(state, mutable)
         mean, mutable = summed.mean, summed.mutable
         if axis is not None:
             mean = jax.lax.psum(mean, axis)
             mutable = jax.tree.map(lambda x: _agreed(x, axis), mutable)
         zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), params)
-        reducer = Reducer(summed.kept, axis)
+        reducer, outputs = Reducer(summed.kept, axis), summed.outputs
+        aux = jax.tree.map(lambda values: reducer.mean(values, outputs.weight), outputs.aux)
         result = WindowResult(
             loss=summed.loss,
             grads=trees.with_gradients(zeros, mean),
             weight=summed.weight,
-            aux=jax.tree.map(lambda values: reducer.mean(values, weights), aux),
+            aux=joined_aux(aux, reported),
             per_example=None,
             mutable=mutable,
             state=summed.state,
         )
-        return result, jax.tree.map(batches.in_row_order, per_example)
+        return result, per_example
 
-    def _pass_fn(self, params: Tree) -> PassFn:
-        def one_pass(rows: Tree, key: jax.Array | None, mutable: Tree) -> SubBatch:
-            given = {k: v for k, v in (("key", key), ("mutable", mutable)) if v is not None}
-
-            def objective(params: Tree) -> tuple[jax.Array, Loss]:
-                loss = self.loss_fn(params, rows, **given)
-                if not isinstance(loss, Loss | jax.Array):
-                    raise TypeError(
-                        f"loss_fn returned a {type(loss).__name__}: return a scalar, or "
-                        "Loss(value, weight, aux=...)."
-                    )
-                loss = loss if isinstance(loss, Loss) else Loss(loss)
-                return loss.value, loss
-
-            grads, loss = jax.grad(objective, has_aux=True, allow_int=True)(params)
-            weight = jnp.asarray(loss.weight, trees.norm_dtype(trees.gradients(params)))
-            mutable = mutable if loss.mutable is None else loss.mutable
-            return SubBatch(
-                grads, weight, loss.value, (weight, loss.aux, loss.per_example), mutable
-            )
-
-        return one_pass
+    def _in_row_order(self, stacked: Tree, batch: Tree) -> Tree:
+        """Orders outputs that have a row for each of a sub-batch's rows, or for each group."""
+        rows, size = batches.check_rows(batch, 1) // self.loop.length, self.loop.group_size
+        return jax.tree.map(
+            lambda x: batches.in_row_order(x, size if x.shape[1] == rows else 1), stacked
+        )
 
 
 def _agreed(state: jax.Array, axis: str) -> Any:
@@ -168,9 +150,11 @@ def _agreed(state: jax.Array, axis: str) -> Any:
 
 
 def accumulate_value_and_grad(
-    loss_fn: Callable[..., jax.Array | Loss],
+    loss_fn: Callable[..., jax.Array | Loss | Parts],
     *,
     num_sub_batches: int,
+    combine: Callable[[Tree, Parts], jax.Array | Loss] | None = None,
+    group_size: int = 1,
     on_anomaly: str = "drop",
     max_sub_batch_norm: float | None = None,
     guard: Guard | Sequence[Guard] | None = None,
@@ -191,10 +175,26 @@ def accumulate_value_and_grad(
     With K sub-batches, sub-batch i holds rows i, i + K, i + 2K and so on of every array in the
     batch. Each gets a random key of its own, and the mutable state that the last kept one left.
 
+    A loss that is no weighted mean of the sub-batches' losses needs `combine`:
+
+    >>> def parts_fn(w, x):
+    ...     return Parts(sums=jnp.sum(w * x))
+    >>> grad_fn = accumulate_value_and_grad(
+    ...     parts_fn, num_sub_batches=2, combine=lambda w, parts: parts.sums**2
+    ... )
+    >>> float(grad_fn(1.0, jnp.array([1.0, 2.0])).grads)
+    18.0
+
     Args:
         loss_fn: Takes `(params, sub_batch)`, and the keywords `key` and `mutable` where
-            `grad_fn` is given them. Returns the mean loss or a `Loss`.
+            `grad_fn` is given them. Returns the mean loss or a `Loss`, or `Parts` for `combine`.
         num_sub_batches: K, which must divide the number of rows.
+        combine: Takes `(params, parts)`, where `parts` are those of the whole batch. Returns the
+            loss, or `Loss(value, aux=...)`. Unless its derivatives depend on counts alone, each
+            sub-batch runs forward twice. After an anomaly, the window is run again without that
+            sub-batch, or makes no step if the parts have rows.
+        group_size: How many adjacent rows stay in one sub-batch, such as 2 for preference pairs.
+            Sub-batch i then holds groups i, i + K, i + 2K and so on.
         on_anomaly: `"drop"` or `"skip_window"`, as in `accumulate`.
         max_sub_batch_norm: As in `accumulate`.
         guard: As in `accumulate`.
@@ -214,9 +214,9 @@ def accumulate_value_and_grad(
     Raises:
         ValueError: An argument is not valid, or `sum_locally` is paired with a threshold or a guard
             that needs sub-batch norms. `grad_fn` also raises it where the rows do not divide into
-            K sub-batches, or where a guard has no `state`.
-        TypeError: `guard` is no guard. `grad_fn` also raises it where `loss_fn` returns neither a
-            scalar nor a `Loss`.
+            K sub-batches, where a guard has no `state`, or where parts have the wrong shape.
+        TypeError: `guard` is no guard, or `combine` is no function. `grad_fn` also raises it where
+            `loss_fn` or `combine` returns the wrong kind of value.
     """
     if sum_locally and axis_name is None:
         raise ValueError("sum_locally=True needs the replica axis: give axis_name=.")
@@ -235,5 +235,10 @@ def accumulate_value_and_grad(
         constrain=trees.unchanged if mesh is None else replicas.kept_on_replica(mesh),
     )
     inner_axis = axis_name if mesh is None else replicas.AXIS
-    loop = Loop(accumulator=accumulator, axis_name=inner_axis, sum_locally=sum_locally)
-    return _ValueAndGrad(loss_fn=loss_fn, loop=loop, mesh=mesh, mesh_axis=axis_name)
+    loop = Loop(
+        accumulator=accumulator,
+        axis_name=inner_axis,
+        sum_locally=sum_locally,
+        group_size=group_size,
+    )
+    return _ValueAndGrad(losses=Losses(loss_fn, combine), loop=loop, mesh=mesh, mesh_axis=axis_name)

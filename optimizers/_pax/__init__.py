@@ -5,10 +5,12 @@ The import rule keeps them from its other modules.
 """
 
 from paxclip.optimizers._base import checks, dtypes, measuring, stages, trees
+from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper, WholeClipper
 from paxclip.optimizers._clip.groups import GroupClipper
+from paxclip.optimizers._diagnosis import trials
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
 from paxclip.optimizers._guards.protocol import as_guards
@@ -20,12 +22,14 @@ from paxclip.optimizers._pax.fields import CLIP_FIELDS, SHARED_FIELDS, warn
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 from paxclip.optimizers._pax.transformation import transformation
-from paxclip.optimizers._window import batches, replicas
+from paxclip.optimizers._window import batches, parts, replicas
 from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
 from paxclip.optimizers._window.loop import Loop, PassFn, Summed
 from paxclip.optimizers._window.meter import Meter
+from paxclip.optimizers._window.parts import Parts
 from paxclip.optimizers._window.reducers import Reducer
 from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.two_passes import Objective, TwoPasses
 
 __all__ = [
     "CLIP_FIELDS",
@@ -37,8 +41,11 @@ __all__ = [
     "GroupClipper",
     "Loop",
     "Meter",
+    "Objective",
     "OptimizerStep",
+    "Parts",
     "PassFn",
+    "Program",
     "Record",
     "Reducer",
     "Rules",
@@ -50,6 +57,7 @@ __all__ = [
     "Summed",
     "TrainStep",
     "Tree",
+    "TwoPasses",
     "WholeClipper",
     "Window",
     "as_guards",
@@ -61,11 +69,13 @@ __all__ = [
     "last_anomaly",
     "layout",
     "measuring",
+    "parts",
     "replicas",
     "roles",
     "stages",
     "stop",
     "transformation",
     "trees",
+    "trials",
     "warn",
 ]

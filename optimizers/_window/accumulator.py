@@ -30,6 +30,10 @@ class SubBatch(NamedTuple):
     """Whatever else its pass returned. Inside one step, the loop stacks these."""
     mutable: Tree = None
     """The mutable state as its pass left it. The loop takes it over if the sub-batch is kept."""
+    sums: Tree = None
+    """Arrays for the loop to add up."""
+    cause: Any = 0
+    """A `Cause` for which it is an anomaly, whatever its gradient holds."""
 
 
 class Window(NamedTuple):
@@ -104,7 +108,7 @@ class Accumulator:
         with jax.named_scope("paxclip_guard"):
             reading = reading or self.meter.read(grads)
             state, verdict = self.rules.admit(
-                window.state, reading, weight=weight, loss=loss, flush=flush
+                window.state, reading, weight=weight, loss=loss, flush=flush, found=sub_batch.cause
             )
         if self.rules.length == 1 and not jax.tree.leaves(window.mean):
             return Window(state, grads, loss is not None, reading), verdict

@@ -6,20 +6,21 @@ import jax.numpy as jnp
 from paxclip.optimizers._base.trees import Tree
 
 
-def check_rows(batch: Tree, length: int, replicas: int = 1) -> int:
-    """The batch's size, which must divide into `length` sub-batches on every replica."""
+def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1) -> int:
+    """The batch's size, which must give `length` sub-batches of whole groups on every replica."""
     sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)})
     if len(sizes) != 1:
         raise ValueError(
             f"The batch's arrays have first dimensions {sizes}: give them all one batch size, "
             "and close over arrays that are not split."
         )
-    rows, unit = int(sizes[0]), length * replicas
+    rows, unit = int(sizes[0]), length * replicas * group_size
     if rows % unit or not rows:
         near = [n for n in (rows // unit * unit, (rows // unit + 1) * unit) if n]
-        lengths = [k for k in range(1, rows + 1) if rows % (k * replicas) == 0]
+        lengths = [k for k in range(1, rows + 1) if rows % (k * replicas * group_size) == 0]
         raise ValueError(
             f"A batch of {rows} rows does not divide into num_sub_batches={length}"
+            + (f" of whole groups of group_size={group_size}" if group_size > 1 else "")
             + (f" on each of {replicas} replicas" if replicas > 1 else "")
             + f": use {' or '.join(map(str, near))} rows"
             + (f", or num_sub_batches from {lengths}." if lengths else ".")
@@ -27,32 +28,38 @@ def check_rows(batch: Tree, length: int, replicas: int = 1) -> int:
     return rows
 
 
-def fold(batch: Tree, shape: tuple[int, int]) -> Tree:
+def fold(batch: Tree, shape: tuple[int, ...]) -> Tree:
     """Reshapes the first dimension of each array to `shape`. Scalars stay as they are."""
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]) if jnp.ndim(x) else x, batch)
 
 
-def split(batch: Tree, length: int) -> Tree:
+def split(batch: Tree, length: int, group_size: int = 1) -> Tree:
     """Arranges the batch for `take`.
 
-    Sub-batch i holds rows i, i + K, i + 2K and so on. This keeps each device's rows on that device,
-    where contiguous sub-batches would move all of them.
+    A group is `group_size` adjacent rows. Sub-batch i holds groups i, i + K, i + 2K and so on. This
+    keeps each device's rows on that device, where contiguous sub-batches would move all of them.
     """
-    return fold(batch, (check_rows(batch, length) // length, length))
+    rows = check_rows(batch, length, group_size=group_size)
+    return fold(batch, (rows // (length * group_size), length, group_size))
 
 
-def take(arranged: Tree, index: jax.Array) -> Tree:
+def take(arranged: Tree, index: jax.Array | int) -> Tree:
     """Returns one sub-batch of what `split` arranged."""
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(x, index, 1, False) if jnp.ndim(x) else x, arranged
-    )
+
+    def one(x: jax.Array) -> jax.Array:
+        groups = jax.lax.dynamic_index_in_dim(x, index, 1, keepdims=False)
+        return groups.reshape(x.shape[0] * x.shape[2], *x.shape[3:])
+
+    return jax.tree.map(lambda x: one(x) if jnp.ndim(x) else x, arranged)
 
 
-def in_row_order(stacked: jax.Array) -> jax.Array:
+def in_row_order(stacked: jax.Array, group_size: int = 1) -> jax.Array:
     """Turns per-example results of shape (K, rows, ...) back into the batch's order."""
-    return jnp.swapaxes(stacked, 0, 1).reshape(-1, *stacked.shape[2:])
+    length, rows, *rest = stacked.shape
+    groups = stacked.reshape(length, rows // group_size, group_size, *rest)
+    return jnp.swapaxes(groups, 0, 1).reshape(length * rows, *rest)
 
 
-def fold_in(key: jax.Array | None, index: jax.Array) -> jax.Array | None:
+def fold_in(key: jax.Array | None, index: jax.Array | int) -> jax.Array | None:
     """Derives the random key of a sub-batch or a replica, where there is a key."""
     return None if key is None else jax.random.fold_in(key, index)

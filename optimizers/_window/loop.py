@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import dtypes, placement, trees
+from paxclip.optimizers._base import checks, dtypes, placement, trees
 from paxclip.optimizers._base.measuring import Norms
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
@@ -33,8 +33,12 @@ class Summed(NamedTuple):
     outputs: Tree
     """Each pass's outputs, stacked on a new first axis as `kept` is."""
     kept: jax.Array
+    causes: jax.Array
+    norms: jax.Array
     group_norms: dict[str, jax.Array]
     """The largest among the sub-batches."""
+    sums: Tree
+    """The total of the kept passes' sums. Where there will be no step, it is that of all."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,8 +49,11 @@ class Loop:
     axis_name: str | None = None
     """The axis of the replicas. Each pass must then return its replica's partial gradient."""
     sum_locally: bool = False
+    group_size: int = 1
+    """How many adjacent rows stay in one sub-batch."""
 
     def __post_init__(self) -> None:
+        checks.count("group_size", self.group_size)
         rules = self.accumulator.rules
         if callable(rules.length):
             raise ValueError(
@@ -72,6 +79,12 @@ class Loop:
         assert isinstance(self.accumulator.rules.length, int)
         return self.accumulator.rules.length
 
+    def with_rules(self, **changes: Any) -> "Loop":
+        """Returns a copy whose rules have these fields changed."""
+        rules = dataclasses.replace(self.accumulator.rules, **changes)
+        accumulator = dataclasses.replace(self.accumulator, rules=rules)
+        return dataclasses.replace(self, accumulator=accumulator)
+
     def __call__(
         self,
         pass_fn: PassFn,
@@ -83,32 +96,62 @@ class Loop:
         mutable: Tree,
     ) -> Summed:
         """Runs the passes and adds them up. `params` gives the mean its shapes."""
+        arranged = batches.split(batch, self.length, self.group_size)
+
+        def one_pass(index: jax.Array, mutable: Tree) -> SubBatch:
+            return pass_fn(batches.take(arranged, index), batches.fold_in(key, index), mutable)
+
+        return self.run(one_pass, params=params, state=state, mutable=mutable)
+
+    def run(
+        self,
+        one_pass: Callable[[jax.Array, Tree], SubBatch],
+        *,
+        params: Tree,
+        state: StageState,
+        mutable: Tree,
+        sums: Tree = None,
+    ) -> Summed:
+        """Adds up passes that take their sub-batch's index. `sums` holds zeros for their sums."""
         accumulator, rules = self.accumulator, self.accumulator.rules
-        arranged = batches.split(batch, self.length)
 
         def body(carry: tuple[Any, ...], index: jax.Array) -> tuple[tuple[Any, ...], Any]:
-            state, mean, mutable = carry
-            done = pass_fn(batches.take(arranged, index), batches.fold_in(key, index), mutable)
+            state, mean, mutable, (of_kept, of_all) = carry
+            done = one_pass(index, mutable)
             reading = self._read(done.grads)
             window, verdict = accumulator.add(Window(state, mean), done, reading=reading)
             mutable = dtypes.fit(dtypes.select(verdict.kept, done.mutable, mutable), mutable)
+            more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
+            sums = (trees.select(verdict.kept, more, of_kept), of_all)
             norms = (reading.norms.total, reading.group_norms)
             norms = jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms)
-            stacked = (done.outputs, verdict.kept, done.loss, verdict.valid, norms)
-            return (window.state, trees.gradients(window.mean), mutable), stacked
+            loss = jnp.nan if done.loss is None else done.loss
+            stacked = (done.outputs, verdict.kept, loss, verdict.cause, norms)
+            return (window.state, trees.gradients(window.mean), mutable, sums), stacked
 
         mean = trees.gradients(accumulator.constrain(empty_buffer(params)))
         if self.axis_name is not None:
             mean, mutable = placement.make_varying((mean, mutable), self.axis_name)
+        indices = jnp.arange(self.length)
         carry, stacked = dtypes.widening(
-            lambda start: jax.lax.scan(body, (state, mean, start), jnp.arange(self.length)), mutable
+            lambda start: jax.lax.scan(body, (state, mean, start, (sums, sums)), indices), mutable
         )
-        (state, mean, mutable), (outputs, kept, losses, valid, norms) = carry, stacked
+        (state, mean, mutable, sums), (outputs, kept, losses, causes, norms) = carry, stacked
         largest, group_norms = jax.tree.map(jnp.max, norms)
-        ledger = rules.ledger(state).replace(is_valid=valid.all(), sub_batch_norm=largest)
-        loss = jnp.where(ledger.weight != 0, ledger.loss, losses.mean())
-        state = ledger.into(state, rules.name)
-        return Summed(state, mean, ledger.weight, loss, mutable, outputs, kept, group_norms)
+        ledger = rules.ledger(state).replace(is_valid=~causes.any(), sub_batch_norm=largest)
+        return Summed(
+            state=ledger.into(state, rules.name),
+            mean=mean,
+            weight=ledger.weight,
+            loss=jnp.where(ledger.weight != 0, ledger.loss, losses.mean()),
+            mutable=mutable,
+            outputs=outputs,
+            kept=kept,
+            causes=causes,
+            norms=norms[0],
+            group_norms=group_norms,
+            sums=trees.select((ledger.weight != 0) & ~ledger.spoiled, *sums),
+        )
 
     def _read(self, grads: Tree) -> Reading:
         """Measures a sub-batch so that all replicas reach one verdict."""

@@ -15,7 +15,7 @@ from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import SubBatch
-from paxclip.optimizers._window.loop import PassFn
+from paxclip.optimizers._window.loop import Loop, PassFn
 
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `over_replicas`."""
@@ -41,7 +41,7 @@ def as_partial(pass_fn: PassFn, axis_name: str) -> PassFn:
 
 
 def over_replicas(
-    function: Callable[[Tree], tuple[Tree, Tree]], batch: Tree, mesh: Mesh, axis: str, length: int
+    function: Callable[[Tree], tuple[Tree, Tree]], batch: Tree, mesh: Mesh, axis: str, loop: Loop
 ) -> tuple[Tree, Tree]:
     """Maps `function` over each replica's rows, under the axis name `AXIS`.
 
@@ -56,9 +56,8 @@ def over_replicas(
             f"inside shard_map over {axis!r}, and leave mesh= out."
         )
     replicas = mesh.shape[axis]
-    folded = batches.fold(
-        batch, (replicas, batches.check_rows(batch, length, replicas) // replicas)
-    )
+    rows = batches.check_rows(batch, loop.length, replicas, loop.group_size)
+    folded = batches.fold(batch, (replicas, rows // replicas))
     shared, own = jax.vmap(
         function,
         in_axes=(jax.tree.map(lambda x: 0 if jnp.ndim(x) else None, folded),),

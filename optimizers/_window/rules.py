@@ -24,8 +24,8 @@ POLICIES = ("replace", "drop", "skip_window")
 class Verdict(NamedTuple):
     """What becomes of one sub-batch."""
 
-    valid: jax.Array
-    """Whether it is no anomaly."""
+    cause: jax.Array
+    """Why it is an anomaly, or `Cause.NONE`."""
     kept: jax.Array
     """Whether it enters the mean. A valid sub-batch of weight 0 does not."""
     weight: jax.Array
@@ -33,6 +33,11 @@ class Verdict(NamedTuple):
     earlier_weight: jax.Array
     """The weight that the window had before it."""
     group_norms: dict[str, jax.Array]
+
+    @property
+    def valid(self) -> jax.Array:
+        """Whether it is no anomaly."""
+        return self.cause == Cause.NONE
 
     def blend(self, mean: jax.Array, value: jax.Array) -> jax.Array:
         """Returns the window's weighted mean with this sub-batch's `value` in it.
@@ -85,9 +90,19 @@ class Rules:
         return Ledger.of(state, self.name)
 
     def admit(
-        self, state: StageState, reading: Reading, *, weight: Any, loss: Any, flush: Any = False
+        self,
+        state: StageState,
+        reading: Reading,
+        *,
+        weight: Any,
+        loss: Any,
+        flush: Any = False,
+        found: Any = 0,
     ) -> tuple[StageState, Verdict]:
-        """Judges a sub-batch by its norms, and enters it in the ledger."""
+        """Judges a sub-batch by its norms, and enters it in the ledger.
+
+        `found` is a `Cause` that the caller has found in something other than the gradient.
+        """
         old = self.ledger(state)
         weight = _scalar("loss_weight", 1 if weight is None else weight, old.weight.dtype)
         loss = None if loss is None else _scalar("loss", loss, old.loss.dtype)
@@ -95,12 +110,13 @@ class Rules:
         present = filled | jnp.logical_not(flush)  # A flush without weight brings no sub-batch.
         ledger = old.replace(sub_batches=old.sub_batches + present)
 
-        sample = _sample(ledger, reading, weight, loss)._replace(cause=self._cause(reading, weight))
+        cause = self._cause(reading, weight, found)
+        sample = _sample(ledger, reading, weight, loss)._replace(cause=cause)
         new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, filled, filled)
         valid = cause == Cause.NONE
         skipped = ~valid & self.skip
         kept = filled & ~skipped
-        verdict = Verdict(valid, kept, jnp.where(kept, weight, 0), old.weight, reading.group_norms)
+        verdict = Verdict(cause, kept, jnp.where(kept, weight, 0), old.weight, reading.group_norms)
 
         ledger = ledger.counting(cause).replace(
             position=old.position + (present & ~(skipped & (self.on_anomaly == "replace"))),
@@ -112,6 +128,15 @@ class Rules:
             spoiled=old.spoiled | (skipped & (self.on_anomaly == "skip_window")),
         )
         return trees.like(ledger.into(new_state, self.name), state), verdict
+
+    def with_window_loss(self, state: StageState, loss: jax.Array, cause: jax.Array) -> StageState:
+        """Enters a loss that only the whole window has. An anomaly in it costs the step."""
+        old = self.ledger(state)
+        is_judged = self.judge & (old.weight != 0) & ~old.spoiled
+        cause = jnp.where(is_judged, cause, int(Cause.NONE))
+        spoiled = old.spoiled | ((cause != Cause.NONE) & self.skip)
+        ledger = old.counting(cause).replace(loss=loss, spoiled=spoiled)
+        return trees.like(ledger.into(state, self.name), state)
 
     def ends(self, state: StageState, flush: Any = False) -> jax.Array:
         """Whether the window is complete."""
@@ -140,7 +165,7 @@ class Rules:
         )
         return trees.like(ledger.emptied_if(ends).into(new_state, self.name), state)
 
-    def _cause(self, reading: Reading, weight: jax.Array) -> jax.Array:
+    def _cause(self, reading: Reading, weight: jax.Array, known: Any) -> jax.Array:
         cause, norm = jnp.zeros((), jnp.int32), reading.norms.total
         if not self.judge:
             return cause
@@ -149,10 +174,11 @@ class Rules:
             (largest >= (self.max_norm or math.inf), Cause.THRESHOLD),
             (jnp.isinf(norm), Cause.INF),
             (jnp.isnan(norm), Cause.NAN),
+            (known != 0, known),
             ((weight < 0) | ~jnp.isfinite(weight), Cause.WEIGHT),
             (weight == 0, Cause.NONE),
         ):
-            cause = jnp.where(found, int(kind), cause)
+            cause = jnp.where(found, kind + 0, cause)
         return cause
 
     def _consult(

@@ -116,7 +116,6 @@ def test_a_subclass_that_replaces_praxis_s_loss_keeps_its_own_weight():
     ("model", "layout", "message"),
     [
         (Config(WithPenalty), None, "several terms: penalty gets the loss's weight"),
-        (gshard(entropy_loss_weight=0.1), None, "several terms: the entropy loss"),
         (gshard(OwnLoss), None, "wrong weight: GShardSharedEmbeddingSoftmax"),
         (gshard(), 2, "wrong weight: under pmap"),
     ],

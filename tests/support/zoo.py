@@ -57,7 +57,7 @@ def run(entry, contenders=(*MODES, "praxis")):
     """The result of each contender, and of "big batch"."""
     config = compare.stepping_by_sgd(entry.task())
     batches = [entry.batch(seed) for seed in range(WINDOWS)]
-    big = compare.Runner(config, batches[0])
+    big = compare.Runner(compare.with_more_groups(config, K), batches[0])
 
     def step(runner, calls):
         """Each window has its own random keys, so a random model's step is a mean over many."""
@@ -97,12 +97,13 @@ def faults(entry, results):
     """What is wrong with an entry's results."""
     for mode in MODES:
         ours, stock = results[mode], results.get("praxis")
-        if ours.causes != {entry.cause} - {None}:
-            yield f"{mode} warns of {ours.causes or 'nothing'}, and should of {entry.cause}"
+        cause = entry.cause_in(mode)
+        if ours.causes != {cause} - {None}:
+            yield f"{mode} warns of {ours.causes or 'nothing'}, and should of {cause}"
         if ours.distance is None or ours.distance <= TOLERANCE:
             continue
-        if not ours.causes:
-            yield f"{mode} is off by {ours.distance:.1e} in silence"
+        if not ours.causes or cause != entry.cause:
+            yield f"{mode} is off by {ours.distance:.1e}, and does not say so"
         if stock and stock.distance < ours.distance - TOLERANCE:
             yield f"{mode} is further off than Praxis's accumulator"
 
@@ -120,7 +121,8 @@ def main(wanted):
         results = run(entry)
         distances = [results[column].distance for column in (*MODES, "praxis")]
         cells = ["refused" if each is None else f"{each:.1e}" for each in distances]
-        warned = ", ".join(sorted(results["across_steps"].causes))
+        across, inside = (", ".join(sorted(results[mode].causes)) for mode in MODES)
+        warned = across if across == inside else f"{across}; inside one step, {inside or 'none'}"
         print("|", " | ".join([name, *cells, warned]), "|", flush=True)
         for fault in faults(entry, results):
             failed = True

@@ -147,10 +147,15 @@ def dense_glam():
 
 
 def with_fixed_groups():
-    """`MoELarge` with the remedy that its warning gives."""
+    """`MoELarge`, with groups whose size does not depend on the batch's."""
     task = small(nvidia.MoELarge, NUM_GROUPS=1024)
     task.model.lm_tpl.stacked_transformer_tpl.block.min_group_size = LENGTH
     return task
+
+
+def with_entropy():
+    softmax = Config(layers.GShardSharedEmbeddingSoftmax)
+    return language_model(softmax_tpl=softmax, entropy_loss_weight=1.0)
 
 
 def bert_with_gshard_softmax():
@@ -252,19 +257,27 @@ def private():
     return task
 
 
+SAME = "the same"
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     task: Callable
     batch: Callable = text
     cause: str | None = None
     """What the learner must warn of. `None` means that it must match, and say nothing."""
+    in_step: str | None = SAME
+    """What it must say inside one step, where it must then match, if that differs from `cause`."""
+
+    def cause_in(self, mode):
+        return self.in_step if mode == "in_step" and self.in_step != SAME else self.cause
 
 
-def shipped(experiment, batch=text, cause=None, **attributes):
-    return Entry(functools.partial(small, experiment, **attributes), batch, cause)
+def shipped(experiment, batch=text, cause=None, in_step=SAME, **attributes):
+    return Entry(functools.partial(small, experiment, **attributes), batch, cause, in_step)
 
 
-EXPERTS = "mixture of experts"
+EXPERTS, GROUPS = "mixture of experts", "expert groups"
 ZOO = {
     "LmCloudTransformerAdam": shipped(lm_cloud.LmCloudTransformerAdam),
     "LmCloudTransformerAdam, dropout": shipped(
@@ -284,12 +297,11 @@ ZOO = {
     "NVIDIA1_3B": shipped(nvidia.NVIDIA1_3B),
     "NVIDIA5B": shipped(nvidia.NVIDIA5B, **PIPELINE),
     "Llama2_70B": shipped(nvidia.Llama2_70B),
-    "GLaM64B64EProxy": shipped(nvidia.GLaM64B64EProxy, cause=EXPERTS),
+    "GLaM64B64EProxy": shipped(nvidia.GLaM64B64EProxy, cause=EXPERTS, in_step=GROUPS),
     "GLaM without experts or clip": Entry(dense_glam),
-    "MoELarge": shipped(nvidia.MoELarge, cause=EXPERTS),
-    "MoELarge, fixed groups, even padding": Entry(
-        with_fixed_groups, functools.partial(text, even=True), EXPERTS
-    ),
+    "MoELarge": shipped(nvidia.MoELarge, cause=EXPERTS, in_step=GROUPS),
+    "MoELarge, groups of a fixed size": Entry(with_fixed_groups, cause=EXPERTS, in_step=None),
+    "GShard softmax, entropy loss": Entry(with_entropy, cause="several terms", in_step=None),
     "BertAdamL4H128": shipped(bert.BertAdamL4H128, masked_text),
     "BertSpmdL4H128": shipped(bert.BertSpmdL4H128, masked_text),
     "BertSpmdL4H128, masked as it runs": shipped(bert.BertSpmdL4H128, cause="random masking"),
@@ -310,6 +322,6 @@ ZOO = {
     "FP8": Entry(fp8_lm, cause="FP8"),
     "MultiLossAggregator, one divisor": Entry(functools.partial(two_losses, "aux_loss")),
     "MultiLossAggregator, two divisors": Entry(
-        functools.partial(two_losses, "first_token"), cause="several terms"
+        functools.partial(two_losses, "first_token"), cause="several terms", in_step=None
     ),
 }

@@ -50,7 +50,7 @@ def of_model(config: Any, task: Any, hparams: Tree, batch: Tree) -> Iterator[Mis
     length = _learner_configs.steps_per_window(config.train.learner)
     gradient, probe = task.learners[0].stochastic_gradient, Probe(task, hparams)
     shapes = task.create_train_state_unpadded_shapes(hparams, discard_opt_states=True)
-    survey, variables, has_weight = probe.trace(shapes.mdl_vars, batch)
+    survey, variables, has_weight, outline = probe.trace(shapes.mdl_vars, batch)
     if length > 1:
         yield from _mismatches.of_privacy(gradient, length)
     if not isinstance(task.learners[0], learners.Learner):
@@ -63,6 +63,6 @@ def of_model(config: Any, task: Any, hparams: Tree, batch: Tree) -> Iterator[Mis
         variables,
         probe.weighing,
         has_weight=has_weight,
-        across_steps=length > 1,
+        outline=outline,
         variational_noise=length > 1 and bool(task.vn.vn_scale),
     )

@@ -29,6 +29,11 @@ _ALIKE = (
     "All sub-batches hold the same data, so the comparison cannot show a wrong weight or a layer "
     "that mixes examples. Give the experiment an input with varied, unevenly padded rows."
 )
+_OTHER_LOSS = Mismatch(
+    "combine",
+    "its gradient is not that of the model's own loss on the big batch",
+    "make the two compute the same loss, from means with their true weights and from rows",
+)
 _UNEXPLAINED = Mismatch(
     "the learner",
     "the raw gradients agree, so the difference arises in the learner or in the model's state",
@@ -45,18 +50,20 @@ def _explain(
     if isinstance(learner.stochastic_gradient, DP_GRADIENTS):
         return found, {}
     is_stock = not isinstance(learner, learners.Learner)
-    run = trials.Trials(Probe(runner.task, runner.hparams), runner.start, weighs_equally=is_stock)
-    cause = run.cause(compared.sub_batches)
+    probe = Probe(runner.task, runner.hparams)
+    cause, tried = trials.cause(probe, runner.start, compared.sub_batches, weighs_equally=is_stock)
     # Where the config names the layer behind what a trial found, that says more.
-    if cause is trials.RANDOM:
+    if cause == trials.RANDOM:
         found += [each for each in shown if each.name in _RANDOM] or [cause]
         found += [trials.UNEVEN_PADDING] * (is_stock and compared.comparison.uneven_weights)
     elif cause is None:
         found += [each for each in shown if each.name in ("step counters", "unflagged counter")]
         found += [each for each in shown if each.name == "randomness" and runner.task.vn.vn_scale]
+    elif getattr(learner.stochastic_gradient, "combine", None):
+        found = found or [_OTHER_LOSS]
     elif not (found and cause.name == "mixed examples"):
         found.append(cause)
-    return found, run.results
+    return found, tried
 
 
 def _fits(description: describe.Description, batch: Tree) -> bool:

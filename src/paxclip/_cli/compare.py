@@ -14,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from fiddle import daglish
 from paxml import trainer_lib
-from praxis import base_layer, optimizers, pax_fiddle, schedules
+from praxis import base_layer, layers, optimizers, pax_fiddle, schedules
 
 from paxclip import learners
 from paxclip._cli import loading
 from paxclip.configs import _convert, _learner_configs
 from paxclip.learners import _summaries
-from paxclip.optimizers._pax import SHARED_FIELDS, Tree
+from paxclip.optimizers._pax import SHARED_FIELDS, Tree, trials
+from paxclip.optimizers._pax import batches as rows
 
-TOLERANCE = 1e-5
+TOLERANCE = trials.TOLERANCE
 
 
 class NothingToCompareError(Exception):
@@ -92,9 +93,18 @@ def stepping_by_sgd(config: Any, *, without_dropout: bool = False) -> Any:
     return config
 
 
+def with_more_groups(config: Any, times: int) -> Any:
+    """A copy of the task whose experts route `times` as many rows in groups of the same size."""
+    config, routers = config.clone(), (layers.TransformerFeedForwardMoe, layers.StackedTransformer)
+    for layer in list(configs_in(config.model)):
+        if any(_learner_configs.is_a(layer, cls) for cls in routers):
+            layer.num_groups *= times
+    return config
+
+
 def big_batch(config: Any) -> Any:
     """The same task without accumulation, under Pax's own Learner where that can run it."""
-    config = config.clone()
+    config = with_more_groups(config, _learner_configs.sub_batches_per_step(config.train.learner))
     learner = config.train.learner
     learner.optimizer = _learner_configs.without_accumulator(learner.optimizer)
     if hasattr(learner, "auxiliary_optimizers"):
@@ -221,9 +231,7 @@ def compare(experiment: Any, *, windows: int, without_dropout: bool) -> Compared
         extra_ema_updates=ours.ema_updates() - whole.ema_updates(),
     )
     inside = _learner_configs.sub_batches_per_step(learner)
-    sub_batches = [
-        jax.tree.map(lambda x, start=start: np.asarray(x)[start::inside], batch)
-        for batch in data[index]
-        for start in range(inside)
-    ]
+    group_size = learner.stochastic_gradient.group_size if inside > 1 else 1
+    arranged = [rows.split(batch, inside, group_size) for batch in data[index]]
+    sub_batches = [rows.take(each, start) for each in arranged for start in range(inside)]
     return Compared(comparison, ours, sub_batches)

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 from paxml import tasks_lib, trainer_lib
 from praxis import base_layer
 
-from paxclip.learners import _forward_state, _survey, _weighing
+from paxclip.learners import _forward_state, _outline, _survey, _weighing
+from paxclip.learners._sub_batch_gradient import SubBatchGradient
 from paxclip.learners._train_step import GradCall
-from paxclip.optimizers._pax import Tree, roles, trees
+from paxclip.optimizers._pax import Tree, roles, trees, trials
 
 
 class Traced(NamedTuple):
@@ -20,16 +20,8 @@ class Traced(NamedTuple):
     survey: _survey.Survey
     variables: dict[str, _forward_state.Variable]
     has_weight: bool
-
-
-class Gradient(NamedTuple):
-    """One batch's raw gradient, as one vector."""
-
-    values: NDArray[np.float32]
-    weight: float
-    """The weight that paxclip's Learner gives the batch."""
-    candidates: dict[str, float]
-    """The weight that each possible `weigh_by` would give it."""
+    outline: _outline.Outline | None
+    """There is one where the learner accumulates inside one step."""
 
 
 class Probe:
@@ -37,6 +29,7 @@ class Probe:
 
     def __init__(self, task: Any, hparams: Tree) -> None:
         learner, self._hparams = task.learners[0], hparams
+        self._stochastic_gradient = learner.stochastic_gradient
         weigh_by = getattr(learner, "weigh_by", None)
         self.weighing = _weighing.Weighing(learner.loss_name, weigh_by).under(task)
         context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=0)
@@ -59,15 +52,20 @@ class Probe:
             )
             state = _forward_state.ForwardState.classified(call, self._hparams)
             has_weight = self.weighing.weight(aux, survey) is not None
-            found.append(Traced(survey, state.variables, has_weight))
+            outline = None
+            if isinstance(self._stochastic_gradient, SubBatchGradient):
+                outline = _outline.of(self._stochastic_gradient, call, self.weighing)
+                survey = outline.survey
+            found.append(Traced(survey, state.variables, has_weight, outline))
 
         jax.eval_shape(run, variables, batch, jax.random.PRNGKey(0))
         return found[0]
 
-    def gradient(self, variables: Tree, batch: Tree, seed: int = 0) -> Gradient:
-        """Runs the loss and its gradient."""
+    def gradient(self, variables: Tree, batch: Tree, seed: int) -> trials.Gradient:
+        """Runs the loss and its gradient. The candidates are the possible values of `weigh_by`."""
         values, weight, candidates = self._gradient(variables, batch, jax.random.PRNGKey(seed))
-        return Gradient(np.asarray(values), float(weight), jax.tree.map(float, candidates))
+        candidates = {_weighing.EQUAL: 1.0} | jax.tree.map(float, candidates)
+        return trials.Gradient(np.asarray(values), float(weight), candidates)
 
     def _differentiate(self, variables: Tree, batch: Tree, key: jax.Array) -> Any:
         def loss(trained: Tree) -> Any:

@@ -1,0 +1,48 @@
+"""Tracing a function, and pruning the work that its results do not need."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.interpreters import ad, partial_eval
+
+from paxclip.optimizers._base.trees import Tree
+
+R = TypeVar("R")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program(Generic[R]):
+    """A function that has been traced and pruned.
+
+    JAX prunes a program when it compiles it, but not inside a `while_loop` and not outside `jit`.
+    """
+
+    reads: Sequence[bool]
+    """For each leaf of the arguments, whether the results depend on it."""
+    _jaxpr: Any
+    _constants: Sequence[Any]
+    _structure: Any
+
+    @staticmethod
+    def of(function: Callable[..., R], *args: Tree) -> "Program[R]":
+        """Traces `function`. The arguments may be shapes."""
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        wanted = [True] * len(traced.out_avals)
+        jaxpr, needed, reads = partial_eval.dce_jaxpr_consts(traced.jaxpr, wanted)
+        constants = list(itertools.compress(traced.consts, needed))
+        return Program(reads, jaxpr, constants, jax.tree.structure(shapes))
+
+    def __call__(self, *args: Tree) -> R:
+        read = itertools.compress(jax.tree.leaves(args), self.reads)
+        return self._unflattened(jax.core.eval_jaxpr(self._jaxpr, self._constants, *read))
+
+    def zeros(self) -> R:
+        """Returns zeros that have the results' shapes, dtypes and shardings."""
+        return self._unflattened([ad.zeros_like_aval(each.aval) for each in self._jaxpr.outvars])
+
+    def _unflattened(self, leaves: Sequence[Any]) -> R:
+        results: R = jax.tree.unflatten(self._structure, leaves)
+        return results

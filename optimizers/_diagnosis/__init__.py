@@ -1,0 +1,1 @@
+"""Finding out by experiment why a window differs from the big batch."""

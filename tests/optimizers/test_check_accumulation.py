@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from whole_losses import BATCH, CASES, PARAMS, errors, hidden, pairs, spoiled
+
+from paxclip import optimizers
+from paxclip.optimizers import Loss, Parts
+
+
+def check(loss_fn, batch=BATCH, params=PARAMS, **options):
+    return optimizers.check_accumulation(loss_fn, params, batch, num_sub_batches=4, **options)
+
+
+def by_tokens(params, batch):
+    return errors(params, batch).sum() / batch["mask"].sum()
+
+
+def weighted(loss_fn):
+    return lambda p, b, **given: Loss(loss_fn(p, b, **given), b["mask"].sum())
+
+
+def test_a_right_loss_matches_also_with_weights_in_half_precision():
+    result = check(weighted(by_tokens), params=jax.tree.map(jnp.bfloat16, PARAMS))
+    assert (result.matches, result.cause, result.tolerance) == (True, None, 1e-5)
+    assert "is a match" in str(result)
+
+
+def test_a_loss_that_computes_in_half_precision_gets_room_for_its_rounding():
+    result = check(weighted(lambda p, b: by_tokens(*jax.tree.map(jnp.bfloat16, (p, b)))))
+    assert (result.matches, result.tolerance) == (True, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "cause", "remedy"),
+    [
+        (by_tokens, "wrong weight", "Loss(value, weight)"),
+        (weighted(lambda p, b: errors(p, b).mean()), "wrong weight", "without a weight"),
+        (lambda p, b: errors(p, b).sum(), "summed loss", "divide the loss"),
+        (weighted(CASES["two means"].whole), "several terms", "Parts.sums"),
+        (weighted(CASES["load balancing"].whole), "mixed examples", "combine="),
+        (CASES["InfoNCE"].whole, "mixed examples", "combine="),
+        (pairs, "split groups", "group_size=2"),
+    ],
+)
+def test_it_names_the_cause(loss_fn, cause, remedy):
+    result = check(loss_fn)
+    assert (result.matches, result.cause) == (False, cause)
+    assert remedy in str(result)
+
+
+def test_the_remedies_work():
+    assert check(pairs, group_size=2).matches
+    assert check(CASES["InfoNCE"].parts, combine=CASES["InfoNCE"].combine).matches
+
+
+def test_randomness_and_state():
+    def noisy(params, batch, key):
+        return by_tokens(params, batch) * jax.random.uniform(key)
+
+    def counting(params, batch, mutable):
+        return Loss(errors(params, batch).mean() * mutable, mutable=mutable + 1)
+
+    assert check(weighted(noisy), key=jax.random.key(0)).cause == "randomness"
+    assert check(counting, mutable=jnp.ones(())).cause == "moving state"
+
+
+def test_it_names_the_part_that_is_wrong():
+    def centred(params, batch):
+        rows = hidden(params, batch)[:, 0]
+        return Parts(rows={"centred": rows - rows.mean(0)})
+
+    def squares(params, parts):
+        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves((parts.sums, parts.rows)))
+
+    result = check(lambda p, b: Parts({"mean": by_tokens(p, b)}), combine=squares)
+    assert (result.cause, "Parts.sums/mean" in result.why) == ("not a sum", True)
+    result = check(centred, combine=squares)
+    assert (result.cause, "Parts.rows/centred" in result.why) == ("mixed examples", True)
+
+
+def test_a_sub_batch_that_divides_by_zero_and_a_bad_big_batch():
+    assert check(by_tokens, spoiled(slice(0, None, 4), 0, "mask")).cause == "anomaly"
+    with pytest.raises(ValueError, match="nothing to compare"):
+        check(by_tokens, spoiled([0]))

@@ -1,0 +1,333 @@
+"""Losses of the whole batch, through `Parts` and `combine`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    NEW_JAX,
+    UNCHECKED,
+    close,
+    devices,
+    distance,
+    equations,
+    explicit_mesh,
+    mesh,
+    put,
+    shard_map,
+)
+from jax.sharding import PartitionSpec as P
+from whole_losses import BATCH, CASES, PARAMS, errors, pairs, spoiled, towers, without
+
+from paxclip import optimizers
+from paxclip.optimizers import Loss, Parts
+
+
+def accumulated(name, **options):
+    options = {"num_sub_batches": 4, "combine": CASES[name].combine} | options
+    return optimizers.accumulate_value_and_grad(CASES[name].parts, **options)
+
+
+def assert_big_batch(result, whole, batch=BATCH):
+    loss, grads = jax.jit(jax.value_and_grad(whole))(PARAMS, batch)
+    assert distance(result.grads, grads) < 1e-5
+    close(result.loss, loss, 1e-5)
+
+
+def counts(result):
+    metrics = optimizers.metrics(result.state).items()
+    return {k.split("/")[-1]: int(v) for k, v in metrics if "anomalies" in k and v}
+
+
+def assert_no_step(result):
+    assert result.weight == 0
+    assert not any(leaf.any() for leaf in jax.tree.leaves(result.grads))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_the_big_batch_where_weighting_is_not(name):
+    assert_big_batch(jax.jit(accumulated(name))(PARAMS, BATCH), CASES[name].whole)
+    weighted = optimizers.accumulate_value_and_grad(
+        lambda p, b: Loss(CASES[name].whole(p, b), b["mask"].sum()), num_sub_batches=4
+    )
+    big = jax.grad(CASES[name].whole)(PARAMS, BATCH)
+    assert distance(jax.jit(weighted)(PARAMS, BATCH).grads, big) > 1e-2
+
+
+def run_on(layout, name, batch):
+    if layout in ("pmap", "shard_map", "shard_map, summed locally"):
+        grad_fn = accumulated(name, axis_name="x", sum_locally="locally" in layout)
+        if layout == "pmap":
+            split = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), batch)
+            result = jax.pmap(grad_fn, "x", in_axes=(None, 0), devices=devices(4))(PARAMS, split)
+            return jax.tree.map(lambda x: np.asarray(x)[3], result)._replace(per_example=None)
+        specs = optimizers.WindowResult(P(), P(), P(), P(), P("x"), P(), P())
+        on = mesh((4,), ("x",))
+        mapped = shard_map(grad_fn, mesh=on, in_specs=(P(), P("x")), out_specs=specs, **UNCHECKED)
+        return jax.jit(mapped)(PARAMS, batch)
+    on = (explicit_mesh if layout == "explicit" else mesh)((4, 2), ("x", "y"))
+    local = {"axis_name": "x", "sum_locally": True, "mesh": on} if "locally" in layout else {}
+    params = {key: put(value, on) for key, value in PARAMS.items()}
+    if layout != "explicit":
+        params["w"] = put(PARAMS["w"], on, None, "y")
+    batch = {key: put(value, on, "x") for key, value in batch.items()}
+    with jax.set_mesh(on) if NEW_JAX else on:
+        return jax.device_get(jax.jit(accumulated(name, **local))(params, batch))
+
+
+LAYOUTS = ["pmap", "shard_map", "shard_map, summed locally", "automatic", "automatic, locally"]
+LAYOUTS += ["explicit"] * NEW_JAX
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", CASES if NEW_JAX else ["load balancing", "InfoNCE"])
+def test_on_several_devices(name, layout):
+    if name == "InfoNCE":
+        result = run_on(layout, name, BATCH)
+        assert_big_batch(result, CASES[name].whole)
+        if layout != "pmap":
+            close(result.per_example, towers(PARAMS, BATCH), 1e-5, 1e-6)
+    else:  # One replica alone sees the NaN.
+        assert_big_batch(run_on(layout, name, spoiled([9])), CASES[name].whole, without(1))
+
+
+@pytest.mark.parametrize(("name", "passes"), [("two means", 1), ("ratio of sums", 2)])
+@pytest.mark.parametrize("on_anomaly", ["drop", "skip_window"])
+def test_slopes_that_depend_on_counts_need_no_second_forward_pass(name, passes, on_anomaly):
+    def products(function):
+        found = equations(jax.make_jaxpr(function)(PARAMS, BATCH))
+        return sum(each.primitive.name == "tanh" for each in found)
+
+    assert products(accumulated(name, on_anomaly=on_anomaly)) == passes * products(
+        CASES[name].whole
+    )
+
+
+def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once():
+    def combine(params, parts):
+        return CASES["two means"].combine(params, parts) * jnp.exp(params["log_scale"])
+
+    grad_fn = accumulated("two means", combine=combine)
+    assert_big_batch(
+        grad_fn(PARAMS, BATCH),
+        lambda p, b: CASES["two means"].whole(p, b) * jnp.exp(p["log_scale"]),
+    )
+    assert str(jax.make_jaxpr(grad_fn)(PARAMS, BATCH)).count("tanh") == 2
+
+
+@pytest.mark.parametrize("name", ["two means", "load balancing", "ratio of sums"])
+def test_with_sums_a_rejected_sub_batch_never_happened(name):
+    guards = [optimizers.stop_after(9), optimizers.name_culprit()]
+    grad_fn = accumulated(name, guard=guards)
+    step = jax.jit(lambda batch: grad_fn(PARAMS, batch, state=grad_fn.init(PARAMS)))
+    result = step(spoiled([1, 6]))
+    assert_big_batch(result, CASES[name].whole, without(1, 2))
+    assert counts(result) == {"nan": 2}
+    assert optimizers.metrics(result.state)["sub_batches/sub_batches"] == 4
+    assert optimizers.last_anomaly(result.state).sub_batch == 3
+    dead = step(spoiled([0, 1, 2, 3]))
+    assert_no_step(dead)
+    assert np.isnan(dead.loss)
+    assert counts(dead) == {"nan": 4}
+
+
+def squared_mean(**options):
+    return optimizers.accumulate_value_and_grad(
+        lambda w, x: Parts(sums=jnp.sum(w * x), weight=len(x)),
+        combine=lambda w, parts: (parts.sums / parts.weight) ** 2,
+        num_sub_batches=4,
+        **options,
+    )
+
+
+def test_an_outlier_that_distorts_the_slopes_takes_no_good_sub_batch_with_it():
+    """With the outlier in the mean, all four norms are above the threshold."""
+    result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 2.0, 1e4, 3.0]))
+    close([result.loss, result.grads, result.weight], [4, 8, 3])
+    assert counts(result) == {"threshold": 1}
+
+
+def test_a_sub_batch_stays_rejected_though_it_would_pass_without_itself():
+    result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 1.0, 10.0, 1.0]))
+    close([result.loss, result.grads], [1, 2])
+
+
+def test_guards_see_the_norms_that_plain_weighting_gives():
+    def plain(params, batch):
+        return Loss(errors(params, batch).sum() / batch["mask"].sum(), batch["mask"].sum())
+
+    def seen(loss_fn, **options):
+        grad_fn = optimizers.accumulate_value_and_grad(
+            loss_fn, num_sub_batches=4, guard=optimizers.noise_scale(), **options
+        )
+        return optimizers.metrics(grad_fn(PARAMS, BATCH, state=grad_fn.init(PARAMS)).state)
+
+    by_parts = seen(
+        lambda p, b: Parts(errors(p, b).sum(), weight=b["mask"].sum()),
+        combine=lambda _, parts: parts.sums / parts.weight,
+    )
+    close(by_parts, seen(plain), 1e-4)
+
+
+def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is():
+    grad_fn = optimizers.accumulate_value_and_grad(
+        lambda w, x: Parts(sums=jnp.sum(w + x)), combine=lambda w, p: p.sums, num_sub_batches=3
+    )
+    result = grad_fn(1.0, jnp.array([1.0, np.inf, 2.0]))
+    close([result.loss, result.grads], [5, 2])
+    assert counts(result) == {"inf": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("InfoNCE", {}), ("ratio of sums", {"on_anomaly": "skip_window"})]
+)
+def test_with_rows_or_on_request_an_anomaly_costs_the_step_and_only_it_is_counted(name, options):
+    result = jax.jit(accumulated(name, **options))(PARAMS, spoiled([6]))
+    assert_no_step(result)
+    assert np.isnan(result.loss)
+    assert counts(result) == {"nan": 1}
+
+
+def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step():
+    def combine(params, parts):
+        return CASES["two means"].combine(params, parts) + jnp.sqrt(0 * params["log_scale"])
+
+    result = accumulated("two means", combine=combine)(PARAMS, BATCH)
+    assert_no_step(result)
+    assert counts(result) == {"nan": 1}
+
+
+def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds():
+    batch = spoiled(slice(1, None, 4))
+    batch["mask"][1::4] = 0
+    result = accumulated("load balancing")(PARAMS, batch)
+    assert_big_batch(result, CASES["load balancing"].whole, without(1))
+    assert counts(result) == {}
+
+
+@pytest.mark.parametrize("padding", [5.0, np.nan])
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_rows_of_weight_zero_must_not_reach_the_loss(is_masked, padding):
+    def combine(w, parts):
+        scores, real = parts.rows
+        return jax.nn.logsumexp(jnp.where(real | (not is_masked), scores, -jnp.inf))
+
+    grad_fn = optimizers.accumulate_value_and_grad(
+        lambda w, b: Parts(rows=(w * b[0], b[1]), weight=b[1].sum()),
+        combine=combine,
+        num_sub_batches=3,
+    )
+    result = grad_fn(1.0, (jnp.array([2.0, padding, 2.0]), jnp.array([True, False, True])))
+    assert counts(result) == ({} if is_masked else {"weight": 1})
+    close(result.grads, 2 * is_masked)
+
+
+def test_both_passes_see_the_same_keys_and_state_and_a_rejected_one_leaves_none():
+    def parts_fn(w, x, key, mutable):
+        noise = jax.random.uniform(key)
+        return Parts(sums=w * noise * mutable * x[0], aux=noise, mutable=mutable + 1)
+
+    grad_fn = optimizers.accumulate_value_and_grad(
+        parts_fn, combine=lambda w, parts: parts.sums**2, num_sub_batches=3
+    )
+    key = jax.random.key(0)
+    result = grad_fn(1.0, jnp.array([np.nan, 3.0, 5.0]), key=key, mutable=jnp.ones(()))
+    first, second = (jax.random.uniform(jax.random.fold_in(key, index)) for index in (1, 2))
+    total = first * 3 + second * 2 * 5
+    found = [result.loss, result.grads, result.mutable, result.aux]
+    close(found, [total**2, 2 * total**2, 3, (first + second) / 2])
+
+
+def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
+    def combine(w, parts):
+        return Loss(parts.sums["value"], aux={"count": parts.sums["count"]})
+
+    def parts_fn(w, x):
+        sums = {"value": (w * x).sum(), "count": jnp.int8(100)}
+        return Parts(sums, aux={"mean": x.mean()})
+
+    grad_fn = optimizers.accumulate_value_and_grad(parts_fn, combine=combine, num_sub_batches=512)
+    result = grad_fn(jnp.bfloat16(1), jnp.ones(512, jnp.bfloat16))
+    assert (result.loss, result.grads, result.aux) == (512, 512, {"count": 51200, "mean": 1})
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 reports no temporaries on CPU.")
+def test_sums_are_not_kept_for_each_sub_batch():
+    def temporaries(length):
+        grad_fn = optimizers.accumulate_value_and_grad(
+            lambda w, x: Parts(sums=(x * w).T @ x),
+            combine=lambda w, parts: jnp.square(parts.sums).sum(),
+            num_sub_batches=length,
+        )
+        compiled = jax.jit(grad_fn).lower(1.0, jnp.ones((length, 256))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(64) < 1.1 * temporaries(4)
+
+
+@pytest.mark.parametrize("axis_name", [None, "x"])
+def test_groups_stay_together(axis_name):
+    def loss_fn(params, batch):
+        scores = errors(params, batch).sum(-1)
+        return Loss(pairs(params, batch), per_example=(scores, scores[::2] - scores[1::2]))
+
+    def run(**options):
+        on = {"sum_locally": True, "mesh": mesh((2,), ("x",))} if axis_name else {}
+        grad_fn = optimizers.accumulate_value_and_grad(
+            loss_fn, num_sub_batches=4, axis_name=axis_name, **on, **options
+        )
+        return jax.jit(grad_fn)(PARAMS, BATCH)
+
+    assert_big_batch(result := run(group_size=2), pairs)
+    close(result.per_example, loss_fn(PARAMS, BATCH).per_example, 1e-5, 1e-6)
+    assert distance(run().grads, result.grads) > 0.5
+
+
+def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group():
+    def parts_fn(params, batch):
+        scores = errors(params, batch).sum(-1)
+        return Parts(rows=(scores, scores[::2] * scores[1::2]))
+
+    def combine(params, parts):
+        return sum(jnp.square(jnp.cumsum(rows)).sum() for rows in parts.rows)
+
+    grad_fn = optimizers.accumulate_value_and_grad(
+        parts_fn, combine=combine, num_sub_batches=4, group_size=2
+    )
+    assert_big_batch(grad_fn(PARAMS, BATCH), lambda p, b: combine(p, parts_fn(p, b)))
+
+
+def total(w, parts):
+    return parts.sums
+
+
+@pytest.mark.parametrize(
+    ("returned", "options", "message"),
+    [
+        (lambda y: Parts(y.sum()), {"combine": None}, "returned Parts: give combine="),
+        (lambda y: y.sum(), {}, "combine needs parts"),
+        (lambda y: Loss(y.sum()), {}, "returned a Loss, and combine needs parts"),
+        (lambda y: Parts(), {}, "The Parts are empty"),
+        (lambda y: Parts({"a": "text"}), {}, "Parts.sums/a is a str"),
+        (lambda y: Parts(y.sum(), weight=y), {}, r"Parts.weight has shape \(4,\)"),
+        (lambda y: Parts(rows={"a": y.sum()}), {}, r"Parts.rows/a has shape \(\).* Parts.sums"),
+        (lambda y: Parts(rows=y[:2]), {}, "first dimension of 4.* group_size="),
+        (lambda y: Parts(y), {}, r"combine returned a float32 array of shape \(4,\)"),
+        (lambda y: Parts((y.sum(), 1)), {}, "combine returned a tuple"),
+        (lambda y: Parts(len(y)), {}, "combine returned a int32 array"),
+        (lambda y: Parts(y.sum()), {"combine": "sum"}, "combine='sum' is not valid"),
+        (lambda y: Parts(y.sum()), {"group_size": 0}, "group_size=0 is not valid"),
+        (lambda y: Parts(y.sum()), {"group_size": 3}, "group_size=3: use 6 or 12 rows"),
+        (
+            lambda y: Parts(y.sum(), aux=y.mean()),
+            {"combine": lambda w, parts: Loss(parts.sums, aux=w)},
+            "dictionaries with different keys",
+        ),
+    ],
+)
+def test_refusals(returned, options, message):
+    options = {"num_sub_batches": 2, "combine": total} | options
+    with pytest.raises((TypeError, ValueError), match=message):
+        optimizers.accumulate_value_and_grad(lambda w, x: returned(w * x), **options)(
+            1.0, jnp.ones(8)
+        )
