@@ -99,7 +99,7 @@ def check_accumulation(
 
     Raises:
         ValueError: The big batch's gradient is zero or not finite, so that there is nothing to
-            compare. Both functions also raise what `accumulate_value_and_grad` would.
+            compare. The errors of `accumulate_value_and_grad` are raised here too.
     """
     grad_fn = accumulate_value_and_grad(
         loss_fn, num_sub_batches=num_sub_batches, combine=combine, group_size=group_size

@@ -43,7 +43,8 @@ class Sample(NamedTuple):
         norm: The 2-norm of its gradient, before any clipping.
         weight: Its loss weight. For a window, this is the sum over the kept sub-batches.
         loss: Its loss, or `None` where `update` was given no `loss=`. Pax's train step and
-            `accumulate_value_and_grad` always give one.
+            `accumulate_value_and_grad` give one, but a sub-batch has none where the loss has
+            several terms or a `combine`.
         cause: A `Cause`, as an array. The `reject_` methods see the result of the built-in
             checks. The `record_` methods see the final verdict, after all guards.
         spoiled: Whether this is a window that `on_anomaly="skip_window"` gave up on.

@@ -120,7 +120,7 @@ def test_what_a_run_cannot_show(check, changes, verdict, causes):
         ("faulty('by rows')", "wrong weight", "weigh_by='equal'"),
         ("faulty('by another scalar', 'in_step')", "wrong weight", "weigh_by='num_tokens.value'"),
         ("faulty('by a secret')", "wrong weight", "return the number"),
-        ("faulty('two means')", "several terms", "divide all terms by one number"),
+        ("faulty('two means')", "several terms", "inside one step"),
         ("faulty('a sum')", "summed loss", "divide the loss"),
         ("faulty('centred')", "mixed examples", "looks at other examples"),
         ("faulty('contrastive', 'in_step')", "mixed examples", "looks at other examples"),
@@ -147,12 +147,25 @@ def test_masking_is_named_where_dropout_is_off(check):
 def test_a_full_size_class_gets_its_causes_and_a_mixin_that_works(check):
     adopt = "paxclip.configs.adopt(num_sub_batches=4, mode='in_step')"
     found = check("paxml.tasks.lm.params.nvidia.GLaM64B64EProxy", "--fiddler", adopt)
-    assert (found["comparison"], list(found["causes"])) == (None, ["mixture of experts"])
+    assert (found["comparison"], found["causes"]) == (None, {})
+    assert any(warning.startswith("expert groups") for warning in found["warnings"])
     assert any("ignores --fiddler under --exp" in warning for warning in found["warnings"])
     module = {"__name__": "pasted"}
     exec(found["mixin"], module)
     learner = module["AccumulatedGLaM64B64EProxy"]().task().train.learner
     assert learner.stochastic_gradient.num_sub_batches == 4
+
+
+@pytest.mark.slow
+def test_experts_are_a_cause_across_steps_alone(check):
+    assert check("causes.from_zoo('MoELarge')", "--windows", "1")["verdict"] == "match"
+    found = check("causes.from_zoo('MoELarge', 'across_steps')", "--run", "never")
+    assert list(found["causes"]) == ["mixture of experts"]
+
+
+@pytest.mark.parametrize(("power", "causes"), [(4, []), (2, ["combine"])])
+def test_a_combine_is_compared_with_the_model(check, power, causes):
+    assert list(check(f"causes.combined({power})", "--windows", "1")["causes"]) == causes
 
 
 def test_a_class_that_is_converted_needs_no_mixin(check):

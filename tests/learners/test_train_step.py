@@ -178,8 +178,8 @@ def test_the_weight_is_found_through_a_loss_aggregator(whole, layout):
     assert distance(run.windows("across_steps", 4, *BATCHES).change, whole.change) < 1e-5
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_loss_without_a_single_weight_warns_and_weighs_equally(mode):
+def test_a_loss_without_a_single_weight_warns_and_weighs_equally():
+    mode = "across_steps"  # Inside one step, each of its terms has a weight of its own.
     aggregator = Config(base_metrics.MultiLossAggregator, loss_keys=["total_loss", "x"])
     run = train(accumulating(mode, 4, optimizer(), loss_name=None), loss_aggregator=aggregator)
     with pytest.warns(UserWarning, match="no single weight"):

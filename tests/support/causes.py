@@ -54,7 +54,11 @@ class Faulty(base_model.BaseModel):
             ),
         }
         scalars = {"total_loss": losses[self.fault]}
-        return scalars | ({"num_tokens": (tokens, one)} if self.fault != "by a secret" else {}), {}
+        if self.fault != "by a secret":
+            scalars["num_tokens"] = (tokens, one)
+        if self.fault == "two means":
+            scalars["error"] = (total / tokens, tokens)
+        return scalars, {"y": y}
 
 
 def _experiment(task, mode, **data):
@@ -73,5 +77,15 @@ def faulty(fault, mode="across_steps"):
     return _experiment(task, mode)
 
 
-def from_zoo(name):
-    return _experiment(zoo_models.ZOO[name].task(), "in_step", text=True)
+def combined(power):
+    def combine(params, parts):
+        total, tokens = parts.sums["error"]
+        return total / tokens + jnp.mean(parts.rows["y"] ** power)
+
+    config = faulty("two means", "in_step")
+    config.task.train.learner.stochastic_gradient.combine = combine
+    return config
+
+
+def from_zoo(name, mode="in_step"):
+    return _experiment(zoo_models.ZOO[name].task(), mode, text=True)

@@ -52,6 +52,9 @@ def _explain(
     is_stock = not isinstance(learner, learners.Learner)
     probe = Probe(runner.task, runner.hparams)
     cause, tried = trials.cause(probe, runner.start, compared.sub_batches, weighs_equally=is_stock)
+    # The trials weigh each sub-batch by one number, and inside one step each term has its own.
+    in_step = isinstance(learner.stochastic_gradient, learners.SubBatchGradient)
+    unsure = ("mixed examples", "several terms") if in_step else ("mixed examples",)
     # Where the config names the layer behind what a trial found, that says more.
     if cause == trials.RANDOM:
         found += [each for each in shown if each.name in _RANDOM] or [cause]
@@ -61,7 +64,7 @@ def _explain(
         found += [each for each in shown if each.name == "randomness" and runner.task.vn.vn_scale]
     elif getattr(learner.stochastic_gradient, "combine", None):
         found = found or [_OTHER_LOSS]
-    elif not (found and cause.name == "mixed examples"):
+    elif not (found and cause.name in unsure):
         found.append(cause)
     return found, tried
 

@@ -1,5 +1,6 @@
 """A task's loss and gradient with no learner around them, for finding the causes of a mismatch."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,16 @@ class Traced(NamedTuple):
     """There is one where the learner accumulates inside one step."""
 
 
+def _divisible(batch: Tree, unit: int) -> Tree:
+    """The batch's shapes, in whole `unit`s of rows. A pod's input has fewer rows on one machine."""
+
+    def rounded(leaf: Any) -> jax.ShapeDtypeStruct:
+        rows = [math.lcm(each, unit) for each in leaf.shape[:1]]
+        return jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), leaf.dtype)
+
+    return jax.tree.map(rounded, batch)
+
+
 class Probe:
     """Pax's own loss function for a task."""
 
@@ -42,7 +53,9 @@ class Probe:
 
     def trace(self, variables: Tree, batch: Tree) -> Traced:
         """Traces the loss. Both arguments may be shapes."""
-        found = []
+        found, gradient = [], self._stochastic_gradient
+        if isinstance(gradient, SubBatchGradient):
+            batch = _divisible(batch, gradient.num_sub_batches * gradient.group_size)
 
         def run(variables: Tree, batch: Tree, key: jax.Array) -> None:
             with _survey.watching() as survey:
@@ -53,8 +66,8 @@ class Probe:
             state = _forward_state.ForwardState.classified(call, self._hparams)
             has_weight = self.weighing.weight(aux, survey) is not None
             outline = None
-            if isinstance(self._stochastic_gradient, SubBatchGradient):
-                outline = _outline.of(self._stochastic_gradient, call, self.weighing)
+            if isinstance(gradient, SubBatchGradient):
+                outline = _outline.of(gradient, call, self.weighing)
                 survey = outline.survey
             found.append(Traced(survey, state.variables, has_weight, outline))
 
