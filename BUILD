@@ -40,7 +40,10 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = ["tests/conftest.py"] + glob(["tests/support/*.py"]),
-    data = ["pyproject.toml"] + glob(["tests/checkpoints/optax/*"]),
+    data = [
+        "docs/optax.md",
+        "pyproject.toml",
+    ] + glob(["tests/checkpoints/optax/*"]),
 )
 
 [

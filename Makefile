@@ -71,7 +71,7 @@ $(UV):
 sync = UV_PROJECT_ENVIRONMENT=$(dir $(@D)) $(UV) sync --quiet --frozen $(1) && touch $@
 
 $(CORE)/.synced: uv.lock pyproject.toml | $(UV)
-	$(call sync,--python 3.12 --extra report --group test --group lint)
+	$(call sync,--python 3.12 --extra report --group test --group models --group lint)
 
 $(PAX)/.synced: uv.lock pyproject.toml | $(UV)
 	$(if $(HAS_PAX),,$(error This needs Pax, which installs on Linux x86-64 alone))

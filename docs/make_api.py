@@ -39,7 +39,8 @@ def fields(member: Any) -> list[tuple[str, Any]]:
         stars = {"variadic keyword": "**", "variadic positional": "*"}
         found = []
         for each in member.parameters:
-            if each.kind.value == "keyword-only" and ("*", None) not in found:
+            is_starred = any(name.startswith("*") for name, _ in found)
+            if each.kind.value == "keyword-only" and not is_starred:
                 found.append(("*", None))
             star = stars.get(each.kind.value, "")
             found += [(star + each.name, None if star else each.default)] * (each.name != "self")

@@ -23,10 +23,11 @@ def loss_fn(params, x):
 @jax.jit
 def train_step(state, x):
     loss, grads = jax.value_and_grad(loss_fn, allow_int=True)(state.params, x)
-    return state.apply_gradients(grads=grads), loss  # Without weights, sub-batches weigh equally.
+    return optimizers.update_train_state(state, grads, loss_weight=len(x), loss=loss)
 
 
 for step in range(60):
-    state, loss = train_step(state, jax.random.normal(jax.random.key(step), (8, 3)))
-    if optimizers.has_stepped(state.opt_state):
-        print(f"loss {loss:.3f} norm {optimizers.metrics(state.opt_state)['clip/norm']:.3f}")
+    state = train_step(state, jax.random.normal(jax.random.key(step), (8, 3)))
+    if optimizers.has_stepped(state):
+        found = optimizers.metrics(state)
+        print(f"loss {found['accumulate/loss']:.3f} norm {found['clip/norm']:.3f}")

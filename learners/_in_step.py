@@ -126,7 +126,10 @@ class InStep:
 
     def _pass(self, inputs: Tree, key: jax.Array | None, merged: Merged) -> SubBatch:
         """Differentiates a sub-batch's own loss."""
-        aux, grads, weight = self._differentiate(self._sub_call(inputs, key, merged))
+        call = self._sub_call(inputs, key, merged)
+        if self._gradient.num_sub_batches > 1:
+            call = _mismatches.watching_weight(call, self._weighing)
+        aux, grads, weight = self._differentiate(call)
         return self._sub_batch(aux, _train_step.without_empty_replica(aux, grads), weight, merged)
 
     def _parts_pass(

@@ -15,7 +15,8 @@ from paxclip.learners._forward_state import Role, Variable
 from paxclip.learners._outline import Outline
 from paxclip.learners._own_combine import OwnCombine
 from paxclip.learners._survey import Mixing, Survey
-from paxclip.optimizers._pax import trees
+from paxclip.learners._train_step import GradCall
+from paxclip.optimizers._pax import programs, trees
 
 _USE_IN_STEP = "accumulate inside one step (mode='in_step'), which is exact for it"
 
@@ -131,6 +132,28 @@ def of_weight(
             "divides by rows times length",
             "run on a mesh, or set use_tgt_labels_size_as_loss_denominator=False",
         )
+
+
+_RATIO = Mismatch(
+    "ratio",
+    "the loss's weight depends on the trained variables, so the sub-batches' gradients do not "
+    "average to the big batch's",
+    "accumulate inside one step, and divide the two sums in SubBatchGradient's combine",
+)
+
+
+def watching_weight(call: GradCall, weighing: _weighing.Weighing) -> GradCall:
+    """Returns a call that warns if the loss's weight turns out to have a gradient."""
+
+    def loss_fn(*args: Any) -> Any:
+        loss, aux = call.loss_fn(*args)
+        if _train_step.outputs_of(aux) is not None and weighing.weigh_by is None:
+            scalars = _weighing.scalars_of(aux)
+            for key in scalars.keys() & set(weighing.loss_keys()):
+                programs.if_differentiated(scalars[key][1], lambda: warn([_RATIO]))
+        return loss, aux
+
+    return call._replace(loss_fn=loss_fn)
 
 
 _MIXING = {

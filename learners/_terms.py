@@ -115,7 +115,7 @@ def added_keys(weighing: _weighing.Weighing) -> Sequence[str]:
 
 def as_sum(value: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
     """Turns a mean and its weight into a total and that weight. A mean of nothing may be NaN."""
-    weight = jax.lax.stop_gradient(trees.widen(weight * 1.0))
+    weight = trees.widen(weight * 1.0)
     return jnp.where(weight != 0, trees.widen(value) * weight, 0), weight
 
 

@@ -19,13 +19,15 @@ def run(
     Returns Pax's `((loss, aux), grads)`, and what `update_states` needs to know. There is nothing
     to know where the loss function is not Pax's.
     """
+    weighing, watched = plan.weighing.under(step and step.task), call
+    if plan.mode is Mode.ACROSS_STEPS:
+        watched = _mismatches.watching_weight(call, weighing)
     with _survey.watching() as survey:
-        (loss, aux), grads = call.run(functools.partial(type(gradient).grad_fn, gradient))
+        (loss, aux), grads = watched.run(functools.partial(type(gradient).grad_fn, gradient))
     if (outputs := _train_step.outputs_of(aux)) is None:
         return ((loss, aux), grads), None
     # Weighing by the data would void DP-SGD's bound on what one example can change.
     is_private = isinstance(gradient, _train_step.DP_GRADIENTS)
-    weighing = plan.weighing.under(step and step.task)
     weight = None if is_private else weighing.weight(aux, survey)
     state = ForwardState.of(call)
     if plan.mode is Mode.ACROSS_STEPS:

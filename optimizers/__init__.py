@@ -3,12 +3,14 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from paxclip.optimizers._api.accumulate import accumulate, flush, has_stepped
+from paxclip.optimizers._api.accumulate import accumulate, has_stepped, metrics
 from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
+from paxclip.optimizers._api.grad_fn import WindowResult
+from paxclip.optimizers._api.holders import flush, update_train_state
 from paxclip.optimizers._api.losses import Loss
-from paxclip.optimizers._api.value_and_grad import WindowResult, accumulate_value_and_grad
+from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
+from paxclip.optimizers._base import stages as _stages
 from paxclip.optimizers._base.measuring import global_norm
-from paxclip.optimizers._base.stages import metrics
 from paxclip.optimizers._clip.autoclip import autoclip
 from paxclip.optimizers._clip.groups import ClipGroup, clip_by_group
 from paxclip.optimizers._clip.whole import (
@@ -61,12 +63,14 @@ __all__ = [
     "raise_if_stopped",
     "skip_spikes",
     "stop_after",
+    "update_train_state",
     "zclip",
 ]
 
-# A pickled optimizer state names the modules of its classes. Released ones name these two.
+# A pickled state or result names the modules of its classes. Released ones name these.
 sys.modules[f"{__name__}._accumulate"] = sys.modules[accumulate.__module__]
-sys.modules[f"{__name__}._state"] = sys.modules[metrics.__module__]
+sys.modules[f"{__name__}._in_step"] = sys.modules[__name__]
+sys.modules[f"{__name__}._state"] = _stages
 
 
 def __getattr__(name: str) -> Any:

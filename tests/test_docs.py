@@ -26,6 +26,8 @@ def code(page):
 def test_examples_run(page):
     if "praxis" in code(page) and not HAS_PAX:
         pytest.skip("The Pax environment runs this.")
+    if "nnx" in code(page) and HAS_PAX:
+        pytest.skip("The core environment runs this.")
     exec(compile(code(page), page.name, "exec"), {"__name__": page.stem})
 
 

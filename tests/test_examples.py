@@ -1,14 +1,17 @@
+import json
 import pathlib
 import runpy
 import types
 
 import flax
+import jax
+import numpy as np
 import pytest
 
 from paxclip import optimizers
 
 FOLDER = pathlib.Path(__file__).parents[1] / "examples"
-LONG = ("mixture_of_experts", "two_towers")
+LONG = ("finetune_gpt2", "gpt2", "mixture_of_experts", "two_towers")
 EXAMPLES = [path for path in sorted(FOLDER.glob("*.py")) if path.stem not in LONG]
 HAS_OLD_FLAX = flax.__version__.startswith("0.8.")
 in_core_environment = pytest.mark.skipif(HAS_OLD_FLAX, reason="The core environment runs this.")
@@ -16,8 +19,6 @@ in_core_environment = pytest.mark.skipif(HAS_OLD_FLAX, reason="The core environm
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_the_example_trains_and_logs_norms(path, capsys):
-    if path.stem == "flax_nnx" and HAS_OLD_FLAX:
-        pytest.skip("The Flax that Pax pins has no NNX. The core environment runs this.")
     runpy.run_path(str(path))
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert len(lines) == 15
@@ -50,3 +51,48 @@ def test_the_two_towers_learn_from_the_whole_batch():
         example.parts_fn, combine=example.combine, **options
     ).matches
     assert optimizers.check_accumulation(example.loss_fn, **options).cause == "mixed examples"
+
+
+@pytest.fixture
+def finetune(monkeypatch, tmp_path):
+    """Runs the example on a tiny GPT-2 that is saved as the hub saves one."""
+    import safetensors.numpy
+    import tokenizers
+    from flax import nnx
+
+    monkeypatch.syspath_prepend(FOLDER)
+    example = loaded("finetune_gpt2")
+    config = {"vocab_size": 256, "n_positions": 24, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config |= {"layer_norm_epsilon": 1e-5, "resid_pdrop": 0.1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    variables = example.gpt2.pretrained(example.gpt2.GPT2(config, rngs=nnx.Rngs(1)))
+    weights = {f"transformer.{name}": np.array(each[...]) for name, each in variables.items()}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([""], vocab_size=256)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+
+    def run(folder, steps, *flags):
+        flags += (f"--model={tmp_path}", f"--checkpoints={tmp_path / folder}", f"--steps={steps}")
+        return example.main(example.parser.parse_args([*flags, "--length=24", "--rate=0.02"]))
+
+    return types.SimpleNamespace(run=run, example=example, weights=weights)
+
+
+@pytest.mark.slow
+@in_core_environment
+@pytest.mark.parametrize("flags", [(), ("--lora-rank=2", "--dtype=float16")], ids=["full", "lora"])
+def test_fine_tuning_learns_and_resumes_exactly(finetune, flags, capsys):
+    straight = finetune.run("straight", 12, *flags)
+    lines = capsys.readouterr().out.splitlines()
+    assert float(lines[-1].split()[-1]) < float(lines[0].split()[-1]) - 0.2
+    finetune.run("resumed", 5, *flags)
+    resumed = finetune.run("resumed", 12, *flags)
+    assert capsys.readouterr().out.count("gradient norm") == 12
+    for ours, theirs in zip(*(jax.tree.leaves(each) for each in (straight, resumed)), strict=True):
+        assert (ours == theirs).all()
+    kept = [
+        np.array_equal(each[...], finetune.weights[f"transformer.{name}"])
+        for name, each in finetune.example.gpt2.pretrained(resumed.model).items()
+    ]
+    assert set(kept) == {bool(flags)}

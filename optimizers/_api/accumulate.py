@@ -1,15 +1,16 @@
 """Accumulation across calls: one sub-batch a call, and one optimizer step a window."""
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._base import known_norms, trees
+from paxclip.optimizers._api import extra_args, models
+from paxclip.optimizers._base import kinds, known_norms, placement, stages, trees
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard, as_guards
@@ -23,8 +24,6 @@ from paxclip.optimizers._window.accumulator import (
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Meter, stacked_by
 from paxclip.optimizers._window.rules import Rules
-
-_NEAR_LOSS_WEIGHT = {"weight", "weights", "loss_weights", "sample_weight"}
 
 
 class AccumulateState(NamedTuple):
@@ -43,10 +42,14 @@ class _Adapter:
 
     accumulator: Accumulator
     inner: optax.GradientTransformationExtraArgs
+    overwritten: Overwritten
 
     def init(self, params: Tree) -> AccumulateState:
+        params = placement.plain(models.weights_of(params))
+        self.overwritten.check(params)
         buffer = () if self.accumulator.rules.length == 1 else empty_buffer(params)
         state = AccumulateState(self.accumulator.init(params), buffer, self.inner.init(params))
+        extra_args.check_inner(state.inner)
         if Ledger.find(state.inner):
             raise ValueError(
                 "accumulate() is nested in accumulate(), which would lose the weights: use one, "
@@ -64,23 +67,37 @@ class _Adapter:
         loss_weight: Any = None,
         loss: Any = None,
         flush: Any = False,
-        **extra_args: Any,
+        overflow: Any = False,
+        **given: Any,
     ) -> tuple[Tree, AccumulateState]:
-        if loss_weight is None and (near := _NEAR_LOSS_WEIGHT.intersection(extra_args)):
-            warnings.warn(
-                f"paxclip: {min(near)}= goes to the inner optimizer, and sub-batches weigh "
-                "equally: write loss_weight= to weigh them, or add loss_weight=1 if this is meant.",
-                stacklevel=2,
-            )
+        accumulator, rules = self.accumulator, self.accumulator.rules
+        kinds.check_gradient(updates)
+        params = placement.plain(models.weights_of(params))
+        given |= {} if loss is None else {"loss": loss}
+        extra_args.warn(given, has_weight=loss_weight is not None, accumulates=rules.length != 1)
+
+        sub_batch = SubBatch(updates, loss_weight, extra_args.loss_in(given), overflowed=overflow)
+        window, _ = accumulator.add(Window(state.ledger, state.buffer), sub_batch, flush=flush)
+        if overflow is not False:
+            window = window._replace(state=rules.given_up(window.state, overflow))
+        closed = accumulator.close(window, flush=flush | overflow)
+        window_loss = rules.ledger(closed.state).loss
+        is_bare_flush = flush is True and isinstance(loss_weight, int) and loss_weight == 0
 
         def run_inner(mean: Tree, inner: Tree, params: Tree) -> Any:
-            with known_norms.offering(trees.gradients(mean), closed.known):
-                return self.inner.update(mean, inner, params, **extra_args)
+            own = extra_args.of_window(given, updates, window_loss, mean)
+            offered = {"loss": own.pop("loss")} if "loss" in own else {}
+            if is_bare_flush:
+                offered |= {name: window_loss for name in ("loss", "value") if name not in own}
+            axes = dict(zip(trees.names(mean), closed.known.axes, strict=True))
+            with (
+                known_norms.under(known_norms.Roles(axes, self.overwritten)),
+                known_norms.offering(trees.gradients(mean), closed.known),
+            ):
+                update = functools.partial(self.inner.update, mean, inner, params)
+                return extra_args.call(update, own, offered)
 
-        window, sub_batch = Window(state.ledger, state.buffer), SubBatch(updates, loss_weight, loss)
-        window, _ = self.accumulator.add(window, sub_batch, flush=flush)
-        closed = self.accumulator.close(window, flush=flush)
-        applied = self.accumulator.apply(closed, run_inner, state.inner, params, like=updates)
+        applied = accumulator.apply(closed, run_inner, state.inner, params, like=updates)
         buffer = refilled(state.buffer, applied)
         return applied.updates, AccumulateState(closed.state, buffer, applied.inner)
 
@@ -94,6 +111,7 @@ def accumulate(
     guard: Guard | Sequence[Guard] | None = None,
     stacked: Sequence[str] = (),
     sharded_over: Tree = None,
+    overwritten: Sequence[str] = (),
     name: str = "accumulate",
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` once a window, on the weighted mean of the window's gradients.
@@ -105,9 +123,15 @@ def accumulate(
 
     A window is the `num_sub_batches` sub-batches that make one optimizer step. The result's
     `update` takes the gradient of one sub-batch's mean loss, and returns zeros until the window
-    ends. It takes three keywords. `loss_weight` is the number that the loss is a mean over, and
-    defaults to 1. `loss` is the loss itself, for guards. `flush=True` ends the window with this
-    sub-batch. Any other keyword goes to `inner`, from the call that ends the window.
+    ends. It takes these keywords:
+
+    - `loss_weight` is the number that the loss is a mean over, and defaults to 1.
+    - `loss`, or `value` as optax calls it, is the loss itself. Guards see it, and `inner` gets the
+      kept sub-batches' weighted mean under the same name.
+    - `flush=True` ends the window with this sub-batch.
+    - `overflow=True` says that the gradient overflowed under a loss scale. The window then ends at
+      once, with no step and no anomaly.
+    - Any other keyword goes to `inner`, from the call that ends the window.
 
     Args:
         inner: Any optax optimizer. The clip goes inside it.
@@ -120,15 +144,20 @@ def accumulate(
         stacked: Regular expressions for the variables whose first dimension counts layers, so
             that guards can tell the layers apart.
         sharded_over: As in `global_norm`.
+        overwritten: Regular expressions for the leaves whose gradient is their next value, beyond
+            Flax's FP8 collection. `inner` gets their maximum over the kept sub-batches. They are
+            in no norm, and the clippers in `inner` leave them as they are.
         name: The prefix of this stage's metrics.
 
     Returns:
         An optax transformation.
 
     Raises:
-        TypeError: `inner` is no optimizer, or `guard` is no guard.
+        TypeError: `inner` is no optimizer, or `guard` is no guard. `update` also raises it where a
+            leaf of the gradient is no dense array of numbers.
         ValueError: Another argument is not valid. `init` also raises it where `inner` holds an
-            `accumulate`, or where two stages have one name.
+            `accumulate`, `optax.lookahead` or DP-SGD, or where two stages that are no clippers
+            have one name.
     """
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise TypeError(f"inner={inner!r} is not valid: give an optimizer, such as optax.sgd(0.1).")
@@ -139,28 +168,32 @@ def accumulate(
         guards=as_guards(guard),
         name=name,
     )
-    meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over)
-    adapter = _Adapter(Accumulator(rules=rules, meter=meter), optax.with_extra_args_support(inner))
+    picked = Overwritten(overwritten)
+    meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over, overwritten=picked)
+    accumulator = Accumulator(rules=rules, meter=meter)
+    adapter = _Adapter(accumulator, optax.with_extra_args_support(inner), picked)
     return optax.GradientTransformationExtraArgs(adapter.init, adapter.update)
 
 
-def flush(
-    tx: optax.GradientTransformationExtraArgs, state: Tree, params: Tree, **extra_args: Any
-) -> tuple[Tree, optax.OptState]:
-    """Makes an optimizer step on a part-filled window. An empty window is left as it is.
+def metrics(state: optax.OptState) -> dict[str, jax.Array]:
+    """Reads what the clippers, guards and accumulators last measured.
+
+    This reads the state and never the gradient. It works inside and outside `jit`. Where clippers
+    share a name, the second is reported as `<name>_2`, and so on.
 
     Args:
-        tx: The result of `accumulate`, or a chain that holds it.
-        state: Its state.
-        params: The weights.
-        **extra_args: Keywords for the inner optimizer.
+        state: An optimizer's state, or any tree that holds one, such as an `nnx.Optimizer`.
 
     Returns:
-        The updates and the next state, as from `tx.update`.
+        A dictionary from `"<stage name>/<metric>"` to a scalar.
+
+    Raises:
+        ValueError: Two stages that are no clippers have one name.
     """
-    nothing = jax.tree.map(jnp.zeros_like, params)
-    updates, state = tx.update(nothing, state, params, loss_weight=0, flush=True, **extra_args)
-    return updates, state
+    found = stages.metrics(state)
+    for name, ledger in Ledger.find(state).items():
+        found |= {f"{name}/loss": ledger.loss, f"{name}/weight": ledger.weight}
+    return found
 
 
 def has_stepped(state: optax.OptState, *, name: str = "accumulate") -> jax.Array:

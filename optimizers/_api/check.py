@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._api.losses import Losses
+from paxclip.optimizers._api.losses import Losses, Mutable
+from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
 from paxclip.optimizers._base import stages, trees
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._diagnosis import trials
 from paxclip.optimizers._diagnosis.trials import Finding, Gradient
@@ -66,10 +68,11 @@ def check_accumulation(
     loss_fn: Callable[..., Any],
     params: Tree,
     batch: Tree,
-    *,
+    *unsplit: Any,
     num_sub_batches: int,
     combine: Callable[..., Any] | None = None,
     group_size: int = 1,
+    wrt: Any = None,
     key: jax.Array | None = None,
     mutable: Tree = None,
 ) -> AccumulationCheck:
@@ -86,11 +89,13 @@ def check_accumulation(
 
     Args:
         loss_fn: As in `accumulate_value_and_grad`.
-        params: The weights.
+        params: The weights, or a model. It is left as it is.
         batch: The whole batch.
+        *unsplit: Further arguments for `loss_fn`.
         num_sub_batches: As in `accumulate_value_and_grad`.
         combine: As in `accumulate_value_and_grad`.
         group_size: As in `accumulate_value_and_grad`.
+        wrt: As in `accumulate_value_and_grad`.
         key: A random key, if `loss_fn` takes one.
         mutable: The mutable state, if `loss_fn` takes one.
 
@@ -102,12 +107,17 @@ def check_accumulation(
             compare. The errors of `accumulate_value_and_grad` are raised here too.
     """
     grad_fn = accumulate_value_and_grad(
-        loss_fn, num_sub_batches=num_sub_batches, combine=combine, group_size=group_size
+        loss_fn, num_sub_batches=num_sub_batches, combine=combine, group_size=group_size, wrt=wrt
     )
-    params, batch, mutable = jax.tree.map(_on_host, (params, batch, mutable))
-    window = _Window(Losses(loss_fn, combine), params, batch, key, mutable, num_sub_batches)
+    params, batch, mutable, unsplit = jax.tree.map(_on_host, (params, batch, mutable, unsplit))
+    model = Model(params, unsplit, wrt)
+    start = Mutable(mutable, model.carried())
+    window = _Window(
+        Losses(loss_fn, combine, model), model.weights, batch, key, start, num_sub_batches
+    )
     with jax.default_matmul_precision("float32"):
-        result = jax.jit(grad_fn)(params, batch, key=key, mutable=mutable)
+        run = functools.partial(grad_fn.window, window.losses)
+        result = jax.jit(run)(model.weights, batch, key, start, grad_fn.init(params))
         whole, tolerance = window.gradient(batch).values, window.tolerance
         if not (np.isfinite(whole).all() and whole.any()):
             raise ValueError(
@@ -142,7 +152,7 @@ class _Window:
     params: Tree
     batch: Tree
     key: jax.Array | None
-    mutable: Tree
+    mutable: Mutable
     length: int
 
     def explain(self, group_size: int) -> tuple[Finding, str | None]:
@@ -162,29 +172,42 @@ class _Window:
             return self._wrong_part(group_size) or moving, None
         run = trials.Trials(self.gradient, lambda subs: _joined(subs, group_size), self.tolerance)
         found = run.cause(self._split(group_size)) or moving
-        return found, run.better_weight and "return the loss without a weight"
+        if run.better_weight == "equal":
+            return found, "return the loss without a weight"
+        return found, run.better_weight and f"return Loss(value, weight), with {run.better_weight}"
 
     def gradient(self, batch: Tree, seed: int = 0) -> Gradient:
         """The gradient of one batch's own loss."""
-        values, weight = self._run(self.params, batch, batches.fold_in(self.key, seed))
-        return Gradient(np.asarray(values), float(weight), {"equal": 1.0})
+        values, weight = self._run(self.params, batch, seed)
+        sums = {
+            f"the sum of the batch's {name}": float(np.sum(leaf).real)
+            for name, leaf in trees.by_name(batch).items()
+        }
+        return Gradient(np.asarray(values), float(weight), {"equal": 1.0} | sums)
 
     @functools.cached_property
     def tolerance(self) -> float:
         """How large a distance rounding can explain."""
-        program = str(jax.make_jaxpr(self._run)(self.params, self.batch, self.key))
+
+        def loss(leaves: list[jax.Array]) -> Any:
+            return self._value(trees.with_gradients(self.params, leaves), self.batch, 0)[0]
+
+        # Only the way back to the weights counts. A mask in half precision rounds nothing.
+        value, backward = jax.vjp(jax.jit(loss), trees.gradients(self.params))
+        program = str(jax.make_jaxpr(backward)(value))
         return _HALF_TOLERANCE if re.search(r":(bf16|f16|f8)\w*\[", program) else trials.TOLERANCE
+
+    def _value(self, params: Tree, batch: Tree, seed: Any) -> tuple[jax.Array, Any]:
+        key, mutable = batches.fold_in(self.key, seed), _advanced(self.mutable, seed)
+        own = self.losses.call(params, batch, key, mutable)
+        if self.losses.combine is None:
+            return own.value, own.weight
+        return self.losses.combined(params, parts.checked(own))[0], own.weight
 
     @functools.cached_property
     def _run(self) -> Any:
-        def run(params: Tree, batch: Tree, key: jax.Array | None) -> Any:
-            def value(params: Tree) -> Any:
-                own = self.losses.call(params, batch, key, self.mutable)
-                if self.losses.combine is None:
-                    return own.value, own.weight
-                return self.losses.combined(params, parts.checked(own))[0], own.weight
-
-            grads, weight = jax.grad(value, has_aux=True, allow_int=True)(params)
+        def run(params: Tree, batch: Tree, seed: jax.Array) -> Any:
+            grads, weight = jax.grad(self._value, has_aux=True, allow_int=True)(params, batch, seed)
             return _vector(grads), weight
 
         return jax.jit(run)
@@ -233,14 +256,26 @@ def _joined(sub_batches: Sequence[Tree], group_size: int) -> Tree:
     return jax.tree.map(join, *sub_batches)
 
 
+def _advanced(mutable: Mutable, steps: Any) -> Mutable:
+    """Moves the random streams of NNX modules on."""
+    if mutable.in_modules is None:
+        return mutable
+    state, counts = mutable.in_modules
+    counts = jax.tree.map(lambda count: count + jnp.asarray(steps, count.dtype), counts)
+    return mutable._replace(in_modules=(state, counts))
+
+
 def _vector(grads: Tree) -> jax.Array:
-    return jnp.concatenate([leaf.ravel() for leaf in trees.gradients(grads)])
+    leaves = trees.gradients(Overwritten().hidden(grads))
+    return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
 def _on_host(leaf: Any) -> Any:
     """Takes a leaf off its devices, in float32 or wider."""
+    if not hasattr(leaf, "dtype") or not trees.is_numeric(leaf):
+        return leaf
     leaf = jax.device_get(leaf)
-    return np.asarray(leaf).astype(trees.wide_dtype(leaf)) if trees.is_gradient(leaf) else leaf
+    return trees.widen(leaf) if trees.is_gradient(leaf) else jnp.asarray(leaf)
 
 
 def _anomalies(state: Tree) -> str:

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._api.models import Model
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import parts
-from paxclip.optimizers._window.accumulator import SubBatch
 from paxclip.optimizers._window.parts import Parts
-from paxclip.optimizers._window.two_passes import Objective
 
 
 class Loss(NamedTuple):
@@ -21,7 +19,7 @@ class Loss(NamedTuple):
     Attributes:
         value: The sub-batch's mean loss.
         weight: The number that it is a mean over, such as the count of real tokens.
-        aux: A tree of arrays, which are averaged by that weight.
+        aux: A tree of arrays, which are averaged by that weight unless `reduce` says otherwise.
         per_example: A tree of arrays with one row for each row of the sub-batch.
         mutable: The next mutable state, such as batch norm's statistics.
     """
@@ -33,28 +31,33 @@ class Loss(NamedTuple):
     mutable: Tree = None
 
 
-class Outputs(NamedTuple):
-    """What the loop stacks for each sub-batch."""
+class Mutable(NamedTuple):
+    """All the state that a pass may change."""
 
-    weight: jax.Array
-    aux: Tree
-    per_example: Tree = None
+    given: Tree
+    """The user's `mutable`."""
+    in_modules: Tree
 
 
 @dataclasses.dataclass(frozen=True)
 class Losses:
-    """The two functions. `combine` is `None` for a loss that is a weighted mean."""
+    """The two functions, and their model. `combine` is `None` for a loss that is a mean."""
 
     loss_fn: Callable[..., Any]
     combine: Callable[[Tree, Parts], Any] | None
+    model: Model
 
-    def __post_init__(self) -> None:
-        parts.check_combine(self.combine)
-
-    def call(self, params: Tree, rows: Tree, key: jax.Array | None, mutable: Tree) -> Any:
+    def call(
+        self, weights: Tree, rows: Tree, key: jax.Array | None, mutable: Mutable, axes: Axes = ()
+    ) -> Any:
         """Returns the `Parts` of these rows where there is a `combine`, and else their `Loss`."""
-        given = {k: v for k, v in (("key", key), ("mutable", mutable)) if v is not None}
-        result = self.loss_fn(params, rows, **given)
+        given = {k: v for k, v in (("key", key), ("mutable", mutable.given)) if v is not None}
+        result, in_modules = self.model.call(
+            lambda params, *unsplit: self.loss_fn(params, rows, *unsplit, **given),
+            weights,
+            mutable.in_modules,
+            axes,
+        )
         kind = type(result).__name__ if isinstance(result, tuple | dict) else "value"
         if self.combine is not None and not isinstance(result, Parts):
             raise TypeError(
@@ -69,45 +72,16 @@ class Losses:
                 "Loss(value, weight, aux=...)."
             )
         result = Loss(result) if isinstance(result, jax.Array) else result
-        return result._replace(mutable=mutable) if result.mutable is None else result
+        changed = mutable.given if result.mutable is None else result.mutable
+        return result._replace(mutable=Mutable(changed, in_modules))
 
-    def one_pass(self, params: Tree, rows: Tree, key: jax.Array | None, mutable: Tree) -> SubBatch:
-        """Differentiates a sub-batch's own loss."""
-
-        def value(params: Tree) -> tuple[jax.Array, Loss]:
-            loss = self.call(params, rows, key, mutable)
-            return loss.value, loss
-
-        grads, loss = jax.grad(value, has_aux=True, allow_int=True)(params)
-        weight = jnp.asarray(loss.weight, trees.norm_dtype(trees.gradients(params)))
-        outputs = Outputs(weight, loss.aux, loss.per_example)
-        return SubBatch(grads, weight, loss.value, outputs, loss.mutable)
-
-    def parts_pass(
-        self,
-        params: Tree,
-        rows: Tree,
-        key: jax.Array | None,
-        mutable: Tree,
-        objective: Objective | None,
-    ) -> tuple[Parts, SubBatch]:
-        """Returns a sub-batch's parts, and the gradient of `objective` if there is one."""
-        if objective is None:
-            own = self.call(params, rows, key, mutable)
-            return own, SubBatch(None, mutable=own.mutable)
-
-        def value(params: Tree) -> tuple[jax.Array, Parts]:
-            own = self.call(params, rows, key, mutable)
-            return objective(own), own
-
-        grads, own = jax.grad(value, has_aux=True, allow_int=True)(params)
-        outputs = Outputs(jnp.asarray(own.weight, jnp.float32), own.aux)
-        return own, SubBatch(grads, outputs=outputs, mutable=own.mutable)
-
-    def combined(self, params: Tree, whole: Parts) -> tuple[jax.Array, Tree]:
+    def combined(self, weights: Tree, whole: Parts) -> tuple[jax.Array, Tree]:
         """Returns the loss of the whole batch, and the `aux` that came with it."""
-        assert self.combine is not None
-        result = self.combine(params, whole)
+        combine = self.combine
+        assert combine is not None
+        result, _ = self.model.call(
+            lambda params, *_: combine(params, whole), weights, self.model.carried()
+        )
         loss = result if isinstance(result, Loss) else Loss(result)
         return parts.checked_loss(loss.value), loss.aux
 

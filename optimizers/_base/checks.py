@@ -12,7 +12,8 @@ import numpy as np
 from paxclip.optimizers._base.trees import is_traced
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
+    """Whether `value` is a real scalar."""
     if isinstance(value, jax.Array | np.ndarray):
         return value.ndim == 0
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -26,7 +27,7 @@ def count(field: str, value: Any, *, least: int = 1) -> None:
 
 def threshold(field: str, value: Any, *, off: str = "None") -> None:
     """Requires `None` or a number that is neither negative nor NaN."""
-    if value is not None and not is_traced(value) and not (_is_number(value) and value >= 0):
+    if value is not None and not is_traced(value) and not (is_number(value) and value >= 0):
         raise ValueError(
             f"{field}={value!r} is not valid: use a positive number, or {off} to turn it off."
         )
@@ -34,19 +35,17 @@ def threshold(field: str, value: Any, *, off: str = "None") -> None:
 
 def between(field: str, value: Any, low: float, high: float = math.inf) -> None:
     """Requires a number from `low` to `high`, both included."""
-    if not (_is_number(value) and low <= value <= high):
+    if not (is_number(value) and low <= value <= high):
         raise ValueError(f"{field}={value!r} is not valid: use a number from {low} to {high}.")
 
 
-def norm_type(value: Any) -> float:
+def norm_type(value: Any) -> Any:
     """Requires 0, a positive number or infinity, which torch also spells "inf"."""
     if isinstance(value, str) and value == "inf":
         return math.inf
     if is_traced(value):
-        raise ValueError(
-            "norm_type must be constant: give inject_hyperparams static_args='norm_type'."
-        )
-    if not (_is_number(value) and value >= 0):
+        return value  # `optax.inject_hyperparams` traces every number, even a default.
+    if not (is_number(value) and value >= 0):
         raise ValueError(f"norm_type={value!r} is not valid: use 0, a positive number or math.inf.")
     return float(value)
 

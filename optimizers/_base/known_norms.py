@@ -3,18 +3,20 @@
 The accumulator has often measured the gradient that it hands to the inner optimizer. An optax chain
 has no way to carry those norms to the clipper, so they are offered in a context variable, and the
 clipper recognizes the arrays by identity. A clipper that gets other arrays finds nothing and
-measures them itself, so a miss costs one pass and changes no norm.
+measures them itself, so a miss costs one pass and changes no norm. What does change
+a norm, namely which leaves are shards or no gradients at all, is offered by the leaves' names.
 """
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from paxclip.optimizers._base import measuring
 from paxclip.optimizers._base.measuring import Norms
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 
 
@@ -54,6 +56,32 @@ def offering(leaves: Sequence[jax.Array], known: Known) -> Iterator[None]:
         yield
     finally:
         _offer.reset(token)
+
+
+class Roles(NamedTuple):
+    """What `accumulate` was told about the variables."""
+
+    axes: Mapping[str, Axes]
+    overwritten: Overwritten
+
+
+_NO_ROLES = Roles({}, Overwritten())
+_roles = contextvars.ContextVar("roles", default=_NO_ROLES)
+
+
+@contextlib.contextmanager
+def under(roles: Roles) -> Iterator[None]:
+    """Gives these roles to the clippers that run inside the `with` block."""
+    token = _roles.set(roles)
+    try:
+        yield
+    finally:
+        _roles.reset(token)
+
+
+def roles() -> Roles:
+    """The roles that hold here."""
+    return _roles.get()
 
 
 def recall(leaves: Sequence[jax.Array]) -> Known | None:

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import checks, kernels, placement, trees
+from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 
@@ -35,7 +36,8 @@ def global_norm(tree: Tree, *, norm_type: float = 2, sharded_over: Tree = None) 
     True
 
     Args:
-        tree: Any pytree. Outside `jit`, its leaves may live on different meshes.
+        tree: Any pytree. Outside `jit`, its leaves may live on different meshes. Flax's FP8
+            collection is left out.
         norm_type: A positive p, `math.inf`, or 0 to count the leaves that hold a non-zero.
         sharded_over: Inside `pmap` or `shard_map`, which leaves are shards: an axis name, a
             `PartitionSpec`, or a prefix tree of them with `None` for replicated leaves. The
@@ -47,8 +49,10 @@ def global_norm(tree: Tree, *, norm_type: float = 2, sharded_over: Tree = None) 
 
     Raises:
         ValueError: `norm_type` is negative, or `sharded_over` does not fit `tree`.
+        TypeError: A leaf is no dense array of numbers.
     """
-    axes = placement.shard_axes(tree, sharded_over)
+    kinds.check_gradient(tree)
+    axes, tree = placement.shard_axes(tree, sharded_over), Overwritten().hidden(tree)
     return measure(trees.gradients(tree), checks.norm_type(norm_type), axes=axes).total
 
 
@@ -71,7 +75,8 @@ def measure(
         together.setdefault((axes[index], placement.home(leaf)), []).append(index)
     measured = []
     for (over, _), members in together.items():
-        local = _local_norms([leaves[i] for i in members], p, tuple(ranks[i] for i in members))
+        of_leaves = _of_traced_type if trees.is_traced(p) else _local_norms
+        local = of_leaves([leaves[i] for i in members], p, tuple(ranks[i] for i in members))
         norms = Norms(*map(placement.detach, local))
         if not over and len(together) == 1:
             return norms
@@ -102,6 +107,11 @@ def _num_layers(leaf: jax.Array, rank: int) -> int:
 
 def _careful_norm(values: jax.Array, p: float, add: Reduce, largest: Reduce) -> jax.Array:
     """A norm of magnitudes, scaled by the largest so that no power leaves the float range."""
+    if trees.is_traced(p):
+        count, top = (_careful_norm(values, each, add, largest) for each in (0, math.inf))
+        scale = jnp.where(jnp.isfinite(top) & (top > 0), top, 1)
+        other = scale * add((values / scale) ** p) ** (1 / p)
+        return jnp.where(p == 0, count, jnp.where(p == math.inf, top, other))
     if p == 0:
         return add((values != 0).astype(values.dtype))
     if p == 1:
@@ -187,6 +197,13 @@ def _local_norms(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> N
 
     ordinary = jnp.isfinite(total) & (total >= _smallest_exact_sum(leaves))
     return kernels.compute_if(~ordinary, rescue, Norms(_root(total, p), _root(sums, p)))
+
+
+def _of_traced_type(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> Norms:
+    euclidean: Norms = _local_norms(leaves, 2, ranks)
+    return kernels.compute_if(
+        jnp.not_equal(p, 2), lambda: _from_parts(_careful_parts(leaves, p, ranks), p), euclidean
+    )
 
 
 def _from_parts(parts: jax.Array, p: float = 2) -> Norms:

@@ -1,16 +1,19 @@
 """Where leaves live: split over named axes, or committed to different devices."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base.trees import Tree, is_gradient, is_traced
 
 Axes = tuple[str, ...]
+# JAX, for the names that explicit meshes need. The oldest JAX, on which mypy runs, lacks them.
+recent_jax: Any = jax
 
 
 def varying_axes(leaf: Any) -> Axes:
@@ -21,20 +24,63 @@ def varying_axes(leaf: Any) -> Axes:
     return tuple(sorted(kind.mat.varying if hasattr(kind, "mat") else getattr(kind, "vma", ())))
 
 
-def make_varying(tree: Tree, axis_name: str) -> Tree:
+def is_typed(axes: Axes) -> bool:
+    """Whether JAX tracks which values differ over these axes. Under `pmap` it does not."""
+    return bool(varying_axes(jax.lax.axis_index(axes)))
+
+
+def as_axes(names: str | Sequence[str] | None) -> Axes:
+    """Reads an `axis_name` argument."""
+    return tuple(jax.tree.leaves(names))
+
+
+def make_varying(tree: Tree, names: str | Axes) -> Tree:
     """Marks leaves as local to each shard, so that `grad` does not all-reduce for them."""
-    if axis_name not in varying_axes(jax.lax.axis_index(axis_name)):
+    axes = as_axes(names)
+    if not axes or not is_typed(axes):
         return tree
     lax: Any = jax.lax
 
     def mark(leaf: Any) -> Any:
-        if axis_name in varying_axes(leaf):
+        if not (missing := tuple(axis for axis in axes if axis not in varying_axes(leaf))):
             return leaf
         if hasattr(lax, "pcast"):
-            return lax.pcast(leaf, axis_name, to="varying")
-        return lax.pvary(leaf, axis_name)
+            return lax.pcast(leaf, missing, to="varying")
+        return lax.pvary(leaf, missing)
 
     return jax.tree.map(mark, tree)
+
+
+def typed_axes(leaf: Any, kind: str) -> Axes:
+    """The explicit mesh axes over which `leaf` is typed `"reduced"` or `"unreduced"`."""
+    if not isinstance(leaf, jax.Array) or not hasattr(jax, "typeof"):
+        return ()
+    return tuple(sorted(getattr(jax.typeof(leaf).sharding.spec, kind, ())))
+
+
+def typed_reduced(leaf: Any, axes: Axes) -> Any:
+    """Returns `leaf` typed `reduced` over just these axes. No data moves."""
+    if typed_axes(leaf, "reduced") == axes:
+        return leaf
+    sharding = recent_jax.typeof(leaf).sharding
+    spec = sharding.spec.update(reduced=frozenset(axes))
+    return recent_jax.sharding.reshard(leaf, NamedSharding(sharding.mesh, spec))
+
+
+def plain(tree: Tree) -> Tree:
+    """Returns `tree` with no leaf typed `reduced`."""
+    return jax.tree.map(lambda leaf: typed_reduced(leaf, ()), tree)
+
+
+def sharded_like(leaf: jax.Array, model: Any) -> Any:
+    """Gives `leaf` the explicit sharding of `model`, if that has one."""
+    sharding = recent_jax.typeof(model).sharding
+    return leaf if sharding.mesh.empty else recent_jax.sharding.reshard(leaf, sharding)
+
+
+def size(mesh: Any, axes: Axes) -> int:
+    """How many places these axes of a mesh have together."""
+    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def shard_axes(tree: Tree, sharded_over: Tree) -> list[Axes]:

@@ -8,9 +8,24 @@ from typing import Any, Generic, TypeVar
 import jax
 from jax.interpreters import ad, partial_eval
 
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 
 R = TypeVar("R")
+
+
+def if_differentiated(value: Any, action: Callable[[], None]) -> None:
+    """Calls `action` while tracing, if `value` depends on what is being differentiated."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
+            action()
+        return primals[0], tangents[0]
+
+    if trees.is_traced(value) and trees.is_gradient(value):
+        probe = jax.custom_jvp(trees.unchanged)
+        probe.defjvp(rule, symbolic_zeros=True)
+        probe(value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,8 +30,13 @@ def records(state: optax.OptState) -> dict[str, Record]:
     """Every stage's record in a state of any nesting."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, StageState))
     found = [item for node in nodes if isinstance(node, StageState) for item in node.stages.items()]
-    checks.distinct("stages", [name for name, _ in found])
-    return dict(found)
+    # Optax's clips need no names, and one optimizer often has several. So clippers get numbers.
+    names = [name for name, _ in found]
+    for index, (name, record) in enumerate(found):
+        if "clipped_steps" in record and (earlier := [n for n, _ in found[:index]].count(name)):
+            names[index] = f"{name}_{earlier + 1}"
+    checks.distinct("stages", names)
+    return {name: record for name, (_, record) in zip(names, found, strict=True)}
 
 
 class TypedRecord:
@@ -79,19 +84,7 @@ def _unboxed(record: Record) -> Record:
 
 
 def metrics(state: optax.OptState) -> dict[str, jax.Array]:
-    """Reads what the clippers, guards and accumulators last measured.
-
-    This reads the state and never the gradient. It works inside and outside `jit`.
-
-    Args:
-        state: An optimizer's state, or any tree that holds one.
-
-    Returns:
-        A dictionary from `"<stage name>/<metric>"` to a scalar.
-
-    Raises:
-        ValueError: Two stages have one name.
-    """
+    """The entries of all records that are no memory, as `"<stage name>/<key>"`."""
     return {
         f"{name}/{key}": value
         for name, record in records(state).items()

@@ -12,8 +12,15 @@ T = TypeVar("T")
 
 def is_gradient(leaf: Any) -> bool:
     """Whether a leaf is real or complex. Integer and `float0` leaves are not."""
-    dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
+    if not hasattr(leaf, "dtype"):
+        return isinstance(leaf, float | complex)
+    return not isinstance(leaf, type) and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is an array or a Python number."""
+    is_array = hasattr(leaf, "dtype") and not isinstance(leaf, type)
+    return is_array or isinstance(leaf, int | float | complex)
 
 
 def gradients(tree: Tree) -> list[jax.Array]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from paxclip.optimizers._base import checks, known_norms, measuring, placement, trees
+from paxclip.optimizers._base import checks, kinds, known_norms, measuring, placement, trees
 from paxclip.optimizers._base.known_norms import Known
 from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
@@ -59,10 +59,9 @@ class Limit:
         record["max_norm"] = max_norm = jnp.asarray(max_norm, norms.total.dtype)
         norm = norms.parts if self.per_tensor else norms.total
         first, second = _factors(norm, max_norm)
-        if self.norm_type == 0:  # Scaling leaves a count of non-zeros as it is.
-            clipped = jnp.where(first == 0, 0, norm)
-        else:
-            clipped = jnp.minimum(norm, max_norm)
+        # Scaling leaves a count of non-zeros as it is.
+        count, clipped = jnp.where(first == 0, 0, norm), jnp.minimum(norm, max_norm)
+        clipped = jnp.where(self.norm_type == 0, count, clipped)
         if self.per_tensor:
             scaled = [_scale(leaf, first[i], second[i]) for i, leaf in enumerate(leaves)]
             clipped = measuring.combine(clipped, self.norm_type)
@@ -148,7 +147,9 @@ class Clipper:
             {k: limit.init(dtype) for k, limit in self.limits().items()}, None, dtype
         )
         if self.per_variable:
-            record["variables"] = _nest({name: jnp.zeros((), dtype) for name in names})
+            # `optax.tree_map_params` calls this without weights, and needs a prefix of the state.
+            norms = _nest({name: jnp.zeros((), dtype) for name in names})
+            record["variables"] = jnp.zeros((), dtype) if _is_placeholder(params) else norms
         return StageState({self.name: record})
 
     def __call__(
@@ -156,6 +157,7 @@ class Clipper:
     ) -> tuple[Tree, StageState]:
         """Measures and clips, with optax's signature."""
         del params, extra_args
+        kinds.check_gradient(updates)
         return self.clip(updates, state, known_norms.recall(trees.gradients(updates)))
 
     def clip(
@@ -164,12 +166,17 @@ class Clipper:
         """Clips. `known` is what an earlier stage found out about these same arrays."""
         leaves, names = trees.gradients(updates), trees.names(updates)
         axes = placement.shard_axes(updates, self.sharded_over)
-        if known is not None and self.sharded_over is None:
-            axes = list(known.axes)
+        roles = known_norms.roles()
+        if self.sharded_over is None:
+            by_name = [roles.axes.get(*pair) for pair in zip(names, axes, strict=True)]
+            axes = by_name if known is None else list(known.axes)
+        is_overwritten = roles.overwritten.flags(updates)
+        measured = trees.gradients(roles.overwritten.hidden(updates))
 
         def measure(own: list[int], norm_type: float) -> measuring.Norms:
-            raw, own_axes = [leaves[i] for i in own], [axes[i] for i in own]
-            found = known and norm_type == 2 and known.subset(own).norms_of(raw, own_axes)
+            raw, own_axes = [measured[i] for i in own], [axes[i] for i in own]
+            is_two = not trees.is_traced(norm_type) and norm_type == 2
+            found = known and is_two and known.subset(own).norms_of(raw, own_axes)
             return found or measuring.measure(raw, norm_type, axes=own_axes)
 
         last = state.stages[self.name]
@@ -182,7 +189,7 @@ class Clipper:
             if self.error_if_nonfinite:
                 _require_finite(norms.total, key)
             for position, index in enumerate(own):
-                leaves[index] = clipped[position]
+                leaves[index] = leaves[index] if is_overwritten[index] else clipped[position]
                 if self.per_variable:
                     variables[names[index]] = norms.parts[position]
         record = self.pack(records, last, last["scale"].dtype)
@@ -190,6 +197,15 @@ class Clipper:
             record = record | {"variables": _nest(variables)}
         new_state = trees.like(StageState({self.name: record}), state)
         return trees.with_gradients(updates, leaves), new_state
+
+
+def _is_placeholder(params: Tree) -> bool:
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
+def unpacked(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns a factory's `**options`, which `optax.inject_hyperparams` passes as one keyword."""
+    return unpacked(options["options"]) if "options" in options else options
 
 
 def _nest(values: Record) -> Record:

@@ -11,7 +11,7 @@ import optax
 
 from paxclip.optimizers._base import checks, measuring, trees
 from paxclip.optimizers._base.stages import Record
-from paxclip.optimizers._clip.clipper import Clipper, Limit, new_record, tally
+from paxclip.optimizers._clip.clipper import Clipper, Limit, new_record, tally, unpacked
 
 _RESERVED = {*"norm clipped_norm scale steps clipped_steps clip_rate variables".split()}
 
@@ -130,7 +130,7 @@ def clip_by_group(
         # Cached, so that names resolve once and also in a process that restores without `init`.
         assign=functools.cache(functools.partial(_resolve, patterns, rest)),
         name=name,
-        **options,
+        **unpacked(options),
     ).transformation()
 
 

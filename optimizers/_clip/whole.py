@@ -7,7 +7,7 @@ import jax
 import optax
 
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import Limit, Rule, WholeClipper
+from paxclip.optimizers._clip.clipper import Limit, Rule, WholeClipper, unpacked
 
 
 def clip_by_global_norm(
@@ -33,7 +33,7 @@ def clip_by_global_norm(
         per_variable: Also report each variable's norm, as `<name>/variables/<path>`.
         error_if_nonfinite: Raise `FloatingPointError` on a NaN or infinite norm. Under `jit`,
             wrap the step in `jax.experimental.checkify.checkify`.
-        sharded_over: As in `global_norm`. Directly inside `accumulate`, the default is that
+        sharded_over: As in `global_norm`. Inside `accumulate`, the default is that
             of `accumulate`.
 
     Returns:
@@ -67,7 +67,7 @@ def measure_global_norm(
     Raises:
         ValueError: `norm_type` or `name` is not valid.
     """
-    return clip_by_global_norm(None, name=name, **options)
+    return clip_by_global_norm(None, name=name, **unpacked(options))
 
 
 def clip_by_tensor_norm(
@@ -89,7 +89,7 @@ def clip_by_tensor_norm(
         ValueError: `max_norm` is negative or NaN, or `norm_type` or `name` is not valid.
     """
     limit = Limit(max_norm=max_norm, norm_type=norm_type, per_tensor=True)
-    return WholeClipper(limit=limit, name=name, **options).transformation()
+    return WholeClipper(limit=limit, name=name, **unpacked(options)).transformation()
 
 
 def clip_by_rule(
@@ -114,4 +114,4 @@ def clip_by_rule(
         ValueError: `norm_type` or `name` is not valid.
     """
     limit = Limit(max_norm=None, norm_type=norm_type, rule=rule, init_memory=init)
-    return WholeClipper(limit=limit, name=name, **options).transformation()
+    return WholeClipper(limit=limit, name=name, **unpacked(options)).transformation()

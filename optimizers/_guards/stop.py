@@ -12,6 +12,8 @@ from paxclip.optimizers._base.stages import Record, TypedRecord
 from paxclip.optimizers._guards import culprit
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
+_OVERFLOW = "an overflow at a loss scale that cannot fall"
+
 
 class DeadRunError(RuntimeError):
     """Raised by `raise_if_stopped` after too many anomalies in a row."""
@@ -110,7 +112,7 @@ def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
     if count_alarms(state) <= known_alarms:
         return
     record = max(records.values(), key=lambda each: _number(each.sub_batch))
-    last = culprit.last_anomaly(state) or culprit.WORDS[Cause(_number(record.cause))]
+    last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(_number(record.cause)), _OVERFLOW)
     raise DeadRunError(
         f"Training stopped: {_number(record.streak)} anomalies in a row, up to sub-batch "
         f"{_number(record.sub_batch)}. The last anomaly was {last}. Mend the data or the "

@@ -4,7 +4,7 @@ The names here are all that the learners, the configs and the commands may use o
 The import rule keeps them from its other modules.
 """
 
-from paxclip.optimizers._base import checks, dtypes, measuring, stages, trees
+from paxclip.optimizers._base import checks, dtypes, measuring, programs, stages, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
@@ -70,6 +70,7 @@ __all__ = [
     "layout",
     "measuring",
     "parts",
+    "programs",
     "replicas",
     "roles",
     "stages",

@@ -34,6 +34,8 @@ class SubBatch(NamedTuple):
     """Arrays for the loop to add up."""
     cause: Any = 0
     """A `Cause` for which it is an anomaly, whatever its gradient holds."""
+    overflowed: Any = False
+    """Whether its gradient has overflowed under a loss scale, which is no anomaly."""
 
 
 class Window(NamedTuple):
@@ -108,12 +110,19 @@ class Accumulator:
         with jax.named_scope("paxclip_guard"):
             reading = reading or self.meter.read(grads)
             state, verdict = self.rules.admit(
-                window.state, reading, weight=weight, loss=loss, flush=flush, found=sub_batch.cause
+                window.state,
+                reading,
+                weight=weight,
+                loss=loss,
+                flush=flush,
+                found=sub_batch.cause,
+                overflowed=sub_batch.overflowed,
             )
         if self.rules.length == 1 and not jax.tree.leaves(window.mean):
             return Window(state, grads, loss is not None, reading), verdict
         with jax.named_scope("paxclip_accumulate"):
-            mean = [verdict.blend(*pair) for pair in _paired(window.mean, grads)]
+            pairs = zip(_paired(window.mean, grads), self.meter.are_overwritten(grads), strict=True)
+            mean = [(verdict.largest if flag else verdict.blend)(*pair) for pair, flag in pairs]
         constrained = self.constrain(trees.with_gradients(grads, mean))
         return Window(state, constrained, loss is not None), verdict
 

@@ -11,7 +11,7 @@ from paxclip.optimizers._guards.protocol import Cause
 
 CAUSES = {cause.name.lower(): cause for cause in Cause if cause}
 OPEN_WINDOW = ("position", "weight", "loss", "spoiled")
-"""The fields that describe the open window. They return to zero when it ends."""
+"""The fields that describe the open window. Its weight and loss stay until the next one opens."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Ledger(TypedRecord):
         counts = {key: self.anomalies[key] + (cause == int(kind)) for key, kind in CAUSES.items()}
         return self.replace(anomalies=counts)
 
-    def emptied_if(self, flag: jax.Array) -> "Ledger":
-        """Starts a new window where `flag` holds."""
-        old = {name: getattr(self, name) for name in OPEN_WINDOW}
+    def emptied_if(self, flag: jax.Array, fields: tuple[str, ...]) -> "Ledger":
+        """Sets these fields to zero where `flag` holds."""
+        old = {name: getattr(self, name) for name in fields}
         return self.replace(**{k: jnp.where(flag, jnp.zeros_like(v), v) for k, v in old.items()})

@@ -9,14 +9,37 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, dtypes, placement, trees
 from paxclip.optimizers._base.measuring import Norms
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window, empty_buffer
 from paxclip.optimizers._window.meter import Reading
+from paxclip.optimizers._window.spread import Spread
 
 PassFn = Callable[[Tree, jax.Array | None, Tree], SubBatch]
 """One forward and backward pass. It takes a sub-batch's rows, its key and the mutable state."""
+
+
+class Counters(NamedTuple):
+    """A part of the mutable state that moves on even where its sub-batch is dropped."""
+
+    values: Tree
+
+
+def next_mutable(kept: jax.Array, new: Tree, old: Tree) -> Tree:
+    """Returns the mutable state after a pass, as the carry of a loop under `dtypes.widening`."""
+
+    def is_counters(node: Any) -> bool:
+        return isinstance(node, Counters)
+
+    chosen = jax.tree.map(
+        lambda selected, own: own if is_counters(own) else selected,
+        dtypes.select(kept, new, old),
+        trees.like_structure(new, old),
+        is_leaf=is_counters,
+    )
+    return dtypes.fit(chosen, old)
 
 
 class Summed(NamedTuple):
@@ -39,6 +62,8 @@ class Summed(NamedTuple):
     """The largest among the sub-batches."""
     sums: Tree
     """The total of the kept passes' sums. Where there will be no step, it is that of all."""
+    overflowed: jax.Array
+    """Whether a gradient overflowed under the loss scale. The caller must give the window up."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,11 +71,15 @@ class Loop:
     """Calls the accumulator's `add` for each sub-batch of a batch."""
 
     accumulator: Accumulator
-    axis_name: str | None = None
+    axis_name: str | Axes | None = None
     """The axis of the replicas. Each pass must then return its replica's partial gradient."""
     sum_locally: bool = False
     group_size: int = 1
     """How many adjacent rows stay in one sub-batch."""
+    spread: Spread | None = None
+    """Where the weights lie. The default is that every replica holds them whole."""
+    is_scaled: bool = False
+    """Whether the passes use a loss scale."""
 
     def __post_init__(self) -> None:
         checks.count("group_size", self.group_size)
@@ -65,9 +94,7 @@ class Loop:
                 "on_anomaly='replace' needs another sub-batch, and one step has no spare: use "
                 "'drop' or 'skip_window'."
             )
-        needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
-        needy += ["a threshold on sub-batch norms"] * (rules.max_norm is not None)
-        if self.sum_locally and needy:
+        if self.sum_locally and (needy := self.in_need_of_norms()):
             raise ValueError(
                 f"sum_locally=True never forms a sub-batch's gradient, and {needy[0]} needs its "
                 "norm: remove one of the two."
@@ -78,6 +105,17 @@ class Loop:
         """The number of sub-batches."""
         assert isinstance(self.accumulator.rules.length, int)
         return self.accumulator.rules.length
+
+    @property
+    def placed(self) -> Spread:
+        """`spread`, or its default."""
+        return self.spread or Spread(placement.as_axes(self.axis_name))
+
+    def in_need_of_norms(self) -> list[str]:
+        """Names the settings that cannot do without each sub-batch's norm."""
+        rules = self.accumulator.rules
+        needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
+        return needy + ["a threshold on sub-batch norms"] * (rules.max_norm is not None)
 
     def with_rules(self, **changes: Any) -> "Loop":
         """Returns a copy whose rules have these fields changed."""
@@ -119,24 +157,28 @@ class Loop:
             state, mean, mutable, (of_kept, of_all) = carry
             done = one_pass(index, mutable)
             reading = self._read(done.grads)
+            if self.is_scaled:
+                done = done._replace(overflowed=_has_overflowed(done, reading))
             window, verdict = accumulator.add(Window(state, mean), done, reading=reading)
-            mutable = dtypes.fit(dtypes.select(verdict.kept, done.mutable, mutable), mutable)
+            mutable = next_mutable(verdict.kept, done.mutable, mutable)
             more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
             sums = (trees.select(verdict.kept, more, of_kept), of_all)
             norms = (reading.norms.total, reading.group_norms)
             norms = jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms)
             loss = jnp.nan if done.loss is None else done.loss
-            stacked = (done.outputs, verdict.kept, loss, verdict.cause, norms)
+            stacked = (done.outputs, verdict.kept, loss, verdict.cause, norms, done.overflowed)
             return (window.state, trees.gradients(window.mean), mutable, sums), stacked
 
-        mean = trees.gradients(accumulator.constrain(empty_buffer(params)))
-        if self.axis_name is not None:
-            mean, mutable = placement.make_varying((mean, mutable), self.axis_name)
+        mean = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(params))))
+        mutable = placement.make_varying(mutable, self.placed.axes)
         indices = jnp.arange(self.length)
         carry, stacked = dtypes.widening(
             lambda start: jax.lax.scan(body, (state, mean, start, (sums, sums)), indices), mutable
         )
-        (state, mean, mutable, sums), (outputs, kept, losses, causes, norms) = carry, stacked
+        (state, mean, mutable, sums), (outputs, kept, losses, causes, norms, overflows) = (
+            carry,
+            stacked,
+        )
         largest, group_norms = jax.tree.map(jnp.max, norms)
         ledger = rules.ledger(state).replace(is_valid=~causes.any(), sub_batch_norm=largest)
         return Summed(
@@ -151,16 +193,25 @@ class Loop:
             norms=norms[0],
             group_norms=group_norms,
             sums=trees.select((ledger.weight != 0) & ~ledger.spoiled, *sums),
+            overflowed=overflows.any(),
         )
 
     def _read(self, grads: Tree) -> Reading:
         """Measures a sub-batch so that all replicas reach one verdict."""
-        meter = self.accumulator.meter
-        if self.axis_name is None:
+        meter, spread = self.accumulator.meter, self.placed
+        if self.sum_locally and (spread.axes or spread.reduced):
+            # Each replica holds only a partial gradient, so only finiteness can be checked.
+            local = meter.read(grads, p=1, also_over=spread.axes).norms
+            return meter.reading(grads, Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local)))
+        if not spread.axes:
             return meter.read(grads)
-        if not self.sum_locally:
-            whole = jax.lax.psum(list(map(trees.widen, trees.gradients(grads))), self.axis_name)
-            return meter.read(trees.with_gradients(grads, whole))
-        # Each replica holds only a partial gradient, so only finiteness can be checked.
-        local = dataclasses.replace(meter, sharded_over=self.axis_name).read(grads, p=1)
-        return meter.reading(grads, Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local.norms)))
+        whole = spread.total(list(map(trees.widen, trees.gradients(grads))))
+        return meter.read(trees.with_gradients(grads, whole))
+
+
+def _has_overflowed(done: SubBatch, reading: Reading) -> jax.Array:
+    """A loss scale acts on the backward pass alone, so it cannot explain a bad loss or weight."""
+    is_sound = (done.weight > 0) & jnp.isfinite(done.weight) & (done.cause == 0)
+    is_sound &= done.loss is None or jnp.isfinite(done.loss)
+    overflowed: jax.Array = is_sound & ~jnp.isfinite(reading.norms.total)
+    return overflowed

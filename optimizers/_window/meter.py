@@ -13,6 +13,8 @@ import numpy as np
 from paxclip.optimizers._base import checks, kernels, measuring, placement, trees
 from paxclip.optimizers._base.known_norms import Known
 from paxclip.optimizers._base.measuring import Norms
+from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Part
 
@@ -42,14 +44,24 @@ class Meter:
     groups: Mapping[str, str] | None = None
     """The group of each variable, where the skip threshold applies to each group's norm alone."""
     sharded_over: Tree = None
+    overwritten: Overwritten | None = None
 
-    def read(self, grads: Tree, p: float = 2) -> Reading:
-        """Measures a gradient."""
-        axes = placement.shard_axes(grads, self.sharded_over)
-        norms = measuring.measure(
-            trees.gradients(grads), p, axes=axes, layer_ranks=self._ranks(grads)
+    def read(self, grads: Tree, p: float = 2, *, also_over: Axes = ()) -> Reading:
+        """Measures a gradient. The norm spans its shards, and the axes `also_over`."""
+        axes = [
+            tuple(dict.fromkeys(own + also_over))
+            for own in placement.shard_axes(grads, self.sharded_over)
+        ]
+        leaves = trees.gradients(self.overwritten.hidden(grads) if self.overwritten else grads)
+        return self.reading(
+            grads, measuring.measure(leaves, p, axes=axes, layer_ranks=self._ranks(grads))
         )
-        return self.reading(grads, norms)
+
+    def are_overwritten(self, grads: Tree) -> list[bool]:
+        """Whether each leaf is a next value and no gradient."""
+        if self.overwritten is None:
+            return [False] * len(trees.gradients(grads))
+        return self.overwritten.flags(grads)
 
     def read_if(self, flag: jax.Array, grads: Tree) -> Reading:
         """Measures a gradient where `flag` holds. Elsewhere it costs nothing and gives zeros."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 
 
@@ -24,7 +25,7 @@ class Parts(NamedTuple):
         weight: The sub-batch's size, by which guards compare it with others. It does not scale the
             gradient. A sub-batch of weight 0 is left out of all sums, so give 0 only to one that
             holds nothing but padding.
-        aux: A tree of arrays, which are averaged by that weight.
+        aux: A tree of arrays, which are averaged by that weight unless `reduce` says otherwise.
         mutable: The next mutable state.
     """
 
@@ -50,7 +51,7 @@ def checked(parts: Parts) -> Parts:
         raise ValueError(
             f"Parts.weight has shape {np.shape(parts.weight)}: give one scalar for the sub-batch."
         )
-    sums = jax.tree.map(_summable, parts.sums)
+    sums = jax.tree.map(summable, parts.sums)
     return Parts(sums, jax.tree.map(jnp.asarray, parts.rows), trees.widen(parts.weight * 1.0))
 
 
@@ -75,15 +76,15 @@ def check_combine(combine: Any) -> None:
 def checked_loss(loss: Any) -> jax.Array:
     """Requires that `combine` has returned a real scalar."""
     if not isinstance(loss, jax.Array):
-        found = f"a {type(loss).__name__}"
+        found = f"a {type(loss).__name__}: return the whole batch's loss alone, as a real scalar"
     elif loss.ndim or not jnp.issubdtype(loss.dtype, jnp.floating):
-        found = f"a {loss.dtype} array of shape {loss.shape}"
+        found = (
+            f"a {loss.dtype} array of shape {loss.shape}: return the whole batch's loss as a real "
+            "scalar, and sum Parts.sums over the sub-batch's rows"
+        )
     else:
         return loss
-    raise TypeError(
-        f"combine returned {found}: return the whole batch's loss as a real scalar, and sum "
-        "Parts.sums over the sub-batch's rows."
-    )
+    raise TypeError(f"combine returned {found}.")
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -92,7 +93,7 @@ def _is_numeric(leaf: Any) -> bool:
     return any(jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.number, jnp.bool_))
 
 
-def _summable(leaf: Any) -> jax.Array:
+def summable(leaf: Any) -> jax.Array:
     """Returns `leaf` in 32 bits or more. An integer stays one, so that a count stays exact."""
     dtype = jnp.result_type(leaf)
     if trees.is_gradient(leaf) or dtype.itemsize >= 4:
@@ -123,7 +124,7 @@ def addends(parts: Parts, counts: Any) -> Parts:
     return selected
 
 
-def of_all_replicas(own: Parts, axis_name: str | None) -> Parts:
+def of_all_replicas(own: Parts, axis_name: str | Axes | None) -> Parts:
     """Adds the replicas' sums and weights, and joins their rows."""
     if axis_name is None:
         return own
@@ -140,7 +141,7 @@ def of_all_replicas(own: Parts, axis_name: str | None) -> Parts:
     return Parts(sums, jax.tree.map(joined, own.rows), weight)
 
 
-def own_rows(rows: Tree, axis_name: str | None) -> Tree:
+def own_rows(rows: Tree, axis_name: str | Axes | None) -> Tree:
     """Returns this replica's part of rows that `of_all_replicas` has joined."""
     if axis_name is None:
         return rows

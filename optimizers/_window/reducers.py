@@ -1,12 +1,18 @@
 """Reducing what the sub-batches of one step returned to what the big batch would have."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import parts
+
+WAYS = ("mean", "sum", "max", "min")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +20,7 @@ class Reducer:
     """Reduces arrays whose first axis counts sub-batches. Those not kept may hold anything."""
 
     kept: jax.Array
-    axis_name: str | None = None
+    axis_name: str | Axes | None = None
     """The axis of the replicas, where `total` and `mean` are to span them too."""
 
     def total(self, values: jax.Array) -> Any:
@@ -33,12 +39,59 @@ class Reducer:
         """The largest value."""
         return self._masked(values, -jnp.inf).max(0)
 
+    def by(self, way: str, values: jax.Array, weights: jax.Array, *, otherwise: Any = 0) -> Any:
+        """Reduces in one of `WAYS` over the sub-batches that have weight. Integers stay exact."""
+        if way == "mean":
+            return self.mean(values, weights)
+        axes, values = placement.as_axes(self.axis_name), parts.summable(values)
+        values, weights = placement.make_varying((values, weights), axes)
+        counts = _expanded(self.kept & (weights != 0), values.ndim)
+        if way == "sum":
+            total = jnp.where(counts, values, 0).sum(0)
+            return jax.lax.psum(total, axes) if axes else total
+        limits: Any = (jnp.finfo if trees.is_gradient(values) else jnp.iinfo)(values.dtype)
+        is_max, found = way == "max", counts.any()
+        neutral = jnp.asarray(limits.min if is_max else limits.max, values.dtype)
+        best = (jnp.max if is_max else jnp.min)(jnp.where(counts, values, neutral), axis=0)
+        if axes:
+            best = jax.lax.pmax(best, axes) if is_max else jax.lax.pmin(best, axes)
+            found = jax.lax.psum(found * 1, axes) > 0
+        return jnp.where(found, best, otherwise)
+
     def first(self, values: jax.Array) -> Any:
         """The first kept sub-batch's value, for things that have no mean."""
         return values[jnp.argmax(self.kept)]
 
     def _masked(self, values: jax.Array, otherwise: Any) -> Any:
         return jnp.where(_expanded(self.kept, values.ndim), values, otherwise)
+
+
+def checked_ways(reduce: str | Mapping[str, Any]) -> dict[str, str]:
+    """Reads a `reduce` argument, as a way for each path. The empty path stands for everything."""
+    ways = {"": reduce} if isinstance(reduce, str) else trees.by_name(reduce)
+    if not isinstance(reduce, str | Mapping) or not all(way in WAYS for way in ways.values()):
+        raise ValueError(
+            f"reduce={reduce!r} is not valid: give one of {WAYS}, or a dictionary from names in "
+            "aux to those."
+        )
+    return ways
+
+
+def reduced(aux: Tree, ways: Mapping[str, str], reducer: Reducer, weights: jax.Array) -> Tree:
+    """Reduces each leaf in the way of the longest path that leads to it, or else to its mean."""
+    leaves = list(zip(trees.all_names(aux), jax.tree.leaves(aux), strict=True))
+
+    def paths(name: str) -> list[str]:
+        return [path for path in ways if not path or f"{name}/".startswith(f"{path}/")]
+
+    for path in sorted(ways.keys() - {"", *(path for name, _ in leaves for path in paths(name))}):
+        raise ValueError(
+            f"reduce names {path!r}, which is not in the aux of loss_fn: use one of "
+            f"[{trees.listing([name for name, _ in leaves])}]."
+        )
+    chosen = [ways.get(max(paths(name), key=len, default=""), "mean") for name, _ in leaves]
+    pairs = zip(chosen, leaves, strict=True)
+    return trees.like_structure([reducer.by(way, x, weights) for way, (_, x) in pairs], aux)
 
 
 def _expanded(array: jax.Array, ndim: int) -> jax.Array:

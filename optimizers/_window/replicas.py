@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import SubBatch
@@ -21,41 +22,48 @@ AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `over_replicas`."""
 
 
+def weights(own: jax.Array, axes: str | Axes) -> tuple[jax.Array, jax.Array]:
+    """Returns this replica's weight and that of all. A negative one must not hide in the sum."""
+    own = placement.make_varying(own, axes)
+    return own, jax.lax.psum(jnp.where(own < 0, jnp.nan, own), axes)
+
+
+def partial(value: jax.Array, own: jax.Array, total: jax.Array) -> jax.Array:
+    """Returns this replica's term of the weighted mean of `value`."""
+    return jnp.where(own != 0, trees.widen(value) * jnp.where(own != 0, own / total, 0), 0)
+
+
+def without_empty(grads: Tree, is_empty: Any) -> Tree:
+    """The gradient of a replica with only padding may be 0 / 0. This makes that 0."""
+    leaves = map(trees.widen, trees.gradients(grads))
+    return trees.with_gradients(
+        grads, [jnp.where(is_empty & ~jnp.isfinite(leaf), 0, leaf) for leaf in leaves]
+    )
+
+
 def as_partial(pass_fn: PassFn, axis_name: str) -> PassFn:
     """Makes a pass return its replica's partial gradient, and all replicas' loss and weight."""
 
     def partial_pass(rows: Tree, key: jax.Array | None, mutable: Tree) -> SubBatch:
         done = pass_fn(rows, batches.fold_in(key, jax.lax.axis_index(axis_name)), mutable)
-        own = placement.make_varying(done.weight, axis_name)
-        # A negative weight must not hide in the sum.
-        total = jax.lax.psum(jnp.where(own < 0, jnp.nan, own), axis_name)
-
-        def scaled(value: jax.Array) -> Any:
-            return jnp.where(own != 0, trees.widen(value) * (own / total), 0)
-
-        grads = trees.with_gradients(done.grads, list(map(scaled, trees.gradients(done.grads))))
-        loss = jax.lax.psum(scaled(done.loss), axis_name)
+        own, total = weights(done.weight, axis_name)
+        leaves = [partial(leaf, own, total) for leaf in trees.gradients(done.grads)]
+        loss = jax.lax.psum(partial(done.loss, own, total), axis_name)
+        grads = trees.with_gradients(done.grads, leaves)
         return done._replace(loss=loss, weight=total, grads=grads)
 
     return partial_pass
 
 
 def over_replicas(
-    function: Callable[[Tree], tuple[Tree, Tree]], batch: Tree, mesh: Mesh, axis: str, loop: Loop
+    function: Callable[[Tree], tuple[Tree, Tree]], batch: Tree, mesh: Mesh, axis: Any, loop: Loop
 ) -> tuple[Tree, Tree]:
     """Maps `function` over each replica's rows, under the axis name `AXIS`.
 
     `function` returns a pair: what is the same on all replicas, and what each has of its own. The
     latter gains a first axis. A `psum` over `AXIS` becomes an all-reduce over the mesh's `axis`.
     """
-    if axis not in mesh.shape:
-        raise ValueError(f"The mesh has no axis {axis!r}: name one of {mesh.axis_names}.")
-    if getattr(mesh, "explicit_axes", ()):  # JAX cannot lower a mapped `psum` over such an axis.
-        raise ValueError(
-            "mesh= needs automatic axes, and this mesh has explicit ones: call the function "
-            f"inside shard_map over {axis!r}, and leave mesh= out."
-        )
-    replicas = mesh.shape[axis]
+    replicas = count(mesh, placement.as_axes(axis))
     rows = batches.check_rows(batch, loop.length, replicas, loop.group_size)
     folded = batches.fold(batch, (replicas, rows // replicas))
     shared, own = jax.vmap(
@@ -66,6 +74,43 @@ def over_replicas(
         spmd_axis_name=axis,
     )(folded)
     return shared, own
+
+
+def over_explicit_replicas(
+    function: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    batch: Tree,
+    shared: Tree,
+    mesh: Mesh,
+    axes: Axes,
+) -> Any:
+    """Runs `function(rows, shared)` on each replica, under the mesh's own explicit `axes`.
+
+    JAX cannot lower the `psum` of `over_replicas` there. `function` returns what is the same on all
+    replicas, and rows, which are joined.
+    """
+    specs = jax.tree.map(lambda x: PartitionSpec(axes) if jnp.ndim(x) else PartitionSpec(), batch)
+
+    def placed(leaf: Any, first: Axes = ()) -> Any:
+        spec = recent_jax.typeof(leaf).sharding.spec
+        kept = [tuple(a for a in placement.as_axes(each) if a not in axes) for each in spec]
+        kept[:1] = [first + each for each in kept[:1]]
+        return recent_jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*kept)))
+
+    return recent_jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=(specs, PartitionSpec()),
+        out_specs=(PartitionSpec(), PartitionSpec(axes)),
+        axis_names=set(axes),
+    )(jax.tree.map(lambda x: placed(x, axes), batch), jax.tree.map(placed, shared))
+
+
+def count(mesh: Mesh, axes: Axes) -> int:
+    """How many replicas these axes of the mesh make."""
+    for axis in axes:
+        if axis not in mesh.shape:
+            raise ValueError(f"The mesh has no axis {axis!r}: name one of {mesh.axis_names}.")
+    return placement.size(mesh, axes)
 
 
 def kept_on_replica(mesh: Mesh) -> Callable[[Tree], Tree]:

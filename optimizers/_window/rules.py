@@ -39,6 +39,11 @@ class Verdict(NamedTuple):
         """Whether it is no anomaly."""
         return self.cause == Cause.NONE
 
+    def largest(self, so_far: jax.Array, value: jax.Array) -> jax.Array:
+        """Returns the window's maximum with this sub-batch's `value` in it."""
+        new = jnp.where(self.earlier_weight == 0, value, jnp.maximum(so_far, value))
+        return jnp.where(self.kept, new, so_far).astype(so_far.dtype)
+
     def blend(self, mean: jax.Array, value: jax.Array) -> jax.Array:
         """Returns the window's weighted mean with this sub-batch's `value` in it.
 
@@ -98,21 +103,26 @@ class Rules:
         loss: Any,
         flush: Any = False,
         found: Any = 0,
+        overflowed: Any = False,
     ) -> tuple[StageState, Verdict]:
         """Judges a sub-batch by its norms, and enters it in the ledger.
 
-        `found` is a `Cause` that the caller has found in something other than the gradient.
+        `found` is a `Cause` that the caller has found in something other than the gradient. A
+        sub-batch that has `overflowed` under a loss scale is no anomaly, and guards do not see it.
+        The caller must give up its window.
         """
         old = self.ledger(state)
         weight = _scalar("loss_weight", 1 if weight is None else weight, old.weight.dtype)
         loss = None if loss is None else _scalar("loss", loss, old.loss.dtype)
         filled = weight != 0
         present = filled | jnp.logical_not(flush)  # A flush without weight brings no sub-batch.
+        old = old.emptied_if(present & (old.position == 0), ("weight", "loss"))
         ledger = old.replace(sub_batches=old.sub_batches + present)
 
-        cause = self._cause(reading, weight, found)
+        cause = jnp.where(overflowed, int(Cause.NONE), self._cause(reading, weight, found))
         sample = _sample(ledger, reading, weight, loss)._replace(cause=cause)
-        new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, filled, filled)
+        seen = filled & jnp.logical_not(overflowed)
+        new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, seen, seen)
         valid = cause == Cause.NONE
         skipped = ~valid & self.skip
         kept = filled & ~skipped
@@ -137,6 +147,14 @@ class Rules:
         spoiled = old.spoiled | ((cause != Cause.NONE) & self.skip)
         ledger = old.counting(cause).replace(loss=loss, spoiled=spoiled)
         return trees.like(ledger.into(state, self.name), state)
+
+    def given_up(self, state: StageState, flag: Any, *, alarming: Any = False) -> StageState:
+        """Takes away the window's step where `flag` holds. Guards see that only if `alarming`."""
+        old = self.ledger(state)
+        ledger = old.replace(
+            weight=jnp.where(flag, 0, old.weight), spoiled=old.spoiled | (flag & alarming)
+        )
+        return ledger.into(state, self.name)
 
     def ends(self, state: StageState, flush: Any = False) -> jax.Array:
         """Whether the window is complete."""
@@ -163,7 +181,8 @@ class Rules:
             skipped_windows=old.skipped_windows + (ends & ~step),
             stepped=step,
         )
-        return trees.like(ledger.emptied_if(ends).into(new_state, self.name), state)
+        ledger = ledger.emptied_if(ends, ("position", "spoiled"))
+        return trees.like(ledger.into(new_state, self.name), state)
 
     def _cause(self, reading: Reading, weight: jax.Array, known: Any) -> jax.Array:
         cause, norm = jnp.zeros((), jnp.int32), reading.norms.total

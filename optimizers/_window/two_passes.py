@@ -23,9 +23,9 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Cause
-from paxclip.optimizers._window import batches, parts
+from paxclip.optimizers._window import batches, parts, replicas
 from paxclip.optimizers._window.accumulator import SubBatch
-from paxclip.optimizers._window.loop import Loop, Summed
+from paxclip.optimizers._window.loop import Loop, Summed, next_mutable
 from paxclip.optimizers._window.parts import Parts
 
 Objective = Callable[[Parts], jax.Array]
@@ -94,12 +94,12 @@ class TwoPasses:
 
         def body(carry: tuple[Parts, Tree], index: jax.Array) -> tuple[Any, Tree]:
             totals, mutable = carry
-            own, next_mutable = forward(index, mutable)
+            own, changed = forward(index, mutable)
             weight = self._weight(own.weight)
             kept = (weight > 0) & jnp.isfinite(weight) & (rejected[index] == 0)
             own = parts.mended(own, (rules.judge and rules.skip) | (own.weight == 0))
             totals = jax.tree.map(jnp.add, totals, parts.addends(own, kept & (own.weight != 0)))
-            mutable = dtypes.fit(dtypes.select(kept, next_mutable, mutable), mutable)
+            mutable = next_mutable(kept, changed, mutable)
             return (totals, mutable), own.rows
 
         indices, nothing = jnp.arange(self.loop.length), zeros._replace(rows=None)
@@ -111,6 +111,7 @@ class TwoPasses:
     def _second_pass(self, whole: Parts, rejected: jax.Array) -> Callable[..., SubBatch]:
         """Returns a function from a sub-batch's index and the mutable state to its gradient."""
         axis = self.loop.axis_name
+        self._check_direct_use(whole)
         slopes = _gradient(lambda each: self.combine(self.params, each)[0], whole)
         by_sub_batch = jax.tree.map(
             lambda x: batches.split(x, self.loop.length, self._group_size(len(x))),
@@ -130,25 +131,24 @@ class TwoPasses:
                 return factor * _dot(counted, own_slopes)
 
             own, done = self._run(index, mutable, objective)
-            is_empty = own.weight == 0
-            is_needed = _is_needed(own, own_slopes, done.grads, self._local(jnp.array(False)))
-            grads = trees.gradients(done.grads)
-            if axis is not None:  # The gradient of a replica with only padding may be 0 / 0.
-                grads = [jnp.where(is_empty, 0, trees.widen(leaf)) for leaf in grads]
+            is_empty, cause = own.weight == 0, self._cause(own)
+            leaves = enumerate(trees.gradients(done.grads))
+            partial = [leaf for i, leaf in leaves if not self.loop.placed.is_shard(i)]
+            is_needed = _is_needed(own, own_slopes, partial, self._local(jnp.array(False)))
             return done._replace(
-                grads=trees.with_gradients(done.grads, grads),
+                grads=done.grads if axis is None else replicas.without_empty(done.grads, is_empty),
                 weight=self._weight(jnp.where(is_needed, jnp.nan, own.weight)),
                 loss=None,
-                outputs=(done.outputs, parts.mended(own, is_empty).rows),
+                outputs=(done.outputs, parts.mended(own, is_empty).rows, cause != 0),
                 sums=parts.addends(own, ~is_empty),
-                cause=jnp.where(rejected[index] != 0, rejected[index], self._cause(own)),
+                cause=jnp.where(rejected[index] != 0, rejected[index], cause),
             )
 
         return one_pass
 
     def _finish(self, summed: Summed) -> Combined:
         """Adds the loss, and the gradient that does not pass through the parts."""
-        outputs, rows = summed.outputs
+        outputs, rows, _ = summed.outputs
         whole, rows = self._whole(summed.sums, rows)
         weights = trees.gradients(self.params)
 
@@ -161,7 +161,7 @@ class TwoPasses:
         # The replicas' means will be summed, so only one of them takes this gradient.
         is_first = True if axis is None else jax.lax.axis_index(axis) == 0
         mean = [
-            own + jnp.where(is_first, extra, 0) if is_used else own
+            own + jnp.where(is_first, _as_terms(extra, own), 0) if is_used else own
             for own, extra, is_used in zip(summed.mean, direct, is_direct, strict=True)
         ]
         cause = _cause_of(*_non_finite(list(itertools.compress(direct, is_direct))))
@@ -170,6 +170,21 @@ class TwoPasses:
             state=state, mean=mean, loss=trees.widen(loss), outputs=outputs, sums=None
         )
         return Combined(summed, rows, reported)
+
+    def _check_direct_use(self, whole: Parts) -> None:
+        """Every replica runs `combine`, so a shard that it gathers would count once for each."""
+        if not any(self.loop.placed.shards):
+            return
+        reads = Program.of(
+            lambda each: self.combine(trees.with_gradients(self.params, each), whole)[0],
+            trees.gradients(self.params),
+        ).reads
+        for index, name in enumerate(trees.names(self.params)):
+            if reads[index] and self.loop.placed.is_shard(index):
+                raise ValueError(
+                    f"combine reads {name}, which is sharded over the replicas: give every replica "
+                    "the whole of it, or use it in loss_fn alone."
+                )
 
     def _run(
         self, index: jax.Array, mutable: Tree, objective: Objective | None
@@ -238,15 +253,22 @@ def _until_settled(attempt: Program[Summed], none: jax.Array) -> Summed:
         summed = attempt(rejected)
         is_new = (summed.causes != 0) & ~summed.kept & (rejected == 0)
         # An outlier can distort the slopes so that good sub-batches look bad too. Only the worst
-        # are therefore left out, and the others are judged again.
+        # are therefore left out, and the others are judged again. Flawed parts come first.
         is_large = (summed.causes == int(Cause.THRESHOLD)) | (summed.causes == int(Cause.SPIKE))
         badness = jnp.where(is_new, jnp.where(is_large, summed.norms, jnp.inf), 0)
         is_worst = is_new & ~(badness < badness.max() / 2)
+        is_flawed = is_new & summed.outputs[-1]
+        is_worst = jnp.where(is_flawed.any(), is_flawed, is_worst)
         again = is_new.any() & (summed.kept | (is_new & ~is_worst)).any()
         return again, jnp.where(is_worst, summed.causes, rejected), summed
 
     start = (jnp.array(True), none, attempt.zeros())
     return jax.lax.while_loop(lambda carry: carry[0], body, start)[2]
+
+
+def _as_terms(total: jax.Array, terms: jax.Array) -> jax.Array:
+    """Shares out a gradient where the replicas' terms stand side by side, as `Spread` has it."""
+    return total if total.ndim == terms.ndim else total[..., None] / terms.shape[-1]
 
 
 def _gradient(function: Callable[[Parts], jax.Array], whole: Parts) -> Parts:

@@ -224,6 +224,26 @@ def test_a_combine_that_reads_no_rows_drops_a_bad_sub_batch():
     assert distance(ours.change, whole.change) < 1e-5
 
 
+class Gated(Coupled):
+    """Its loss is a mean whose weights are learned."""
+
+    def compute_loss(self, hidden, batch):
+        gates = jax.nn.sigmoid(3 * hidden[:, 1])
+        return {"total_loss": (gates @ hidden[:, 0] ** 2 / gates.sum(), gates.sum())}, {}
+
+
+def test_a_weight_that_is_learned_is_exact_with_combine_and_warned_of_without():
+    config = in_step(combine=lambda _, parts: jnp.divide(*parts.sums["total_loss"]))
+    ours, whole = (
+        Trainer(each, Config(Gated), BATCH).feed(BATCH)
+        for each in (config, stock_learner(optimizer()))
+    )
+    assert distance(ours.change, whole.change) < 1e-5
+    for config in (in_step(), accumulating("across_steps", 2, optimizer())):
+        (warning,) = traced_warnings(config, Config(Gated), BATCH)
+        assert "weight depends on the trained variables" in warning
+
+
 def test_pairs_stay_together():
     model = Config(Coupled, loss="pairs")
     configs_ = (in_step(group_size=2), in_step(), stock_learner(optimizer()))

@@ -82,3 +82,23 @@ def test_a_sub_batch_that_divides_by_zero_and_a_bad_big_batch():
     assert check(by_tokens, spoiled(slice(0, None, 4), 0, "mask")).cause == "anomaly"
     with pytest.raises(ValueError, match="nothing to compare"):
         check(by_tokens, spoiled([0]))
+
+
+SMALL = {"x": jnp.arange(8.0) / 4, "m": jnp.array([0.0, 1, 2, 2, 0, 0, 1, 2])}
+
+
+def test_a_forgotten_weight_is_named_in_a_small_model():
+    def bare(w, batch):
+        return jnp.sum(jnp.tanh(w * batch["x"]) * batch["m"]) / jnp.maximum(batch["m"].sum(), 1)
+
+    found = optimizers.check_accumulation(bare, 1.0, SMALL, num_sub_batches=4)
+    assert (found.cause, found.remedy[-13:]) == ("wrong weight", "the batch's m")
+
+
+def test_a_mask_in_half_precision_does_not_widen_the_tolerance():
+    def coupled(w, batch):
+        y = w * batch["x"]
+        return jnp.mean(y * batch["m"].astype(jnp.bfloat16)) + 0.03 * y.var()
+
+    found = optimizers.check_accumulation(coupled, 1.0, SMALL, num_sub_batches=4)
+    assert (found.matches, found.distance < 0.02) == (False, True)

@@ -331,3 +331,25 @@ def test_refusals(returned, options, message):
         optimizers.accumulate_value_and_grad(lambda w, x: returned(w * x), **options)(
             1.0, jnp.ones(8)
         )
+
+
+def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch():
+    def moments(w, x):
+        return optimizers.Parts(((w * x).sum(), jnp.square(w * x).sum(), len(x)))
+
+    def deviation(_, parts):
+        first, second, count = parts.sums
+        return jnp.sqrt(second / count - (first / count) ** 2)
+
+    grad_fn = optimizers.accumulate_value_and_grad(moments, num_sub_batches=4, combine=deviation)
+    result = grad_fn(1.0, jnp.arange(8.0).at[1].set(1e20))
+    close(result.grads, np.std([0, 2, 3, 4, 6, 7]), rtol=1e-5)
+    assert optimizers.metrics(result.state)["sub_batches/skipped_sub_batches"] == 1
+
+
+def test_a_weight_that_has_a_gradient_warns():
+    def ratio(w, x):
+        return optimizers.Loss(jnp.sum(w * x) / jnp.exp(w * x).sum(), jnp.exp(w * x).sum())
+
+    with pytest.warns(UserWarning, match="the loss is a ratio"):
+        optimizers.accumulate_value_and_grad(ratio, num_sub_batches=2)(1.0, jnp.arange(4.0))

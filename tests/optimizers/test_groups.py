@@ -84,8 +84,7 @@ def test_two_clippers_keep_their_own_metrics():
     first = optimizers.clip_by_global_norm(6.5)
     _, metrics = run(optax.chain(first, optimizers.measure_global_norm(name="after")))
     close([metrics["clip/norm"], metrics["after/norm"]], [13, 6.5])
-    with pytest.raises(ValueError, match="Two stages are named 'clip'"):
-        optimizers.accumulate(optax.chain(first, first), num_sub_batches=2).init(GRADS)
+    assert run(optax.chain(first, first))[1]["clip_2/norm"] == pytest.approx(6.5)
 
 
 def test_a_tiny_group_is_exact_beside_an_ordinary_one():

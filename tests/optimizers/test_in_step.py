@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -128,10 +129,6 @@ def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(explicit, sum_locally):
     params = {"w": put(PARAMS["w"], on, None, "y")}
     batch, mask = poisoned()
     batch = tuple(put(x, on, "x") for x in batch)
-    if explicit and sum_locally:
-        with pytest.raises(ValueError, match="inside shard_map over 'x'"):
-            grad_fn(params, batch)
-        return
     with jax.set_mesh(on) if NEW_JAX else on:
         compiled = jax.jit(grad_fn).lower(params, batch).compile()
         result = compiled(params, batch)
@@ -191,3 +188,9 @@ def test_replicas_have_their_own_keys_and_a_negative_weight_on_one_is_an_anomaly
     )(jnp.array([[5.0, 1.0], [-1.0, 2.0]]))
     assert len(set(np.ravel(result.per_example))) == 4
     close(result.weight, [3, 3])
+
+
+def test_a_result_that_the_first_release_pickled_loads():
+    for name in ("WindowResult", "Loss"):
+        reference = f"cpaxclip.optimizers._in_step\n{name}\n.".encode()
+        assert pickle.loads(reference) is getattr(optimizers, name)

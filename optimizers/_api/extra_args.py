@@ -1,0 +1,92 @@
+"""Giving the inner optimizer the window's values where a call brings a sub-batch's."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+
+_NEAR_LOSS_WEIGHT = {"weight", "weights", "loss_weights", "sample_weight"}
+_FUNCTIONS = {"value_fn", "grad_fn", "obj_fn"}
+_LOSSES = ("loss", "value")
+_REFUSED = {
+    "LookaheadState": "optax.lookahead keeps two sets of weights for one gradient: put it outside, "
+    "with sync_period times num_sub_batches as its period",
+    "DifferentiallyPrivateAggregateState": "DP-SGD needs each example's gradient, and a window "
+    "keeps only their mean: use optax.microbatch, or another way to clip each example",
+}
+
+
+def check_inner(state: Tree) -> None:
+    """Refuses the optimizers that cannot work on a window's mean, which their states show."""
+    for node in jax.tree.leaves(state, is_leaf=lambda each: type(each).__name__ in _REFUSED):
+        if reason := _REFUSED.get(type(node).__name__):
+            raise ValueError(f"accumulate() cannot wrap this optimizer. {reason}.")
+
+
+def warn(given: dict[str, Any], *, has_weight: bool, accumulates: bool) -> None:
+    """Tells of keywords that may not do what the user expects."""
+    found = []
+    if not has_weight and (near := _NEAR_LOSS_WEIGHT.intersection(given)):
+        found.append(
+            f"{min(near)}= goes to the inner optimizer, and sub-batches weigh equally: write "
+            "loss_weight= to weigh them, or add loss_weight=1 if this is meant"
+        )
+    if accumulates and (functions := _FUNCTIONS.intersection(given)):
+        found.append(
+            f"the inner optimizer calls {min(functions)}= only in the call that ends a window, so "
+            "it must cover all of the window's data: if it sees one sub-batch, use "
+            "accumulate_value_and_grad, and give a function of the whole batch"
+        )
+    if accumulates and len({id(given[name]) for name in _LOSSES if name in given}) > 1:
+        found.append(
+            "only loss= is averaged over the window, and a value= that differs from it comes from "
+            "the window's last call: give just one of the two, unless that is meant"
+        )
+    for message in found:
+        warnings.warn(f"paxclip: {message}.", stacklevel=3)
+
+
+def loss_in(given: dict[str, Any]) -> Any:
+    """The sub-batch's loss, which optax's optimizers call `value`."""
+    value: Any = given.get("value")
+    return given.get("loss", value if trees.is_numeric(value) and not jnp.ndim(value) else None)
+
+
+def of_window(given: dict[str, Any], own: Tree, loss: jax.Array, mean: Tree) -> dict[str, Any]:
+    """Puts the window's `loss` and `mean` in place of the sub-batch's loss and `own` gradient."""
+    found, own_loss = dict(given), loss_in(given)
+    for name in _LOSSES:
+        value: Any = given.get(name)
+        if value is not None and value is own_loss:
+            found[name] = loss
+        elif trees.is_numeric(value) and not jnp.ndim(value):
+            is_same = (value == own_loss) | (jnp.isnan(value) & jnp.isnan(own_loss))
+            found[name] = jnp.where(is_same, loss, value)
+    if "grad" in given and jax.tree.structure(given["grad"]) == jax.tree.structure(own):
+        pairs = list(zip(trees.gradients(given["grad"]), trees.gradients(own), strict=True))
+        is_same = all(a is b for a, b in pairs) or jnp.all(
+            jnp.stack([jnp.array_equal(a, b, equal_nan=True) for a, b in pairs])
+        )
+        found["grad"] = mean if is_same is True else trees.select(is_same, mean, given["grad"])
+    return found
+
+
+def call(update: Callable[..., Any], given: dict[str, Any], offered: dict[str, Any]) -> Any:
+    """Calls `update` with the `given` keywords, and with those of `offered` that it takes.
+
+    A chain takes any keyword and passes it on, so only a call shows whether a member refuses one.
+    """
+    try:
+        return update(**offered, **given)
+    except TypeError as error:
+        refused = [
+            name for name in offered if f"unexpected keyword argument '{name}'" in str(error)
+        ]
+        if not refused:
+            raise
+    return call(update, given, {k: v for k, v in offered.items() if k not in refused})

@@ -1,0 +1,256 @@
+"""The function that `accumulate_value_and_grad` returns."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from paxclip.optimizers._api.losses import Losses, Mutable, joined_aux
+from paxclip.optimizers._api.models import Model
+from paxclip.optimizers._api.passes import Passes
+from paxclip.optimizers._base import collectives, kinds, placement, trees
+from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import batches, reducers, replicas, spread
+from paxclip.optimizers._window.accumulator import Window
+from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.scaling import Scaler
+from paxclip.optimizers._window.spread import Spread
+from paxclip.optimizers._window.two_passes import TwoPasses
+
+
+class WindowResult(NamedTuple):
+    """The full batch's loss, gradients and state. Dropped sub-batches count for nothing in it.
+
+    Attributes:
+        loss: The weighted mean loss. If no sub-batch was kept, it is the plain mean of all, so a
+            NaN shows. With `combine`, it is that function's result.
+        grads: The weighted mean gradient, or zeros where the window must make no step.
+        weight: The total weight, or 0 where the window must make no step. Pass it to the optimizer
+            as `loss_weight`.
+        aux: Each `Loss.aux` or `Parts.aux`, reduced as `reduce` says, and the `aux` of `combine`.
+        per_example: The rows of each `Loss.per_example` or `Parts.rows` in the batch's order, even
+            if dropped.
+        mutable: The mutable state after the last kept sub-batch.
+        state: The counters, the guards' records and the loss scale, for `metrics` and for the next
+            call.
+    """
+
+    loss: jax.Array
+    grads: Tree
+    weight: jax.Array
+    aux: Tree
+    per_example: Tree
+    mutable: Tree
+    state: StageState
+
+
+class _Shared(NamedTuple):
+    """The arguments of a call that are the same on all replicas."""
+
+    weights: Tree
+    key: jax.Array | None
+    mutable: Mutable
+    state: StageState
+
+
+class _Open(NamedTuple):
+    """A window that has not been closed, as all replicas have it."""
+
+    result: WindowResult
+    next_values: list[jax.Array]
+    overflowed: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class GradFn:
+    """Takes a batch's gradient one sub-batch at a time."""
+
+    loss_fn: Callable[..., Any]
+    combine: Callable[..., Any] | None
+    wrt: Any
+    ways: Mapping[str, str]
+    scaler: Scaler | None
+    overwritten: Overwritten
+    loop: Loop
+    mesh: Mesh | None
+
+    def init(self, params: Tree) -> StageState:
+        """Returns the first state."""
+        state = self.loop.accumulator.init(Model(params, wrt=self.wrt).weights)
+        return self.scaler.added_to(state) if self.scaler else state
+
+    def __call__(
+        self,
+        params: Tree,
+        batch: Tree,
+        *unsplit: Any,
+        key: jax.Array | None = None,
+        mutable: Tree = None,
+        state: StageState | None = None,
+    ) -> WindowResult:
+        is_dynamic = self.scaler is not None and self.scaler.is_dynamic
+        if state is None and (self.loop.accumulator.rules.guards or is_dynamic):
+            raise ValueError(
+                f"A {'dynamic loss scale' if is_dynamic else 'guard'} needs its state: pass "
+                "state=grad_fn.init(params), and then each result's."
+            )
+        model = Model(params, unsplit, self.wrt)
+        result = self.window(
+            Losses(self.loss_fn, self.combine, model),
+            model.weights,
+            batch,
+            key,
+            Mutable(mutable, model.carried()),
+            self.init(params) if state is None else state,
+        )
+        model.write(result.mutable.in_modules)
+        return result._replace(grads=model.as_gradient(result.grads), mutable=result.mutable.given)
+
+    def window(
+        self,
+        losses: Losses,
+        weights: Tree,
+        batch: Tree,
+        key: jax.Array | None,
+        mutable: Mutable,
+        state: StageState,
+    ) -> WindowResult:
+        """Runs a window on a model that has been taken apart. This changes nothing in place."""
+        kinds.check_gradient(weights)
+        self.overwritten.check(weights)
+        reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(weights)]
+        shared = _Shared(placement.plain(weights), key, mutable, state)
+        opened, per_example = self._on_replicas(losses, batch, shared, reduced)
+        return self._close(opened, shared.weights)._replace(per_example=per_example)
+
+    def _on_replicas(
+        self, losses: Losses, batch: Tree, shared: _Shared, reduced: list[Axes]
+    ) -> tuple[_Open, Tree]:
+        """Sums the window in the way that the placement calls for."""
+        loop, axes = self.loop, placement.as_axes(self.loop.axis_name)
+        mesh: Any = self.mesh or getattr(jax.sharding, "get_abstract_mesh", lambda: None)()
+        is_explicit = bool(set(axes) & set(getattr(mesh, "explicit_axes", ())))
+        if any(reduced) and (is_explicit or not axes):
+            return self._sum(self._for_reduced(shared.weights, reduced), losses, batch, shared)
+        if is_explicit and loop.sum_locally:
+            batches.check_rows(batch, loop.length, replicas.count(mesh, axes), loop.group_size)
+            opened, rows = replicas.over_explicit_replicas(
+                lambda rows, own: self._sum(loop, losses, rows, own), batch, shared, mesh, axes
+            )
+            grads = jax.tree.map(placement.sharded_like, opened.result.grads, shared.weights)
+            return opened._replace(result=opened.result._replace(grads=grads)), rows
+        if self.mesh is not None:
+            constrain = replicas.kept_on_replica(mesh)
+            accumulator = dataclasses.replace(loop.accumulator, constrain=constrain)
+            loop = dataclasses.replace(loop, accumulator=accumulator, axis_name=replicas.AXIS)
+            opened, own = replicas.over_replicas(
+                lambda rows: self._sum(loop, losses, rows, shared), batch, mesh, axes, loop
+            )
+            return opened, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), own)
+        if axes:
+            loop = dataclasses.replace(loop, spread=self._spread(losses, batch, shared, axes))
+        return self._sum(loop, losses, batch, shared)
+
+    def _for_reduced(self, weights: Tree, reduced: list[Axes]) -> Loop:
+        """The loop for weights that are typed `reduced`, which asks for one all-reduce a window."""
+        if needy := self.loop.in_need_of_norms():
+            raise ValueError(
+                f"Weights typed reduced never form a sub-batch's gradient, and {needy[0]} needs "
+                "its norm: remove it, or leave the weights' types plain."
+            )
+        pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
+        reduced = [() if is_overwritten else own for own, is_overwritten in pairs]
+        return dataclasses.replace(
+            self.loop, axis_name=None, sum_locally=True, spread=Spread(reduced=reduced)
+        )
+
+    def _spread(self, losses: Losses, batch: Tree, shared: _Shared, axes: Axes) -> Spread:
+        """Finds out which weights are sharded over the replicas."""
+
+        def forward(leaves: Any, data: tuple[Tree, Any, Mutable]) -> Any:
+            weights = trees.with_gradients(shared.weights, leaves)
+            return losses.call(weights, *data, axes)[:2]
+
+        def trace() -> list[collectives.Exchange]:
+            rows = batches.take(batches.split(batch, self.loop.length, self.loop.group_size), 0)
+            data = (rows, shared.key, shared.mutable)
+            return collectives.exchanges(forward, trees.gradients(shared.weights), data)
+
+        return spread.decided(shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace)
+
+    def _sum(self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared) -> tuple[_Open, Tree]:
+        """Returns the open window, and this replica's per-example outputs."""
+        (weights, key, mutable, state), placed = shared, loop.placed
+        passes = Passes(
+            losses=losses,
+            weights=weights,
+            spread=placed,
+            overwritten=self.overwritten,
+            scale=self.scaler.scale(state) if self.scaler else None,
+        )
+        if losses.combine is None:
+            summed = loop(
+                passes.of_mean, batch, params=weights, state=state, key=key, mutable=mutable
+            )
+            per_example, reported = self._in_row_order(summed.outputs.per_example, batch), None
+        else:
+            summed, per_example, reported = TwoPasses(
+                loop=loop,
+                parts_fn=passes.of_parts,
+                combine=losses.combined,
+                params=weights,
+                batch=batch,
+                key=key,
+            )(state, mutable)
+        zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), weights)
+        reducer, outputs = reducers.Reducer(summed.kept, loop.axis_name), summed.outputs
+        result = WindowResult(
+            loss=summed.loss,
+            grads=trees.with_gradients(zeros, placed.total(summed.mean)),
+            weight=summed.weight,
+            aux=joined_aux(
+                reducers.reduced(outputs.aux, self.ways, reducer, outputs.weight), reported
+            ),
+            per_example=None,
+            mutable=jax.tree.map(lambda x: _agreed(x, placed.axes), summed.mutable),
+            state=summed.state,
+        )
+        next_values = [reducer.by("max", each, outputs.weight) for each in outputs.next_values]
+        return _Open(result, next_values, summed.overflowed), per_example
+
+    def _close(self, opened: _Open, weights: Tree) -> WindowResult:
+        """Decides whether the window makes a step."""
+        (result, next_values, overflowed), scaler = opened, self.scaler
+        accumulator, state = self.loop.accumulator, opened.result.state
+        if scaler:
+            state = accumulator.rules.given_up(state, overflowed, alarming=~scaler.can_fall(state))
+        state, mean, step, _ = accumulator.close(Window(state, result.grads, has_loss=True))
+        if scaler:
+            state = scaler.after(state, overflowed=overflowed, stepped=step)
+        # In float16 the unscaled gradient would underflow after all.
+        dtype = trees.wide_dtype if scaler else jnp.result_type
+        pairs = zip(trees.gradients(mean), trees.gradients(weights), strict=True)
+        leaves = [jnp.where(step, leaf, 0).astype(dtype(weight)) for leaf, weight in pairs]
+        values = trees.select(step, next_values, self.overwritten.picked(weights))
+        grads = self.overwritten.placed(trees.with_gradients(mean, leaves), values)
+        return result._replace(grads=grads, weight=jnp.where(step, result.weight, 0), state=state)
+
+    def _in_row_order(self, stacked: Tree, batch: Tree) -> Tree:
+        """Orders outputs that have a row for each of a sub-batch's rows, or for each group."""
+        rows, size = batches.check_rows(batch, 1) // self.loop.length, self.loop.group_size
+        return jax.tree.map(
+            lambda x: batches.in_row_order(x, size if x.shape[1] == rows else 1), stacked
+        )
+
+
+def _agreed(state: jax.Array, axes: Axes) -> Any:
+    """Returns the replicas' mean of a float, and their largest value of a counter."""
+    if not axes:
+        return state
+    return jax.lax.pmean(state, axes) if trees.is_gradient(state) else jax.lax.pmax(state, axes)

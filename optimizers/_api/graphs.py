@@ -1,0 +1,108 @@
+"""Taking Flax NNX modules apart for a loop, and writing back what their passes changed.
+
+Flax is never imported here. A program that has an NNX module has imported it already.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window.loop import Counters
+
+_KEY, _COUNT, _STATE, _CONSTANT = "key", "count", "state", "constant"
+
+
+def nnx() -> Any:
+    """The module `flax.nnx`, or `None` unless the program has imported it."""
+    return sys.modules.get("flax.nnx")
+
+
+def is_module(node: Any) -> bool:
+    """Whether `node` is an NNX module, or NNX's random streams."""
+    return nnx() is not None and isinstance(node, nnx().Module | nnx().Rngs)
+
+
+class Graph:
+    """Some modules, which may share variables. `wrt` applies to the first `num_trained`."""
+
+    def __init__(self, modules: Sequence[Any], num_trained: int, wrt: Any) -> None:
+        self._modules, self._num_trained = dict(enumerate(modules)), num_trained
+        picks = nnx().filterlib.to_predicate(nnx().Param if wrt is None else wrt)
+
+        def is_trained(path: tuple[Any, ...], variable: Any) -> bool:
+            return bool(path[0] < num_trained and picks(path[1:], variable))
+
+        self._graphdef, self._trained, self._rest = nnx().split(self._modules, is_trained, ...)
+        roles = nnx().map_state(lambda _, v: jax.tree.map(lambda _: _role(v), v), self._rest)
+        self._values, self._roles = trees.by_name(self._rest), trees.by_name(roles)
+        self._changed: set[str] = set()
+
+    def weights(self) -> list[Tree]:
+        """The `nnx.State` of each trained module's trained variables."""
+        empty = nnx().State({})
+        return [self._trained.get(index, empty) for index in range(self._num_trained)]
+
+    def carried(self) -> tuple[Tree, Counters]:
+        """What a pass may change. Random streams advance even where a sub-batch is dropped."""
+        return self._with_role(_STATE, self._values), Counters(
+            self._with_role(_COUNT, self._values)
+        )
+
+    def opened(self, weights: Sequence[Tree], carried: Any, axes: Axes) -> dict[int, Any]:
+        """New modules for one pass. Each replica over `axes` has random streams of its own."""
+        values = self._values | carried[0] | carried[1].values
+        if axes:
+            keys = self._with_role(_KEY, values)
+            values |= jax.tree.map(lambda key: _folded(key, jax.lax.axis_index(axes)), keys)
+        return self._merged(weights, list(values.values()))
+
+    def read(self, opened: dict[int, Any], carried: Any) -> Any:
+        """What the modules of `opened` hold after their pass, in the structure of `carried`."""
+        found, given = trees.by_name(nnx().state(opened)), carried[0] | carried[1].values
+        values = {name: found.get(name, old) for name, old in given.items()}
+        self._changed |= {name for name, old in given.items() if values[name] is not old}
+        return self._with_role(_STATE, values), Counters(self._with_role(_COUNT, values))
+
+    def write(self, carried: Any) -> None:
+        """Updates the user's modules in place."""
+        values = self._values | carried[0] | carried[1].values
+        flags = trees.like_structure([name in self._changed for name in values], self._rest)
+        new = trees.like_structure(list(values.values()), self._rest)
+        pairs = zip(*map(nnx().to_flat_state, (new, flags)), strict=True)
+        if changed := [entry for entry, (_, flag) in pairs if any(jax.tree.leaves(flag))]:
+            nnx().update(self._modules, nnx().from_flat_state(changed))
+
+    def as_modules(self, grads: Sequence[Tree]) -> list[Any]:
+        """Gives gradients the modules' own structure, with zeros for what is not trained."""
+        zeros = [jnp.zeros_like(x) if trees.is_numeric(x) else x for x in self._values.values()]
+        return list(self._merged(grads, zeros).values())[: self._num_trained]
+
+    def _merged(self, weights: Sequence[Tree], rest: list[Any]) -> dict[int, Any]:
+        # Unflattening makes new variables, so nothing that a pass does reaches the user's.
+        trained = trees.like_structure(list(weights), self._trained)
+        modules: dict[int, Any] = nnx().merge(
+            self._graphdef, trained, trees.like_structure(rest, self._rest)
+        )
+        return modules
+
+    def _with_role(self, role: str, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if self._roles[name] == role}
+
+
+def _role(variable: Any) -> str:
+    if isinstance(variable, nnx().RngState):
+        return _COUNT if isinstance(variable, nnx().RngCount) else _KEY
+    is_numeric = all(map(trees.is_numeric, jax.tree.leaves(variable)))
+    is_constant = isinstance(variable, nnx().Param | nnx().Intermediate) or not is_numeric
+    return _CONSTANT if is_constant else _STATE
+
+
+def _folded(keys: jax.Array, index: jax.Array) -> jax.Array:
+    """Stacked layers have an array of keys."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys.reshape(-1), index).reshape(keys.shape)

@@ -1,0 +1,147 @@
+"""How the weights are spread over the replicas, and so which gradients must still be summed.
+
+A weight that every replica holds whole gets a partial gradient on each, and those are summed. A
+weight that is sharded over the replicas gets its shard's whole gradient from the backward pass.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.collectives import Exchange
+from paxclip.optimizers._base.placement import Axes, recent_jax
+from paxclip.optimizers._base.trees import Tree
+
+_SAY = (
+    "give sharded_over=, with the weights' in_specs or a tree of axis names, or with "
+    "PartitionSpec() if every replica holds them whole"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Each sequence has an entry for each gradient leaf, or is empty where all would be."""
+
+    axes: Axes = ()
+    """The replicas' axes under `pmap` or `shard_map`."""
+    shards: Sequence[Axes] = ()
+    """Those of `axes` over which the leaf is a shard."""
+    reduced: Sequence[Axes] = ()
+    """The explicit mesh axes over which the leaf is typed `reduced`.
+
+    JAX allows few operations on its gradient, so the replicas' terms stand on a new last dimension.
+    """
+
+    def is_shard(self, position: int) -> bool:
+        """Whether the leaf at this position is sharded over the replicas."""
+        return bool(self.shards and self.shards[position])
+
+    def local(self, weights: Tree) -> Tree:
+        """Marks the weights so that the backward pass does not sum over the replicas."""
+        if not self.reduced:
+            return placement.make_varying(weights, self.axes)
+        pairs = zip(trees.gradients(weights), self.reduced, strict=True)
+        return trees.with_gradients(weights, [placement.typed_reduced(*pair) for pair in pairs])
+
+    def terms(self, grads: Tree) -> Tree:
+        """This replica's term of a gradient by the `local` weights, in ordinary arrays."""
+        if not self.reduced:
+            return grads
+        pairs = zip(trees.gradients(grads), self.reduced, strict=True)
+        return trees.with_gradients(grads, [_side_by_side(*pair) for pair in pairs])
+
+    def zeros(self, leaves: Sequence[jax.Array]) -> list[jax.Array]:
+        """Turns zeros like the weights into zeros like their `terms`."""
+        if not self.reduced:
+            return list(placement.make_varying(leaves, self.axes))
+        return [_zero_terms(*pair) for pair in zip(leaves, self.reduced, strict=True)]
+
+    def total(self, terms: Sequence[jax.Array]) -> list[jax.Array]:
+        """Sums the leaves of `terms` over the replicas."""
+        if self.reduced:
+            return [x.sum(-1) if axes else x for x, axes in zip(terms, self.reduced, strict=True)]
+        result, shards = list(terms), self.shards or [()] * len(terms)
+        for own in dict.fromkeys(shards):
+            if over := tuple(axis for axis in self.axes if axis not in own):
+                members = [i for i, each in enumerate(shards) if each == own]
+                sums = jax.lax.psum([terms[i] for i in members], over)
+                for index, total in zip(members, sums, strict=True):
+                    result[index] = total
+        return result
+
+
+def _side_by_side(grad: jax.Array, axes: Axes) -> Any:
+    if not axes:
+        return grad
+    return recent_jax.shard_map(
+        lambda term: term[..., None],
+        mesh=recent_jax.typeof(grad).sharding.mesh,
+        in_specs=recent_jax.P(unreduced=set(axes)),
+        out_specs=PartitionSpec(*[None] * grad.ndim, axes),
+        axis_names=set(axes),
+        check_vma=False,
+    )(grad)
+
+
+def _zero_terms(zeros: jax.Array, axes: Axes) -> Any:
+    if not axes:
+        return zeros
+    sharding = recent_jax.typeof(zeros).sharding
+    replicas = placement.size(sharding.mesh, axes)
+    wider = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec, axes))
+    return recent_jax.numpy.zeros((*zeros.shape, replicas), zeros.dtype, out_sharding=wider)
+
+
+def decided(
+    weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], list[Exchange]]
+) -> Spread:
+    """Finds the shards from `sharded_over`, or else from the types and what the loss exchanges."""
+    names, is_typed = trees.names(weights), placement.is_typed(axes)
+    varying = [_among(placement.varying_axes(leaf), axes) for leaf in trees.gradients(weights)]
+    if sharded_over is not None:
+        shards = [_among(own, axes) for own in placement.shard_axes(weights, sharded_over)]
+        pairs = zip(names, shards, varying, strict=True)
+        if is_typed and (whole := [name for name, own, can in pairs if set(own) - set(can)]):
+            raise ValueError(
+                f"sharded_over calls {trees.listing(whole, 3)} a shard, and shard_map gives it "
+                "whole to every replica: give the same specs to both."
+            )
+        return Spread(axes, shards)
+    if is_typed and not any(varying):
+        return Spread(axes)
+
+    exchanges = [each for each in trace() if _among(each.axes, axes)]
+    gathers = [each for each in exchanges if each.kind.startswith("all_gather")]
+    gathered = [
+        _among([axis for each in gathers if index in each.weights for axis in each.axes], axes)
+        for index in range(len(names))
+    ]
+    if not is_typed:
+        if unknown := [name for name, own in zip(names, gathered, strict=True) if own]:
+            raise ValueError(
+                f"The loss gathers {trees.listing(unknown, 3)} over {axes}, and JAX does not say "
+                f"here which weights are shards: {_SAY}."
+            )
+        if any(each.kind == "all_to_all" for each in exchanges):
+            _warn(f"the loss moves rows over {axes}, as it would to reach sharded experts")
+        return Spread(axes)
+    pairs = zip(names, varying, gathered, strict=True)
+    if unknown := [name for name, own, known in pairs if set(own) - set(known)]:
+        found = f"{trees.listing(unknown, 3)} may differ over {axes}, and is not gathered"
+        if exchanges:
+            raise ValueError(f"{found}, so it may be a shard or a copy: {_SAY}.")
+        _warn(found)
+    return Spread(axes, [_among(own, can) for own, can in zip(gathered, varying, strict=True)])
+
+
+def _among(found: Sequence[str], axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis in found)
+
+
+def _warn(found: str) -> None:
+    warnings.warn(f"paxclip: {found}. The weights are taken for copies: {_SAY}.", stacklevel=2)

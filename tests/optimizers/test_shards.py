@@ -1,0 +1,185 @@
+"""Inside one step, with weights that are sharded, replicated or typed `reduced`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    NEW_JAX,
+    UNCHECKED,
+    close,
+    collectives,
+    distance,
+    explicit_mesh,
+    mesh,
+    put,
+    shard_map,
+)
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from paxclip import optimizers
+from paxclip.optimizers import Loss, Parts, accumulate_value_and_grad
+
+RANDOM = np.random.default_rng(0)
+PARAMS = {
+    "w": np.float32(RANDOM.normal(size=(2, 8, 8)) / 3),
+    "b": np.float32(RANDOM.normal(size=8)),
+}
+BATCH = {
+    "x": np.float32(RANDOM.normal(size=(16, 8))),
+    "mask": np.float32(RANDOM.integers(1, 9, 16)),
+}
+BATCH["mask"][:4] = 0  # One of four replicas holds only padding.
+new_jax = pytest.mark.skipif(not NEW_JAX, reason="This JAX has no types for placement.")
+
+
+def loss_fn(params, batch, gather=lambda w: w):
+    y, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ gather(w)), None), batch["x"], params["w"])
+    count = batch["mask"].sum()
+    errors = jnp.square(y + params["b"]).sum(1)
+    return Loss(jnp.sum(errors * batch["mask"]) / jnp.maximum(count, 1), count, per_example=errors)
+
+
+def whole(batch=BATCH):
+    return jax.grad(lambda params: loss_fn(params, batch).value)(PARAMS)
+
+
+def as_parts(function):
+    def parts_fn(*given):
+        value, count = function(*given)[:2]
+        return Parts((value * count, count))
+
+    return parts_fn, lambda _, parts: parts.sums[0] / parts.sums[1]
+
+
+def mapped(function, specs, axes, batch=BATCH, unchecked=UNCHECKED, **options):
+    grad_fn = accumulate_value_and_grad(function, num_sub_batches=2, axis_name=axes, **options)
+
+    def step(params, batch):
+        result = grad_fn(params, batch)
+        return result.grads, optimizers.metrics(result.state)
+
+    layout = {"in_specs": (specs, P(axes)), "out_specs": (specs, P())} | unchecked
+    return jax.jit(shard_map(step, mesh=mesh((2, 2), ("x", "y")), **layout))(PARAMS, batch)
+
+
+def gathering(axes):
+    return lambda *given: loss_fn(*given, lambda w: jax.lax.all_gather(w, axes, tiled=True))
+
+
+@pytest.mark.parametrize("how", ["plain", "sum_locally", "combine"])
+@pytest.mark.parametrize(("rows", "shards"), [("x", "x"), (("x", "y"), "y"), (("x", "y"),) * 2])
+def test_any_mix_of_shards_and_copies(rows, shards, how):
+    specs = {"w": P(None, shards), "b": P()}
+    function, combine = (
+        as_parts(gathering(shards)) if how == "combine" else (gathering(shards), None)
+    )
+    told = {} if NEW_JAX else {"sharded_over": specs}
+    options = {"combine": combine, "sum_locally": how == "sum_locally"} | told
+    grads, found = mapped(function, specs, rows, **options)
+    assert distance(grads, whole()) < 1e-5
+    if how == "plain":
+        each = [whole(jax.tree.map(lambda x, i=i: x[i::2], BATCH)) for i in range(2)]
+        close(found["sub_batches/sub_batch_norm"], max(map(optimizers.global_norm, each)), 1e-5)
+
+
+@new_jax
+@pytest.mark.parametrize("sum_locally", [False, True])
+def test_a_tensor_parallel_model_drops_one_sub_batch_everywhere(sum_locally):
+    def wide(params, batch, total=lambda y: jax.lax.psum(y, "y")):
+        y = total(jnp.tanh(batch["x"] @ params["w"][0]).sum(1)) + params["b"].sum()
+        return jnp.square(y).mean()
+
+    specs, batch = {"w": P(None, None, "y"), "b": P()}, BATCH | {"x": BATCH["x"].copy()}
+    batch["x"][1] = np.nan
+    grads, _ = mapped(wide, specs, "x", batch, sum_locally=sum_locally)
+    assert distance(grads, jax.grad(wide)(PARAMS, {"x": batch["x"][::2]}, lambda y: y)) < 1e-5
+
+
+def test_a_loss_that_averages_over_the_replicas_itself():
+    def averaged(params, batch):
+        return jax.lax.pmean(loss_fn(params, batch).per_example.mean(), "x")
+
+    wanted = jax.grad(lambda params: loss_fn(params, BATCH).per_example.mean())(PARAMS)
+    assert distance(mapped(averaged, P(), "x")[0], wanted) < 1e-5
+
+
+SHARDS = {"w": P(None, "x"), "b": P()}
+
+
+def test_without_types_a_gathered_weight_must_be_named():
+    unchecked = UNCHECKED or {"check_vma": False}
+    with pytest.raises(ValueError, match=r"gathers w over.*sharded_over="):
+        mapped(gathering("x"), SHARDS, "x", unchecked=unchecked)
+    grads, _ = mapped(gathering("x"), SHARDS, "x", unchecked=unchecked, sharded_over=SHARDS)
+    assert distance(grads, whole()) < 1e-5
+
+
+@new_jax
+def test_placements_that_cannot_be_decided():
+    def own(params, batch):
+        return params["w"].sum() * batch["x"].mean()
+
+    with pytest.raises(ValueError, match=r"w may differ over .* a shard or a copy"):
+        mapped(lambda *given: jax.lax.psum(own(*given), "x"), SHARDS, "x")
+    with pytest.warns(UserWarning, match="taken for copies"):
+        mapped(own, SHARDS, "x")
+    with pytest.raises(ValueError, match="calls b a shard"):
+        mapped(gathering("x"), SHARDS, "x", sharded_over="x")
+    with pytest.raises(ValueError, match="may differ over the axis 'y'"):
+        mapped(own, {"w": P(None, "y"), "b": P()}, "x")
+    function, combine = as_parts(gathering("x"))
+    with pytest.raises(ValueError, match="combine reads w"):
+        mapped(function, SHARDS, "x", combine=lambda w, parts: combine(w, parts) + w["w"].sum())
+
+
+def large_collectives(step, *given):
+    found = collectives(step.lower(*given).compile().as_text())
+    return [(kind, in_loop) for kind, size, in_loop in found if size >= 64]
+
+
+@new_jax
+@pytest.mark.parametrize("spec", [(), (None, "x")])
+def test_one_all_reduce_on_an_explicit_mesh(spec):
+    on = explicit_mesh((4, 2), ("x", "y"))
+    params = {"w": put(PARAMS["w"], on, *spec), "b": put(PARAMS["b"], on, "y")}
+    batch = jax.tree.map(lambda x: put(x, on, "x"), BATCH)
+    options = {"num_sub_batches": 2, "axis_name": "x", "sum_locally": True}
+    step = jax.jit(accumulate_value_and_grad(loss_fn, **options))
+    with jax.set_mesh(on):
+        result, found = step(params, batch), large_collectives(step, params, batch)
+    assert distance(result.grads, whole()) < 1e-5
+    close(result.per_example, loss_fn(PARAMS, BATCH).per_example, 1e-5)
+    assert result.grads["w"].sharding.is_equivalent_to(params["w"].sharding, 3)
+    assert [each for each in found if each[0] != "all-gather" or each[1]] == [("all-reduce", False)]
+
+
+@new_jax
+@pytest.mark.parametrize("with_combine", [False, True])
+def test_weights_typed_reduced(with_combine):
+    def unrolled(params, batch):
+        y = jnp.tanh(jnp.tanh(batch["x"] @ params["w"][0]) @ params["w"][1]) + params["b"]
+        count = batch["mask"].sum()
+        return Loss(jnp.sum(jnp.square(y).sum(1) * batch["mask"]) / count, count)
+
+    function, combine = as_parts(unrolled) if with_combine else (unrolled, None)
+    on = explicit_mesh((4,), ("x",))
+    typed = jax.device_put(PARAMS["w"], NamedSharding(on, P(reduced={"x"})))
+    params = {"w": typed, "b": put(PARAMS["b"], on)}
+    step = jax.jit(accumulate_value_and_grad(function, num_sub_batches=2, combine=combine))
+    bad = BATCH | {"x": np.where(np.arange(16)[:, None] == 5, np.nan, BATCH["x"])}
+    batch, bad = jax.tree.map(lambda x: put(x, on, "x"), (BATCH, bad))
+    with jax.set_mesh(on):
+        grads, rest = step(params, batch).grads, step(params, bad).grads
+        assert large_collectives(step, params, batch) == [("all-reduce", False)]
+        with pytest.raises(ValueError, match=r"typed reduced.*threshold"):
+            accumulate_value_and_grad(unrolled, num_sub_batches=2, max_sub_batch_norm=1)(
+                params, batch
+            )
+        with pytest.raises(TypeError, match="w is unreduced"):
+            jax.jit(lambda w: optimizers.global_norm(jax.grad(lambda w: unrolled(w, batch)[0])(w)))(
+                params
+            )
+    assert distance(grads, whole()) < 1e-5
+    assert distance(rest, whole(jax.tree.map(lambda x: x[::2], BATCH))) < 1e-5
