@@ -49,6 +49,7 @@ bazel: $(CORE)/.synced
 bench: $(CORE)/.synced $(PAX)/.synced
 	$(CORE)/python benchmarks/core_speed.py
 	$(CORE)/python benchmarks/whole_losses.py
+	$(CORE)/python benchmarks/finetune.py
 	$(PAX)/python benchmarks/pax_speed.py
 
 bench-stability: $(PAX)/.synced

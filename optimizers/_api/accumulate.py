@@ -72,7 +72,8 @@ class _Adapter:
     ) -> tuple[Tree, AccumulateState]:
         accumulator, rules = self.accumulator, self.accumulator.rules
         kinds.check_gradient(updates)
-        params = placement.plain(models.weights_of(params))
+        typed = models.weights_of(params)
+        params = placement.plain(typed)
         given |= {} if loss is None else {"loss": loss}
         extra_args.warn(given, has_weight=loss_weight is not None, accumulates=rules.length != 1)
 
@@ -99,7 +100,8 @@ class _Adapter:
 
         applied = accumulator.apply(closed, run_inner, state.inner, params, like=updates)
         buffer = refilled(state.buffer, applied)
-        return applied.updates, AccumulateState(closed.state, buffer, applied.inner)
+        updates = placement.reduced_like(applied.updates, typed)
+        return updates, AccumulateState(closed.state, buffer, applied.inner)
 
 
 def accumulate(

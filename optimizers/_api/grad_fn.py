@@ -1,6 +1,8 @@
 """The function that `accumulate_value_and_grad` returns."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -100,6 +102,12 @@ class GradFn:
                 f"A {'dynamic loss scale' if is_dynamic else 'guard'} needs its state: pass "
                 "state=grad_fn.init(params), and then each result's."
             )
+        if key is None and any(map(_is_key, unsplit)):
+            warnings.warn(
+                "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
+                "draw the same numbers: pass it as key=.",
+                stacklevel=2,
+            )
         model = Model(params, unsplit, self.wrt)
         result = self.window(
             Losses(self.loss_fn, self.combine, model),
@@ -140,11 +148,21 @@ class GradFn:
             return self._sum(self._for_reduced(shared.weights, reduced), losses, batch, shared)
         if is_explicit and loop.sum_locally:
             batches.check_rows(batch, loop.length, replicas.count(mesh, axes), loop.group_size)
-            opened, rows = replicas.over_explicit_replicas(
-                lambda rows, own: self._sum(loop, losses, rows, own), batch, shared, mesh, axes
-            )
+
+            def one_replica(rows: Tree, own: tuple[_Shared, Tree]) -> tuple[_Open, Tree]:
+                model = losses.model.with_arrays(own[1])
+                return self._sum(loop, dataclasses.replace(losses, model=model), rows, own[0])
+
+            # `shard_map` cannot close over an array that has an explicit sharding.
+            given = (shared, losses.model.arrays())
+            opened, rows = replicas.over_explicit_replicas(one_replica, batch, given, mesh, axes)
             grads = jax.tree.map(placement.sharded_like, opened.result.grads, shared.weights)
             return opened._replace(result=opened.result._replace(grads=grads)), rows
+        if is_explicit:
+            raise ValueError(
+                f"axis_name={self.loop.axis_name!r} only serves sum_locally=True under jit: leave "
+                "out both or none."
+            )
         if self.mesh is not None:
             constrain = replicas.kept_on_replica(mesh)
             accumulator = dataclasses.replace(loop.accumulator, constrain=constrain)
@@ -218,7 +236,7 @@ class GradFn:
                 reducers.reduced(outputs.aux, self.ways, reducer, outputs.weight), reported
             ),
             per_example=None,
-            mutable=jax.tree.map(lambda x: _agreed(x, placed.axes), summed.mutable),
+            mutable=jax.tree.map(functools.partial(_agreed, placed), summed.mutable, mutable),
             state=summed.state,
         )
         next_values = [reducer.by("max", each, outputs.weight) for each in outputs.next_values]
@@ -249,8 +267,22 @@ class GradFn:
         )
 
 
-def _agreed(state: jax.Array, axes: Axes) -> Any:
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _agreed(placed: Spread, state: jax.Array, before: Any) -> Any:
     """Returns the replicas' mean of a float, and their largest value of a counter."""
+    axes = placed.axes
+    if differed := set(placement.varying_axes(before)) & set(axes):
+        if any(placed.shards):  # It is a shard too.
+            axes = tuple(axis for axis in axes if axis not in differed)
+        else:
+            warnings.warn(
+                f"paxclip: the mutable state may differ over {sorted(differed)}, and is averaged "
+                "as if the replicas held copies: give every replica the whole of it.",
+                stacklevel=2,
+            )
     if not axes:
         return state
     return jax.lax.pmean(state, axes) if trees.is_gradient(state) else jax.lax.pmax(state, axes)

@@ -3,6 +3,7 @@
 Flax is never imported here. A program that has an NNX module has imported it already.
 """
 
+import copy
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.loop import Counters
@@ -24,8 +26,9 @@ def nnx() -> Any:
 
 
 def is_module(node: Any) -> bool:
-    """Whether `node` is an NNX module, or NNX's random streams."""
-    return nnx() is not None and isinstance(node, nnx().Module | nnx().Rngs)
+    """Whether `node` is an NNX module, or another object of NNX's, such as a random stream."""
+    # Before Flax 0.11, `Pytree` was called `Object`.
+    return isinstance(node, getattr(nnx(), "Pytree", None) or getattr(nnx(), "Object", ()))
 
 
 class Graph:
@@ -33,7 +36,7 @@ class Graph:
 
     def __init__(self, modules: Sequence[Any], num_trained: int, wrt: Any) -> None:
         self._modules, self._num_trained = dict(enumerate(modules)), num_trained
-        picks = nnx().filterlib.to_predicate(nnx().Param if wrt is None else wrt)
+        picks = nnx().filterlib.to_predicate(_is_weight if wrt is None else wrt)
 
         def is_trained(path: tuple[Any, ...], variable: Any) -> bool:
             return bool(path[0] < num_trained and picks(path[1:], variable))
@@ -42,6 +45,23 @@ class Graph:
         roles = nnx().map_state(lambda _, v: jax.tree.map(lambda _: _role(v), v), self._rest)
         self._values, self._roles = trees.by_name(self._rest), trees.by_name(roles)
         self._changed: set[str] = set()
+        flat = nnx().to_flat_state(self._trained)
+        if any(type(variable).__name__ == FLAX_COLLECTION for _, variable in flat):
+            raise ValueError(
+                f"wrt={wrt!r} picks FP8 scales, which an NNX optimizer would take for weights: "
+                "leave them out, or train the Linen layer with Flax's TrainState."
+            )
+        self._no_params = [path for path, v in flat if not isinstance(v, nnx().Param)]
+
+    def arrays(self) -> dict[str, Any]:
+        """The arrays that are not trained."""
+        return {name: x for name, x in self._values.items() if isinstance(x, jax.Array)}
+
+    def with_arrays(self, arrays: dict[str, Any]) -> "Graph":
+        """A copy whose passes read these in place of `arrays()`."""
+        other = copy.copy(self)
+        other._values = self._values | arrays
+        return other
 
     def weights(self) -> list[Tree]:
         """The `nnx.State` of each trained module's trained variables."""
@@ -62,8 +82,17 @@ class Graph:
             values |= jax.tree.map(lambda key: _folded(key, jax.lax.axis_index(axes)), keys)
         return self._merged(weights, list(values.values()))
 
-    def read(self, opened: dict[int, Any], carried: Any) -> Any:
+    def read(self, opened: dict[int, Any], weights: Sequence[Tree], carried: Any) -> Any:
         """What the modules of `opened` hold after their pass, in the structure of `carried`."""
+        before = dict(nnx().to_flat_state(trees.like_structure(list(weights), self._trained)))
+        after = dict(nnx().to_flat_state(nnx().state(opened)))
+        for path in self._no_params:
+            old, new = (list(map(id, jax.tree.leaves(each[path]))) for each in (before, after))
+            if old != new:
+                raise ValueError(
+                    f"The loss writes to {'/'.join(map(str, path[1:]))}, which is trained, so the "
+                    "write would be lost: pass a wrt that leaves it out, such as nnx.Param."
+                )
         found, given = trees.by_name(nnx().state(opened)), carried[0] | carried[1].values
         values = {name: found.get(name, old) for name, old in given.items()}
         self._changed |= {name for name, old in given.items() if values[name] is not old}
@@ -93,6 +122,16 @@ class Graph:
 
     def _with_role(self, role: str, values: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if self._roles[name] == role}
+
+
+def _is_weight(_: Any, variable: Any) -> bool:
+    """`jax.grad` takes any float for a weight. This leaves out those that NNX calls state."""
+    state = nnx().BatchStat | nnx().Cache | nnx().Intermediate | nnx().metrics.MetricState
+    if isinstance(variable, state) or type(variable).__name__ == FLAX_COLLECTION:
+        return False
+    leaves = jax.tree.leaves(variable)
+    is_float = all(hasattr(leaf, "dtype") and trees.is_gradient(leaf) for leaf in leaves)
+    return is_float or isinstance(variable, nnx().Param)
 
 
 def _role(variable: Any) -> str:

@@ -1,5 +1,6 @@
 """Making steps through the objects that hold an optimizer: `nnx.Optimizer` and `TrainState`."""
 
+import dataclasses
 import functools
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from paxclip.optimizers._api import graphs, models
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.ledger import Ledger
@@ -19,13 +20,14 @@ T = TypeVar("T")
 def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
     """Calls `apply_gradients` of a Flax `TrainState`, with keywords for its optimizer.
 
-    Flax's own method cannot pass on `loss_weight`. It also stores FP8 scales whatever becomes of
-    the sub-batch, where this keeps the old ones if the sub-batch is an anomaly or has no weight.
+    Flax's own method cannot pass on `loss_weight`. It also stores FP8 scales and statistics
+    whatever becomes of the sub-batch. This keeps the old ones after an anomaly or a weight of 0.
 
     Args:
         train_state: A `flax.training.train_state.TrainState`, or an instance of a subclass.
         grads: The gradient.
-        **extra_args: Keywords for the optimizer's `update`, such as `loss_weight`.
+        **extra_args: Keywords for the optimizer's `update`, such as `loss_weight`. One that names a
+            field of the train state, such as `batch_stats`, gives that field's next value.
 
     Returns:
         The next train state.
@@ -36,17 +38,22 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
     old: Any = train_state
     if not _is_train_state(old):
         raise TypeError(f"train_state is a {type(old).__name__}: give a Flax TrainState.")
+    names = [field.name for field in dataclasses.fields(old) if field.name in extra_args]
+    fields = {name: extra_args.pop(name) for name in names}
     tx = optax.with_extra_args_support(old.tx)
     bound = optax.GradientTransformation(tx.init, functools.partial(tx.update, **extra_args))
     new = old.replace(tx=bound).apply_gradients(grads=grads).replace(tx=old.tx)
+    weight = extra_args.get("loss_weight")
+    kept = jnp.logical_not(extra_args.get("overflow", False)) & (weight is None or weight != 0)
+    for ledger in Ledger.find(new.opt_state).values():
+        kept &= ledger.is_valid
     if FLAX_COLLECTION in grads:
-        weight = extra_args.get("loss_weight")
-        kept = jnp.logical_not(extra_args.get("overflow", False)) & (weight is None or weight != 0)
-        for ledger in Ledger.find(new.opt_state).values():
-            kept &= ledger.is_valid
-        scales = trees.select(kept, *(each.params[FLAX_COLLECTION] for each in (new, old)))
-        new = new.replace(params=new.params | {FLAX_COLLECTION: scales})
-    result: T = new
+        # FP8 saturates, so an infinite input may show in the scales alone.
+        scales = [each.params[FLAX_COLLECTION] for each in (new, old)]
+        is_finite = jnp.all(jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(scales[0])]))
+        fp8 = {FLAX_COLLECTION: trees.select(kept & is_finite, *scales)}
+        new = new.replace(params=new.params | fp8)
+    result: T = new.replace(**dtypes.select(kept, fields, {n: getattr(old, n) for n in names}))
     return result
 
 

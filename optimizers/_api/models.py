@@ -1,5 +1,6 @@
 """Telling a model's trained weights from the rest of it, whatever framework it comes from."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,6 +61,22 @@ class Model:
         """The state inside NNX modules, for a loop to carry."""
         return self._graph and self._graph.carried()
 
+    def arrays(self) -> Tree:
+        """All arrays that a pass may read beside `weights`."""
+        leaves = jax.tree.leaves((self._params, self._unsplit), is_leaf=graphs.is_module)
+        return [x for x in leaves if isinstance(x, jax.Array)], self._graph and self._graph.arrays()
+
+    def with_arrays(self, arrays: Tree) -> "Model":
+        """A copy whose passes read these in place of `arrays()`."""
+        other, remaining = copy.copy(self), iter(arrays[0])
+        other._params, other._unsplit = jax.tree.map(
+            lambda x: next(remaining) if isinstance(x, jax.Array) else x,
+            (self._params, self._unsplit),
+            is_leaf=graphs.is_module,
+        )
+        other._graph = self._graph and self._graph.with_arrays(arrays[1])
+        return other
+
     def call(
         self, function: Callable[..., Any], weights: Tree, carried: Tree, axes: Axes = ()
     ) -> tuple[Any, Tree]:
@@ -74,7 +91,7 @@ class Model:
 
         params = jax.tree.map(filled, self._params, weights, is_leaf=graphs.is_module)
         result = function(params, *_replaced(self._unsplit, list(modules)))
-        return result, self._graph.read(opened, carried)
+        return result, self._graph.read(opened, self._states(weights), carried)
 
     def write(self, carried: Tree) -> None:
         """Stores what the passes changed in the user's NNX modules."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.interpreters import partial_eval
 
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -25,9 +26,12 @@ class Exchange(NamedTuple):
 def exchanges(
     function: Callable[[Sequence[Any], Tree], Any], weights: Sequence[Any], data: Tree
 ) -> list[Exchange]:
-    """Traces `function(weights, data)`, and lists what it exchanges."""
+    """Traces `function(weights, data)`, and lists the exchanges that its result needs."""
     jaxpr = jax.make_jaxpr(function)(weights, data).jaxpr
     own = [frozenset([i if i < len(weights) else _DATA]) for i in range(len(jaxpr.invars))]
+    jaxpr, _ = partial_eval.dce_jaxpr(
+        partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars), instantiate=True
+    )
     found: list[Exchange] = []
     _follow(jaxpr, own, found)
     return found

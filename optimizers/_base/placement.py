@@ -72,6 +72,15 @@ def plain(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: typed_reduced(leaf, ()), tree)
 
 
+def reduced_like(updates: Tree, params: Tree) -> Tree:
+    """Types each update `reduced` where its weight is, so that the two can be added."""
+    axes = [typed_axes(leaf, "reduced") for leaf in jax.tree.leaves(params)]
+    leaves, structure = jax.tree.flatten(updates)
+    if not any(axes) or len(axes) != len(leaves):
+        return updates
+    return structure.unflatten(map(typed_reduced, leaves, axes))
+
+
 def sharded_like(leaf: jax.Array, model: Any) -> Any:
     """Gives `leaf` the explicit sharding of `model`, if that has one."""
     sharding = recent_jax.typeof(model).sharding

@@ -129,6 +129,8 @@ def decided(
             )
         if any(each.kind == "all_to_all" for each in exchanges):
             _warn(f"the loss moves rows over {axes}, as it would to reach sharded experts")
+        elif mixed := [names[index] for each in exchanges for index in each.weights]:
+            _warn(f"the loss exchanges {mixed[0]} over {axes}, as it would to join shards")
         return Spread(axes)
     pairs = zip(names, varying, gathered, strict=True)
     if unknown := [name for name, own, known in pairs if set(own) - set(known)]:

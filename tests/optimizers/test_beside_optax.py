@@ -48,6 +48,7 @@ REQUIRED = {
     "transforms": {"w": SGD, "b": optax.adam(0.1)},
     "param_labels": {"w": "w", "b": "b"},
     "f": lambda updates, params: updates,
+    "measure_name": "all",
     "measure": lambda updates: updates,
 }
 SPECIAL = {

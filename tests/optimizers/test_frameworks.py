@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax.training import train_state
-from helpers import close, distance, mesh, same_bits, shard_map
+from helpers import close, distance, explicit_mesh, mesh, put, same_bits, shard_map
 from jax.sharding import PartitionSpec as P
 
 from paxclip import optimizers
@@ -136,6 +136,60 @@ def test_a_reference_model_passes_unsplit_and_its_streams_move():
     assert distance(nnx.state(grads, nnx.Param), wanted) < 1e-5
 
 
+def test_a_stream_and_a_metric_among_the_arguments_move():
+    def counting(model, batch, stream, metric):
+        metric.update(values=jax.random.uniform(stream()))
+        return loss_fn(model, batch)
+
+    stream, metric = nnx.Rngs(0).default, nnx.metrics.Average()
+    grad_fn = accumulate_value_and_grad(counting, num_sub_batches=4)
+    nnx.jit(grad_fn)(lora(), BATCH, stream, metric)
+    assert (stream.count[...], metric.count[...]) == (4, 4)
+    with pytest.warns(UserWarning, match="pass it as key="):
+        accumulate_value_and_grad(lambda w, x, _: w, num_sub_batches=4)(1.0, X, stream())
+
+
+def test_without_a_filter_any_float_is_trained_unless_it_is_written():
+    model = lora()
+    model.gain = nnx.Variable(jnp.ones(()))
+
+    def scaled(model, batch, writes=False):
+        model.sow(nnx.Intermediate, "seen", batch["x"])
+        if writes:
+            model.gain[...] += 1
+        return loss_of(model(batch["x"]) * model.gain[...], batch)
+
+    grad_fn = accumulate_value_and_grad(scaled, num_sub_batches=4)
+    wanted = jax.grad(lambda model: scaled(model, BATCH).value)(model)
+    close(grad_fn(model, BATCH).grads.gain[...], wanted.gain[...], 1e-5)
+    with pytest.raises(ValueError, match="writes to gain"):
+        grad_fn(model, BATCH, True)
+    by_path = accumulate_value_and_grad(scaled, num_sub_batches=4, wrt=lambda p, _: p == ("bias",))
+    model.sow(nnx.Intermediate, "seen", X)
+    assert list(by_path(model, BATCH, True).grads) == ["bias"]
+    assert (model.gain[...], len(model.seen)) == (5, 1)
+
+
+def test_one_all_reduce_with_dropout_frozen_weights_and_further_arrays():
+    def shifted(model, batch, shift):
+        return loss_of(model(batch["x"]) + shift, batch)
+
+    def built():
+        return nnx.Sequential(lora(), nnx.Dropout(1e-9, rngs=nnx.Rngs(0)))
+
+    options = {"num_sub_batches": 2, "wrt": nnx.LoRAParam}
+    wanted = accumulate_value_and_grad(shifted, **options)(built(), BATCH, jnp.ones(64)).grads
+    grad_fn = accumulate_value_and_grad(shifted, axis_name="x", sum_locally=True, **options)
+    with jax.set_mesh(on := explicit_mesh((2,), ("x",))):
+        model, batch = built(), jax.tree.map(lambda x: put(x, on, "x"), BATCH)
+        for _ in range(2):
+            grads = nnx.jit(grad_fn)(model, batch, put(jnp.ones(64), on, "x")).grads
+        with pytest.raises(ValueError, match="only serves sum_locally"):
+            accumulate_value_and_grad(loss_fn, axis_name="x", **options)(model, batch)
+    assert distance(grads, wanted) < 1e-5
+    assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [4]
+
+
 def test_a_module_beside_an_array():
     def scaled(params, batch):
         return loss_of(params["model"](batch["x"]) * params["scale"], batch)
@@ -178,6 +232,24 @@ def test_flush_and_weights_through_a_train_state():
     state = optimizers.flush(state)
     assert (state.params["w"], optimizers.metrics(state)["accumulate/weight"]) == (-1.75, 40)
     assert state.tx is tx
+
+
+def test_a_train_state_takes_the_statistics_of_kept_sub_batches():
+    class State(train_state.TrainState):
+        batch_stats: float
+
+    tx = accumulate(optax.sgd(1.0), num_sub_batches=3)
+    state = State.create(apply_fn=None, params={"w": jnp.zeros(())}, tx=tx, batch_stats=0.0)
+    for value, overflow in [(4.0, False), (np.nan, False), (5.0, True)]:
+        given = {"batch_stats": value, "overflow": overflow}
+        state = optimizers.update_train_state(state, {"w": value}, **given)
+        assert state.batch_stats == 4
+
+
+def test_a_number_in_an_equinox_module_is_a_setting():
+    model = eqx.nn.Sequential([eqx.nn.Linear(4, 3, key=jax.random.key(0)), mlp().layers[1]])
+    grads = accumulate_value_and_grad(eqx_loss, num_sub_batches=4)(model, BATCH).grads
+    assert grads.layers[1].p is None
 
 
 def mlp():

@@ -69,6 +69,18 @@ def test_the_scale_settles_with_no_anomaly_and_no_partial_window(with_combine):
     optimizers.raise_if_stopped(state)
 
 
+def test_the_scale_has_a_ceiling_and_an_overflow_restarts_its_wait():
+    state, _ = run(scaled(), rows(0, 0), 5400)
+    assert metrics(state)["loss_scale/scale"] == 2**24
+    for batch in (rows(1, 1), *[rows(0, 0)] * 150):
+        state = jax.jit(scaled_once)(batch, state)
+    assert metrics(state)["loss_scale/scale"] == 2**23
+
+
+def scaled_once(batch, state):
+    return scaled()(W, batch, state=state).state
+
+
 def test_a_bad_loss_is_an_anomaly_and_leaves_the_scale():
     state, (grads, _, _) = run(scaled(), rows(1, np.nan), 1)
     found = metrics(state)
@@ -168,7 +180,7 @@ def test_fp8_scales_survive_a_skip_in_both_modes(variables):
     same_bits(grad_fn(variables, rows(8, np.nan)).grads[FP8], variables[FP8])
     tx = accumulate(optax.sgd(1.0), num_sub_batches=3)
     state = train_state.TrainState.create(apply_fn=None, params=variables, tx=tx)
-    for value in (8, np.nan):
+    for value in (8, np.nan, np.inf):
         state = optimizers.update_train_state(state, jax.grad(fp8_loss)(state.params, rows(value)))
     assert largest_input(optimizers.flush(state).params) == 8
 

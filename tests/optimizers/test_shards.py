@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import (
     NEW_JAX,
@@ -183,3 +184,56 @@ def test_weights_typed_reduced(with_combine):
             )
     assert distance(grads, whole()) < 1e-5
     assert distance(rest, whole(jax.tree.map(lambda x: x[::2], BATCH))) < 1e-5
+    tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=1)
+    with jax.set_mesh(on):
+        moved = jax.jit(lambda w, g: optax.apply_updates(w, tx.update(g, tx.init(w), w)[0]))
+        close(moved(params, grads), jax.tree.map(np.subtract, PARAMS, whole()), 1e-4, 1e-6)
+
+
+@new_jax
+def test_combine_s_own_use_of_a_reduced_weight_counts_once():
+    def parts_fn(w, x):
+        return Parts((x @ w).sum())
+
+    on = explicit_mesh((4,), ("x",))
+    typed = jax.device_put(PARAMS["w"][0], NamedSharding(on, P(reduced={"x"})))
+    options = {"num_sub_batches": 2, "combine": lambda w, parts: parts.sums + w.sum()}
+    with jax.set_mesh(on):
+        result = jax.jit(accumulate_value_and_grad(parts_fn, **options))(
+            typed, put(BATCH["x"], on, "x")
+        )
+    close(result.grads, np.ones((8, 8)) + BATCH["x"].sum(0)[:, None], 1e-5, 1e-5)
+
+
+def test_a_replica_of_padding_may_divide_by_zero():
+    def bare(params, batch):
+        errors, count = loss_fn(params, batch).per_example, batch["mask"].sum()
+        return Loss(errors @ batch["mask"] / count, count)
+
+    assert distance(mapped(bare, P(), ("x", "y"))[0], whole()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("exchange", "message"),
+    [
+        (lambda w, x: jax.lax.psum(w, "x").sum() * x, "exchanges w over"),
+        (lambda w, x: w.sum() * jax.lax.all_to_all(x, "x", 1, 1, tiled=True), "moves rows"),
+    ],
+)
+def test_without_types_other_exchanges_warn(exchange, message):
+    unchecked = UNCHECKED or {"check_vma": False}
+    with pytest.warns(UserWarning, match=message):
+        mapped(lambda w, rows: exchange(w["w"], rows["x"]).mean(), SHARDS, "x", unchecked=unchecked)
+
+
+@new_jax
+def test_a_statistic_that_is_sharded_like_the_weights_stays_so():
+    def counting(params, batch, mutable):
+        return gathering("x")(params, batch)._replace(mutable=mutable + 1)
+
+    grad_fn = accumulate_value_and_grad(counting, num_sub_batches=2, axis_name="x")
+    specs = {"in_specs": (SHARDS, P("x"), P("x")), "out_specs": P("x")}
+    step = shard_map(
+        lambda w, x, s: grad_fn(w, x, mutable=s).mutable, mesh=mesh((2,), "x"), **specs
+    )
+    close(jax.jit(step)(PARAMS, BATCH, jnp.arange(4.0)), [2, 3, 4, 5])
