@@ -19,7 +19,10 @@ py_library(
 
 py_library(
     name = "learners_lib",
-    srcs = glob(["src/paxclip/learners/*.py"]),
+    srcs = glob([
+        "src/paxclip/_run/*.py",
+        "src/paxclip/learners/*.py",
+    ]),
     deps = [":optimizers_lib"],
 )
 

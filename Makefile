@@ -15,7 +15,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 .PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check zoo api
 
 demo: $(PAX)/.synced
-	$(PAX)/paxclip train --log-dir "$(DEMO_DIR)"
+	$(PAX)/paxclip train --mode whole_windows --log-dir "$(DEMO_DIR)"
 	$(PAX)/paxclip report "$(DEMO_DIR)"
 
 test: test-core test-pax
@@ -51,6 +51,7 @@ bench: $(CORE)/.synced $(PAX)/.synced
 	$(CORE)/python benchmarks/whole_losses.py
 	$(CORE)/python benchmarks/finetune.py
 	$(PAX)/python benchmarks/pax_speed.py
+	$(PAX)/python benchmarks/long_runs.py
 
 bench-stability: $(PAX)/.synced
 	$(PAX)/python benchmarks/stability.py

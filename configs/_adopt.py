@@ -15,7 +15,8 @@ from paxclip.configs._experiment import Experiment, Supervised
 def adopt(
     config: Any,
     *,
-    num_sub_batches: int | None = None,
+    num_sub_batches: _convert.Count | None = None,
+    global_batch_size: _convert.Count | None = None,
     mode: str | None = None,
     clip_norm: float | None = None,
     steps: int | None = None,
@@ -29,9 +30,14 @@ def adopt(
 
     Args:
         config: An experiment's config.
-        num_sub_batches: The window's length.
-        mode: `"across_steps"` makes a window of that many batches. `"in_step"` splits each batch.
-            An experiment that does not accumulate yet gets `"across_steps"` by default.
+        num_sub_batches: The window's length. With whole windows it may be a ramp, which is a
+            dictionary from optimizer steps to the length from there on, as `{0: 2, 1000: 8}`.
+        global_batch_size: With whole windows, a window's rows over all hosts, or a ramp of them, in
+            place of `num_sub_batches`.
+        mode: `"whole_windows"` makes each of Pax's steps an optimizer step on that many batches.
+            `"across_steps"` makes each batch one of Pax's steps. `"in_step"` splits each batch. An
+            experiment that does not accumulate yet gets `"across_steps"` by default, or
+            `"whole_windows"` for a ramp or a `global_batch_size`.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
         steps: The run's length in optimizer steps.
         scale_steps: Across steps, Pax counts sub-batches. This keeps the run's length, its
@@ -50,6 +56,7 @@ def adopt(
         )
     options: dict[str, Any] = {
         "num_sub_batches": num_sub_batches,
+        "global_batch_size": global_batch_size,
         "mode": mode,
         "clip_norm": clip_norm,
         "steps": steps,
@@ -87,7 +94,8 @@ class PaxclipMixin(Supervised):
         TypeError: The mixin is listed after the experiment, where it would have no effect.
     """
 
-    PAXCLIP_NUM_SUB_BATCHES: int | None = None
+    PAXCLIP_NUM_SUB_BATCHES: _convert.Count | None = None
+    PAXCLIP_GLOBAL_BATCH_SIZE: _convert.Count | None = None
     PAXCLIP_MODE: str | None = None
     PAXCLIP_CLIP_NORM: float | None = None
     PAXCLIP_STEPS: int | None = None

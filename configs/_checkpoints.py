@@ -1,11 +1,13 @@
 """What a checkpoint holds. Pax restores what a config asks for, and ignores the rest."""
 
-import json
 import re
 from typing import Any, NamedTuple
 
 import jax
 from flax import serialization
+
+from paxclip._run import files
+from paxclip.configs._damage import remedy
 
 _FIELDS = ("step", "mdl_vars", "opt_states", "extra_state")
 # Flax's format prints the tree, and a `NestedMap` prints all its keys before its values, which
@@ -35,12 +37,14 @@ def contents(step_dir: Any) -> Contents | None:
     if names:  # A folder for each array
         count = len(names)
     elif (state / "_METADATA").exists():  # OCDBT
-        tree = json.loads((state / "_METADATA").read_text())["tree_metadata"]
+        with files.parsing(state / "_METADATA", remedy(step_dir)):
+            tree = files.read_json(state / "_METADATA")["tree_metadata"]
         names = [k for k, node in tree.items() if not node["value_metadata"]["skip_deserialize"]]
         count = len(names)
     elif (state / "checkpoint").exists():  # Flax
-        saved: Any = serialization.msgpack_restore((state / "checkpoint").read_bytes())
-        names = [_BUFFER.sub("paxclip buffer ", saved["str_pytree_state"])]
+        with files.parsing(state / "checkpoint", remedy(step_dir)):
+            saved: Any = serialization.msgpack_restore((state / "checkpoint").read_bytes())
+            names = [_BUFFER.sub("paxclip buffer ", saved["str_pytree_state"])]
         count = len(jax.tree.leaves(saved["flattened_state"]))
     else:
         return None

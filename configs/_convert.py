@@ -1,5 +1,7 @@
 """Rewriting a task's config to use paxclip's classes."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import fiddle as fdl
@@ -11,6 +13,7 @@ from praxis import pax_fiddle
 from paxclip import learners, optimizers
 from paxclip.configs import _step_fields
 from paxclip.configs._learner_configs import (
+    has_whole_windows,
     ignored_by_praxis,
     is_a,
     is_accumulator,
@@ -20,9 +23,12 @@ from paxclip.configs._learner_configs import (
     without_accumulator,
 )
 from paxclip.configs._task import FitsWarmStarts, Task
-from paxclip.optimizers._pax import CLIP_FIELDS, ShardedStaticAccumulator, checks
+from paxclip.optimizers._pax import CLIP_FIELDS, Ramp, ShardedStaticAccumulator, checks
 
-MODES = ("across_steps", "in_step")
+MODES = ("across_steps", "in_step", "whole_windows")
+Count = int | Mapping[int, int]
+"""A number, or a ramp of numbers by optimizer step."""
+_REMOVED = "The accumulator is removed."
 LEARNERS = {
     pax_learners.Learner: learners.Learner,
     pax_learners.MultiOptimizerLearner: learners.MultiOptimizerLearner,
@@ -32,7 +38,8 @@ LEARNERS = {
 def convert(
     task: Any,
     *,
-    num_sub_batches: int | None = None,
+    num_sub_batches: Count | None = None,
+    global_batch_size: Count | None = None,
     mode: str | None = None,
     clip_norm: float | None = None,
     steps: int | None = None,
@@ -41,18 +48,14 @@ def convert(
 ) -> list[str]:
     """Converts `task` in place, and returns what changed. `adopt` explains the arguments."""
     learner = task.train.learner.clone()
-    before, inside = steps_per_window(learner), sub_batches_per_step(learner)
-    if mode is None:
-        mode = MODES[is_a(learner.stochastic_gradient, learners.SubBatchGradient)]
-    if mode not in MODES:
-        raise ValueError(f"mode={mode!r} is not valid: use one of {MODES}.")
-    length = before * inside if num_sub_batches is None else num_sub_batches
-    checks.count("num_sub_batches", length)
-    after = length if mode == "across_steps" else 1
+    mode, length, target = _window(learner, mode, num_sub_batches, global_batch_size)
+    before, after = steps_per_window(learner), length if mode == "across_steps" else 1
 
     notes = _swap_learner(learner) + _set_accumulator(learner, after)
     notes += _set_gradient(learner, length if mode == "in_step" else None)
-    if after != before:
+    if mode == "whole_windows":
+        notes = _set_whole_windows(learner, task.train.learner, length, target, notes)
+    elif after != before:
         notes.append(f"An optimizer step now takes {after} of the input's batches, not {before}.")
     if clip_norm is not None:
         notes += _set_threshold(learner, clip_norm)
@@ -76,7 +79,56 @@ def convert(
         if task.train.summary_interval_steps > steps * after:
             task.train.summary_interval_steps = after
             notes.append(f"summary_interval_steps is now {after}, or no summary would be written.")
+    is_in_windows = steps is not None or (after != before and scale_steps)
+    if is_in_windows and is_a(task, Task) and math.isfinite(task.train.num_train_steps):
+        task.optimizer_steps = int(task.train.num_train_steps) // after
     return notes + _step_fields.keep_summaries_sampled(task.train)
+
+
+def as_across_steps(task: Any, rows: int) -> Any:
+    """Copies a task of whole windows so that each batch is a step, at the ramp's last length."""
+    task = task.clone()
+    optimizer = task.train.learner.optimizer
+    lengths = Ramp.read("num_sub_batches", optimizer.num_sub_batches)
+    if optimizer.global_batch_size is not None:
+        lengths = Ramp.read("global_batch_size", optimizer.global_batch_size).in_batches(rows)
+    convert(task, mode="across_steps", num_sub_batches=lengths.counts[-1])
+    return task
+
+
+def _window(learner: Any, mode: str | None, length: Any, target: Any) -> tuple[str, Any, Any]:
+    """The mode, `num_sub_batches` and `global_batch_size`, from those given and those it has."""
+    was_whole = has_whole_windows(learner)
+    if length is None and target is None:
+        length = steps_per_window(learner) * sub_batches_per_step(learner)
+        if was_whole:
+            length, target = learner.optimizer.num_sub_batches, learner.optimizer.global_batch_size
+    needs_whole = target is not None or isinstance(length, Mapping)
+    if mode is None:
+        in_step = is_a(learner.stochastic_gradient, learners.SubBatchGradient)
+        mode = "whole_windows" if was_whole or needs_whole else MODES[in_step]
+    if mode not in MODES:
+        raise ValueError(f"mode={mode!r} is not valid: use one of {MODES}.")
+    if mode != "whole_windows":
+        if needs_whole:
+            raise ValueError(
+                f"mode={mode!r} cannot follow a ramp or a global_batch_size: use "
+                "mode='whole_windows', or give one number as num_sub_batches."
+            )
+        checks.count("num_sub_batches", length)
+    return mode, 1 if length is None else length, target
+
+
+def _set_whole_windows(
+    learner: Any, old: Any, length: Any, target: Any, notes: list[str]
+) -> list[str]:
+    """Wraps the optimizer that `_set_accumulator` has bared, or puts paxclip's wrapper back."""
+    if is_a(old.optimizer, ShardedStaticAccumulator):
+        learner.optimizer = old.optimizer.clone()
+    _wrap(learner).set(whole_windows=True, num_sub_batches=length, global_batch_size=target)
+    size = f"{length} of the input's batches" if target is None else f"{target} rows"
+    notes = [note for note in notes if note != _REMOVED]
+    return [*notes, f"Each of Pax's steps is now an optimizer step on {size}."]
 
 
 def _swap_learner(learner: Any) -> list[str]:
@@ -121,17 +173,26 @@ def _set_accumulator(learner: Any, length: int) -> list[str]:
     optimizer = learner.optimizer
     if length == 1:
         learner.optimizer = without_accumulator(optimizer)
-        return notes + ["The accumulator is removed."] * is_accumulator(optimizer)
-    if is_a(optimizer, ShardedStaticAccumulator) and optimizer.num_sub_batches == length:
+        return notes + [_REMOVED] * is_accumulator(optimizer)
+    if is_a(optimizer, ShardedStaticAccumulator) and steps_per_window(learner) == length:
         return notes
+    if has_whole_windows(learner):
+        optimizer.set(whole_windows=False, global_batch_size=None)
+    _wrap(learner).num_sub_batches = length
+    return [*notes, f"paxclip's ShardedStaticAccumulator now sums {length} sub-batches."]
+
+
+def _wrap(learner: Any) -> Any:
+    """Makes the learner's optimizer paxclip's accumulator, and returns it."""
+    optimizer = learner.optimizer
     if not is_accumulator(optimizer):
         optimizer = pax_fiddle.Config(ShardedStaticAccumulator, optimizer_tpl=optimizer)
     elif not is_a(optimizer, ShardedStaticAccumulator):
         pax_fiddle.update_callable(optimizer, ShardedStaticAccumulator)
     if not optimizer.ema_decay:  # Pax looks for it on the outer config alone.
         optimizer.ema_decay = optimizer.optimizer_tpl.ema_decay
-    learner.optimizer = optimizer.set(num_sub_batches=length)
-    return [*notes, f"paxclip's ShardedStaticAccumulator now sums {length} sub-batches."]
+    learner.optimizer = optimizer
+    return learner.optimizer
 
 
 def _set_gradient(learner: Any, length: int | None) -> list[str]:

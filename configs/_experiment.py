@@ -1,52 +1,105 @@
-"""Experiments that stop a dead run, and explain a checkpoint that does not fit."""
+"""Experiments that run paxclip's train program, and guard their log folder and its checkpoints."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from paxml import base_experiment, checkpoint_paths, executors, parameterized_experiment, programs
+import jax
+from absl import flags, logging
+from paxml import base_experiment, executors, parameterized_experiment, programs
 
 from paxclip import learners
-from paxclip.configs import _checkpoints
-from paxclip.learners import _plan
-from paxclip.optimizers._pax import Clipper, as_guards, layout
+from paxclip._run import files, lock
+from paxclip._run.history import History
+from paxclip.configs import _damage, _resuming
+from paxclip.learners import _feed, _plan
+
+_UNTIL_EXIT = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def _claimed(log_dir: Any) -> Iterator[None]:
+    """The first host holds the lock for all."""
+    with contextlib.ExitStack() as stack:
+        if jax.process_index() == 0:
+            stack.enter_context(lock.held(log_dir, lock.LAUNCHER))
+        yield
 
 
 class _Executor(executors.DefaultExecutor):
     def setup(
-        self, jax_task: Any, job_log_dir: Any, checkpointer: Any, *args: Any, **kw: Any
+        self,
+        jax_task: Any,
+        job_log_dir: Any,
+        checkpointer: Any,
+        partitioner: Any,
+        input_specs_provider: Any,
+        train_input_p: Any,
+        *args: Any,
+        **kw: Any,
     ) -> None:
-        if (step := checkpointer.step_to_restore) is not None:
-            folder = checkpoint_paths.make_checkpoint_step_dir(
-                job_log_dir / "checkpoints", step, checkpointer.checkpoint_type
+        given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
+        folder = files.checkpoints(job_log_dir).get(checkpointer.step_to_restore)
+        if folder is None:
+            super().setup(*given, train_input_p, *args, **kw)
+            return
+        _damage.check(folder)
+        _resuming.require_fit(folder, jax_task.learners[0])
+        with _damage.naming(folder):
+            super().setup(*given, train_input_p, *args, **kw)
+        _resuming.check_length(jax_task, self._partitioned_train_state)
+        self._place_input(folder, partitioner.preprocess_input_config(train_input_p))
+
+    def start(self) -> None:
+        if isinstance(self._train_program, learners.TrainProgram):
+            self._log_before_preemption()
+        with _claimed(self._job_log_dir):
+            super().start()
+
+    def _place_input(self, folder: Any, config: Any) -> None:
+        """Pax places deterministic SeqIO by its step, which need not count the batches."""
+        task, history = self._task, History.read(self._job_log_dir)
+        number = history.number(_feed.batches_used(self._partitioned_train_state))
+        if task.train.enable_input_checkpointing and (folder / "train_input").exists():
+            return
+        if hasattr(config, "deterministic_input_start_index"):
+            if number != self._checkpointer.step_to_restore:
+                self._train_input_pipeline, *_ = self._maybe_create_train_input(
+                    task, number, config
+                )
+            if getattr(config, "deterministic_input", True):
+                return
+        is_whole = _plan.has_whole_windows(task.learners[0])
+        if number and (is_whole or task.train.enable_input_checkpointing or history.rewinds):
+            logging.warning(
+                "paxclip: %s holds no position of the input, which therefore starts anew, and "
+                "batch numbers no longer name the same data. Set train.enable_input_checkpointing.",
+                folder,
             )
-            _require_fit(folder, jax_task.learners[0])
-        super().setup(jax_task, job_log_dir, checkpointer, *args, **kw)
 
+    def _log_before_preemption(self) -> None:
+        """A preemption saves a checkpoint at any step, and the anomaly log must reach that far."""
+        checkpointer, save = self._checkpointer, self._checkpointer.save_if_needed
 
-def _require_fit(folder: Any, learner: Any) -> None:
-    """Pax would drop a window in silence, and fail obscurely where the checkpoint lacks one."""
-    saved = _checkpoints.contents(folder)
-    if saved is None or not isinstance(learner, learners.Learner):
-        return
-    length = _plan.window_length(learner.optimizer)
-    clipper = learner.clipper and Clipper.behind(learner.clipper)
-    stages = [guard.name for guard in as_guards(learner.guard) if guard.init()]
-    stages += [clipper.name] if clipper else []
-    is_stock = hasattr(_plan.unwrapped(learner.optimizer), "optimizer_tpl")
-    if saved.holds("accumulated_update") and not is_stock:
-        reason = "holds the state of Praxis's accumulator"
-    elif saved.holds(layout.KEY, layout.BUFFER_KEY) != (length > 1):
-        reason = f"holds {'no' if length > 1 else 'an'} accumulator, unlike this config"
-    elif missing := [
-        name for name in stages if not (saved.holds(layout.KEY) and saved.holds(name))
-    ]:
-        reason = f"has no state for {', '.join(missing)}"
-    else:
-        return
-    raise ValueError(f"The checkpoint {folder} {reason}: fit it with `paxclip migrate`.")
+        def save_if_needed(step: int, *args: Any, **kwargs: Any) -> None:
+            if checkpointer.reached_preemption(step):
+                self._train_program.write_anomalies()
+            save(step, *args, **kwargs)
+
+        checkpointer.save_if_needed = save_if_needed
 
 
 class Supervised(base_experiment.BaseExperiment):
     """Swaps Pax's default train program and executor for paxclip's, and keeps custom ones."""
+
+    def validate(self) -> None:
+        """Claims the launcher's log folder, before Pax removes unfinished checkpoints from it."""
+        super().validate()
+        names = ("job_log_dir", "mode", "study")
+        log_dir, mode, study = (flags.FLAGS[n].value if n in flags.FLAGS else None for n in names)
+        if log_dir and mode == "train" and not study:  # A study's trials have folders of their own.
+            _UNTIL_EXIT.enter_context(_claimed(log_dir))
+            _damage.check_metadata(log_dir)
 
     def train_programs(self) -> list[Any]:
         """The programs, with `learners.TrainProgram` in place of Pax's own."""
@@ -64,6 +117,7 @@ class Experiment(Supervised, parameterized_experiment.ParameterizedExperiment):
     """Pax's `ParameterizedExperiment`, with its fields, run by `learners.TrainProgram`.
 
     Raises:
-        ValueError: At launch, where the log folder's checkpoint holds other state than the learner
-            needs. `paxclip migrate` fits it.
+        ValueError: At launch, where another process is training in the log folder, where its last
+            checkpoint is damaged, or where that holds other state than the learner needs.
+            `paxclip migrate` fits such state.
     """

@@ -71,7 +71,7 @@ def experiment(
     *,
     text_files: Sequence[str],
     steps: int,
-    num_sub_batches: int,
+    num_sub_batches: _convert.Count,
     sub_batch_size: int,
     sequence_length: int,
     mode: str,

@@ -27,7 +27,18 @@ def is_stock_accumulator(optimizer: Any) -> bool:
 
 def steps_per_window(learner: Any) -> int:
     """How many of Pax's steps make one of the optimizer's."""
-    return int(learner.optimizer.num_sub_batches) if is_accumulator(learner.optimizer) else 1
+    is_across = is_accumulator(learner.optimizer) and not has_whole_windows(learner)
+    return int(learner.optimizer.num_sub_batches) if is_across else 1
+
+
+def has_whole_windows(learner: Any) -> bool:
+    """Whether each of Pax's steps takes a whole window of batches."""
+    return is_a(learner.optimizer, ShardedStaticAccumulator) and learner.optimizer.whole_windows
+
+
+def has_buffer(learner: Any) -> bool:
+    """Whether a window spans several of the input's batches."""
+    return steps_per_window(learner) > 1 or has_whole_windows(learner)
 
 
 def sub_batches_per_step(learner: Any) -> int:
@@ -61,5 +72,5 @@ def ignored_by_praxis(optimizer: Any) -> list[str]:
 def keeps_state(learner: Any) -> bool:
     """Whether the learner stores paxclip's entry in the optimizer's state."""
     return is_a(learner, learners.Learner) and bool(
-        steps_per_window(learner) > 1 or learner.guard or learner.clipper
+        has_buffer(learner) or learner.guard or learner.clipper
     )

@@ -47,7 +47,13 @@ class Task(FitsWarmStarts, tasks_lib.SingleTask):
 
     With `load_step`, the run goes on after as many optimizer steps as the source made. With
     `load_opt_states`, the source may have no accumulator, Praxis's or paxclip's.
+
+    Attributes:
+        optimizer_steps: The run's length in optimizer steps, which `adopt` notes here. While
+            `num_train_steps` agrees with it, a resume that would end elsewhere is refused.
     """
+
+    optimizer_steps: int | None = None
 
 
 def _source(rules: Any) -> Any:
@@ -58,7 +64,8 @@ def _stages(learner: Any) -> tuple[Any, ...] | None:
     """The settings that decide which arrays paxclip's entry has."""
     if not _learner_configs.keeps_state(learner):
         return None
-    return _learner_configs.steps_per_window(learner) > 1, learner.guard, learner.clipper
+    mode = _learner_configs.has_buffer(learner), _learner_configs.has_whole_windows(learner)
+    return *mode, learner.guard, learner.clipper
 
 
 def _rescaled_step(state: Any, rules: Any, learner: Any) -> jax.Array:

@@ -3,7 +3,7 @@
 python -m paxml.main --fdl_config=paxclip.configs.byte_lm.experiment --job_log_dir=runs/demo
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ def experiment(
     *,
     text_files: Sequence[str] = (),
     steps: int = 200,
-    num_sub_batches: int = 4,
+    num_sub_batches: int | Mapping[int, int] = 4,
     clip_norm: float = 1.0,
     mode: str = "across_steps",
     sub_batch_size: int = 8,
@@ -35,9 +35,9 @@ def experiment(
     Args:
         text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
         steps: The number of optimizer steps. The learning rate decays over as many.
-        num_sub_batches: The number of sub-batches in each optimizer step.
+        num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
-        mode: `"across_steps"` or `"in_step"`.
+        mode: `"whole_windows"`, `"across_steps"` or `"in_step"`.
         sub_batch_size: Rows in a sub-batch, over all devices.
         sequence_length: Bytes in a row.
         width: The model's width, a multiple of 16.

@@ -1,6 +1,6 @@
 """Byte-level language models sized for TPU slices and pods."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ def slice_1b(
     *,
     text_files: Sequence[str] = (),
     steps: int = 20_000,
-    num_sub_batches: int = 8,
+    num_sub_batches: int | Mapping[int, int] = 8,
     mode: str = "across_steps",
 ) -> Any:
     """Configures a model of 1.0B weights, sharded over 16 chips, with sub-batches of 64 rows.
@@ -22,8 +22,8 @@ def slice_1b(
     Args:
         text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
         steps: The number of optimizer steps.
-        num_sub_batches: The number of sub-batches in each optimizer step.
-        mode: `"across_steps"` or `"in_step"`.
+        num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
+        mode: `"whole_windows"`, `"across_steps"` or `"in_step"`.
 
     Returns:
         The config of a `paxclip.configs.Experiment`.
@@ -47,7 +47,7 @@ def pod_13b(
     *,
     text_files: Sequence[str] = (),
     steps: int = 100_000,
-    num_sub_batches: int = 8,
+    num_sub_batches: int | Mapping[int, int] = 8,
     mode: str = "across_steps",
 ) -> Any:
     """Configures a model of 12.6B weights, sharded over 256 chips, with sub-batches of 256 rows.
@@ -55,8 +55,8 @@ def pod_13b(
     Args:
         text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
         steps: The number of optimizer steps.
-        num_sub_batches: The number of sub-batches in each optimizer step.
-        mode: `"across_steps"` or `"in_step"`.
+        num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
+        mode: `"whole_windows"`, `"across_steps"` or `"in_step"`.
 
     Returns:
         The config of a `paxclip.configs.Experiment`.
@@ -66,7 +66,7 @@ def pod_13b(
     """
     return _experiment(
         _language_model.model(width=5120, depth=40, head_size=128),
-        mesh_shape=(1, 64, 4),
+        mesh_shape=(1, 256, 1),
         sub_batch_size=256,
         learning_rate=1e-4,
         text_files=text_files,

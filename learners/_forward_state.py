@@ -106,7 +106,7 @@ class ForwardState:
         return Merged(self._map(merge, merged.values, self.start, new), merged.kept + 1)
 
     def settle(
-        self, updated_vars: dict[str, Tree], *, kept: Any, stepped: Any, calls: int
+        self, updated_vars: dict[str, Tree], *, kept: Any, stepped: Any, calls: Any
     ) -> dict[str, Tree]:
         """Returns the values to store after a Pax step, of which `calls` make an optimizer step.
 
@@ -115,7 +115,7 @@ class ForwardState:
         """
 
         def choose(role: Role, old: jax.Array, new: jax.Array) -> jax.Array:
-            if role is Role.AVERAGE and calls > 1:
+            if role is Role.AVERAGE and (trees.is_traced(calls) or calls > 1):
                 new = _moved(old, _change(new, old) / calls, new)
             return dtypes.select(stepped if role is Role.CLOCK else kept, new, old)
 

@@ -57,6 +57,8 @@ class Forward(NamedTuple):
     """The window, where `grad_fn` has added all its sub-batches."""
     knew_variables: bool = True
     """False where `grad_fn` could not tell FP8 scales from weights."""
+    summary_keys: tuple[str, ...] = ()
+    """The summaries that the model wrote."""
 
     def settled(self, **verdict: Any) -> dict[str, Tree]:
         """The values that these variables should get. `verdict` is as in `ForwardState.settle`."""

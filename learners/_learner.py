@@ -15,6 +15,7 @@ from paxclip.learners import (
     _handover,
     _mismatches,
     _plan,
+    _reports,
     _sharding,
     _summaries,
     _surroundings,
@@ -65,6 +66,8 @@ class Learner(learners.Learner):
             with it. Name one half of a scalar's pair, as `"avg_xent.weight"` or
             `"num_tokens.value"`, or write `"equal"`. `None` is right for all of Praxis's models,
             and takes the loss's own weight for others.
+        save_bad_batches: How many of the run's first anomalous batches `TrainProgram` saves in the
+            log folder, under `bad_batches`.
 
     Raises:
         ValueError: The fields cannot work together. The message names them and the fix.
@@ -75,6 +78,7 @@ class Learner(learners.Learner):
     guard: Any = None
     clipper: Any = None
     weigh_by: str | None = None
+    save_bad_batches: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,15 +87,14 @@ class Learner(learners.Learner):
         self.clipper = plan.clipper
         self._forward: Mailbox[Forward] = Mailbox()
         self._new_weights: Mailbox[NewWeights] = Mailbox()
+        self._reports: Mailbox[_reports.Report] = Mailbox()
+        self._has_program = False
         self._summary_sizes: dict[Any, int] = {}
         self.stochastic_gradient: Any = _train_step.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
         self._check_optimizers()
-        if plan.mode is Mode.ACROSS_STEPS:
-            _mismatches.warn(
-                _mismatches.of_privacy(self.stochastic_gradient, plan.steps_per_window)
-            )
+        self._warn_of_privacy()
         self._scales_its_own_way = _plan.check_overrides(type(self), plan)
 
     def get_grad_tx(self, var_weight_hparams: Tree) -> Any:
@@ -190,16 +193,34 @@ class Learner(learners.Learner):
         if summed := forward.summed:
             window = Window(summed.state, trained, True, accumulator.meter.read(trained))
             weight, group_norms = summed.weight, summed.group_norms
+            judged = _reports.Judged(summed.causes, summed.norms, summed.losses, summed.part_norms)
+            reading = window.reading
         else:
             sub_batch = SubBatch(accumulator.constrain(trained), forward.weight, forward.loss)
-            window, verdict = accumulator.add(Window(entry.state, entry.buffer), sub_batch)
+            reading, window = accumulator.meter.read(sub_batch.grads), Window(*entry[:2])
+            window, verdict = accumulator.add(window, sub_batch, reading=reading)
+            loss = jnp.nan if forward.loss is None else forward.loss
+            found = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
+            judged = _reports.Judged(*(jnp.asarray(each)[None] for each in found))
             weight, group_norms = verdict.weight, verdict.group_norms
         closed = accumulator.close(window)
         if plan.mode is not Mode.ACROSS_STEPS:  # This batch is the window, and shares its fate.
             weight = jnp.where(closed.step, weight, 0)
 
+        if self._has_program and reading is not None:
+            before = entry.ledger
+            if not plan.keeps_state:
+                before = before.replace(optimizer_steps=layout.count_steps(base, jnp.int32(0)))
+            static = {"parts": tuple(reading.parts), "forward_keys": forward.summary_keys}
+            report = _reports.of_step(
+                plan.rules, before, closed, judged, kept=weight != 0, **static
+            )
+            self._reports.post(report)
+
+        calls = plan.rules.length_at(entry.state) if plan.mode is Mode.ACROSS_STEPS else 1
+        fate = {"kept": weight != 0, "stepped": closed.step, "calls": calls}
         variables, fp8 = self._untrained_variables(
-            forward, old_vars, grads, var_weight_hparams, kept=weight != 0, stepped=closed.step
+            forward, old_vars, grads, var_weight_hparams, **fate
         )
         # Without a stored last window, the summaries describe this one even if it is skipped.
         arguments = (closed, base, entry, optimized(grads), optimized(variables))
@@ -240,6 +261,18 @@ class Learner(learners.Learner):
         """Logs the rate, as Pax does. When accumulating, `update_states` logs it instead."""
         if self._plan.is_plain:
             super().plot_learning_rate(step)
+
+    def _join_program(self, rows: int) -> Plan:
+        """Tells the learner that `TrainProgram` takes its reports, and the rows of a batch."""
+        self._has_program = True
+        if self._plan.whole_windows and self.optimizer.global_batch_size is not None:
+            self._plan = Plan.read(self, rows)
+            self._warn_of_privacy()
+        return self._plan
+
+    def _warn_of_privacy(self) -> None:
+        if self._plan.mode is Mode.ACROSS_STEPS and self._plan.longest > 1:
+            _mismatches.warn(_mismatches.of_privacy(self.stochastic_gradient, self._plan.longest))
 
     def _grad_fn(
         self,
@@ -289,7 +322,7 @@ class Learner(learners.Learner):
             )
         if self._plan.is_plain:
             return old_vars, fp8
-        values = forward.settled(calls=self._plan.steps_per_window, **verdict)
+        values = forward.settled(**verdict)
         forward.store(values)
         exposed = {k: v for k, v in values.items() if k == base_layer.NON_TRAINABLE}
         fp8 = dtypes.select(verdict["kept"], fp8, roles.only_fp8(old_vars, hparams))
@@ -336,6 +369,7 @@ class Learner(learners.Learner):
             norm_summaries=self.grad_norm_summary,
             common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
             add_updates=add_updates,
+            whole_windows=plan.whole_windows,
         )
 
     def _with(self, **settings: Any) -> "Learner":

@@ -116,6 +116,13 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         length = _plan.window_length(main)
         for where, optimizer in auxiliary:
             own = _plan.window_length(optimizer, where)
+            if isinstance(optimizer, ShardedStaticAccumulator) and (
+                self._plan.whole_windows or optimizer.whole_windows
+            ):
+                raise ValueError(
+                    f"{where} is an accumulator, and whole windows are the main optimizer's alone: "
+                    "make it a plain optimizer, which shares them."
+                )
             if isinstance(optimizer, ShardedStaticAccumulator) and own != length:
                 raise ValueError(
                     f"{where} has num_sub_batches={own} and the main optimizer {length}, but all "

@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import optax
 from praxis import optimizers as praxis_optimizers
@@ -14,6 +15,7 @@ from paxclip.optimizers._pax import (
     Accumulator,
     Clipper,
     Loop,
+    Ramp,
     Rules,
     ShardedStaticAccumulator,
     as_guards,
@@ -42,22 +44,28 @@ class Plan:
     weighing: Weighing
     steps_per_window: int
     """How many of Pax's steps make one optimizer step."""
+    whole_windows: bool
+    """Whether the train program makes each of Pax's steps of a whole window of compiled steps."""
 
     @classmethod
-    def read(cls, learner: Any) -> "Plan":
-        """Reads the fields, and refuses those that cannot work."""
+    def read(cls, learner: Any, rows: int | None = None) -> "Plan":
+        """Reads the fields, and refuses those that cannot work. A batch has `rows` rows."""
         steps, gradient = window_length(learner.optimizer), learner.stochastic_gradient
-        in_step = isinstance(gradient, SubBatchGradient)
-        if in_step and steps > 1:
+        in_step, is_whole = isinstance(gradient, SubBatchGradient), has_whole_windows(learner)
+        is_across = steps > 1 or is_whole
+        if in_step and is_across:
             raise ValueError(
-                f"SubBatchGradient is paired with an accumulator of num_sub_batches={steps}, and a "
-                "window cannot hold windows: keep one of the two, and multiply the lengths."
+                "SubBatchGradient is paired with an accumulator of num_sub_batches="
+                f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one "
+                "of the two, and multiply the lengths."
             )
+        checks.count("save_bad_batches", learner.save_bad_batches, least=0)
+        length = gradient.num_sub_batches if in_step else steps
         threshold = learner.skip_step_gradient_norm_value
         checks.threshold("skip_step_gradient_norm_value", threshold, off="0.0")
         rules = Rules(
-            length=gradient.num_sub_batches if in_step else steps,
-            on_anomaly=learner.on_anomaly or ("replace" if steps > 1 else "drop"),
+            length=_lengths(learner.optimizer, rows) if is_whole else length,
+            on_anomaly=learner.on_anomaly or ("replace" if is_across else "drop"),
             max_norm=threshold or None,
             guards=as_guards(learner.guard),
             name=layout.ACCUMULATOR,
@@ -68,12 +76,19 @@ class Plan:
             Loop(accumulator=Accumulator(rules=rules), sum_locally=gradient.sum_locally)
         _warn_of_idle_fields(learner, rules)
         return cls(
-            mode=Mode.IN_STEP if in_step else Mode.ACROSS_STEPS if steps > 1 else Mode.NONE,
+            mode=Mode.IN_STEP if in_step else Mode.ACROSS_STEPS if is_across else Mode.NONE,
             rules=rules,
             clipper=_read_clipper(learner.clipper),
             weighing=Weighing(learner.loss_name, learner.weigh_by),
             steps_per_window=steps,
+            whole_windows=is_whole,
         )
+
+    @property
+    def longest(self) -> int:
+        """The most sub-batches that a window has, as far as that is known."""
+        length = self.rules.length
+        return max(length.counts) if isinstance(length, Ramp) else 1 if callable(length) else length
 
     @property
     def keeps_state(self) -> bool:
@@ -86,9 +101,29 @@ class Plan:
         return self.mode is Mode.NONE and not self.keeps_state
 
 
+def has_whole_windows(learner: Any) -> bool:
+    """Whether its accumulator asks for them."""
+    return bool(getattr(learner.optimizer, "whole_windows", False))
+
+
+def _lengths(accumulator: Any, rows: int | None) -> Callable[[Any], Any]:
+    def unknown(_: Any) -> NoReturn:
+        raise ValueError(
+            "global_batch_size needs the input's batch size, which only "
+            "paxclip.learners.TrainProgram passes on: use that, or give num_sub_batches."
+        )
+
+    if accumulator.global_batch_size is None:
+        return Ramp.read("num_sub_batches", accumulator.num_sub_batches)
+    sizes = Ramp.read("global_batch_size", accumulator.global_batch_size)
+    return unknown if rows is None else sizes.in_batches(rows)
+
+
 def window_length(optimizer: Any, where: str = "optimizer") -> int:
     """How many Pax steps make one of this optimizer's."""
     if not isinstance(optimizer, praxis_optimizers.ShardedStaticAccumulator):
+        return 1
+    if getattr(optimizer, "whole_windows", False):
         return 1
     if optimizer.num_sub_batches > 1 and not isinstance(optimizer, ShardedStaticAccumulator):
         raise ValueError(

@@ -168,6 +168,8 @@ def _clip(tx: Any, entry: layout.Entry, *, norms: bool, rate: bool) -> None:
 
 def _counts_and_guards(entry: layout.Entry) -> None:
     """Writes the running counts, and each guard's metrics."""
+    if entry.tokens:
+        learning({"tokens_seen": entry.tokens.millions * 1e6 + entry.tokens.rest}, always=True)
     for key, value in stages.metrics(entry.state).items():
         stage, metric = key.split("/", 1)
         if stage != layout.ACCUMULATOR:

@@ -13,6 +13,11 @@ def check(plan: Plan, step: TrainStep) -> None:
     """Warns of what this train step's program and task will not do."""
     train = step.task.train
     if step.program_modules and "paxclip.learners._program" not in step.program_modules:
+        if plan.whole_windows:
+            raise ValueError(
+                "This train program would count each batch as a step, where whole windows need "
+                f"several for each: {_USE_OUR_PROGRAM}"
+            )
         if any(isinstance(guard, Stop) for guard in plan.rules.guards):
             warn(
                 "stop_after cannot stop this run, because its train program does not look at the "
@@ -26,7 +31,9 @@ def check(plan: Plan, step: TrainStep) -> None:
     if "paxclip.configs._task" in {cls.__module__ for cls in type(step.task).__mro__}:
         return
     for rules in (train.init_from_checkpoint_rules or {}).values():
-        source = getattr(rules.task_p.train.learner.optimizer, "num_sub_batches", 1)
+        optimizer = rules.task_p.train.learner.optimizer
+        is_whole = getattr(optimizer, "whole_windows", False)
+        source = 1 if is_whole else getattr(optimizer, "num_sub_batches", 1)
         if rules.load_step and source != plan.steps_per_window:
             warn(
                 f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "

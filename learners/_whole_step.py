@@ -41,4 +41,5 @@ def run(
             variational_noise=bool(step and step.task.vn.vn_scale),
         )
         _mismatches.warn(found)
-    return ((loss, aux), grads), Forward(weight, outputs.loss, state, outputs.updated_vars)
+    forward = Forward(weight, outputs.loss, state, outputs.updated_vars)
+    return ((loss, aux), grads), forward._replace(summary_keys=tuple(outputs.summaries))

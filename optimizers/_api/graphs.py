@@ -28,7 +28,8 @@ def nnx() -> Any:
 def is_module(node: Any) -> bool:
     """Whether `node` is an NNX module, or another object of NNX's, such as a random stream."""
     # Before Flax 0.11, `Pytree` was called `Object`.
-    return isinstance(node, getattr(nnx(), "Pytree", None) or getattr(nnx(), "Object", ()))
+    base: Any = getattr(nnx(), "Pytree", None) or getattr(nnx(), "Object", ())
+    return isinstance(node, base)
 
 
 class Graph:

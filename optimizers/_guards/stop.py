@@ -88,9 +88,14 @@ def stop_after(limit: int, *, name: str = "stop") -> Guard:
     return Stop(name=name, limit=limit)
 
 
+def alarms(state: optax.OptState) -> list[jax.Array]:
+    """How many alarms each `stop_after` has set."""
+    return [record.alarms for record in _Alarms.find(state).values()]
+
+
 def count_alarms(state: optax.OptState) -> int:
     """How many alarms `stop_after` has set in all."""
-    return sum(_number(record.alarms) for record in _Alarms.find(state).values())
+    return sum(map(_number, alarms(state)))
 
 
 def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
@@ -106,18 +111,22 @@ def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
         DeadRunError: There are more alarms than `known_alarms`.
         ValueError: The state has no `stop_after` guard.
     """
-    records = _Alarms.find(state)
-    if not records:
+    if not alarms(state):
         raise ValueError("The state has no stop_after() guard: pass one as guard=.")
-    if count_alarms(state) <= known_alarms:
-        return
-    record = max(records.values(), key=lambda each: _number(each.sub_batch))
+    if count_alarms(state) > known_alarms:
+        raise DeadRunError(
+            f"{explanation(state)} Mend the data or the settings and resume; if the weights "
+            "themselves have diverged, resume from an earlier checkpoint."
+        )
+
+
+def explanation(state: optax.OptState) -> str:
+    """What has set the last alarm."""
+    record = max(_Alarms.find(state).values(), key=lambda each: _number(each.sub_batch))
     last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(_number(record.cause)), _OVERFLOW)
-    raise DeadRunError(
+    return (
         f"Training stopped: {_number(record.streak)} anomalies in a row, up to sub-batch "
-        f"{_number(record.sub_batch)}. The last anomaly was {last}. Mend the data or the "
-        "settings and resume; if the weights themselves have diverged, resume from an earlier "
-        "checkpoint."
+        f"{_number(record.sub_batch)}. The last anomaly was {last}."
     )
 
 

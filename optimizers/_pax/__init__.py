@@ -13,17 +13,19 @@ from paxclip.optimizers._clip.groups import GroupClipper
 from paxclip.optimizers._diagnosis import trials
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
-from paxclip.optimizers._guards.protocol import as_guards
+from paxclip.optimizers._guards.protocol import Cause, as_guards
 from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._pax import call_stack, fields, layout, roles
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
 from paxclip.optimizers._pax.call_stack import TrainStep
 from paxclip.optimizers._pax.fields import CLIP_FIELDS, SHARED_FIELDS, warn
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
+from paxclip.optimizers._pax.ramp import Ramp
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 from paxclip.optimizers._pax.transformation import transformation
 from paxclip.optimizers._window import batches, parts, replicas
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
+from paxclip.optimizers._window.accumulator import Accumulator, Closed, SubBatch, Window
+from paxclip.optimizers._window.ledger import CAUSES, Ledger
 from paxclip.optimizers._window.loop import Loop, PassFn, Summed
 from paxclip.optimizers._window.meter import Meter
 from paxclip.optimizers._window.parts import Parts
@@ -32,13 +34,17 @@ from paxclip.optimizers._window.rules import Rules
 from paxclip.optimizers._window.two_passes import Objective, TwoPasses
 
 __all__ = [
+    "CAUSES",
     "CLIP_FIELDS",
     "SHARED_FIELDS",
     "Accumulator",
     "Anomaly",
     "BaseOptimizer",
+    "Cause",
     "Clipper",
+    "Closed",
     "GroupClipper",
+    "Ledger",
     "Loop",
     "Meter",
     "Objective",
@@ -46,6 +52,7 @@ __all__ = [
     "Parts",
     "PassFn",
     "Program",
+    "Ramp",
     "Record",
     "Reducer",
     "Rules",

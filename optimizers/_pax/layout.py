@@ -15,11 +15,12 @@ from paxclip.optimizers._base.stages import Record, StageState, TypedRecord
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.ledger import OPEN_WINDOW, Ledger
 
-KEY, BUFFER_KEY = "paxclip", "buffer"
+KEY, BUFFER_KEY, WHOLE_KEY = "paxclip", "buffer", "whole_windows"
+WEIGHT_NORM = "last/weight_norm"
 ACCUMULATOR = "accumulate"
 """The name of the accumulator's stage in the entry."""
-FORMAT = 1
-"""The version of the entry's layout, which every checkpoint records."""
+FORMAT, WHOLE_FORMAT = 1, 2
+"""The version of the entry's layout, which every checkpoint records. Whole windows add a key."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,19 @@ class LastWindow(TypedRecord):
     applied_norm: jax.Array
     weight_norm: jax.Array
     variable_norms: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens(TypedRecord):
+    """The total weight of the windows that made a step. One float32 would stop growing."""
+
+    millions: jax.Array
+    rest: jax.Array
+
+    def plus(self, weight: jax.Array) -> "Tokens":
+        """Adds a window's weight."""
+        millions, rest = jnp.divmod(self.rest + weight.astype(self.rest.dtype), 1e6)
+        return Tokens(self.millions + millions.astype(jnp.int32), rest)
 
 
 class Entry(NamedTuple):
@@ -45,22 +59,26 @@ class Entry(NamedTuple):
     last: LastWindow
     summaries: jax.Array
     """The base optimizer's own summaries of the last step, as one vector."""
+    tokens: Tokens | None = None
+    """Only a run of whole windows has this, so it also tells what Pax's step counts."""
 
     @classmethod
     def load(cls, record: Record) -> "Entry":
         """Reads a stored entry."""
         buffer, last = record.get(BUFFER_KEY, ()), LastWindow.load(record["last"])
-        return cls(record["ledger"], buffer, record["clip"], last, record["summaries"])
+        tokens = Tokens.load(record[WHOLE_KEY]) if WHOLE_KEY in record else None
+        return cls(record["ledger"], buffer, record["clip"], last, record["summaries"], tokens)
 
     def stored(self) -> Record:
         """Returns the entry to store."""
+        optional = {BUFFER_KEY: self.buffer, WHOLE_KEY: self.tokens and self.tokens.stored()}
         return {
-            "format": jnp.int32(FORMAT),
+            "format": jnp.int32(WHOLE_FORMAT if self.tokens else FORMAT),
             "ledger": self.state,
             "clip": self.clip,
             "last": self.last.stored(),
             "summaries": self.summaries,
-        } | ({BUFFER_KEY: self.buffer} if jax.tree.leaves(self.buffer) else {})
+        } | {key: value for key, value in optional.items() if jax.tree.leaves(value)}
 
     @property
     def ledger(self) -> Ledger:

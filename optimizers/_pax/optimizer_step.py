@@ -14,7 +14,7 @@ from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
-from paxclip.optimizers._pax.layout import Entry, LastWindow
+from paxclip.optimizers._pax.layout import Entry, LastWindow, Tokens
 from paxclip.optimizers._pax.roles import Trained
 from paxclip.optimizers._window.accumulator import Accumulator, Closed, empty_buffer, refilled
 
@@ -53,6 +53,7 @@ class OptimizerStep:
     """Pax's global clip leaves all gradients in the widest dtype among them. True does so too."""
     add_updates: Callable[[Tree, Tree], Tree] | None = None
     """Adds updates to the trained weights. Done here, that costs nothing between windows."""
+    whole_windows: bool = False
 
     def first_entry(self, variables: Tree, base: Tree, *, has_buffer: bool) -> Entry:
         """Returns paxclip's entry before any gradient."""
@@ -72,6 +73,7 @@ class OptimizerStep:
             clip=self.clipper.init(trained),
             last=last,
             summaries=jnp.zeros(num_summaries, jnp.float32),
+            tokens=Tokens(jnp.int32(0), jnp.float32(0)) if self.whole_windows else None,
         )
 
     def apply(
@@ -105,9 +107,9 @@ class OptimizerStep:
 
         applied = self.accumulator.apply(closed, update, carried, trained, like=like)
         after, buffer = applied.inner, refilled(entry.buffer, applied)
-        entry = Entry(
-            closed.state, buffer, after.clip, LastWindow.load(after.last), after.summaries
-        )
+        weight = jnp.where(closed.step, self.accumulator.rules.ledger(closed.state).weight, 0)
+        last, tokens = LastWindow.load(after.last), entry.tokens and entry.tokens.plus(weight)
+        entry = Entry(closed.state, buffer, after.clip, last, after.summaries, tokens)
         updates = self.trained.padded(applied.updates, variables)
         return Stepped(updates, after.base, entry, after.weights)
 

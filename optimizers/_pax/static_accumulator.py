@@ -1,18 +1,19 @@
 """`ShardedStaticAccumulator`, which accumulates across Pax's steps."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import optax
 from praxis import optimizers, pax_fiddle
 
-from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import WholeClipper
 from paxclip.optimizers._pax import call_stack, roles
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
 from paxclip.optimizers._pax.fields import SHARED_FIELDS, limit_of, warn
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep
+from paxclip.optimizers._pax.ramp import Ramp
 from paxclip.optimizers._pax.transformation import transformation
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.rules import Rules
@@ -26,16 +27,24 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
 
     Attributes:
         optimizer_tpl: The config of any Praxis optimizer, or of an `OptaxOptimizer`.
-        num_sub_batches: The window's length.
+        num_sub_batches: The window's length. With `whole_windows` it may be a ramp, which is a
+            dictionary from optimizer steps to the length from there on, as `{0: 2, 1000: 8}`.
         accumulation_use_cond_op: Accepted for Pax's sake. It changes nothing.
+        whole_windows: Makes each of Pax's steps one optimizer step, which takes as many of the
+            input's batches as it needs. This needs `paxclip.learners.TrainProgram`.
+        global_batch_size: With `whole_windows`, the rows of a window over all hosts, or a ramp of
+            them. It takes the place of `num_sub_batches`.
 
     Raises:
         ValueError: `optimizer_tpl` is missing or is an accumulator, there is no `lr_schedule`, or
             both kinds of clipping are set. Using it with Pax's own Learner raises it too.
     """
 
+    whole_windows: bool = False
+    global_batch_size: Any = None
+
     def __post_init__(self) -> None:
-        checks.count("num_sub_batches", self.num_sub_batches)
+        self._check_length()
         if not isinstance(self.optimizer_tpl, pax_fiddle.Config):
             raise ValueError(
                 f"optimizer_tpl={self.optimizer_tpl!r} is not valid: give an optimizer's config, "
@@ -66,6 +75,22 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
         optimizers.BaseOptimizer.__post_init__(self)
         self.base_optimizer = pax_fiddle.build(wrapped)
 
+    def _check_length(self) -> None:
+        has_target = self.global_batch_size is not None
+        if not self.whole_windows and (has_target or isinstance(self.num_sub_batches, Mapping)):
+            raise ValueError(
+                "A ramp or a global_batch_size needs Pax's steps to be optimizer steps: use "
+                "mode='whole_windows', or set whole_windows=True on the accumulator."
+            )
+        Ramp.read("num_sub_batches", self.num_sub_batches)
+        if has_target:
+            Ramp.read("global_batch_size", self.global_batch_size)
+            if self.num_sub_batches != 1:
+                raise ValueError(
+                    f"num_sub_batches={self.num_sub_batches} and global_batch_size="
+                    f"{self.global_batch_size} both set the window's length: give one of them."
+                )
+
     def _warn_of_misplaced_fields(self, wrapped: Any) -> None:
         if wrapped.ema_decay and not self.ema_decay:
             warn(
@@ -92,6 +117,8 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
                 "sub-batch: use paxclip.learners.Learner or MultiOptimizerLearner, or derive your "
                 "Learner from one of them."
             )
+        if self.whole_windows:
+            raise ValueError("whole_windows=True needs paxclip.learners.Learner: use that.")
         hparams = roles.without_fp8(var_weight_hparams, var_weight_hparams)
         step = OptimizerStep(
             accumulator=Accumulator(rules=Rules(length=self.num_sub_batches, on_anomaly="replace")),

@@ -57,7 +57,9 @@ class Summed(NamedTuple):
     """Each pass's outputs, stacked on a new first axis as `kept` is."""
     kept: jax.Array
     causes: jax.Array
+    losses: jax.Array
     norms: jax.Array
+    part_norms: jax.Array
     group_norms: dict[str, jax.Array]
     """The largest among the sub-batches."""
     sums: Tree
@@ -163,7 +165,7 @@ class Loop:
             mutable = next_mutable(verdict.kept, done.mutable, mutable)
             more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
             sums = (trees.select(verdict.kept, more, of_kept), of_all)
-            norms = (reading.norms.total, reading.group_norms)
+            norms = (reading.norms, reading.group_norms)
             norms = jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms)
             loss = jnp.nan if done.loss is None else done.loss
             stacked = (done.outputs, verdict.kept, loss, verdict.cause, norms, done.overflowed)
@@ -179,7 +181,7 @@ class Loop:
             carry,
             stacked,
         )
-        largest, group_norms = jax.tree.map(jnp.max, norms)
+        largest, group_norms = jax.tree.map(jnp.max, (norms[0].total, norms[1]))
         ledger = rules.ledger(state).replace(is_valid=~causes.any(), sub_batch_norm=largest)
         return Summed(
             state=ledger.into(state, rules.name),
@@ -190,7 +192,9 @@ class Loop:
             outputs=outputs,
             kept=kept,
             causes=causes,
-            norms=norms[0],
+            losses=losses,
+            norms=norms[0].total,
+            part_norms=norms[0].parts,
             group_norms=group_norms,
             sums=trees.select((ledger.weight != 0) & ~ledger.spoiled, *sums),
             overflowed=overflows.any(),

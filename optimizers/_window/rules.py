@@ -156,10 +156,14 @@ class Rules:
         )
         return ledger.into(state, self.name)
 
+    def length_at(self, state: StageState) -> Any:
+        """The length of the open window."""
+        steps = self.ledger(state).optimizer_steps
+        return self.length(steps) if callable(self.length) else self.length
+
     def ends(self, state: StageState, flush: Any = False) -> jax.Array:
         """Whether the window is complete."""
-        ledger = self.ledger(state)
-        length = self.length(ledger.optimizer_steps) if callable(self.length) else self.length
+        ledger, length = self.ledger(state), self.length_at(state)
         # A restored window may be longer than a new length. It ends too.
         ends: jax.Array = (ledger.position > 0) & ((ledger.position >= length) | flush)
         return ends

@@ -10,7 +10,9 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import paxclip
-from paxclip._cli import events, folders, main, picture, resuming
+from paxclip._cli import events, main, picture, resuming
+from paxclip._run import anomalies, files
+from paxclip._run.history import History
 
 
 def write_events(log_dir, name, steps, **series):
@@ -82,8 +84,8 @@ def test_a_migrated_run_has_no_norm_until_its_first_window_ends(tmp_path):
 
 def test_a_path_becomes_absolute_and_a_bucket_stays_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert folders.absolute("run") == str(tmp_path / "run")
-    assert folders.absolute("gs://bucket/run") == "gs://bucket/run"
+    assert str(files.path("run")) == str(tmp_path / "run")
+    assert str(files.path("gs://bucket/run")) == "gs://bucket/run"
 
 
 @pytest.mark.parametrize("start", [0, 48])
@@ -133,4 +135,32 @@ def test_the_report_overlays_our_run_and_a_stock_one(tmp_path, capsys):
         assert expected in output
     assert image.imread(ours / "report.png").std() > 0.01
     figure = picture.draw([events.read_run(ours), events.read_run(stock)])
-    assert [len(axes.lines) for axes in figure.axes] == [2, 3, 2, 1, 1, 1]
+    assert [len(axes.lines) for axes in figure.axes] == [3, 3, 2, 1, 1, 1]
+
+
+def test_the_picture_has_the_window_s_loss_by_optimizer_step_and_no_empty_panel(tmp_path):
+    series = {"window_loss": [3, 2, 1], "optimizer_steps": [1, 2, 4]}
+    write_events(tmp_path, 1, [4, 8, 17], loss=[9, np.nan, 9], **series)
+    line = anomalies.Line(step=7, optimizer_step=1, batch=8, cause="nan", norm="nan", loss="nan")
+    anomalies.append(tmp_path, [line])
+    History(rewinds=[8]).write(tmp_path)
+    (axes,) = picture.draw([events.read_run(tmp_path)]).axes
+    assert [list(each.get_xdata()) for each in axes.lines] == [[1, 2, 4], [1], [2]]
+    assert list(axes.lines[0].get_ydata()) == [3, 2, 1]
+
+
+def test_a_damaged_event_file_is_named(tmp_path, capsys):
+    path = write_events(tmp_path, 1, range(1, 7), loss=[9.0] * 6)
+    events.read_run(tmp_path)
+    assert not capsys.readouterr().err
+    data = path.read_bytes()
+    path.write_bytes(data[:100] + b"\xff" * 8 + data[108:])
+    assert len(events.read_run(tmp_path).loss().steps) < 6
+    assert f"{path} is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"start": 0'])
+def test_a_damaged_record_is_named(tmp_path, text):
+    (tmp_path / "paxclip_train.json").write_text(text)
+    with pytest.raises(ValueError, match=r"paxclip_train\.json is damaged"):
+        resuming.require_same_run(tmp_path, {})

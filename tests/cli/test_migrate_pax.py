@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import by_name, same_bits
+from helpers import by_name, close, flat, same_bits
 from launching import last, restore, run
 
 from paxclip import optimizers
@@ -22,6 +22,8 @@ def named(state, *parts):
     [
         ("linear(4, steps=10)", "ours(4)", 2, 8, "Discarded the part-filled window of 2"),
         ("linear(4, steps=10, pmap=True)", "ours(2, 'in_step', pmap=True)", 2, 2, "from 10 to 2"),
+        ("ours(4, steps=10)", "ours(3, 'whole_windows')", 2, 2, "Kept the part-filled window of 2"),
+        ("ours(2, 'whole_windows', steps=3)", "ours(2)", 3, 6, "from 3 to 6"),
         ("linear(steps=3)", "ours(2)", 3, 6, "from 3 to 6"),
         ("ours(4, steps=10)", "linear()", 2, 2, "the target has no accumulator"),
         ("ours(4, steps=10)", "ours(3, stop_after=5)", 2, 8, "Kept the part-filled window of 2"),
@@ -86,6 +88,28 @@ def test_an_ema_beside_auxiliary_optimizers_is_counted_in_windows(tmp_path, caps
     assert main(command) == 0
     state = restore(new, "experiments.multi", adopt)
     assert (state.step, state.opt_states[0][0]["count"]) == (8, 2)
+
+
+def test_ocdbt_under_pmap(tmp_path):
+    old, new, target = tmp_path / "old", tmp_path / "new", "experiments.ours(2, pmap=True)"
+    run(old, source := "experiments.linear(steps=3, pmap=True)", tensorstore_use_ocdbt=True)
+    assert main(["migrate", str(old), str(new), "--from", source, "--to", target]) == 0
+    same_bits(restore(new, target).mdl_vars, restore(old, source).mdl_vars)
+    assert restore(run(new, target, tensorstore_use_ocdbt=True), target).step == 12
+
+
+@pytest.mark.parametrize("ocdbt", [False, True])
+def test_large_variables_that_the_mesh_does_not_divide(tmp_path, ocdbt):
+    old, new, source = tmp_path / "old", tmp_path / "new", "experiments.uneven"
+    options = {"enforce_restore_shape_check": True, "tensorstore_use_ocdbt": ocdbt}
+    fiddler = "paxclip.configs.adopt(mode='whole_windows', num_sub_batches=2, steps=3)"
+    run(old, source, **options)
+    assert main(["migrate", str(old), str(new), "--from", source, "--fiddler", fiddler]) == 0
+    first, second = restore(old, source), restore(new, source, fiddler)
+    same_bits(*((each.mdl_vars, named(each, "m", "ema")) for each in (second, first)))
+    trained = [first.mdl_vars["params"][name] for name in ("w", "aux", "table")]
+    close(named(second, "weight_norm"), [np.linalg.norm(flat(trained))], 1e-5)
+    assert restore(run(new, source, fiddler, **options), source, fiddler).step == 3
 
 
 def test_refusals_write_nothing(tmp_path, capsys):

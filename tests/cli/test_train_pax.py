@@ -1,6 +1,9 @@
 import inspect
+import os
 import pathlib
+import select
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -49,6 +52,9 @@ def test_train_resume_and_report(tmp_path, capsys):
     assert "PAX STATUS" in (tmp_path / "run" / "launcher.log").read_text()
     assert main([*arguments, "--sub-batches", "3"]) == 2
     assert "was started with --sub-batches 2" in capsys.readouterr().err
+    text.write_text("Other.\n\nText.")
+    assert main(arguments) == 2
+    assert "text files had other contents" in capsys.readouterr().err
     assert main(["report", "run"]) == 0
     assert "clipped in 100.0% of optimizer steps" in capsys.readouterr().out
 
@@ -76,6 +82,8 @@ def test_a_default_that_is_spelled_out_is_the_same_run():
         (["missing.txt"], "Cannot read 'missing.txt'"),
         (["."], "Is a directory"),
         (["--set", "steps"], "write PATH=VALUE"),
+        (["--", "--job_log_dir=x"], "give --log-dir"),
+        (["--sub-batches", "0:2,5:4", "--mode", "in_step"], "cannot follow a ramp"),
         (["a.txt", "--config", "x.y"], "default config alone"),
     ],
 )
@@ -98,7 +106,23 @@ def test_a_stock_pmap_run_resumes(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_launcher_ends_with_the_command(tmp_path):
+@pytest.mark.usefixtures("_forked")
+def test_a_run_rewinds_by_itself_a_bounded_number_of_times(tmp_path, capsys):
+    config = f"experiments.linear(bad={list(range(4, 13))}, save=2, pmap=True)"
+    arguments = ["train", "--config", config, "--log-dir", "run", "--global-batch", "0:32,4:48"]
+    arguments += ["--steps", "5", "--stop-after", "4", "--rewinds", "1"]
+    arguments += ["--", "--tensorstore_use_ocdbt"]
+    assert main(arguments) == 2
+    assert capsys.readouterr().err.count("Training stopped") == 2
+    assert main(arguments) == 0
+    assert "after 5 optimizer steps" in capsys.readouterr().out
+    assert last(tmp_path / "run", "learning/batches_seen") == 4 * 2 + 3 + 9
+    assert list(tmp_path.glob("run/checkpoints/*5/state/manifest.ocdbt"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_launcher_ends_with_the_command_and_a_second_is_refused(tmp_path, number, capsys):
     command = [sys.executable, "-m", "paxclip", "train", "--log-dir", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as front:
         children = pathlib.Path(f"/proc/{front.pid}/task/{front.pid}/children")
@@ -106,7 +130,17 @@ def test_the_launcher_ends_with_the_command(tmp_path):
         while front.poll() is None and not (log.exists() and log.read_text()):
             time.sleep(0.1)
         (launcher,) = children.read_text().split()
-        front.terminate()
-        assert "resumes from step 0" in front.stderr.read()
-    assert front.returncode == 130
-    assert not pathlib.Path(f"/proc/{launcher}").exists()
+        record = (tmp_path / "run" / "paxclip_train.json").read_text()
+        assert main(["train", "--log-dir", "run", "--sub-batches", "3"]) == 2
+        assert "Another process is writing to run" in capsys.readouterr().err
+        assert (tmp_path / "run" / "paxclip_train.json").read_text() == record
+        # A stopped launcher cannot end by itself, on finding that nobody reads its log.
+        os.kill(int(launcher), signal.SIGSTOP)
+        handle = os.pidfd_open(int(launcher))
+        front.send_signal(number)
+        assert ("resumes from step 0" in front.stderr.read()) == (number == signal.SIGTERM)
+    assert front.returncode == (130 if number == signal.SIGTERM else -number)
+    has_ended = select.select([handle], [], [], 60)[0]
+    if not has_ended:
+        signal.pidfd_send_signal(handle, signal.SIGKILL)
+    assert has_ended

@@ -68,7 +68,7 @@ def two_hosts(log_dir, config, status=0):
     return finish(*hosts, status=status)
 
 
-@pytest.mark.parametrize("mode", ["across_steps", "in_step"])
+@pytest.mark.parametrize("mode", ["across_steps", "in_step", "whole_windows"])
 def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     config = f"experiments.ours(mode={mode!r}, bad=[2], stop_after=5)"
     for log in two_hosts(tmp_path / "two", config):
@@ -78,6 +78,7 @@ def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     )
     close(found.mdl_vars, expected.mdl_vars, 1e-5, 1e-6)
     assert optimizers.metrics(found)["accumulate/skipped_sub_batches"] == 1
+    assert [line.batch for line in events.read_run(tmp_path / "two").skips] == [3]
 
 
 def test_a_dead_run_stops_on_every_host_and_resumes(tmp_path):
@@ -109,7 +110,8 @@ def test_another_window_length_on_resume(tmp_path):
         run(tmp_path, "experiments.ours(1)")
     with pytest.raises(ValueError, match="has no state for stop, culprit"):
         run(tmp_path, "experiments.ours(stop_after=3)")
-    run(tmp_path, "experiments.ours(2, steps=10)")
+    with pytest.warns(UserWarning, match="would end after 2 optimizer steps"):
+        run(tmp_path, "experiments.ours(2, steps=10)")
     assert list(events.read_run(tmp_path).get("optimizer_steps").values[-4:]) == [1, 2, 2, 3]
 
 

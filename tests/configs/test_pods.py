@@ -2,10 +2,15 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 from forking import Forked
+from jax.experimental import mesh_utils
 from launching import SUPPORT, environment
+from praxis import py_utils
+
+from paxclip.configs import pods
 
 
 @pytest.mark.slow
@@ -17,5 +22,22 @@ def test_the_train_step_lowers_for_tpu(name, chips, billions):
     with Forked(command, stdout=subprocess.PIPE, env=environment(chips)) as process:
         lines = process.stdout.read().splitlines()
     assert lines[-2:] == [
-        f"{mode}: tpu, {chips} devices, {billions}B weights" for mode in ("across_steps", "in_step")
+        f"{mode}: tpu, {chips} devices, {billions}B weights"
+        for mode in ("whole_windows", "in_step")
     ]
+
+
+@pytest.mark.parametrize(("config", "side"), [(pods.slice_1b, 4), (pods.pod_13b, 16)])
+def test_pax_can_lay_the_mesh_on_its_slice_of_v5e(config, side, monkeypatch):
+    """Pax's function reads no more of a chip than its kind and its place."""
+    model, kind = config().task.model, {"platform": "tpu", "device_kind": "TPU v5 lite"}
+    chips = [
+        types.SimpleNamespace(id=i, coords=(i % side, i // side, 0), core_on_chip=0, **kind)
+        for i in range(side * side)
+    ]
+    monkeypatch.setattr(mesh_utils.xb, "devices", lambda: chips)
+    mesh = py_utils.create_device_mesh(model.ici_mesh_shape, model.dcn_mesh_shape)
+    assert sorted(chip.id for chip in mesh.flat) == list(range(side * side))
+    if side == 16:
+        with pytest.raises(NotImplementedError):
+            py_utils.create_device_mesh([1, 64, 4])

@@ -6,19 +6,19 @@ import shutil
 import pytest
 from helpers import distance, flat
 from launching import restore, run
-from saved import FOLDER, LAYOUTS
+from saved import FOLDER, FOLDERS
 
 from paxclip import optimizers
 from paxclip.configs import _checkpoints
 
-POSITIONS = dict(zip(LAYOUTS, (1, 2, 0, 1, 3), strict=True))
+POSITIONS = dict(zip(FOLDERS, (1, 2, 0, 1, 3, 0), strict=True))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", FOLDERS, ids=lambda folder: folder.name)
 def test_it_opens_whole_and_the_run_goes_on_as_if_unbroken(name, tmp_path):
-    config = LAYOUTS[name]
-    saved = restore(shutil.copytree(FOLDER / name, tmp_path / "resumed"), *config)
+    config = FOLDERS[name]
+    saved = restore(shutil.copytree(name, tmp_path / "resumed"), *config)
     assert (saved.step, optimizers.metrics(saved)["accumulate/position"]) == (7, POSITIONS[name])
     resumed, unbroken = (restore(run(tmp_path / n, *config), *config) for n in ("resumed", "whole"))
     # The release that saved these moved the running mean by another rule in the first 7 steps.

@@ -16,8 +16,8 @@ W = jnp.ones(2)
 
 
 def half(w, x):
-    """The gradient is the mean of `x`, and passes through float16."""
-    return jnp.mean(w.astype(jnp.float16).astype(jnp.float32) * x, 0).sum()
+    """The gradient is the mean of `x`, and is rounded to float16. XLA may drop a cast."""
+    return jnp.mean(jax.lax.reduce_precision(w.astype(jnp.float32), 5, 10) * x, 0).sum()
 
 
 def rows(*values):
@@ -29,7 +29,7 @@ def run(grad_fn, batch, windows):
         result = grad_fn(W, batch, state=state)
         return result.state, (result.grads[0], result.weight, metrics(result.state))
 
-    return jax.lax.scan(body, grad_fn.init(W), length=windows)
+    return jax.lax.scan(body, grad_fn.init(W), None, length=windows)
 
 
 def scaled(function=half, **options):

@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 from paxml import experiment_registry, parameterized_experiment, tasks_lib
 from paxml import learners as stock
 from paxml.tasks.lm.params import lm_cloud
-from praxis import base_input, layers
+from praxis import base_input, base_layer, layers, pax_fiddle
 from praxis import optimizers as praxis
 from training import Config, Regression, accumulator, learner, optimizer, rows, stock_accumulator
 
@@ -23,6 +23,7 @@ class Rows(base_input.BaseInput):
     """All hosts' rows together are one host's. A bad batch has a NaN in its last row."""
 
     bad: tuple[int, ...] = ()
+    empty: tuple[int, ...] = ()
     kill_at: int | None = None
 
     def __post_init__(self):
@@ -34,6 +35,7 @@ class Rows(base_input.BaseInput):
             os.kill(os.getpid(), signal.SIGKILL)
         batch = rows(self.batch_size * self.num_infeed_hosts, self._step)
         batch.x[-1] *= np.nan if self._step in self.bad else 1
+        batch.mask *= self._step not in self.empty
         self._step += 1
         return jax.tree.map(
             lambda x: np.split(x, self.num_infeed_hosts)[self.infeed_host_index], batch
@@ -90,6 +92,33 @@ def ours(num_sub_batches=4, mode="across_steps", stop_after=None, everything=Fal
             Config(optimizers.zclip),
             Config(optimizers.autoclip, history=4),
         ]
+    return config
+
+
+def sgd(mode="whole_windows", steps=6, source=(), adopt=(), learner=(), **options):
+    """The linear model under clipped SGD, for which `training.big_batches` is the oracle."""
+    config = linear(steps=steps, **options)
+    main = optimizer(learning_rate=0.1, clip_gradient_norm_to_value=0.5)
+    config.task.train.learner.optimizer = main
+    config.train_datasets[0].set(**dict(source))
+    configs.adopt(config, mode=mode, **dict(adopt) or {"num_sub_batches": 4})
+    config.task.train.learner.set(**dict(learner))
+    return config
+
+
+class WithTable(Regression):
+    def setup(self):
+        super().setup()
+        sharded = {"mesh_shape": self.mesh_shape, "tensor_split_dims_mapping": ["replica", None]}
+        self.create_variable("table", base_layer.WeightHParams([1001, 5], **sharded))
+
+    def compute_predictions(self, batch):
+        return super().compute_predictions(batch) + self.theta.table.mean()
+
+
+def uneven():
+    config = linear(steps=2)
+    pax_fiddle.update_callable(config.task.model, WithTable)
     return config
 
 

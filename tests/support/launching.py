@@ -6,6 +6,7 @@ import pathlib
 import sys
 
 import jax
+import numpy as np
 from forking import Forked
 from paxml import train
 
@@ -61,7 +62,13 @@ def _side(config, fiddlers):
 
 def restore(log_dir, config, *fiddlers, step=None):
     side = _side(config, fiddlers)
-    return jax.device_get(migrate.restore(migrate.find(str(log_dir), step), side))
+    return jax.tree.map(np.asarray, migrate.restore(migrate.find(str(log_dir), step), side))
+
+
+def weights(log_dir, config):
+    """Those of the linear model, as `training.big_batches` has them."""
+    params = restore(log_dir, config).mdl_vars["params"]
+    return np.append(params["w"], params["aux"])
 
 
 def last(log_dir, key):

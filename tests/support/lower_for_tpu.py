@@ -9,7 +9,7 @@ from paxml import partitioning, trainer_lib
 
 from paxclip._cli import loading
 
-for mode in ("across_steps", "in_step"):
+for mode in ("whole_windows", "in_step"):
     with loading.quiet():
         experiment = loading.load(f"paxclip.configs.pods.{sys.argv[1]}(mode={mode!r})")
         task = loading.build_task(experiment.task())

@@ -21,13 +21,17 @@ LAYOUTS = {
     "window_stacked": ["experiments.tiny_lm(pmap=True)", "experiments.with_sgd"],
 }
 
+WHOLE_WINDOWS = "experiments.ours({0: 2, 3: 3}, 'whole_windows', bad=[1], pmap=True)"
+FOLDERS = {FOLDER / name: config for name, config in LAYOUTS.items()}
+FOLDERS[FOLDER.with_name("format_2") / "whole_windows"] = [WHOLE_WINDOWS]
+
 if __name__ == "__main__":
     flags.FLAGS.mark_as_parsed()
-    for name, config in LAYOUTS.items():
-        if not (FOLDER / name).exists():
+    for folder, config in FOLDERS.items():
+        if not folder.exists():
             with tempfile.TemporaryDirectory() as scratch:
                 done = run(
                     pathlib.Path(scratch), *config, overrides=["task.train.num_train_steps=7"]
                 )
                 (last,) = done.glob("checkpoints/*7")
-                shutil.copytree(last, FOLDER / name / "checkpoints" / last.name)
+                shutil.copytree(last, folder / "checkpoints" / last.name)

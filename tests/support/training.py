@@ -152,6 +152,19 @@ def rows(count, seed=0):
     return NestedMap(x=np.float32(generator.normal(size=(count, 3))), mask=mask)
 
 
+def big_batches(windows, size=16):
+    """`Regression` in NumPy, at rate 0.1 and clipped to 0.5. Returns the weights and the losses."""
+    weights, losses = np.array([0.5, 0.5, 0.5, 0.1]), []
+    for seeds in windows:
+        batches = [rows(size, seed) for seed in seeds]
+        x, mask = (np.float64(np.concatenate([b[k] for b in batches])) for k in ("x", "mask"))
+        x = np.pad(x, [(0, 0), (0, 1)], constant_values=1)
+        losses.append(np.average((x @ weights) ** 2, weights=mask))
+        gradient = 2 * (x @ weights * mask) @ x / mask.sum()
+        weights = weights - 0.1 * gradient / max(1, np.linalg.norm(gradient) / 0.5)
+    return weights, losses
+
+
 def transformer():
     return _language_model.model(width=16, depth=2, head_size=2)
 

@@ -25,6 +25,22 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _ramp(text: str) -> int | dict[int, int]:
+    if ":" not in text:
+        return _count(text)
+    points = [point.strip().partition(":") for point in text.split(",")]
+    if not all(start.isdecimal() for start, _, _ in points):
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid: write a ramp as 0:2,1000:8")
+    return {int(start): _count(count) for start, _, count in points}
+
+
+def _span(text: str) -> tuple[int, int]:
+    first, dash, last = text.partition("-")
+    if (span := (_count(first), _count(last if dash else first)))[0] > span[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid: put the smaller number first")
+    return span
+
+
 def _threshold(text: str) -> float:
     try:
         if 0 <= float(text) < float("inf"):
@@ -62,9 +78,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--log-dir", default="runs/byte_lm", help="default: %(default)s")
     train.add_argument("--steps", type=_count, help="optimizer steps")
-    train.add_argument("--sub-batches", type=_count, help="sub-batches in each optimizer step")
+    size = train.add_mutually_exclusive_group()
+    size.add_argument(
+        "--sub-batches", type=_ramp, help="sub-batches in each optimizer step, or STEP:COUNT,..."
+    )
+    size.add_argument(
+        "--global-batch", type=_ramp, help="rows in each optimizer step, or STEP:COUNT,..."
+    )
     train.add_argument("--threshold", type=_threshold, help="clip the whole batch to this norm")
-    train.add_argument("--mode", choices=("across_steps", "in_step"), help="where to accumulate")
+    train.add_argument(
+        "--mode", choices=("whole_windows", "across_steps", "in_step"), help="where to accumulate"
+    )
+    train.add_argument(
+        "--rewinds",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="rewind and resume a stopped run, up to N times",
+    )
+    train.epilog = "Flags that follow a lone -- go to the launcher."
     train.add_argument(
         "--stop-after",
         type=int,
@@ -107,12 +139,31 @@ def _parser() -> argparse.ArgumentParser:
     migrate.add_argument("--to", metavar="CONFIG", help="the target; default: the bare --from")
     _add_changes(migrate, "the target")
     migrate.add_argument("--step", type=int, help="default: the latest")
+
+    rewind = command("rewind", "Go back to before the anomalies, and pass over their batches.")
+    rewind.add_argument("log_dir", metavar="LOG_DIR")
+    rewind.add_argument("--step", type=int, help="default: the last checkpoint before the trouble")
+    rewind.add_argument(
+        "--pass-over",
+        type=_span,
+        action="append",
+        default=[],
+        metavar="FIRST-LAST",
+        help="further batches to leave out, by their numbers",
+    )
     return parser
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """A lone `--` may also come before a file whose name starts with a dash."""
+    end = argv.index("--") if argv[:1] == ["train"] and "--" in argv else len(argv)
+    end = end if "".join(argv[end + 1 : end + 2]).startswith("--") else len(argv)
+    return _parser().parse_args(argv[:end], argparse.Namespace(launcher_flags=argv[end + 1 :]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status. PAXCLIP_TRACEBACK=1 shows errors in full."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         if arguments.command != "report":

@@ -13,6 +13,7 @@ from paxml.parameterized_experiment import ParameterizedExperiment
 from paxclip import learners
 from paxclip._cli import causes, compare, describe, loading, mixin, trials
 from paxclip._cli.probe import Probe
+from paxclip.configs import _convert, _learner_configs
 from paxclip.learners._mismatches import Mismatch
 from paxclip.learners._train_step import DP_GRADIENTS
 from paxclip.optimizers._pax import Tree
@@ -83,9 +84,13 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         config = experiment.task()
         task = loading.build_task(config)
         batch = loading.input_shapes(experiment, task)
+        if is_whole := _learner_configs.has_whole_windows(config.train.learner):
+            source = loading.train_input(experiment)  # Both modes run the same compiled step.
+            config = _convert.as_across_steps(config, source.cls.get_global_batch_size(source))
+            task = loading.build_task(config)
         hparams = task.model.abstract_init_with_metadata(batch)
         task.create_train_state_unpadded_shapes(hparams)  # Raises what the launcher would.
-        description = describe.describe(config, task, hparams, batch)
+        description = describe.describe(config, task, hparams, batch, is_whole=is_whole)
     accumulates = description.num_sub_batches > 1
     faults = list(causes.of_stock_optimizer(config.train.learner))
     found, result = [], None
@@ -96,7 +101,7 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         if wanted and accumulates:
             options = {"windows": arguments.windows, "without_dropout": arguments.without_dropout}
             try:
-                compared = compare.compare(experiment, **options)
+                compared = compare.compare(experiment, config, **options)
                 result = compared.comparison
                 description.warnings.extend([_ALIKE] * compared.has_equal_sub_batches())
             except compare.NothingToCompareError as error:

@@ -195,9 +195,9 @@ class Compared(NamedTuple):
         return all(all(map(np.array_equal, first, other)) for other in others)
 
 
-def compare(experiment: Any, *, windows: int, without_dropout: bool) -> Compared:
+def compare(experiment: Any, config: Any, *, windows: int, without_dropout: bool) -> Compared:
     """Runs the experiment's own learner and data on one device, beside the big batch."""
-    config = stepping_by_sgd(experiment.task(), without_dropout=without_dropout)
+    config = stepping_by_sgd(config, without_dropout=without_dropout)
     learner = config.train.learner
     length = _learner_configs.steps_per_window(learner)
     source = pax_fiddle.build(loading.train_input(experiment))

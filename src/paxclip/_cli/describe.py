@@ -43,8 +43,11 @@ class Description:
     warnings: list[str]
 
 
-def describe(config: Any, task: Any, hparams: Tree, batch: Tree) -> Description:
-    """Describes a task, given its config, its variables and the shapes of one step's batch."""
+def describe(config: Any, task: Any, hparams: Tree, batch: Tree, *, is_whole: bool) -> Description:
+    """Describes a task, given its config, its variables and the shapes of one step's batch.
+
+    `is_whole` says that the task stands for one of whole windows.
+    """
     learner, settings = task.learners[0], config.train.learner
     across, inside = (
         _learner_configs.steps_per_window(settings),
@@ -55,17 +58,19 @@ def describe(config: Any, task: Any, hparams: Tree, batch: Tree) -> Description:
     rows = jax.tree.leaves(batch)[0].shape[0]
     buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
     optimizers = _optimizers(learner, settings, trained)
+    mode = "across_steps" if across > 1 else "in_step" if inside > 1 else "none"
+    steps, length = int(config.train.num_train_steps), 1 if is_whole else across
     return Description(
         learner=_class_name(type(learner)),
-        mode="across_steps" if across > 1 else "in_step" if inside > 1 else "none",
+        mode="whole_windows" if is_whole else mode,
         num_sub_batches=across * inside,
         sub_batch_rows=rows // inside,
         effective_batch_rows=rows * across,
-        optimizer_steps=int(config.train.num_train_steps) // across,
+        optimizer_steps=steps // across,
         accumulator_bytes_per_device=4 * buffer * (across * inside > 1),
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
-        warnings=_length_warnings(learner, int(config.train.num_train_steps), across),
+        warnings=_length_warnings(learner, steps * length // across, length),
     )
 
 

@@ -1,7 +1,8 @@
 """Reading the scalars that the launcher wrote for TensorBoard."""
 
-import pathlib
-from typing import NamedTuple
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +10,17 @@ from numpy.typing import NDArray
 try:
     from tensorboard.backend.event_processing import event_file_loader
     from tensorboard.util import tensor_util
+
+    from paxclip._run import anomalies, files
+    from paxclip._run.history import History
 except ModuleNotFoundError:
     raise ModuleNotFoundError(
         'This needs TensorBoard and matplotlib: run pip install ".[report]" in the checkout.'
     ) from None
+
+
+_FRAME_BYTES = 16
+"""Each record of an event file also has its length and two checksums."""
 
 
 class Series(NamedTuple):
@@ -28,6 +36,23 @@ class Run(NamedTuple):
     name: str
     scalars: dict[str, Series]
     held_out: dict[str, Series]
+    skips: Sequence[anomalies.Line] = ()
+    rewinds: Sequence[int] = ()
+    """The step to which each rewind went back."""
+
+    def in_optimizer_steps(self, steps: Any) -> Any:
+        """Converts Pax's steps. A stock run does not log its optimizer's, so they stay."""
+        counted = self.get("optimizer_steps")
+        if counted is None:
+            return np.asarray(steps)
+        # Before the first summary and after the last, the run is taken to have kept its pace.
+        pace, last = counted.values[-1] / max(counted.steps[-1], 1), counted.steps[-1]
+        known = np.interp(steps, [0, *counted.steps], [0, *counted.values])
+        return known + pace * np.maximum(np.asarray(steps) - last, 0)
+
+    def loss(self) -> Series:
+        """The window's loss. Across steps, Pax's own is that of one sub-batch."""
+        return self.get("window_loss") or self.scalars["loss"]
 
     def get(self, key: str) -> Series | None:
         """The summary `learning/<key>`."""
@@ -70,31 +95,45 @@ class Run(NamedTuple):
         return np.extract(np.isfinite(values), values)
 
 
-def read_run(log_dir: pathlib.Path) -> Run:
+def read_run(given: Any) -> Run:
     """Reads a job's log folder, or the folder of its training events."""
+    log_dir = files.path(given)
     if not log_dir.is_dir():
-        raise ValueError(f"{str(log_dir)!r} is no folder: name the launcher's --job_log_dir.")
+        raise ValueError(f"{str(given)!r} is no folder: name the launcher's --job_log_dir.")
     candidates = (log_dir / "summaries" / "train", log_dir / "train", log_dir)
     scalars = next(filter(None, map(_read_folder, candidates)), None)
     if not scalars or "loss" not in scalars:
         raise ValueError(
-            f"{str(log_dir)!r} holds no training events: name the launcher's --job_log_dir, or "
+            f"{str(given)!r} holds no training events: name the launcher's --job_log_dir, or "
             "wait for the first summary."
         )
-    return Run(str(log_dir), scalars, held_out_losses(log_dir))
+    incidents = anomalies.read(log_dir), History.read(log_dir).rewinds
+    return Run(str(given), scalars, held_out_losses(log_dir), *incidents)
 
 
-def held_out_losses(log_dir: pathlib.Path) -> dict[str, Series]:
+def held_out_losses(log_dir: Any) -> dict[str, Series]:
     """The loss of each evaluation set."""
     folders = sorted((log_dir / "summaries").glob("eval_test_*"))
     found = {folder.name.removeprefix("eval_test_"): _read_folder(folder) for folder in folders}
     return {name: scalars["loss"] for name, scalars in found.items() if "loss" in scalars}
 
 
-def _read_folder(folder: pathlib.Path) -> dict[str, Series]:
-    """Each start of the launcher writes one file. The loader stops at a half-written record."""
+def _warn_if_cut(path: Any) -> None:
+    """TensorBoard's loader stops in silence at a record that is damaged or half written."""
+    size, records = path.stat().length, event_file_loader.RawEventFileLoader(str(path)).Load()
+    if (read := sum(len(record) + _FRAME_BYTES for record in records)) < size:
+        print(
+            f"paxclip: warning: {path} is damaged or cut short after {read:,} of its {size:,} "
+            "bytes, so its later steps are left out.",
+            file=sys.stderr,
+        )
+
+
+def _read_folder(folder: Any) -> dict[str, Series]:
+    """Each start of the launcher writes one file."""
     points: dict[str, dict[int, float]] = {}
     for path in sorted(folder.glob("*tfevents*")):
+        _warn_if_cut(path)
         own = [
             (value.tag.removesuffix("_scalar"), event.step, tensor_util.make_ndarray(value.tensor))
             for event in event_file_loader.EventFileLoader(str(path)).Load()

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from paxml import (
     checkpoint_managers,
     checkpoint_metadata,
@@ -16,36 +15,49 @@ from paxml import (
 )
 from paxml.checkpoint_types import CheckpointType
 
-from paxclip._cli import folders, loading, one_line, refit
-from paxclip.configs import _checkpoints
+from paxclip import learners
+from paxclip._cli import arrays, loading, one_line, refit
+from paxclip._run import files, lock
+from paxclip._run.history import History
+from paxclip.configs import _checkpoints, _damage, _learner_configs
+from paxclip.learners import _feed
 
 
 class Checkpoint(NamedTuple):
-    """One step's folder, and its format."""
+    """One step's folder, and its format. `kind` says how the folder is named."""
 
     path: Any
     step: int
     kind: Any
     ocdbt: bool
 
+    @property
+    def has_tensorstore(self) -> bool:
+        """Whether each array is stored by itself. Flax's format is one file."""
+        return self.ocdbt or self.kind == CheckpointType.GDA
+
+    def manager(self) -> Any:
+        """Pax's checkpoint manager, as the launcher sets it up for this format."""
+        kind = CheckpointType.GDA if self.has_tensorstore else self.kind
+        return checkpoint_managers.OrbaxCheckpointManager(
+            self.path.parent,
+            checkpoints.get_checkpointer(kind, tensorstore_use_ocdbt=self.ocdbt),
+            checkpoint_type=self.kind,
+            tensorstore_use_ocdbt=self.ocdbt,
+        )
+
 
 def find(log_dir: str, step: int | None = None) -> Checkpoint:
     """A job's latest checkpoint, or that of `step`."""
-    folder = epath.Path(folders.absolute(log_dir)) / "checkpoints"
-    found = {
-        checkpoint_paths.get_step_from_checkpoint_asset(path): path
-        for path in (folder.iterdir() if folder.exists() else ())
-        if checkpoint_paths.is_checkpoint_asset(path)
-        and not checkpoint_paths.is_tmp_checkpoint_asset(path)
-    }
+    found = files.checkpoints(log_dir)
     if not found:
         raise ValueError(f"{log_dir!r} holds no checkpoint: name the launcher's --job_log_dir.")
     step = max(found) if step is None else step
     if step not in found:
-        raise ValueError(
-            f"{log_dir!r} has no checkpoint of step {step}: use one of {sorted(found)}."
-        )
+        raise ValueError(f"{log_dir!r} has no checkpoint of step {step}: use one of {[*found]}.")
     path = found[step]
+    _damage.check_metadata(log_dir)
+    _damage.check(path)
     version = checkpoint_metadata.restore_metadata(path)[checkpoint_version.get_version_key()]
     is_flax = path.name != checkpoint_paths.checkpoint_name(step, CheckpointType.GDA)
     kind = CheckpointType.FLAX if is_flax else CheckpointType.GDA
@@ -65,74 +77,92 @@ def _host_mesh() -> Mesh:
 
 
 def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
-    """The train state, in this host's memory."""
-    shapes = of.shapes()
+    """The train state. Its large arrays stay on disk until they are read."""
+    shapes, saved = of.shapes(), _checkpoints.contents(checkpoint.path)
+    placed = {"mesh": _host_mesh(), "specs": jax.tree.map(lambda _: PartitionSpec(), shapes)}
     try:
-        saved, wanted = _checkpoints.contents(checkpoint.path), len(jax.tree.leaves(shapes))
-        if saved and saved.num_arrays != wanted:
+        if saved and saved.num_arrays != (wanted := len(jax.tree.leaves(shapes))):
             raise ValueError(f"it holds {saved.num_arrays} arrays, and the config has {wanted}")
-        return checkpoints.restore_checkpoint(
-            shapes,
-            checkpoint.path.parent,
-            global_mesh=_host_mesh(),
-            checkpoint_type=CheckpointType.GDA if checkpoint.ocdbt else checkpoint.kind,
-            state_specs=jax.tree.map(lambda _: PartitionSpec(), shapes),
-            step=checkpoint.step,
-            state_unpadded_shape_dtype_struct=shapes,
-            tensorstore_use_ocdbt=checkpoint.ocdbt,
-        )
+        with arrays.lazily():
+            options = placed if checkpoint.has_tensorstore else None
+            return checkpoint.manager().restore(
+                checkpoint.step, shapes, shapes, restore_kwargs=options
+            )
     except (ValueError, KeyError, FileNotFoundError) as error:
+        if _damage.is_read_error(error, checkpoint.path):
+            raise
         raise ValueError(
             f"{checkpoint.path} does not fit --from ({one_line(error)[:120]}): give the config, "
             "--from-fiddler and --from-set with which it was written."
         ) from error
 
 
-def _write(state: Any, source: Checkpoint, kind: Any, log_dir: Any) -> None:
+def _write(state: Any, of: refit.Side, source: Checkpoint, log_dir: Any) -> Checkpoint:
     """Writes beside the destination first, so that a checkpoint appears whole or not at all."""
-    partial = log_dir / "checkpoints.partial"
+    partial, step = log_dir / "checkpoints.partial", int(state.step)
     if partial.exists():
         partial.rmtree()
     partial.mkdir(parents=True)
-    state = jax.device_put(state, NamedSharding(_host_mesh(), PartitionSpec()))
-    checkpoints.save_checkpoint(
-        state, partial, checkpoint_type=kind, tensorstore_use_ocdbt=source.ocdbt
+    kind = CheckpointType.GDA if of.has_mesh else source.kind
+    path = checkpoint_paths.make_checkpoint_step_dir(partial, step, kind)
+    new = Checkpoint(path, step, kind, source.ocdbt)
+    # Pax pads a variable that its mesh does not divide, and may insist on finding it so.
+    padded = of.task.create_train_state_padded_shapes(of.hparams) if of.has_mesh else of.shapes()
+    pairs = zip(*map(jax.tree.leaves, (state, padded)), strict=True)
+    leaves = [arrays.Lazy.of(value).like(shape) for value, shape in pairs]
+    state = jax.tree.structure(state).unflatten(
+        leaves if new.has_tensorstore else map(np.asarray, leaves)
     )
+    # Under pmap, Pax may restore without naming devices, which only NumPy's arrays allow.
+    is_numpy = new.ocdbt and kind == CheckpointType.FLAX
+    with arrays.lazily(np.ndarray if is_numpy else jax.Array):
+        new.manager().save(step, state, of.shapes())
     position = source.path / checkpoint_managers.INPUT_ITEM_NAME
     if position.exists():
-        copy = (
-            checkpoint_paths.make_checkpoint_step_dir(partial, int(state.step), kind)
-            / position.name
-        )
-        copy.mkdir()
+        (path / position.name).mkdir()
         for file in position.iterdir():
-            file.copy(copy / file.name)
-    partial.rename(log_dir / "checkpoints")
+            file.copy(path / position.name / file.name)
+    return new
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Migrates, and says what it did."""
-    source, destination = (
-        epath.Path(folders.absolute(p)) for p in (arguments.source, arguments.destination)
-    )
+    source, destination = map(files.path, (arguments.source, arguments.destination))
     if destination.is_relative_to(source) or (destination / "checkpoints").exists():
         raise ValueError(
             f"{arguments.destination!r} lies in the source or holds checkpoints: name a new folder."
         )
-    checkpoint = find(arguments.source, arguments.step)
-    with loading.quiet() as notes, jax.default_device(_host_mesh().devices.item()):
+    checkpoint, history = find(arguments.source, arguments.step), History.read(source)
+    with (
+        loading.quiet() as notes,
+        jax.default_device(_host_mesh().devices.item()),
+        _damage.naming(checkpoint.path),
+    ):
         old = side(
             loading.load(arguments.source_config, arguments.from_fiddler, arguments.from_set)
         )
         notes.clear()
         config = arguments.to or arguments.source_config
-        new = side(loading.load(config, arguments.fiddler, arguments.overrides))
-        state, done = refit.refit(restore(checkpoint, old), old, new)
-        has_mesh = new.task.model.mesh_shape is not None
-        kind = CheckpointType.GDA if has_mesh or checkpoint.ocdbt else checkpoint.kind
-        _write(state, checkpoint, kind, destination)
+        experiment = loading.load(config, arguments.fiddler, arguments.overrides)
+        new, before = side(experiment), restore(checkpoint, old)
+        state, done = refit.refit(before, old, new)
+        modes = {_learner_configs.has_whole_windows(s.config.train.learner) for s in (old, new)}
+        new_keys = int(state.step) != checkpoint.step or len(modes) > 1
+        history = history.migrated(*map(_feed.batches_used, (before, state)), new_keys=new_keys)
+        with lock.held(destination, lock.LAUNCHER):
+            written = _write(state, new, checkpoint, destination)
+            history.write(destination)
+            written.path.parent.rename(destination / "checkpoints")
     flags = " --tensorstore_use_ocdbt" * checkpoint.ocdbt
-    flags += " --pmap_use_tensorstore" * (kind == CheckpointType.GDA and not has_mesh)
+    flags += " --pmap_use_tensorstore" * (written.kind == CheckpointType.GDA and not new.has_mesh)
+    if history.key_generation and not isinstance(
+        experiment.train_programs()[0], learners.TrainProgram
+    ):
+        seed = new.config.train.random_seed + history.key_generation
+        done.append(
+            "Pax's own train program draws its random keys from the step, and would repeat old "
+            f"ones: set task.train.random_seed={seed}, or another seed that the run has not had."
+        )
     print(*(f"Target config: {note}" for note in notes), *done, sep="\n")
     print(f"Resume with the target config and --job_log_dir={destination}{flags}")
     return 0

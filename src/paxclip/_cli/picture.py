@@ -15,31 +15,45 @@ _STYLES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
 
 
 class _Panel:
-    def __init__(self, axes: Any, title: str, empty: str, *, log: bool = False) -> None:
-        self._axes, self._empty, self._log = axes, empty, log
-        self._legend: dict[str, dict[str, Any]] = {}
-        axes.set(title=title, xlabel="step")
-        axes.grid(alpha=0.25)
+    """Gathers lines first, because a panel that has none is left out."""
 
-    def line(self, series: Series | None, color: str, label: str = "", **style: Any) -> None:
+    def __init__(self, title: str, *, log: bool = False) -> None:
+        self._title, self._log = title, log
+        self.lines: list[tuple[Any, Any, dict[str, Any]]] = []
+        self._marks: list[tuple[Any, dict[str, Any]]] = []
+        self._legend: dict[str, dict[str, Any]] = {}
+
+    def line(
+        self, run: Run, series: Series | None, color: str, label: str = "", **style: Any
+    ) -> None:
         if series is None:
             return
         shown = np.isfinite(series.values) & ((series.values > 0) | (not self._log))
         if shown.any():
             style = self._legend.setdefault(label, style) if label else style
-            lone = {"marker": "o"} if shown.sum() == 1 else {}
-            self._axes.plot(series.steps[shown], series.values[shown], color=color, **style | lone)
+            style = style | {"color": color} | ({"marker": "o"} if shown.sum() == 1 else {})
+            steps = run.in_optimizer_steps(series.steps[shown])
+            self.lines.append((steps, series.values[shown], style))
 
-    def family(self, lines: dict[str, Series], color: str, **style: Any) -> None:
+    def family(self, run: Run, lines: dict[str, Series], color: str, **style: Any) -> None:
         for label, series in lines.items():
-            self.line(series, color, label, ls=_STYLES[len(self._legend) % len(_STYLES)], **style)
+            dashes = _STYLES[len(self._legend) % len(_STYLES)]
+            self.line(run, series, color, label, ls=dashes, **style)
 
-    def finish(self, color: str) -> None:
-        axes = self._axes
-        if not axes.lines:
-            axes.text(0.5, 0.5, self._empty, ha="center", color="gray", transform=axes.transAxes)
-            axes.set_yticks([])
-        elif self._log:
+    def mark(self, steps: Any, color: str, label: str, marker: str) -> None:
+        """Marks optimizer steps along the top."""
+        if len(steps):
+            style = self._legend.setdefault(label, {"ls": "", "marker": marker})
+            self._marks.append((steps, style | {"color": color}))
+
+    def draw(self, axes: Any, x_label: str, color: str) -> None:
+        axes.set(title=self._title, xlabel=x_label)
+        axes.grid(alpha=0.25)
+        for steps, values, style in self.lines:
+            axes.plot(steps, values, **style)
+        for steps, style in self._marks:
+            axes.plot(steps, [0.97] * len(steps), transform=axes.get_xaxis_transform(), **style)
+        if self._log:
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=12))
             axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
@@ -71,36 +85,58 @@ def _causes(run: Run) -> dict[str, Series]:
     }
 
 
-def draw(runs: Sequence[Run]) -> Figure:
-    """Six panels, with all runs overlaid."""
-    figure = Figure(figsize=(13, 7), layout="constrained")
-    axes: Any = iter(np.ravel(figure.subplots(2, 3, sharex=True)))
+def _skips(run: Run) -> Any:
+    """The optimizer steps at which the run skipped, from its anomaly log or else its counts."""
+    if run.skips or (counts := run.get("skipped_sub_batches")) is None:
+        return sorted({line.optimizer_step for line in run.skips})
+    return run.in_optimizer_steps(counts.steps[np.diff(counts.values, prepend=0) > 0])
+
+
+def _panels(runs: Sequence[Run], colors: Sequence[str]) -> list[_Panel]:
     panels = loss, norms, clipping, skips, groups, noise = (
-        _Panel(next(axes), "Loss", "no finite loss"),
-        _Panel(next(axes), "Gradient norm", "not logged", log=True),
-        _Panel(next(axes), "Share of steps clipped so far", "not logged"),
-        _Panel(next(axes), "Anomalies so far, by cause", "none"),
-        _Panel(next(axes), "Norm by clip group or optimizer", "one group", log=True),
-        _Panel(next(axes), "Noise scale (critical batch, in loss weight)", "not logged", log=True),
+        _Panel("Loss"),
+        _Panel("Gradient norm", log=True),
+        _Panel("Share of steps clipped so far"),
+        _Panel("Anomalies so far, by cause"),
+        _Panel("Norm by clip group or optimizer", log=True),
+        _Panel("Noise scale (critical batch, in loss weight)", log=True),
     )
-    colors = [f"C{index}" for index in range(len(runs))]
     for run, color in zip(runs, colors, strict=True):
-        loss.line(run.scalars["loss"], color, "training", lw=1)
+        loss.line(run, run.loss(), color, "training", lw=1)
         for (name, series), marker in zip(run.held_out.items(), itertools.cycle("osD^")):
-            loss.line(series, color, name, ls="", marker=marker, mec="black")
+            loss.line(run, series, color, name, ls="", marker=marker, mec="black")
+        loss.mark(_skips(run), color, "skip", "|")
+        loss.mark(run.in_optimizer_steps(run.rewinds), color, "rewind", "<")
         sub_batch = run.get("sub_batch_grad_norm")
-        norms.line(sub_batch, color, "sub-batch", ls="", marker=".", ms=4, alpha=0.4)
+        norms.line(run, sub_batch, color, "sub-batch", ls="", marker=".", ms=4, alpha=0.4)
         label, style = ("full batch", "-") if sub_batch else ("each step, stock Pax", "-.")
-        norms.line(run.get("raw_grad_norm"), color, label, ls=style, lw=1.2)
-        norms.line(run.get("clip_threshold"), color, "clip threshold", ls="--", lw=1)
-        norms.line(run.get("skip_threshold"), color, "skip threshold", ls=":", lw=1)
-        clipping.line(_clip_rate(run), color)
-        skips.family(_causes(run), color, drawstyle="steps-post")
-        groups.family(run.by_prefix("raw_grad_norm"), color, lw=1)
+        norms.line(run, run.get("raw_grad_norm"), color, label, ls=style, lw=1.2)
+        norms.line(run, run.get("clip_threshold"), color, "clip threshold", ls="--", lw=1)
+        norms.line(run, run.get("skip_threshold"), color, "skip threshold", ls=":", lw=1)
+        clipping.line(run, _clip_rate(run), color)
+        skips.family(run, _causes(run), color, drawstyle="steps-post")
+        groups.family(run, run.by_prefix("raw_grad_norm"), color, lw=1)
         for series in run.by_prefix("critical_batch").values():
-            noise.line(series, color)
-    for panel in panels:
-        panel.finish(colors[0] if len(runs) == 1 else "dimgray")
+            noise.line(run, series, color)
+    return [panel for panel in panels if panel.lines] or [loss]
+
+
+def draw(runs: Sequence[Run]) -> Figure:
+    """The panels that have something to show, with all runs overlaid."""
+    colors = [f"C{index}" for index in range(len(runs))]
+    panels = _panels(runs, colors)
+    half = len(panels) if len(panels) <= 3 else (len(panels) + 1) // 2
+    rows = list(filter(None, (panels[:half], panels[half:])))
+    figure = Figure(figsize=(13, 3.5 * len(rows) + 0.3), layout="constrained")
+    grid = figure.add_gridspec(len(rows), 6)
+    counted = [run.get("optimizer_steps") is not None for run in runs]
+    x_label = "optimizer step" + " (Pax's step for a stock run)" * (not all(counted))
+    for index, row in enumerate(rows):
+        width = 6 // len(row)
+        for place, panel in enumerate(row):
+            cell = grid[index, place * width : (place + 1) * width]
+            axes = figure.add_subplot(cell, sharex=next(iter(figure.axes), None))
+            panel.draw(axes, x_label, colors[0] if len(runs) == 1 else "dimgray")
     handles = [Line2D([], [], color=color, lw=4) for color in colors]
     names = [_literal(run.name) for run in runs]
     figure.legend(

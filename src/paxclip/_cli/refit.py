@@ -1,11 +1,16 @@
 """Fitting a train state to another way of accumulating, guarding and clipping."""
 
+import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import partial_eval
 
-from paxclip.configs import _learner_configs, _stock_state
+from paxclip._cli.arrays import Lazy
+from paxclip.configs import _learner_configs, _resuming, _stock_state
 from paxclip.optimizers._pax import Tree, layout, trees
 
 Arrays = dict[str, Any]
@@ -22,6 +27,11 @@ class Side(NamedTuple):
     def length(self) -> int:
         """How many of Pax's steps make one of the optimizer's."""
         return _learner_configs.steps_per_window(self.config.train.learner)
+
+    @property
+    def has_mesh(self) -> bool:
+        """Whether it runs on a mesh, and not under pmap."""
+        return self.task.model.mesh_shape is not None
 
     def shapes(self) -> Any:
         """The train state's shapes."""
@@ -46,19 +56,28 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     _require_room("The checkpoint", variables[1], variables[0])
 
     held = int(entry.get(layout.ledger_path("position"), held))
-    keeps_window = bool(entry) and source.length > 1 and target.length > 1
+    has_buffers = all(_learner_configs.has_buffer(s.config.train.learner) for s in (source, target))
+    keeps_window = bool(entry) and has_buffers
     steps, step = int(layout.count_steps(base_tree, state.step)), int(state.step)
     is_aligned = source.length == target.length and (keeps_window or not held)
-    new_step = step if is_aligned else steps * target.length + held * keeps_window
+    if keeps_window and target.length > 1:
+        ledger = layout.load(state.opt_states[0])[1].ledger
+        is_aligned &= step in _resuming.steps_that_fit(ledger, target.length)
+    elif _learner_configs.has_buffer(learner) and not keeps_window:
+        is_aligned = False  # The source's step has counted its skips, and nothing else has.
+    new_step = step if is_aligned else steps * target.length
+    if not is_aligned and keeps_window:  # A window that is too long ends with its next sub-batch.
+        new_step += min(held, target.length - 1)
     kept, stage_notes = _carry_over(entry, new_entry, keeps_window)
+    kept.pop("format", None)
     kept.setdefault(layout.ledger_path("optimizer_steps"), steps)
     kept.setdefault(
         layout.ledger_path("sub_batches"), new_step * _learner_configs.sub_batches_per_step(learner)
     )
 
-    mdl_vars = trees.like(state.mdl_vars, shapes.mdl_vars)
+    mdl_vars = trees.like_structure(state.mdl_vars, shapes.mdl_vars)
     state = state.replace(
-        step=jnp.asarray(new_step, state.step.dtype),
+        step=np.asarray(new_step, state.step.dtype),
         mdl_vars=mdl_vars,
         opt_states=[_assemble(target, mdl_vars, base, kept)],
     )
@@ -108,17 +127,40 @@ def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, l
 
 def _assemble(target: Side, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree:
     """The target's first optimizer state, with these arrays in place of its own."""
+    shapes, weights = target.shapes(), jax.tree.leaves(mdl_vars)
+    traced, first = jax.make_jaxpr(
+        lambda variables: layout.detach(
+            target.task.create_opt_states(variables, target.hparams)[0]
+        ),
+        return_shape=True,
+    )(shapes.mdl_vars)
+    program = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
 
-    @jax.jit  # Compiled, so that only what the checkpoint lacks is ever made.
-    def fill(mdl_vars: Tree, *known: Arrays) -> Tree:
-        first = layout.detach(target.task.create_opt_states(mdl_vars, target.hparams)[0])
-        base, entry = (
-            trees.like([own.get(name, x) for name, x in trees.by_name(tree).items()], tree)
-            for own, tree in zip(known, first, strict=True)
-        )
-        return base if entry is None else layout.attach(base, entry)
+    def make(index: int, name: str) -> Any:
+        """Makes one array that the checkpoint lacks, from just the variables that it needs."""
+        wanted = [each == index for each in range(len(program.outvars))]
+        part, read = partial_eval.dce_jaxpr(program, wanted)
+        if name == layout.WEIGHT_NORM:  # This one needs them all, so they are read in turn.
+            own = itertools.compress(weights, read[len(traced.consts) :])
+            blocks = (block for each in own for _, block in Lazy.of(each).blocks())
+            return np.array(math.hypot(*(np.linalg.norm(np.float32(each)) for each in blocks)))
+        given = map(np.asarray, itertools.compress([*traced.consts, *weights], read))
+        return np.asarray(jax.core.eval_jaxpr(part, (), *given)[0])
 
-    return fill(mdl_vars, base, entry)
+    indices = itertools.count()
+
+    def leaf(known: Arrays, name: str, like: Any) -> Any:
+        fresh = functools.partial(make, next(indices), name)
+        if name in known or not like.shape:
+            value = known[name] if name in known else fresh()
+            return value if isinstance(value, Lazy) else np.asarray(value, like.dtype)
+        return Lazy(like.shape, like.dtype, fresh, like.shape, like.shape)
+
+    new_base, new_entry = (
+        trees.like_structure([leaf(known, *each) for each in trees.by_name(tree).items()], tree)
+        for known, tree in zip((base, entry), first, strict=True)
+    )
+    return new_base if new_entry is None else layout.attach(new_base, new_entry)
 
 
 def _window_note(held: int, kept: bool, was_ours: bool) -> str:

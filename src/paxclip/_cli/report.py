@@ -1,21 +1,22 @@
 """`paxclip report`: what a run did, in a few lines and one picture."""
 
 import argparse
-import pathlib
+import io
 
 import numpy as np
 
 from paxclip._cli import events, picture
+from paxclip._run import files
 
 _PERCENTILES = (10, 50, 90, 99, 100)
 
 
 def summary(run: events.Run) -> list[str]:
     """One run's figures."""
-    loss = run.scalars["loss"]
+    loss, last = run.loss(), run.scalars["loss"].steps[-1]
     steps = run.get("optimizer_steps")
     lines = [
-        f"step {loss.steps[-1]}" + (f", {steps.values[-1]:.0f} optimizer steps" if steps else ""),
+        f"step {last}" + (f", {steps.values[-1]:.0f} optimizer steps" if steps else ""),
         f"loss {loss.values[0]:.3f} at first, {loss.values[-1]:.3f} at last",
         *(f"loss on {name} {series.values[-1]:.3f}" for name, series in run.held_out.items()),
     ]
@@ -44,6 +45,8 @@ def summary(run: events.Run) -> list[str]:
             lines.append(f"{windows.values[-1]:.0f} windows made no step")
     elif valid := run.get("is_valid_step"):
         lines.append(f"{np.sum(valid.values < 1)} of {valid.values.size} logged steps were invalid")
+    if run.rewinds:
+        lines.append(f"rewound to step {', '.join(map(str, run.rewinds))}")
     for series in run.by_prefix("critical_batch").values():
         if series.values[-1] > 0:
             lines.append(f"critical batch {series.values[-1]:,.0f} in units of the loss weight")
@@ -52,11 +55,13 @@ def summary(run: events.Run) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints each run's summary, and draws them all."""
-    runs = [events.read_run(pathlib.Path(folder)) for folder in arguments.log_dirs]
+    runs = [events.read_run(folder) for folder in arguments.log_dirs]
     for each in runs:
         print(each.name, *summary(each), sep="\n  ")
-    output = pathlib.Path(arguments.output or pathlib.Path(arguments.log_dirs[0]) / "report.png")
+    output = files.path(arguments.output or files.path(arguments.log_dirs[0]) / "report.png")
     output.parent.mkdir(parents=True, exist_ok=True)
-    picture.draw(runs).savefig(output, dpi=110)
+    drawn = io.BytesIO()
+    picture.draw(runs).savefig(drawn, format=output.suffix[1:] or "png", dpi=110)
+    output.write_bytes(drawn.getvalue())
     print(f"Picture: {output}")
     return 0

@@ -1,42 +1,40 @@
 """What `paxclip train` remembers about the run in a log folder."""
 
 import json
-import pathlib
-import re
 from typing import Any
 
+from paxclip._run import files
+
 _RECORD = "paxclip_train.json"
+TEXT = "text"
+"""The setting that holds a digest of the text files' contents."""
 
 
-def _saved_steps(folder: pathlib.Path) -> list[str]:
-    """The finished checkpoints' steps, as their names spell them."""
-    found = (re.fullmatch(r"checkpoint_(\d+)", p.name) for p in folder.glob("checkpoints/*"))
-    return [match[1] for match in found if match]
-
-
-def saved_step(folder: pathlib.Path) -> int:
+def saved_step(folder: Any) -> int:
     """The step of the latest checkpoint, or 0."""
-    return max(map(int, _saved_steps(folder)), default=0)
+    return max(files.checkpoints(folder), default=0)
 
 
-def has_flax_checkpoint(folder: pathlib.Path) -> bool:
+def has_flax_checkpoint(folder: Any) -> bool:
     """Whether one is in Pax's Flax format. The others pad the step to eight digits."""
-    return any(len(step) < 8 for step in _saved_steps(folder))
+    return any(len(path.name.partition("_")[2]) < 8 for path in files.checkpoints(folder).values())
 
 
-def require_same_run(folder: pathlib.Path, settings: dict[str, Any]) -> None:
+def require_same_run(folder: Any, settings: dict[str, Any]) -> None:
     """Refuses other settings than those that trained here, and records a new run's."""
-    path, step = folder / _RECORD, saved_step(folder)
-    record = json.loads(path.read_text()) if path.exists() else None
+    path, step = files.path(folder) / _RECORD, saved_step(folder)
+    with files.parsing(path, "remove it, and resume with the settings that started the run"):
+        first = {"start": step, "settings": {}}
+        record: Any = files.read_json(path) if path.exists() else first
+        start, recorded = int(record["start"]), dict(record["settings"])
     # A start that failed before its first checkpoint must not bind the corrected command.
-    if record is None or step <= record["start"]:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"start": step, "settings": settings}))
-        return
-    for name, old in record["settings"].items():
-        if old != settings[name]:
+    for name, new in settings.items() if step > start else ():
+        if (old := recorded.get(name, new)) != new:
             before = f"with {name} {old}" if old else f"without {name}"
+            before = "when its text files had other contents" if name == TEXT else before
             raise ValueError(
                 f"The run in {folder} was started {before}: do the same now, or use another "
                 "--log-dir, which `paxclip migrate` can fill from this one."
             )
+    if recorded != settings:
+        files.replace(path, json.dumps({"start": min(start, step), "settings": settings}))

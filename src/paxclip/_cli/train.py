@@ -2,6 +2,9 @@
 
 import argparse
 import contextlib
+import ctypes
+import functools
+import hashlib
 import os
 import pathlib
 import shlex
@@ -11,12 +14,18 @@ import sys
 import time
 from typing import Any
 
-from paxclip._cli import folders, resuming
+from paxclip._cli import resuming, rewind
 from paxclip._cli.progress import Progress
+from paxclip._run import files, lock
 from paxclip.configs import _text
 
 _DEFAULT_CONFIG = "paxclip.configs.byte_lm.experiment"
 _DEFAULTS = {"num_sub_batches": 4, "mode": "across_steps"}  # That config takes long to import.
+_PR_SET_PDEATHSIG = 1
+
+
+class _StoppedError(ValueError):
+    """The launcher has ended with `DeadRunError`."""
 
 
 def launcher_command(arguments: argparse.Namespace) -> list[str]:
@@ -25,35 +34,49 @@ def launcher_command(arguments: argparse.Namespace) -> list[str]:
         "steps": arguments.steps,
         "num_sub_batches": arguments.sub_batches,
         "clip_norm": arguments.threshold,
-        "mode": arguments.mode,
+        "mode": _mode(arguments),
     }
     if arguments.stop_after < 0:
         raise ValueError(f"--stop-after {arguments.stop_after} is not valid: use 0 or more.")
-    fiddlers = list(arguments.fiddler)
+    fiddlers, target = list(arguments.fiddler), {"global_batch_size": arguments.global_batch}
     if arguments.config is None:
-        files = [os.path.abspath(path) for path in arguments.text_files]
+        paths = [os.path.abspath(path) for path in arguments.text_files]
         settings["stop_after"] = None if arguments.stop_after == 100 else arguments.stop_after
-        config = _call(_DEFAULT_CONFIG, {"text_files": files or None} | settings)
+        config = _call(_DEFAULT_CONFIG, {"text_files": paths or None} | settings)
+        if arguments.global_batch:
+            fiddlers.insert(0, _call("paxclip.configs.adopt", target))
     elif arguments.text_files:
         raise ValueError("Text files go to the default config alone: name them inside --config.")
     else:
         config = arguments.config
-        fiddlers.append(
-            _call("paxclip.configs.adopt", settings | {"stop_after": arguments.stop_after or None})
-        )
+        settings |= target | {"stop_after": arguments.stop_after or None}
+        fiddlers.append(_call("paxclip.configs.adopt", settings))
     for override in arguments.overrides:
         if "=" not in override:
             raise ValueError(f"--set {override!r} has no value: write PATH=VALUE.")
-    log_dir = folders.absolute(arguments.log_dir)
+    if any(flag.startswith("--job_log_dir") for flag in arguments.launcher_flags):
+        raise ValueError("--job_log_dir cannot go to the launcher: give --log-dir.")
+    log_dir = files.path(arguments.log_dir)
     # Under pmap, Pax cannot open a checkpoint of its Flax format with the flag set.
-    is_flax = resuming.has_flax_checkpoint(pathlib.Path(log_dir))
+    is_flax = resuming.has_flax_checkpoint(log_dir)
     return [
         *(sys.executable, "-m", "paxml.main", f"--fdl_config={config}"),
         *(f"--fiddler={fiddler}" for fiddler in fiddlers),
         *(f"--fdl.{override}" for override in arguments.overrides),
         *(f"--job_log_dir={log_dir}", "--eval_on_test"),
         *([] if is_flax else ["--pmap_use_tensorstore"]),
+        *arguments.launcher_flags,
     ]
+
+
+def _mode(arguments: argparse.Namespace) -> str | None:
+    """A ramp and a global batch imply whole windows."""
+    is_implied = arguments.global_batch or isinstance(arguments.sub_batches, dict)
+    if is_implied and arguments.mode not in (None, "whole_windows"):
+        raise ValueError(
+            f"--mode {arguments.mode} cannot follow a ramp or --global-batch: use whole_windows."
+        )
+    return "whole_windows" if is_implied else arguments.mode
 
 
 def _call(function: str, settings: dict[str, Any]) -> str:
@@ -64,11 +87,10 @@ def _call(function: str, settings: dict[str, Any]) -> str:
 def _fixed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """What must not change on resuming: the data, and what Pax's steps count."""
     defaults = {} if arguments.config else _DEFAULTS
-    return {
-        "text files": [os.path.abspath(path) for path in arguments.text_files],
-        "--sub-batches": arguments.sub_batches or defaults.get("num_sub_batches"),
-        "--mode": arguments.mode or defaults.get("mode"),
-    }
+    mode = _mode(arguments) or defaults.get("mode")
+    length = {"--sub-batches": arguments.sub_batches or defaults.get("num_sub_batches")}
+    paths = [os.path.abspath(path) for path in arguments.text_files]
+    return {"text files": paths, "--mode": mode} | ({} if mode == "whole_windows" else length)
 
 
 def _launch(command: list[str], log_path: pathlib.Path) -> Progress:
@@ -81,8 +103,9 @@ def _launch(command: list[str], log_path: pathlib.Path) -> Progress:
                 stack.callback(signal.signal, number, signal.SIG_DFL)
         log = stack.enter_context(log_path.open("a", encoding="utf-8", buffering=1))
         pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        bound = functools.partial(_end_with, os.getpid())
         launcher = stack.enter_context(
-            subprocess.Popen(command, text=True, errors="replace", **pipe)
+            subprocess.Popen(command, text=True, errors="replace", preexec_fn=bound, **pipe)
         )
         stack.callback(launcher.kill)  # Checkpoints appear atomically, so the last one is whole.
         stack.callback(lambda: progress.close(finished=launcher.returncode == 0))
@@ -92,33 +115,50 @@ def _launch(command: list[str], log_path: pathlib.Path) -> Progress:
         reason = progress.error or f"The launcher ended with status {launcher.returncode}."
         if "has no state for stop, culprit:" in reason:
             reason += " Or resume it as it is, with --stop-after 0."
-        raise ValueError(f"{reason} (log: {log_path})")
+        kind = _StoppedError if reason.startswith("Training stopped") else ValueError
+        raise kind(f"{reason} (log: {log_path})")
     return progress
+
+
+def _end_with(parent: int) -> None:
+    """Asks Linux to kill this new process when its parent dies, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _train(arguments: argparse.Namespace, command: list[str], log_path: pathlib.Path) -> Progress:
+    """Launches, and again after each rewind that is allowed."""
+    for _ in range(arguments.rewinds):
+        try:
+            return _launch(command, log_path)
+        except _StoppedError as error:
+            print(error, *rewind.rewind(arguments.log_dir), sep="\n", file=sys.stderr)
+    return _launch(command, log_path)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Trains, and prints a summary."""
-    command = launcher_command(arguments)
+    command, settings = launcher_command(arguments), _fixed_settings(arguments)
     if arguments.text_files:  # Fails at once, where the launcher would take half a minute.
-        _text.split(_text.documents(arguments.text_files, max_bytes=128))
-    is_local = folders.is_local(arguments.log_dir)
-    folder = pathlib.Path(arguments.log_dir if is_local else ".")
-    if is_local:
-        resuming.require_same_run(folder, _fixed_settings(arguments))
-    log_path = folder / "launcher.log"
-    print(f"Starting {shlex.join(command)}\nIts log goes to {log_path}", file=sys.stderr)
-
-    started = time.monotonic()
-    try:
-        progress = _launch(command, log_path)
-    except KeyboardInterrupt:
-        if is_local:
+        documents = _text.documents(arguments.text_files, max_bytes=128)
+        _text.split(documents)
+        settings[resuming.TEXT] = hashlib.sha256(b"\0".join(documents)).hexdigest()
+    folder = arguments.log_dir
+    log_path = pathlib.Path(folder if files.is_local(folder) else ".") / "launcher.log"
+    with lock.held(folder, lock.COMMAND):
+        with lock.held(folder, lock.LAUNCHER):
+            resuming.require_same_run(folder, settings)
+        print(f"Starting {shlex.join(command)}\nIts log goes to {log_path}", file=sys.stderr)
+        started = time.monotonic()
+        try:
+            progress = _train(arguments, command, log_path)
+        except KeyboardInterrupt:
             step = resuming.saved_step(folder)
             print(f"The same command resumes from step {step}.", file=sys.stderr)
-        raise
+            raise
     _print_progress(progress, time.monotonic() - started, arguments.steps)
-    if is_local:
-        _print_held_out_loss(arguments.log_dir)
+    _print_held_out_loss(folder)
     print(f"Launcher command: {shlex.join(command)}")
     return 0
 
@@ -139,5 +179,5 @@ def _print_progress(progress: Progress, seconds: float, wanted_steps: int | None
 def _print_held_out_loss(log_dir: str) -> None:
     from paxclip._cli import events  # TensorBoard is slow to load.
 
-    for name, series in events.held_out_losses(pathlib.Path(log_dir)).items():
+    for name, series in events.held_out_losses(files.path(log_dir)).items():
         print(f"Loss on {name}: {series.values[-1]:.3f}")

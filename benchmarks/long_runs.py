@@ -1,0 +1,102 @@
+"""The speed of whole windows, and the memory of `paxclip migrate`. Arguments name the sections."""
+
+import contextlib
+import functools
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import harness
+import pax_runs  # noqa: F401  It silences Pax.
+from harness import race, show
+from paxml import train
+
+from paxclip._cli import loading
+from paxclip.configs import _experiment
+
+WINDOWS = 10
+
+
+class _Paused(_experiment._Executor):
+    """Sets a run up as the launcher does, and leaves the stepping to `advance`."""
+
+    def start(self) -> None:
+        seeds = (self._train_prng_seed, self._eval_prng_seed)
+        given = (self._task, self._train_input_pipeline, self._partitioner, self._job_log_dir)
+        self._train_program.setup(*given, *seeds, 0)
+        self.state, self._step = self._partitioned_train_state, 0
+
+    def advance(self, steps: int) -> None:
+        with self._partitioner.global_mesh:
+            for _ in range(steps):
+                output = self._train_program.run(self.state, self._step)
+                self.state, self._step = output.state, output.new_train_step
+        self.state.step.block_until_ready()
+
+
+def _paused(folder: pathlib.Path, mode: str, settings: str, summaries: int) -> _Paused:
+    config = f"paxclip.configs.byte_lm.experiment(mode={mode!r}, steps=9999, {settings})"
+    experiment = loading.load(config, (), [f"task.train.summary_interval_steps={summaries}"])
+    executor = _Paused()
+    experiment.executor = lambda: executor
+    train.train_and_evaluate(experiment, folder / mode, False, False)
+    return executor
+
+
+def speed() -> None:
+    """The train program's own loop, with its input and its summaries."""
+    for title, settings, interval in (
+        ("The demo, with summaries at every optimizer step", "", 1),
+        ("A model of 3.2M weights, with summaries at every tenth", "width=256, depth=4", 10),
+    ):
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+            runs, contenders = [], {}
+            for mode, steps in (("across_steps", 4), ("whole_windows", 1)):
+                runs.append(_paused(pathlib.Path(scratch), mode, settings, interval * steps))
+                stack.callback(runs[-1]._train_program.shutdown)
+                contenders[mode] = functools.partial(runs[-1].advance, WINDOWS * steps)
+
+            def agree(runs: Any = runs) -> None:
+                harness.require_agreement(*(each.state.mdl_vars for each in runs))
+
+            time = race(title, contenders, agree, rounds=15 if interval == 1 else 3)
+        ratio = time["across_steps"] / time["whole_windows"]
+        show("whole_windows / across_steps, in tokens per second", ratio, least=0.95)
+
+
+def _peak_bytes(*arguments: Any) -> int:
+    command = [sys.executable, "-m", *map(str, arguments)]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            raise SystemExit(log.read().decode()[-2000:])
+    return usage.ru_maxrss * 1024
+
+
+def memory() -> None:
+    """Beside the launcher, which holds the whole state while it writes the first checkpoint."""
+    print("\nPeak memory of migrate, from across_steps to whole_windows")
+    peaks = []
+    for width in (96, 320, 1024):
+        config = f"paxclip.configs.byte_lm.experiment(width={width})"
+        with tempfile.TemporaryDirectory() as scratch:
+            old, new = (pathlib.Path(scratch) / name for name in ("old", "new"))
+            flags = (f"--fdl_config={config}", "--fdl.task.train.num_train_steps=0")
+            launcher = _peak_bytes("paxml.main", f"--job_log_dir={old}", *flags)
+            fiddler = "--fiddler=paxclip.configs.adopt(mode='whole_windows')"
+            peaks.append(_peak_bytes("paxclip", "migrate", old, new, "--from", config, fiddler))
+        state = 4 * 4 * (2 * 12 * width**2 + 256 * width)  # Weights, two moments and the buffer.
+        print(
+            f"  about {state / 1e6:.0f} MB of state: migrate {peaks[-1] / 1e6:.0f} MB, the "
+            f"launcher {launcher / 1e6:.0f} MB"
+        )
+        show("  migrate's peak / its peak on the demo", peaks[-1] / peaks[0])
+
+
+if __name__ == "__main__":
+    harness.main([memory, speed], sys.argv[1:])

@@ -1,0 +1,70 @@
+"""Checking that a checkpoint fits the config that resumes from it."""
+
+from typing import Any
+
+from paxclip import learners
+from paxclip.configs import _checkpoints
+from paxclip.learners import _plan
+from paxclip.learners._reports import on_host
+from paxclip.optimizers._pax import Clipper, Ledger, as_guards, layout, warn
+
+
+def require_fit(folder: Any, learner: Any) -> None:
+    """Pax would drop a window in silence, and fail obscurely where the checkpoint lacks one."""
+    saved = _checkpoints.contents(folder)
+    if saved is None or not isinstance(learner, learners.Learner):
+        return
+    is_whole = _plan.has_whole_windows(learner)
+    has_buffer = is_whole or _plan.window_length(learner.optimizer) > 1
+    clipper = learner.clipper and Clipper.behind(learner.clipper)
+    stages = [guard.name for guard in as_guards(learner.guard) if guard.init()]
+    stages += [clipper.name] if clipper else []
+    is_stock = hasattr(_plan.unwrapped(learner.optimizer), "optimizer_tpl")
+    if saved.holds("accumulated_update") and not is_stock:
+        reason = "holds the state of Praxis's accumulator"
+    elif saved.holds(layout.KEY, layout.BUFFER_KEY) != has_buffer:
+        reason = f"holds {'no' if has_buffer else 'an'} accumulator, unlike this config"
+    elif saved.holds(layout.WHOLE_KEY) != is_whole:
+        reason = (
+            f"counts {'sub-batches' if is_whole else 'whole windows'} as steps, unlike this config"
+        )
+    elif missing := [
+        name for name in stages if not (saved.holds(layout.KEY) and saved.holds(name))
+    ]:
+        reason = f"has no state for {', '.join(missing)}"
+    else:
+        return
+    raise ValueError(f"The checkpoint {folder} {reason}: fit it with `paxclip migrate`.")
+
+
+def steps_that_fit(ledger: Ledger, length: int) -> range:
+    """A checkpoint does not hold its window's length, but its counts must add up to Pax's step."""
+    made, held = int(ledger.optimizer_steps) * length, int(ledger.position)
+    skipped = int(ledger.skipped_windows) * length + int(ledger.skipped_sub_batches)
+    return range(made + min(held, length - 1), made + held + skipped + 1)
+
+
+def check_length(task: Any, state: Any) -> None:
+    """Across steps, Pax's step counts sub-batches, so another window length moves the run's end."""
+    learner, train = task.learners[0], task.train
+    if not isinstance(learner, learners.Learner):
+        return
+    if (length := _plan.window_length(learner.optimizer)) == 1:
+        return
+    stages, step = on_host((layout.load(state.opt_states[0])[1].state, state.step))
+    ledger = learner._plan.rules.ledger(stages)
+    fitting = steps_that_fit(ledger, length)
+    is_warm = train.init_from_checkpoint_rules or train.external_checkpoint_path
+    if any(count in fitting for count in [int(step), *[int(ledger.sub_batches)] * bool(is_warm)]):
+        return
+    total = int(ledger.optimizer_steps) + max(train.num_train_steps - int(step), 0) // length
+    message = (
+        f"The checkpoint has made {ledger.optimizer_steps} optimizer steps in {step} of Pax's "
+        f"steps, which does not fit num_sub_batches={length}, so the run would end after "
+        f"{total:.0f} optimizer steps: fit it with `paxclip migrate`. With mode='whole_windows', "
+        "the length can change at any time."
+    )
+    planned = getattr(task, "optimizer_steps", None)
+    if planned and planned * length == train.num_train_steps and total != planned:
+        raise ValueError(message)
+    warn(message)

@@ -1,0 +1,1 @@
+"""The files that paxclip keeps in a run's log folder. Nothing here imports Pax or JAX."""

@@ -1,0 +1,64 @@
+"""The file that has one line of JSON for each skip."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from paxclip._run import files
+
+FILE = "anomalies.jsonl"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Line:
+    """One anomaly, or one window that was skipped without any. docs/long-runs.md has the fields."""
+
+    step: int
+    optimizer_step: int
+    batch: int
+    sub_batch: int | None = None
+    window_from: int | None = None
+    cause: str
+    norm: float | str | None
+    loss: float | str | None
+    culprit: str | None = None
+    layer: int | None = None
+    num_nonfinite: int | None = None
+    skipped: bool = True
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first and the last batch that are to blame."""
+        return self.window_from or self.batch, self.batch
+
+
+def number(value: Any) -> float | str:
+    """JSON has no NaN and no infinity, so those are written as text."""
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def read(log_dir: Any) -> list[Line]:
+    """The lines, without a last one that a kill has cut short."""
+    file = files.path(log_dir) / FILE
+    with files.parsing(file, "mend that line, or move the file away"):
+        *whole, last = (file.read_bytes() if file.exists() else b"").decode("utf-8-sig").split("\n")
+        whole += [last] * last.rstrip().endswith("}")
+        return [Line(**json.loads(line)) for line in whole if line.strip()]
+
+
+def append(log_dir: Any, lines: Sequence[Line]) -> None:
+    """Adds lines."""
+    with (files.path(log_dir) / FILE).open("a") as file:
+        file.write(_text(lines))
+
+
+def cut_back(log_dir: Any, step: int) -> None:
+    """Forgets what happened after the checkpoint of `step`, because the run will repeat it."""
+    kept = [line for line in read(log_dir) if line.step < step]
+    files.replace(files.path(log_dir) / FILE, _text(kept))
+
+
+def _text(lines: Sequence[Line]) -> str:
+    return "".join(json.dumps(dataclasses.asdict(line)) + "\n" for line in lines)

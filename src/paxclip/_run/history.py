@@ -1,0 +1,79 @@
+"""What `paxclip rewind` and `paxclip migrate` have done to a run, which its checkpoints do not say.
+
+A batch's number is its place in the input, counted from 1. A checkpoint tells how many batches the
+run has used. The history turns that into a number, by adding those that were passed over.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from paxclip._run import files
+
+FILE = "paxclip_history.json"
+Spans = Sequence[Sequence[int]]
+"""Pairs of a first and a last batch number."""
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The contents of a log folder's `FILE`."""
+
+    key_generation: int = 0
+    """Each migration that changes Pax's step raises this, and with it all random keys."""
+    batch_offset: int = 0
+    """How many more batches lie behind the run than its migrated checkpoint counts."""
+    passed_over: Spans = ()
+    to_pass_over: Spans = ()
+    """What a rewind has asked for. The next start drops those that lie behind its checkpoint."""
+    rewinds: Sequence[int] = ()
+    """The step to which each rewind went back."""
+
+    @classmethod
+    def read(cls, log_dir: Any) -> "History":
+        """A folder without the file has an empty history."""
+        file = files.path(log_dir) / FILE
+        with files.parsing(file, "restore it, because the run's place in its input depends on it"):
+            return cls(**files.read_json(file)) if file.exists() else cls()
+
+    def write(self, log_dir: Any) -> None:
+        """Replaces the folder's history."""
+        files.replace(files.path(log_dir) / FILE, json.dumps(dataclasses.asdict(self)) + "\n")
+
+    def number(self, used: int) -> int:
+        """The number of the last batch that was drawn, once the run has used this many."""
+        number = self.batch_offset + used
+        for first, last in self.passed_over:
+            number += (last - first + 1) * (first <= number)
+        return number
+
+    def passes_over(self, number: int) -> bool:
+        """Whether the run leaves this batch out."""
+        return any(first <= number <= last for first, last in self.passed_over)
+
+    def resumed(self, used: int) -> "History":
+        """The history of a run that starts from a checkpoint that has used this many batches."""
+        spans = merged([*self.passed_over, *_after(self.to_pass_over, self.number(used))])
+        return dataclasses.replace(self, passed_over=spans, to_pass_over=())
+
+    def migrated(self, used: int, new_used: int, *, new_keys: bool) -> "History":
+        """The history of a copy whose checkpoint counts `new_used` batches in place of `used`."""
+        number = self.number(used)
+        ahead = _after(self.resumed(used).passed_over, number)
+        return History(self.key_generation + new_keys, number - new_used, ahead)
+
+
+def merged(spans: Iterable[Sequence[int]]) -> Spans:
+    """Sorts spans, and joins those that touch."""
+    joined: list[list[int]] = []
+    for first, last in sorted(map(tuple, spans)):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1][1] = max(joined[-1][1], last)
+        else:
+            joined.append([first, last])
+    return joined
+
+
+def _after(spans: Spans, number: int) -> Spans:
+    return [[max(first, number + 1), last] for first, last in spans if last > number]

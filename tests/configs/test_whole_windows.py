@@ -1,0 +1,208 @@
+"""Runs in which one of Pax's steps is one optimizer step, against big batches in NumPy."""
+
+import itertools
+import shlex
+import signal
+
+import experiments
+import jax
+import numpy as np
+import pytest
+from helpers import close
+from launching import last, launch, restore, run, weights
+from paxml import seqio_input, train
+from praxis import pax_fiddle
+from training import Regression, big_batches, rows
+
+from paxclip import configs, optimizers
+from paxclip._cli import events, main
+from paxclip._run import anomalies
+
+pytestmark = pytest.mark.slow
+
+
+def sgd(**options):
+    return f"experiments.sgd({', '.join(f'{k}={v!r}' for k, v in options.items())})"
+
+
+def windows(lengths, without=()):
+    seeds = (seed for seed in itertools.count() if seed not in without)
+    return [list(itertools.islice(seeds, length)) for length in lengths]
+
+
+def test_the_drill(tmp_path):
+    """A ramp, NaN batches, a SIGKILL, another device count, a burst, and a rewind."""
+    folder, bad = tmp_path / "it's a run", [2, 9, 16, *range(30, 38)]
+    adopt = {"num_sub_batches": {0: 2, 3: 4}, "stop_after": 5}
+    config, killed = (sgd(steps=14, save=3, bad=bad, adopt=adopt, kill_at=n) for n in (None, 18))
+    launch(folder, f"--fdl_config={killed}", devices=4, status=-signal.SIGKILL)
+    log = launch(folder, f"--fdl_config={config}", devices=2, status=1)
+    assert "initial global_step=3" in log
+    assert [line.batch for line in anomalies.read(folder)][:5] == [3, 10, 17, 31, 32]
+    assert main(shlex.split(log.rsplit(": paxclip ", 1)[1].splitlines()[0])) == 0
+    log = launch(folder, f"--fdl_config={config}", devices=2)
+    assert log.count("Passing over batches from 31 on") == 1
+
+    state = restore(folder, config)
+    assert (state.step, optimizers.metrics(state)["accumulate/optimizer_steps"]) == (14, 14)
+    kept = windows([2] * 3 + [4] * 11, bad)
+    expected, losses = big_batches(kept)
+    close(weights(folder, config), expected, 1e-5, 1e-7)
+    close(events.read_run(folder).loss().values, losses, 1e-5)
+    assert last(folder, "learning/batches_seen") == kept[-1][-1] + 1
+    tokens = sum(rows(16, seed).mask.sum() for window in kept for seed in window)
+    assert last(folder, "learning/tokens_seen") == tokens
+
+
+@pytest.mark.parametrize("pmap", [False, True])
+def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, caplog):
+    config = sgd(steps=10, bad=[1, 6, 7], pmap=pmap, adopt={"num_sub_batches": {0: 4, 8: 1}})
+    with jax.log_compiles():
+        found = events.read_run(run(tmp_path, config))
+    assert caplog.text.count("Compiling _wrapped_step_fn") == 2  # For training and evaluation.
+    kept = windows([4] * 8 + [1] * 2, [1, 6, 7])
+    expected, losses = big_batches(kept)
+    close(weights(tmp_path, config), expected, 1e-5, 1e-7)
+    for key in ("loss", "Metrics/total_loss", "error")[: 2 if pmap else 3]:
+        close(found.scalars[key].values, losses, 1e-5)
+    means = [np.mean([rows(16, seed).x for seed in window]) for window in kept]
+    close(found.scalars["Metrics/x"].values, means, 1e-4, 1e-6)
+    assert list(found.get("is_valid_step").values) == [0, 0] + [1] * 8
+    lines = anomalies.read(tmp_path)
+    assert [(line.step, line.batch, line.cause) for line in lines] == [
+        (0, 2, "nan"),
+        (1, 7, "nan"),
+        (1, 8, "nan"),
+    ]
+
+
+def test_a_window_that_is_given_up_is_drawn_again(tmp_path):
+    options = {"learner": {"on_anomaly": "skip_window"}, "source": {"empty": (8, 9, 10, 11)}}
+    config = sgd(steps=2, bad=[1], **options)
+    found = events.read_run(run(tmp_path, config))
+    expected, losses = big_batches([range(4, 8), range(12, 16)])
+    close(weights(tmp_path, config), expected, 1e-5)
+    close(found.scalars["Metrics/total_loss"].values, losses, 1e-5)
+    assert [(line.cause, line.span) for line in found.skips] == [
+        ("nan", (2, 2)),
+        ("empty", (9, 12)),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["bad", "empty"])
+def test_a_stream_of_nothing_useful_ends(tmp_path, kind):
+    config = sgd(source={kind: tuple(range(200))}, adopt={"num_sub_batches": 1})
+    with pytest.raises(optimizers.DeadRunError, match="100 batches in a row have made no"):
+        run(tmp_path, config)
+    assert main(["rewind", str(tmp_path), "--pass-over", "101-200"]) == 0
+    close(
+        weights(run(tmp_path, config), config), big_batches(windows([1] * 6, range(200)))[0], 1e-5
+    )
+
+
+def test_a_global_batch_is_kept_when_the_input_s_batch_changes(tmp_path):
+    adopt = {"global_batch_size": 64}
+    run(tmp_path, sgd(steps=1, adopt=adopt))
+    run(tmp_path, sgd(steps=2, adopt=adopt, source={"batch_size": 8}))
+    assert list(events.read_run(tmp_path).get("batches_seen").values) == [4, 12]
+    with pytest.raises(ValueError, match=r"no multiple of the 24 rows.*use 72"):
+        run(tmp_path, sgd(adopt=adopt, source={"batch_size": 24}))
+
+
+KEYS, DRAWN = [], []
+
+
+class Keyed(Regression):
+    def compute_predictions(self, batch):
+        if not self.do_eval:
+            jax.debug.callback(lambda key: KEYS.append(tuple(key.tolist())), self.next_prng_key())
+        return super().compute_predictions(batch)
+
+
+class Placed(experiments.Rows):
+    """Takes its place as deterministic SeqIO does, which Pax's release does not implement."""
+
+    deterministic_input_start_index: pax_fiddle.Config = pax_fiddle.template_field(
+        seqio_input.SeqIOInput.DeterministicInput
+    )
+
+    def __post_init__(self):
+        super().__post_init__()
+        self._step = self.deterministic_input_start_index._latest_model_step
+
+    def get_next(self):
+        DRAWN.append(self._step)
+        return super().get_next()
+
+
+@pytest.fixture
+def keyed(monkeypatch):
+    def config(mode, length, steps):
+        own = experiments.sgd(mode, steps, bad=[2], adopt={"num_sub_batches": length})
+        pax_fiddle.update_callable(own.task.model, Keyed)
+        pax_fiddle.update_callable(own.train_datasets[0], Placed)
+        own.task.train.enable_input_checkpointing = False
+        return own
+
+    monkeypatch.setattr(experiments, "keyed", config, raising=False)
+    return lambda *arguments: f"experiments.keyed{arguments}"
+
+
+@pytest.mark.filterwarnings("ignore:paxclip. randomness")
+def test_no_key_and_no_batch_repeats_across_resumes_and_migrations(tmp_path, keyed):
+    stages = [("across_steps", 4, 3), ("across_steps", 2, 5), ("whole_windows", 3, 7)]
+    KEYS.clear()
+    run(tmp_path / "0", keyed(*stages[0]))
+    jax.effects_barrier()
+    del KEYS[0]  # The model has also run to make its first weights.
+    assert len(KEYS) == 12
+    with pytest.raises(ValueError, match=r"does not fit num_sub_batches=2.*after 2 optimizer"):
+        run(tmp_path / "0", keyed(*stages[1]))
+    with pytest.raises(ValueError, match="counts sub-batches as steps"):
+        run(tmp_path / "0", keyed(*stages[2]))
+    for index, (old, new) in enumerate(itertools.pairwise(stages)):
+        folders = [str(tmp_path / str(index + each)) for each in (0, 1)]
+        assert main(["migrate", *folders, "--from", keyed(*old), "--to", keyed(*new)]) == 0
+        run(tmp_path / str(index + 1), keyed(*new))
+    run(tmp_path / "2", keyed("whole_windows", 2, 9))
+    jax.effects_barrier()
+    assert len(set(KEYS)) == len(KEYS) == 27
+    assert last(tmp_path / "2", "learning/batches_seen") == DRAWN[-1] + 1 == 27
+
+
+def test_pax_s_own_program_is_refused(tmp_path):
+    config = experiments.sgd()
+    config.cls = config.cls.__bases__[1]
+    with pytest.raises(ValueError, match="would count each batch as a step"):
+        train.train_and_evaluate(pax_fiddle.build(config), tmp_path, False, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_sub_batches": {5: 2}}, "add the key 0"),
+        ({"num_sub_batches": {0: 2, 5: 0}}, "num_sub_batches=0"),
+        ({"num_sub_batches": {0: 2}, "mode": "in_step"}, "cannot follow a ramp"),
+        ({"num_sub_batches": 2, "global_batch_size": 32}, "give one of them"),
+    ],
+)
+def test_lengths_that_are_not_valid(options, message):
+    with pytest.raises(ValueError, match=message):
+        configs.adopt(experiments.linear(), **options)
+
+
+def test_adopt_scales_no_step_count_and_undoes_the_scaling_of_the_other_mode():
+    config = experiments.linear(steps=12)
+    configs.adopt(config, num_sub_batches=4)
+    for mode, steps in (("whole_windows", 12), (None, 12), ("across_steps", 48)):
+        configs.adopt(config, mode=mode)
+        own = config.task.train
+        assert (own.num_train_steps, own.learner.optimizer.num_sub_batches) == (steps, 4)
+
+
+def test_check_compares_the_ramp_s_last_length(capsys):
+    assert main(["check", sgd(adopt={"global_batch_size": {0: 16, 2: 48}})]) == 0
+    output = capsys.readouterr().out
+    assert "whole_windows, for 6 optimizer steps" in output
+    assert "48 rows = 3 x 16" in output
+    assert "Verdict: match" in output
