@@ -5,17 +5,18 @@ PAX := .venv-pax/bin
 CORE := .venv-core/bin
 TPU := .venv-tpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+FORTUNES := .tools/debian/usr/share/games/fortunes
 DEMO_DIR ?= runs/demo
 OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # Only the core's environment runs these. On Pax's JAX, the Learner's tests run the same stages.
 CORE_ONLY := cli/test_commands.py optimizers/test_groups.py optimizers/test_guards.py \
-	optimizers/test_properties.py
+	optimizers/test_properties.py optimizers/test_sequences.py
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check zoo api
 
 demo: $(PAX)/.synced
-	$(PAX)/paxclip train --mode whole_windows --log-dir "$(DEMO_DIR)"
+	$(PAX)/paxclip train --mode whole_windows --skip-spikes --log-dir "$(DEMO_DIR)"
 	$(PAX)/paxclip report "$(DEMO_DIR)"
 
 test: test-core test-pax
@@ -53,8 +54,15 @@ bench: $(CORE)/.synced $(PAX)/.synced
 	$(PAX)/python benchmarks/pax_speed.py
 	$(PAX)/python benchmarks/long_runs.py
 
-bench-stability: $(PAX)/.synced
-	$(PAX)/python benchmarks/stability.py
+bench-stability: $(PAX)/.synced $(FORTUNES)
+	$(PAX)/python benchmarks/stability.py $(FORTUNES)
+	$(PAX)/python benchmarks/accumulation.py $(FORTUNES)
+
+# Debian's quotations in English and Russian. They are unpacked here, and not installed.
+$(FORTUNES):
+	mkdir -p .tools/debian
+	cd .tools/debian && apt-get download fortunes fortunes-ru
+	for package in .tools/debian/*.deb; do dpkg-deb --extract "$$package" .tools/debian; done
 
 # Some of Pax's experiments name cloud storage. Without a network, nothing can reach for it.
 zoo: $(PAX)/.synced

@@ -22,6 +22,7 @@ def adopt(
     steps: int | None = None,
     scale_steps: bool = True,
     stop_after: int | None = None,
+    skip_spikes: bool = False,
 ) -> None:
     """Converts an experiment to paxclip in place, and logs what changed.
 
@@ -44,6 +45,8 @@ def adopt(
             intervals and all other step fields of the task the same in optimizer steps.
         stop_after: Adds the guards `stop_after`, with this limit, and `name_culprit`, unless the
             learner has them.
+        skip_spikes: Adds the guard `skip_spikes`, unless the learner has it. It rejects sub-batches
+            whose norms stand out, which a clip on the whole batch would let steer the step.
 
     Raises:
         ValueError: `config` is no experiment, an argument is not valid, or the experiment has a
@@ -62,6 +65,7 @@ def adopt(
         "steps": steps,
         "scale_steps": scale_steps,
         "stop_after": stop_after,
+        "skip_spikes": skip_spikes,
     }
     cls: Any = fdl.get_callable(config)
     if "task" not in fdl.ordered_arguments(config):  # The class makes its task when it is asked.
@@ -101,6 +105,7 @@ class PaxclipMixin(Supervised):
     PAXCLIP_STEPS: int | None = None
     PAXCLIP_SCALE_STEPS: bool = True
     PAXCLIP_STOP_AFTER: int | None = None
+    PAXCLIP_SKIP_SPIKES: bool = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -10,8 +10,8 @@ from paxml import sgf, tasks_lib
 from praxis import optimizers as praxis_optimizers
 from praxis import pax_fiddle
 
-from paxclip import learners, optimizers
-from paxclip.configs import _step_fields
+from paxclip import learners
+from paxclip.configs import _guards, _step_fields
 from paxclip.configs._learner_configs import (
     has_whole_windows,
     ignored_by_praxis,
@@ -45,6 +45,7 @@ def convert(
     steps: int | None = None,
     scale_steps: bool = True,
     stop_after: int | None = None,
+    skip_spikes: bool = False,
 ) -> list[str]:
     """Converts `task` in place, and returns what changed. `adopt` explains the arguments."""
     learner = task.train.learner.clone()
@@ -60,7 +61,9 @@ def convert(
     if clip_norm is not None:
         notes += _set_threshold(learner, clip_norm)
     if stop_after is not None:
-        notes += _add_stop(learner, stop_after)
+        notes += _guards.add_stop(learner, stop_after)
+    if skip_spikes:
+        notes += _guards.add_spikes(learner)
     if steps is not None:
         checks.count("steps", steps)
     pax_fiddle.build(learner.clone().set(name="learner"))  # Fails before the task is touched.
@@ -232,21 +235,6 @@ def _set_threshold(learner: Any, clip_norm: float) -> list[str]:
     separate = getattr(learner, "apply_separate_scaling", False)
     whose = "The main optimizer's" if separate else "The whole batch's"
     return [f"{whose} norm is now {f'clipped to {clip_norm}' if clip_norm else 'not clipped'}."]
-
-
-def _add_stop(learner: Any, limit: int) -> list[str]:
-    if not (learner.check_valid_step and learner.enable_skip_step_on_gradient_anomalies):
-        return ["The run is not stopped on anomalies, because the learner does not skip them."]
-    guards = learner.guard if isinstance(learner.guard, list | tuple) else [learner.guard]
-    guards = [guard for guard in guards if guard is not None]
-    present = {fdl.get_callable(g) if isinstance(g, fdl.Buildable) else type(g) for g in guards}
-    wanted = [
-        pax_fiddle.Config(optimizers.stop_after, limit=limit),
-        pax_fiddle.Config(optimizers.name_culprit),
-    ]
-    added = [g for g in wanted if not {fdl.get_callable(g), type(fdl.build(g))} & present]
-    learner.guard = guards + added
-    return [f"The guard {fdl.get_callable(guard).__name__} is added." for guard in added]
 
 
 def _swap_task(task: Any) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorstore as ts
-from orbax.checkpoint import type_handlers
 
 from paxclip._run import files
 
@@ -45,13 +44,16 @@ def check(step_dir: Any) -> None:
     for file in position.iterdir() if position.exists() else ():
         if not file.stat().length:
             raise ValueError(f"{file} is empty: {fix}.")
-    is_ocdbt = type_handlers.is_ocdbt_checkpoint(state)
+    is_ocdbt = (state / "manifest.ocdbt").exists()
     if (state / "checkpoint").exists() and not (is_ocdbt or (state / "_METADATA").exists()):
         return  # Flax's format is this one file.
-    spec = type_handlers.get_tensorstore_spec(os.fspath(state), use_ocdbt=is_ocdbt)["kvstore"]
-    spec |= {} if is_ocdbt else {"path": spec["path"] + "/"}
+    # Orbax has a helper for this, but not in the versions that Pax's main branch runs on.
+    place = f"{os.fspath(state)}/"
+    folder = {"driver": "file", "path": place} if files.is_local(state) else place
     with files.parsing(state, fix):
-        store = ts.KvStore.open(spec, context=type_handlers.get_ts_context(is_ocdbt)).result()
+        store = ts.KvStore.open(
+            {"driver": "ocdbt", "base": folder} if is_ocdbt else folder
+        ).result()
         arrays = collections.defaultdict(set)
         for key in store.list().result():
             name, _, part = key.decode().partition("/")

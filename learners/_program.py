@@ -167,7 +167,8 @@ class TrainProgram(programs.SingleTaskTrainProgram):
                 return state, self._merged(step + 1, kept, outputs, all_valid)
             if statuses[-1].ended:
                 kept.clear()
-        self._stop(f"Training stopped: {drawn} batches in a row have made no optimizer step.")
+        reason = f"Training stopped: {drawn} batches in a row have made no optimizer step."
+        self._stop(f"{reason} {self._remedy}")
 
     def _merged(self, step: int, kept: list[Outputs], last: Outputs, all_valid: bool) -> Outputs:
         handler = self._train_summary_handler
@@ -187,14 +188,18 @@ class TrainProgram(programs.SingleTaskTrainProgram):
             self._logged = anomaly
             logging.warning("paxclip: anomaly: %s", anomaly)
         if stop.count_alarms(state.opt_states) > self._known_alarms:
-            self._stop(stop.explanation(state.opt_states))
+            self._stop(stop.explanation(state.opt_states, self._remedy))
 
-    def _stop(self, reason: str) -> NoReturn:
-        self.shutdown()  # Writes the summaries that show what happened.
-        raise DeadRunError(
-            f"{reason} Mend the data or the settings, or go back and pass over those batches with: "
+    @property
+    def _remedy(self) -> str:
+        return (
+            "Mend the data or the settings, or go back and pass over those batches with: "
             f"paxclip rewind {shlex.quote(str(self._log_dir))}"
         )
+
+    def _stop(self, message: str) -> NoReturn:
+        self.shutdown()  # Writes the summaries that show what happened.
+        raise DeadRunError(message)
 
 
 def _reporting_step(key_generation: int, task: Any, state: Any, key: Any, *arguments: Any) -> Any:

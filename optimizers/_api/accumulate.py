@@ -81,7 +81,7 @@ class _Adapter:
         window, _ = accumulator.add(Window(state.ledger, state.buffer), sub_batch, flush=flush)
         if overflow is not False:
             window = window._replace(state=rules.given_up(window.state, overflow))
-        closed = accumulator.close(window, flush=flush | overflow)
+        closed = accumulator.close(window, flush=flush | overflow, clippers=state.inner)
         window_loss = rules.ledger(closed.state).loss
         is_bare_flush = flush is True and isinstance(loss_weight, int) and loss_weight == 0
 

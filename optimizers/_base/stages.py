@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from paxclip.optimizers._base import checks, trees
@@ -14,6 +15,9 @@ from paxclip.optimizers._base import checks, trees
 R = TypeVar("R", bound="TypedRecord")
 Record: TypeAlias = dict[str, Any]
 """One stage's arrays by name. Names that start with `_` are memory; the rest are metrics."""
+
+
+_LAST_COUNT = 2**31 - 1
 
 
 class StageState(NamedTuple):
@@ -26,10 +30,25 @@ class StageState(NamedTuple):
     stages: dict[str, Record]
 
 
-def records(state: optax.OptState) -> dict[str, Record]:
-    """Every stage's record in a state of any nesting."""
+def counted(count: jax.Array, flag: Any = True) -> jax.Array:
+    """Adds 1 where `flag` holds. A count stays at the largest int32, and never turns negative."""
+    return count + jnp.logical_and(flag, count < _LAST_COUNT)
+
+
+def next_place(count: jax.Array, length: int) -> jax.Array:
+    """Adds 1 to a count whose remainder is a place in a ring. At the end it goes back one turn."""
+    return count + jnp.where(count < _LAST_COUNT, 1, 1 - length)
+
+
+def named_records(state: optax.OptState) -> list[tuple[str, Record]]:
+    """Every stage's own name and its record, in a state of any nesting."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, StageState))
-    found = [item for node in nodes if isinstance(node, StageState) for item in node.stages.items()]
+    return [item for node in nodes if isinstance(node, StageState) for item in node.stages.items()]
+
+
+def records(state: optax.OptState) -> dict[str, Record]:
+    """Every stage's record under a name that no other has."""
+    found = named_records(state)
     # Optax's clips need no names, and one optimizer often has several. So clippers get numbers.
     names = [name for name, _ in found]
     for index, (name, record) in enumerate(found):

@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from paxclip.optimizers._base import checks, kinds, known_norms, measuring, placement, trees
+from paxclip.optimizers._base import checks, kinds, known_norms, measuring, placement, stages, trees
 from paxclip.optimizers._base.known_norms import Known
-from paxclip.optimizers._base.stages import Record, StageState
+from paxclip.optimizers._base.stages import Record, StageState, counted
 from paxclip.optimizers._base.trees import Tree
 
 Rule = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+# A clipper that leaves less than this share of the norm has left almost nothing. A fixed threshold
+# gets more room, because some runs use it to normalize every step.
+_NOTHING_ADAPTIVE, _NOTHING_FIXED = 1e-3, 1e-6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,7 +96,7 @@ def new_record(dtype: Any) -> Record:
 
 def tally(record: Record, norm: jax.Array, clipped_norm: jax.Array, scale: jax.Array) -> Record:
     """`record` after one more gradient."""
-    steps, clipped_steps = record["steps"] + 1, record["clipped_steps"] + (scale < 1)
+    steps, clipped_steps = counted(record["steps"]), counted(record["clipped_steps"], scale < 1)
     return record | {
         "norm": norm,
         "clipped_norm": clipped_norm,
@@ -102,6 +105,16 @@ def tally(record: Record, norm: jax.Array, clipped_norm: jax.Array, scale: jax.A
         "clipped_steps": clipped_steps,
         "clip_rate": clipped_steps / steps,
     }
+
+
+def has_clipped_away(state: optax.OptState) -> jax.Array | bool:
+    """Whether a clipper in `state` has scaled its last gradient to almost nothing."""
+    found: jax.Array | bool = False
+    for _, record in stages.named_records(state):
+        if {"clipped_steps", "clipped_norm"} <= record.keys():
+            share = _NOTHING_ADAPTIVE if "_memory" in record else _NOTHING_FIXED
+            found |= jnp.any(record["clipped_norm"] < share * record["norm"])
+    return found
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

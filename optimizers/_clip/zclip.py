@@ -1,14 +1,76 @@
 """ZClip: Kumar et al., arXiv 2504.02507."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._base import checks
+from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._clip.whole import clip_by_rule
+
+_EPSILON = 1e-6
+
+
+def _first_memory() -> Record:
+    return {"count": jnp.zeros((), jnp.int32), "mean": jnp.zeros(()), "variance": jnp.zeros(())}
+
+
+def _as_variance(deviation: jax.Array) -> jax.Array:
+    """A deviation whose square float32 could not hold is stored as it is, with a minus sign."""
+    return jnp.where((deviation > 1e-15) & (deviation < 1e15), deviation**2, -deviation)
+
+
+def _as_deviation(variance: jax.Array) -> jax.Array:
+    return jnp.where(variance < 0, -variance, jnp.sqrt(jnp.abs(variance)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """The memory's `count` first counts the warm-up. Beyond that it is the pressure of spikes."""
+
+    z_threshold: float
+    decay: float
+    warmup_steps: int
+    max_norm: float | None
+    accept_after: int
+    published: bool
+
+    def __call__(self, memory: Record, norm: jax.Array) -> tuple[jax.Array, Record]:
+        count, mean, deviation = memory["count"], memory["mean"], _as_deviation(memory["variance"])
+        if not self.published:  # A mean of 0 has learned nothing.
+            count = jnp.where(mean > 0, count, 0)
+        warm = count >= self.warmup_steps
+        z = (norm - mean) / (deviation + _EPSILON * (1 if self.published else mean))
+        spike = warm & (z > self.z_threshold)
+        clipped = jnp.where(spike, mean + self.z_threshold**2 / z * deviation, norm)
+        usual = jnp.maximum(norm, mean + self.z_threshold * deviation)
+        threshold = jnp.where(spike, clipped, usual)
+
+        # Warm-up takes the plain mean and variance, by Welford's recurrence.
+        rate = jnp.where(warm, 1 - self.decay, 1 / (count + 1))
+        new_mean = mean + rate * (clipped - mean)
+        share = rate * (1 - rate) * jnp.where(warm, 1 - rate, 1)
+        new_deviation = jnp.hypot(
+            jnp.sqrt(1 - rate) * deviation, jnp.sqrt(share) * (clipped - mean)
+        )
+
+        # A spike adds 2 and any other norm takes 1 away, so frequent spikes are a change too.
+        pressure = jnp.clip(count - self.warmup_steps, 0, 2 * self.accept_after)
+        pressure = jnp.maximum(pressure + jnp.where(spike, 2, -1), 0) * (not self.published)
+        moved = pressure >= 2 * self.accept_after
+        new = {
+            "count": jnp.where(warm, self.warmup_steps + jnp.where(moved, 0, pressure), count + 1),
+            "mean": jnp.where(moved, norm, new_mean),
+            "variance": _as_variance(
+                jnp.where(moved, jnp.minimum(deviation / mean, 1) * norm, new_deviation)
+            ),
+        }
+        if self.max_norm is not None:
+            threshold = jnp.minimum(threshold, self.max_norm)
+        return threshold, trees.select((norm > 0) | self.published, new, memory)
 
 
 def zclip(
@@ -17,6 +79,8 @@ def zclip(
     decay: float = 0.97,
     warmup_steps: int = 25,
     max_norm: float | None = None,
+    accept_after: int = 25,
+    published_rule: bool = False,
     name: str = "zclip",
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
@@ -27,6 +91,9 @@ def zclip(
         decay: The decay of the moving mean and variance, which follow the clipped norm.
         warmup_steps: The number of steps that only gather the first mean and variance.
         max_norm: A fixed cap that holds throughout, warm-up included.
+        accept_after: After this many spikes in a row, the mean moves to their level.
+        published_rule: Follow the paper in all things. The mean then never follows a lasting rise,
+            norms of 0 enter it, and the rule fails for norms near 1e-6 and below.
         name: The prefix of this stage's metrics.
         **options: `per_variable`, `error_if_nonfinite` and `sharded_over`, as in
             `clip_by_global_norm`.
@@ -40,29 +107,10 @@ def zclip(
     checks.between("z_threshold", z_threshold, 0)
     checks.between("decay", decay, 0, 1)
     checks.count("warmup_steps", warmup_steps)
+    checks.count("accept_after", accept_after)
     checks.threshold("max_norm", max_norm)
     if max_norm == 0:
         raise ValueError("max_norm=0 would zero every gradient: use None for no cap.")
 
-    def init() -> Record:
-        return {"count": jnp.zeros((), jnp.int32), "mean": jnp.zeros(()), "variance": jnp.zeros(())}
-
-    def rule(memory: Record, norm: jax.Array) -> tuple[jax.Array, Record]:
-        count, mean, variance = memory["count"], memory["mean"], memory["variance"]
-        warm, deviation = count >= warmup_steps, jnp.sqrt(variance)
-        z = (norm - mean) / (deviation + 1e-6)
-        spike = warm & (z > z_threshold)
-        clipped = jnp.where(spike, mean + z_threshold**2 / z * deviation, norm)
-        # Warm-up takes the plain mean and variance, by Welford's recurrence.
-        rate = jnp.where(warm, 1 - decay, 1 / (count + 1))
-        new_mean = mean + rate * (clipped - mean)
-        spread = (clipped - new_mean) * (clipped - jnp.where(warm, new_mean, mean))
-        memory = {
-            "count": jnp.minimum(count + 1, warmup_steps),
-            "mean": new_mean,
-            "variance": variance + rate * (spread - variance),
-        }
-        threshold = jnp.where(spike, clipped, jnp.maximum(norm, mean + z_threshold * deviation))
-        return threshold if max_norm is None else jnp.minimum(threshold, max_norm), memory
-
-    return clip_by_rule(rule, init=init, name=name, **options)
+    rule = _Rule(z_threshold, decay, warmup_steps, max_norm, accept_after, published_rule)
+    return clip_by_rule(rule, init=_first_memory, name=name, **options)

@@ -18,7 +18,7 @@ class Cause(enum.IntEnum):
         INF: It holds an infinity, and no NaN.
         THRESHOLD: Its norm is at or above the skip threshold.
         SPIKE: A guard rejected it. Every guard's rejections count under this cause.
-        WEIGHT: Its loss weight is negative or not finite.
+        WEIGHT: Its loss weight is negative or not finite, or would make its window's infinite.
     """
 
     NONE = 0
@@ -53,6 +53,8 @@ class Sample(NamedTuple):
         parts: A `(variable, layer)` pair for each variable, or for each layer of a stacked
             one. `layer` is `None` for a variable that is not stacked.
         part_norms: The norm of each of `parts`.
+        clipped_away: For a window, whether one of paxclip's clippers scaled the last optimizer
+            step's gradient to almost nothing.
     """
 
     norm: jax.Array
@@ -64,6 +66,7 @@ class Sample(NamedTuple):
     optimizer_steps: jax.Array
     parts: Sequence[Part]
     part_norms: jax.Array
+    clipped_away: jax.Array | bool = False
 
 
 class Guard:

@@ -1,21 +1,42 @@
 """Rejecting gradients that stand out from the recent ones."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import checks, trees
+from paxclip.optimizers._base import checks, stages, trees
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._guards.protocol import Guard, Sample
 
-# Past values this many times the median are left out of the mean and the deviation. Otherwise
-# one 1000-fold spike would hide the next ones for as long as it stayed in the history.
-_OUTLIER = 10
-# Once they make up more than this share, they are the data and count again.
-_RARE = 0.1
-# The least deviation, as a share of the mean, so that rounding is no spike in a constant series.
-_LEAST_DEVIATION = 1e-3
+# The median distance from the median, times this, is a normal distribution's standard deviation.
+_TO_SIGMA = 1.4826
+# The least deviations, as shares of the median. In a very steady run a harmless ripple would
+# otherwise be a spike.
+_LEAST_OF_NORM, _LEAST_OF_LOSS = 0.05, 1e-3
+# High values that make up this share of the history, and not as one burst, are part of the data.
+_COMMON = 0.25
+# Only this many values of a burst count towards that share.
+_BURST = 3
+# The most that `accept_after` is by default. The shipped experiments stop after 100 anomalies.
+_LATEST = 50
+
+
+class _Past(NamedTuple):
+    """A history, with its newest value first. NaN marks a place that is empty."""
+
+    values: jax.Array
+    weights: jax.Array
+
+    @classmethod
+    def of(cls, series: Record) -> "_Past":
+        values, weights = (jnp.roll(series[k], -series["count"])[::-1] for k in cls._fields)
+        return cls(*(jnp.where(weights > 0, each, jnp.nan) for each in (values, weights)))
+
+    def steadiness(self, weight: jax.Array) -> jax.Array:
+        """Noise grows as 1 / sqrt(weight). This factor takes that out of a short sub-batch."""
+        return jnp.sqrt(jnp.minimum(weight / _median(self.weights), 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,10 +46,12 @@ class _Spikes(Guard):
     sigmas: float
     history: int
     warmup: int
+    accept_after: int
+    published_rule: bool
 
     def init(self) -> Record:
         def series() -> Record:
-            slots = {key: jnp.zeros(self.history, jnp.float32) for key in ("values", "weights")}
+            slots = {key: jnp.zeros(self.history, jnp.float32) for key in _Past._fields}
             return slots | {"count": jnp.zeros((), jnp.int32)}
 
         watched = ["_norm"] if self.needs_sub_batch_norms else ["_norm", "_loss"]
@@ -49,31 +72,54 @@ class _Spikes(Guard):
         return state if self.needs_sub_batch_norms else self._remember(state, sample)
 
     def _high_norm(self, series: Record, sample: Sample) -> jax.Array:
-        past = series["values"] * _steadiness(series, series["weights"])
-        mean, margin = self._statistics(series, past)
-        return sample.norm * _steadiness(series, sample.weight) > mean + margin
+        past = _Past.of(series)
+        if self.published_rule:
+            return self._is_warm(series, past.values) & self._above_mean(past.values, sample.norm)
+        # A norm of 0 says nothing about the scale of the others.
+        logs = jnp.log(jnp.where(past.values > 0, past.values, jnp.nan))
+        logs += jnp.log(past.steadiness(past.weights))
+        own = jnp.log(sample.norm) + jnp.log(past.steadiness(sample.weight))
+        return self._is_warm(series, logs) & self._stands_out(logs, own, _LEAST_OF_NORM)
 
     def _high_loss(self, series: Record, sample: Sample) -> jax.Array | bool:
         if sample.loss is None:
             return False
-        mean, margin = self._statistics(series, series["values"])
-        return (sample.loss - mean) * _steadiness(series, sample.weight) > margin
+        past = _Past.of(series)
+        if self.published_rule:
+            return self._is_warm(series, past.values) & self._above_mean(past.values, sample.loss)
+        median = _median(past.values)
+        own = median + (sample.loss - median) * past.steadiness(sample.weight)
+        least = _LEAST_OF_LOSS * jnp.abs(median)
+        is_high = self._stands_out(past.values, own, least) & (median != 0)
+        return self._is_warm(series, past.values) & is_high
 
-    def _statistics(self, series: Record, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The mean, and how far above it a spike begins: infinitely far while warming up."""
-        filled = series["weights"] > 0
-        ordered = jnp.sort(jnp.where(filled, jnp.abs(values), jnp.inf))
-        median = ordered[filled.sum() // 2]
-        usual = filled & (jnp.abs(values) <= _OUTLIER * median)
-        usual = jnp.where(usual.sum() < (1 - _RARE) * filled.sum(), filled, usual)
-        count = jnp.maximum(usual.sum(), 2)
-        mean = jnp.sum(values, where=usual) / count
-        deviation = jnp.sqrt(jnp.sum(jnp.square(values - mean), where=usual) / (count - 1))
-        margin = self.sigmas * jnp.maximum(deviation, _LEAST_DEVIATION * jnp.abs(mean))
-        return mean, jnp.where((series["count"] >= self.warmup) & (median > 0), margin, jnp.inf)
+    def _is_warm(self, series: Record, past: jax.Array) -> jax.Array:
+        is_enough = jnp.sum(~jnp.isnan(past)) >= min(self.warmup, self.history // 2)
+        is_warm: jax.Array = (series["count"] >= self.warmup) & is_enough
+        return is_warm
+
+    def _above_mean(self, past: jax.Array, value: jax.Array) -> jax.Array:
+        unit = jnp.nanmax(jnp.abs(past))  # The squares could overflow in any other.
+        limit = jnp.nanmean(past / unit) + self.sigmas * jnp.nanstd(past / unit, ddof=1)
+        return value / unit > limit
+
+    def _stands_out(self, past: jax.Array, value: jax.Array, least: jax.Array | float) -> jax.Array:
+        """Whether `value` is far above the usual level, and neither a new level nor a second."""
+        median, deviation = _spread(past, least)
+        margin = self.sigmas * deviation
+        is_raised = past > median + margin / 2
+
+        new_median, new_deviation = _spread(past[: self.accept_after], deviation)
+        is_lasting = is_raised[: self.accept_after].all()
+        fits_new_level = is_lasting & (value <= new_median + self.sigmas * new_deviation)
+
+        alike = is_raised & (past >= value - margin)
+        in_burst = jnp.stack([jnp.roll(alike, -i) for i in range(1, _BURST + 1)]).all(0)
+        is_common = jnp.sum(alike & ~in_burst) >= max(_COMMON * self.history, _BURST + 1)
+        return (value > median + margin) & ~fits_new_level & ~is_common
 
     def _remember(self, state: Record, sample: Sample) -> Record:
-        """Rejected values enter too: that is how a lasting change comes to be accepted."""
+        """Rejected values enter too. They hardly move a median, and they show a lasting change."""
         state = dict(state)
         for key, value in (("_norm", sample.norm), ("_loss", sample.loss)):
             if key in state and value is not None:
@@ -82,18 +128,22 @@ class _Spikes(Guard):
                 entered = {
                     "values": jnp.where(slot, value, series["values"]),
                     "weights": jnp.where(slot, sample.weight, series["weights"]),
-                    "count": series["count"] + 1,
+                    "count": stages.next_place(series["count"], self.history),
                 }
                 sound = jnp.isfinite(value) & jnp.isfinite(sample.weight) & (sample.weight > 0)
+                sound &= (value != 0) | (key == "_loss") | self.published_rule
                 state[key] = trees.select(sound, entered, series)
         return state
 
 
-def _steadiness(series: Record, weight: jax.Array) -> jax.Array:
-    """Noise grows as 1 / sqrt(weight). This factor takes that out of a short sub-batch."""
-    weights = series["weights"]
-    typical = weights.sum() / jnp.maximum((weights > 0).sum(), 1)
-    return jnp.sqrt(jnp.clip(weight / jnp.where(typical > 0, typical, 1), 0, 1))
+def _median(values: jax.Array) -> jax.Array:
+    return jnp.nanquantile(values, 0.5, method="lower")
+
+
+def _spread(values: jax.Array, least: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+    """The median, and an estimate of the standard deviation that outliers do not move."""
+    median = _median(values)
+    return median, jnp.maximum(_TO_SIGMA * jnp.nanmedian(jnp.abs(values - median)), least)
 
 
 def skip_spikes(
@@ -102,25 +152,33 @@ def skip_spikes(
     sigmas: float = 6,
     history: int = 128,
     warmup: int | None = None,
+    accept_after: int | None = None,
+    published_rule: bool = False,
     name: str = "spikes",
 ) -> Guard:
-    """Makes a guard that rejects values far above the mean of the recent ones.
+    """Makes a guard that rejects values far above the median of the recent ones.
 
-    A lasting change of level is accepted after about a tenth of `history`.
+    Norms are compared by their logarithms, so their scale does not matter.
 
     Args:
         level: `"sub_batch"` judges each sub-batch's norm, so the rest of its window trains.
             `"window"` judges the window's norm and loss, and skips the whole step.
-        sigmas: How many standard deviations above the mean a spike begins.
+        sigmas: How many standard deviations above the median a spike begins.
         history: How many sub-batches or windows the statistics span.
         warmup: How many to see before rejecting any. The default is half of `history`.
+        accept_after: After this many high values in a row, their level is accepted for as long as
+            it lasts. The default is a tenth of `history`, from 2 to 50. Keep it below the limit of
+            `stop_after`.
+        published_rule: Use OLMo-core's rule, which goes by the plain mean and standard deviation.
+            One spike then hides the next ones, and `accept_after` does not apply.
         name: The name of this stage.
 
     Returns:
         A guard.
 
     Raises:
-        ValueError: `level` is unknown, `history` is below 4, or `warmup` is below 2.
+        ValueError: `level` is unknown, `history` is below 4, `warmup` is below 2, or
+            `accept_after` is not between 1 and half of `history`.
     """
     if level not in ("sub_batch", "window"):
         raise ValueError(f"level={level!r} is not valid: use 'sub_batch' or 'window'.")
@@ -128,10 +186,20 @@ def skip_spikes(
     checks.count("history", history, least=4)
     warmup = history // 2 if warmup is None else warmup
     checks.count("warmup", warmup, least=2)
+    if accept_after is None:
+        accept_after = min(max(round(history / 10), 2), _LATEST)
+    checks.count("accept_after", accept_after)
+    if 2 * accept_after > history:
+        raise ValueError(
+            f"accept_after={accept_after} is too late, because the median follows a change after "
+            f"half of history={history}: raise history to {2 * accept_after} or more."
+        )
     return _Spikes(
         name=name,
         needs_sub_batch_norms=level == "sub_batch",
         sigmas=sigmas,
         history=history,
         warmup=warmup,
+        accept_after=accept_after,
+        published_rule=published_rule,
     )

@@ -8,11 +8,13 @@ import numpy as np
 import optax
 
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._base.stages import Record, TypedRecord
+from paxclip.optimizers._base.stages import Record, TypedRecord, counted
 from paxclip.optimizers._guards import culprit
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
 _OVERFLOW = "an overflow at a loss scale that cannot fall"
+# This stands in the place of a `Cause` after a step that was clipped to almost nothing.
+_CLIPPED_AWAY = -1
 
 
 class DeadRunError(RuntimeError):
@@ -48,14 +50,15 @@ class Stop(Guard):
 
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
         old = _Alarms.load(state)
-        streak = jnp.where(sample.cause != Cause.NONE, old.sub_batches_in_a_row + 1, 0)
+        streak = jnp.where(sample.cause != Cause.NONE, counted(old.sub_batches_in_a_row), 0)
         return self._checked(old.replace(sub_batches_in_a_row=streak), streak, sample)
 
     def record_window(self, state: Record, sample: Sample) -> Record:
         # One bad sub-batch in every window also kills a run that uses "skip_window".
         old, bad = _Alarms.load(state), (sample.cause != Cause.NONE) | sample.spoiled
-        streak = jnp.where(bad, old.windows_in_a_row + 1, 0)
-        return self._checked(old.replace(windows_in_a_row=streak), streak, sample)
+        streak = jnp.where(bad | sample.clipped_away, counted(old.windows_in_a_row), 0)
+        cause = jnp.where(~bad & sample.clipped_away, _CLIPPED_AWAY, old.cause)
+        return self._checked(old.replace(windows_in_a_row=streak, cause=cause), streak, sample)
 
     def _checked(self, record: _Alarms, streak: jax.Array, sample: Sample) -> Record:
         alarm = streak >= self.limit
@@ -73,8 +76,12 @@ def stop_after(limit: int, *, name: str = "stop") -> Guard:
     The guard raises no exception. `raise_if_stopped` does that when it sees the alarm. Bad
     gradients are skipped before and after the alarm alike.
 
+    A step also counts as lost if one of paxclip's clippers scales it to almost nothing: below a
+    thousandth for an adaptive clipper, and below a millionth for a fixed one. The guard sees the
+    clippers inside its own `accumulate` or Learner.
+
     Args:
-        limit: How many anomalous sub-batches in a row, or skipped windows in a row, set the
+        limit: How many anomalous sub-batches in a row, or lost steps in a row, set the
             alarm.
         name: The prefix of this stage's metrics.
 
@@ -114,19 +121,26 @@ def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
     if not alarms(state):
         raise ValueError("The state has no stop_after() guard: pass one as guard=.")
     if count_alarms(state) > known_alarms:
-        raise DeadRunError(
-            f"{explanation(state)} Mend the data or the settings and resume; if the weights "
-            "themselves have diverged, resume from an earlier checkpoint."
+        remedy = (
+            "Mend the data or the settings and resume; if the weights themselves have diverged, "
+            "resume from an earlier checkpoint."
         )
+        raise DeadRunError(explanation(state, remedy))
 
 
-def explanation(state: optax.OptState) -> str:
-    """What has set the last alarm."""
+def explanation(state: optax.OptState, remedy: str) -> str:
+    """What has set the last alarm, and what to do. `remedy` is that for anomalies."""
     record = max(_Alarms.find(state).values(), key=lambda each: _number(each.sub_batch))
+    if _number(record.cause) == _CLIPPED_AWAY:
+        return (
+            f"Training stopped: {_number(record.streak)} steps in a row were clipped to almost "
+            f"nothing, up to sub-batch {_number(record.sub_batch)}. Raise the clipper's threshold "
+            "or mend its rule; if the weights have diverged, resume from an earlier checkpoint."
+        )
     last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(_number(record.cause)), _OVERFLOW)
     return (
         f"Training stopped: {_number(record.streak)} anomalies in a row, up to sub-batch "
-        f"{_number(record.sub_batch)}. The last anomaly was {last}."
+        f"{_number(record.sub_batch)}. The last anomaly was {last}. {remedy}"
     )
 
 

@@ -33,7 +33,8 @@ def transformation(step: OptimizerStep, hparams: Tree, *, has_buffer: bool) -> A
         sub_batch = SubBatch(accumulator.constrain(step.trained(own)))
         window, _ = accumulator.add(Window(entry.state, entry.buffer), sub_batch)
         variables = own if params is None else optimized(params)
-        done = step.apply(accumulator.close(window), base, entry, own, variables)
+        closed = accumulator.close(window, clippers=entry.clip)
+        done = step.apply(closed, base, entry, own, variables)
         return trees.merge(done.updates, grads), layout.attach(done.base, done.entry.stored())
 
     return optimizers.ShardedGradientTransformation(

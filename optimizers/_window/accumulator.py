@@ -15,6 +15,7 @@ from paxclip.optimizers._base import dtypes, kernels, trees
 from paxclip.optimizers._base.known_norms import Known
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip import clipper
 from paxclip.optimizers._window.meter import Meter, Reading
 from paxclip.optimizers._window.rules import Rules, Verdict
 
@@ -126,12 +127,21 @@ class Accumulator:
         constrained = self.constrain(trees.with_gradients(grads, mean))
         return Window(state, constrained, loss is not None), verdict
 
-    def close(self, window: Window, *, flush: Any = False) -> Closed:
-        """Ends the window if it is complete, and decides whether it makes a step."""
+    def close(self, window: Window, *, flush: Any = False, clippers: Tree = ()) -> Closed:
+        """Ends the window if it is complete, and decides whether it makes a step.
+
+        `clippers` is a state in which the clippers have recorded what they did to the last step.
+        """
         ends, reading = self.rules.ends(window.state, flush), window.reading
         if self.rules.guards and reading is None:
             reading = self.meter.read_if(ends, window.mean)
-        state = self.rules.close(window.state, ends, reading, has_loss=window.has_loss)
+        state = self.rules.close(
+            window.state,
+            ends,
+            reading,
+            has_loss=window.has_loss,
+            clipped_away=clipper.has_clipped_away(clippers),
+        )
         step = self.rules.ledger(state).stepped
         return Closed(state, window.mean, step, self.meter.known(window.mean, reading))
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base.stages import StageState, TypedRecord
+from paxclip.optimizers._base.stages import StageState, TypedRecord, counted
 from paxclip.optimizers._guards.protocol import Cause
 
 CAUSES = {cause.name.lower(): cause for cause in Cause if cause}
@@ -34,6 +34,7 @@ class Ledger(TypedRecord):
     stepped: jax.Array
     """Whether the last call made an optimizer step."""
     sub_batches: jax.Array
+    """This alone wraps round at the end of int32, because random keys are drawn from it."""
     optimizer_steps: jax.Array
     skipped_sub_batches: jax.Array
     skipped_windows: jax.Array
@@ -62,7 +63,9 @@ class Ledger(TypedRecord):
 
     def counting(self, cause: jax.Array) -> "Ledger":
         """Counts one anomaly of this cause, or none for `Cause.NONE`."""
-        counts = {key: self.anomalies[key] + (cause == int(kind)) for key, kind in CAUSES.items()}
+        counts = {
+            key: counted(self.anomalies[key], cause == int(kind)) for key, kind in CAUSES.items()
+        }
         return self.replace(anomalies=counts)
 
     def emptied_if(self, flag: jax.Array, fields: tuple[str, ...]) -> "Ledger":

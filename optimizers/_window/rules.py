@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, placement, trees
-from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.stages import StageState, counted
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Reading
@@ -119,6 +119,8 @@ class Rules:
         old = old.emptied_if(present & (old.position == 0), ("weight", "loss"))
         ledger = old.replace(sub_batches=old.sub_batches + present)
 
+        is_too_heavy = jnp.isfinite(weight) & jnp.isposinf(old.weight + weight)
+        found = jnp.where(is_too_heavy, int(Cause.WEIGHT), found)
         cause = jnp.where(overflowed, int(Cause.NONE), self._cause(reading, weight, found))
         sample = _sample(ledger, reading, weight, loss)._replace(cause=cause)
         seen = filled & jnp.logical_not(overflowed)
@@ -128,9 +130,11 @@ class Rules:
         kept = filled & ~skipped
         verdict = Verdict(cause, kept, jnp.where(kept, weight, 0), old.weight, reading.group_norms)
 
+        # A window whose weight is full could never take a replacement.
+        is_replaced = skipped & (self.on_anomaly == "replace") & ~is_too_heavy
         ledger = ledger.counting(cause).replace(
-            position=old.position + (present & ~(skipped & (self.on_anomaly == "replace"))),
-            skipped_sub_batches=old.skipped_sub_batches + skipped,
+            position=old.position + (present & ~is_replaced),
+            skipped_sub_batches=counted(old.skipped_sub_batches, skipped),
             sub_batch_norm=jnp.where(present, reading.norms.total, old.sub_batch_norm),
             is_valid=jnp.where(present, valid, old.is_valid),
             weight=old.weight + verdict.weight,
@@ -169,7 +173,13 @@ class Rules:
         return ends
 
     def close(
-        self, state: StageState, ends: jax.Array, reading: Reading | None, *, has_loss: bool
+        self,
+        state: StageState,
+        ends: jax.Array,
+        reading: Reading | None,
+        *,
+        has_loss: bool,
+        clipped_away: Any = False,
     ) -> StageState:
         """Decides whether a window that `ends` makes a step. Guards need its `reading`."""
         old, new_state = self.ledger(state), state
@@ -177,12 +187,13 @@ class Rules:
         cause = jnp.zeros((), jnp.int32)
         if self.guards and reading is not None:
             sample = _sample(old, reading, old.weight, old.loss if has_loss else None)
-            sample, seen = sample._replace(spoiled=old.spoiled), step | (ends & old.spoiled)
+            sample = sample._replace(spoiled=old.spoiled, clipped_away=clipped_away)
+            seen = step | (ends & old.spoiled)
             new_state, cause = self._consult(state, sample, _OF_WINDOW, step, seen)
             step &= (cause == Cause.NONE) | (not self.skip)
         ledger = old.counting(cause).replace(
-            optimizer_steps=old.optimizer_steps + step,
-            skipped_windows=old.skipped_windows + (ends & ~step),
+            optimizer_steps=counted(old.optimizer_steps, step),
+            skipped_windows=counted(old.skipped_windows, ends & ~step),
             stepped=step,
         )
         ledger = ledger.emptied_if(ends, ("position", "spoiled"))

@@ -171,3 +171,10 @@ def test_a_combine_is_compared_with_the_model(check, power, causes):
 def test_a_class_that_is_converted_needs_no_mixin(check):
     assert check("experiments.Mixed", "--run", "never")["mixin"] is None
     assert "PAXCLIP_NUM_SUB_BATCHES = 8" in check("experiments.SmallCloudPmap")["mixin"]
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_the_spike_guard_is_advised_where_only_a_clip_stands(check, safe):
+    fiddler = f"paxclip.configs.adopt(skip_spikes={safe})"
+    found = check("experiments.sgd", "--fiddler", fiddler, "--run", "never")
+    assert ["skip_spikes=True" in advice for advice in found["advice"]] == [True] * (not safe)

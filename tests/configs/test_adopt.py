@@ -161,3 +161,32 @@ def test_the_fiddler_on_lm_cloud(tmp_path):
     flags = ("--fdl_config=experiments.cloud", "--fiddler=paxclip.configs.adopt(num_sub_batches=2)")
     assert "num_train_steps goes from 3 to 6" in launch(tmp_path / "run", *flags, UNSAVED)
     assert last(tmp_path / "run", "learning/optimizer_steps") == 3
+
+
+@pytest.mark.parametrize(
+    ("stop_after", "sum_locally", "expected"),
+    [(None, False, (48, True)), (10, False, (9, True)), (100, True, (48, False))],
+)
+def test_the_spike_guard_fits_the_learner_and_is_added_once(stop_after, sum_locally, expected):
+    config = linear()
+    configs.adopt(config, mode="in_step", num_sub_batches=2, stop_after=stop_after)
+    config.task.train.learner.stochastic_gradient.sum_locally = sum_locally
+    for _ in range(2):
+        configs.adopt(config, skip_spikes=True)
+    guards = pax_fiddle.build(config.task.train.learner.guard)
+    (guard,) = [each for each in guards if each.name == "spikes"]
+    assert (guard.accept_after, guard.needs_sub_batch_norms) == expected
+
+
+def test_the_spike_guard_is_refused_where_nothing_is_skipped():
+    config = linear()
+    config.task.train.learner.enable_skip_step_on_gradient_anomalies = False
+    with pytest.raises(ValueError, match="skip_spikes=True would have no effect"):
+        configs.adopt(config, skip_spikes=True)
+
+
+def test_the_mixin_adds_the_spike_guard():
+    class Safe(Mixed):
+        PAXCLIP_SKIP_SPIKES = True
+
+    assert [guard.cls for guard in Safe().task().train.learner.guard] == [optimizers.skip_spikes]

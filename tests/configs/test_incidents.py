@@ -120,3 +120,10 @@ def test_the_launcher_names_cut_metadata_and_refuses_a_second_writer(tmp_path, f
     assert unfinished.exists()
     cut(file := folder / "checkpoints" / "checkpoint_00000001" / "metadata" / "metadata")
     assert f"{file} is damaged" in launch(folder, "--fdl_config=experiments.ours", status=1)
+
+
+def test_a_run_that_is_clipped_to_nothing_stops_and_is_not_sent_to_rewind(tmp_path):
+    config = "experiments.sgd(adopt={'num_sub_batches': 2, 'clip_norm': 1e-9, 'stop_after': 3})"
+    with pytest.raises(optimizers.DeadRunError, match="3 steps in a row were clipped") as raised:
+        run(tmp_path, config)
+    assert "rewind" not in str(raised.value)

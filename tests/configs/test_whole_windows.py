@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import close
 from launching import last, launch, restore, run, weights
-from paxml import seqio_input, train
+from paxml import programs, seqio_input, train
 from praxis import pax_fiddle
 from training import Regression, big_batches, rows
 
@@ -144,6 +144,11 @@ def keyed(monkeypatch):
         own.task.train.enable_input_checkpointing = False
         return own
 
+    # JAX 0.4.26 can hang if it frees an array while a callback waits for the interpreter.
+    step = programs.SingleTaskTrainProgram.train_step
+    monkeypatch.setattr(
+        programs.SingleTaskTrainProgram, "train_step", lambda *a: jax.block_until_ready(step(*a))
+    )
     monkeypatch.setattr(experiments, "keyed", config, raising=False)
     return lambda *arguments: f"experiments.keyed{arguments}"
 

@@ -44,7 +44,10 @@ def test_sigma_skip_follows_the_published_rule(level, sigmas, expected):
     values = norms()
     values[63] = 3  # Still warming up.
     values[200] = values[72:200].mean() + sigmas * values[72:200].std(ddof=1)
-    assert rejected(scan(guarded(optimizers.skip_spikes(level=level)), values)) == expected
+    assert (
+        rejected(scan(guarded(optimizers.skip_spikes(level=level, published_rule=True)), values))
+        == expected
+    )
 
 
 def test_one_spike_does_not_hide_the_next():
@@ -76,7 +79,9 @@ def test_a_lasting_change_is_accepted(start, factor):
 
 def test_a_source_with_larger_gradients_is_accepted():
     values = np.r_[norms(200), norms(300) * np.tile([15, 1, 1], 100)]
-    assert max(rejected(scan(guarded(optimizers.skip_spikes()), values))) < 250
+    values[450] = 1000
+    # A quarter of the history is 32 values, of which the source gives one in three.
+    assert rejected(scan(guarded(optimizers.skip_spikes()), values)) == [*range(200, 296, 3), 450]
 
 
 def test_short_sub_batches_are_not_rejected_for_their_noise():

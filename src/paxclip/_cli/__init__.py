@@ -104,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="stop after N anomalies in a row; 0 for never; default: %(default)s",
     )
+    train.add_argument(
+        "--skip-spikes", action="store_true", help="reject sub-batches whose norms stand out"
+    )
     train.add_argument("--config", help="another Fiddle config, which is converted to paxclip")
     _add_changes(train, "the config")
 

@@ -10,10 +10,10 @@ import jax
 import tqdm
 from paxml.parameterized_experiment import ParameterizedExperiment
 
-from paxclip import learners
+from paxclip import learners, optimizers
 from paxclip._cli import causes, compare, describe, loading, mixin, trials
 from paxclip._cli.probe import Probe
-from paxclip.configs import _convert, _learner_configs
+from paxclip.configs import _convert, _guards, _learner_configs
 from paxclip.learners._mismatches import Mismatch
 from paxclip.learners._train_step import DP_GRADIENTS
 from paxclip.optimizers._pax import Tree
@@ -29,6 +29,10 @@ _FIDDLER_IGNORED = (
 _ALIKE = (
     "All sub-batches hold the same data, so the comparison cannot show a wrong weight or a layer "
     "that mixes examples. Give the experiment an input with varied, unevenly padded rows."
+)
+_ADD_GUARD = (
+    "A clip bounds a step's length, but one huge sub-batch would still set its direction. Add "
+    "the spike guard, with adopt(skip_spikes=True) or PAXCLIP_SKIP_SPIKES = True."
 )
 _OTHER_LOSS = Mismatch(
     "combine",
@@ -75,6 +79,13 @@ def _fits(description: describe.Description, batch: Tree) -> bool:
     per_row = max(math.prod(leaf.shape[1:2]) for leaf in jax.tree.leaves(batch))
     inputs = per_row * description.effective_batch_rows
     return weights <= _MOST_WEIGHTS and weights * inputs <= _MOST_WEIGHTS_TIMES_INPUTS
+
+
+def _lacks_guard(config: Any, learner: Any) -> bool:
+    """Whether paxclip's learner has neither a skip threshold nor the spike guard."""
+    if not isinstance(learner, learners.Learner) or learner._plan.rules.max_norm is not None:
+        return False
+    return not _guards.has(config.train.learner, optimizers.skip_spikes())
 
 
 def findings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -124,6 +135,7 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
     return dataclasses.asdict(description) | {
         "notes": [note for note in notes if note not in map(str, shown)],
         "warnings": warnings + [_FIDDLER_IGNORED] * fiddler_ignored,
+        "advice": [_ADD_GUARD] * (accumulates and _lacks_guard(config, task.learners[0])),
         "comparison": result and dataclasses.asdict(result),
         "trials": tried,
         "causes": {each.name: each.why for each in found},
@@ -156,6 +168,7 @@ def _text(found: dict[str, Any], run: str) -> str:
                 lines += [f"  {name}" for name in each["variables"]]
     lines += [f"Note: {note}" for note in found["notes"]]
     lines += [f"Warning: {warning}" for warning in found["warnings"]]
+    lines += [f"Advice: {advice}" for advice in found["advice"]]
     if result := found["comparison"]:
         lines.append(
             f"Over {result['windows']} windows the step differs from the big batch's by at most "

@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _StoppedError(ValueError):
-    """The launcher has ended with `DeadRunError`."""
+    """The launcher has ended with a `DeadRunError` that a rewind may cure."""
 
 
 def launcher_command(arguments: argparse.Namespace) -> list[str]:
@@ -38,18 +38,22 @@ def launcher_command(arguments: argparse.Namespace) -> list[str]:
     }
     if arguments.stop_after < 0:
         raise ValueError(f"--stop-after {arguments.stop_after} is not valid: use 0 or more.")
-    fiddlers, target = list(arguments.fiddler), {"global_batch_size": arguments.global_batch}
+    fiddlers = list(arguments.fiddler)
+    of_adopt = {
+        "global_batch_size": arguments.global_batch,
+        "skip_spikes": arguments.skip_spikes or None,
+    }
     if arguments.config is None:
         paths = [os.path.abspath(path) for path in arguments.text_files]
         settings["stop_after"] = None if arguments.stop_after == 100 else arguments.stop_after
         config = _call(_DEFAULT_CONFIG, {"text_files": paths or None} | settings)
-        if arguments.global_batch:
-            fiddlers.insert(0, _call("paxclip.configs.adopt", target))
+        if any(of_adopt.values()):
+            fiddlers.insert(0, _call("paxclip.configs.adopt", of_adopt))
     elif arguments.text_files:
         raise ValueError("Text files go to the default config alone: name them inside --config.")
     else:
         config = arguments.config
-        settings |= target | {"stop_after": arguments.stop_after or None}
+        settings |= of_adopt | {"stop_after": arguments.stop_after or None}
         fiddlers.append(_call("paxclip.configs.adopt", settings))
     for override in arguments.overrides:
         if "=" not in override:
@@ -115,7 +119,10 @@ def _launch(command: list[str], log_path: pathlib.Path) -> Progress:
         reason = progress.error or f"The launcher ended with status {launcher.returncode}."
         if "has no state for stop, culprit:" in reason:
             reason += " Or resume it as it is, with --stop-after 0."
-        kind = _StoppedError if reason.startswith("Training stopped") else ValueError
+        if "has no state for spikes:" in reason:
+            reason += " Or resume it as it is, without --skip-spikes."
+        can_rewind = reason.startswith("Training stopped") and "paxclip rewind" in reason
+        kind = _StoppedError if can_rewind else ValueError
         raise kind(f"{reason} (log: {log_path})")
     return progress
 

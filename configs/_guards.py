@@ -1,0 +1,62 @@
+"""Adding guards to a learner's config."""
+
+from typing import Any
+
+import fiddle as fdl
+from praxis import pax_fiddle
+
+from paxclip import optimizers
+from paxclip.optimizers._pax import Stop
+
+# A fault does most harm early in a run, and a burst of bad data can be long. So the guard starts
+# sooner than by default, and takes a change for lasting later.
+_WARMUP, _ACCEPT_AFTER = 16, 48
+
+
+def add_stop(learner: Any, limit: int) -> list[str]:
+    """Adds `stop_after` and `name_culprit`, and returns what changed."""
+    if not _skips(learner):
+        return ["The run is not stopped on anomalies, because the learner does not skip them."]
+    stop = pax_fiddle.Config(optimizers.stop_after, limit=limit)
+    return _add(learner, stop) + _add(learner, pax_fiddle.Config(optimizers.name_culprit))
+
+
+def add_spikes(learner: Any) -> list[str]:
+    """Adds `skip_spikes`, and returns what changed."""
+    if not _skips(learner):
+        raise ValueError(
+            "skip_spikes=True would have no effect, because the learner does not skip anomalies: "
+            "set its check_valid_step and enable_skip_step_on_gradient_anomalies."
+        )
+    # A lasting change must be accepted before it stops the run.
+    limits = [guard.limit for guard in _built(learner) if isinstance(guard, Stop)]
+    accept_after = max(min([_ACCEPT_AFTER, *(limit - 1 for limit in limits)]), 1)
+    guard = pax_fiddle.Config(optimizers.skip_spikes, warmup=_WARMUP, accept_after=accept_after)
+    if getattr(learner.stochastic_gradient, "sum_locally", False):
+        guard.level = "window"
+    return _add(learner, guard)
+
+
+def has(learner: Any, wanted: optimizers.Guard) -> bool:
+    """Whether the learner's config has a guard of this kind."""
+    return type(wanted) in map(type, _built(learner))
+
+
+def _skips(learner: Any) -> bool:
+    return bool(learner.check_valid_step and learner.enable_skip_step_on_gradient_anomalies)
+
+
+def _listed(learner: Any) -> list[Any]:
+    guard = getattr(learner, "guard", None)
+    return [g for g in (guard if isinstance(guard, list | tuple) else [guard]) if g is not None]
+
+
+def _built(learner: Any) -> list[Any]:
+    return list(pax_fiddle.build(_listed(learner)))
+
+
+def _add(learner: Any, guard: Any) -> list[str]:
+    if has(learner, fdl.build(guard)):
+        return []
+    learner.guard = [*_listed(learner), guard]
+    return [f"The guard {fdl.get_callable(guard).__name__} is added."]

@@ -1,0 +1,244 @@
+"""The adaptive stages on long, seeded sequences of norms."""
+
+import functools
+import json
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import close, feed
+
+from paxclip import optimizers
+from paxclip.optimizers import autoclip, skip_spikes, zclip
+
+SCALES = [1e-25, 1e-8, 1.0, 1e20]
+LAST = 2**31 - 1
+
+
+def stage(clip=None, guard=None, length=1, **options):
+    guards = [optimizers.stop_after(100), *filter(None, [guard])]
+    inner = optax.chain(clip or optax.identity(), optax.scale(1.0))
+    return optimizers.accumulate(inner, num_sub_batches=length, guard=guards, **options)
+
+
+STAGES = {
+    "spikes": stage(guard=skip_spikes()),
+    "window": stage(guard=skip_spikes(level="window")),
+    "zclip": stage(zclip()),
+    "autoclip": stage(autoclip(history=200)),
+}
+every_stage = pytest.mark.parametrize("tx", STAGES.values(), ids=STAGES)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scan(tx, state, norms):
+    def call(state, norm):
+        update, state = tx.update(norm, state)
+        return state, update
+
+    return jax.lax.scan(call, state, norms)
+
+
+def passed(tx, norms, state=None):
+    """The share of each gradient that gets through, and the last state."""
+    norms = np.asarray(norms, np.float32)
+    state, updates = _scan(tx, state or tx.init(jnp.zeros(())), norms)
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves((state, updates)))
+    return np.where(norms > 0, np.asarray(updates) / np.where(norms > 0, norms, 1), 1), state
+
+
+def noisy(count=2000, seed=0):
+    return np.random.default_rng(seed).lognormal(0, 0.1, count)
+
+
+@pytest.mark.parametrize("level", ["spikes", "window"])
+def test_faults_are_caught_and_good_norms_are_not(level):
+    generator = np.random.default_rng(1)
+    for scale in SCALES:
+        for rate in (0.0, 0.02, 0.05, 0.1):
+            for factor in (5, 8, 1000, 5 * 10 ** generator.uniform(0, 3, 2000)):
+                bad = generator.random(2000) < rate
+                norms = noisy(seed=generator.integers(99)) * np.where(bad, factor, 1) * scale
+                kept, bad = passed(STAGES[level], norms)[0][64:] > 0, bad[64:]
+                assert kept[bad].sum() <= 0.02 * bad.sum()
+                assert (~kept[~bad]).mean() < 0.005
+
+
+@pytest.mark.parametrize("burst", [5, 14, 40])
+def test_a_burst_does_not_hide_the_lone_faults_after_it(burst):
+    norms, lone = noisy(), [200 + burst + gap for gap in (1, 5, 20, 50)]
+    norms[200 : 200 + burst] *= 1000
+    norms[lone] *= [1000, 8, 5, 1000]
+    rejected = np.flatnonzero(passed(STAGES["spikes"], norms)[0] == 0)
+    assert list(rejected) == [*range(200, 200 + min(burst, 13)), *lone]
+
+
+@pytest.mark.parametrize(
+    ("tx", "delay"),
+    [
+        (stage(guard=skip_spikes(accept_after=40)), 40),
+        (stage(guard=skip_spikes(history=1024, warmup=64)), 50),
+        (STAGES["spikes"], 13),
+        (STAGES["zclip"], 25),
+        (stage(zclip(accept_after=7)), 7),
+        (STAGES["autoclip"], 24),  # Its last norm is the one that it judges.
+        (stage(autoclip(accept_after=7)), 6),
+    ],
+)
+@pytest.mark.parametrize("factor", [20, 1e6])
+def test_a_lasting_rise_is_accepted_when_the_user_says(tx, delay, factor):
+    norms = noisy() * np.where(np.arange(2000) < 300, 1, factor)
+    norms[300 + delay + 10] *= 100  # The new level is guarded too.
+    shares, state = passed(tx, norms)
+    assert list(np.flatnonzero(shares < 0.5)) == [*range(300, 300 + delay), 310 + delay]
+    optimizers.raise_if_stopped(state)
+
+
+@every_stage
+@pytest.mark.parametrize("factor", [1.5, 2, 3])
+def test_a_small_rise_is_accepted_too(tx, factor):
+    shares = passed(tx, noisy() * np.where(np.arange(2000) < 300, 1, factor))[0]
+    assert shares[400:].min() > 0.5
+    assert shares[500:].mean() > 0.85
+
+
+def stretch(generator, level):
+    """Some norms of one of the kinds that real runs bring, and the level that they end at."""
+    count = generator.integers(1, 150)
+    norms, jump = level * generator.lognormal(0, 0.1, count), 10 ** generator.uniform(-3, 3)
+    some = generator.random(count) < generator.uniform(0.05, 0.6)
+    return [
+        (norms * jump, level * jump),
+        (norms * np.geomspace(1, jump, count), level * jump),
+        (norms * 0, level),
+        (np.where(some, 0, norms), level),
+        (np.where(some, 1e-6, 1) * norms, level),
+        (norms * 1000, level),
+        (norms * (1 + np.abs(generator.standard_cauchy(count))), level),
+        (np.full(count, level), level),
+    ][generator.integers(8)]
+
+
+@every_stage
+def test_a_stage_recovers_from_anything_at_any_scale(tx):
+    for seed in range(40):
+        generator, level, parts = np.random.default_rng(seed), 1.0, []
+        for _ in range(4):
+            norms, level = stretch(generator, level)
+            parts.append(norms)
+        norms = np.concatenate([*parts, level * noisy(seed=seed)])[:2000]
+        norms[-1] *= 100
+        shares, state = passed(tx, norms)
+        calm = shares[sum(map(len, parts)) + 100 : -1]
+        assert calm.min() > 0.5, seed
+        assert shares[-1] < 0.05, seed
+        optimizers.raise_if_stopped(state)
+        # A power of two changes no rounding.
+        for scale in (2.0**-50, 2.0**60):
+            close(passed(tx, norms * scale)[0], shares, 1e-3)
+
+
+@every_stage
+@pytest.mark.parametrize("scale", [1e-30, *SCALES, 1e35])
+def test_the_scale_does_not_matter(tx, scale):
+    norms = noisy() * np.where(np.arange(2000) % 97 == 96, 8, 1)
+    shares = passed(tx, norms * scale)[0]
+    close(shares, passed(tx, norms)[0], 1e-3)
+    assert shares[96::97].max() < 0.25
+
+
+@every_stage
+@pytest.mark.parametrize("low", [0.0, 1e-12])
+@pytest.mark.parametrize("where", [np.arange(2000) < 25, np.arange(2000) % 5 == 0])
+def test_vanishing_gradients_do_not_take_the_others_with_them(tx, low, where):
+    shares = passed(tx, np.where(where, low, 1) * noisy())[0]
+    assert shares[~where][30 if low else 0 :].min() > 0.5
+
+
+def test_zclip_follows_a_rise_of_every_other_norm():
+    norms = np.where((np.arange(2000) > 100) & (np.arange(2000) % 2 == 0), 1e4, 1)
+    assert passed(STAGES["zclip"], norms)[0][210:].min() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("clip", "norms"),
+    [
+        (zclip(published_rule=True), np.where(np.arange(2000) < 25, 0, noisy())),
+        (zclip(published_rule=True), np.where(np.arange(2000) < 25, 1, 1e4) * noisy()),
+        (autoclip(published_rule=True), np.where(np.arange(2000) < 25, 0, noisy())),
+        (optimizers.clip_by_rule(lambda m, n: (1e-4 * n, m), init=tuple, name="own"), noisy()),
+        (optimizers.clip_by_global_norm(1e-7), noisy()),
+    ],
+)
+@pytest.mark.parametrize("length", [1, 2])
+def test_steps_that_are_clipped_to_nothing_set_the_alarm(clip, norms, length):
+    state = passed(stage(clip, length=length), np.repeat(norms[:130], length))[1]
+    with pytest.raises(optimizers.DeadRunError, match="steps in a row were clipped to almost"):
+        optimizers.raise_if_stopped(state)
+
+
+def test_a_fixed_clip_may_normalize_every_step():
+    state = passed(stage(optimizers.clip_by_global_norm(1.0)), 1e5 * noisy())[1]
+    assert optimizers.metrics(state)["stop/alarms"] == 0
+
+
+def test_the_published_autoclip_counts_zeros():
+    shares = passed(stage(autoclip(published_rule=True)), [0, 1, 2, 3, 4, 100])[0]
+    close(shares[-1] * 100, 0.5)
+
+
+@every_stage
+def test_counters_at_the_end_of_int32(tx):
+    def near_the_end(path, leaf):
+        name = jax.tree_util.keystr(path)
+        if "count" in name:  # A ring of 128 or 200 keeps its place.
+            return leaf if "zclip" in name else leaf + (LAST - leaf) // 3200 * 3200
+        return leaf * 0 + LAST - 1 if "steps" in name or "skipped" in name else leaf
+
+    norms, state = noisy(4000) * np.where(np.arange(4000) % 97 == 96, 8, 1), passed(tx, noisy())[1]
+    shares, last = passed(tx, norms, jax.tree_util.tree_map_with_path(near_the_end, state))
+    close(shares, passed(tx, norms, state)[0])
+    assert optimizers.metrics(last)["accumulate/optimizer_steps"] == LAST
+    assert min(optimizers.metrics(last).values()) >= 0
+
+
+def test_weights_whose_sum_would_overflow_are_anomalies():
+    guards = [skip_spikes(history=4), optimizers.noise_scale()]
+    tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=4, guard=guards)
+    steps, state = feed(tx, [1, 2, 3, 4] * 3, weights=[2e38] * 12)
+    close(steps, [0, 0, 0, 1] * 3)
+    assert optimizers.metrics(state)["accumulate/anomalies/weight"] == 9
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize("past", ["noisy", "zeros"])
+def test_a_state_of_the_first_release_goes_on(name, past):
+    """It has seen `noisy(300)`, or as many zeros, which had locked the clippers."""
+    file = pathlib.Path(__file__).parents[1] / "checkpoints/optax/adaptive_stages.json"
+    saved, tx = json.loads(file.read_text())[f"{name} {past}"], STAGES[name]
+    state = jax.tree_util.tree_map_with_path(
+        lambda path, leaf: jnp.asarray(saved.pop(jax.tree_util.keystr(path)), leaf.dtype),
+        tx.init(jnp.zeros(())),
+    )
+    assert not saved
+    norms, fault = noisy(seed=1), 0 if past == "noisy" else 100
+    norms[fault] *= 50
+    assert list(np.flatnonzero(passed(tx, norms, state)[0] < 0.5)) == [fault]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: skip_spikes(accept_after=65), "raise history to 130"),
+        (lambda: skip_spikes(accept_after=0), "accept_after=0"),
+        (lambda: zclip(accept_after=0), "accept_after=0"),
+        (lambda: autoclip(accept_after=1.5), "accept_after=1.5"),
+    ],
+)
+def test_bad_settings(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
