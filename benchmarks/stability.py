@@ -4,7 +4,6 @@ Prints two tables, and draws docs/images/stability.png.
 """
 
 import functools
-import itertools
 import pathlib
 import sys
 from typing import Any, NamedTuple
@@ -22,8 +21,15 @@ from paxclip import configs, optimizers
 K, ROWS, STEPS, RATE = 4, 8, 200, 0.05
 ENGLISH = pathlib.Path(sys.argv[1])
 RUSSIAN = ENGLISH / "ru"
-STOCK, RECOMMENDED = "Stock Pax", "Clip and spike guard"
-METHODS = (STOCK, RECOMMENDED, "Clip alone", "Clip and window guard", "ZClip", "AutoClip")
+STOCK, RECOMMENDED, UNREPLACED, WINDOW, *_ = METHODS = (
+    "Stock Pax",
+    "Recommended",
+    "Without spares",
+    "Window guard",
+    "Clip alone",
+    "ZClip",
+    "AutoClip",
+)
 CLEAN, BYTE, JUNK, EMPTY, BURST, CHANGE, FACTOR, HOT = SCENARIOS = (
     "Clean",
     "Runs of one byte",
@@ -51,6 +57,7 @@ class Result(NamedTuple):
     """One run's outcome. The shares are of sub-batches."""
 
     loss: float
+    loss_without_spares: float
     good_rejected: float
     faults_rejected: float
 
@@ -73,14 +80,16 @@ def _trainer(method: str, rate: float) -> trainings.Trainer:
     safe, clip_norm = method == RECOMMENDED, 0 if clipper else None
     configs.adopt(config, num_sub_batches=K, skip_spikes=safe, clip_norm=clip_norm)
     config.task.train.learner.clipper = clipper and Config(clipper)
-    if "window" in method:
-        config.task.train.learner.guard = Config(optimizers.skip_spikes, level="window", warmup=16)
+    if method == WINDOW:
+        config.task.train.learner.guard = Config(
+            optimizers.skip_spikes, level="window", sigmas=4, warmup=16
+        )
     return trainings.Trainer(config.task, batch)
 
 
 def batches(scenario: str, seed: int) -> tuple[Any, np.ndarray]:
-    """A run's sub-batches, and which of them are faulty."""
-    count, generator = STEPS * K, np.random.default_rng(seed)
+    """A run's sub-batches with as many to spare, and which of them are faulty."""
+    count, change, generator = 2 * STEPS * K, STEPS * K // 2, np.random.default_rng(seed)
     data = trainings.in_batches(_rows(ENGLISH, count * ROWS, seed), count)
     bad, place = generator.random(count) < RATE, np.arange(count)
     if scenario in (BYTE, JUNK):
@@ -92,28 +101,39 @@ def batches(scenario: str, seed: int) -> tuple[Any, np.ndarray]:
     elif scenario == FACTOR:
         data.factor[bad] = generator.choice([np.nan, np.inf, 1000], (bad.sum(), 1))
     elif scenario in (BURST, CHANGE):
-        bad = (place >= count // 2) & ((place < count // 2 + 32) | (scenario == CHANGE))
+        bad = (place >= change) & ((place < change + 32) | (scenario == CHANGE))
         other = trainings.in_batches(_rows(RUSSIAN, count * ROWS, seed), count)
         data = jax.tree.map(lambda a, b: np.where(bad, b.T, a.T).T, data, other)
     data.paddings = 1 - data.weights
     return data, bad & (scenario not in (CLEAN, CHANGE, HOT))
 
 
+def run(method: str, scenario: str, seed: int) -> Result:
+    """Like whole windows, the recommended set-up draws spares until it has made all its steps."""
+    trainer = _trainer(method, 0.1 if scenario == HOT else 0.01)
+    held_out = _rows(RUSSIAN if scenario == CHANGE else ENGLISH, 1024, None)
+    (data, bad), state, lost, skipped = batches(scenario, seed), trainer.init(seed), [], 0
+    for start in range(0, len(bad), K):
+        state, seen = trainer.train(state, jax.tree.map(lambda x, i=start: x[i : i + K], data))
+        seen = jax.device_get(seen)
+        for is_valid, count in zip(seen["is_valid_step"], seen["skipped_windows"], strict=True):
+            lost.append(not is_valid)
+            if count > skipped:
+                skipped = count
+                for index in np.flatnonzero(np.logical_not(lost))[-K:]:
+                    lost[index] = True
+        if len(lost) == STEPS * K:
+            without_spares = float(trainer.loss(state, held_out))
+        if len(lost) >= STEPS * K and (method != RECOMMENDED or STEPS in seen["optimizer_steps"]):
+            break
+    lost, bad = np.array(lost), bad[: len(lost)]
+    caught = lost[bad].mean() if bad.any() else np.nan
+    return Result(float(trainer.loss(state, held_out)), without_spares, lost[~bad].mean(), caught)
+
+
 def train(method: str) -> dict[str, list[Result]]:
-    """One run for each scenario and seed. All methods get the same sub-batches, and no more."""
-    results: dict[str, list[Result]] = {scenario: [] for scenario in SCENARIOS}
-    for scenario, seed in itertools.product(SCENARIOS, SEEDS):
-        trainer = _trainer(method, 0.1 if scenario == HOT else 0.01)
-        data, bad = batches(scenario, seed)
-        state, seen = jax.device_get(trainer.train(trainer.init(seed), data))
-        lost = seen["is_valid_step"] == 0
-        for end in np.flatnonzero(np.diff(seen["skipped_windows"], prepend=0)):
-            lost[np.flatnonzero(seen["is_valid_step"][: end + 1])[-K:]] = True
-        loss = trainer.loss(state, _rows(RUSSIAN if scenario == CHANGE else ENGLISH, 1024, None))
-        caught = lost[bad].mean() if bad.any() else np.nan
-        results[scenario].append(Result(float(loss), lost[~bad].mean(), caught))
-        print(method, scenario, results[scenario][-1], file=sys.stderr)
-    return results
+    """One run for each scenario and seed."""
+    return {scenario: [run(method, scenario, seed) for seed in SEEDS] for scenario in SCENARIOS}
 
 
 def draw(results: dict[str, dict[str, list[Result]]]) -> None:
@@ -138,16 +158,20 @@ def _print_row(*cells: str) -> None:
 
 def main() -> None:
     """Trains every method."""
-    results = trainings.on_all_cores(train, METHODS)
+    results = trainings.on_all_cores(train, [each for each in METHODS if each != UNREPLACED])
+    results[UNREPLACED] = {
+        scenario: [run._replace(loss=run.loss_without_spares) for run in runs]
+        for scenario, runs in results[RECOMMENDED].items()
+    }
     _print_row("Held-out loss", *METHODS)
     for scenario in SCENARIOS:
         runs = (results[method][scenario] for method in METHODS)
         _print_row(scenario, *(trainings.spread([run.loss for run in each]) for each in runs))
-    guarded = (STOCK, RECOMMENDED, METHODS[3])
+    guarded = (STOCK, RECOMMENDED, WINDOW)
     _print_row("Faults; good sub-batches rejected", *guarded)
     for scenario in SCENARIOS:
         means = (np.mean(results[method][scenario], axis=0) for method in guarded)
-        cells = (f"{bad:.0%}; {good:.2%}".replace("nan%; ", "") for _, good, bad in means)
+        cells = (f"{bad:.0%}; {good:.2%}".replace("nan%; ", "") for *_, good, bad in means)
         _print_row(scenario, *cells)
     draw(results)
 

@@ -31,7 +31,7 @@ def experiment(steps: int) -> Any:
 @functools.cache
 def _source(folder: pathlib.Path, is_training: bool) -> Any:
     """Each quotation is a paragraph, which the input cuts into rows."""
-    texts = (file.read_text() for file in sorted(folder.glob("*.u8")) if "art" not in file.name)
+    texts = (file.read_text() for file in sorted(folder.glob("*.u8")) if file.stem != "ascii-art")
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as joined:
         joined.write("\n\n".join(texts).replace("\n%\n", "\n\n"))
         joined.flush()
@@ -67,7 +67,7 @@ class Trainer:
 
         def step(state: Any, batch: Any) -> Any:
             state, output = self._run.step(state, batch)
-            keys = ("is_valid_step", "skipped_windows", "grad_scale")
+            keys = ("is_valid_step", "skipped_windows", "optimizer_steps", "grad_scale")
             found = output.summary_tensors
             return state, {k: found.get(f"learning/{k}_aggregate_scalar", 0) for k in keys}
 

@@ -8,9 +8,9 @@ from praxis import pax_fiddle
 from paxclip import optimizers
 from paxclip.optimizers._pax import Stop
 
-# A fault does most harm early in a run, and a burst of bad data can be long. So the guard starts
-# sooner than by default, and takes a change for lasting later.
-_WARMUP, _ACCEPT_AFTER = 16, 48
+# Bad data often has only two or three times the usual norm, does most harm early in a run, and can
+# come in long bursts. So the guard is stricter than by default, starts sooner, and gives in later.
+_SIGMAS, _WARMUP, _ACCEPT_AFTER = 4, 16, 48
 
 
 def add_stop(learner: Any, limit: int) -> list[str]:
@@ -31,7 +31,9 @@ def add_spikes(learner: Any) -> list[str]:
     # A lasting change must be accepted before it stops the run.
     limits = [guard.limit for guard in _built(learner) if isinstance(guard, Stop)]
     accept_after = max(min([_ACCEPT_AFTER, *(limit - 1 for limit in limits)]), 1)
-    guard = pax_fiddle.Config(optimizers.skip_spikes, warmup=_WARMUP, accept_after=accept_after)
+    guard = pax_fiddle.Config(
+        optimizers.skip_spikes, sigmas=_SIGMAS, warmup=_WARMUP, accept_after=accept_after
+    )
     if getattr(learner.stochastic_gradient, "sum_locally", False):
         guard.level = "window"
     return _add(learner, guard)

@@ -54,15 +54,18 @@ def noisy(count=2000, seed=0):
     return np.random.default_rng(seed).lognormal(0, 0.1, count)
 
 
-@pytest.mark.parametrize("level", ["spikes", "window"])
-def test_faults_are_caught_and_good_norms_are_not(level):
+AS_ADOPTED = stage(guard=skip_spikes(sigmas=4, warmup=16, accept_after=48))
+
+
+@pytest.mark.parametrize("tx", [STAGES["spikes"], STAGES["window"], AS_ADOPTED])
+def test_faults_are_caught_and_good_norms_are_not(tx):
     generator = np.random.default_rng(1)
     for scale in SCALES:
         for rate in (0.0, 0.02, 0.05, 0.1):
             for factor in (5, 8, 1000, 5 * 10 ** generator.uniform(0, 3, 2000)):
                 bad = generator.random(2000) < rate
                 norms = noisy(seed=generator.integers(99)) * np.where(bad, factor, 1) * scale
-                kept, bad = passed(STAGES[level], norms)[0][64:] > 0, bad[64:]
+                kept, bad = passed(tx, norms)[0][64:] > 0, bad[64:]
                 assert kept[bad].sum() <= 0.02 * bad.sum()
                 assert (~kept[~bad]).mean() < 0.005
 
