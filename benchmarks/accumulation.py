@@ -20,6 +20,8 @@ from paxclip import configs
 ROWS, STEPS, EVERY, LENGTHS = 128, 150, 10, (4, 16, 64)
 TEXT = pathlib.Path(sys.argv[1])
 BIG, STOCK, OURS = "The big batch", "Stock Pax", "paxclip"
+REVERSED = "The big batch, rows reversed"
+"""The same sums in another order, which shows what rounding alone does to a run."""
 COLORS = {STOCK: "C3", OURS: "C0"}
 
 
@@ -37,6 +39,9 @@ def train(job: tuple[str, int]) -> dict[str, Any]:
     trainer, found = trainings.Trainer(task, held_out), []
     for seed in SEEDS:
         state, data = trainer.init(seed), trainings.rows(TEXT, STEPS * ROWS, seed)
+        if method == REVERSED:
+            order = np.arange(STEPS * ROWS).reshape(STEPS, ROWS)[:, ::-1].ravel()
+            data = jax.tree.map(lambda x, order=order: x[order], data)
         data, first = trainings.in_batches(data, STEPS // EVERY, EVERY * length), state.mdl_vars
         for part in range(STEPS // EVERY):
             state, seen = trainer.train(state, jax.tree.map(lambda x, part=part: x[part], data))
@@ -64,6 +69,8 @@ def draw(runs: dict[tuple[str, int], dict[str, Any]]) -> None:
             for axes, values in ((left, _distance(run, big)), (right, run["loss"])):
                 axes.plot(steps, values.mean(0), dashes, color=color, label=label)
                 axes.fill_between(steps, values.min(0), values.max(0), color=color, alpha=0.08)
+    left.plot(steps, _distance(runs[REVERSED, 1], big).mean(0), "k.", label=REVERSED)
+    left.legend(handles=left.lines[-1:], fontsize=9, loc="lower right")
     right.plot(steps, big["loss"].mean(0), "k.", label=BIG)
     left.set(title="Distance from the big batch's weights", yscale="log", xlabel="optimizer step")
     left.set_ylabel("share of the way that they have come")
@@ -75,7 +82,7 @@ def draw(runs: dict[tuple[str, int], dict[str, Any]]) -> None:
 def main() -> None:
     """Trains every method on the same rows."""
     jobs = [(method, length) for length in LENGTHS[::-1] for method in COLORS]
-    runs = trainings.on_all_cores(train, [*jobs, (BIG, 1)])
+    runs = trainings.on_all_cores(train, [*jobs, (BIG, 1), (REVERSED, 1)])
     print("| Run | Distance | Held-out loss | Against the big batch |")
     big = runs[BIG, 1]
     for (method, length), run in sorted(runs.items()):
