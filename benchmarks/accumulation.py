@@ -20,9 +20,11 @@ from paxclip import configs
 ROWS, STEPS, EVERY, LENGTHS = 128, 150, 10, (4, 16, 64)
 TEXT = pathlib.Path(sys.argv[1])
 BIG, STOCK, OURS = "The big batch", "Stock Pax", "paxclip"
+REPEATED = "Stock Pax, decay repeated"
+"""Its accumulator applies `decoupled_weight_decay` on every sub-batch, but Adam's own only once."""
 REVERSED = "The big batch, rows reversed"
 """The same sums in another order, which shows what rounding alone does to a run."""
-COLORS = {STOCK: "C3", OURS: "C0"}
+COLORS = {REPEATED: "C1", STOCK: "C3", OURS: "C0"}
 
 
 def train(job: tuple[str, int]) -> dict[str, Any]:
@@ -32,6 +34,8 @@ def train(job: tuple[str, int]) -> dict[str, Any]:
     config.task.train.learner.optimizer.set(
         clip_gradient_norm_to_value=0.25, decoupled_weight_decay=0.1
     )
+    if method == STOCK:
+        config.task.train.learner.optimizer.set(decoupled_weight_decay=None, weight_decay=0.1)
     if method == OURS:
         configs.adopt(config, num_sub_batches=length)
     task = config.task if method == OURS else pax_runs.with_stock_learner(config.task, length)
@@ -75,7 +79,7 @@ def draw(runs: dict[tuple[str, int], dict[str, Any]]) -> None:
     left.set(title="Distance from the big batch's weights", yscale="log", xlabel="optimizer step")
     left.set_ylabel("share of the way that they have come")
     right.set(title="Held-out loss", xlabel="optimizer step", ylabel="nats per byte")
-    right.legend(fontsize=9)
+    right.legend(fontsize=8, ncols=2)
     figure.savefig(trainings.IMAGES / "accumulation.png", dpi=110)
 
 

@@ -20,8 +20,8 @@ def remedy(step_dir: Any) -> str:
     """What to do about a damaged checkpoint."""
     log_dir = step_dir.parent.parent
     own = int(step_dir.name.rpartition("_")[2])
-    steps = [step for step in files.checkpoints(log_dir) if step < own]
-    if not steps:
+    steps = [step for step in files.checkpoints(log_dir) if step != own]
+    if not steps or steps[-1] > own:  # A rewind would set the later ones aside too.
         return "restore the checkpoint from a copy, or move it out of its folder"
     command = f"paxclip rewind {shlex.quote(str(log_dir))} --step {steps[-1]}"
     return f"restore the checkpoint from a copy, or go back to the one before it with `{command}`"
@@ -40,10 +40,8 @@ def check(step_dir: Any) -> None:
         return
     if not state.exists():
         raise ValueError(f"{state} is missing: {fix}.")
-    position = step_dir / "train_input"
-    for file in position.iterdir() if position.exists() else ():
-        if not file.stat().length:
-            raise ValueError(f"{file} is empty: {fix}.")
+    if (position := step_dir / "train_input").exists():
+        _check_position(position, fix)
     is_ocdbt = (state / "manifest.ocdbt").exists()
     if (state / "checkpoint").exists() and not (is_ocdbt or (state / "_METADATA").exists()):
         return  # Flax's format is this one file.
@@ -64,6 +62,23 @@ def check(step_dir: Any) -> None:
             raise ValueError(f"{state / name / min(lost)} is missing: {fix}.")
     if absent := [name for name in _listed(state, fix) if name not in found]:
         raise ValueError(f"{state / absent[0]} is missing: {fix}.")
+
+
+def check_warm_starts(train: Any) -> None:
+    """Checks the checkpoints from which a task's `init_from_checkpoint_rules` load."""
+    for folder, rule in train.init_from_checkpoint_rules.items():
+        found = files.checkpoints_in(files.path(folder))
+        if step_dir := found.get(max(found, default=0) if rule.step is None else rule.step):
+            check(step_dir)
+
+
+def _check_position(folder: Any, fix: str) -> None:
+    """Each host has saved its input's position in a file whose name gives the number of hosts."""
+    counts = (int(file.name.rpartition("-")[2]) for file in folder.glob("process_*-of-*"))
+    hosts = max(counts, default=1)
+    for file in (folder / f"process_{index}-of-{hosts}" for index in range(hosts)):
+        if not (file.exists() and file.stat().length):
+            raise ValueError(f"{file} is {'empty' if file.exists() else 'missing'}: {fix}.")
 
 
 def _listed(state: Any, fix: str) -> list[str]:

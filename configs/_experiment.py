@@ -41,6 +41,7 @@ class _Executor(executors.DefaultExecutor):
         given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
         folder = files.checkpoints(job_log_dir).get(checkpointer.step_to_restore)
         if folder is None:
+            _damage.check_warm_starts(jax_task.train)
             super().setup(*given, train_input_p, *args, **kw)
             return
         _damage.check(folder)
@@ -109,8 +110,17 @@ class Supervised(base_experiment.BaseExperiment):
         ]
 
     def executor(self) -> Any:
-        """The executor."""
-        return super().executor() or _Executor()
+        """The executor, with paxclip's checks added to one that derives from Pax's default."""
+        own = super().executor() or _Executor()
+        if not isinstance(own, executors.DefaultExecutor):
+            logging.warning(
+                "paxclip: %s is no DefaultExecutor, so checkpoints are not checked on resume, and "
+                "deterministic SeqIO may resume at the wrong batch: derive it from that class.",
+                type(own).__name__,
+            )
+        elif not isinstance(own, _Executor):
+            own.__class__ = type(type(own).__name__, (_Executor, type(own)), {})
+        return own
 
 
 class Experiment(Supervised, parameterized_experiment.ParameterizedExperiment):

@@ -28,9 +28,9 @@ def add_spikes(learner: Any) -> list[str]:
             "skip_spikes=True would have no effect, because the learner does not skip anomalies: "
             "set its check_valid_step and enable_skip_step_on_gradient_anomalies."
         )
-    # A lasting change must be accepted before it stops the run.
+    # A lasting change must be accepted well before it stops the run.
     limits = [guard.limit for guard in _built(learner) if isinstance(guard, Stop)]
-    accept_after = max(min([_ACCEPT_AFTER, *(limit - 1 for limit in limits)]), 1)
+    accept_after = max(min([_ACCEPT_AFTER, *(limit // 2 for limit in limits)]), 1)
     guard = pax_fiddle.Config(
         optimizers.skip_spikes, sigmas=_SIGMAS, warmup=_WARMUP, accept_after=accept_after
     )

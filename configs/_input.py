@@ -1,5 +1,6 @@
 """Padded batches of bytes for a Praxis language model."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +68,12 @@ class TextInput(base_input.BaseInput):
         return py_utils.NestedMap(ids=ids, labels=labels, weights=weights, paddings=1 - weights)
 
     def _get_state_internal(self) -> bytes:
-        return str(self._step).encode()
+        return b"[%d]" % self._step  # A bare number that was cut short would still be a number.
 
     def _set_state_internal(self, state: bytes) -> None:
-        self._step = int(state)
+        if not re.fullmatch(rb"\[\d+\]|\d+", state.strip()):
+            raise ValueError(
+                f"The checkpoint's train_input holds {state[:40]!r}, which is no position: restore "
+                "it from a copy, or go back to an earlier one with `paxclip rewind --step`."
+            )
+        self._step = int(state.strip().strip(b"[]"))

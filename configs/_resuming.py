@@ -12,7 +12,14 @@ from paxclip.optimizers._pax import Clipper, Ledger, as_guards, layout, warn
 def require_fit(folder: Any, learner: Any) -> None:
     """Pax would drop a window in silence, and fail obscurely where the checkpoint lacks one."""
     saved = _checkpoints.contents(folder)
-    if saved is None or not isinstance(learner, learners.Learner):
+    if saved is None:
+        return
+    if not isinstance(learner, learners.Learner):
+        if saved.holds(layout.KEY, layout.BUFFER_KEY):
+            raise ValueError(
+                f"The checkpoint {folder} holds paxclip's accumulator, unlike this config: fit it "
+                "with `paxclip migrate`."
+            )
         return
     is_whole = _plan.has_whole_windows(learner)
     has_buffer = is_whole or _plan.window_length(learner.optimizer) > 1

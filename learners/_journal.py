@@ -35,8 +35,16 @@ class Journal:
         self._suffix = f".host_{jax.process_index()}.npz"
         saved = list((self._log_dir / BATCHES).glob(f"*{self._suffix}")) if num_to_save else []
         self._room = num_to_save - len(saved)
-        if jax.process_index() == 0:
-            anomalies.cut_back(log_dir, step)
+        self._earlier = anomalies.cut_back(log_dir, step) if jax.process_index() == 0 else []
+
+    def reopen_window(self, number: int, position: int, *, replaces: bool) -> None:
+        """Takes up a restored window in which the batches up to `number` fill `position` places."""
+        first = number - position + 1
+        for line in reversed(self._earlier):
+            if line.batch >= first:
+                self._window_has_anomaly = True
+                first -= replaces
+        self._window_from = max(first, 1) if position else None
 
     def add(self, step: int, number: int, batch: Tree, report: Report) -> None:
         """Takes the report of the step that was given the batch of this number."""

@@ -116,13 +116,22 @@ class TrainProgram(programs.SingleTaskTrainProgram):
         """Reads the first state. Its alarms and its last anomaly are old news."""
         self._known_alarms = stop.count_alarms(state.opt_states)
         self._logged, used = last_anomaly(state.opt_states), _feed.batches_used(state)
-        history = self._history.resumed(used)
+        history, number = self._history.resumed(used), self._history.number(used)
+        if any(first <= number for first, _ in self._history.to_pass_over):
+            logging.warning(
+                "paxclip: The checkpoint has already been given the batches up to %d, so those "
+                "cannot be passed over: rewind to an earlier --step to undo them.",
+                number,
+            )
         if self._history.to_pass_over and jax.process_index() == 0:
             history.write(self._log_dir)
         self._train_input, self._has_begun = _feed.Feed(self._train_input, history, used), True
-        if self._plan and self._plan.whole_windows:
-            rules, stages = self._plan.rules, on_host(layout.load(state.opt_states[0])[1].state)
-            self._missing = int(rules.length_at(stages) - rules.ledger(stages).position)
+        plan = self._plan
+        if self._journal and plan and (plan.whole_windows or plan.steps_per_window > 1):
+            rules, stages = plan.rules, on_host(layout.load(state.opt_states[0])[1].state)
+            position = int(rules.ledger(stages).position)
+            self._missing = int(rules.length_at(stages)) - position
+            self._journal.reopen_window(number, position, replaces=rules.on_anomaly == "replace")
 
     def _get_train_step(self, inputs: Any) -> Any:
         if not self._train_step_created:

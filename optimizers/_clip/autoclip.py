@@ -10,14 +10,14 @@ from paxclip.optimizers._base import checks, stages, trees
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._clip.whole import clip_by_rule
 
-# Norms below this share of the median are left out, or they would scale the others to nothing.
-_NEGLIGIBLE = 0.01
+# Norms below this share of that quantile are left out, or they would scale the others to nothing.
+_NEGLIGIBLE, _UPPER = 0.01, 0.8
 # Norms that stay above this multiple of the earlier ones' median are a new level.
 _RISE = 2
 
 
-def _median(norms: jax.Array) -> jax.Array:
-    return jnp.nanquantile(jnp.where(norms > 0, norms, jnp.nan), 0.5, method="lower")
+def _quantile(norms: jax.Array, share: float) -> jax.Array:
+    return jnp.nanquantile(jnp.where(norms > 0, norms, jnp.nan), share, method="lower")
 
 
 def autoclip(
@@ -31,7 +31,7 @@ def autoclip(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips to a percentile of the last `history` norms, this one included.
 
-    Norms of 0, and those below a hundredth of the median, are left out.
+    Norms of 0, and those below a hundredth of the 80th percentile, are left out.
 
     Args:
         percentile: A number from 0 to 100.
@@ -62,9 +62,12 @@ def autoclip(
         norms, counts = jnp.where(ages == 0, norm, memory["norms"]), ages <= count
         if not published_rule:
             is_earlier = ages >= accept_after
-            level = _RISE * _median(jnp.where(is_earlier, norms, 0))
-            norms = jnp.where(is_earlier & jnp.all(is_earlier | (norms > level)), 0, norms)
-            counts = (norms > 0) & (norms >= _NEGLIGIBLE * _median(norms))
+            level = _RISE * _quantile(jnp.where(is_earlier, norms, 0), 0.5)
+            has_risen = jnp.all(is_earlier | (norms > level))
+            # A rise with a few dips takes half as long again.
+            has_risen |= jnp.sum((ages < 2 * accept_after) & (norms > level)) >= 1.5 * accept_after
+            norms = jnp.where(is_earlier & has_risen, 0, norms)
+            counts = (norms > 0) & (norms >= _NEGLIGIBLE * _quantile(norms, _UPPER))
         threshold = jnp.nanpercentile(jnp.where(counts, norms, jnp.nan), percentile)
         new = {"count": stages.next_place(count, history), "norms": norms}
         return jnp.where(counts.any(), threshold, 0), trees.select(

@@ -112,7 +112,11 @@ def has_clipped_away(state: optax.OptState) -> jax.Array | bool:
     found: jax.Array | bool = False
     for _, record in stages.named_records(state):
         if {"clipped_steps", "clipped_norm"} <= record.keys():
-            share = _NOTHING_ADAPTIVE if "_memory" in record else _NOTHING_FIXED
+            memory = record.get("_memory")
+            is_fixed: Any = memory is None
+            if isinstance(memory, dict) and memory.keys() == {"count", "mean", "variance"}:
+                is_fixed = record["max_norm"] < memory["mean"] / 2  # Only ZClip's cap is so low.
+            share = jnp.where(is_fixed, _NOTHING_FIXED, _NOTHING_ADAPTIVE)
             found |= jnp.any(record["clipped_norm"] < share * record["norm"])
     return found
 

@@ -57,10 +57,10 @@ class _Rule:
             jnp.sqrt(1 - rate) * deviation, jnp.sqrt(share) * (clipped - mean)
         )
 
-        # A spike adds 2 and any other norm takes 1 away, so frequent spikes are a change too.
-        pressure = jnp.clip(count - self.warmup_steps, 0, 2 * self.accept_after)
-        pressure = jnp.maximum(pressure + jnp.where(spike, 2, -1), 0) * (not self.published)
-        moved = pressure >= 2 * self.accept_after
+        # A spike adds 4 and any other norm takes 1 away, so frequent spikes are a change too.
+        pressure = jnp.clip(count - self.warmup_steps, 0, 4 * self.accept_after)
+        pressure = jnp.maximum(pressure + jnp.where(spike, 4, -1), 0) * (not self.published)
+        moved = pressure >= 4 * self.accept_after
         new = {
             "count": jnp.where(warm, self.warmup_steps + jnp.where(moved, 0, pressure), count + 1),
             "mean": jnp.where(moved, norm, new_mean),

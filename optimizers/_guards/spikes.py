@@ -21,6 +21,8 @@ _COMMON = 0.25
 _BURST = 3
 # The most that `accept_after` is by default. The shipped experiments stop after 100 anomalies.
 _LATEST = 50
+# Log weights must differ by about the root of this before they say much about the slope.
+_PRIOR = 0.1
 
 
 class _Past(NamedTuple):
@@ -35,7 +37,7 @@ class _Past(NamedTuple):
         return cls(*(jnp.where(weights > 0, each, jnp.nan) for each in (values, weights)))
 
     def steadiness(self, weight: jax.Array) -> jax.Array:
-        """Noise grows as 1 / sqrt(weight). This factor takes that out of a short sub-batch."""
+        """Noise grows as 1 / sqrt(weight). This factor takes that out of a short one's loss."""
         return jnp.sqrt(jnp.minimum(weight / _median(self.weights), 1))
 
 
@@ -77,8 +79,10 @@ class _Spikes(Guard):
             return self._is_warm(series, past.values) & self._above_mean(past.values, sample.norm)
         # A norm of 0 says nothing about the scale of the others.
         logs = jnp.log(jnp.where(past.values > 0, past.values, jnp.nan))
-        logs += jnp.log(past.steadiness(past.weights))
-        own = jnp.log(sample.norm) + jnp.log(past.steadiness(sample.weight))
+        sizes, own_size = jnp.log(past.weights), jnp.log(sample.weight)
+        slope, largest = _slope(logs, sizes), jnp.nanmax(sizes)
+        logs -= slope * (sizes - largest)
+        own = jnp.log(sample.norm) - slope * jnp.minimum(own_size - largest, 0)
         return self._is_warm(series, logs) & self._stands_out(logs, own, _LEAST_OF_NORM)
 
     def _high_loss(self, series: Record, sample: Sample) -> jax.Array | bool:
@@ -138,6 +142,22 @@ class _Spikes(Guard):
 
 def _median(values: jax.Array) -> jax.Array:
     return jnp.nanquantile(values, 0.5, method="lower")
+
+
+def _slope(logs: jax.Array, sizes: jax.Array) -> jax.Array:
+    """How the log norm changes with the log weight: -1/2 for pure noise, and 0 for pure signal.
+
+    This compares the lighter sub-batches with the heavier. Where they hardly differ, it is -1/2.
+    """
+    is_light = sizes < jnp.nanmean(sizes)
+    rise, run = (
+        jnp.nan_to_num(
+            _median(jnp.where(is_light, jnp.nan, each))
+            - _median(jnp.where(is_light, each, jnp.nan))
+        )
+        for each in (logs, sizes)
+    )
+    return jnp.clip((rise * run - _PRIOR / 2) / (run**2 + _PRIOR), -0.5, 0)
 
 
 def _spread(values: jax.Array, least: jax.Array | float) -> tuple[jax.Array, jax.Array]:

@@ -165,7 +165,7 @@ def test_the_fiddler_on_lm_cloud(tmp_path):
 
 @pytest.mark.parametrize(
     ("stop_after", "sum_locally", "expected"),
-    [(None, False, (48, True)), (10, False, (9, True)), (100, True, (48, False))],
+    [(None, False, (48, True)), (10, False, (5, True)), (100, True, (48, False))],
 )
 def test_the_spike_guard_fits_the_learner_and_is_added_once(stop_after, sum_locally, expected):
     config = linear()

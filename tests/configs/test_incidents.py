@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from helpers import close
 from launching import launch, run, weights
-from paxml import train
+from paxml import executors, tasks_lib, train
+from paxml.parameterized_experiment import ParameterizedExperiment
 from praxis import pax_fiddle
 from training import big_batches
 
-from paxclip import optimizers
+from paxclip import configs, optimizers
 from paxclip._cli import events, main
 from paxclip._run import anomalies, files, lock
 
@@ -127,3 +128,67 @@ def test_a_run_that_is_clipped_to_nothing_stops_and_is_not_sent_to_rewind(tmp_pa
     with pytest.raises(optimizers.DeadRunError, match="3 steps in a row were clipped") as raised:
         run(tmp_path, config)
     assert "rewind" not in str(raised.value)
+
+
+def test_a_resume_in_mid_window_logs_what_an_unbroken_run_does(tmp_path):
+    options = "mode='across_steps', bad=[4], learner={'on_anomaly': 'skip_window'}"
+    config = f"experiments.sgd(steps=3, {options}, source={{'empty': (8, 9, 10, 11)}})"
+    for steps in (6, 10, 12):
+        run(tmp_path, config, overrides=[f"task.train.num_train_steps={steps}"])
+    lines = anomalies.read(tmp_path)
+    assert [(line.cause, line.span) for line in lines] == [("nan", (5, 5)), ("empty", (9, 12))]
+
+
+@pytest.fixture
+def saved(tmp_path, finished_run):
+    """A run of whole windows, with checkpoints at steps 0, 2, 4 and 6."""
+    return shutil.copytree(finished_run("experiments.sgd(save=2)"), tmp_path / "run")
+
+
+def test_an_executor_of_one_s_own_and_a_warm_start_refuse_damage_too(tmp_path, saved):
+    (saved / "checkpoints/checkpoint_00000006/state/mdl_vars.params.w/0").unlink()
+
+    class Own(ParameterizedExperiment):
+        def executor(self):
+            return executors.DefaultExecutor()
+
+    custom, warm = experiments.sgd(), experiments.sgd()
+    pax_fiddle.update_callable(custom, Own)
+    configs.adopt(custom)
+    rules = tasks_lib.CheckpointLoadingRules(custom.task, [("(.*)", "{}")])
+    warm.task.train.init_from_checkpoint_rules = {str(saved / "checkpoints"): rules}
+    for config, folder in ((custom, saved), (warm, tmp_path / "warm")):
+        with pytest.raises(ValueError, match=r"params\.w/0 is missing"):
+            train.train_and_evaluate(pax_fiddle.build(config), folder, False, False)
+
+
+def test_pax_s_learner_may_not_drop_the_accumulator(saved):
+    config = experiments.sgd()
+    config.task.train.learner = experiments.linear().task.train.learner
+    with pytest.raises(ValueError, match="holds paxclip's accumulator"):
+        train.train_and_evaluate(pax_fiddle.build(config), saved, False, False)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("00000002/metadata/metadata", "or move it out of its folder"),
+        ("00000006/train_input/process_0-of-1", "process_0-of-1 is missing"),
+    ],
+)
+def test_migrate_names_a_lost_file_and_a_harmless_way_on(tmp_path, saved, capsys, file, message):
+    (saved / f"checkpoints/checkpoint_{file}").unlink()
+    assert main(["migrate", str(saved), str(tmp_path / "new"), "--from", "experiments.sgd"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_rewind_says_what_it_cannot_pass_over(saved, capsys, caplog):
+    assert main(["rewind", str(saved), "--step", "4", "--pass-over", "10-14"]) == 0
+    output = capsys.readouterr().out
+    assert "stays in its weights" in output
+    assert "no position" not in output
+    run(saved, "experiments.sgd(save=2)")
+    assert "already been given the batches up to 16" in caplog.text
+    shutil.rmtree(saved / "checkpoints/checkpoint_00000004/train_input")
+    assert main(["rewind", str(saved), "--step", "4"]) == 0
+    assert "no position" in capsys.readouterr().out

@@ -158,3 +158,10 @@ def test_held_out_documents_are_never_trained_on(tmp_path):
     assert not held_out & training
     with pytest.raises(StopIteration):
         evaluation.get_next()
+
+
+def test_a_position_that_is_cut_short_is_refused():
+    source = pax_fiddle.build(pax_fiddle.Config(configs.TextInput, name="text", batch_size=1))
+    source._set_state_internal(b"25")  # The first release wrote this.
+    with pytest.raises(ValueError, match="which is no position"):
+        source._set_state_internal(source._get_state_internal()[:-1])

@@ -34,18 +34,18 @@ every_stage = pytest.mark.parametrize("tx", STAGES.values(), ids=STAGES)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _scan(tx, state, norms):
-    def call(state, norm):
-        update, state = tx.update(norm, state)
+def _scan(tx, state, norms, weights):
+    def call(state, each):
+        update, state = tx.update(each[0], state, loss_weight=each[1])
         return state, update
 
-    return jax.lax.scan(call, state, norms)
+    return jax.lax.scan(call, state, (norms, weights))
 
 
-def passed(tx, norms, state=None):
+def passed(tx, norms, state=None, weights=1):
     """The share of each gradient that gets through, and the last state."""
     norms = np.asarray(norms, np.float32)
-    state, updates = _scan(tx, state or tx.init(jnp.zeros(())), norms)
+    state, updates = _scan(tx, state or tx.init(jnp.zeros(())), norms, np.full_like(norms, weights))
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves((state, updates)))
     return np.where(norms > 0, np.asarray(updates) / np.where(norms > 0, norms, 1), 1), state
 
@@ -68,6 +68,18 @@ def test_faults_are_caught_and_good_norms_are_not(tx):
                 kept, bad = passed(tx, norms)[0][64:] > 0, bad[64:]
                 assert kept[bad].sum() <= 0.02 * bad.sum()
                 assert (~kept[~bad]).mean() < 0.005
+
+
+@pytest.mark.parametrize("tx", [STAGES["spikes"], AS_ADOPTED])
+@pytest.mark.parametrize("power", [0, -0.25, -0.5])
+def test_uneven_weights_do_not_blind_the_guard(tx, power):
+    generator = np.random.default_rng(2)
+    for weights in (generator.choice([64, 512], 2000), generator.lognormal(5, 1, 2000)):
+        bad = generator.random(2000) < 0.05
+        norms = noisy() * weights**power * np.where(bad, 5, 1)
+        kept, bad = passed(tx, norms, weights=weights)[0][64:] > 0, bad[64:]
+        assert kept[bad].mean() < 0.02
+        assert (~kept[~bad]).mean() < 0.005
 
 
 @pytest.mark.parametrize("burst", [5, 14, 40])
@@ -104,7 +116,8 @@ def test_a_lasting_rise_is_accepted_when_the_user_says(tx, delay, factor):
 @pytest.mark.parametrize("factor", [1.5, 2, 3])
 def test_a_small_rise_is_accepted_too(tx, factor):
     shares = passed(tx, noisy() * np.where(np.arange(2000) < 300, 1, factor))[0]
-    assert shares[400:].min() > 0.5
+    assert shares[400:].min() > 0.25  # AutoClip follows a small rise only as its history turns.
+    assert shares[500:].min() > 0.5
     assert shares[500:].mean() > 0.85
 
 
@@ -161,9 +174,19 @@ def test_vanishing_gradients_do_not_take_the_others_with_them(tx, low, where):
     assert shares[~where][30 if low else 0 :].min() > 0.5
 
 
-def test_zclip_follows_a_rise_of_every_other_norm():
-    norms = np.where((np.arange(2000) > 100) & (np.arange(2000) % 2 == 0), 1e4, 1)
-    assert passed(STAGES["zclip"], norms)[0][210:].min() > 0.5
+@every_stage
+@pytest.mark.parametrize(("period", "high"), [(2, 1), (3, 1), (5, 2), (20, 19)])
+def test_a_lasting_mixture_of_two_levels_trains(tx, period, high):
+    steps = np.arange(2000)
+    norms = noisy() * np.where((steps >= 100) & (steps % period < high), 1, 1e-6)
+    # A rise with dips breaks the guard's streak, so there it takes half of the history.
+    assert passed(tx, norms)[0][168 if high == 19 else 350 :].min() > 0.3
+
+
+def test_zclip_takes_its_deviation_along_to_a_new_level():
+    norms = noisy() * np.where(np.arange(2000) < 300, 1, 1e4)
+    norms[324:326] = [1e4, 1.1e4]
+    assert passed(STAGES["zclip"], norms)[0][325] == 1
 
 
 @pytest.mark.parametrize(
@@ -183,8 +206,9 @@ def test_steps_that_are_clipped_to_nothing_set_the_alarm(clip, norms, length):
         optimizers.raise_if_stopped(state)
 
 
-def test_a_fixed_clip_may_normalize_every_step():
-    state = passed(stage(optimizers.clip_by_global_norm(1.0)), 1e5 * noisy())[1]
+@pytest.mark.parametrize("clip", [optimizers.clip_by_global_norm(1.0), zclip(max_norm=1.0)])
+def test_a_fixed_threshold_may_normalize_every_step(clip):
+    state = passed(stage(clip), 1e5 * noisy())[1]
     assert optimizers.metrics(state)["stop/alarms"] == 0
 
 

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paxclip._run import anomalies, files, history, lock
@@ -63,11 +63,24 @@ def _set_aside(folder: Any, step: int) -> Any:
     return aside
 
 
+def _cautions(checkpoint: Any, step: int, lines: Sequence[Line], more: Spans) -> Iterator[str]:
+    if lines and _start_of_trouble(lines, step) < step <= lines[-1].step:
+        yield "That checkpoint was saved after the anomalies had begun."
+    if more:
+        yield "A batch that it has already trained on stays in its weights. The run warns of those."
+    if step and not (checkpoint / "train_input").exists():
+        yield (
+            "It holds no position of the input. Unless the input is deterministic SeqIO, it starts "
+            "anew and these numbers name other batches: set train.enable_input_checkpointing."
+        )
+
+
 def rewind(log_dir: Any, step: int | None = None, more: Spans = ()) -> list[str]:
     """Rewinds a run whose launcher has ended, and returns what it did."""
     folder = files.path(log_dir)
     past, lines, steps = History.read(folder), anomalies.read(folder), [*files.checkpoints(folder)]
     step = _choose(log_dir, steps, lines, step)
+    cautions = [*_cautions(files.checkpoints(folder)[step], step, lines, more)]
     with lock.held(folder, lock.COMMAND), lock.held(folder, lock.LAUNCHER):
         aside = _set_aside(folder, step)
         spans = history.merged([*more, *(line.span for line in lines if line.step >= step)])
@@ -76,9 +89,10 @@ def rewind(log_dir: Any, step: int | None = None, more: Spans = ()) -> list[str]
         anomalies.cut_back(folder, step)
     named = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
     return [
-        f"The run now resumes from step {step}.",
+        f"The run now resumes from step {step}. Its last checkpoint was of step {steps[-1]}.",
         f"It passes over these batches: {named}." if spans else "It passes over no further batch.",
         f"The anomaly log and {sum(s > step for s in steps)} later checkpoints are in {aside}.",
+        *cautions,
     ]
 
 

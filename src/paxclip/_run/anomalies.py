@@ -54,10 +54,11 @@ def append(log_dir: Any, lines: Sequence[Line]) -> None:
         file.write(_text(lines))
 
 
-def cut_back(log_dir: Any, step: int) -> None:
-    """Forgets what happened after the checkpoint of `step`, because the run will repeat it."""
+def cut_back(log_dir: Any, step: int) -> list[Line]:
+    """Forgets what came after the checkpoint of `step`, which will repeat. Returns the rest."""
     kept = [line for line in read(log_dir) if line.step < step]
     files.replace(files.path(log_dir) / FILE, _text(kept))
+    return kept
 
 
 def _text(lines: Sequence[Line]) -> str:

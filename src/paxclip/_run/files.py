@@ -22,13 +22,17 @@ def path(log_dir: Any) -> Any:
 
 def checkpoints(log_dir: Any) -> dict[int, Any]:
     """The folders of the finished checkpoints, in the order of their steps."""
-    folder = path(log_dir) / "checkpoints"
+    return checkpoints_in(path(log_dir) / "checkpoints")
+
+
+def checkpoints_in(folder: Any) -> dict[int, Any]:
+    """The same for a folder of checkpoints that may have any name."""
     found = {
         int(match[1]): each
         for each in (folder.iterdir() if folder.exists() else ())
         if (match := re.fullmatch(r"checkpoint_(\d+)", each.name))
         # A bucket cannot rename a folder, so Orbax marks a finished one with this file.
-        and (is_local(log_dir) or (each / "commit_success.txt").exists())
+        and (is_local(folder) or (each / "commit_success.txt").exists())
     }
     return dict(sorted(found.items()))
 
