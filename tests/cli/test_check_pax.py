@@ -66,7 +66,9 @@ def test_a_pod_is_described_from_shapes(check):
     found = check("paxclip.configs.pods.pod_13b", "--set", "task.train.num_train_steps=100000")
     weights = found["optimizers"][0]["num_weights"]
     assert (found["verdict"], found["effective_batch_rows"]) == ("not compared", 2048)
-    assert 1 <= found["accumulator_bytes_per_device"] / (4 * weights / 256) < 1.03
+    # Praxis keeps the scales, and all biases but one, whole on every chip of the data axis.
+    whole = 2 * 5120 + 256 + 40 * (4 * 5120 + 8 * 5120 + 128)
+    assert found["accumulator_bytes_per_device"] == 4 * (whole + (weights - whole) // 256)
     assert ["after 12500 optimizer steps" in warning for warning in found["warnings"]] == [True]
     assert check("paxclip.configs.pods.pod_13b", *STOCK)["verdict"] == "mismatch"
 
