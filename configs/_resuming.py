@@ -6,7 +6,7 @@ from paxclip import learners
 from paxclip.configs import _checkpoints
 from paxclip.learners import _plan
 from paxclip.learners._reports import on_host
-from paxclip.optimizers._pax import Clipper, Ledger, as_guards, layout, warn
+from paxclip.optimizers._pax import Clipper, Ledger, layout, warn
 
 
 def require_fit(folder: Any, learner: Any) -> None:
@@ -21,10 +21,10 @@ def require_fit(folder: Any, learner: Any) -> None:
                 "with `paxclip migrate`."
             )
         return
-    is_whole = _plan.has_whole_windows(learner)
-    has_buffer = is_whole or _plan.window_length(learner.optimizer) > 1
+    plan = learner._plan
+    is_whole, has_buffer = plan.whole_windows, plan.mode is _plan.Mode.ACROSS_STEPS
     clipper = learner.clipper and Clipper.behind(learner.clipper)
-    stages = [guard.name for guard in as_guards(learner.guard) if guard.init()]
+    stages = [guard.name for guard in plan.rules.guards if guard.init()]
     stages += [clipper.name] if clipper else []
     is_stock = hasattr(_plan.unwrapped(learner.optimizer), "optimizer_tpl")
     if saved.holds("accumulated_update") and not is_stock:
@@ -56,7 +56,7 @@ def check_length(task: Any, state: Any) -> None:
     learner, train = task.learners[0], task.train
     if not isinstance(learner, learners.Learner):
         return
-    if (length := _plan.window_length(learner.optimizer)) == 1:
+    if (length := learner._plan.steps_per_window) == 1:
         return
     stages, step = on_host((layout.load(state.opt_states[0])[1].state, state.step))
     ledger = learner._plan.rules.ledger(stages)

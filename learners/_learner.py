@@ -197,7 +197,8 @@ class Learner(learners.Learner):
             reading = window.reading
         else:
             sub_batch = SubBatch(accumulator.constrain(trained), forward.weight, forward.loss)
-            reading, window = accumulator.meter.read(sub_batch.grads), Window(*entry[:2])
+            reading = accumulator.meter.read(sub_batch.grads)
+            window = Window(entry.state, entry.buffer)
             window, verdict = accumulator.add(window, sub_batch, reading=reading)
             loss = jnp.nan if forward.loss is None else forward.loss
             found = (verdict.cause, reading.norms.total, loss, reading.norms.parts)

@@ -13,7 +13,7 @@ from paxclip._run.history import History
 from paxclip.learners import _feed, _intervals, _window_outputs
 from paxclip.learners._journal import Journal
 from paxclip.learners._learner import Learner
-from paxclip.learners._plan import Plan
+from paxclip.learners._plan import Mode, Plan
 from paxclip.learners._reports import Outputs, on_host
 from paxclip.optimizers import DeadRunError
 from paxclip.optimizers._pax import Anomaly, Stop, checks, last_anomaly, layout, stop
@@ -52,7 +52,10 @@ class TrainProgram(programs.SingleTaskTrainProgram):
         self._logged: Anomaly | None = None
         self._journal: Journal | None = None
         self._plan: Plan | None = None
-        self._has_begun = False
+
+    @property
+    def _has_begun(self) -> bool:
+        return isinstance(self._train_input, _feed.Feed)
 
     @property
     def train_input(self) -> Any:
@@ -125,9 +128,9 @@ class TrainProgram(programs.SingleTaskTrainProgram):
             )
         if self._history.to_pass_over and jax.process_index() == 0:
             history.write(self._log_dir)
-        self._train_input, self._has_begun = _feed.Feed(self._train_input, history, used), True
+        self._train_input = _feed.Feed(self._train_input, history, used)
         plan = self._plan
-        if self._journal and plan and (plan.whole_windows or plan.steps_per_window > 1):
+        if self._journal and plan and plan.mode is Mode.ACROSS_STEPS:
             rules, stages = plan.rules, on_host(layout.load(state.opt_states[0])[1].state)
             position = int(rules.ledger(stages).position)
             self._missing = int(rules.length_at(stages)) - position
@@ -157,7 +160,8 @@ class TrainProgram(programs.SingleTaskTrainProgram):
         assert self._journal
         kept, all_valid, drawn = list[Outputs](), True, 0
         limits = [guard.limit + 1 for guard in self._plan.rules.guards if isinstance(guard, Stop)]
-        while drawn < max([_MOST_WINDOWS, *limits]) * self._plan.longest:
+        most = max([_MOST_WINDOWS, *limits]) * self._plan.longest
+        while drawn < most:
             done = []
             for _ in range(max(self._missing, 1)):
                 inputs = self._next_inputs() if drawn else inputs

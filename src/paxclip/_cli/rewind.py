@@ -78,9 +78,10 @@ def _cautions(checkpoint: Any, step: int, lines: Sequence[Line], more: Spans) ->
 def rewind(log_dir: Any, step: int | None = None, more: Spans = ()) -> list[str]:
     """Rewinds a run whose launcher has ended, and returns what it did."""
     folder = files.path(log_dir)
-    past, lines, steps = History.read(folder), anomalies.read(folder), [*files.checkpoints(folder)]
+    past, lines, saved = History.read(folder), anomalies.read(folder), files.checkpoints(folder)
+    steps = list(saved)
     step = _choose(log_dir, steps, lines, step)
-    cautions = [*_cautions(files.checkpoints(folder)[step], step, lines, more)]
+    cautions = [*_cautions(saved[step], step, lines, more)]
     with lock.held(folder, lock.COMMAND), lock.held(folder, lock.LAUNCHER):
         aside = _set_aside(folder, step)
         spans = history.merged([*more, *(line.span for line in lines if line.step >= step)])
