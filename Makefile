@@ -4,16 +4,22 @@ UV := .tools/uv/bin/uv
 PAX := .venv-pax/bin
 CORE := .venv-core/bin
 TPU := .venv-tpu/bin
+GPU := .venv-gpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+CUDA := .venv-cuda/bin
+BENCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA),$(CORE))
 FORTUNES := .tools/debian/usr/share/games/fortunes
 DEMO_DIR ?= runs/demo
 OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # Only the core's environment runs these. On Pax's JAX, the Learner's tests run the same stages.
 CORE_ONLY := cli/test_commands.py optimizers/test_groups.py optimizers/test_guards.py \
 	optimizers/test_properties.py optimizers/test_sequences.py
+# These run a second time, with the branches and sums that a GPU gets.
+AS_GPU := $(addprefix tests/optimizers/test_,accumulate.py apply_gradients.py late_verdict.py norms.py)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability tpu-check zoo api
+.DELETE_ON_ERROR:
+.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability gpu-check tpu-check zoo api
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --mode whole_windows --skip-spikes --log-dir "$(DEMO_DIR)"
@@ -26,6 +32,7 @@ quick:
 
 test-core: $(CORE)/.synced
 	$(CORE)/python $(PYTEST) $(PYTEST_ARGS)
+	$(CORE)/python $(PYTEST) --as-gpu $(AS_GPU) $(PYTEST_ARGS)
 
 ifdef HAS_PAX
 test-pax: $(PAX)/.synced
@@ -47,10 +54,10 @@ api: $(CORE)/.synced
 bazel: $(CORE)/.synced
 	.ci/bazel "$(CURDIR)/$(CORE)/python"
 
-bench: $(CORE)/.synced $(PAX)/.synced
-	$(CORE)/python benchmarks/core_speed.py
-	$(CORE)/python benchmarks/whole_losses.py
-	$(CORE)/python benchmarks/finetune.py
+bench: $(BENCH)/.synced $(PAX)/.synced
+	$(BENCH)/python benchmarks/core_speed.py
+	$(BENCH)/python benchmarks/whole_losses.py
+	$(BENCH)/python benchmarks/finetune.py
 	$(PAX)/python benchmarks/pax_speed.py
 	$(PAX)/python benchmarks/long_runs.py
 
@@ -67,6 +74,11 @@ $(FORTUNES):
 # Some of Pax's experiments name cloud storage. Without a network, nothing can reach for it.
 zoo: $(PAX)/.synced
 	$(OFFLINE) $(PAX)/python tests/support/zoo.py
+
+gpu-check: $(GPU)/.synced $(PAX)/.synced
+	JAX_PLATFORMS=cpu $(PAX)/python benchmarks/export_learner.py .tools/lowered
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 timeout 30m \
+		$(GPU)/python benchmarks/gpu_check.py .tools/lowered $(SECTIONS)
 
 # libtpu asks a cloud metadata server unless told not to, so it runs with no network at all.
 tpu-check: $(TPU)/.synced
@@ -89,3 +101,12 @@ $(PAX)/.synced: uv.lock pyproject.toml | $(UV)
 
 $(TPU)/.synced: uv.lock pyproject.toml | $(UV)
 	$(call sync,--python 3.12 --group tpu)
+
+$(GPU)/.synced: uv.lock pyproject.toml benchmarks/gpu-compiler.txt | $(UV)
+	$(call sync,--python 3.12)
+	$(UV) pip install --quiet --python $(GPU)/python -r benchmarks/gpu-compiler.txt
+
+$(CUDA)/.synced: uv.lock pyproject.toml | $(UV)
+	$(call sync,--python 3.12 --group models --group test)
+	$(UV) pip install --quiet --python $(CUDA)/python \
+		"jax[cuda12]==$$($(CUDA)/python -c 'import jax; print(jax.__version__)')"

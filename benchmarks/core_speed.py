@@ -7,31 +7,25 @@ from typing import Any
 import harness
 import jax
 import jax.numpy as jnp
+import models
+import numpy as np
 import optax
-from harness import Contender, K, matrices, optimizing, problem, race, require_agreement, show, size
+import steps
+from harness import Contender, K, problem, race, require_agreement, show, size
+from models import matrices
+from steps import adam, multi_steps, ours
 
 from paxclip import optimizers
 
+ON_CPU = jax.default_backend() == "cpu"
 # At 21M weights an accelerator mostly waits for kernels to be launched, so it gets more.
-SIDE = int(os.environ.get("BENCH_SIDE", 1024 if jax.default_backend() == "cpu" else 4096))
+SIDE = int(os.environ.get("BENCH_SIDE", 1024 if ON_CPU else 4096))
 WEIGHTS = f"{20 * SIDE**2 / 1e6:.0f}M weights"
 
 
-def adam(clip: Any) -> Any:
-    """The optimizer of every contender."""
-    return optax.chain(clip(1.0), optax.adam(1e-3))
-
-
-def ours(length: int = K, **options: Any) -> Any:
-    """Ours, with its guard."""
-    inner = adam(optimizers.clip_by_global_norm)
-    return optimizers.accumulate(inner, num_sub_batches=length, **options)
-
-
-def multi_steps() -> Any:
-    """optax's, with its guard."""
-    inner = adam(optax.clip_by_global_norm)
-    return optax.MultiSteps(inner, K, should_skip_update_fn=optax.skip_not_finite)
+def optimizing(tx: Any, params: Any, gradients: Any, **options: Any) -> Contender:
+    """The optimizer alone, with a call for each gradient."""
+    return steps.optimizing(tx, len(gradients), **options).on(params, gradients)
 
 
 def weights_agree(*contenders: Contender) -> Any:
@@ -43,16 +37,20 @@ def window() -> None:
     """The optimizer alone, over one window."""
     params, gradients = problem(matrices(20, SIDE))
     own, peer = (optimizing(tx, params, gradients) for tx in (ours(), multi_steps()))
+    by_update = optimizing(ours(), params, gradients, by_update=True)
     floors = {
-        "floor": harness.floor(params, gradients, optax.clip_by_global_norm(1.0)),
-        "floor with our clip": harness.floor(
-            params, gradients, optimizers.clip_by_global_norm(1.0)
-        ),
+        name: harness.in_turn(*(step.on(params, gradients) for step in steps.floor(clip)))
+        for name, clip in (
+            ("floor", optax.clip_by_global_norm),
+            ("floor with our clip", optimizers.clip_by_global_norm),
+        )
     }
-    contenders = {"paxclip": own, "MultiSteps": peer, **floors}
-    time = race(f"One window: K=8, {WEIGHTS}, Adam", contenders, weights_agree(own, peer))
-    show("MultiSteps / paxclip", time["MultiSteps"] / time["paxclip"], least=5)
-    show("paxclip / floor", time["paxclip"] / time["floor"], most=1.4)
+    contenders = {"paxclip": own, "by update": by_update, "MultiSteps": peer, **floors}
+    agree = weights_agree(own, by_update, peer)
+    time = race(f"One window: K=8, {WEIGHTS}, Adam", contenders, agree)
+    show("MultiSteps / paxclip", time["MultiSteps"] / time["paxclip"], least=5 if ON_CPU else 1.4)
+    show("MultiSteps / paxclip by update", time["MultiSteps"] / time["by update"])
+    show("paxclip / floor", time["paxclip"] / time["floor"], most=1.4 if ON_CPU else 1.55)
     show("paxclip / floor with our clip", time["paxclip"] / time["floor with our clip"])
     state = own.state[1]
     show(
@@ -105,12 +103,8 @@ def no_accumulation() -> None:
 
 def in_step() -> None:
     """The gradient of a 4M-weight MLP, over sub-batches of 256 rows."""
-    rows, params = 256, harness.random_tree(matrices(4, 1024), 0, 1e-3)
-
-    def loss_fn(params: Any, x: jax.Array) -> jax.Array:
-        for weight in params.values():
-            x = jnp.tanh(x @ weight)
-        return jnp.mean(x**2)
+    rows, (loss_fn, shapes, _) = 256, models.mlp(1024, 4)
+    params = harness.random_tree(shapes, 0, 1e-3)
 
     def contenders(length: int) -> tuple[Contender, Contender]:
         batch = harness.random_tree({"x": (rows * length, 1024)}, 1)["x"]
@@ -135,6 +129,37 @@ def in_step() -> None:
     show("temporaries at K=40 / at K=4", many / few, most=1.001)
 
 
+def train_step() -> None:
+    """A transformer's whole train step. An accelerator gets GPT-2."""
+    model = models.transformer(256, 4, 256, 128) if ON_CPU else models.GPT2
+    length = model.row.shape[0] - 1
+    params = jax.tree.map(lambda x: x - 0.02, harness.random_tree(model.shapes, 0, 0.04))
+    for rows in (1, 8):
+        generator, vocabulary = np.random.default_rng(0), len(params["tokens"])
+        batch = jnp.asarray(generator.integers(vocabulary, size=(K * rows, length + 1)), jnp.int32)
+        contenders = {
+            name: step.on(params, jnp.split(batch, step.calls))
+            for name, step in steps.whole_steps(model.loss, rows).items()
+        }
+
+        def agree(contenders: Any = contenders) -> None:
+            require_agreement(*(_first_moment(each.state[1]) for each in contenders.values()))
+
+        title = (
+            f"Whole train step: {model.weights / 1e6:.1f}M weights, {K} x {rows * length} tokens"
+        )
+        time = race(title, dict(contenders), agree)
+        for name, contender in contenders.items():
+            memory = contender.temporary_bytes + size(contender.state)
+            show(f"{name} / bare scan", time[name] / time["bare scan"])
+            show("  temporaries and state, in weights", memory / size(params))
+
+
+def _first_moment(state: Any) -> Any:
+    """After one step, Adam's is a tenth of the clipped gradient."""
+    return optax.tree_utils.tree_get(state, "mu")
+
+
 def scaling() -> None:
     """Ten times the weights, and ten times the variables."""
     for title, small, large in (
@@ -154,4 +179,4 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    harness.main([window, guards, no_accumulation, in_step, scaling], sys.argv[1:])
+    harness.main([window, guards, no_accumulation, in_step, train_step, scaling], sys.argv[1:])

@@ -60,8 +60,9 @@ def _peers(model: Any, wrt: Any, batch: jax.Array) -> dict[str, Contender]:
         def step(state: Any, rows: jax.Array) -> Any:
             params, frozen, opt_state = state
             grads, tokens = gradient(params, frozen, rows)
-            updates, opt_state = tx.update(grads, opt_state, params, loss_weight=tokens)
-            return optax.apply_updates(params, updates), frozen, opt_state
+            weight = {"loss_weight": tokens} if tx is across else {}
+            params, opt_state = optimizers.apply_gradients(tx, grads, opt_state, params, **weight)
+            return params, frozen, opt_state
 
         return Contender(step, (params, frozen, tx.init(params)), inputs)
 

@@ -1,7 +1,9 @@
 """Timing contenders side by side, and printing ratios beside their targets."""
 
+import math
 import os
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +16,26 @@ import optax
 
 K = 8
 ROUNDS = 9
+MISSED: list[str] = []
+"""The figures that have missed their targets."""
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+
+
+def compiled(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> Any:
+    """Compiles `state = step(state, inputs)` for this machine, with the state donated."""
+    return jax.jit(step, donate_argnums=0).lower(state, inputs).compile()
+
+
+def collectives(program: Any) -> list[tuple[str, int]]:
+    """The kind of each exchange between devices, and the elements in its largest array."""
+
+    def largest(result: str) -> int:
+        shapes = re.findall(r"\[([\d,]*)\]", result)
+        return max(math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)
+
+    return [(kind, largest(result)) for result, kind in _COLLECTIVE.findall(program.as_text())]
 
 
 class Contender:
@@ -22,7 +44,7 @@ class Contender:
     def __init__(self, step: Callable[[Any, Any], Any], state: Any, inputs: Sequence[Any]) -> None:
         self.state, self._inputs = jax.tree.map(jnp.copy, state), inputs
         started = time.perf_counter()
-        self._step = jax.jit(step, donate_argnums=0).lower(self.state, inputs[0]).compile()
+        self._step = compiled(step, self.state, inputs[0])
         self.compile_seconds = time.perf_counter() - started
 
     def __call__(self) -> None:
@@ -35,26 +57,14 @@ class Contender:
         return int(self._step.memory_analysis().temp_size_in_bytes)
 
 
-def optimizing(tx: Any, params: Any, gradients: Sequence[Any]) -> Contender:
-    """An optax optimizer's update, and its addition to the weights."""
+def in_turn(*contenders: Contender) -> Callable[[], None]:
+    """Runs each once."""
 
-    def step(state: Any, grads: Any) -> Any:
-        updates, opt_state = tx.update(grads, state[1], state[0])
-        return optax.apply_updates(state[0], updates), opt_state
+    def run() -> None:
+        for contender in contenders:
+            contender()
 
-    return Contender(step, (params, tx.init(params)), gradients)
-
-
-def floor(params: Any, gradients: Sequence[Any], clip: Any) -> Callable[[], None]:
-    """The least that a window can cost: K bare additions and one clipped Adam step."""
-    additions = Contender(lambda a, b: jax.tree.map(jnp.add, a, b), params, gradients)
-    step = optimizing(optax.chain(clip, optax.adam(1e-3)), params, gradients[:1])
-
-    def window() -> None:
-        additions()
-        step()
-
-    return window
+    return run
 
 
 def random_tree(shapes: dict[str, tuple[int, ...]], seed: int, scale: float = 1.0) -> Any:
@@ -69,14 +79,9 @@ def problem(shapes: dict[str, tuple[int, ...]], scale: float = 1.0) -> tuple[Any
     return jax.tree.map(jnp.zeros_like, pair[0]), pair * (K // 2)
 
 
-def matrices(count: int, side: int) -> dict[str, tuple[int, ...]]:
-    """The shapes of `count` square variables."""
-    return {f"w{index}": (side, side) for index in range(count)}
-
-
 def size(tree: Any) -> int:
     """Bytes."""
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def require_agreement(*trees: Any, tolerance: float = 1e-5) -> None:
@@ -119,14 +124,20 @@ def show(
     if most is not None:
         verdict = f"  (at most {most:g}: {'met' if value <= most else 'MISSED'})"
     print(f"  {label}: {value:.2f}{verdict}", flush=True)
+    if "MISSED" in verdict:
+        MISSED.append(f"{label} is {value:.2f}")
 
 
 def main(sections: Sequence[Callable[[], None]], chosen: Sequence[str]) -> None:
     """Runs the sections that are named, or all."""
+    if jax.default_backend() != "cpu":  # Products would be rounded, and contenders not agree.
+        jax.config.update("jax_default_matmul_precision", "float32")
     print(
         f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}, "
         f"{platform.machine()}, {os.cpu_count()} cores"
     )
+    if unknown := set(chosen) - {section.__name__ for section in sections}:
+        raise SystemExit(f"No section {min(unknown)!r}: name {[s.__name__ for s in sections]}.")
     for section in sections:
         if not chosen or section.__name__ in chosen:
             section()

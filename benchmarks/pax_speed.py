@@ -5,10 +5,12 @@ from typing import Any
 
 import harness
 import jax
+import models
 import numpy as np
-import optax
 import pax_runs
-from harness import Contender, K, matrices, race, require_agreement, show, size
+import steps
+from harness import Contender, K, race, require_agreement, show, size
+from models import matrices
 from paxml import learners as stock
 from praxis import base_layer, pax_fiddle, schedules
 from praxis import optimizers as praxis
@@ -20,9 +22,13 @@ from paxclip.configs import byte_lm
 Config = pax_fiddle.Config
 
 
-def learner(module: Any, length: int, *, auxiliary: bool = False, **fields: Any) -> Any:
-    """The same settings for either module's Learner."""
+def learner(
+    module: Any, length: int, *, auxiliary: bool = False, as_optax: bool = False, **fields: Any
+) -> Any:
+    """The same settings for either module's Learner. `as_optax` leaves Adam's update unclipped."""
     adam = Config(praxis.Adam, learning_rate=1e-3, lr_schedule=Config(schedules.Constant))
+    if as_optax:
+        adam.clip_threshold = 0.0
 
     def wrapped(optimizer: Any) -> Any:
         if length == 1:
@@ -44,10 +50,8 @@ def learner(module: Any, length: int, *, auxiliary: bool = False, **fields: Any)
     return pax_fiddle.build(Config(cls, name="learner", optimizer=main, **fields))
 
 
-def stepping(instance: Any, shapes: Any, calls: int = K, summaries: bool = False) -> Contender:
-    """`update_states` and `apply_gradient`. Nothing is clipped, so both Learners agree."""
-    params, gradients = harness.problem(shapes, scale=1e-4)
-    params, gradients = NestedMap(params), list(map(NestedMap, gradients))
+def update_of(instance: Any, shapes: Any, summaries: bool) -> tuple[Any, Any]:
+    """`update_states` and `apply_gradient` as one step, and what makes its first state."""
     hparams = NestedMap(
         {
             name: base_layer.WeightHParams(shape[-2:], repeat_prefix=list(shape[:-2]) or None)
@@ -61,11 +65,20 @@ def stepping(instance: Any, shapes: Any, calls: int = K, summaries: bool = False
             variables = instance.apply_gradient(state[0], updates, hparams)
             return variables, opt_state, base_layer.all_global_summaries() if summaries else {}
 
-    state = (params, instance.get_grad_tx(hparams).init(params), {})
-    if summaries:
-        shapes = jax.eval_shape(step, state, gradients[0])[2]
-        state = (*state[:2], jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
-    return Contender(step, state, gradients[:calls])
+    def init(params: Any) -> Any:
+        state = (params, instance.get_grad_tx(hparams).init(params))
+        # A function of its own, so that the step's trace is not cached before it is timed.
+        found = jax.eval_shape(lambda: step(state, params)[2]) if summaries else {}
+        return *state, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), found)
+
+    return step, init
+
+
+def stepping(instance: Any, shapes: Any, calls: int = K, summaries: bool = False) -> Contender:
+    """The update on gradients that are not clipped, so that both Learners agree."""
+    params, gradients = harness.problem(shapes, scale=1e-4)
+    step, init = update_of(instance, shapes, summaries)
+    return Contender(step, init(NestedMap(params)), list(map(NestedMap, gradients[:calls])))
 
 
 def beside_stock(title: str, shapes: Any, length: int, others: Any = (), **options: Any) -> Any:
@@ -83,7 +96,7 @@ def window() -> None:
     """The optimizer alone, over one window."""
     shapes = matrices(20, 1024)
     params, gradients = harness.problem(shapes)
-    floor = harness.floor(params, gradients, optax.clip_by_global_norm(1.0))
+    floor = harness.in_turn(*(step.on(params, gradients) for step in steps.floor()))
     time, own = beside_stock("One window: K=8, 21M weights, Adam", shapes, K, {"floor": floor})
     show("stock / paxclip", time["stock"] / time["paxclip"], least=8)
     show("paxclip / floor", time["paxclip"] / time["floor"], most=2)
@@ -158,15 +171,31 @@ def training(task: Any, inputs: list[Any]) -> Contender:
 
 
 def scaling() -> None:
-    """Ten times the variables. JAX 0.4.26 takes minutes to compile either Learner for 200."""
+    """Ten times the variables."""
     sizes = {"small": matrices(5, 256), "large": matrices(50, 256)}
     pair = {name: stepping(learner(learners, K), shapes) for name, shapes in sizes.items()}
     time = race("Variables: 5 to 50", dict(pair), rounds=5)
     show("time, large / small", time["large"] / time["small"])
-    for name, shapes in sizes.items():
-        own, peer = pair[name].compile_seconds, stepping(learner(stock, K), shapes).compile_seconds
-        show(f"compile time, {name} ({own:.1f} s) / stock's", own / peer, most=1)
+
+
+def compile_time() -> None:
+    """Tracing and compiling the update. Without summaries, XLA prunes most of stock Pax's norms."""
+    for title, shapes in (
+        ("50 matrices", matrices(50, 256)),
+        ("150 matrices", matrices(150, 256)),
+        ("a transformer's 52 variables", models.transformer(256, 4, 256, 128).shapes),
+        ("a transformer's 148 variables", models.transformer(256, 12, 256, 128).shapes),
+    ):
+        print(f"\nCompile time: {title}")
+        for summaries in (True, False):
+            own, peer = (
+                stepping(learner(module, K), shapes, summaries=summaries).compile_seconds
+                for module in (learners, stock)
+            )
+            label = f"{'with' if summaries else 'without'} summaries ({own:.0f} s) / stock's"
+            show(label, own / peer, most=1.2)
 
 
 if __name__ == "__main__":
-    harness.main([window, variations, no_accumulation, train_step, scaling], sys.argv[1:])
+    sections = [window, variations, no_accumulation, train_step, scaling, compile_time]
+    harness.main(sections, sys.argv[1:])

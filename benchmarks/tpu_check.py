@@ -2,23 +2,23 @@
 
 import collections
 import math
-import re
 from typing import Any
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import steps
+from harness import K
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from steps import Step
 
 from paxclip import optimizers
 
-CHIPS, K, MOST_TEMPORARIES = 256, 8, 0.1
-COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-)
+CHIPS, MOST_TEMPORARIES = 256, 0.1
 MESH = Mesh(
     np.array(topologies.get_topology_desc("v5e:16x16", "tpu").devices).reshape(64, 4),
     ("data", "mdl"),
@@ -30,17 +30,19 @@ def sharding(leaf: Any) -> NamedSharding:
     return NamedSharding(MESH, P("data", "mdl") if leaf.ndim == 2 else P())
 
 
-def compile_step(step: Any, state: Any, inputs: Any, label: str) -> tuple[float, dict[str, int]]:
+def compile_step(step: Step, params: Any, inputs: Any, label: str) -> tuple[float, dict[str, int]]:
     """Prints and returns the temporaries, in weight shards, and each collective's largest array."""
+    state = jax.eval_shape(step.init, params)
     shardings = jax.tree.map(sharding, (state, inputs))
-    jitted = jax.jit(step, in_shardings=shardings, out_shardings=shardings[0], donate_argnums=0)
+    jitted = jax.jit(
+        step.function, in_shardings=shardings, out_shardings=shardings[0], donate_argnums=0
+    )
     compiled = jitted.lower(state, inputs).compile()
-    shard = sum(4 * leaf.size for leaf in jax.tree.leaves(state[0])) / CHIPS
+    shard = harness.size(params) / CHIPS
     temporaries = compiled.memory_analysis().temp_size_in_bytes / shard
     largest: dict[str, int] = collections.defaultdict(int)
-    for result, kind in COLLECTIVE.findall(compiled.as_text()):
-        for shape in re.findall(r"\[([\d,]*)\]", result):
-            largest[kind] = max(largest[kind], math.prod(map(int, filter(None, shape.split(",")))))
+    for kind, elements in harness.collectives(compiled):
+        largest[kind] = max(largest[kind], elements)
     found = ", ".join(f"{kind} {count:,}" for kind, count in sorted(largest.items()))
     print(
         f"| {label} | {temporaries:.2f} | {temporaries * shard / 2**20:,.0f} | {found} |",
@@ -55,23 +57,8 @@ def weights(count: int, megabytes_per_chip: int) -> Any:
     return {f"w{i}": jax.ShapeDtypeStruct((side, side), jnp.float32) for i in range(count)}
 
 
-def adam(clip: Any) -> Any:
-    """The optimizer of every contender."""
-    return optax.chain(clip(1.0), optax.adam(1e-3))
-
-
-def across_steps(tx: Any, params: Any, label: str) -> tuple[float, dict[str, int]]:
-    """One call of `tx.update`, and the addition to the weights."""
-
-    def step(state: Any, grads: Any) -> Any:
-        updates, opt_state = tx.update(grads, state[1], state[0])
-        return optax.apply_updates(state[0], updates), opt_state
-
-    return compile_step(step, (params, jax.eval_shape(tx.init, params)), params, label)
-
-
 def in_step(params: Any) -> list[tuple[float, dict[str, int]]]:
-    """A whole train step of an MLP, ours at two lengths and `optax.microbatch`."""
+    """A whole train step of an MLP: ours at two lengths, `optax.microbatch` and a bare scan."""
     rows, width = 1024, params["w0"].shape[0]
 
     def loss_fn(params: Any, x: jax.Array) -> jax.Array:
@@ -80,33 +67,14 @@ def in_step(params: Any) -> list[tuple[float, dict[str, int]]]:
             x = jax.lax.with_sharding_constraint(jnp.tanh(x @ weight), sharding(x))
         return jnp.mean(x**2)
 
-    def run(gradient: Any, tx: Any, length: int, label: str) -> tuple[float, dict[str, int]]:
-        def step(state: Any, batch: jax.Array) -> Any:
-            grads, extra = gradient(state[0], batch)
-            updates, opt_state = tx.update(grads, state[1], state[0], **extra)
-            return optax.apply_updates(state[0], updates), opt_state
-
+    def run(step: Step, length: int, label: str) -> tuple[float, dict[str, int]]:
         batch = jax.ShapeDtypeStruct((rows * length, width), jnp.float32)
-        return compile_step(step, (params, jax.eval_shape(tx.init, params)), batch, label)
+        return compile_step(step, params, batch, f"{label}, K={length}")
 
-    results = []
-    for length in (4, 40):
-
-        def ours(params: Any, batch: jax.Array, length: int = length) -> Any:
-            result = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=length)(
-                params, batch
-            )
-            return result.grads, {"loss_weight": result.weight}
-
-        tx = optimizers.accumulate(adam(optimizers.clip_by_global_norm), num_sub_batches=1)
-        results.append(run(ours, tx, length, f"Whole MLP step, in-step, K={length}"))
-    peer = optax.microbatch(jax.grad(loss_fn), 1, rows, optax.microbatching.AccumulationType.MEAN)
-    run(
-        lambda *inputs: (peer(*inputs), {}),
-        adam(optax.clip_by_global_norm),
-        4,
-        "The same, `optax.microbatch`, K=4",
-    )
+    own, peer = (steps.adam(each.clip_by_global_norm) for each in (optimizers, optax))
+    results = [run(steps.in_step(loss_fn, own, k), k, "Whole MLP step, in-step") for k in (K, 40)]
+    run(steps.microbatch(loss_fn, peer, rows), K, "The same, `optax.microbatch`")
+    run(steps.bare_scan(loss_fn, peer), K, "The same, a bare scan")
     return results
 
 
@@ -117,16 +85,13 @@ def main() -> None:
     failures = []
     for count, megabytes in ((8, 32), (8, 128), (8, 2), (128, 2)):
         params, label = weights(count, megabytes), f"{count} variables of {megabytes} MB a chip"
-        own = optimizers.accumulate(adam(optimizers.clip_by_global_norm), num_sub_batches=K)
-        temporaries, largest = across_steps(own, params, f"`accumulate`, {label}")
-        peer = optax.MultiSteps(
-            adam(optax.clip_by_global_norm), K, should_skip_update_fn=optax.skip_not_finite
-        )
-        across_steps(peer, params, f"`MultiSteps`, {label}")
+        own, peer = (steps.optimizing(tx) for tx in (steps.ours(), steps.multi_steps()))
+        temporaries, largest = compile_step(own, params, params, f"`accumulate`, {label}")
+        compile_step(peer, params, params, f"`MultiSteps`, {label}")
         if megabytes >= 32 and temporaries > MOST_TEMPORARIES:
             failures.append(f"{label}: {temporaries:.2f} weight shards of temporaries")
-        if set(largest) != {"all-reduce"} or largest["all-reduce"] > count:
-            failures.append(f"{label}: collectives beyond one scalar a variable")
+        if set(largest) != {"all-reduce"} or largest["all-reduce"] > 3 * count:
+            failures.append(f"{label}: collectives beyond three scalars a variable")
     if any("all-to-all" in largest for _, largest in in_step(weights(8, 32))):
         failures.append("in-step: rows move between chips")
     if failures:

@@ -45,7 +45,9 @@ class Trainer(nnx.Module):
 
     def step(self, rows):
         result = self.grad_fn(self.model, rows, state=self.window)
-        self.optimizer.update(self.model, result.grads, loss_weight=result.weight)
+        optimizers.apply_gradients(
+            self.optimizer, result.grads, self.model, loss_weight=result.weight
+        )
         self.window = result.state
         return result.loss
 

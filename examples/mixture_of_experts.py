@@ -90,8 +90,8 @@ def main(steps):
     @jax.jit
     def train_step(params, state, rows):
         result = grad_fn(params, rows)
-        updates, state = tx.update(result.grads, state, params, loss_weight=result.weight)
-        return optax.apply_updates(params, updates), state, result.aux
+        new = optimizers.apply_gradients(tx, result.grads, state, params, loss_weight=result.weight)
+        return *new, result.aux
 
     generator, state = np.random.default_rng(1), tx.init(params)
     for step in range(steps):

@@ -1,5 +1,7 @@
 """A plain optax loop: four sub-batches of uneven size make one clipped Adam step."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -15,11 +17,11 @@ def loss_fn(params, x, mask):
     return jnp.sum(errors * mask) / mask.sum()
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnums=(0, 1))
 def train_step(params, state, x, mask):
     loss, grads = jax.value_and_grad(loss_fn)(params, x, mask)
-    updates, state = tx.update(grads, state, params, loss_weight=mask.sum())
-    return optax.apply_updates(params, updates), state, loss
+    params, state = optimizers.apply_gradients(tx, grads, state, params, loss_weight=mask.sum())
+    return params, state, loss
 
 
 params = jnp.zeros(3)

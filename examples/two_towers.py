@@ -91,8 +91,9 @@ def train(pairs, *, steps, seed, whole_batch, sub_batch_size):
 
     def train_step(params, state, batch):
         result = grad_fn(params, batch)
-        updates, state = tx.update(result.grads, state, params, loss_weight=result.weight)
-        return optax.apply_updates(params, updates), state
+        return optimizers.apply_gradients(
+            tx, result.grads, state, params, loss_weight=result.weight
+        )
 
     generator, state = np.random.default_rng(seed), tx.init(params)
     step = jax.jit(train_step).lower(params, state, pairs[:ROWS]).compile()

@@ -96,6 +96,7 @@ class InStep:
             axis_name=axis,
             sum_locally=self._gradient.sum_locally,
             group_size=self._outline.group_size,
+            shows_skipped=True,
         )
 
     def _sum(self, inputs: Tree, state: StageState, axis: str | None) -> tuple[Summed, _Values]:

@@ -203,7 +203,7 @@ class Learner(learners.Learner):
             loss = jnp.nan if forward.loss is None else forward.loss
             found = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
             judged = _reports.Judged(*(jnp.asarray(each)[None] for each in found))
-            weight, group_norms = verdict.weight, verdict.group_norms
+            weight, group_norms = verdict.share.weight, verdict.group_norms
         closed = accumulator.close(window, clippers=entry.clip)
         if plan.mode is not Mode.ACROSS_STEPS:  # This batch is the window, and shares its fate.
             weight = jnp.where(closed.step, weight, 0)

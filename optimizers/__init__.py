@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from paxclip.optimizers._api.accumulate import accumulate, has_stepped, metrics
 from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
 from paxclip.optimizers._api.grad_fn import WindowResult
-from paxclip.optimizers._api.holders import flush, update_train_state
+from paxclip.optimizers._api.holders import apply_gradients, flush, update_train_state
 from paxclip.optimizers._api.losses import Loss
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
 from paxclip.optimizers._base import stages as _stages
@@ -46,6 +46,7 @@ __all__ = [
     "WindowResult",
     "accumulate",
     "accumulate_value_and_grad",
+    "apply_gradients",
     "autoclip",
     "check_accumulation",
     "clip_by_global_norm",

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib.util
 import os
@@ -18,6 +19,7 @@ collect_ignore_glob = [] if HAS_PAX else ["*_pax.py"]
 
 def pytest_addoption(parser):
     parser.addoption("--require-pax", action="store_true", help="fail where Pax is missing")
+    parser.addoption("--as-gpu", action="store_true", help="run the GPU's kernels on the CPU")
 
 
 def pytest_configure(config):
@@ -41,6 +43,14 @@ def _parsed_flags():
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _platform(request):
+    from helpers import kernels_for
+
+    with kernels_for("cuda") if request.config.getoption("--as-gpu") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

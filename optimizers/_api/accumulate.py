@@ -16,7 +16,9 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard, as_guards
 from paxclip.optimizers._window.accumulator import (
     Accumulator,
+    Closed,
     SubBatch,
+    Update,
     Window,
     empty_buffer,
     refilled,
@@ -32,13 +34,13 @@ class AccumulateState(NamedTuple):
     ledger: StageState
     """The accumulator's scalars and its guards' records."""
     buffer: Tree
-    """The window's mean so far, or the last updates once it has ended. `()` where none is kept."""
+    """The window's mean so far, or `()` where none is kept. Between windows nothing reads it."""
     inner: optax.OptState
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Adapter:
-    """Gives the accumulator optax's `init` and `update`."""
+class Adapter:
+    """Gives the accumulator optax's `init` and `update`. The adapter itself is the `update`."""
 
     accumulator: Accumulator
     inner: optax.GradientTransformationExtraArgs
@@ -58,22 +60,49 @@ class _Adapter:
         Ledger.find(state)  # This fails early where two stages have one name.
         return state
 
-    def update(
+    def __call__(
+        self, updates: Tree, state: AccumulateState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, AccumulateState]:
+        typed = models.weights_of(params)
+        closed, run_inner = self._enter(updates, state, **extra_args)
+        applied = self.accumulator.apply(
+            closed, run_inner, state.inner, placement.plain(typed), like=updates
+        )
+        buffer = refilled(state.buffer, applied.buffer)
+        updates = placement.reduced_like(applied.updates, typed)
+        return updates, AccumulateState(closed.state, buffer, applied.inner)
+
+    def advance(
+        self, grads: Tree, state: AccumulateState, weights: Tree, /, **extra_args: Any
+    ) -> tuple[Tree, AccumulateState]:
+        """Like `update`, but returns the next weights."""
+        closed, run_inner = self._enter(grads, state, **extra_args)
+
+        def step(mean: Tree, inner: Tree, weights: Tree) -> tuple[Tree, Tree]:
+            updates, inner = run_inner(mean, inner, weights)
+            return inner, models.updated(weights, updates)
+
+        inner, new = self.accumulator.advance(
+            closed, step, state.inner, placement.plain(weights), like=grads
+        )
+        buffer = refilled(state.buffer, trees.gradients(closed.mean))
+        return placement.reduced_like(new, weights), AccumulateState(closed.state, buffer, inner)
+
+    def _enter(
         self,
         updates: Tree,
         state: AccumulateState,
-        params: Tree = None,
+        /,
         *,
         loss_weight: Any = None,
         loss: Any = None,
         flush: Any = False,
         overflow: Any = False,
         **given: Any,
-    ) -> tuple[Tree, AccumulateState]:
+    ) -> tuple[Closed, Update]:
+        """Adds a sub-batch. Returns the decision on its window, and the step to make if any."""
         accumulator, rules = self.accumulator, self.accumulator.rules
         kinds.check_gradient(updates)
-        typed = models.weights_of(params)
-        params = placement.plain(typed)
         given |= {} if loss is None else {"loss": loss}
         extra_args.warn(given, has_weight=loss_weight is not None, accumulates=rules.length != 1)
 
@@ -98,10 +127,7 @@ class _Adapter:
                 update = functools.partial(self.inner.update, mean, inner, params)
                 return extra_args.call(update, own, offered)
 
-        applied = accumulator.apply(closed, run_inner, state.inner, params, like=updates)
-        buffer = refilled(state.buffer, applied)
-        updates = placement.reduced_like(applied.updates, typed)
-        return updates, AccumulateState(closed.state, buffer, applied.inner)
+        return closed, run_inner
 
 
 def accumulate(
@@ -125,7 +151,7 @@ def accumulate(
 
     A window is the `num_sub_batches` sub-batches that make one optimizer step. The result's
     `update` takes the gradient of one sub-batch's mean loss, and returns zeros until the window
-    ends. It takes these keywords:
+    ends. `apply_gradients` does the same faster, and returns the weights. Both take these keywords:
 
     - `loss_weight` is the number that the loss is a mean over, and defaults to 1.
     - `loss`, or `value` as optax calls it, is the loss itself. Guards see it, and `inner` gets the
@@ -173,8 +199,8 @@ def accumulate(
     picked = Overwritten(overwritten)
     meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over, overwritten=picked)
     accumulator = Accumulator(rules=rules, meter=meter)
-    adapter = _Adapter(accumulator, optax.with_extra_args_support(inner), picked)
-    return optax.GradientTransformationExtraArgs(adapter.init, adapter.update)
+    adapter = Adapter(accumulator, optax.with_extra_args_support(inner), picked)
+    return optax.GradientTransformationExtraArgs(adapter.init, adapter)
 
 
 def metrics(state: optax.OptState) -> dict[str, jax.Array]:

@@ -48,7 +48,7 @@ def warn(given: dict[str, Any], *, has_weight: bool, accumulates: bool) -> None:
             "the window's last call: give just one of the two, unless that is meant"
         )
     for message in found:
-        warnings.warn(f"paxclip: {message}.", stacklevel=3)
+        warnings.warn(f"paxclip: {message}.", stacklevel=4)
 
 
 def loss_in(given: dict[str, Any]) -> Any:

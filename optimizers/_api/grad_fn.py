@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from paxclip.optimizers._api.losses import Losses, Mutable, joined_aux
 from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._api.passes import Passes
-from paxclip.optimizers._base import collectives, kinds, placement, trees
+from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
@@ -253,8 +253,9 @@ class GradFn:
             state = scaler.after(state, overflowed=overflowed, stepped=step)
         # In float16 the unscaled gradient would underflow after all.
         dtype = trees.wide_dtype if scaler else jnp.result_type
-        pairs = zip(trees.gradients(mean), trees.gradients(weights), strict=True)
-        leaves = [jnp.where(step, leaf, 0).astype(dtype(weight)) for leaf, weight in pairs]
+        leaves = kernels.zeros_unless(step, trees.gradients(mean))
+        pairs = zip(leaves, trees.gradients(weights), strict=True)
+        leaves = [leaf.astype(dtype(weight)) for leaf, weight in pairs]
         values = trees.select(step, next_values, self.overwritten.picked(weights))
         grads = self.overwritten.placed(trees.with_gradients(mean, leaves), values)
         return result._replace(grads=grads, weight=jnp.where(step, result.weight, 0), state=state)

@@ -1,7 +1,8 @@
-"""Making steps through the objects that hold an optimizer: `nnx.Optimizer` and `TrainState`."""
+"""Making steps on the weights, also where an `nnx.Optimizer` or a `TrainState` holds them."""
 
 import dataclasses
 import functools
+import warnings
 from typing import Any, TypeVar
 
 import jax
@@ -9,12 +10,99 @@ import jax.numpy as jnp
 import optax
 
 from paxclip.optimizers._api import graphs, models
+from paxclip.optimizers._api.accumulate import Adapter
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.ledger import Ledger
 
 T = TypeVar("T")
+
+
+def apply_gradients(
+    tx: Any, grads: Tree, state: Tree, params: Tree = None, **extra_args: Any
+) -> Any:
+    """Gives an optimizer a gradient, and returns the next weights and the next state.
+
+    >>> from paxclip.optimizers import accumulate
+    >>> tx, params = accumulate(optax.sgd(1.0), num_sub_batches=2), jnp.array(0.0)
+    >>> params, state = apply_gradients(tx, jnp.array(8.0), tx.init(params), params, loss_weight=1)
+    >>> float(apply_gradients(tx, jnp.array(0.0), state, params, loss_weight=3)[0])
+    -2.0
+
+    The result is that of `tx.update` and `optax.apply_updates`. Where `tx` is the result of
+    `accumulate` itself, and no chain that holds it, a call that makes no step does not touch the
+    weights, which is faster. Donate `params` and `state` to `jit`, so that they are not copied.
+
+    With Flax NNX, call `apply_gradients(optimizer, grads, model)` on an `nnx.Optimizer`. That
+    updates both in place, and returns nothing.
+
+    Args:
+        tx: Any optax optimizer.
+        grads: The gradient. A leaf of `params` whose gradient is `None` stays as it is.
+        state: The optimizer's state.
+        params: The weights, or an Equinox module.
+        **extra_args: Keywords for `tx.update`, such as `loss_weight`.
+
+    Returns:
+        The next `params` and the next state.
+
+    Raises:
+        TypeError: The arguments have neither of the two forms.
+        ValueError: `grads` does not fit `params`.
+    """
+    nnx = graphs.nnx()
+    if nnx and isinstance(tx, nnx.Optimizer) and graphs.is_module(state) and params is None:
+        return _update_nnx(tx, grads, state, extra_args)
+    if params is None or not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            "apply_gradients lacks an argument or its optimizer: call apply_gradients(tx, grads, "
+            "state, params), or apply_gradients(optimizer, grads, model) for an nnx.Optimizer."
+        )
+    weights = _with_gradient(params, grads)
+    if isinstance(tx.update, Adapter):
+        new, state = tx.update.advance(grads, state, weights, **extra_args)
+    else:
+        if "loss_weight" in extra_args and not Ledger.find(state):
+            warnings.warn(
+                "paxclip: loss_weight= has no effect on an optimizer that holds no accumulate(), "
+                "so a weight of 0 still makes a step: use accumulate(tx, num_sub_batches=1).",
+                stacklevel=2,
+            )
+        update = optax.with_extra_args_support(tx).update
+        updates, state = update(grads, state, weights, **extra_args)
+        new = models.updated(weights, updates)
+    return trees.merge(new, params), state
+
+
+def _with_gradient(params: Tree, grads: Tree) -> Tree:
+    """The leaves of `params` for which `grads` has one, with `None` for the others."""
+    try:
+        weights = trees.restrict(params, grads)
+    except ValueError as error:
+        cause = str(error)[:200]
+    else:
+        shapes = [list(map(jnp.shape, jax.tree.leaves(each))) for each in (weights, grads)]
+        if shapes[0] == shapes[1]:
+            return weights
+        cause = "their shapes differ"
+    raise ValueError(
+        f"grads does not fit params ({cause}): give the gradient by these weights, in the order "
+        "apply_gradients(tx, grads, state, params)."
+    )
+
+
+def _update_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any]) -> None:
+    nnx = graphs.nnx()
+    if type(optimizer).update is not nnx.Optimizer.update:  # A subclass may do more.
+        optimizer.update(model, grads, **extra_args)
+        return
+    params, grads = (_unboxed(nnx.state(each, optimizer.wrt)) for each in (model, grads))
+    state = _unboxed(optimizer.opt_state)
+    params, state = apply_gradients(optimizer.tx, grads, state, params, **_unboxed(extra_args))
+    nnx.update(model, params)
+    nnx.update(optimizer.opt_state, nnx.state(state))
+    optimizer.step[...] += 1
 
 
 def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
@@ -40,9 +128,7 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
         raise TypeError(f"train_state is a {type(old).__name__}: give a Flax TrainState.")
     names = [field.name for field in dataclasses.fields(old) if field.name in extra_args]
     fields = {name: extra_args.pop(name) for name in names}
-    tx = optax.with_extra_args_support(old.tx)
-    bound = optax.GradientTransformation(tx.init, functools.partial(tx.update, **extra_args))
-    new = old.replace(tx=bound).apply_gradients(grads=grads).replace(tx=old.tx)
+    new = _stepped(old, grads, extra_args)
     weight = extra_args.get("loss_weight")
     kept = jnp.logical_not(extra_args.get("overflow", False)) & (weight is None or weight != 0)
     for ledger in Ledger.find(new.opt_state).values():
@@ -55,6 +141,17 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
         new = new.replace(params=new.params | fp8)
     result: T = new.replace(**dtypes.select(kept, fields, {n: getattr(old, n) for n in names}))
     return result
+
+
+def _stepped(old: Any, grads: Tree, extra_args: dict[str, Any]) -> Any:
+    """What the train state's own `apply_gradients` gives. Flax's adds the updates and no more."""
+    is_flaxs = type(old).apply_gradients.__module__ == "flax.training.train_state"
+    if is_flaxs and isinstance(old.tx.update, Adapter) and FLAX_COLLECTION not in grads:
+        params, state = apply_gradients(old.tx, grads, old.opt_state, old.params, **extra_args)
+        return old.replace(step=old.step + 1, params=params, opt_state=state)
+    tx = optax.with_extra_args_support(old.tx)
+    bound = optax.GradientTransformation(tx.init, functools.partial(tx.update, **extra_args))
+    return old.replace(tx=bound).apply_gradients(grads=grads).replace(tx=old.tx)
 
 
 def flush(tx: Any, state: Tree = None, params: Tree = None, **extra_args: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import optax
 
 from paxclip.optimizers._api import graphs
 from paxclip.optimizers._base import trees
@@ -24,6 +25,13 @@ def weights_of(params: Tree) -> Tree:
     if all(map(trees.is_numeric, leaves)) and not (has_numbers and _has_equinox(params)):
         return params
     return jax.tree.map(lambda x: x if _is_float_array(x) else None, params)
+
+
+def updated(weights: Tree, updates: Tree) -> Tree:
+    """Adds updates to the real and complex weights. Some optimizers make floats of the others."""
+    pairs = zip(jax.tree.leaves(weights), jax.tree.leaves(updates), strict=True)
+    new = [optax.apply_updates(*pair) for pair in pairs if trees.is_gradient(pair[0])]
+    return trees.with_gradients(weights, new)
 
 
 def _is_float_array(leaf: Any) -> bool:

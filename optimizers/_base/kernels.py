@@ -1,30 +1,62 @@
-"""Operations that are written around the behaviour of XLA. No other file knows of platforms.
+"""Branches and loops that are written around the behaviour of XLA.
 
-Platforms are told apart with `lax.platform_dependent`, which chooses when the program is lowered.
-A program that is traced on a CPU and compiled for a TPU therefore gets the TPU's version.
+Only this file and `summing.py` know of platforms. They tell them apart with
+`lax.platform_dependent`, which chooses when the program is lowered. A program that is traced on a
+CPU and compiled for a TPU therefore gets the TPU's version.
+
+On a GPU, each branch and each turn of an open-ended loop makes the host wait for a flag, and each
+kernel has a fixed cost. On a CPU or a TPU, a branch costs next to nothing.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from paxclip.optimizers._base import dtypes, trees
+from paxclip.optimizers._base import dtypes, placement, trees
+from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 
 T = TypeVar("T")
+
+
+def _on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Any) -> T:
+    result: T = jax.lax.platform_dependent(*args, cuda=gpu, rocm=gpu, default=default)
+    return result
+
+
+def _branch(flag: jax.Array, taken: Callable[..., T], other: Callable[..., T], *args: Any) -> T:
+    # XLA's GPU compiler considers sums and products cheap, and runs both sides of a two-way branch.
+    # It leaves a three-way branch alone.
+    result: T = jax.lax.switch(2 * flag.astype(jnp.int32), [other, other, taken], *args)
+    return result
 
 
 def compute_if(flag: jax.Array, function: Callable[[], T], default: T) -> T:
     """Returns `function()` where `flag` holds, else `default`. Use it for small results."""
     if not trees.is_traced(flag):
         return function() if flag else default
-    # XLA's GPU compiler considers sums cheap, and runs both sides of a two-way branch. It leaves a
-    # three-way branch alone.
-    result: T = jax.lax.switch(2 * flag.astype(jnp.int32), [lambda: default] * 2 + [function])
-    return result
+    return _branch(flag, function, lambda: default)
+
+
+def compute_if_or_always(flag: jax.Array, function: Callable[[], T], default: T) -> T:
+    """The same for a result that is not used unless `flag` holds. A GPU takes no branch."""
+    if not trees.is_traced(flag):
+        return function() if flag else default
+    return _on_gpu(function, lambda: compute_if(flag, function, default))
+
+
+def zeros_unless(flag: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
+    """Returns `leaves` where `flag` holds, and else zeros. A GPU does not copy them for that."""
+
+    def selected() -> list[jax.Array]:
+        return [jnp.where(flag, leaf, 0) for leaf in leaves]
+
+    def as_branch() -> list[jax.Array]:
+        return _branch(~flag, lambda own: list(map(jnp.zeros_like, own)), trees.unchanged, leaves)
+
+    return _on_gpu(as_branch, selected) if trees.is_traced(flag) else selected()
 
 
 def run_if(
@@ -36,24 +68,32 @@ def run_if(
 ) -> T:
     """Returns `function(carry, read)` where `flag` holds, and else `carry`, at no cost.
 
-    This is a loop of zero or one passes, because XLA updates a loop's carry in place, while
-    `lax.cond` copies its operands on both branches. `constrain` holds the carry to its shardings.
+    On a GPU this is a branch. Elsewhere it is a loop of zero or one turns, because XLA updates a
+    loop's carry in place, while a CPU's branch copies it. `constrain` holds it to its shardings.
     """
     if not trees.is_traced(flag):
         return dtypes.promoted(function(carry, read), carry) if flag else carry
 
-    def body(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+    @jax.jit  # So that it is traced once for all platforms.
+    def step(carry: T, leaves: list[jax.Array]) -> T:
+        done = function(constrain(carry), trees.with_gradients(read, leaves))
+        return constrain(dtypes.fit(done, carry))
+
+    def turn(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         # XLA would lift work on `read` alone, such as weight decay, out of the loop and do it on
         # every call. Selecting by the loop's own flag ties that work to the loop.
         tied = [jnp.where(loop[0], leaf, 0) for leaf in trees.gradients(read)]
-        done = function(constrain(loop[1]), trees.with_gradients(read, tied))
         again = jax.lax.platform_dependent(loop[0], cpu=_false_by_sorting, default=jnp.logical_not)
-        return again, constrain(dtypes.fit(done, loop[1]))
+        return again, step(loop[1], tied)
 
-    def run(start: T) -> tuple[jax.Array, T]:
-        return jax.lax.while_loop(lambda loop: loop[0], body, (flag, constrain(start)))
+    def as_loop(start: T) -> T:
+        end: T = jax.lax.while_loop(lambda loop: loop[0], turn, (flag, start))[1]
+        return end
 
-    return constrain(dtypes.widening(run, carry)[1])
+    def as_branch(start: T) -> T:
+        return _branch(flag, lambda x: step(x, trees.gradients(read)), trees.unchanged, start)
+
+    return constrain(dtypes.widening(lambda x: _on_gpu(as_branch, as_loop, constrain(x)), carry))
 
 
 def _false_by_sorting(flag: jax.Array) -> jax.Array:
@@ -65,26 +105,36 @@ def _false_by_sorting(flag: jax.Array) -> jax.Array:
     return jnp.sort(jnp.stack([flag, ~flag]))[0]
 
 
-def sum_trailing(values: jax.Array, rank: int) -> jax.Array:
-    """Sums all but the first `rank` dimensions."""
+def apart(scalars: T) -> T:
+    """Returns copies whose work XLA keeps apart from that on the originals.
 
-    def plain(values: jax.Array) -> jax.Array:
-        return jnp.sum(values, axis=tuple(range(rank, values.ndim)))
+    Its GPU compiler merges small kernels that share an operand, so that each waits for the other's.
+    """
+    if jax.__version_info__ < (0, 7):  # The barrier may lack rules for `vmap` and `grad`.
+        return scalars
+    copies: T = placement.recent_jax.lax.optimization_barrier(scalars)
+    return copies
 
-    def by_rows(values: jax.Array) -> jax.Array:
-        rows, _ = jax.lax.reduce(
-            (values, jnp.zeros(values.shape, bool)),
-            (np.zeros((), values.dtype), False),
-            lambda a, b: (a[0] + b[0], a[1] | b[1]),
-            (values.ndim - 1,),
-        )
-        return plain(rows)
 
-    # The CPU compiler of JAX 0.4 writes a plain sum's operand to memory and adds it on one core. It
-    # fuses a sum that has a second operand, which takes a third of the time. That sum is only exact
-    # for short rows. On a mesh, summing rows first would move more than scalars between devices.
-    is_old = jax.__version_info__ < (0, 4, 31) and jax.device_count() == 1
-    if is_old and values.ndim > rank + 1 and values.size > 2**15 and values.shape[-1] <= 2**13:
-        total: jax.Array = jax.lax.platform_dependent(values, cpu=by_rows, default=plain)
-        return total
-    return plain(values)
+def in_one_go(function: Callable[[], T]) -> T:
+    """Returns `function()`. A CPU starts no other work between its operations.
+
+    XLA's CPU compiler interleaves all that can run, and each interleaved array takes memory.
+    """
+    program = Program.of(function)
+    return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())
+
+
+def for_stacking(outputs: T, true: jax.Array) -> T:
+    """Returns the outputs of a scan's turn as they are. XLA must not be able to foresee `true`.
+
+    A GPU stacks a finished array by a copy that runs in the background. XLA then reorders the whole
+    turn to hide that copy, and holds all gradients at once. It leaves a computed array alone.
+    """
+
+    def computed(leaf: Any) -> Any:
+        is_plain = trees.is_traced(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
+        return jnp.where(true, leaf, jnp.zeros_like(leaf)) if is_plain else leaf
+
+    result: T = jax.tree.map(computed, outputs)
+    return result

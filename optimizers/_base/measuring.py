@@ -1,7 +1,7 @@
 """Measuring norms without overflow or underflow.
 
-An ordinary gradient takes one pass, which sums its squares. Only where that sum leaves the range of
-the float type does a second, rescaled pass run.
+A sum of squares can leave the range of the float type where the norm does not. A CPU then makes a
+second, rescaled pass. An accelerator sums the squares at three scales in one pass, with no branch.
 """
 
 import functools
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
+from paxclip.optimizers._base import checks, kernels, kinds, placement, summing, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -62,8 +62,12 @@ def measure(
     *,
     axes: Sequence[Axes] | None = None,
     layer_ranks: Sequence[int] | None = None,
+    streaming: bool = False,
 ) -> Norms:
-    """The p-norm of `leaves`, with `layer_ranks` leading dimensions of each kept as parts."""
+    """The p-norm of `leaves`, with `layer_ranks` leading dimensions of each kept as parts.
+
+    `streaming` finishes with each leaf at once, so that none stays in memory for the others' sake.
+    """
     dtype = trees.norm_dtype(leaves)
     if not leaves:
         return Norms(jnp.zeros((), dtype), jnp.zeros((0,), dtype))
@@ -75,8 +79,8 @@ def measure(
         together.setdefault((axes[index], placement.home(leaf)), []).append(index)
     measured = []
     for (over, _), members in together.items():
-        of_leaves = _of_traced_type if trees.is_traced(p) else _local_norms
-        local = of_leaves([leaves[i] for i in members], p, tuple(ranks[i] for i in members))
+        own = ([leaves[i] for i in members], p, tuple(ranks[i] for i in members))
+        local = _of_traced_type(*own) if trees.is_traced(p) else _local_norms(*own, streaming)
         norms = Norms(*map(placement.detach, local))
         if not over and len(together) == 1:
             return norms
@@ -153,14 +157,29 @@ def _careful_parts(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) 
 
 
 def _power_sums(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> jax.Array:
-    pairs = zip(leaves, ranks, strict=True)
-    return _join([kernels.sum_trailing(_power(trees.widen(leaf), p), rank) for leaf, rank in pairs])
+    def one(leaf: jax.Array, rank: int) -> jax.Array:
+        return jnp.sum(_power(trees.widen(leaf), p), axis=range(rank, jnp.ndim(leaf)))
+
+    return _join([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
 
 
 def _smallest_exact_sum(leaves: Sequence[jax.Array]) -> float:
     """Below this, the powers that underflowed could add up to more than a rounding error."""
     limits = [jnp.finfo(trees.wide_dtype(leaf)) for leaf in leaves]
     return sum(float(f.tiny / f.eps) * jnp.size(x) for f, x in zip(limits, leaves, strict=True))
+
+
+def _scales(exponent: Any) -> tuple[Any, Any]:
+    """Powers of two, which scale exactly. They bring a square back from either extreme."""
+    return np.exp2(exponent * 11 // 16), np.exp2(-exponent * 10 // 16)
+
+
+def _scaled(leaf: jax.Array, scale: Any) -> jax.Array:
+    """Real numbers to square, in the place of `leaf * scale`."""
+    # The cap's square overflows, so it changes no sum. It keeps XLA from squaring the scale first,
+    # which would leave the range.
+    cap = 2.0 ** (jnp.finfo(leaf.dtype).maxexp * 3 // 4)
+    return jnp.minimum((jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf) * scale, cap)
 
 
 def _rescaled_parts(
@@ -170,13 +189,11 @@ def _rescaled_parts(
     is_small = jnp.isfinite(jnp.sum(sums))
 
     def scale(exponent: Any) -> jax.Array:
-        # Powers of two scale exactly. These bring any square that left the range back into it.
-        up, down = np.exp2(exponent * 11 // 16), np.exp2(-exponent * 10 // 16)
-        return jnp.asarray(jnp.where(is_small, up, down))
+        return jnp.asarray(jnp.where(is_small, *_scales(exponent)))
 
     exponents = [jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in leaves]
     scales = {exponent: scale(exponent) for exponent in set(exponents)}
-    scaled = [trees.widen(x) * scales[e] for x, e in zip(leaves, exponents, strict=True)]
+    scaled = [_scaled(trees.widen(x), scales[e]) for x, e in zip(leaves, exponents, strict=True)]
     layers = [_num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
     again = jnp.sqrt(_power_sums(scaled, 2, ranks)) / scale(np.repeat(exponents, layers))
     floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
@@ -184,10 +201,7 @@ def _rescaled_parts(
     return jnp.asarray(jnp.where(was_lost, again, jnp.sqrt(sums)), sums.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("p", "ranks"))
-def _local_norms(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> Norms:
-    if p in (0, 1, math.inf):
-        return _from_parts(_careful_parts(leaves, p, ranks), p)
+def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> Norms:
     sums = _power_sums(leaves, p, ranks)
     total = jnp.sum(sums)
 
@@ -197,6 +211,57 @@ def _local_norms(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> N
 
     ordinary = jnp.isfinite(total) & (total >= _smallest_exact_sum(leaves))
     return kernels.compute_if(~ordinary, rescue, Norms(_root(total, p), _root(sums, p)))
+
+
+def _leaf_by_leaf(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
+    parts = _join([_of_one_leaf(*pair) for pair in zip(leaves, ranks, strict=True)])
+    squares = jnp.sum(jnp.square(parts))
+    ordinary = jnp.isfinite(squares) & (squares >= _smallest_exact_sum(leaves))
+    return Norms(jnp.where(ordinary, jnp.sqrt(squares), combine(parts)), parts)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _of_one_leaf(leaf: jax.Array, rank: int) -> jax.Array:
+    return kernels.in_one_go(lambda: _with_second_pass([leaf], 2, [rank]).parts)
+
+
+def _three_squares(leaf: jax.Array) -> list[jax.Array]:
+    """The squares of the elements as they are, scaled up, and scaled down."""
+    leaf = trees.widen(leaf)
+    sizes = jnp.abs(leaf)  # The cap then holds for both signs, which keeps derivatives finite.
+    scaled = [_scaled(sizes, float(scale)) for scale in _scales(jnp.finfo(leaf.dtype).maxexp)]
+    return [_power(each, 2) for each in (leaf, *scaled)]
+
+
+def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
+    """2-norms, each from whichever of three sums has stayed within the range."""
+    dtype = trees.norm_dtype(leaves)
+    if dtype == jnp.float64:
+        leaves = [leaf.astype(jnp.promote_types(trees.wide_dtype(leaf), dtype)) for leaf in leaves]
+    sums = summing.sums(_three_squares, leaves, ranks)
+    plain, up, down = jnp.concatenate([sums.sum(1, keepdims=True), sums], axis=1)
+    is_small, is_large = plain < _smallest_exact_sum(leaves), jnp.isinf(plain)
+    chosen = jnp.where(is_small, up, jnp.where(is_large, down, plain))
+    raised, lowered = map(float, _scales(jnp.finfo(dtype).maxexp))
+    factor = jnp.where(is_small, 1 / raised, jnp.where(is_large, 1 / lowered, 1))
+    # The root has no derivative at 0, and one variable's zeros must not spoil the total's.
+    norms = jnp.where(chosen == 0, 0, jnp.sqrt(jnp.where(chosen == 0, 1, chosen)) * factor)
+    return Norms(norms[0], norms[1:])
+
+
+@functools.partial(jax.jit, static_argnames=("p", "ranks", "streaming"))
+def _local_norms(
+    leaves: list[jax.Array], p: float, ranks: tuple[int, ...], streaming: bool = False
+) -> Norms:
+    if p in (0, 1, math.inf):
+        return _from_parts(_careful_parts(leaves, p, ranks), p)
+    twice = functools.partial(_with_second_pass, leaves, p, ranks)
+    once = functools.partial(_in_one_pass, leaves, ranks)
+    if p != 2:
+        return twice()
+    if streaming:
+        twice = functools.partial(_leaf_by_leaf, leaves, ranks)
+    return summing.fastest(leaves, one_sum=twice, several=once)
 
 
 def _of_traced_type(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> Norms:
@@ -221,8 +286,12 @@ def of_subset(known: Norms, leaves: Sequence[jax.Array], positions: Sequence[int
         return known
     if not leaves or not trees.is_traced(known.parts):
         return measure(leaves)
-    # The known norms are exact beside the whole, but a subset may consist of tiny ones alone.
+    # Norms from one sum are exact beside the whole, but a subset may consist of tiny ones alone.
     parts = known.parts[np.array(positions)]
-    is_tiny = combine(parts) < math.sqrt(_smallest_exact_sum(leaves))
-    rescue = functools.partial(_rescaled_parts, leaves, [0] * len(leaves), jnp.square(parts))
-    return _from_parts(kernels.compute_if(is_tiny, rescue, parts))
+
+    def rescued() -> jax.Array:
+        is_tiny = combine(parts) < math.sqrt(_smallest_exact_sum(leaves))
+        rescue = functools.partial(_rescaled_parts, leaves, [0] * len(leaves), jnp.square(parts))
+        return kernels.compute_if(is_tiny, rescue, parts)
+
+    return _from_parts(summing.fastest(leaves, one_sum=rescued, several=lambda: parts))

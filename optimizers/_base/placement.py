@@ -29,6 +29,11 @@ def is_typed(axes: Axes) -> bool:
     return bool(varying_axes(jax.lax.axis_index(axes)))
 
 
+def is_on_mesh(leaf: Any) -> bool:
+    """Whether the type of `leaf` names a mesh. On old JAX it never does."""
+    return hasattr(jax, "typeof") and not recent_jax.typeof(leaf).sharding.mesh.empty
+
+
 def as_axes(names: str | Sequence[str] | None) -> Axes:
     """Reads an `axis_name` argument."""
     return tuple(jax.tree.leaves(names))

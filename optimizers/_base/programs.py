@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad, partial_eval
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 def if_differentiated(value: Any, action: Callable[[], None]) -> None:
@@ -57,6 +59,46 @@ class Program(Generic[R]):
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""
         return self._unflattened([ad.zeros_like_aval(each.aval) for each in self._jaxpr.outvars])
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether a run does more than return results, as a callback or a write to a `Ref` does."""
+        return any(type(each).__name__ != "NamedAxisEffect" for each in self._jaxpr.effects)
+
+    def repeated(self, first: T, revise: Callable[[T, R], tuple[jax.Array, T]]) -> R:
+        """Calls the program with `first`, and then as long as `revise` asks for another call.
+
+        `revise` maps the last argument and results to that flag and the next argument. Reverse
+        derivatives cannot pass through such a loop, so they are those of the last call alone.
+        """
+        fixed = dataclasses.replace(self, _constants=jax.lax.stop_gradient(self._constants))
+
+        def turn(carry: tuple[jax.Array, T, R]) -> tuple[jax.Array, T, R]:
+            results = fixed(carry[1])
+            return *revise(carry[1], results), results
+
+        start = (jnp.array(True), first, self.zeros())
+        _, last, results = jax.lax.while_loop(lambda carry: carry[0], turn, start)
+
+        @jax.custom_jvp
+        def with_derivatives(constants: Sequence[Any], last: T, values: Tree) -> Tree:
+            return values
+
+        @with_derivatives.defjvp
+        def _(primals: Any, tangents: Any) -> Any:
+            constants, last, _ = primals
+
+            def call(varied: Tree) -> Tree:
+                own = trees.with_gradients(constants, varied)
+                return trees.gradients(dataclasses.replace(self, _constants=own)(last))
+
+            pairs = zip(constants, tangents[0], strict=True)
+            changes = [tangent for constant, tangent in pairs if trees.is_gradient(constant)]
+            return jax.jvp(call, [trees.gradients(constants)], [changes])
+
+        values = with_derivatives(self._constants, last, trees.gradients(results))
+        differentiable: R = trees.with_gradients(results, values)
+        return differentiable
 
     def _unflattened(self, leaves: Sequence[Any]) -> R:
         results: R = jax.tree.unflatten(self._structure, leaves)

@@ -78,6 +78,8 @@ class _Blame(TypedRecord):
 class _Culprit(Guard):
     name: str
     needs_sub_batch_norms: bool = False
+    needs_window_norms: bool = False
+    """A guard that rejects a window has its norms measured."""
 
     def init(self) -> Record:
         zeros = _Blame(*(jnp.zeros((), jnp.int32) for _ in dataclasses.fields(_Blame)))

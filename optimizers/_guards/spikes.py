@@ -45,6 +45,7 @@ class _Past(NamedTuple):
 class _Spikes(Guard):
     name: str
     needs_sub_batch_norms: bool
+    needs_window_norms: bool
     sigmas: float
     history: int
     warmup: int
@@ -217,6 +218,7 @@ def skip_spikes(
     return _Spikes(
         name=name,
         needs_sub_batch_norms=level == "sub_batch",
+        needs_window_norms=level == "window",
         sigmas=sigmas,
         history=history,
         warmup=warmup,

@@ -44,6 +44,7 @@ class Stop(Guard):
     name: str
     limit: int
     needs_sub_batch_norms: bool = False
+    needs_window_norms: bool = False
 
     def init(self) -> Record:
         return {key: jnp.zeros((), jnp.int32) for key in _Alarms.stored_keys().values()}

@@ -16,7 +16,13 @@ from paxclip.optimizers._clip.clipper import Clipper
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
 from paxclip.optimizers._pax.layout import Entry, LastWindow, Tokens
 from paxclip.optimizers._pax.roles import Trained
-from paxclip.optimizers._window.accumulator import Accumulator, Closed, empty_buffer, refilled
+from paxclip.optimizers._window.accumulator import (
+    Accumulator,
+    Closed,
+    Update,
+    empty_buffer,
+    refilled,
+)
 
 
 class Stepped(NamedTuple):
@@ -37,7 +43,6 @@ class _Carried(NamedTuple):
     clip: Tree
     last: Record
     summaries: jax.Array
-    weights: Tree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,26 +97,47 @@ class OptimizerStep:
         skipped gradient too. It is only right for a clipper that remembers nothing.
         """
         trained = self.trained(variables)
-        weights = trained if self.add_updates else None
-        carried = _Carried(base, entry.clip, entry.last.stored(), entry.summaries, weights)
+        carried = _Carried(base, entry.clip, entry.last.stored(), entry.summaries)
         like = trees.like_structure(self.trained(grads), trained)
         if clip_always:
-            clipped, carried = self._clip(closed.mean, closed.known, carried, trained)
-            closed = closed._replace(mean=clipped)
+            _, carried = self._clip(closed.mean, closed.known, carried, trained)
 
-        def update(mean: Tree, carried: _Carried, trained: Tree) -> tuple[Tree, _Carried]:
-            weights = carried.weights if self.add_updates else trained
-            if not clip_always:
-                mean, carried = self._clip(mean, closed.known, carried, weights)
-            return self._optimize(mean, carried, weights, trees.merge(weights, variables))
+        def update(mean: Tree, carried: _Carried, weights: Tree) -> tuple[Tree, _Carried]:
+            clipped, recorded = self._clip(mean, closed.known, carried, weights)
+            carried = carried if clip_always else recorded
+            return self._optimize(clipped, carried, trees.merge(weights, variables))
 
-        applied = self.accumulator.apply(closed, update, carried, trained, like=like)
-        after, buffer = applied.inner, refilled(entry.buffer, applied)
+        if self.add_updates is None:
+            updates, after, kept = self.accumulator.apply(
+                closed, update, carried, trained, like=like
+            )
+            weights = None
+        else:
+            updates, after, weights = self._advance(closed, update, carried, trained, like)
+            kept = trees.gradients(closed.mean)
         weight = jnp.where(closed.step, self.accumulator.rules.ledger(closed.state).weight, 0)
         last, tokens = LastWindow.load(after.last), entry.tokens and entry.tokens.plus(weight)
+        buffer = refilled(entry.buffer, kept)
         entry = Entry(closed.state, buffer, after.clip, last, after.summaries, tokens)
-        updates = self.trained.padded(applied.updates, variables)
-        return Stepped(updates, after.base, entry, after.weights)
+        return Stepped(self.trained.padded(updates, variables), after.base, entry, weights)
+
+    def _advance(
+        self, closed: Closed, update: Update, carried: _Carried, trained: Tree, like: Tree
+    ) -> tuple[Tree, _Carried, Tree]:
+        """Updates the weights inside the gate. XLA prunes the updates if nothing reads them."""
+
+        def step(mean: Tree, inner: tuple[Tree, _Carried], weights: Tree) -> tuple[Tree, Tree]:
+            assert self.add_updates is not None
+            updates, carried = update(mean, inner[1], weights)
+            weights = self.add_updates(weights, updates)
+            last = LastWindow.load(carried.last).replace(weight_norm=_norm(weights))
+            return (updates, carried._replace(last=last.stored())), weights
+
+        inner = (self.accumulator.no_updates(trained, like=like), carried)
+        (updates, after), weights = self.accumulator.advance(
+            closed, step, inner, trained, like=like
+        )
+        return updates, after, weights
 
     def _clip(
         self, mean: Tree, known: Known, carried: _Carried, weights: Tree
@@ -136,9 +162,7 @@ class OptimizerStep:
                 last = last.replace(clipped_norm=_norm(clipped))
         return clipped, carried._replace(clip=state, last=last.stored())
 
-    def _optimize(
-        self, clipped: Tree, carried: _Carried, weights: Tree, variables: Tree
-    ) -> tuple[Tree, _Carried]:
+    def _optimize(self, clipped: Tree, carried: _Carried, variables: Tree) -> tuple[Tree, _Carried]:
         constrain, leaves = self.accumulator.constrain, trees.gradients(clipped)
         if self.common_dtype and leaves:
             dtype = jnp.result_type(*leaves)
@@ -150,9 +174,6 @@ class OptimizerStep:
         last = LastWindow.load(carried.last)
         if self.norm_summaries:
             last = last.replace(applied_norm=_norm(updates))
-        if self.add_updates is not None:
-            carried = carried._replace(weights=self.add_updates(weights, updates))
-            last = last.replace(weight_norm=_norm(carried.weights))
         summaries = carried.summaries.at[: summaries.size].set(summaries)
         return updates, carried._replace(base=base, last=last.stored(), summaries=summaries)
 

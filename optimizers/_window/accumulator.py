@@ -19,6 +19,9 @@ from paxclip.optimizers._clip import clipper
 from paxclip.optimizers._window.meter import Meter, Reading
 from paxclip.optimizers._window.rules import Rules, Verdict
 
+# Negative zero is the one number that, added to any weight, changes no bit of it.
+_NO_CHANGE = -0.0
+
 
 class SubBatch(NamedTuple):
     """What one sub-batch brings."""
@@ -75,6 +78,8 @@ class Applied(NamedTuple):
 
 Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 """Maps the mean, the optimizer's state and the weights to the updates and the next state."""
+Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+"""Maps the same to the next state and the next weights."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,11 +106,16 @@ class Accumulator:
         *,
         reading: Reading | None = None,
         flush: Any = False,
+        hopeful: bool | None = None,
     ) -> tuple[Window, Verdict]:
         """Judges a sub-batch, and blends it into the mean if it is kept.
 
         `reading` takes the place of the gradient's own norms, for a replica that has only part of
         the gradient. `flush` marks a call that ends the window early.
+
+        `hopeful` blends the gradient while it is measured, and not afterwards. The mean is then
+        wrong unless the verdict's share is the presumed one. The default is to do so where nothing
+        would read a wrong mean.
         """
         grads, weight, loss, *_ = sub_batch
         with jax.named_scope("paxclip_guard"):
@@ -122,8 +132,15 @@ class Accumulator:
         if self.rules.length == 1 and not jax.tree.leaves(window.mean):
             return Window(state, grads, loss is not None, reading), verdict
         with jax.named_scope("paxclip_accumulate"):
-            pairs = zip(_paired(window.mean, grads), self.meter.are_overwritten(grads), strict=True)
-            mean = [(verdict.largest if flag else verdict.blend)(*pair) for pair, flag in pairs]
+            pairs, share = _paired(window.mean, grads), verdict.share
+            if hopeful:
+                share = verdict.presumed
+            elif hopeful is None and self.rules.discards_anomalous_windows:
+                # No harm comes of a bad gradient here, but a stored state should hold no NaN.
+                share = verdict.presumed
+                pairs = [(old, jnp.where(jnp.isfinite(new), new, 0)) for old, new in pairs]
+            flagged = zip(pairs, self.meter.are_overwritten(grads), strict=True)
+            mean = [(share.largest if flag else share.blend)(*pair) for pair, flag in flagged]
         constrained = self.constrain(trees.with_gradients(grads, mean))
         return Window(state, constrained, loss is not None), verdict
 
@@ -133,12 +150,12 @@ class Accumulator:
         `clippers` is a state in which the clippers have recorded what they did to the last step.
         """
         ends, reading = self.rules.ends(window.state, flush), window.reading
-        if self.rules.guards and reading is None:
+        if self.rules.needs_window_norms and reading is None:
             reading = self.meter.read_if(ends, window.mean)
         state = self.rules.close(
             window.state,
             ends,
-            reading,
+            reading or self.meter.blank(window.mean),
             has_loss=window.has_loss,
             clipped_away=clipper.has_clipped_away(clippers),
         )
@@ -167,9 +184,27 @@ class Accumulator:
         with jax.named_scope("paxclip_step"):
             result, inner = kernels.run_if(closed.step, run, (mean, inner), params, self.constrain)
         values = trees.gradients(result)
-        # Negative zero is the one number that, added to any weight, changes no bit of it.
-        updates = _filled(template, [jnp.where(closed.step, value, -0.0) for value in values])
+        updates = _filled(template, [jnp.where(closed.step, value, _NO_CHANGE) for value in values])
         return Applied(self.constrain(trees.like(updates, update_template)), inner, values)
+
+    def advance(
+        self, closed: Closed, step: Step, inner: Tree, weights: Tree, *, like: Tree
+    ) -> tuple[Tree, Tree]:
+        """The same with the weights inside the gate, so that a call without a step reads none."""
+        template = _template(like, weights)
+        mean = _filled(template, trees.gradients(closed.mean))
+
+        def run(carry: tuple[Tree, Tree], mean: Tree) -> tuple[Tree, Tree]:
+            return step(trees.like(mean, template), *carry)
+
+        with jax.named_scope("paxclip_step"):
+            return kernels.run_if(closed.step, run, (inner, weights), mean, self.constrain)
+
+    def no_updates(self, params: Tree, *, like: Tree) -> Tree:
+        """The updates of a call without a step."""
+        template = _template(like, params)
+        leaves = [jnp.full(x.shape, _NO_CHANGE, x.dtype) for x in trees.gradients(template)]
+        return _filled(template, leaves)
 
 
 def empty_buffer(params: Tree) -> Tree:
@@ -183,9 +218,9 @@ def empty_buffer(params: Tree) -> Tree:
     return jax.tree.map(empty, params)
 
 
-def refilled(buffer: Tree, applied: Applied) -> Tree:
+def refilled(buffer: Tree, values: Sequence[jax.Array]) -> Tree:
     """The buffer to store after a call. A window of one has none."""
-    return trees.like(applied.buffer, buffer) if jax.tree.leaves(buffer) else buffer
+    return trees.like(values, buffer) if jax.tree.leaves(buffer) else buffer
 
 
 def _paired(buffer: Tree, grads: Tree) -> list[tuple[jax.Array, jax.Array]]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import checks, dtypes, placement, trees
+from paxclip.optimizers._base import checks, dtypes, kernels, placement, trees
 from paxclip.optimizers._base.measuring import Norms
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches
@@ -68,6 +69,29 @@ class Summed(NamedTuple):
     """Whether a gradient overflowed under the loss scale. The caller must give the window up."""
 
 
+class _Carry(NamedTuple):
+    state: StageState
+    mean: Tree
+    mutable: Tree
+    sums: tuple[Tree, Tree]
+    """Those of the kept passes, and those of all."""
+
+
+class _Pass(NamedTuple):
+    """What the loop stacks."""
+
+    outputs: Tree
+    kept: jax.Array
+    loss: Any
+    cause: jax.Array
+    norms: tuple[Norms, dict[str, jax.Array]]
+    overflowed: Any
+    was_added: jax.Array
+
+
+_Attempt = tuple[_Carry, _Pass]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop:
     """Calls the accumulator's `add` for each sub-batch of a batch."""
@@ -82,6 +106,8 @@ class Loop:
     """Where the weights lie. The default is that every replica holds them whole."""
     is_scaled: bool = False
     """Whether the passes use a loss scale."""
+    shows_skipped: bool = False
+    """Whether the caller reads the mean even of a window that an anomaly has cost its step."""
 
     def __post_init__(self) -> None:
         checks.count("group_size", self.group_size)
@@ -153,34 +179,14 @@ class Loop:
         sums: Tree = None,
     ) -> Summed:
         """Adds up passes that take their sub-batch's index. `sums` holds zeros for their sums."""
-        accumulator, rules = self.accumulator, self.accumulator.rules
-
-        def body(carry: tuple[Any, ...], index: jax.Array) -> tuple[tuple[Any, ...], Any]:
-            state, mean, mutable, (of_kept, of_all) = carry
-            done = one_pass(index, mutable)
-            reading = self._read(done.grads)
-            if self.is_scaled:
-                done = done._replace(overflowed=_has_overflowed(done, reading))
-            window, verdict = accumulator.add(Window(state, mean), done, reading=reading)
-            mutable = next_mutable(verdict.kept, done.mutable, mutable)
-            more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
-            sums = (trees.select(verdict.kept, more, of_kept), of_all)
-            norms = (reading.norms, reading.group_norms)
-            norms = jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms)
-            loss = jnp.nan if done.loss is None else done.loss
-            stacked = (done.outputs, verdict.kept, loss, verdict.cause, norms, done.overflowed)
-            return (window.state, trees.gradients(window.mean), mutable, sums), stacked
-
-        mean = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(params))))
+        rules = self.accumulator.rules
         mutable = placement.make_varying(mutable, self.placed.axes)
-        indices = jnp.arange(self.length)
-        carry, stacked = dtypes.widening(
-            lambda start: jax.lax.scan(body, (state, mean, start, (sums, sums)), indices), mutable
-        )
-        (state, mean, mutable, sums), (outputs, kept, losses, causes, norms, overflows) = (
-            carry,
-            stacked,
-        )
+
+        def attempt(rejected: jax.Array | None) -> _Attempt:
+            return self._attempt(one_pass, _Carry(state, params, mutable, (sums, sums)), rejected)
+
+        (state, mean, mutable, sums), stacked = self._settled(attempt)
+        outputs, kept, losses, causes, norms, overflows, _ = stacked
         largest, group_norms = jax.tree.map(jnp.max, (norms[0].total, norms[1]))
         ledger = rules.ledger(state).replace(is_valid=~causes.any(), sub_batch_norm=largest)
         return Summed(
@@ -200,7 +206,78 @@ class Loop:
             overflowed=overflows.any(),
         )
 
-    def _read(self, grads: Tree) -> Reading:
+    def _settled(self, attempt: Callable[[jax.Array | None], _Attempt]) -> _Attempt:
+        """Adds each gradient without waiting for its verdict, and starts again if that was wrong.
+
+        No whole gradient is then in memory beside the mean. Verdicts do not depend on the mean, so
+        the second attempt knows them all. It starts from the same state, and nothing counts twice.
+        """
+        if self.length == 1 or jax.config.values["jax_disable_jit"]:
+            return attempt(None)
+        none = jnp.zeros(self.length, jnp.int32)
+        program = Program.of(attempt, none)
+        if program.has_effects:  # They must not happen twice.
+            return attempt(None)
+        if self.accumulator.rules.discards_anomalous_windows and not self.shows_skipped:
+            return program(none)
+
+        def revise(rejected: jax.Array, done: _Attempt) -> tuple[jax.Array, jax.Array]:
+            was_wrong = done[1].was_added & ~done[1].kept
+            return was_wrong.any(), jnp.where(was_wrong, done[1].cause, rejected)
+
+        return program.repeated(none, revise)
+
+    def _attempt(
+        self,
+        one_pass: Callable[[jax.Array, Tree], SubBatch],
+        start: _Carry,
+        rejected: jax.Array | None,
+    ) -> _Attempt:
+        """Scans the sub-batches. `start` holds the weights in the mean's place.
+
+        `rejected` has the cause of each known anomaly, and the others are added while they are
+        measured. Without it, each is judged first.
+        """
+        accumulator, is_hopeful = self.accumulator, rejected is not None
+
+        def body(carry: _Carry, index: jax.Array) -> tuple[_Carry, _Pass]:
+            state, mean, mutable, (of_kept, of_all) = carry
+            done = one_pass(index, mutable)
+            if rejected is not None:
+                known = rejected[index]
+                done = done._replace(cause=jnp.where(known != 0, known, done.cause))
+            reading = self._read(jax.lax.stop_gradient(done.grads), streaming=is_hopeful)
+            if self.is_scaled:
+                done = done._replace(overflowed=_has_overflowed(done, reading))
+            window, verdict = accumulator.add(
+                Window(state, mean), done, reading=reading, hopeful=is_hopeful
+            )
+            kept = verdict.share.kept
+            mutable = next_mutable(kept, done.mutable, mutable)
+            more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
+            sums = (trees.select(kept, more, of_kept), of_all)
+            norms = (reading.norms, reading.group_norms)
+            stacked = _Pass(
+                outputs=done.outputs,
+                kept=kept,
+                loss=jnp.nan if done.loss is None else done.loss,
+                cause=verdict.cause,
+                norms=jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms),
+                overflowed=done.overflowed,
+                was_added=verdict.presumed.kept,
+            )
+            stacked = kernels.for_stacking(stacked, accumulator.rules.ledger(state).position >= 0)
+            return _Carry(window.state, trees.gradients(window.mean), mutable, sums), stacked
+
+        zeros = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(start.mean))))
+
+        def scan(mutable: Tree) -> _Attempt:
+            first = start._replace(mean=zeros, mutable=mutable)
+            return jax.lax.scan(body, first, jnp.arange(self.length))
+
+        return dtypes.widening(scan, start.mutable)
+
+    def _read(self, grads: Tree, *, streaming: bool) -> Reading:
         """Measures a sub-batch so that all replicas reach one verdict."""
         meter, spread = self.accumulator.meter, self.placed
         if self.sum_locally and (spread.axes or spread.reduced):
@@ -208,9 +285,9 @@ class Loop:
             local = meter.read(grads, p=1, also_over=spread.axes).norms
             return meter.reading(grads, Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local)))
         if not spread.axes:
-            return meter.read(grads)
+            return meter.read(grads, streaming=streaming)
         whole = spread.total(list(map(trees.widen, trees.gradients(grads))))
-        return meter.read(trees.with_gradients(grads, whole))
+        return meter.read(trees.with_gradients(grads, whole), streaming=streaming)
 
 
 def _has_overflowed(done: SubBatch, reading: Reading) -> jax.Array:

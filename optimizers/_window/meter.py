@@ -46,16 +46,18 @@ class Meter:
     sharded_over: Tree = None
     overwritten: Overwritten | None = None
 
-    def read(self, grads: Tree, p: float = 2, *, also_over: Axes = ()) -> Reading:
+    def read(
+        self, grads: Tree, p: float = 2, *, also_over: Axes = (), streaming: bool = False
+    ) -> Reading:
         """Measures a gradient. The norm spans its shards, and the axes `also_over`."""
         axes = [
             tuple(dict.fromkeys(own + also_over))
             for own in placement.shard_axes(grads, self.sharded_over)
         ]
         leaves = trees.gradients(self.overwritten.hidden(grads) if self.overwritten else grads)
-        return self.reading(
-            grads, measuring.measure(leaves, p, axes=axes, layer_ranks=self._ranks(grads))
-        )
+        ranks = self._ranks(grads)
+        norms = measuring.measure(leaves, p, axes=axes, layer_ranks=ranks, streaming=streaming)
+        return self.reading(grads, norms)
 
     def are_overwritten(self, grads: Tree) -> list[bool]:
         """Whether each leaf is a next value and no gradient."""
@@ -64,11 +66,17 @@ class Meter:
         return self.overwritten.flags(grads)
 
     def read_if(self, flag: jax.Array, grads: Tree) -> Reading:
-        """Measures a gradient where `flag` holds. Elsewhere it costs nothing and gives zeros."""
+        """Measures a gradient for use where `flag` holds. Elsewhere the norms may be zeros."""
+        norms = kernels.compute_if_or_always(
+            flag, lambda: self.read(grads).norms, self.blank(grads).norms
+        )
+        return self.reading(grads, norms)
+
+    def blank(self, grads: Tree) -> Reading:
+        """A reading of zeros, for a gradient that is not measured."""
         dtype = trees.norm_dtype(trees.gradients(grads))
-        nothing = Norms(jnp.zeros((), dtype), jnp.zeros(len(self._parts(grads)), dtype))
         return self.reading(
-            grads, kernels.compute_if(flag, lambda: self.read(grads).norms, nothing)
+            grads, Norms(jnp.zeros((), dtype), jnp.zeros(len(self._parts(grads)), dtype))
         )
 
     def reading(self, grads: Tree, norms: Norms) -> Reading:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import checks, placement, trees
+from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState, counted
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 from paxclip.optimizers._window.ledger import Ledger
@@ -21,27 +21,29 @@ from paxclip.optimizers._window.meter import Reading
 POLICIES = ("replace", "drop", "skip_window")
 
 
-class Verdict(NamedTuple):
-    """What becomes of one sub-batch."""
+class Share(NamedTuple):
+    """A sub-batch's share in its window."""
 
-    cause: jax.Array
-    """Why it is an anomaly, or `Cause.NONE`."""
     kept: jax.Array
     """Whether it enters the mean. A valid sub-batch of weight 0 does not."""
     weight: jax.Array
     """Its weight, or 0 unless it is kept."""
-    earlier_weight: jax.Array
-    """The weight that the window had before it."""
-    group_norms: dict[str, jax.Array]
+    is_first: jax.Array
+    """Whether the window had no weight before it."""
+    old_fraction: jax.Array
+    new_fraction: jax.Array
 
-    @property
-    def valid(self) -> jax.Array:
-        """Whether it is no anomaly."""
-        return self.cause == Cause.NONE
+    @classmethod
+    def of(cls, kept: jax.Array, weight: jax.Array, earlier_weight: jax.Array) -> "Share":
+        """The share of a sub-batch of this weight, in a window that had `earlier_weight`."""
+        weight = jnp.where(kept, weight, 0)
+        total = jnp.where(kept, earlier_weight + weight, 1)
+        old_fraction = jnp.where(kept, earlier_weight / total, 1)
+        return cls(kept, weight, earlier_weight == 0, old_fraction, weight / total)
 
     def largest(self, so_far: jax.Array, value: jax.Array) -> jax.Array:
         """Returns the window's maximum with this sub-batch's `value` in it."""
-        new = jnp.where(self.earlier_weight == 0, value, jnp.maximum(so_far, value))
+        new = jnp.where(self.is_first, value, jnp.maximum(so_far, value))
         return jnp.where(self.kept, new, so_far).astype(so_far.dtype)
 
     def blend(self, mean: jax.Array, value: jax.Array) -> jax.Array:
@@ -50,11 +52,25 @@ class Verdict(NamedTuple):
         A running mean cannot overflow where a weighted sum could. Both terms are selected, so
         a rejected NaN leaves no trace, nor does whatever the buffer held before this window.
         """
-        total = jnp.where(self.kept, self.earlier_weight + self.weight, 1)
-        old_fraction = jnp.where(self.kept, self.earlier_weight / total, 1)
-        old = jnp.where(self.earlier_weight == 0, 0, mean * old_fraction)
-        new = jnp.where(self.kept, trees.widen(value) * (self.weight / total), 0)
+        old = jnp.where(self.is_first, 0, mean * self.old_fraction)
+        new = jnp.where(self.kept, trees.widen(value) * self.new_fraction, 0)
         return (old + new).astype(mean.dtype)
+
+
+class Verdict(NamedTuple):
+    """What becomes of one sub-batch."""
+
+    cause: jax.Array
+    """Why it is an anomaly, or `Cause.NONE`."""
+    share: Share
+    presumed: Share
+    """Its share if its norms show no anomaly. This is known before they are."""
+    group_norms: dict[str, jax.Array]
+
+    @property
+    def valid(self) -> jax.Array:
+        """Whether it is no anomaly."""
+        return self.cause == Cause.NONE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,6 +100,17 @@ class Rules:
         for name in names:
             checks.name(name)
         checks.distinct("stages", names)
+
+    @property
+    def needs_window_norms(self) -> bool:
+        """Whether a guard looks at the norms of a finished window."""
+        return any(guard.needs_window_norms for guard in self.guards)
+
+    @property
+    def discards_anomalous_windows(self) -> bool:
+        """Whether nothing reads the mean of a window that holds an anomaly."""
+        is_given_up = self.on_anomaly == "skip_window" and self.judge and self.skip
+        return is_given_up and not self.needs_window_norms
 
     def init(self, dtype: Any) -> StageState:
         """Returns the state before any sub-batch. `dtype` is that of norms."""
@@ -127,8 +154,9 @@ class Rules:
         new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, seen, seen)
         valid = cause == Cause.NONE
         skipped = ~valid & self.skip
-        kept = filled & ~skipped
-        verdict = Verdict(cause, kept, jnp.where(kept, weight, 0), old.weight, reading.group_norms)
+        share = Share.of(filled & ~skipped, weight, old.weight)
+        presumed = self._presumed(*kernels.apart((weight, old.weight, found)))
+        verdict = Verdict(cause, share, presumed, reading.group_norms)
 
         # A window whose weight is full could never take a replacement.
         is_replaced = skipped & (self.on_anomaly == "replace") & ~is_too_heavy
@@ -137,8 +165,8 @@ class Rules:
             skipped_sub_batches=counted(old.skipped_sub_batches, skipped),
             sub_batch_norm=jnp.where(present, reading.norms.total, old.sub_batch_norm),
             is_valid=jnp.where(present, valid, old.is_valid),
-            weight=old.weight + verdict.weight,
-            loss=old.loss if loss is None else verdict.blend(old.loss, loss),
+            weight=old.weight + share.weight,
+            loss=old.loss if loss is None else share.blend(old.loss, loss),
             spoiled=old.spoiled | (skipped & (self.on_anomaly == "skip_window")),
         )
         return trees.like(ledger.into(new_state, self.name), state), verdict
@@ -176,7 +204,7 @@ class Rules:
         self,
         state: StageState,
         ends: jax.Array,
-        reading: Reading | None,
+        reading: Reading,
         *,
         has_loss: bool,
         clipped_away: Any = False,
@@ -185,7 +213,7 @@ class Rules:
         old, new_state = self.ledger(state), state
         step = ends & (old.weight != 0) & ~old.spoiled
         cause = jnp.zeros((), jnp.int32)
-        if self.guards and reading is not None:
+        if self.guards:
             sample = _sample(old, reading, old.weight, old.loss if has_loss else None)
             sample = sample._replace(spoiled=old.spoiled, clipped_away=clipped_away)
             seen = step | (ends & old.spoiled)
@@ -199,15 +227,25 @@ class Rules:
         ledger = ledger.emptied_if(ends, ("position", "spoiled"))
         return trees.like(ledger.into(new_state, self.name), state)
 
-    def _cause(self, reading: Reading, weight: jax.Array, known: Any) -> jax.Array:
-        cause, norm = jnp.zeros((), jnp.int32), reading.norms.total
-        if not self.judge:
-            return cause
+    def _presumed(self, weight: jax.Array, earlier_weight: jax.Array, found: Any) -> Share:
+        is_skipped = (self._cause(None, weight, found) != Cause.NONE) & self.skip
+        return Share.of((weight != 0) & ~is_skipped, weight, earlier_weight)
+
+    def _flaws(self, reading: Reading) -> list[tuple[jax.Array, Cause]]:
+        norm = reading.norms.total
         largest = functools.reduce(jnp.maximum, list(reading.group_norms.values()) or [norm])
-        for found, kind in (  # A later line outranks an earlier one.
+        return [
             (largest >= (self.max_norm or math.inf), Cause.THRESHOLD),
             (jnp.isinf(norm), Cause.INF),
             (jnp.isnan(norm), Cause.NAN),
+        ]
+
+    def _cause(self, reading: Reading | None, weight: jax.Array, known: Any) -> jax.Array:
+        cause = jnp.zeros((), jnp.int32)
+        if not self.judge:
+            return cause
+        for found, kind in (  # A later line outranks an earlier one.
+            *(self._flaws(reading) if reading else ()),
             (known != 0, known),
             ((weight < 0) | ~jnp.isfinite(weight), Cause.WEIGHT),
             (weight == 0, Cause.NONE),

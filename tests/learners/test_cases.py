@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, count_sums, equations, same_bits
+from helpers import close, count_sums, cpu_jaxpr, equations, same_bits
 from paxml import tasks_lib, train_states
 from praxis import base_layer, pax_fiddle, schedules
 from praxis import optimizers as praxis
@@ -214,7 +214,7 @@ def test_summaries_describe_the_last_window_and_this_sub_batch():
 
 def test_the_norms_of_a_step():
     run = Direct(learner(accumulator(4, **CLIP)), tree(w=np.ones((5, 7))))
-    jaxpr = jax.make_jaxpr(run.step)(run.variables, run.state, run.variables, 0)
+    jaxpr = cpu_jaxpr(run.step, run.variables, run.state, run.variables, 0)
     assert count_sums(jaxpr, (5, 7), skip=("cond", "while")) == 1
     # Once a window come those of its gradient, its update and the weights.
     assert count_sums(jaxpr, (5, 7)) == 4

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, count_sums, equations, feed, same_bits
+from helpers import close, count_sums, cpu_jaxpr, equations, feed, same_bits
 
 from paxclip import optimizers
 
@@ -185,7 +185,7 @@ def test_the_inner_optimizer_runs_once_a_window_and_nothing_recompiles():
 @pytest.mark.parametrize("guard", [None, optimizers.noise_scale()])
 def test_one_norm_a_call_and_one_more_a_window(guard):
     grads, tx = jnp.ones((5, 7)), sgd(4, 1.0, guard=guard)
-    jaxpr = jax.make_jaxpr(tx.update)(grads, tx.init(grads))
+    jaxpr = cpu_jaxpr(tx.update, grads, tx.init(grads))
     assert count_sums(jaxpr, (5, 7), skip=("cond", "while")) == 1
     # Each norm also holds a second pass, in a branch that ordinary gradients never take.
     assert count_sums(jaxpr, (5, 7), skip=()) == 2 * 2

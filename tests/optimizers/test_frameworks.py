@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax.training import train_state
-from helpers import close, distance, explicit_mesh, mesh, put, same_bits, shard_map
+from helpers import close, distance, equations, explicit_mesh, mesh, put, same_bits, shard_map
 from jax.sharding import PartitionSpec as P
 
 from paxclip import optimizers
@@ -117,7 +117,7 @@ def test_frozen_weights_have_no_buffer_and_no_part_in_the_verdict():
     wanted = nnx.grad(lambda m: loss_fn(m, BATCH).value, argnums=nnx.DiffState(0, nnx.LoRAParam))
     assert distance(grad_fn(lora(), BATCH).grads, wanted(lora())) < 1e-5
     program = jax.make_jaxpr(grad_fn)(lora(), BATCH)
-    (loop,) = [each for each in program.eqns if each.primitive.name == "scan"]
+    (loop,) = [each for each in equations(program, ["cond"]) if each.primitive.name == "scan"]
     assert (4, 64) not in [each.aval.shape for each in loop.outvars]
     assert accumulate_value_and_grad(with_bad_slope, num_sub_batches=4)(lora(), BATCH).weight == 0
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import close, count_sums, feed
+from helpers import close, count_sums, cpu_jaxpr, feed
 
 from paxclip import optimizers
 from paxclip.optimizers import ClipGroup
@@ -94,4 +94,4 @@ def test_a_tiny_group_is_exact_beside_an_ordinary_one():
     )
     tx = optimizers.accumulate(optax.chain(groups, optax.sgd(1.0)), num_sub_batches=1)
     close(feed(tx, [grads])[0][0]["head"], [6e-31, 8e-31])
-    assert count_sums(jax.make_jaxpr(tx.update)(grads, tx.init(grads)), (5, 7)) == 1
+    assert count_sums(cpu_jaxpr(tx.update, grads, tx.init(grads)), (5, 7)) == 1

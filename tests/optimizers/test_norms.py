@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import NEW_JAX, close, count_sums, equations, same_bits
+from helpers import NEW_JAX, close, count_sums, cpu_jaxpr, equations, kernels_for, same_bits
 from jax.experimental import checkify
 
 from paxclip import optimizers
@@ -149,10 +149,10 @@ def test_error_if_nonfinite():
 
 
 @pytest.mark.parametrize("scale", [1, 1e30])
-def test_the_row_sums_for_one_old_cpu_device(scale, monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def test_the_row_sums_for_one_old_cpu_device(scale):
     values = np.float32(np.random.default_rng(0).random((3, 7, 8191)) * scale)
-    close(optimizers.global_norm(values), np.linalg.norm(np.float64(values)))
+    with kernels_for("cpu"):
+        close(optimizers.global_norm(values), np.linalg.norm(np.float64(values)))
 
 
 def test_the_norm_has_a_gradient():
@@ -162,7 +162,7 @@ def test_the_norm_has_a_gradient():
 def test_clipping_and_its_metrics_take_one_pass():
     grads = jnp.ones((5, 7))
     tx = optimizers.clip_by_global_norm(1.0, per_variable=True)
-    jaxpr = jax.make_jaxpr(lambda g: optimizers.metrics(tx.update(g, tx.init(g))[1]))(grads)
+    jaxpr = cpu_jaxpr(lambda g: optimizers.metrics(tx.update(g, tx.init(g))[1]), grads)
     assert count_sums(jaxpr, (5, 7)) == 1
 
 
@@ -191,6 +191,6 @@ def test_the_core_loads_neither_tensorflow_nor_pax():
 
 def test_the_overflow_pass_stands_in_a_branch_that_gpus_do_not_flatten():
     """XLA's GPU compiler runs both sides of a two-way branch, and leaves a three-way one alone."""
-    jaxpr = jax.make_jaxpr(optimizers.global_norm)(jnp.ones((5, 7)))
+    jaxpr = cpu_jaxpr(optimizers.global_norm, jnp.ones((5, 7)))
     branches = [e.params["branches"] for e in equations(jaxpr) if e.primitive.name == "cond"]
     assert [[count_sums(branch, (5, 7)) for branch in each] for each in branches] == [[0, 0, 1]]

@@ -1,5 +1,6 @@
 """Helpers for the tests that need no Pax."""
 
+import contextlib
 import gc
 import re
 import sys
@@ -8,7 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from paxclip.optimizers._base import summing
 
 NEW_JAX = hasattr(jax, "shard_map")
 if NEW_JAX:
@@ -104,6 +108,12 @@ def equations(jaxpr, skip=()):
                     yield from equations(inner, skip)
 
 
+def cpu_jaxpr(function, *args):
+    """The program of a CPU mesh, without the other platforms' branches."""
+    with kernels_for("cpu", devices=8):
+        return jax.make_jaxpr(function)(*args)
+
+
 def count_sums(jaxpr, shape, skip=("cond",)):
     """How many reductions read an array of this shape."""
     return sum(
@@ -124,3 +134,26 @@ def by_name(tree):
     """The leaves, by their paths joined with slashes."""
     paths = jax.tree_util.tree_leaves_with_path(tree)
     return {"/".join(re.findall(r"\w+", jax.tree_util.keystr(path))): leaf for path, leaf in paths}
+
+
+@contextlib.contextmanager
+def kernels_for(platform, devices=1):
+    """Traces what so many devices of `platform` would get, whatever it then runs on."""
+
+    def choose(*args, default=None, **per_platform):
+        return per_platform.get(platform, default)(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", choose)
+        patch.setattr(summing, "jax", _WithDevices(devices))
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+class _WithDevices:
+    def __init__(self, count):
+        self.device_count = lambda: count
+
+    def __getattr__(self, name):
+        return getattr(jax, name)

@@ -1,0 +1,145 @@
+"""Taking several sums over each of many arrays, in the way that suits each platform's compiler."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._base import placement
+
+T = TypeVar("T")
+Terms = Callable[[jax.Array], Sequence[jax.Array]]
+"""Maps an array, element by element, to the terms of several sums."""
+
+_SMALL = 2**16
+"""A GPU reads this many elements in far less time than it takes to launch a kernel."""
+_SHORTEST_ROW, _LONGEST_ROW = 2**7, 2**12
+"""Short rows leave many totals to store. A CPU adds a long row's elements with too much error."""
+_TOGETHER, _IN_TURN = 8, 32
+"""How many large arrays, and how many small ones, share a loop on a CPU."""
+
+
+def fastest(
+    leaves: Sequence[jax.Array], *, one_sum: Callable[[], T], several: Callable[[], T]
+) -> T:
+    """Chooses between `one_sum` of the leaves with a branch, and `several` from `sums` without.
+
+    Several sums cost an accelerator one read. A CPU reads once for each, except on JAX 0.4.
+    """
+    if _has_old_cpu_compiler() and _are_on_one_device(leaves):
+        return several()
+    result: T = jax.lax.platform_dependent(cpu=one_sum, default=several)
+    return result
+
+
+def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax.Array:
+    """Sums each leaf's terms over all but its first `rank` dimensions, which count its layers.
+
+    The result has a row for each kind of term, and a column for each layer of each leaf.
+    """
+    alike: dict[tuple[Hashable, int], list[int]] = {}
+    for index, (leaf, rank) in enumerate(zip(leaves, ranks, strict=True)):
+        alike.setdefault(((leaf.shape, leaf.dtype), rank), []).append(index)
+    order = [index for own in alike.values() for index in own]
+    owners = np.repeat(order, [math.prod(leaves[i].shape[: ranks[i]]) for i in order])
+
+    def by(method: Callable[[Terms, list[jax.Array], int], jax.Array]) -> jax.Array:
+        found = [method(terms, [leaves[i] for i in own], rank) for (_, rank), own in alike.items()]
+        return jnp.concatenate(found, axis=1)[:, np.argsort(owners, kind="stable")]
+
+    if not _are_on_one_device(leaves):  # The other methods would move more than scalars.
+        return by(_plainly)
+    result: jax.Array = jax.lax.platform_dependent(
+        cpu=lambda: by(_on_old_cpu if _has_old_cpu_compiler() else _plainly),
+        cuda=lambda: by(_on_gpu),
+        default=lambda: by(_plainly),
+    )
+    return result
+
+
+def _has_old_cpu_compiler() -> bool:
+    return bool(jax.__version_info__ < (0, 4, 31))
+
+
+def _are_on_one_device(leaves: Sequence[jax.Array]) -> bool:
+    return jax.device_count() == 1 and not any(map(placement.is_on_mesh, leaves))
+
+
+def _plainly(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
+    return _table([_separate_sums(terms, leaf, rank) for leaf in alike])
+
+
+def _on_gpu(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
+    """A large leaf takes one kernel, and all small ones share one."""
+    if alike[0].size <= _SMALL:
+        return _table(_joint_sums(terms, [jnp.stack(alike)], rank + 1))
+    if len(alike) == 1 or _row_length(alike[0], rank) < _SHORTEST_ROW:
+        return _table([_joint_sums(terms, [leaf], rank)[0] for leaf in alike])
+    return _by_rows(terms, alike, rank, together=1)
+
+
+def _on_old_cpu(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
+    """The CPU compiler of JAX 0.4 writes a plain sum's operand to memory, and adds it on one core.
+
+    Its own time grows with the square of the number of loops, so leaves share them. Small ones take
+    turns in one piece of code, which costs a copy of each within the cache.
+    """
+    if alike[0].size > _SMALL or len(alike) == 1:
+        return _by_rows(terms, alike, rank, together=_TOGETHER)
+
+    def in_turn(leaves: list[jax.Array]) -> jax.Array:
+        def one(index: jax.Array) -> jax.Array:
+            leaf = jax.lax.switch(index, [lambda leaf=leaf: leaf for leaf in leaves])
+            return _by_rows(terms, [leaf], rank, together=1)
+
+        tables: jax.Array = jax.lax.map(one, jnp.arange(len(leaves)))
+        return tables
+
+    tables = jnp.concatenate(list(map(in_turn, _batches(alike, _IN_TURN))))
+    return jnp.swapaxes(tables, 0, 1).reshape(tables.shape[1], -1)
+
+
+def _row_length(leaf: jax.Array, rank: int) -> int:
+    size = math.prod(leaf.shape[rank:])
+    return next(n for n in range(min(size, _LONGEST_ROW) or 1, 0, -1) if size % n == 0)
+
+
+def _by_rows(terms: Terms, alike: list[jax.Array], rank: int, *, together: int) -> jax.Array:
+    """Sums the rows of `together` leaves at a time, and then all leaves' rows at once."""
+    shape, length = alike[0].shape, _row_length(alike[0], rank)
+    layers, rows = math.prod(shape[:rank]), math.prod(shape[rank:]) // length
+    folded = [leaf.reshape(layers * rows, length) for leaf in alike]
+    batches = _batches(folded, together)
+    table = _table([each for batch in batches for each in _joint_sums(terms, batch, 1)])
+    return table.reshape(len(table), len(alike) * layers, rows).sum(-1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _separate_sums(terms: Terms, leaf: jax.Array, rank: int) -> list[jax.Array]:
+    return [jnp.sum(each, axis=range(rank, leaf.ndim)).reshape(-1) for each in terms(leaf)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _joint_sums(terms: Terms, alike: list[jax.Array], rank: int) -> list[list[jax.Array]]:
+    """All sums of all the leaves, as one operation."""
+    values, structure = jax.tree.flatten([list(terms(leaf)) for leaf in alike])
+    totals = jax.lax.reduce(
+        tuple(values),
+        tuple(np.zeros((), each.dtype) for each in values),
+        lambda a, b: tuple(map(jax.lax.add, a, b)),
+        tuple(range(rank, alike[0].ndim)),
+    )
+    return list(jax.tree.unflatten(structure, [each.reshape(-1) for each in totals]))
+
+
+def _batches(leaves: list[jax.Array], size: int) -> list[list[jax.Array]]:
+    return [leaves[start : start + size] for start in range(0, len(leaves), size)]
+
+
+def _table(per_leaf: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    kinds = list(zip(*per_leaf, strict=True))
+    return jnp.concatenate([each for kind in kinds for each in kind]).reshape(len(kinds), -1)
