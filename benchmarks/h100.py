@@ -109,6 +109,8 @@ def work(program: Any, *, busy: bool = True) -> Work:
                     yield from [test, Work(waits=1)] * (1 + busy) + [turn] * busy
             elif kind == "call":
                 yield from steps(callees[0])
+            elif kind.endswith("-start"):  # Its result repeats its operands.
+                yield Work(1, sizes[result])
             elif not _NO_KERNEL.fullmatch(kind):
                 read = {*re.findall(r"%([\w.-]+)", operands)}
                 yield Work(1, sizes[result] + sum(sizes[each] for each in read))

@@ -46,6 +46,8 @@ class Adapter:
     inner: optax.GradientTransformationExtraArgs
     overwritten: Overwritten
 
+    __name__ = "update"
+
     def init(self, params: Tree) -> AccumulateState:
         params = placement.plain(models.weights_of(params))
         self.overwritten.check(params)

@@ -209,4 +209,5 @@ def _boxes(tree: Tree) -> Any:
 
 def _unboxed(tree: Tree) -> Tree:
     """`nnx.Optimizer` keeps each array in a variable, and gives its `tx` the bare arrays."""
-    return jax.tree.map(lambda x: x[...] if _is_box(x) else x, tree, is_leaf=_is_box)
+    nnx = graphs.nnx()
+    return (getattr(nnx, "as_pure", None) or nnx.pure)(tree)  # The name depends on the release.

@@ -1,12 +1,15 @@
 """Tracing a function, and pruning the work that its results do not need."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, partial_eval
 
 from paxclip.optimizers._base import trees
@@ -20,7 +23,7 @@ def if_differentiated(value: Any, action: Callable[[], None]) -> None:
     """Calls `action` while tracing, if `value` depends on what is being differentiated."""
 
     def rule(primals: Any, tangents: Any) -> Any:
-        if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
+        if not isinstance(tangents[0], SymbolicZero):
             action()
         return primals[0], tangents[0]
 
@@ -28,6 +31,21 @@ def if_differentiated(value: Any, action: Callable[[], None]) -> None:
         probe = jax.custom_jvp(trees.unchanged)
         probe.defjvp(rule, symbolic_zeros=True)
         probe(value)
+
+
+def _is_named_axis(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+@custom_vmap
+def _for_any_of_batch(flag: jax.Array) -> jax.Array:
+    """Under `vmap`, a loop with a flag for each member would copy its carry, and bar `checkify`."""
+    return flag
+
+
+@_for_any_of_batch.def_vmap
+def _(size: int, is_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _for_any_of_batch(flags.any()), False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,19 +81,25 @@ class Program(Generic[R]):
     @property
     def has_effects(self) -> bool:
         """Whether a run does more than return results, as a callback or a write to a `Ref` does."""
-        return any(type(each).__name__ != "NamedAxisEffect" for each in self._jaxpr.effects)
+        return not all(map(_is_named_axis, self._jaxpr.effects))
 
     def repeated(self, first: T, revise: Callable[[T, R], tuple[jax.Array, T]]) -> R:
         """Calls the program with `first`, and then as long as `revise` asks for another call.
 
-        `revise` maps the last argument and results to that flag and the next argument. Reverse
-        derivatives cannot pass through such a loop, so they are those of the last call alone.
+        `revise` maps the last argument and results to that flag and the next argument. Replicas all
+        go on while one of them asks, so a needless call must do no harm. Reverse derivatives cannot
+        pass through such a loop, so they are those of the last call alone.
         """
         fixed = dataclasses.replace(self, _constants=jax.lax.stop_gradient(self._constants))
 
         def turn(carry: tuple[jax.Array, T, R]) -> tuple[jax.Array, T, R]:
             results = fixed(carry[1])
-            return *revise(carry[1], results), results
+            again, argument = revise(carry[1], results)
+            # Devices that exchange arrays in a call would wait for one that has left the loop.
+            axes = {each.name for each in self._jaxpr.effects if _is_named_axis(each)}
+            if axes:
+                again = jax.lax.pmax(again * 1, tuple(sorted(axes, key=str))) > 0
+            return _for_any_of_batch(again), argument, results
 
         start = (jnp.array(True), first, self.zeros())
         _, last, results = jax.lax.while_loop(lambda carry: carry[0], turn, start)
@@ -84,17 +108,20 @@ class Program(Generic[R]):
         def with_derivatives(constants: Sequence[Any], last: T, values: Tree) -> Tree:
             return values
 
-        @with_derivatives.defjvp
+        @functools.partial(with_derivatives.defjvp, symbolic_zeros=True)
         def _(primals: Any, tangents: Any) -> Any:
             constants, last, _ = primals
+            changes = {
+                index: tangent
+                for index, tangent in enumerate(tangents[0])
+                if trees.is_gradient(constants[index]) and not isinstance(tangent, SymbolicZero)
+            }
 
-            def call(varied: Tree) -> Tree:
-                own = trees.with_gradients(constants, varied)
+            def call(varied: dict[int, Any]) -> Tree:
+                own = [varied.get(*pair) for pair in enumerate(constants)]
                 return trees.gradients(dataclasses.replace(self, _constants=own)(last))
 
-            pairs = zip(constants, tangents[0], strict=True)
-            changes = [tangent for constant, tangent in pairs if trees.is_gradient(constant)]
-            return jax.jvp(call, [trees.gradients(constants)], [changes])
+            return jax.jvp(call, [{index: constants[index] for index in changes}], [changes])
 
         values = with_derivatives(self._constants, last, trees.gradients(results))
         differentiable: R = trees.with_gradients(results, values)

@@ -129,8 +129,13 @@ def test_an_nnx_optimizer_ends_as_after_its_own_update():
             self.step[...] += 10
             return super().update(model, grads, **given)
 
+    class Doubled(nnx.LoRAParam):
+        def get_value(self, **options):
+            return 2 * super().get_value(**options)
+
     def train(update, kind=nnx.Optimizer):
         model = nnx.LoRALinear(3, 2, lora_rank=1, rngs=nnx.Rngs(0))
+        model.lora.lora_a = Doubled(model.lora.lora_a[...])
         tx = optimizers.accumulate(inner(), num_sub_batches=3)
         optimizer = kind(model, tx, wrt=nnx.LoRAParam)
 
@@ -166,6 +171,7 @@ def test_an_equinox_model():
 def test_mistakes_are_named():
     tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=2)
     state = tx.init(PARAMS)
+    assert tx.update.__name__ == "update"
     with pytest.raises(TypeError, match="lacks an argument"):
         apply_gradients(tx, PARAMS, state)
     with pytest.raises(ValueError, match="grads does not fit params"):

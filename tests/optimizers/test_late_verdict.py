@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, count_sums, cpu_jaxpr, feed, flat
+from helpers import close, count_sums, cpu_jaxpr, devices, feed, flat
+from jax.experimental import checkify
 
 from paxclip import optimizers
 from paxclip.optimizers import Guard, Loss, accumulate_value_and_grad
@@ -155,3 +156,36 @@ def test_a_scalar_whose_gradient_is_a_constant_zero_is_no_anomaly():
     grad_fn = accumulate_value_and_grad(lambda p, x: jnp.sum(p[0] * x), num_sub_batches=4)
     result = jax.jit(grad_fn)([jnp.ones(2), jnp.ones(())], ROWS)
     close(result.grads[0], ROWS.mean(0))
+
+
+def test_a_derivative_by_the_weights_leaves_the_data_alone():
+    def loss_fn(w, x):
+        return jnp.mean(w.sum() ** 2 * jnp.linalg.norm(pure(np.asarray, x), axis=-1))
+
+    grad_fn, rows = (
+        accumulate_value_and_grad(loss_fn, num_sub_batches=2),
+        ROWS * [[1], [0], [1], [1]],
+    )
+    found = jax.jit(jax.jacfwd(lambda w, x: grad_fn(w, x).grads))(jnp.ones(2), np.float32(rows))
+    close(found, np.full((2, 2), 2 * np.linalg.norm(rows, axis=-1).mean()))
+
+
+@pytest.mark.parametrize(
+    "exchange", [jax.lax.psum, lambda x, axis: jax.lax.all_gather(x, axis).sum(0)]
+)
+def test_replicas_that_judge_alone_still_meet_in_their_loss_s_exchanges(exchange):
+    def loss_fn(w, x):
+        return jnp.sum(w * x) / exchange(jnp.sum(x != 0) / 4, "i")
+
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2)
+    rows = jnp.asarray(ROWS).at[0, 0].set(np.nan).reshape(2, 2, 2)
+    grads = jax.pmap(lambda x: grad_fn(jnp.ones(2), x).grads, "i", devices=devices(2))(rows)
+    close(grads, [ROWS[1], ROWS[2:].mean(0)])
+
+
+def test_members_of_a_vmap_have_their_own_verdicts_under_checkify():
+    grad_fn = accumulate_value_and_grad(lambda w, x: jnp.sum(w * x), num_sub_batches=2)
+    mapped = jax.vmap(lambda x: grad_fn(jnp.ones(2), x).grads)
+    rows = jnp.asarray(ROWS).at[0, 0].set(np.nan).reshape(2, 2, 2)
+    _, grads = jax.jit(checkify.checkify(mapped, checkify.index_checks))(rows)
+    close(grads, [ROWS[1], ROWS[2:].mean(0)])
