@@ -183,7 +183,6 @@ def compile_time() -> None:
     for title, shapes in (
         ("50 matrices", matrices(50, 256)),
         ("150 matrices", matrices(150, 256)),
-        ("a transformer's 52 variables", models.transformer(256, 4, 256, 128).shapes),
         ("a transformer's 148 variables", models.transformer(256, 12, 256, 128).shapes),
     ):
         print(f"\nCompile time: {title}")

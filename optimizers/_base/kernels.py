@@ -19,6 +19,8 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 
 T = TypeVar("T")
+# Older releases may lack the barrier's rules for `vmap` and `grad`.
+_HAS_BARRIER = jax.__version_info__ >= (0, 7)
 
 
 def _on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Any) -> T:
@@ -81,8 +83,8 @@ def run_if(
 
     def turn(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         # XLA would lift work on `read` alone, such as weight decay, out of the loop and do it on
-        # every call. Selecting by the loop's own flag ties that work to the loop.
-        tied = [jnp.where(loop[0], leaf, 0) for leaf in trees.gradients(read)]
+        # every call.
+        tied = [_tied(loop[0], leaf) for leaf in trees.gradients(read)]
         again = jax.lax.platform_dependent(loop[0], cpu=_false_by_sorting, default=jnp.logical_not)
         return again, step(loop[1], tied)
 
@@ -96,6 +98,11 @@ def run_if(
     return constrain(dtypes.widening(lambda x: _on_gpu(as_branch, as_loop, constrain(x)), carry))
 
 
+def _tied(true: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Returns `leaf`, which now seems to depend on `true`. A CPU may copy it to select it."""
+    return apart((true, leaf))[1] if _HAS_BARRIER else jnp.where(true, leaf, 0)
+
+
 def _false_by_sorting(flag: jax.Array) -> jax.Array:
     """Returns False.
 
@@ -105,14 +112,14 @@ def _false_by_sorting(flag: jax.Array) -> jax.Array:
     return jnp.sort(jnp.stack([flag, ~flag]))[0]
 
 
-def apart(scalars: T) -> T:
+def apart(values: T) -> T:
     """Returns copies whose work XLA keeps apart from that on the originals.
 
     Its GPU compiler merges small kernels that share an operand, so that each waits for the other's.
     """
-    if jax.__version_info__ < (0, 7):  # The barrier may lack rules for `vmap` and `grad`.
-        return scalars
-    copies: T = placement.recent_jax.lax.optimization_barrier(scalars)
+    if not _HAS_BARRIER:
+        return values
+    copies: T = placement.recent_jax.lax.optimization_barrier(values)
     return copies
 
 

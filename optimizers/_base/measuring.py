@@ -176,10 +176,10 @@ def _scales(exponent: Any) -> tuple[Any, Any]:
 
 def _scaled(leaf: jax.Array, scale: Any) -> jax.Array:
     """Real numbers to square, in the place of `leaf * scale`."""
-    # The cap's square overflows, so it changes no sum. It keeps XLA from squaring the scale first,
-    # which would leave the range.
+    # The cap's square overflows, so it changes no sum. It keeps derivatives finite, and keeps XLA
+    # from squaring a scalar's scale first, which would leave the range.
     cap = 2.0 ** (jnp.finfo(leaf.dtype).maxexp * 3 // 4)
-    return jnp.minimum((jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf) * scale, cap)
+    return jnp.clip((jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf) * scale, -cap, cap)
 
 
 def _rescaled_parts(
@@ -193,7 +193,10 @@ def _rescaled_parts(
 
     exponents = [jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in leaves]
     scales = {exponent: scale(exponent) for exponent in set(exponents)}
-    scaled = [_scaled(trees.widen(x), scales[e]) for x, e in zip(leaves, exponents, strict=True)]
+    scaled = [  # A CPU would write a capped array to memory.
+        (_scaled if jnp.size(x) == 1 else jnp.multiply)(trees.widen(x), scales[e])
+        for x, e in zip(leaves, exponents, strict=True)
+    ]
     layers = [_num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
     again = jnp.sqrt(_power_sums(scaled, 2, ranks)) / scale(np.repeat(exponents, layers))
     floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
@@ -228,8 +231,8 @@ def _of_one_leaf(leaf: jax.Array, rank: int) -> jax.Array:
 def _three_squares(leaf: jax.Array) -> list[jax.Array]:
     """The squares of the elements as they are, scaled up, and scaled down."""
     leaf = trees.widen(leaf)
-    sizes = jnp.abs(leaf)  # The cap then holds for both signs, which keeps derivatives finite.
-    scaled = [_scaled(sizes, float(scale)) for scale in _scales(jnp.finfo(leaf.dtype).maxexp)]
+    scales = map(float, _scales(jnp.finfo(leaf.dtype).maxexp))
+    scaled = [_scaled(leaf, scale) for scale in scales]
     return [_power(each, 2) for each in (leaf, *scaled)]
 
 

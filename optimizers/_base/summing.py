@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -53,11 +53,10 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
 
     if not _are_on_one_device(leaves):  # The other methods would move more than scalars.
         return by(_plainly)
-    result: jax.Array = jax.lax.platform_dependent(
-        cpu=lambda: by(_on_old_cpu if _has_old_cpu_compiler() else _plainly),
-        cuda=lambda: by(_on_gpu),
-        default=lambda: by(_plainly),
-    )
+    methods = {"cuda": _on_gpu, "default": _plainly}
+    methods |= {"cpu": _on_old_cpu} if _has_old_cpu_compiler() else {}
+    branches: Any = {name: functools.partial(by, method) for name, method in methods.items()}
+    result: jax.Array = jax.lax.platform_dependent(**branches)
     return result
 
 
