@@ -95,7 +95,10 @@ def run_if(
     def as_branch(start: T) -> T:
         return _branch(flag, lambda x: step(x, trees.gradients(read)), trees.unchanged, start)
 
-    return constrain(dtypes.widening(lambda x: _on_gpu(as_branch, as_loop, constrain(x)), carry))
+    def run(start: T) -> T:
+        return _on_gpu(as_branch, as_loop, constrain(start))
+
+    return constrain(dtypes.widening(run, carry))
 
 
 def _tied(true: jax.Array, leaf: jax.Array) -> jax.Array:

@@ -1,7 +1,6 @@
 """Tracing a function, and pruning the work that its results do not need."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -44,7 +43,7 @@ def _for_any_of_batch(flag: jax.Array) -> jax.Array:
 
 
 @_for_any_of_batch.def_vmap
-def _(size: int, is_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+def _of_batch(size: int, is_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return _for_any_of_batch(flags.any()), False
 
 
@@ -108,8 +107,7 @@ class Program(Generic[R]):
         def with_derivatives(constants: Sequence[Any], last: T, values: Tree) -> Tree:
             return values
 
-        @functools.partial(with_derivatives.defjvp, symbolic_zeros=True)
-        def _(primals: Any, tangents: Any) -> Any:
+        def rule(primals: Any, tangents: Any) -> Any:
             constants, last, _ = primals
             changes = {
                 index: tangent
@@ -123,6 +121,7 @@ class Program(Generic[R]):
 
             return jax.jvp(call, [{index: constants[index] for index in changes}], [changes])
 
+        with_derivatives.defjvp(rule, symbolic_zeros=True)
         values = with_derivatives(self._constants, last, trees.gradients(results))
         differentiable: R = trees.with_gradients(results, values)
         return differentiable
