@@ -96,7 +96,8 @@ def run_if(
         return _branch(flag, lambda x: step(x, trees.gradients(read)), trees.unchanged, start)
 
     def run(start: T) -> T:
-        return _on_gpu(as_branch, as_loop, constrain(start))
+        end: T = _on_gpu(as_branch, as_loop, constrain(start))
+        return end
 
     return constrain(dtypes.widening(run, carry))
 

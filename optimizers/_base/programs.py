@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap  # type: ignore[attr-defined]
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, partial_eval
 
