@@ -93,11 +93,11 @@ def run_if(
         return end
 
     def as_branch(start: T) -> T:
-        return _branch(flag, lambda x: step(x, trees.gradients(read)), trees.unchanged, start)
+        end: T = _branch(flag, lambda x: step(x, trees.gradients(read)), trees.unchanged, start)
+        return end
 
     def run(start: T) -> T:
-        end: T = _on_gpu(as_branch, as_loop, constrain(start))
-        return end
+        return _on_gpu(as_branch, as_loop, constrain(start))
 
     return constrain(dtypes.widening(run, carry))
 
