@@ -6,6 +6,7 @@ CORE := .venv-core/bin
 TPU := .venv-tpu/bin
 GPU := .venv-gpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+TRAINERS := .venv-trainers/bin
 CUDA := .venv-cuda/bin
 BENCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA),$(CORE))
 FORTUNES := .tools/debian/usr/share/games/fortunes
@@ -19,7 +20,7 @@ AS_GPU := $(addprefix tests/optimizers/test_,accumulate.py apply_gradients.py la
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .DELETE_ON_ERROR:
-.PHONY: demo test quick test-core test-pax lint bazel bench bench-stability gpu-check tpu-check zoo api
+.PHONY: demo test quick test-core test-pax test-trainers lint bazel bench bench-stability gpu-check tpu-check zoo api
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --mode whole_windows --skip-spikes --log-dir "$(DEMO_DIR)"
@@ -41,6 +42,9 @@ else
 test-pax:
 	@echo "The Pax half of the tests did NOT run: Pax installs on Linux x86-64 alone."
 endif
+
+test-trainers: $(TRAINERS)/.synced
+	$(TRAINERS)/python $(PYTEST) tests/trainers/test_trainers.py
 
 lint: $(CORE)/.synced $(if $(HAS_PAX),$(PAX)/.synced)
 	$(CORE)/ruff check .
@@ -105,6 +109,11 @@ $(TPU)/.synced: uv.lock pyproject.toml | $(UV)
 $(GPU)/.synced: uv.lock pyproject.toml benchmarks/gpu-compiler.txt | $(UV)
 	$(call sync,--python 3.12)
 	$(UV) pip install --quiet --python $(GPU)/python -r benchmarks/gpu-compiler.txt
+
+$(TRAINERS)/.synced: pyproject.toml tests/trainers/requirements.txt | $(UV)
+	$(UV) venv --quiet --clear --python 3.12 $(dir $(@D))
+	$(UV) pip install --quiet --python $(TRAINERS)/python -e . -r tests/trainers/requirements.txt
+	touch $@
 
 $(CUDA)/.synced: uv.lock pyproject.toml | $(UV)
 	$(call sync,--python 3.12 --group models --group test)

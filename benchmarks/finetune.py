@@ -43,7 +43,8 @@ def _peers(model: Any, wrt: Any, batch: jax.Array) -> dict[str, Contender]:
     graph, params, frozen = nnx.split(model, wrt, ...)
 
     def mean(params: Any, frozen: Any, rows: jax.Array) -> Any:
-        return example.loss_fn(nnx.merge(graph, params, frozen), rows)[:2]
+        tokens = jnp.sum(rows[:, 1:] != example.PADDING)
+        return example.loss_fn(nnx.merge(graph, params, frozen, copy=True), rows), tokens
 
     def slope(params: Any, frozen: Any, rows: jax.Array) -> Any:
         return jax.grad(mean, has_aux=True)(params, frozen, rows)
@@ -78,8 +79,8 @@ def _peers(model: Any, wrt: Any, batch: jax.Array) -> dict[str, Contender]:
 
 
 def _compare(title: str, wrt: Any, lora_rank: int) -> None:
+    """Dropout is on. Peers that see a sub-batch at a time cannot draw the big batch's masks."""
     model, tokenizer = gpt2.load("distilbert/distilgpt2", lora_rank=lora_rank)
-    model.eval()
     batch = jnp.asarray(example.paragraphs(lambda t: tokenizer.encode(t).ids, LENGTH)[0][:ROWS])
     before, contenders = jax.tree.leaves(nnx.state(model, wrt)), _peers(model, wrt, batch)
     contenders["the example"] = _the_example(model, wrt, batch)
@@ -103,7 +104,7 @@ def _compare(title: str, wrt: Any, lora_rank: int) -> None:
             f"{own.compile_seconds / peer.compile_seconds:.2f}, temporaries "
             f"{own.temporary_bytes / peer.temporary_bytes:.2f}"
         )
-    show("the example's error / 1e-4", errors["the example"] / 1e-4, most=1)
+    show("the example's error / 1e-5", errors["the example"] / 1e-5, most=1)
 
 
 def full() -> None:

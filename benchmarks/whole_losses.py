@@ -1,6 +1,8 @@
-"""What `combine` costs beside plain accumulation, on a transformer. Arguments name the sections."""
+"""Split losses beside a bare scan, on a transformer with dropout. Arguments name the sections."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -9,113 +11,111 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import Contender, K, race, require_agreement, show, size
+from harness import Contender, K, race, require_agreement, show
 
 from paxclip import optimizers
 
-WIDTH, LAYERS, LENGTH, ROWS = 256, 4, 128, 4
+WIDTH, LAYERS, LENGTH, ROWS = 128, 4, 128, 2
+KEY = jax.random.key(0)
 
 
 class Transformer(nn.Module):
-    """3.3M weights."""
+    """0.9M weights. `normalizes` puts one batch norm in its middle."""
+
+    normalizes: bool = False
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = nn.Embed(256, WIDTH)(ids)
-        for _ in range(LAYERS):
-            x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(ids))
-            x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
+        x, dropout = nn.Embed(256, WIDTH)(ids), nn.Dropout(0.1, deterministic=False)
+        for layer in range(LAYERS):
+            if self.normalizes and layer == LAYERS // 2:
+                x = jax.nn.standardize(x, (0, 1))
+            mask = nn.make_causal_mask(ids)
+            x += dropout(nn.MultiHeadAttention(4)(nn.LayerNorm()(x), mask=mask))
+            x += dropout(nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x)))))
         x = nn.LayerNorm()(x)
         return nn.Dense(256)(x), x[:, -1]
 
 
-def sums_of(params: Any, rows: jax.Array) -> tuple[dict[str, Any], jax.Array]:
-    """A total over tokens and one over rows, with their counts, and an embedding of each row."""
-    logits, embeddings = Transformer().apply(params, rows[:, :-1])
-    real = rows[:, 1:] != 0
-    xent = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]) * real
-    size = jnp.square(embeddings[:, 0]).sum()
-    return {"xent": xent.sum(), "tokens": real.sum(), "size": size, "rows": len(rows)}, embeddings
+def loss_of(kind: str, params: Any, rows: jax.Array, key: jax.Array = KEY) -> jax.Array:
+    """A mean over tokens, with one more term or layer."""
+    model = Transformer(normalizes=kind == "batch norm")
+    logits, last = model.apply(params, rows[:, :-1], rngs={"dropout": key})
+    xent = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:])
+    return xent.mean(where=rows[:, 1:] != 0) + TERMS[kind](last)
 
 
-def two_means(params: Any, parts: optimizers.Parts) -> Any:
-    """Its slopes depend on counts alone."""
-    return parts.sums["xent"] / parts.sums["tokens"] + parts.sums["size"] / parts.sums["rows"]
+TERMS: dict[str, Callable[[jax.Array], Any]] = {
+    "one mean": lambda last: 0,
+    "two means": lambda last: jnp.square(last[:, 0]).mean(),
+    "balance": lambda last: jnp.square(jax.nn.softmax(last).mean(0)).sum(),
+    "contrastive": lambda last: jax.nn.logsumexp(last @ last.T / WIDTH, 1).mean(),
+    "batch norm": lambda last: 0,
+}
 
 
-def ratio(params: Any, parts: optimizers.Parts) -> Any:
-    """Its slopes depend on the model."""
-    return parts.sums["xent"] / (parts.sums["size"] + parts.sums["tokens"])
+def bare_scan(params: Any, rows: jax.Array) -> Any:
+    """The mean of the sub-batches' gradients, which is not the big batch's."""
+
+    def add(total: Any, each: Any) -> Any:
+        grads = jax.grad(functools.partial(loss_of, "one mean"))(params, *each)
+        return jax.tree.map(jnp.add, total, grads), None
+
+    folded = rows.reshape(-1, ROWS, LENGTH + 1)
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    total, _ = jax.lax.scan(add, zeros, (folded, jax.random.split(KEY, len(folded))))
+    return jax.tree.map(lambda x: x / len(folded), total)
 
 
-def contrastive(params: Any, parts: optimizers.Parts) -> Any:
-    """It reads rows."""
-    return two_means(params, parts) + jax.nn.logsumexp(parts.rows @ parts.rows.T / WIDTH, 1).mean()
+def gradients(kind: str, length: int) -> dict[str, Callable[[Any, jax.Array], Any]]:
+    """The ways to one loss's gradient."""
+    loss_fn = functools.partial(loss_of, kind)
+    judging = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=length)
+    return {
+        "big batch": jax.grad(loss_fn),
+        "sub_batched": jax.grad(optimizers.sub_batched(loss_fn, num_sub_batches=length)),
+        "accumulate_value_and_grad": lambda params, rows: judging(params, rows).grads,
+    }
 
 
-def parts_fn(combine: Any) -> Any:
-    """The `loss_fn` that goes with `combine`."""
-
-    def parts(params: Any, rows: jax.Array) -> optimizers.Parts:
-        sums, embeddings = sums_of(params, rows)
-        return optimizers.Parts(sums, embeddings if combine is contrastive else None)
-
-    return parts
-
-
-def plain(params: Any, rows: jax.Array) -> optimizers.Loss:
-    """The two means of one sub-batch, weighted by its tokens."""
-    sums, _ = sums_of(params, rows)
-    return optimizers.Loss(two_means(params, optimizers.Parts(sums)), sums["tokens"])
-
-
-def problem(length: int) -> tuple[Any, jax.Array]:
-    """The weights, and a batch with uneven padding."""
+def contender(gradient: Callable[[Any, jax.Array], Any], length: int) -> Contender:
+    """Compiles a gradient, for a batch with uneven padding."""
     generator = np.random.default_rng(0)
     ids = generator.integers(1, 256, (length * ROWS, LENGTH + 1), np.int32)
     rows = jnp.asarray(ids * (np.arange(LENGTH + 1) < generator.integers(8, LENGTH, (len(ids), 1))))
-    return jax.jit(Transformer().init)(jax.random.key(0), rows[:1, :-1]), rows
+    params = _weights()
+    return Contender(lambda state, x: (gradient(state[1], x), state[1]), (params,) * 2, [rows])
 
 
-def contender(combine: Any, length: int) -> Contender:
-    """A window's gradient. Without `combine` it is that of plain accumulation."""
-    params, rows = problem(length)
-    grad_fn = optimizers.accumulate_value_and_grad(
-        parts_fn(combine) if combine else plain, num_sub_batches=length, combine=combine
-    )
-    return Contender(lambda state, x: (grad_fn(state[1], x).grads, state[1]), (params,) * 2, [rows])
-
-
-LOSSES = {"two means": (two_means, 1.05), "ratio": (ratio, 1.4), "contrastive": (contrastive, 1.4)}
+@functools.cache
+def _weights() -> Any:
+    return jax.jit(Transformer().init)(KEY, jnp.ones((1, LENGTH), jnp.int32))
 
 
 def speed() -> None:
     """Each loss, once it is known to give the big batch's gradient."""
-    contenders = {"plain": contender(None, K)}
-    contenders |= {name: contender(combine, K) for name, (combine, _) in LOSSES.items()}
+    peer = contender(bare_scan, K)
+    for kind in TERMS:
+        own = {name: contender(each, K) for name, each in gradients(kind, K).items()}
 
-    def agree() -> None:
-        params, rows = problem(K)
-        for name, (combine, _) in LOSSES.items():
-            whole = jax.jit(jax.grad(lambda p, c=combine: c(p, parts_fn(c)(p, rows))))(params)
-            require_agreement(whole, contenders[name].state[0])
+        def agree(own: dict[str, Contender] = own) -> None:
+            require_agreement(*(each.state[0] for each in own.values()))
 
-    title = f"A transformer's gradient: K={K}, sub-batches of {ROWS * LENGTH} tokens"
-    time = race(title, dict(contenders), agree, rounds=21)
-    for name, (_, most) in LOSSES.items():
-        own, peer = contenders[name], contenders["plain"]
-        show(f"{name} / plain", time[name] / time["plain"], most=most)
-        show("  temporaries / plain's", own.temporary_bytes / peer.temporary_bytes)
-        show("  compile time / plain's", own.compile_seconds / peer.compile_seconds)
+        title = f"{kind}: K={K}, sub-batches of {ROWS * LENGTH} tokens"
+        time = race(title, {"bare scan": peer, **own}, agree, rounds=15)
+        for name, each in list(own.items())[1:]:
+            show(f"{name} / bare scan", time[name] / time["bare scan"])
+            show("  compile time", each.compile_seconds / peer.compile_seconds)
 
 
-def memory() -> None:
-    """Sixteen times the sub-batches."""
-    print("\nTemporaries at K=64 / at K=4")
-    for name, (combine, _) in LOSSES.items():
-        few, many = (contender(combine, length).temporary_bytes for length in (4, 64))
-        parts = size(jax.jit(parts_fn(combine))(*problem(1)).rows) * 64
-        show(f"{name}, with {parts / few:.1%} for rows", many / few)
+def memory(length: int = 32) -> None:
+    """Temporaries, which the compiler counts."""
+    peer = contender(bare_scan, length).temporary_bytes
+    print(f"\nTemporaries at K={length}, against a bare scan's {peer / 1e6:.1f} MB")
+    for kind in TERMS:
+        for name, each in gradients(kind, length).items():
+            most = 1.1 if kind == "one mean" and name != "big batch" else None
+            show(f"{kind}, {name}", contender(each, length).temporary_bytes / peer, most=most)
 
 
 if __name__ == "__main__":

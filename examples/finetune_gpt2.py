@@ -21,9 +21,10 @@ PADDING, HELD_OUT = -1, 32
 
 
 def loss_fn(model, rows):
+    """The whole batch's mean over its real tokens, with dropout on."""
     ids, real = jnp.maximum(rows, 0), rows[:, 1:] != PADDING
     xent = optax.softmax_cross_entropy_with_integer_labels(model(ids[:, :-1]), ids[:, 1:])
-    return optimizers.Loss(jnp.sum(xent * real) / real.sum(), weight=real.sum())
+    return jnp.sum(xent * real) / real.sum()
 
 
 class Trainer(nnx.Module):
@@ -64,7 +65,7 @@ def paragraphs(encode, length):
 def held_out_loss(model, rows):
     model = nnx.clone(model)
     model.eval()
-    return float(nnx.jit(loss_fn)(model, rows).value)
+    return float(nnx.jit(loss_fn)(model, rows))
 
 
 def main(flags):

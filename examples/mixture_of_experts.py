@@ -1,8 +1,8 @@
 """A mixture-of-experts language model, whose balance loss spans the whole batch.
 
 It learns the bytes of Python's reference manual, in paragraphs of uneven length. The balance loss
-multiplies two means over tokens, so it is no mean of the sub-batches' losses. Each sub-batch
-therefore returns its sums, and `combine` makes the loss from their totals.
+multiplies two means over tokens, so it is no mean of the sub-batches' losses. It is written for the
+whole batch, and `sub_batched` finds the totals that it needs.
 """
 
 import argparse
@@ -46,23 +46,13 @@ class Model(nn.Module):
         return nn.Dense(256)(nn.LayerNorm()(x)), gates, chosen
 
 
-def parts_fn(params, rows):
+def loss_fn(params, rows):
     logits, gates, chosen = Model().apply(params, rows[:, :-1])
-    real = jnp.float32(rows[:, 1:] != 0)
-    xent = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:])
-    sums = {
-        "xent": jnp.sum(xent * real),
-        "gates": jnp.einsum("lrte,rt->le", gates, real),
-        "chosen": jnp.einsum("lrte,rt->le", chosen, real) / CHOSEN,
-    }
-    return optimizers.Parts(sums=sums, weight=real.sum())
-
-
-def combine(params, parts):
-    xent, gates, load = (parts.sums[name] / parts.weight for name in ("xent", "gates", "chosen"))
+    real = rows[:, 1:] != 0
+    xent = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean(where=real)
+    gates, load = (x.mean((1, 2), where=real[..., None]) for x in (gates, chosen / CHOSEN))
     balance = EXPERTS * jnp.sum(gates * load) / LAYERS  # It is 1 where the load is even.
-    aux = {"xent": xent, "busiest": load.max()}
-    return optimizers.Loss(xent + BALANCE_WEIGHT * balance, aux=aux)
+    return xent + BALANCE_WEIGHT * balance, {"xent": xent, "busiest": load.max()}
 
 
 def paragraphs():
@@ -81,24 +71,21 @@ def main(steps):
     train, held_out = paragraphs()
     params = jax.jit(Model().init)(jax.random.key(0), train[:1, :-1])
     rate = optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 10, steps)
-    inner = optax.chain(optimizers.clip_by_global_norm(1.0), optax.adamw(rate))
-    tx = optimizers.accumulate(inner, num_sub_batches=1)  # Makes no step where the weight is 0.
-    grad_fn = optimizers.accumulate_value_and_grad(
-        parts_fn, num_sub_batches=NUM_SUB_BATCHES, combine=combine
-    )
+    tx = optax.chain(optimizers.clip_by_global_norm(1.0), optax.adamw(rate))
+    split = optimizers.sub_batched(loss_fn, num_sub_batches=NUM_SUB_BATCHES, has_aux=True)
 
     @jax.jit
     def train_step(params, state, rows):
-        result = grad_fn(params, rows)
-        new = optimizers.apply_gradients(tx, result.grads, state, params, loss_weight=result.weight)
-        return *new, result.aux
+        grads, aux = jax.grad(split, has_aux=True)(params, rows)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, aux
 
     generator, state = np.random.default_rng(1), tx.init(params)
     for step in range(steps):
         params, state, aux = train_step(params, state, generator.choice(train, ROWS))
         if step % 50 == 0:
             print(f"step {step}: loss {aux['xent']:.3f}, busiest expert {aux['busiest']:.0%}")
-    aux = jax.jit(lambda p: combine(p, parts_fn(p, held_out)).aux)(params)
+    _, aux = jax.jit(split)(params, held_out)
     print(f"held out: loss {aux['xent']:.3f}, busiest expert {aux['busiest']:.0%}")
     return float(aux["xent"])
 

@@ -1,8 +1,8 @@
 """A two-tower text embedder, in which each query is contrasted with the whole batch.
 
 It learns to find a function of Python's standard library from its docstring. The other functions in
-the batch are a query's negatives. Plain accumulation leaves it those of its own sub-batch. With
-`combine`, each sub-batch returns its embeddings as rows, and the loss sees all of them.
+the batch are a query's negatives. paxclip keeps all of them in a sub-batch's memory. For comparison,
+`exact=False` leaves a query only those of its own sub-batch, as plain accumulation does.
 """
 
 import argparse
@@ -38,20 +38,11 @@ class Towers(nn.Module):
         return embeddings
 
 
-def parts_fn(params, pairs):
-    return optimizers.Parts(rows=Towers().apply(params["towers"], pairs))
-
-
-def combine(params, parts):
+def loss_fn(params, pairs):
     """InfoNCE, with a learned temperature."""
-    queries, functions = parts.rows
+    queries, functions = Towers().apply(params["towers"], pairs)
     logits = jnp.exp(params["log_scale"]) * queries @ functions.T
     return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
-
-
-def loss_fn(params, pairs):
-    """The same loss on one sub-batch alone."""
-    return combine(params, parts_fn(params, pairs))
 
 
 def word_ids(text):
@@ -76,7 +67,7 @@ def documented_functions():
     return np.int32(train), np.int32([pair[:2] for pair in list(pairs.values())[:HELD_OUT]])
 
 
-def train(pairs, *, steps, seed, whole_batch, sub_batch_size):
+def train(pairs, *, steps, seed, exact, sub_batch_size):
     """Returns the trained weights, and the bytes of temporary memory that a step takes."""
     towers = jax.jit(Towers().init)(jax.random.key(seed), pairs[:1])
     params = {"towers": towers, "log_scale": jnp.log(10.0)}
@@ -84,9 +75,7 @@ def train(pairs, *, steps, seed, whole_batch, sub_batch_size):
     inner = optax.chain(optimizers.clip_by_global_norm(1.0), optax.adam(rate))
     tx = optimizers.accumulate(inner, num_sub_batches=1)  # Makes no step where the weight is 0.
     grad_fn = optimizers.accumulate_value_and_grad(
-        parts_fn if whole_batch else loss_fn,
-        num_sub_batches=ROWS // sub_batch_size,
-        combine=combine if whole_batch else None,
+        loss_fn, num_sub_batches=ROWS // sub_batch_size, exact=exact
     )
 
     def train_step(params, state, batch):
@@ -104,7 +93,7 @@ def train(pairs, *, steps, seed, whole_batch, sub_batch_size):
 
 def retrieval(params, pairs):
     """How often the right function comes first, and the mean reciprocal of its rank."""
-    queries, functions = jax.jit(parts_fn)(params, pairs).rows
+    queries, functions = jax.jit(Towers().apply)(params["towers"], pairs)
     scores = np.asarray(queries @ functions.T)
     ranks = (scores >= scores.diagonal()[:, None]).sum(1)
     return np.mean(ranks == 1), np.mean(1 / ranks)
@@ -113,12 +102,10 @@ def retrieval(params, pairs):
 def main(steps, seeds):
     pairs, held_out = documented_functions()
     print(f"{len(pairs)} pairs to train on, and {len(held_out)} held out")
-    for whole_batch, size in ((False, 8), (False, 16), (True, 8)):
-        name = f"{'combine' if whole_batch else 'plain'}, sub-batches of {size}"
+    for exact, size in ((False, 8), (False, 16), (True, 8)):
+        name = f"{'exact' if exact else 'plain'}, sub-batches of {size}"
         for seed in range(seeds):
-            params, memory = train(
-                pairs, steps=steps, seed=seed, whole_batch=whole_batch, sub_batch_size=size
-            )
+            params, memory = train(pairs, steps=steps, seed=seed, exact=exact, sub_batch_size=size)
             first, reciprocal = retrieval(params, held_out)
             print(
                 f"{name}, seed {seed}: first {first:.1%}, mean reciprocal rank {reciprocal:.3f}, "

@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from paxclip.optimizers._api.accumulate import accumulate, has_stepped, metrics
 from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
+from paxclip.optimizers._api.explain import explain
 from paxclip.optimizers._api.grad_fn import WindowResult
 from paxclip.optimizers._api.holders import apply_gradients, flush, update_train_state
 from paxclip.optimizers._api.losses import Loss
+from paxclip.optimizers._api.row_wise import row_wise
+from paxclip.optimizers._api.sub_batched import sub_batched
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
 from paxclip.optimizers._base import stages as _stages
 from paxclip.optimizers._base.measuring import global_norm
@@ -25,6 +28,7 @@ from paxclip.optimizers._guards.noise import noise_scale
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 from paxclip.optimizers._guards.spikes import skip_spikes
 from paxclip.optimizers._guards.stop import DeadRunError, raise_if_stopped, stop_after
+from paxclip.optimizers._split.report import Crossing, Explanation
 from paxclip.optimizers._window.parts import Parts
 
 if TYPE_CHECKING:
@@ -38,7 +42,9 @@ __all__ = [
     "Anomaly",
     "Cause",
     "ClipGroup",
+    "Crossing",
     "DeadRunError",
+    "Explanation",
     "Guard",
     "Loss",
     "Parts",
@@ -53,6 +59,7 @@ __all__ = [
     "clip_by_group",
     "clip_by_rule",
     "clip_by_tensor_norm",
+    "explain",
     "flush",
     "global_norm",
     "has_stepped",
@@ -62,8 +69,10 @@ __all__ = [
     "name_culprit",
     "noise_scale",
     "raise_if_stopped",
+    "row_wise",
     "skip_spikes",
     "stop_after",
+    "sub_batched",
     "update_train_state",
     "zclip",
 ]

@@ -14,6 +14,7 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 HAS_PAX = importlib.util.find_spec("paxml") is not None
 collect_ignore = [] if HAS_PAX else ["learners", "configs"]
+collect_ignore += [] if importlib.util.find_spec("tunix") else ["trainers"]
 collect_ignore_glob = [] if HAS_PAX else ["*_pax.py"]
 
 

@@ -6,7 +6,9 @@ import types
 import flax
 import jax
 import numpy as np
+import optax
 import pytest
+from helpers import distance
 
 from paxclip import optimizers
 
@@ -42,15 +44,13 @@ def test_the_two_towers_learn_from_the_whole_batch():
     example = loaded("two_towers")
     pairs, held_out = example.documented_functions()
     first, later = (
-        example.train(pairs, steps=n, seed=0, whole_batch=True, sub_batch_size=8)[0]
-        for n in (1, 20)
+        example.train(pairs, steps=n, seed=0, exact=True, sub_batch_size=8)[0] for n in (1, 20)
     )
     assert example.retrieval(later, held_out)[1] > 1.2 * example.retrieval(first, held_out)[1]
     options = {"params": later, "batch": pairs[:32], "num_sub_batches": 4}
-    assert optimizers.check_accumulation(
-        example.parts_fn, combine=example.combine, **options
-    ).matches
-    assert optimizers.check_accumulation(example.loss_fn, **options).cause == "mixed examples"
+    assert optimizers.check_accumulation(example.loss_fn, **options).matches
+    inexact = optimizers.check_accumulation(example.loss_fn, exact=False, **options)
+    assert inexact.cause == "mixed examples"
 
 
 @pytest.fixture
@@ -96,3 +96,18 @@ def test_fine_tuning_learns_and_resumes_exactly(finetune, flags, capsys):
         for name, each in finetune.example.gpt2.pretrained(resumed.model).items()
     ]
     assert set(kept) == {bool(flags)}
+
+
+@pytest.mark.slow
+@in_core_environment
+def test_a_fine_tuning_step_with_dropout_is_the_big_batch_s(finetune, tmp_path):
+    from flax import nnx
+
+    example = finetune.example
+    ours, theirs = (example.gpt2.load(tmp_path)[0] for _ in range(2))
+    rows = example.paragraphs(str.encode, 24)[0][:16]
+    trainer = example.Trainer(ours, optax.sgd(1.0), wrt=nnx.Param, num_sub_batches=4)
+    nnx.jit(example.Trainer.step)(trainer, rows)
+    grads = nnx.jit(nnx.grad(example.loss_fn))(theirs, rows)
+    step = jax.tree.map(np.subtract, *(nnx.state(each, nnx.Param) for each in (theirs, ours)))
+    assert distance(step, optax.clip_by_global_norm(1.0).update(grads, ())[0]) < 1e-5

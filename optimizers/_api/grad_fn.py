@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from paxclip.optimizers._api.losses import Losses, Mutable, joined_aux
+from paxclip.optimizers._api.losses import Given, Losses, Mutable, joined_aux
 from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._api.passes import Passes
+from paxclip.optimizers._api.whole_loss import WholeLoss
 from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
@@ -20,25 +21,27 @@ from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches, reducers, replicas, spread
 from paxclip.optimizers._window.accumulator import Window
-from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.loop import Loop, Summed, moved_on
 from paxclip.optimizers._window.scaling import Scaler
 from paxclip.optimizers._window.spread import Spread
 from paxclip.optimizers._window.two_passes import TwoPasses
+
+_NO_BATCH = object()
 
 
 class WindowResult(NamedTuple):
     """The full batch's loss, gradients and state. Dropped sub-batches count for nothing in it.
 
     Attributes:
-        loss: The weighted mean loss. If no sub-batch was kept, it is the plain mean of all, so a
-            NaN shows. With `combine`, it is that function's result.
-        grads: The weighted mean gradient, or zeros where the window must make no step.
-        weight: The total weight, or 0 where the window must make no step. Pass it to the optimizer
-            as `loss_weight`.
-        aux: Each `Loss.aux` or `Parts.aux`, reduced as `reduce` says, and the `aux` of `combine`.
-        per_example: The rows of each `Loss.per_example` or `Parts.rows` in the batch's order, even
-            if dropped.
-        mutable: The mutable state after the last kept sub-batch.
+        loss: The loss of the kept rows. If none was kept, it is that of all, so a NaN shows.
+        grads: Its gradient, or zeros where the window must make no step.
+        weight: The weight of the kept rows, or 0 where the window must make no step. It is the
+            weight that the loss declares, or else the one count that divides the loss, or else the
+            number of kept sub-batches. Pass it to the optimizer as `loss_weight`.
+        aux: The `aux` of `loss_fn` for the kept rows, and that of `combine`.
+        per_example: `Loss.per_example` or `Parts.rows`, in the batch's order, even where dropped.
+        mutable: The next mutable state, from the kept rows. It is the old one where the window must
+            make no step, except under `exact=False`.
         state: The counters, the guards' records and the loss scale, for `metrics` and for the next
             call.
     """
@@ -81,6 +84,8 @@ class GradFn:
     overwritten: Overwritten
     loop: Loop
     mesh: Mesh | None
+    exact: bool
+    max_passes: int
 
     def init(self, params: Tree) -> StageState:
         """Returns the first state."""
@@ -90,11 +95,12 @@ class GradFn:
     def __call__(
         self,
         params: Tree,
-        batch: Tree,
-        *unsplit: Any,
+        batch: Tree = _NO_BATCH,
+        *args: Any,
         key: jax.Array | None = None,
         mutable: Tree = None,
         state: StageState | None = None,
+        **keywords: Any,
     ) -> WindowResult:
         is_dynamic = self.scaler is not None and self.scaler.is_dynamic
         if state is None and (self.loop.accumulator.rules.guards or is_dynamic):
@@ -102,40 +108,52 @@ class GradFn:
                 f"A {'dynamic loss scale' if is_dynamic else 'guard'} needs its state: pass "
                 "state=grad_fn.init(params), and then each result's."
             )
-        if key is None and any(map(_is_key, unsplit)):
-            warnings.warn(
-                "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
-                "draw the same numbers: pass it as key=.",
-                stacklevel=2,
-            )
-        model = Model(params, unsplit, self.wrt)
+        given = Given(args if batch is _NO_BATCH else (batch, *args), keywords)
+        losses, batch = self.taken_apart(params, given, key)
+        model = losses.model
         result = self.window(
-            Losses(self.loss_fn, self.combine, model),
-            model.weights,
+            losses,
             batch,
-            key,
             Mutable(mutable, model.carried()),
             self.init(params) if state is None else state,
         )
         model.write(result.mutable.in_modules)
         return result._replace(grads=model.as_gradient(result.grads), mutable=result.mutable.given)
 
+    def taken_apart(self, params: Tree, given: Given, key: jax.Array | None) -> tuple[Losses, Tree]:
+        """Returns the loss with all that stays whole, and the batch."""
+        if self.exact:
+            unit = self.loop.length * self.loop.group_size
+            losses, batch = Losses.of_call(
+                self.loss_fn, self.combine, params, given, wrt=self.wrt, unit=unit
+            )
+            return dataclasses.replace(losses, key=key), batch
+        if not given.args:
+            raise TypeError("Under exact=False, the batch is the argument after the weights.")
+        if key is None and any(map(_is_key, [*given.args[1:], *given.keywords.values()])):
+            warnings.warn(
+                "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
+                "draw the same numbers: pass it as key=.",
+                stacklevel=3,
+            )
+
+        def loss_fn(params: Tree, rows: Tree, args: Any, keywords: Any, **more: Any) -> Any:
+            return self.loss_fn(params, rows, *args, **keywords, **more)
+
+        model = Model(params, (given.args[1:], given.keywords), self.wrt)
+        return Losses(loss_fn, self.combine, model, key), given.args[0]
+
     def window(
-        self,
-        losses: Losses,
-        weights: Tree,
-        batch: Tree,
-        key: jax.Array | None,
-        mutable: Mutable,
-        state: StageState,
+        self, losses: Losses, batch: Tree, mutable: Mutable, state: StageState
     ) -> WindowResult:
         """Runs a window on a model that has been taken apart. This changes nothing in place."""
+        weights = losses.model.weights
         kinds.check_gradient(weights)
         self.overwritten.check(weights)
         reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(weights)]
-        shared = _Shared(placement.plain(weights), key, mutable, state)
+        shared = _Shared(placement.plain(weights), losses.key, mutable, state)
         opened, per_example = self._on_replicas(losses, batch, shared, reduced)
-        return self._close(opened, shared.weights)._replace(per_example=per_example)
+        return self._close(opened, shared)._replace(per_example=per_example)
 
     def _on_replicas(
         self, losses: Losses, batch: Tree, shared: _Shared, reduced: list[Axes]
@@ -151,7 +169,8 @@ class GradFn:
 
             def one_replica(rows: Tree, own: tuple[_Shared, Tree]) -> tuple[_Open, Tree]:
                 model = losses.model.with_arrays(own[1])
-                return self._sum(loop, dataclasses.replace(losses, model=model), rows, own[0])
+                own_losses = dataclasses.replace(losses, model=model, key=own[0].key)
+                return self._sum(loop, own_losses, rows, own[0], is_folded=True)
 
             # `shard_map` cannot close over an array that has an explicit sharding.
             given = (shared, losses.model.arrays())
@@ -168,7 +187,8 @@ class GradFn:
             accumulator = dataclasses.replace(loop.accumulator, constrain=constrain)
             loop = dataclasses.replace(loop, accumulator=accumulator, axis_name=replicas.AXIS)
             opened, own = replicas.over_replicas(
-                lambda rows: self._sum(loop, losses, rows, shared), batch, mesh, axes, loop
+                lambda rows: self._sum(loop, losses, rows, shared, is_folded=True),
+                *(batch, mesh, axes, loop),
             )
             return opened, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), own)
         if axes:
@@ -196,21 +216,48 @@ class GradFn:
             return losses.call(weights, *data, axes)[:2]
 
         def trace() -> list[collectives.Exchange]:
-            rows = batches.take(batches.split(batch, self.loop.length, self.loop.group_size), 0)
+            length = 1 if self.exact else self.loop.length
+            rows = batches.take(batches.split(batch, length, self.loop.group_size), 0)
             data = (rows, shared.key, shared.mutable)
             return collectives.exchanges(forward, trees.gradients(shared.weights), data)
 
         return spread.decided(shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace)
 
-    def _sum(self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared) -> tuple[_Open, Tree]:
+    def _sum(
+        self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared, *, is_folded: bool = False
+    ) -> tuple[_Open, Tree]:
         """Returns the open window, and this replica's per-example outputs."""
-        (weights, key, mutable, state), placed = shared, loop.placed
+        scale = self.scaler.scale(shared.state) if self.scaler else None
+        if not self.exact:
+            return self._weighted(loop, losses, batch, shared, scale)
+        whole = WholeLoss(
+            losses=losses,
+            loop=loop,
+            weights=shared.weights,
+            batch=batch,
+            mutable=shared.mutable,
+            overwritten=self.overwritten,
+            is_folded=is_folded,
+        )
+        if not (window := whole.window(self.ways, scale, self.max_passes)):
+            return self._weighted(loop, losses, batch, shared._replace(key=None), scale)
+        done = window(shared.state)
+        outputs = whole.outputs(window, done)
+        result = _result(done.summed._replace(mutable=outputs.mutable), outputs.aux, loop, shared)
+        return _Open(result, done.next_values, done.summed.overflowed), outputs.per_example
+
+    def _weighted(
+        self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared, scale: jax.Array | None
+    ) -> tuple[_Open, Tree]:
+        """The same where each sub-batch is a batch of its own."""
+        weights, key, mutable, state = shared
         passes = Passes(
             losses=losses,
             weights=weights,
-            spread=placed,
+            spread=loop.placed,
             overwritten=self.overwritten,
-            scale=self.scaler.scale(state) if self.scaler else None,
+            scale=scale,
+            is_a_part=not self.exact,
         )
         if losses.combine is None:
             summed = loop(
@@ -226,25 +273,15 @@ class GradFn:
                 batch=batch,
                 key=key,
             )(state, mutable)
-        zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), weights)
         reducer, outputs = reducers.Reducer(summed.kept, loop.axis_name), summed.outputs
-        result = WindowResult(
-            loss=summed.loss,
-            grads=trees.with_gradients(zeros, placed.total(summed.mean)),
-            weight=summed.weight,
-            aux=joined_aux(
-                reducers.reduced(outputs.aux, self.ways, reducer, outputs.weight), reported
-            ),
-            per_example=None,
-            mutable=jax.tree.map(functools.partial(_agreed, placed), summed.mutable, mutable),
-            state=summed.state,
-        )
+        aux = reducers.reduced(outputs.aux, self.ways, reducer, outputs.weight)
+        result = _result(summed, joined_aux(aux, reported), loop, shared)
         next_values = [reducer.by("max", each, outputs.weight) for each in outputs.next_values]
         return _Open(result, next_values, summed.overflowed), per_example
 
-    def _close(self, opened: _Open, weights: Tree) -> WindowResult:
+    def _close(self, opened: _Open, shared: _Shared) -> WindowResult:
         """Decides whether the window makes a step."""
-        (result, next_values, overflowed), scaler = opened, self.scaler
+        (result, next_values, overflowed), scaler, weights = opened, self.scaler, shared.weights
         accumulator, state = self.loop.accumulator, opened.result.state
         if scaler:
             state = accumulator.rules.given_up(state, overflowed, alarming=~scaler.can_fall(state))
@@ -258,6 +295,8 @@ class GradFn:
         leaves = [leaf.astype(dtype(weight)) for leaf, weight in pairs]
         values = trees.select(step, next_values, self.overwritten.picked(weights))
         grads = self.overwritten.placed(trees.with_gradients(mean, leaves), values)
+        if self.exact:
+            result = result._replace(mutable=moved_on(step, result.mutable, shared.mutable))
         return result._replace(grads=grads, weight=jnp.where(step, result.weight, 0), state=state)
 
     def _in_row_order(self, stacked: Tree, batch: Tree) -> Tree:
@@ -266,6 +305,21 @@ class GradFn:
         return jax.tree.map(
             lambda x: batches.in_row_order(x, size if x.shape[1] == rows else 1), stacked
         )
+
+
+def _result(summed: Summed, aux: Tree, loop: Loop, shared: _Shared) -> WindowResult:
+    """Makes the gradient and the mutable state those of all replicas."""
+    zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), shared.weights)
+    mutable = trees.like_structure(summed.mutable, shared.mutable)
+    return WindowResult(
+        loss=summed.loss,
+        grads=trees.with_gradients(zeros, loop.placed.total(summed.mean)),
+        weight=summed.weight,
+        aux=aux,
+        per_example=None,
+        mutable=jax.tree.map(functools.partial(_agreed, loop.placed), mutable, shared.mutable),
+        state=summed.state,
+    )
 
 
 def _is_key(value: Any) -> bool:

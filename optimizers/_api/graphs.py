@@ -125,6 +125,48 @@ class Graph:
         return {name: value for name, value in values.items() if self._roles[name] == role}
 
 
+class InPlace:
+    """Some modules, all of whose variables a function may change, as it may under `nnx.jit`."""
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._modules = dict(enumerate(modules))
+        parts: Any = nnx().split(self._modules) if modules else (None, None)
+        self._graphdef, self._state = parts
+        found = [(n, x) for n, x in trees.by_name(self._state).items() if _is_array(x)]
+        self.arrays = [array for _, array in found]
+        self.names = [name.split("/") for name, _ in found]
+        self._before: dict[Any, list[Any]] = {}
+
+    def opened(self, arrays: Sequence[Any]) -> list[Any]:
+        """New modules that hold these in place of `arrays`."""
+        if not self._modules:
+            return []
+        remaining = iter(arrays)
+        state = jax.tree.map(lambda x: next(remaining) if _is_array(x) else x, self._state)
+        self._before = {path: jax.tree.leaves(x) for path, x in nnx().to_flat_state(state)}
+        return list(nnx().merge(self._graphdef, state).values())
+
+    def changes(self, opened: Sequence[Any]) -> Tree:
+        """The variables of the `opened` modules that are new, or that hold something new."""
+        if not self._modules:
+            return None
+        after = nnx().to_flat_state(nnx().state(dict(enumerate(opened))))
+        return nnx().from_flat_state(
+            (path, each)
+            for path, each in after
+            if list(map(id, jax.tree.leaves(each))) != list(map(id, self._before.get(path, ())))
+        )
+
+    def write(self, changes: Tree) -> None:
+        """Updates the user's modules."""
+        if changes:
+            nnx().update(self._modules, changes)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
 def _is_weight(_: Any, variable: Any) -> bool:
     """`jax.grad` takes any float for a weight. This leaves out those that NNX calls state."""
     state = nnx().BatchStat | nnx().Cache | nnx().Intermediate | nnx().metrics.MetricState

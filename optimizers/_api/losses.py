@@ -1,11 +1,13 @@
 """Calling a user's `loss_fn` and `combine`, and checking what they return."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from paxclip.optimizers._api import arguments, graphs
 from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -14,13 +16,17 @@ from paxclip.optimizers._window.parts import Parts
 
 
 class Loss(NamedTuple):
-    """The return type of the `loss_fn` of `accumulate_value_and_grad`. A bare scalar also works.
+    """The return type of the `loss_fn` of `accumulate_value_and_grad`.
+
+    A bare scalar also works, and so does a pair of the loss and its `aux`.
 
     Attributes:
-        value: The sub-batch's mean loss.
-        weight: The number that it is a mean over, such as the count of real tokens.
-        aux: A tree of arrays, which are averaged by that weight unless `reduce` says otherwise.
-        per_example: A tree of arrays with one row for each row of the sub-batch.
+        value: The loss.
+        weight: How much data it stands for, such as the count of real tokens. Guards compare
+            sub-batches by it. Under `exact=False`, it must be the number that the loss is a mean
+            over.
+        aux: A tree of arrays, such as metrics.
+        per_example: A tree of arrays with one row for each row of the batch.
         mutable: The next mutable state, such as batch norm's statistics.
     """
 
@@ -39,18 +45,67 @@ class Mutable(NamedTuple):
     in_modules: Tree
 
 
+class Given(NamedTuple):
+    """The arguments for `loss_fn` that follow the weights."""
+
+    args: Sequence[Any]
+    keywords: dict[str, Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Losses:
-    """The two functions, and their model. `combine` is `None` for a loss that is a mean."""
+    """The two functions, and their model. `combine` is `None` where `loss_fn` returns the loss."""
 
     loss_fn: Callable[..., Any]
     combine: Callable[[Tree, Parts], Any] | None
     model: Model
+    key: jax.Array | None = None
+    """The whole batch's key, for calls that are given none of their own."""
+    in_batch: Collection[int] = ()
+    """Those of the model's further arrays that came with the batch."""
+
+    @classmethod
+    def of_call(
+        cls, function: Any, combine: Any, params: Tree, given: Given, *, wrt: Any, unit: int
+    ) -> tuple["Losses", list[Any]]:
+        """Takes a call apart into the batch's arrays with rows, and all else.
+
+        `unit` is a number that divides the rows. The model's one further argument lists the other
+        leaves.
+        """
+        named, structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_module)
+        leaves, owners = [leaf for _, leaf in named], [path[:2] for path, _ in named]
+        with_rows = [at for at, leaf in enumerate(leaves) if arguments.first_dimension(leaf)]
+        first = owners[with_rows[0]] if with_rows else ()
+        in_batch = [at for at in with_rows if owners[at] == first]
+        rows = arguments.likely_rows([[leaves[at] for at in in_batch]], unit)[0]
+        batch = [at for at in in_batch if arguments.first_dimension(leaves[at]) == rows]
+        for at in with_rows:
+            if at in in_batch or arguments.first_dimension(leaves[at]) % unit == 0:
+                leaves[at] = jnp.asarray(leaves[at])
+
+        def loss_fn(params: Tree, own: Sequence[Any], rest: Sequence[Any], **more: Any) -> Any:
+            placed = dict(zip(batch, own, strict=True))
+            args, keywords = jax.tree.unflatten(
+                structure, [placed.get(*each) for each in enumerate(rest)]
+            )
+            result = function(params, *args, **keywords, **more)
+            is_pair = type(result) is tuple and len(result) == 2
+            return Loss(result[0], aux=result[1]) if is_pair else result
+
+        rest = [None if at in batch else leaf for at, leaf in enumerate(leaves)]
+        losses = cls(loss_fn, combine, Model(params, [rest], wrt), in_batch=in_batch)
+        return losses, [leaves[at] for at in batch]
 
     def call(
         self, weights: Tree, rows: Tree, key: jax.Array | None, mutable: Mutable, axes: Axes = ()
     ) -> Any:
-        """Returns the `Parts` of these rows where there is a `combine`, and else their `Loss`."""
+        """Returns the `Parts` of these rows where there is a `combine`, and else their `Loss`.
+
+        Each replica over `axes` draws random numbers of its own.
+        """
+        if key is None and self.key is not None:
+            key = jax.random.fold_in(self.key, jax.lax.axis_index(axes)) if axes else self.key
         given = {k: v for k, v in (("key", key), ("mutable", mutable.given)) if v is not None}
         result, in_modules = self.model.call(
             lambda params, *unsplit: self.loss_fn(params, rows, *unsplit, **given),

@@ -52,8 +52,8 @@ class Model:
     """
 
     def __init__(self, params: Tree, unsplit: Sequence[Any] = (), wrt: Any = None) -> None:
-        self._wrt, self._params, self._unsplit = wrt, params, tuple(unsplit)
-        own, further = _modules(params), _modules(self._unsplit)
+        self._wrt, self._params, self.unsplit = wrt, params, tuple(unsplit)
+        own, further = _modules(params), _modules(self.unsplit)
         self._graph = graphs.Graph(own + further, len(own), wrt) if own + further else None
         if own and self._graph:
             self.weights = _replaced(params, self._graph.weights())
@@ -71,18 +71,30 @@ class Model:
 
     def arrays(self) -> Tree:
         """All arrays that a pass may read beside `weights`."""
-        leaves = jax.tree.leaves((self._params, self._unsplit), is_leaf=graphs.is_module)
+        leaves = jax.tree.leaves((self._params, self.unsplit), is_leaf=graphs.is_module)
         return [x for x in leaves if isinstance(x, jax.Array)], self._graph and self._graph.arrays()
 
     def with_arrays(self, arrays: Tree) -> "Model":
         """A copy whose passes read these in place of `arrays()`."""
         other, remaining = copy.copy(self), iter(arrays[0])
-        other._params, other._unsplit = jax.tree.map(
+        other._params, other.unsplit = jax.tree.map(
             lambda x: next(remaining) if isinstance(x, jax.Array) else x,
-            (self._params, self._unsplit),
+            (self._params, self.unsplit),
             is_leaf=graphs.is_module,
         )
         other._graph = self._graph and self._graph.with_arrays(arrays[1])
+        return other
+
+    def with_weights(self, weights: Tree) -> "Model":
+        """A copy with other `weights`."""
+        other = copy.copy(self)
+        other.weights = weights
+        return other
+
+    def with_unsplit(self, unsplit: Sequence[Any]) -> "Model":
+        """A copy with other further arguments, which hold the same modules."""
+        other = copy.copy(self)
+        other.unsplit = tuple(unsplit)
         return other
 
     def call(
@@ -90,7 +102,7 @@ class Model:
     ) -> tuple[Any, Tree]:
         """Returns `function(params, *unsplit)` with these weights, and the next `carried`."""
         if self._graph is None:
-            return function(trees.merge(weights, self._params), *self._unsplit), None
+            return function(trees.merge(weights, self._params), *self.unsplit), None
         opened = self._graph.opened(self._states(weights), carried, axes)
         modules = iter(opened.values())
 
@@ -98,7 +110,7 @@ class Model:
             return next(modules) if graphs.is_module(node) else node if weight is None else weight
 
         params = jax.tree.map(filled, self._params, weights, is_leaf=graphs.is_module)
-        result = function(params, *_replaced(self._unsplit, list(modules)))
+        result = function(params, *_replaced(self.unsplit, list(modules)))
         return result, self._graph.read(opened, self._states(weights), carried)
 
     def write(self, carried: Tree) -> None:

@@ -33,8 +33,8 @@ class Outputs(NamedTuple):
 def _warn_of_ratio() -> None:
     warnings.warn(
         "paxclip: the loss's weight depends on the parameters, so the loss is a ratio, and its "
-        "sub-batches' gradients do not average to the big batch's: return both sums as Parts, and "
-        "divide in combine=. If the loss takes the weight for a constant, use stop_gradient on it.",
+        "sub-batches' gradients do not average to the big batch's: leave exact=False out. "
+        "If the loss takes the weight for a constant, use stop_gradient on it.",
         stacklevel=2,
     )
 
@@ -48,6 +48,8 @@ class Passes:
     spread: Spread
     overwritten: Overwritten
     scale: jax.Array | None
+    is_a_part: bool
+    """Whether the rows of a pass are only a part of the batch."""
 
     def of_mean(self, rows: Tree, key: jax.Array | None, mutable: Mutable) -> SubBatch:
         """Returns this replica's partial gradient of a sub-batch's own loss."""
@@ -56,8 +58,9 @@ class Passes:
 
         def value(weights: Tree) -> tuple[jax.Array, Any]:
             loss = self.losses.call(weights, rows, key, mutable, axes)
-            self._check_axes(loss.value)
-            programs.if_differentiated(loss.weight, _warn_of_ratio)
+            self.spread.check_loss(loss.value)
+            if self.is_a_part:
+                programs.if_differentiated(loss.weight, _warn_of_ratio)
             own = jax.lax.stop_gradient(jnp.asarray(loss.weight, dtype))
             if not axes:
                 return loss.value, (loss, own, own)
@@ -106,11 +109,3 @@ class Passes:
             leaves = [trees.widen(leaf) / self.scale for leaf in trees.gradients(grads)]
             grads = trees.with_gradients(grads, leaves)
         return grads, next_values, aux
-
-    def _check_axes(self, loss: jax.Array) -> None:
-        if others := [a for a in placement.varying_axes(loss) if a not in self.spread.axes]:
-            raise ValueError(
-                f"The loss may differ over the axis {others[0]!r}, which axis_name does not name: "
-                "name it if the batch's rows are split over it, and otherwise end the loss with "
-                "a pmean over it."
-            )

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from paxclip.optimizers._api.grad_fn import GradFn
 from paxclip.optimizers._api.losses import Loss
-from paxclip.optimizers._base import placement
+from paxclip.optimizers._base import checks, placement
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard, as_guards
@@ -25,6 +25,8 @@ def accumulate_value_and_grad(
     loss_fn: Callable[..., jax.Array | Loss | Parts],
     *,
     num_sub_batches: int,
+    exact: bool = True,
+    max_passes: int = 4,
     combine: Callable[[Tree, Parts], jax.Array | Loss] | None = None,
     group_size: int = 1,
     wrt: Any = None,
@@ -43,41 +45,39 @@ def accumulate_value_and_grad(
 ) -> GradFn:
     """Turns a loss into a function that takes a batch's gradient one sub-batch at a time.
 
+    It splits the loss as `sub_batched` does, and also judges each sub-batch. The result is the big
+    batch's, without the rows of the sub-batches that are anomalies.
+
     >>> def loss_fn(w, x):
     ...     return jnp.mean(w * x)
     >>> grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2)
     >>> float(grad_fn(1.0, jnp.array([1.0, jnp.nan, 3.0, 0.0])).grads)
     2.0
 
-    With K sub-batches, sub-batch i holds rows i, i + K, i + 2K and so on of every array in the
-    batch. Each gets a random key of its own, and the mutable state that the last kept one left.
-
-    A loss that is no weighted mean of the sub-batches' losses needs `combine`:
-
-    >>> def parts_fn(w, x):
-    ...     return Parts(sums=jnp.sum(w * x))
-    >>> grad_fn = accumulate_value_and_grad(
-    ...     parts_fn, num_sub_batches=2, combine=lambda w, parts: parts.sums**2
-    ... )
-    >>> float(grad_fn(1.0, jnp.array([1.0, 2.0])).grads)
-    18.0
+    With K sub-batches, sub-batch i holds rows i, i + K, i + 2K and so on. Adjacent rows that the
+    loss couples, such as pairs, stay together.
 
     Args:
-        loss_fn: Takes `(params, sub_batch, *unsplit)`, and the keywords `key` and `mutable` where
-            `grad_fn` is given them. Returns the mean loss or a `Loss`, or `Parts` for `combine`.
+        loss_fn: Takes the weights, and then what `grad_fn` is given, except `state`. Returns the
+            loss, a pair of the loss and its `aux`, a `Loss`, or `Parts` for `combine`.
         num_sub_batches: K, which must divide the number of rows.
+        exact: False takes each sub-batch for a batch of its own, as ghost batch norm does. The
+            result is then the mean of their losses, by the weights that they declare. Only the
+            argument after the weights is split. Each sub-batch gets a `key` of its own, and the
+            mutable state that the last kept one left.
+        max_passes: As in `sub_batched`.
         combine: Takes `(params, parts)`, where `parts` are those of the whole batch. Returns the
-            loss, or `Loss(value, aux=...)`. Unless its derivatives depend on counts alone, each
-            sub-batch runs forward twice. After an anomaly, the window is run again without that
-            sub-batch, or makes no step if the parts have rows.
-        group_size: How many adjacent rows stay in one sub-batch, such as 2 for preference pairs.
-            Sub-batch i then holds groups i, i + K, i + 2K and so on.
+            loss, or `Loss(value, aux=...)`. With `exact=False`, it lets the loss span the batch
+            while the model sees one sub-batch at a time.
+        group_size: The least number of adjacent rows that stay in one sub-batch. Sub-batch i then
+            holds groups i, i + K, i + 2K and so on.
         wrt: Picks the weights that are trained. The others have no gradient, no buffer and no part
             in a norm. For an NNX module it is one of NNX's filters, such as `nnx.LoRAParam`, and
             the gradient is then an `nnx.State`. For any other tree it is a function of a leaf, or
             a prefix tree of booleans, and the gradient has `None` for the other leaves.
-        reduce: How the sub-batches' `aux` is reduced: by `"mean"`, `"sum"`, `"max"` or `"min"`. A
-            dictionary gives the way for each entry that it names, and leaves the rest to the mean.
+        reduce: Asks for an entry of `aux` from each sub-batch by itself, reduced by `"mean"`,
+            `"sum"`, `"max"` or `"min"`. A dictionary gives the way for each entry that it names.
+            The other entries are the whole batch's, or under `exact=False` a weighted mean.
         loss_scale: A factor for the loss during the backward pass, for float16: a number, or
             `"dynamic"` to follow the gradient's size. The gradient is unscaled before anything
             sees it, and is returned in float32 or wider. A window that overflows makes no step.
@@ -99,17 +99,18 @@ def accumulate_value_and_grad(
         name: The prefix of this stage's metrics.
 
     Returns:
-        A function `grad_fn(params, batch, *unsplit, key=None, mutable=None, state=None)` that
-        returns a `WindowResult`. `params` is a tree of weights, an Equinox module, or an NNX
-        module, whose random streams and statistics are updated in place. Every sub-batch gets the
-        `unsplit` arguments whole. Guards and a dynamic loss scale need `state`, and
-        `grad_fn.init(params)` gives the first one.
+        A function `grad_fn(params, batch, *more, key=None, mutable=None, state=None, **keywords)`
+        that returns a `WindowResult`. `params` is a tree of weights, an Equinox module, or an NNX
+        module, whose random streams and statistics are updated in place. The rows are counted in
+        `batch`, and further arrays with as many rows are split with it. Guards and a dynamic loss
+        scale need `state`, and `grad_fn.init(params)` gives the first one.
 
     Raises:
         ValueError: An argument is not valid, or `sum_locally` is paired with a threshold or a guard
             that needs sub-batch norms. `grad_fn` also raises it where the rows do not divide into
-            K sub-batches, where `state` is missing, where parts have the wrong shape, or where it
-            cannot tell which weights are shards.
+            K sub-batches, where `state` is missing, where the loss needs more than `max_passes` or
+            was written for one sub-batch, where parts have the wrong shape, or where it cannot tell
+            which weights are shards.
         TypeError: `guard` is no guard, or `combine` is no function. `grad_fn` also raises it where
             `loss_fn` or `combine` returns the wrong kind of value.
     """
@@ -125,6 +126,8 @@ def accumulate_value_and_grad(
         name=name,
     )
     parts.check_combine(combine)
+    checks.flag("exact", exact)
+    checks.count("max_passes", max_passes)
     meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over)
     loop = Loop(
         accumulator=Accumulator(rules=rules, meter=meter),
@@ -143,4 +146,6 @@ def accumulate_value_and_grad(
         overwritten=Overwritten(overwritten),
         loop=loop,
         mesh=mesh,
+        exact=exact,
+        max_passes=max_passes,
     )

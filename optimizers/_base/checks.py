@@ -25,6 +25,12 @@ def count(field: str, value: Any, *, least: int = 1) -> None:
         raise ValueError(f"{field}={value!r} is not valid: use an integer of {least} or more.")
 
 
+def flag(field: str, value: Any) -> None:
+    """Requires a boolean. Text such as "no" would count as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{field}={value!r} is not valid: use True or False.")
+
+
 def threshold(field: str, value: Any, *, off: str = "None") -> None:
     """Requires `None` or a number that is neither negative nor NaN."""
     if value is not None and not is_traced(value) and not (is_number(value) and value >= 0):

@@ -225,7 +225,9 @@ def _leaf_by_leaf(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _of_one_leaf(leaf: jax.Array, rank: int) -> jax.Array:
-    return kernels.in_one_go(lambda: _with_second_pass([leaf], 2, [rank]).parts)
+    # The partitioner of JAX 0.4.26 may shard a branch's vector of one element, and then gives NaN.
+    shape = leaf.shape[:rank]
+    return kernels.in_one_go(lambda: _with_second_pass([leaf], 2, [rank]).parts.reshape(shape))
 
 
 def _three_squares(leaf: jax.Array) -> list[jax.Array]:

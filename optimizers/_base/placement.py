@@ -20,8 +20,12 @@ def varying_axes(leaf: Any) -> Axes:
     """The `shard_map` axes over which JAX knows `leaf` to differ. Old JAX knows none."""
     if not is_traced(leaf) or not hasattr(jax, "typeof"):
         return ()
-    kind: Any = jax.typeof(leaf)
-    return tuple(sorted(kind.mat.varying if hasattr(kind, "mat") else getattr(kind, "vma", ())))
+    return varying_axes_of(jax.typeof(leaf))
+
+
+def varying_axes_of(aval: Any) -> Axes:
+    """The same for any value of this type."""
+    return tuple(sorted(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ())))
 
 
 def is_typed(axes: Axes) -> bool:

@@ -73,6 +73,19 @@ class Program(Generic[R]):
         read = itertools.compress(jax.tree.leaves(args), self.reads)
         return self._unflattened(jax.core.eval_jaxpr(self._jaxpr, self._constants, *read))
 
+    def only(self, positions: Sequence[int]) -> "Program[list[Any]]":
+        """The part that computes these leaves of the results, whose positions must rise."""
+        chosen = set(positions)
+        wanted = [position in chosen for position in range(len(self._jaxpr.outvars))]
+        jaxpr, needed, reads = partial_eval.dce_jaxpr_consts(self._jaxpr, wanted)
+        still_read = iter(reads)
+        return Program(
+            [is_read and next(still_read) for is_read in self.reads],
+            jaxpr,
+            list(itertools.compress(self._constants, needed)),
+            jax.tree.structure(list(positions)),
+        )
+
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""
         return self._unflattened([ad.zeros_like_aval(each.aval) for each in self._jaxpr.outvars])

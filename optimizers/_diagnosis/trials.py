@@ -63,9 +63,8 @@ class Trials:
         self,
         gradient: Callable[[Tree, int], Gradient],
         join: Callable[[Sequence[Tree]], Tree],
-        tolerance: float = TOLERANCE,
     ) -> None:
-        self._gradient, self._join, self._tolerance = gradient, join, tolerance
+        self._gradient, self._join = gradient, join
         self.results: dict[str, float] = {}
         """How far each trial's gradient was from the big batch's, as a share of its norm."""
         self.better_weight: str | None = None
@@ -80,7 +79,7 @@ class Trials:
         if self._agree("before clipping and decay", weighted_mean(parts), whole):
             return None
         for name, mean in self._other_means(parts):
-            if distance(mean, whole) <= self._tolerance:
+            if distance(mean, whole) <= TOLERANCE:
                 self._agree(
                     "equal weights" if name == "equal" else f"weights from {name}", mean, whole
                 )
@@ -92,7 +91,7 @@ class Trials:
         first, one = sub_batches[fullest], parts[fullest].values
         _, repeated = self._gradients([first] * len(parts))
         if not self._agree("the same batch in every sub-batch", one, repeated):
-            return SUMMED if distance(one * len(parts), repeated) <= self._tolerance else BY_SIZE
+            return SUMMED if distance(one * len(parts), repeated) <= TOLERANCE else BY_SIZE
         if len(whole) > _ELEMENTS_PER_WEIGHT * len(parts) and self._agree(
             "the best possible weights", _best_fit(parts, whole), whole
         ):
@@ -112,7 +111,7 @@ class Trials:
 
     def _agree(self, trial: str, found: Any, expected: Any) -> bool:
         self.results[trial] = distance(found, expected)
-        return self.results[trial] <= self._tolerance
+        return self.results[trial] <= TOLERANCE
 
 
 def weighted_mean(parts: Sequence[Gradient], weights: Sequence[float] = ()) -> Any:

@@ -23,6 +23,15 @@ from paxclip.optimizers._window.rules import Rules, Verdict
 _NO_CHANGE = -0.0
 
 
+class Term(NamedTuple):
+    """Says that a sub-batch's gradient is its term of the window's, which is a plain sum."""
+
+    is_added: jax.Array
+    """Whether it belongs in that sum. This is settled beforehand, and no verdict changes it."""
+    factor: jax.Array
+    """What makes it as large as a sub-batch's own gradient, which is what the rules judge."""
+
+
 class SubBatch(NamedTuple):
     """What one sub-batch brings."""
 
@@ -40,6 +49,7 @@ class SubBatch(NamedTuple):
     """A `Cause` for which it is an anomaly, whatever its gradient holds."""
     overflowed: Any = False
     """Whether its gradient has overflowed under a loss scale, which is no anomaly."""
+    term: Term | None = None
 
 
 class Window(NamedTuple):
@@ -140,7 +150,10 @@ class Accumulator:
                 share = verdict.presumed
                 pairs = [(old, jnp.where(jnp.isfinite(new), new, 0)) for old, new in pairs]
             flagged = zip(pairs, self.meter.are_overwritten(grads), strict=True)
-            mean = [(share.largest if flag else share.blend)(*pair) for pair, flag in flagged]
+            if term := sub_batch.term:
+                mean = [old + jnp.where(term.is_added, trees.widen(new), 0) for old, new in pairs]
+            else:
+                mean = [(share.largest if flag else share.blend)(*pair) for pair, flag in flagged]
         constrained = self.constrain(trees.with_gradients(grads, mean))
         return Window(state, constrained, loss is not None), verdict
 

@@ -28,19 +28,23 @@ class Counters(NamedTuple):
     values: Tree
 
 
-def next_mutable(kept: jax.Array, new: Tree, old: Tree) -> Tree:
-    """Returns the mutable state after a pass, as the carry of a loop under `dtypes.widening`."""
+def moved_on(kept: jax.Array, new: Tree, old: Tree) -> Tree:
+    """Returns the `new` mutable state where `kept` holds. Its counters move on in any case."""
 
     def is_counters(node: Any) -> bool:
         return isinstance(node, Counters)
 
-    chosen = jax.tree.map(
+    return jax.tree.map(
         lambda selected, own: own if is_counters(own) else selected,
         dtypes.select(kept, new, old),
         trees.like_structure(new, old),
         is_leaf=is_counters,
     )
-    return dtypes.fit(chosen, old)
+
+
+def next_mutable(kept: jax.Array, new: Tree, old: Tree) -> Tree:
+    """The same, as the carry of a loop under `dtypes.widening`."""
+    return dtypes.fit(moved_on(kept, new, old), old)
 
 
 class Summed(NamedTuple):
@@ -67,6 +71,10 @@ class Summed(NamedTuple):
     """The total of the kept passes' sums. Where there will be no step, it is that of all."""
     overflowed: jax.Array
     """Whether a gradient overflowed under the loss scale. The caller must give the window up."""
+    was_added: jax.Array
+    """Which gradients `mean` holds. It is wrong if one of them has turned out to be an anomaly."""
+    is_finite: jax.Array
+    """Which gradients are finite, even among those of weight 0."""
 
 
 class _Carry(NamedTuple):
@@ -87,9 +95,11 @@ class _Pass(NamedTuple):
     norms: tuple[Norms, dict[str, jax.Array]]
     overflowed: Any
     was_added: jax.Array
+    is_finite: jax.Array
 
 
-_Attempt = tuple[_Carry, _Pass]
+OnePass = Callable[[jax.Array, Tree], SubBatch]
+"""A pass that takes its sub-batch's index and the mutable state."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -167,46 +177,12 @@ class Loop:
         def one_pass(index: jax.Array, mutable: Tree) -> SubBatch:
             return pass_fn(batches.take(arranged, index), batches.fold_in(key, index), mutable)
 
-        return self.run(one_pass, params=params, state=state, mutable=mutable)
+        def attempt(rejected: jax.Array | None) -> Summed:
+            return self.attempt(one_pass, rejected, params=params, state=state, mutable=mutable)
 
-    def run(
-        self,
-        one_pass: Callable[[jax.Array, Tree], SubBatch],
-        *,
-        params: Tree,
-        state: StageState,
-        mutable: Tree,
-        sums: Tree = None,
-    ) -> Summed:
-        """Adds up passes that take their sub-batch's index. `sums` holds zeros for their sums."""
-        rules = self.accumulator.rules
-        mutable = placement.make_varying(mutable, self.placed.axes)
+        return self._settled(attempt)
 
-        def attempt(rejected: jax.Array | None) -> _Attempt:
-            return self._attempt(one_pass, _Carry(state, params, mutable, (sums, sums)), rejected)
-
-        (state, mean, mutable, sums), stacked = self._settled(attempt)
-        outputs, kept, losses, causes, norms, overflows, _ = stacked
-        largest, group_norms = jax.tree.map(jnp.max, (norms[0].total, norms[1]))
-        ledger = rules.ledger(state).replace(is_valid=~causes.any(), sub_batch_norm=largest)
-        return Summed(
-            state=ledger.into(state, rules.name),
-            mean=mean,
-            weight=ledger.weight,
-            loss=jnp.where(ledger.weight != 0, ledger.loss, losses.mean()),
-            mutable=mutable,
-            outputs=outputs,
-            kept=kept,
-            causes=causes,
-            losses=losses,
-            norms=norms[0].total,
-            part_norms=norms[0].parts,
-            group_norms=group_norms,
-            sums=trees.select((ledger.weight != 0) & ~ledger.spoiled, *sums),
-            overflowed=overflows.any(),
-        )
-
-    def _settled(self, attempt: Callable[[jax.Array | None], _Attempt]) -> _Attempt:
+    def _settled(self, attempt: Callable[[jax.Array | None], Summed]) -> Summed:
         """Adds each gradient without waiting for its verdict, and starts again if that was wrong.
 
         No whole gradient is then in memory beside the mean. Verdicts do not depend on the mean, so
@@ -221,19 +197,23 @@ class Loop:
         if self.accumulator.rules.discards_anomalous_windows and not self.shows_skipped:
             return program(none)
 
-        def revise(rejected: jax.Array, done: _Attempt) -> tuple[jax.Array, jax.Array]:
-            was_wrong = done[1].was_added & ~done[1].kept
-            return was_wrong.any(), jnp.where(was_wrong, done[1].cause, rejected)
+        def revise(rejected: jax.Array, done: Summed) -> tuple[jax.Array, jax.Array]:
+            was_wrong = done.was_added & ~done.kept
+            return was_wrong.any(), jnp.where(was_wrong, done.causes, rejected)
 
         return program.repeated(none, revise)
 
-    def _attempt(
+    def attempt(
         self,
-        one_pass: Callable[[jax.Array, Tree], SubBatch],
-        start: _Carry,
+        one_pass: OnePass,
         rejected: jax.Array | None,
-    ) -> _Attempt:
-        """Scans the sub-batches. `start` holds the weights in the mean's place.
+        *,
+        params: Tree,
+        state: StageState,
+        mutable: Tree = None,
+        sums: Tree = None,
+    ) -> Summed:
+        """Scans the sub-batches. `params` gives the mean its shapes, and `sums` holds zeros.
 
         `rejected` has the cause of each known anomaly, and the others are added while they are
         measured. Without it, each is judged first.
@@ -247,6 +227,7 @@ class Loop:
                 known = rejected[index]
                 done = done._replace(cause=jnp.where(known != 0, known, done.cause))
             reading = self._read(jax.lax.stop_gradient(done.grads), streaming=is_hopeful)
+            reading = reading.times(done.term.factor) if done.term else reading
             if self.is_scaled:
                 done = done._replace(overflowed=_has_overflowed(done, reading))
             window, verdict = accumulator.add(
@@ -255,7 +236,7 @@ class Loop:
             kept = verdict.share.kept
             mutable = next_mutable(kept, done.mutable, mutable)
             more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
-            sums = (trees.select(kept, more, of_kept), of_all)
+            sums = (trees.select(done.term.is_added if done.term else kept, more, of_kept), of_all)
             norms = (reading.norms, reading.group_norms)
             stacked = _Pass(
                 outputs=done.outputs,
@@ -264,18 +245,44 @@ class Loop:
                 cause=verdict.cause,
                 norms=jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms),
                 overflowed=done.overflowed,
-                was_added=verdict.presumed.kept,
+                was_added=done.term.is_added if done.term else verdict.presumed.kept,
+                is_finite=jnp.isfinite(reading.norms.total),
             )
             stacked = kernels.for_stacking(stacked, accumulator.rules.ledger(state).position >= 0)
             return _Carry(window.state, trees.gradients(window.mean), mutable, sums), stacked
 
-        zeros = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(start.mean))))
+        zeros = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(params))))
 
-        def scan(mutable: Tree) -> _Attempt:
-            first = start._replace(mean=zeros, mutable=mutable)
+        def scan(mutable: Tree) -> tuple[_Carry, _Pass]:
+            first = _Carry(state, zeros, mutable, (sums, sums))
             return jax.lax.scan(body, first, jnp.arange(self.length))
 
-        return dtypes.widening(scan, start.mutable)
+        return self._summed(
+            *dtypes.widening(scan, placement.make_varying(mutable, self.placed.axes))
+        )
+
+    def _summed(self, last: _Carry, stacked: _Pass) -> Summed:
+        rules, (norms, group_norms) = self.accumulator.rules, stacked.norms
+        ledger = rules.ledger(last.state)
+        ledger = ledger.replace(is_valid=~stacked.cause.any(), sub_batch_norm=norms.total.max())
+        return Summed(
+            state=ledger.into(last.state, rules.name),
+            mean=last.mean,
+            weight=ledger.weight,
+            loss=jnp.where(ledger.weight != 0, ledger.loss, stacked.loss.mean()),
+            mutable=last.mutable,
+            outputs=stacked.outputs,
+            kept=stacked.kept,
+            causes=stacked.cause,
+            losses=stacked.loss,
+            norms=norms.total,
+            part_norms=norms.parts,
+            group_norms=jax.tree.map(jnp.max, group_norms),
+            sums=trees.select((ledger.weight != 0) & ~ledger.spoiled, *last.sums),
+            overflowed=stacked.overflowed.any(),
+            was_added=stacked.was_added,
+            is_finite=stacked.is_finite,
+        )
 
     def _read(self, grads: Tree, *, streaming: bool) -> Reading:
         """Measures a sub-batch so that all replicas reach one verdict."""

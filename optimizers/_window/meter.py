@@ -28,6 +28,11 @@ class Reading(NamedTuple):
     group_norms: dict[str, jax.Array]
     """The norm of each of the meter's `groups`."""
 
+    def times(self, factor: jax.Array) -> "Reading":
+        """The reading of a multiple of the gradient."""
+        scaled = jax.tree.map(lambda x: x * factor.astype(x.dtype), (self.norms, self.group_norms))
+        return Reading(scaled[0], self.parts, scaled[1])
+
 
 def stacked_by(patterns: Sequence[str]) -> Callable[[str], int]:
     """Reads a `stacked` argument. Variables that match have one leading dimension of layers."""

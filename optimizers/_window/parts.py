@@ -12,20 +12,20 @@ from paxclip.optimizers._base.trees import Tree
 
 
 class Parts(NamedTuple):
-    """What a sub-batch adds to a loss of the whole batch. `combine` makes that loss from them.
+    """What some rows add to a loss of the whole batch. `combine` makes that loss from them.
 
-    The `loss_fn` of `accumulate_value_and_grad` returns a sub-batch's parts. `combine` receives the
-    whole batch's `sums`, `rows` and `weight`.
+    The `loss_fn` of `accumulate_value_and_grad` returns them. `combine` receives the whole batch's
+    `sums`, `rows` and `weight`.
 
     Attributes:
-        sums: A tree of arrays that are sums over the sub-batch's examples, such as a total loss and
-            a count of tokens. They are added over sub-batches and replicas.
-        rows: A tree of arrays with one row for each of the sub-batch's rows, or for each of its
-            groups. They are joined in the batch's order.
-        weight: The sub-batch's size, by which guards compare it with others. It does not scale the
-            gradient. A sub-batch of weight 0 is left out of all sums, so give 0 only to one that
-            holds nothing but padding.
-        aux: A tree of arrays, which are averaged by that weight unless `reduce` says otherwise.
+        sums: A tree of arrays that are sums over the examples, such as a total loss and a count of
+            tokens. They are added over sub-batches and replicas.
+        rows: A tree of arrays with one row for each row, or for each group of rows. They are joined
+            in the batch's order.
+        weight: The size by which guards compare a sub-batch with others. It does not scale the
+            gradient. Under `exact=False`, a sub-batch of weight 0 is left out of all sums, so give
+            0 only to one that holds nothing but padding.
+        aux: As in `Loss`.
         mutable: The next mutable state.
     """
 
@@ -49,7 +49,7 @@ def checked(parts: Parts) -> Parts:
             )
     if len(jax.tree.leaves(parts.weight)) != 1 or np.ndim(parts.weight):
         raise ValueError(
-            f"Parts.weight has shape {np.shape(parts.weight)}: give one scalar for the sub-batch."
+            f"Parts.weight has shape {np.shape(parts.weight)}: give one scalar for all rows."
         )
     sums = jax.tree.map(summable, parts.sums)
     return Parts(sums, jax.tree.map(jnp.asarray, parts.rows), trees.widen(parts.weight * 1.0))

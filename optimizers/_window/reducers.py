@@ -74,24 +74,28 @@ def checked_ways(reduce: str | Mapping[str, Any]) -> dict[str, str]:
             f"reduce={reduce!r} is not valid: give one of {WAYS}, or a dictionary from names in "
             "aux to those."
         )
-    return ways
+    return {} if reduce == "mean" else ways
 
 
-def reduced(aux: Tree, ways: Mapping[str, str], reducer: Reducer, weights: jax.Array) -> Tree:
-    """Reduces each leaf in the way of the longest path that leads to it, or else to its mean."""
-    leaves = list(zip(trees.all_names(aux), jax.tree.leaves(aux), strict=True))
+def chosen(aux: Tree, ways: Mapping[str, str]) -> list[str | None]:
+    """For each leaf, the way of the longest path that leads to it, if there is one."""
+    names = trees.all_names(aux)
 
     def paths(name: str) -> list[str]:
         return [path for path in ways if not path or f"{name}/".startswith(f"{path}/")]
 
-    for path in sorted(ways.keys() - {"", *(path for name, _ in leaves for path in paths(name))}):
+    for path in sorted(ways.keys() - {"", *(path for name in names for path in paths(name))}):
         raise ValueError(
             f"reduce names {path!r}, which is not in the aux of loss_fn: use one of "
-            f"[{trees.listing([name for name, _ in leaves])}]."
+            f"[{trees.listing(names)}]."
         )
-    chosen = [ways.get(max(paths(name), key=len, default=""), "mean") for name, _ in leaves]
-    pairs = zip(chosen, leaves, strict=True)
-    return trees.like_structure([reducer.by(way, x, weights) for way, (_, x) in pairs], aux)
+    return [ways.get(max(paths(name), key=len, default="")) for name in names]
+
+
+def reduced(aux: Tree, ways: Mapping[str, str], reducer: Reducer, weights: jax.Array) -> Tree:
+    """Reduces each leaf in its way, or else to its mean."""
+    pairs = zip(chosen(aux, ways), jax.tree.leaves(aux), strict=True)
+    return trees.like_structure([reducer.by(way or "mean", x, weights) for way, x in pairs], aux)
 
 
 def _expanded(array: jax.Array, ndim: int) -> jax.Array:

@@ -6,7 +6,7 @@ weight that is sharded over the replicas gets its shard's whole gradient from th
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,24 @@ class Spread:
         """Whether the leaf at this position is sharded over the replicas."""
         return bool(self.shards and self.shards[position])
 
+    def check_loss(self, loss: jax.Array) -> None:
+        """Requires a loss that differs between devices only as the replicas do."""
+        if others := [axis for axis in placement.varying_axes(loss) if axis not in self.axes]:
+            raise ValueError(
+                f"The loss may differ over the axis {others[0]!r}, which axis_name does not name: "
+                "name it if the batch's rows are split over it, and otherwise end the loss with "
+                "a pmean over it."
+            )
+
+    def check_combine(self, weights: Tree, read: Collection[int]) -> None:
+        """Every replica runs `combine`, so it must not `read` a leaf that is a shard."""
+        for position, name in enumerate(trees.names(weights)):
+            if position in read and self.is_shard(position):
+                raise ValueError(
+                    f"combine reads {name}, which is sharded over the replicas: give every replica "
+                    "the whole of it, or use it in loss_fn alone."
+                )
+
     def local(self, weights: Tree) -> Tree:
         """Marks the weights so that the backward pass does not sum over the replicas."""
         if not self.reduced:
@@ -50,10 +68,12 @@ class Spread:
 
     def terms(self, grads: Tree) -> Tree:
         """This replica's term of a gradient by the `local` weights, in ordinary arrays."""
-        if not self.reduced:
-            return grads
-        pairs = zip(trees.gradients(grads), self.reduced, strict=True)
-        return trees.with_gradients(grads, [_side_by_side(*pair) for pair in pairs])
+        leaves = enumerate(trees.gradients(grads))
+        return trees.with_gradients(grads, [self.term(*each) for each in leaves])
+
+    def term(self, position: int, grad: jax.Array) -> Any:
+        """The same for the leaf at this position."""
+        return _side_by_side(grad, self.reduced[position]) if self.reduced else grad
 
     def zeros(self, leaves: Sequence[jax.Array]) -> list[jax.Array]:
         """Turns zeros like the weights into zeros like their `terms`."""

@@ -22,10 +22,9 @@ from paxclip.optimizers._base import dtypes, kernels, placement, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._guards.protocol import Cause
-from paxclip.optimizers._window import batches, parts, replicas
+from paxclip.optimizers._window import batches, blame, parts, replicas
 from paxclip.optimizers._window.accumulator import SubBatch
-from paxclip.optimizers._window.loop import Loop, Summed, next_mutable
+from paxclip.optimizers._window.loop import Loop, OnePass, Summed, next_mutable
 from paxclip.optimizers._window.parts import Parts
 
 Objective = Callable[[Parts], jax.Array]
@@ -72,8 +71,9 @@ class TwoPasses:
 
         def attempt(rejected: jax.Array) -> Summed:
             whole = self._first_pass(forward, zeros, mutable, rejected)
-            return loop.run(
-                self._second_pass(whole, rejected),
+            return loop.attempt(
+                self._second_pass(whole),
+                rejected,
                 params=self._local(self.params),
                 state=state,
                 mutable=mutable,
@@ -82,9 +82,16 @@ class TwoPasses:
 
         none = jnp.zeros(loop.length, jnp.int32)
         program = Program.of(attempt, none)
-        if loop.accumulator.rules.on_anomaly == "skip_window":
+        if loop.accumulator.rules.discards_anomalous_windows and not loop.shows_skipped:
             return self._finish(program(none))
-        return self._finish(_until_settled(program, none))
+
+        def revise(rejected: jax.Array, summed: Summed) -> tuple[jax.Array, jax.Array]:
+            is_new = (summed.causes != 0) & ~summed.kept & (rejected == 0)
+            is_flawed = is_new & summed.outputs[-1]
+            is_worst = jnp.where(is_flawed.any(), is_flawed, blame.worst(summed, is_new))
+            return is_worst.any(), jnp.where(is_worst, summed.causes, rejected)
+
+        return self._finish(program.repeated(none, revise))
 
     def _first_pass(
         self, forward: Callable[..., Any], zeros: Parts, mutable: Tree, rejected: jax.Array
@@ -108,7 +115,7 @@ class TwoPasses:
         )
         return self._whole(totals, rows)[0]
 
-    def _second_pass(self, whole: Parts, rejected: jax.Array) -> Callable[..., SubBatch]:
+    def _second_pass(self, whole: Parts) -> OnePass:
         """Returns a function from a sub-batch's index and the mutable state to its gradient."""
         axis = self.loop.axis_name
         self._check_direct_use(whole)
@@ -141,7 +148,7 @@ class TwoPasses:
                 loss=None,
                 outputs=(done.outputs, parts.mended(own, is_empty).rows, cause != 0),
                 sums=parts.addends(own, ~is_empty),
-                cause=jnp.where(rejected[index] != 0, rejected[index], cause),
+                cause=cause,
             )
 
         return one_pass
@@ -164,7 +171,7 @@ class TwoPasses:
             own + jnp.where(is_first, _as_terms(extra, own), 0) if is_used else own
             for own, extra, is_used in zip(summed.mean, direct, is_direct, strict=True)
         ]
-        cause = _cause_of(*_non_finite(list(itertools.compress(direct, is_direct))))
+        cause = blame.cause_in(list(itertools.compress(direct, is_direct)))
         state = rules.with_window_loss(summed.state, loss, cause)
         summed = summed._replace(
             state=state, mean=mean, loss=trees.widen(loss), outputs=outputs, sums=None
@@ -172,19 +179,13 @@ class TwoPasses:
         return Combined(summed, rows, reported)
 
     def _check_direct_use(self, whole: Parts) -> None:
-        """Every replica runs `combine`, so a shard that it gathers would count once for each."""
         if not any(self.loop.placed.shards):
             return
         reads = Program.of(
             lambda each: self.combine(trees.with_gradients(self.params, each), whole)[0],
             trees.gradients(self.params),
         ).reads
-        for index, name in enumerate(trees.names(self.params)):
-            if reads[index] and self.loop.placed.is_shard(index):
-                raise ValueError(
-                    f"combine reads {name}, which is sharded over the replicas: give every replica "
-                    "the whole of it, or use it in loss_fn alone."
-                )
+        self.loop.placed.check_combine(self.params, {at for at, flag in enumerate(reads) if flag})
 
     def _run(
         self, index: jax.Array, mutable: Tree, objective: Objective | None
@@ -209,7 +210,7 @@ class TwoPasses:
         """The anomaly that a sub-batch's parts show, on any replica."""
         pairs = zip(*map(jax.tree.leaves, (own, parts.flaws(own))), strict=True)
         flawed = [jnp.where(flaw & (own.weight != 0), leaf, 0) for leaf, flaw in pairs]
-        return _cause_of(*(self._total(flag * 1) > 0 for flag in _non_finite(flawed)))
+        return blame.cause_in(flawed, self.loop.placed.axes)
 
     def _weight(self, own: jax.Array) -> Any:
         """The weight over all replicas. A negative one must not hide in the sum."""
@@ -241,31 +242,6 @@ class TwoPasses:
         return batches.split(self.batch, self.loop.length, self.loop.group_size)
 
 
-def _until_settled(attempt: Program[Summed], none: jax.Array) -> Summed:
-    """Runs the window again without the sub-batches that it rejected, until it rejects no more.
-
-    A sub-batch is rejected in the second pass, when its parts have entered the slopes already.
-    Every attempt starts from the same state, so guards and counters see each sub-batch once.
-    """
-
-    def body(carry: tuple[jax.Array, jax.Array, Summed]) -> tuple[jax.Array, jax.Array, Summed]:
-        _, rejected, _ = carry
-        summed = attempt(rejected)
-        is_new = (summed.causes != 0) & ~summed.kept & (rejected == 0)
-        # An outlier can distort the slopes so that good sub-batches look bad too. Only the worst
-        # are therefore left out, and the others are judged again. Flawed parts come first.
-        is_large = (summed.causes == int(Cause.THRESHOLD)) | (summed.causes == int(Cause.SPIKE))
-        badness = jnp.where(is_new, jnp.where(is_large, summed.norms, jnp.inf), 0)
-        is_worst = is_new & ~(badness < badness.max() / 2)
-        is_flawed = is_new & summed.outputs[-1]
-        is_worst = jnp.where(is_flawed.any(), is_flawed, is_worst)
-        again = is_new.any() & (summed.kept | (is_new & ~is_worst)).any()
-        return again, jnp.where(is_worst, summed.causes, rejected), summed
-
-    start = (jnp.array(True), none, attempt.zeros())
-    return jax.lax.while_loop(lambda carry: carry[0], body, start)[2]
-
-
 def _as_terms(total: jax.Array, terms: jax.Array) -> jax.Array:
     """Shares out a gradient where the replicas' terms stand side by side, as `Spread` has it."""
     return total if total.ndim == terms.ndim else total[..., None] / terms.shape[-1]
@@ -295,16 +271,3 @@ def _is_needed(own: Parts, slopes: Parts, grads: Tree, never: jax.Array) -> Any:
         return functools.reduce(jnp.logical_or, map(jnp.any, found), never)
 
     return kernels.compute_if(jnp.equal(own.weight, 0), look, never)
-
-
-def _non_finite(leaves: list[jax.Array]) -> list[Any]:
-    """Whether there is a NaN, and whether there is an infinity."""
-    return [
-        functools.reduce(jnp.logical_or, [test(leaf).any() for leaf in leaves], jnp.array(False))
-        for test in (jnp.isnan, jnp.isinf)
-    ]
-
-
-def _cause_of(has_nan: jax.Array, has_inf: jax.Array) -> jax.Array:
-    cause = jnp.where(has_nan, int(Cause.NAN), has_inf * int(Cause.INF))
-    return jnp.asarray(cause, jnp.int32)

@@ -8,7 +8,8 @@ from paxclip.optimizers import Loss, Parts
 
 
 def check(loss_fn, batch=BATCH, params=PARAMS, **options):
-    return optimizers.check_accumulation(loss_fn, params, batch, num_sub_batches=4, **options)
+    options = {"num_sub_batches": 4, "exact": False} | options
+    return optimizers.check_accumulation(loss_fn, params, batch, **options)
 
 
 def by_tokens(params, batch):
@@ -35,10 +36,10 @@ def test_a_loss_that_computes_in_half_precision_gets_room_for_its_rounding():
     [
         (by_tokens, "wrong weight", "Loss(value, weight)"),
         (weighted(lambda p, b: errors(p, b).mean()), "wrong weight", "without a weight"),
-        (lambda p, b: errors(p, b).sum(), "summed loss", "divide the loss"),
-        (weighted(CASES["two means"].whole), "several terms", "Parts.sums"),
-        (weighted(CASES["load balancing"].whole), "mixed examples", "combine="),
-        (CASES["InfoNCE"].whole, "mixed examples", "combine="),
+        (lambda p, b: errors(p, b).sum(), "summed loss", "divide it"),
+        (weighted(CASES["two means"].whole), "several terms", "exact=False out"),
+        (weighted(CASES["load balancing"].whole), "mixed examples", "exact=False out"),
+        (CASES["InfoNCE"].whole, "mixed examples", "exact=False out"),
         (pairs, "split groups", "group_size=2"),
     ],
 )
@@ -46,6 +47,7 @@ def test_it_names_the_cause(loss_fn, cause, remedy):
     result = check(loss_fn)
     assert (result.matches, result.cause) == (False, cause)
     assert remedy in str(result)
+    assert check(loss_fn, exact=True).matches
 
 
 def test_the_remedies_work():
@@ -64,7 +66,7 @@ def test_randomness_and_state():
     assert check(counting, mutable=jnp.ones(())).cause == "moving state"
 
 
-def test_it_names_the_part_that_is_wrong():
+def test_it_names_what_is_wrong_with_parts():
     def centred(params, batch):
         rows = hidden(params, batch)[:, 0]
         return Parts(rows={"centred": rows - rows.mean(0)})
@@ -73,9 +75,12 @@ def test_it_names_the_part_that_is_wrong():
         return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves((parts.sums, parts.rows)))
 
     result = check(lambda p, b: Parts({"mean": by_tokens(p, b)}), combine=squares)
-    assert (result.cause, "Parts.sums/mean" in result.why) == ("not a sum", True)
+    assert result.cause == "not a sum"
     result = check(centred, combine=squares)
-    assert (result.cause, "Parts.rows/centred" in result.why) == ("mixed examples", True)
+    assert (result.cause, f"{__file__}:{centred.__code__.co_firstlineno + 2}" in result.why) == (
+        "mixed examples",
+        True,
+    )
 
 
 def test_a_sub_batch_that_divides_by_zero_and_a_bad_big_batch():
@@ -91,8 +96,9 @@ def test_a_forgotten_weight_is_named_in_a_small_model():
     def bare(w, batch):
         return jnp.sum(jnp.tanh(w * batch["x"]) * batch["m"]) / jnp.maximum(batch["m"].sum(), 1)
 
-    found = optimizers.check_accumulation(bare, 1.0, SMALL, num_sub_batches=4)
-    assert (found.cause, found.remedy[-13:]) == ("wrong weight", "the batch's m")
+    found = optimizers.check_accumulation(bare, 1.0, SMALL, num_sub_batches=4, exact=False)
+    assert found.cause == "wrong weight"
+    assert f"the count at {__file__}:{bare.__code__.co_firstlineno + 1}" in found.why
 
 
 def test_a_mask_in_half_precision_does_not_widen_the_tolerance():
@@ -100,5 +106,36 @@ def test_a_mask_in_half_precision_does_not_widen_the_tolerance():
         y = w * batch["x"]
         return jnp.mean(y * batch["m"].astype(jnp.bfloat16)) + 0.03 * y.var()
 
-    found = optimizers.check_accumulation(coupled, 1.0, SMALL, num_sub_batches=4)
+    found = optimizers.check_accumulation(coupled, 1.0, SMALL, num_sub_batches=4, exact=False)
     assert (found.matches, found.distance < 0.02) == (False, True)
+
+
+def test_keys_in_the_batch_or_in_a_closure():
+    def own_keys(params, batch):
+        noise = jax.vmap(lambda key: jax.random.uniform(key, (5,)))(batch["keys"])
+        return jnp.mean(errors(params, batch) * noise)
+
+    def closed_over(params, batch):
+        noise = jax.random.uniform(jax.random.key(0), batch["mask"].shape)
+        return jnp.mean(errors(params, batch) * noise)
+
+    batch = BATCH | {"keys": jax.random.split(jax.random.key(0), 32)}
+    assert check(own_keys, batch).matches
+    assert check(own_keys, batch, exact=True).matches
+    assert check(closed_over, exact=True).matches
+    assert check(closed_over).cause == "randomness"
+
+
+def test_what_can_still_be_wrong_with_a_split_loss():
+    def hardware(params, batch):
+        noise = jax.random.uniform(jax.random.key(0, impl="rbg"), batch["mask"].shape)
+        return jnp.mean(errors(params, batch) * noise)
+
+    def false_word(params, batch):
+        return jnp.square(
+            optimizers.row_wise(lambda x: x - x.mean(0))(errors(params, batch))
+        ).mean()
+
+    assert check(hardware, exact=True).cause == "randomness"
+    found = check(false_word, exact=True)
+    assert (found.cause, found.remedy) == ("mixed examples", "remove row_wise")

@@ -1,4 +1,6 @@
-"""Losses of the whole batch, through `Parts` and `combine`."""
+"""`Parts` and `combine`, mostly where each sub-batch is a batch of its own."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +24,13 @@ from whole_losses import BATCH, CASES, PARAMS, errors, pairs, spoiled, towers, w
 from paxclip import optimizers
 from paxclip.optimizers import Loss, Parts
 
+accumulate = functools.partial(optimizers.accumulate_value_and_grad, exact=False)
+both_ways = pytest.mark.parametrize("exact", [True, False])
+
 
 def accumulated(name, **options):
     options = {"num_sub_batches": 4, "combine": CASES[name].combine} | options
-    return optimizers.accumulate_value_and_grad(CASES[name].parts, **options)
+    return accumulate(CASES[name].parts, **options)
 
 
 def assert_big_batch(result, whole, batch=BATCH):
@@ -45,9 +50,10 @@ def assert_no_step(result):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_is_the_big_batch_where_weighting_is_not(name):
-    assert_big_batch(jax.jit(accumulated(name))(PARAMS, BATCH), CASES[name].whole)
-    weighted = optimizers.accumulate_value_and_grad(
+@both_ways
+def test_it_is_the_big_batch_where_weighting_is_not(exact, name):
+    assert_big_batch(jax.jit(accumulated(name, exact=exact))(PARAMS, BATCH), CASES[name].whole)
+    weighted = accumulate(
         lambda p, b: Loss(CASES[name].whole(p, b), b["mask"].sum()), num_sub_batches=4
     )
     big = jax.grad(CASES[name].whole)(PARAMS, BATCH)
@@ -93,21 +99,23 @@ def test_on_several_devices(name, layout):
 
 @pytest.mark.parametrize(("name", "passes"), [("two means", 1), ("ratio of sums", 2)])
 @pytest.mark.parametrize("on_anomaly", ["drop", "skip_window"])
-def test_slopes_that_depend_on_counts_need_no_second_forward_pass(name, passes, on_anomaly):
+@both_ways
+def test_slopes_that_depend_on_counts_need_no_second_forward_pass(exact, name, passes, on_anomaly):
     def products(function):
         found = equations(jax.make_jaxpr(function)(PARAMS, BATCH))
         return sum(each.primitive.name == "tanh" for each in found)
 
-    assert products(accumulated(name, on_anomaly=on_anomaly)) == passes * products(
+    assert products(accumulated(name, exact=exact, on_anomaly=on_anomaly)) == passes * products(
         CASES[name].whole
     )
 
 
-def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once():
+@both_ways
+def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once(exact):
     def combine(params, parts):
         return CASES["two means"].combine(params, parts) * jnp.exp(params["log_scale"])
 
-    grad_fn = accumulated("two means", combine=combine)
+    grad_fn = accumulated("two means", combine=combine, exact=exact)
     assert_big_batch(
         grad_fn(PARAMS, BATCH),
         lambda p, b: CASES["two means"].whole(p, b) * jnp.exp(p["log_scale"]),
@@ -116,9 +124,10 @@ def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once():
 
 
 @pytest.mark.parametrize("name", ["two means", "load balancing", "ratio of sums"])
-def test_with_sums_a_rejected_sub_batch_never_happened(name):
+@both_ways
+def test_with_sums_a_rejected_sub_batch_never_happened(exact, name):
     guards = [optimizers.stop_after(9), optimizers.name_culprit()]
-    grad_fn = accumulated(name, guard=guards)
+    grad_fn = accumulated(name, guard=guards, exact=exact)
     step = jax.jit(lambda batch: grad_fn(PARAMS, batch, state=grad_fn.init(PARAMS)))
     result = step(spoiled([1, 6]))
     assert_big_batch(result, CASES[name].whole, without(1, 2))
@@ -132,7 +141,7 @@ def test_with_sums_a_rejected_sub_batch_never_happened(name):
 
 
 def squared_mean(**options):
-    return optimizers.accumulate_value_and_grad(
+    return accumulate(
         lambda w, x: Parts(sums=jnp.sum(w * x), weight=len(x)),
         combine=lambda w, parts: (parts.sums / parts.weight) ** 2,
         num_sub_batches=4,
@@ -140,38 +149,44 @@ def squared_mean(**options):
     )
 
 
-def test_an_outlier_that_distorts_the_slopes_takes_no_good_sub_batch_with_it():
+@both_ways
+def test_an_outlier_that_distorts_the_slopes_takes_no_good_sub_batch_with_it(exact):
     """With the outlier in the mean, all four norms are above the threshold."""
-    result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 2.0, 1e4, 3.0]))
+    result = squared_mean(max_sub_batch_norm=50, exact=exact)(1.0, jnp.array([1.0, 2.0, 1e4, 3.0]))
     close([result.loss, result.grads, result.weight], [4, 8, 3])
     assert counts(result) == {"threshold": 1}
 
 
-def test_a_sub_batch_stays_rejected_though_it_would_pass_without_itself():
-    result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 1.0, 10.0, 1.0]))
+@both_ways
+def test_a_sub_batch_stays_rejected_though_it_would_pass_without_itself(exact):
+    result = squared_mean(max_sub_batch_norm=50, exact=exact)(1.0, jnp.array([1.0, 1.0, 10.0, 1.0]))
     close([result.loss, result.grads], [1, 2])
 
 
-def test_guards_see_the_norms_that_plain_weighting_gives():
+@both_ways
+def test_guards_see_the_norms_that_plain_weighting_gives(exact):
     def plain(params, batch):
         return Loss(errors(params, batch).sum() / batch["mask"].sum(), batch["mask"].sum())
 
     def seen(loss_fn, **options):
-        grad_fn = optimizers.accumulate_value_and_grad(
-            loss_fn, num_sub_batches=4, guard=optimizers.noise_scale(), **options
-        )
+        grad_fn = accumulate(loss_fn, num_sub_batches=4, guard=optimizers.noise_scale(), **options)
         return optimizers.metrics(grad_fn(PARAMS, BATCH, state=grad_fn.init(PARAMS)).state)
 
     by_parts = seen(
         lambda p, b: Parts(errors(p, b).sum(), weight=b["mask"].sum()),
         combine=lambda _, parts: parts.sums / parts.weight,
+        exact=exact,
     )
     close(by_parts, seen(plain), 1e-4)
 
 
-def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is():
-    grad_fn = optimizers.accumulate_value_and_grad(
-        lambda w, x: Parts(sums=jnp.sum(w + x)), combine=lambda w, p: p.sums, num_sub_batches=3
+@both_ways
+def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is(exact):
+    grad_fn = accumulate(
+        lambda w, x: Parts(sums=jnp.sum(w + x)),
+        combine=lambda w, p: p.sums,
+        num_sub_batches=3,
+        exact=exact,
     )
     result = grad_fn(1.0, jnp.array([1.0, np.inf, 2.0]))
     close([result.loss, result.grads], [5, 2])
@@ -181,26 +196,31 @@ def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is():
 @pytest.mark.parametrize(
     ("name", "options"), [("InfoNCE", {}), ("ratio of sums", {"on_anomaly": "skip_window"})]
 )
-def test_with_rows_or_on_request_an_anomaly_costs_the_step_and_only_it_is_counted(name, options):
-    result = jax.jit(accumulated(name, **options))(PARAMS, spoiled([6]))
+@both_ways
+def test_with_rows_or_on_request_an_anomaly_costs_the_step_and_only_it_is_counted(
+    exact, name, options
+):
+    result = jax.jit(accumulated(name, exact=exact, **options))(PARAMS, spoiled([6]))
     assert_no_step(result)
     assert np.isnan(result.loss)
     assert counts(result) == {"nan": 1}
 
 
-def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step():
+@both_ways
+def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step(exact):
     def combine(params, parts):
         return CASES["two means"].combine(params, parts) + jnp.sqrt(0 * params["log_scale"])
 
-    result = accumulated("two means", combine=combine)(PARAMS, BATCH)
+    result = accumulated("two means", combine=combine, exact=exact)(PARAMS, BATCH)
     assert_no_step(result)
     assert counts(result) == {"nan": 1}
 
 
-def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds():
+@both_ways
+def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds(exact):
     batch = spoiled(slice(1, None, 4))
     batch["mask"][1::4] = 0
-    result = accumulated("load balancing")(PARAMS, batch)
+    result = accumulated("load balancing", exact=exact)(PARAMS, batch)
     assert_big_batch(result, CASES["load balancing"].whole, without(1))
     assert counts(result) == {}
 
@@ -212,7 +232,7 @@ def test_rows_of_weight_zero_must_not_reach_the_loss(is_masked, padding):
         scores, real = parts.rows
         return jax.nn.logsumexp(jnp.where(real | (not is_masked), scores, -jnp.inf))
 
-    grad_fn = optimizers.accumulate_value_and_grad(
+    grad_fn = accumulate(
         lambda w, b: Parts(rows=(w * b[0], b[1]), weight=b[1].sum()),
         combine=combine,
         num_sub_batches=3,
@@ -227,9 +247,7 @@ def test_both_passes_see_the_same_keys_and_state_and_a_rejected_one_leaves_none(
         noise = jax.random.uniform(key)
         return Parts(sums=w * noise * mutable * x[0], aux=noise, mutable=mutable + 1)
 
-    grad_fn = optimizers.accumulate_value_and_grad(
-        parts_fn, combine=lambda w, parts: parts.sums**2, num_sub_batches=3
-    )
+    grad_fn = accumulate(parts_fn, combine=lambda w, parts: parts.sums**2, num_sub_batches=3)
     key = jax.random.key(0)
     result = grad_fn(1.0, jnp.array([np.nan, 3.0, 5.0]), key=key, mutable=jnp.ones(()))
     first, second = (jax.random.uniform(jax.random.fold_in(key, index)) for index in (1, 2))
@@ -246,7 +264,7 @@ def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
         sums = {"value": (w * x).sum(), "count": jnp.int8(100)}
         return Parts(sums, aux={"mean": x.mean()})
 
-    grad_fn = optimizers.accumulate_value_and_grad(parts_fn, combine=combine, num_sub_batches=512)
+    grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=512)
     result = grad_fn(jnp.bfloat16(1), jnp.ones(512, jnp.bfloat16))
     assert (result.loss, result.grads, result.aux) == (512, 512, {"count": 51200, "mean": 1})
 
@@ -254,7 +272,7 @@ def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
 @pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 reports no temporaries on CPU.")
 def test_sums_are_not_kept_for_each_sub_batch():
     def temporaries(length):
-        grad_fn = optimizers.accumulate_value_and_grad(
+        grad_fn = accumulate(
             lambda w, x: Parts(sums=(x * w).T @ x),
             combine=lambda w, parts: jnp.square(parts.sums).sum(),
             num_sub_batches=length,
@@ -273,9 +291,7 @@ def test_groups_stay_together(axis_name):
 
     def run(**options):
         on = {"sum_locally": True, "mesh": mesh((2,), ("x",))} if axis_name else {}
-        grad_fn = optimizers.accumulate_value_and_grad(
-            loss_fn, num_sub_batches=4, axis_name=axis_name, **on, **options
-        )
+        grad_fn = accumulate(loss_fn, num_sub_batches=4, axis_name=axis_name, **on, **options)
         return jax.jit(grad_fn)(PARAMS, BATCH)
 
     assert_big_batch(result := run(group_size=2), pairs)
@@ -283,7 +299,8 @@ def test_groups_stay_together(axis_name):
     assert distance(run().grads, result.grads) > 0.5
 
 
-def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group():
+@both_ways
+def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group(exact):
     def parts_fn(params, batch):
         scores = errors(params, batch).sum(-1)
         return Parts(rows=(scores, scores[::2] * scores[1::2]))
@@ -291,9 +308,7 @@ def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group():
     def combine(params, parts):
         return sum(jnp.square(jnp.cumsum(rows)).sum() for rows in parts.rows)
 
-    grad_fn = optimizers.accumulate_value_and_grad(
-        parts_fn, combine=combine, num_sub_batches=4, group_size=2
-    )
+    grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=4, group_size=2, exact=exact)
     assert_big_batch(grad_fn(PARAMS, BATCH), lambda p, b: combine(p, parts_fn(p, b)))
 
 
@@ -328,12 +343,11 @@ def total(w, parts):
 def test_refusals(returned, options, message):
     options = {"num_sub_batches": 2, "combine": total} | options
     with pytest.raises((TypeError, ValueError), match=message):
-        optimizers.accumulate_value_and_grad(lambda w, x: returned(w * x), **options)(
-            1.0, jnp.ones(8)
-        )
+        accumulate(lambda w, x: returned(w * x), **options)(1.0, jnp.ones(8))
 
 
-def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch():
+@both_ways
+def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch(exact):
     def moments(w, x):
         return optimizers.Parts(((w * x).sum(), jnp.square(w * x).sum(), len(x)))
 
@@ -341,7 +355,7 @@ def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch():
         first, second, count = parts.sums
         return jnp.sqrt(second / count - (first / count) ** 2)
 
-    grad_fn = optimizers.accumulate_value_and_grad(moments, num_sub_batches=4, combine=deviation)
+    grad_fn = accumulate(moments, num_sub_batches=4, combine=deviation, exact=exact)
     result = grad_fn(1.0, jnp.arange(8.0).at[1].set(1e20))
     close(result.grads, np.std([0, 2, 3, 4, 6, 7]), rtol=1e-5)
     assert optimizers.metrics(result.state)["sub_batches/skipped_sub_batches"] == 1
@@ -352,4 +366,4 @@ def test_a_weight_that_has_a_gradient_warns():
         return optimizers.Loss(jnp.sum(w * x) / jnp.exp(w * x).sum(), jnp.exp(w * x).sum())
 
     with pytest.warns(UserWarning, match="the loss is a ratio"):
-        optimizers.accumulate_value_and_grad(ratio, num_sub_batches=2)(1.0, jnp.arange(4.0))
+        accumulate(ratio, num_sub_batches=2)(1.0, jnp.arange(4.0))

@@ -43,12 +43,13 @@ def state_of(model):
 
 
 @pytest.mark.parametrize("with_combine", [False, True])
-def test_streams_and_statistics_move_as_in_a_plain_loop(with_combine):
+def test_taken_one_by_one_streams_and_statistics_move_as_in_a_plain_loop(with_combine):
     def parts_fn(model, batch):
         value, count = loss_fn(model, batch)[:2]
         return Parts((value * count, count))
 
     options = {"combine": lambda _, parts: parts.sums[0] / parts.sums[1]} if with_combine else {}
+    options["exact"] = False
     function = parts_fn if with_combine else loss_fn
     grad_fn = accumulate_value_and_grad(function, num_sub_batches=4, wrt=nnx.Param, **options)
     ours, plain = noisy(), noisy()
@@ -63,11 +64,23 @@ def test_streams_and_statistics_move_as_in_a_plain_loop(with_combine):
         close(state_of(ours), state_of(plain), rtol=1e-5)
 
 
-def test_a_dropped_sub_batch_moves_the_streams_and_no_statistic():
+def test_streams_and_statistics_move_as_for_the_big_batch():
+    ours, plain = noisy(), noisy()
+    step = nnx.jit(accumulate_value_and_grad(loss_fn, num_sub_batches=4, wrt=nnx.Param))
+    plain_step = nnx.jit(nnx.grad(lambda *given: loss_fn(*given).value))
+    for _ in range(2):
+        assert distance(step(ours, BATCH).grads, plain_step(plain, BATCH)) < 1e-5
+        close(state_of(ours), state_of(plain), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("exact", "draws"), [(True, 1), (False, 4)])
+def test_a_dropped_sub_batch_moves_the_streams_and_no_statistic(exact, draws):
     model = noisy()
-    accumulate_value_and_grad(loss_fn, num_sub_batches=4)(model, BATCH | {"x": X * np.nan})
+    accumulate_value_and_grad(loss_fn, num_sub_batches=4, exact=exact)(
+        model, BATCH | {"x": X * np.nan}
+    )
     same_bits(nnx.state(model, nnx.BatchStat), nnx.state(noisy(), nnx.BatchStat))
-    assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [4]
+    assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [draws]
 
 
 def test_replicas_draw_masks_of_their_own_and_agree_on_statistics():
@@ -117,8 +130,8 @@ def test_frozen_weights_have_no_buffer_and_no_part_in_the_verdict():
     wanted = nnx.grad(lambda m: loss_fn(m, BATCH).value, argnums=nnx.DiffState(0, nnx.LoRAParam))
     assert distance(grad_fn(lora(), BATCH).grads, wanted(lora())) < 1e-5
     program = jax.make_jaxpr(grad_fn)(lora(), BATCH)
-    (loop,) = [each for each in equations(program, ["cond"]) if each.primitive.name == "scan"]
-    assert (4, 64) not in [each.aval.shape for each in loop.outvars]
+    loops = [each for each in equations(program, ["cond"]) if each.primitive.name == "scan"]
+    assert {(4, 2), (4, 64)} & {x.aval.shape for loop in loops for x in loop.outvars} == {(4, 2)}
     assert accumulate_value_and_grad(with_bad_slope, num_sub_batches=4)(lora(), BATCH).weight == 0
 
 
@@ -128,7 +141,7 @@ def test_a_reference_model_passes_unsplit_and_its_streams_move():
 
     reference, grad_fn = noisy(), accumulate_value_and_grad(towards, num_sub_batches=4)
     grad_fn(lora(), BATCH, reference, 0.5)
-    assert jax.tree.leaves(nnx.state(reference, nnx.RngCount)) == [4]
+    assert jax.tree.leaves(nnx.state(reference, nnx.RngCount)) == [1]
     reference.eval()
     wanted = nnx.grad(lambda model: towards(model, BATCH, reference, 0.5).value)(lora())
     grads = grad_fn(lora(), BATCH, reference, 0.5).grads
@@ -144,9 +157,11 @@ def test_a_stream_and_a_metric_among_the_arguments_move():
     stream, metric = nnx.Rngs(0).default, nnx.metrics.Average()
     grad_fn = accumulate_value_and_grad(counting, num_sub_batches=4)
     nnx.jit(grad_fn)(lora(), BATCH, stream, metric)
-    assert (stream.count[...], metric.count[...]) == (4, 4)
+    assert (stream.count[...], metric.count[...]) == (1, 1)
     with pytest.warns(UserWarning, match="pass it as key="):
-        accumulate_value_and_grad(lambda w, x, _: w, num_sub_batches=4)(1.0, X, stream())
+        accumulate_value_and_grad(lambda w, x, _: w, num_sub_batches=4, exact=False)(
+            1.0, X, stream()
+        )
 
 
 def test_without_a_filter_any_float_is_trained_unless_it_is_written():
@@ -167,7 +182,7 @@ def test_without_a_filter_any_float_is_trained_unless_it_is_written():
     by_path = accumulate_value_and_grad(scaled, num_sub_batches=4, wrt=lambda p, _: p == ("bias",))
     model.sow(nnx.Intermediate, "seen", X)
     assert list(by_path(model, BATCH, True).grads) == ["bias"]
-    assert (model.gain[...], len(model.seen)) == (5, 1)
+    assert (model.gain[...], len(model.seen)) == (2, 1)
 
 
 def test_one_all_reduce_with_dropout_frozen_weights_and_further_arrays():
@@ -187,7 +202,7 @@ def test_one_all_reduce_with_dropout_frozen_weights_and_further_arrays():
         with pytest.raises(ValueError, match="only serves sum_locally"):
             accumulate_value_and_grad(loss_fn, axis_name="x", **options)(model, batch)
     assert distance(grads, wanted) < 1e-5
-    assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [4]
+    assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [2]
 
 
 def test_a_module_beside_an_array():
@@ -315,12 +330,13 @@ def test_a_filter_that_cannot_be_meant(params, wrt, message):
 
 
 def test_check_accumulation_takes_models_and_leaves_them_alone():
-    def cause(function, model):
-        return optimizers.check_accumulation(function, model, BATCH, num_sub_batches=4).cause
+    def cause(function, model, exact=False):
+        options = {"num_sub_batches": 4, "exact": exact}
+        return optimizers.check_accumulation(function, model, BATCH, **options).cause
 
     model = noisy()
-    assert cause(loss_fn, model) == "randomness"
+    assert (cause(loss_fn, model, exact=True), cause(loss_fn, model)) == (None, "mixed examples")
     same_bits(state_of(model), state_of(noisy()))
-    model.layers[2].deterministic = True
-    assert cause(loss_fn, model) == "mixed examples"
+    model.layers[1].use_running_average = True
+    assert cause(loss_fn, model) == "randomness"
     assert (cause(loss_fn, lora()), cause(eqx_loss, mlp())) == (None, None)

@@ -1,3 +1,4 @@
+import functools
 import math
 import pickle
 
@@ -47,25 +48,28 @@ def poisoned():
     return (np.where(np.arange(32)[:, None] == 9, np.nan, X), MASK), MASK * (np.arange(32) % 4 != 1)
 
 
+@pytest.fixture(params=[True, False], ids=["exact", "weighted"])
+def accumulated(request):
+    return functools.partial(optimizers.accumulate_value_and_grad, exact=request.param)
+
+
 @pytest.mark.parametrize("length", [1, 4, 32])
-def test_uneven_padding_gives_the_whole_batch(length):
-    result = jax.jit(optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=length))(
-        PARAMS, (X, MASK)
-    )
+def test_uneven_padding_gives_the_whole_batch(accumulated, length):
+    result = jax.jit(accumulated(loss_fn, num_sub_batches=length))(PARAMS, (X, MASK))
     assert_whole_batch(result)
     close(result.per_example, loss_fn(PARAMS, (X, MASK)).per_example)
 
 
 def test_equal_weights_would_differ():
     unweighted = optimizers.accumulate_value_and_grad(
-        lambda p, b: loss_fn(p, b).value, num_sub_batches=4
+        lambda p, b: loss_fn(p, b).value, num_sub_batches=4, exact=False
     )
     whole = jax.grad(lambda p: loss_fn(p, (X, MASK)).value)(PARAMS)
     assert distance(unweighted(PARAMS, (X, MASK)).grads, whole) > 1e-2
 
 
-def test_skip_window_makes_no_step():
-    grad_fn = optimizers.accumulate_value_and_grad(
+def test_skip_window_makes_no_step(accumulated):
+    grad_fn = accumulated(
         loss_fn, num_sub_batches=4, on_anomaly="skip_window", guard=optimizers.name_culprit()
     )
     result = grad_fn(PARAMS, poisoned()[0], state=grad_fn.init(PARAMS))
@@ -77,10 +81,8 @@ def test_skip_window_makes_no_step():
     assert not updates["w"].any()
 
 
-def test_a_dead_batch_shows_in_the_loss():
-    result = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=2)(
-        PARAMS, (X * np.nan, MASK)
-    )
+def test_a_dead_batch_shows_in_the_loss(accumulated):
+    result = accumulated(loss_fn, num_sub_batches=2)(PARAMS, (X * np.nan, MASK))
     assert (math.isnan(result.loss), result.weight) == (True, 0)
 
 
@@ -91,7 +93,7 @@ def test_keys_differ_and_mutable_state_skips_bad_sub_batches():
             jnp.mean(params["w"] * x), per_example=noise, mutable=mutable + x.sum()
         )
 
-    grad_fn = optimizers.accumulate_value_and_grad(counting, num_sub_batches=3)
+    grad_fn = optimizers.accumulate_value_and_grad(counting, num_sub_batches=3, exact=False)
     params = {"w": jnp.ones(()), "count": jnp.int32(7)}
     result = grad_fn(
         params, jnp.array([1, np.inf, 4]), key=jax.random.key(0), mutable=jnp.zeros(())
@@ -102,10 +104,8 @@ def test_keys_differ_and_mutable_state_skips_bad_sub_batches():
 
 @pytest.mark.parametrize("sum_locally", [False, True])
 @pytest.mark.parametrize("how", ["pmap", "shard_map"])
-def test_replicas_share_one_verdict(how, sum_locally):
-    grad_fn = optimizers.accumulate_value_and_grad(
-        loss_fn, num_sub_batches=4, axis_name="x", sum_locally=sum_locally
-    )
+def test_replicas_share_one_verdict(accumulated, how, sum_locally):
+    grad_fn = accumulated(loss_fn, num_sub_batches=4, axis_name="x", sum_locally=sum_locally)
     batch, mask = poisoned()
     if how == "pmap":
         split = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), batch)
@@ -122,10 +122,10 @@ def test_replicas_share_one_verdict(how, sum_locally):
 
 @pytest.mark.parametrize("sum_locally", [False, True])
 @pytest.mark.parametrize("explicit", [False, True] if NEW_JAX else [False])
-def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(explicit, sum_locally):
+def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, sum_locally):
     on = (explicit_mesh if explicit else mesh)((4, 2), ("x", "y"))
     local = {"axis_name": "x", "sum_locally": True, "mesh": on} if sum_locally else {}
-    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4, **local)
+    grad_fn = accumulated(loss_fn, num_sub_batches=4, **local)
     params = {"w": put(PARAMS["w"], on, None, "y")}
     batch, mask = poisoned()
     batch = tuple(put(x, on, "x") for x in batch)
@@ -153,6 +153,8 @@ def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(explicit, sum_locally):
         ({"sum_locally": True, "axis_name": "x", "max_sub_batch_norm": 1}, "a threshold"),
         ({"sum_locally": True, "axis_name": "x", "guard": optimizers.skip_spikes()}, "'spikes'"),
         ({"guard": optimizers.skip_spikes()}, "needs its state"),
+        ({"exact": "no"}, "exact='no' is not valid"),
+        ({"max_passes": 0}, "max_passes=0 is not valid"),
     ],
 )
 def test_refusals(options, message):
@@ -165,22 +167,22 @@ def test_mutable_state_widens_as_it_would_outside_the_loop():
     def loss_fn(w, x, mutable):
         return optimizers.Loss(jnp.mean(w * x), mutable=mutable + jnp.float32(1e-3))
 
-    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4, exact=False)
     close(grad_fn(1.0, jnp.ones(4), mutable=jnp.ones((), jnp.bfloat16)).mutable, 1.004)
 
 
-def test_an_empty_sub_batch_s_norm_is_not_the_largest():
+def test_an_empty_sub_batch_s_norm_is_not_the_largest(accumulated):
     mask = MASK * (np.arange(32) % 4 != 1)  # Its loss is 0 / 0.
-    result = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)(PARAMS, (X, mask))
+    result = accumulated(loss_fn, num_sub_batches=4)(PARAMS, (X, mask))
     assert np.isfinite(optimizers.metrics(result.state)["sub_batches/sub_batch_norm"])
 
 
-def test_replicas_have_their_own_keys_and_a_negative_weight_on_one_is_an_anomaly():
+def test_replicas_have_their_own_keys_and_a_negative_weight_on_one_is_an_anomaly(accumulated):
     def weighted(w, weights, key):
         noise = jax.random.uniform(key, weights.shape)
         return optimizers.Loss(w * 1.0, weights.sum(), per_example=noise)
 
-    grad_fn = optimizers.accumulate_value_and_grad(weighted, num_sub_batches=2, axis_name="x")
+    grad_fn = accumulated(weighted, num_sub_batches=2, axis_name="x")
     result = jax.pmap(
         lambda weights: grad_fn(jnp.ones(()), weights, key=jax.random.key(0)),
         "x",

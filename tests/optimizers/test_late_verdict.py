@@ -1,5 +1,7 @@
 """A gradient may be added before its verdict is known. No result may show that."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,10 @@ from helpers import close, count_sums, cpu_jaxpr, devices, feed, flat
 from jax.experimental import checkify
 
 from paxclip import optimizers
-from paxclip.optimizers import Guard, Loss, accumulate_value_and_grad
+from paxclip.optimizers import Guard, Loss
 
+# tests/optimizers/split/test_dropping.py has the same for a loss that is split.
+accumulate_value_and_grad = functools.partial(optimizers.accumulate_value_and_grad, exact=False)
 ROWS = np.float32([[1, 2], [3, 1], [2, 2], [1, 5]])
 
 

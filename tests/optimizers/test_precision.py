@@ -52,8 +52,8 @@ def test_float16_weights_get_a_float32_gradient():
 
 @pytest.mark.parametrize("with_combine", [False, True])
 def test_the_scale_settles_with_no_anomaly_and_no_partial_window(with_combine):
-    function = (lambda w, x: Parts(half(w, x) / 2)) if with_combine else half
-    combine = (lambda _, parts: parts.sums) if with_combine else None
+    function = (lambda w, x: Parts(half(w, x) * len(x), weight=len(x))) if with_combine else half
+    combine = (lambda _, parts: parts.sums / parts.weight) if with_combine else None
     guards = [optimizers.stop_after(2), optimizers.name_culprit()]
     state, (grads, weights, found) = run(
         scaled(function, combine=combine, guard=guards), rows(1, 100), 1100

@@ -69,7 +69,7 @@ def gathering(axes):
     return lambda *given: loss_fn(*given, lambda w: jax.lax.all_gather(w, axes, tiled=True))
 
 
-@pytest.mark.parametrize("how", ["plain", "sum_locally", "combine"])
+@pytest.mark.parametrize("how", ["plain", "sum_locally", "combine", "weighted"])
 @pytest.mark.parametrize(("rows", "shards"), [("x", "x"), (("x", "y"), "y"), (("x", "y"),) * 2])
 def test_any_mix_of_shards_and_copies(rows, shards, how):
     specs = {"w": P(None, shards), "b": P()}
@@ -78,9 +78,10 @@ def test_any_mix_of_shards_and_copies(rows, shards, how):
     )
     told = {} if NEW_JAX else {"sharded_over": specs}
     options = {"combine": combine, "sum_locally": how == "sum_locally"} | told
+    options["exact"] = how != "weighted"
     grads, found = mapped(function, specs, rows, **options)
     assert distance(grads, whole()) < 1e-5
-    if how == "plain":
+    if how in ("plain", "weighted"):
         each = [whole(jax.tree.map(lambda x, i=i: x[i::2], BATCH)) for i in range(2)]
         close(found["sub_batches/sub_batch_norm"], max(map(optimizers.global_norm, each)), 1e-5)
 
@@ -236,4 +237,4 @@ def test_a_statistic_that_is_sharded_like_the_weights_stays_so():
     step = shard_map(
         lambda w, x, s: grad_fn(w, x, mutable=s).mutable, mesh=mesh((2,), "x"), **specs
     )
-    close(jax.jit(step)(PARAMS, BATCH, jnp.arange(4.0)), [2, 3, 4, 5])
+    close(jax.jit(step)(PARAMS, BATCH, jnp.arange(4.0)), [1, 2, 3, 4])

@@ -1,0 +1,50 @@
+"""Finding the batch among a call's arguments."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._api import graphs
+from paxclip.optimizers._base.trees import Tree
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is an array that JAX can take, or the description of one."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return bool(jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def first_dimension(leaf: Any) -> int:
+    """The number of rows that a leaf would have. It is 0 for a scalar or a single raw key."""
+    if not is_array(leaf) or not leaf.shape:
+        return 0
+    is_key = leaf.dtype == jnp.uint32 and leaf.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
+    return 0 if is_key else int(leaf.shape[0])
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The leaves, with each NNX module as one."""
+    return list(jax.tree.leaves(tree, is_leaf=graphs.is_module))
+
+
+def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
+    """The first dimensions that may count the rows, from the likeliest on.
+
+    Each argument has one vote, which its arrays share. A dimension that `unit` divides comes before
+    any other. The choice changes how much memory is saved, and never the result.
+    """
+    votes: dict[int, Any] = collections.defaultdict(lambda: np.zeros(2))
+    for argument in arguments:
+        arrays = list(filter(first_dimension, leaves(argument)))
+        for array in arrays:
+            votes[first_dimension(array)] += (1 / len(arrays), np.prod(array.shape))
+    if not votes:
+        raise ValueError(
+            "The batch holds no array with rows: pass it after the weights, and not in a closure."
+        )
+    return sorted(votes, key=lambda n: (n % unit == 0, *votes[n].round(6)), reverse=True)

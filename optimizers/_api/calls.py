@@ -1,0 +1,128 @@
+"""A call of a user's function, with its modules and trees, as a function of arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from paxclip.optimizers._api import arguments, graphs
+from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
+from paxclip.optimizers._split import plan as plans
+from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.plan import Plan, Problem
+
+_ARRAY = object()
+_GUESSES = 3
+
+
+class Call:
+    """One call of a function, as a function from arrays to arrays."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        has_aux: bool,
+        batch_argnums: int | Sequence[int] | None,
+    ) -> None:
+        self._function, self._has_aux, self._keywords = function, has_aux, list(kwargs)
+        given = [*args, *kwargs.values()]
+        self._numbers = _batch_positions(batch_argnums, len(args), len(given))
+        self._is_told = batch_argnums is not None
+        self._rows = arguments.likely_rows([given[at] for at in self._numbers])
+        named, self._structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_module)
+        self._leaves = [leaf for _, leaf in named]
+        self._modules = graphs.InPlace(list(filter(graphs.is_module, self._leaves)))
+        self._positions = [at for at, leaf in enumerate(self._leaves) if _is_input(leaf)]
+        self._paths = [named[at][0] for at in self._positions]
+        self.arrays = [self._leaves[at] for at in self._positions] + self._modules.arrays
+        self._results: Any = None
+
+    def plan(self, least: int) -> Plan:
+        """Splits the rows into `least` sub-batches, or else the next number that divides them.
+
+        Where the arrays disagree on the number of rows, the first that saves memory is taken.
+        """
+        made = []
+        for problem in map(self._problem, self._rows[:_GUESSES]):
+            aval = problem.types[problem.batch[0]]
+            fitting = [n for n in range(1, problem.rows + 1) if Cut(0, 1).fits(aval, n)]
+            length = next((n for n in fitting if n >= least), fitting[-1])
+            made.append(plans.make(problem, problem.trace(length), Layout(length)))
+            if made[-1].memory.whole_share < 0.1 and length >= least:
+                break
+        return min(
+            made, key=lambda each: each.memory.whole + each.memory.pieces / each.layout.count
+        )
+
+    def _problem(self, rows: int) -> Problem:
+        owners = [path[0].idx for path in self._paths]
+        data = [at for at, owner in enumerate(owners) if owner in self._numbers]
+        with_rows = [at for at in data if arguments.first_dimension(self.arrays[at]) == rows]
+        batch = [at for at in with_rows if self._is_told or owners[at] == owners[with_rows[0]]]
+        # A matrix among the other arrays may be a second model's.
+        plain = {at for at in data if at in with_rows or self.arrays[at].ndim < 2}
+        names = [trees.path_name(path).split("/") for path in self._paths] + self._modules.names
+        return Problem(
+            function=self._flat,
+            types=versions.types_of(self.arrays),
+            batch=batch,
+            doubtful=[at for at in with_rows if at not in batch],
+            others=[at for at in data if at not in with_rows],
+            weights=[at for at in range(len(self.arrays)) if at not in plain],
+            overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
+        )
+
+    def _flat(self, *arrays: Any) -> list[Any]:
+        own = dict(zip(self._positions, arrays, strict=False))
+        opened = self._modules.opened(arrays[len(own) :])
+        modules = iter(opened)
+        leaves = [
+            next(modules) if graphs.is_module(leaf) else own.get(at, leaf)
+            for at, leaf in enumerate(self._leaves)
+        ]
+        given = jax.tree.unflatten(self._structure, leaves)
+        count = len(given) - len(self._keywords)
+        result = self._function(
+            *given[:count], **dict(zip(self._keywords, given[count:], strict=True))
+        )
+        if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"loss_fn returned a {type(result).__name__}, and has_aux=True: return a pair of "
+                "the loss and the rest."
+            )
+        leaves, structure = jax.tree.flatten((result, self._modules.changes(opened)))
+        if not any(isinstance(leaf, jax.Array) for leaf in leaves):
+            raise TypeError(f"loss_fn returned {result!r}: return the loss as an array of JAX's.")
+        self._results = structure, [_ARRAY if isinstance(x, jax.Array) else x for x in leaves]
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    def result(self, arrays: Sequence[Any]) -> Any:
+        """Returns what the function would, and updates its modules as it would."""
+        (structure, leaves), remaining = self._results, iter(arrays)
+        result, changes = structure.unflatten(
+            [next(remaining) if x is _ARRAY else x for x in leaves]
+        )
+        self._modules.write(changes)
+        return result
+
+
+def _is_input(leaf: Any) -> bool:
+    """A scalar that is not traced stays as it is, so that the function can still read its value."""
+    is_described = isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf)
+    return is_described or (arguments.is_array(leaf) and bool(leaf.shape))
+
+
+def _batch_positions(argnums: int | Sequence[int] | None, positional: int, total: int) -> list[int]:
+    if argnums is None:
+        return list(range(1, total))
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(isinstance(each, int) and -positional <= each < positional for each in numbers):
+        raise ValueError(
+            f"batch_argnums={argnums!r} is not valid for a call with {positional} positional "
+            "arguments: give the positions of those that hold the batch."
+        )
+    return [each % positional for each in numbers]

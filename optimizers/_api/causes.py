@@ -1,0 +1,86 @@
+"""Reading from a loss's plan why a mean over its sub-batches is not the big batch."""
+
+from typing import NamedTuple
+
+from paxclip.optimizers._split import report
+from paxclip.optimizers._split.facts import met
+from paxclip.optimizers._split.rules.remat import RowWise
+from paxclip.optimizers._window.sizing import LOSS, Sizing
+
+_EXACT = "leave exact=False out"
+
+
+class Finding(NamedTuple):
+    """The fields of an `AccumulationCheck` that does not match."""
+
+    cause: str
+    why: str
+    remedy: str
+
+
+def of_split_loss(sizing: Sizing) -> Finding:
+    """Only what the plan cannot see, or cannot reproduce, makes a split loss differ."""
+    plan = sizing.passes.plan
+    for step, _ in plan.body.walk():
+        if step.eqn and step.recipe.is_fresh and not step.recipe.bodies:
+            return _random(step.eqn.line())
+    for eqn in plan.traced.graph.walk():
+        if isinstance(eqn.params.get("policy"), RowWise):
+            why = f"the row_wise function at {eqn.line()} does not treat each row by itself"
+            return Finding("mixed examples", why, "remove row_wise")
+    why = "the sub-batches' sums are rounded in another order, and the loss magnifies that"
+    return Finding("rounding", why, "training needs no change; to compare, use float64")
+
+
+def of_mean(sizing: Sizing, *, has_combine: bool, has_state: bool) -> Finding:
+    """The likeliest of the causes that the plan shows. Those that are certain come first."""
+    passes, plan = sizing.passes, sizing.passes.plan
+    if (size := plan.setting.group_size) > plan.problem.group_size:
+        why = f"the loss couples each {size} adjacent rows, which sub-batches pull apart"
+        return Finding("split groups", why, f"{_EXACT}, or give group_size={size}")
+    fed_back = plan.sites_of(met(site.partial for site in passes.active).reads)
+    mixing = [site for site in fed_back if site.total.level.model]
+    if not has_combine:
+        mixing += plan.joins() + [
+            s for s in plan.body.sites if s in sizing.read and s.total.level.model
+        ]
+    if mixing:
+        return _mixed(report.line_of(mixing[0]))
+    if draws := [eqn for eqn in plan.traced.graph.walk() if eqn.name == "random_bits"]:
+        return _random(draws[0].line())
+    if fed_back:
+        return _mixed(report.line_of(fed_back[0]))
+    line = report.line_of((sizing.counts or passes.active or plan.body.sites)[0])
+    is_divided = bool(sizing.counts) or passes.sweeps.reads([LOSS], passes.active).share
+    if not has_combine and not is_divided:
+        why = f"the loss is a sum over examples at {line}, and sub-batches are averaged"
+        return Finding(
+            "summed loss", why, f"{_EXACT}, or divide it and return the divisor as its weight"
+        )
+    if not has_combine and not sizing.has_one_divisor:
+        why = f"the loss has terms with different divisors, one of them at {line}"
+        return Finding("several terms", why, _EXACT)
+    if has_state and (has_combine or bool(sizing.counts) == sizing.has_weight):
+        why = "the loss may read mutable state, which each sub-batch changes"
+        return Finding("moving state", why, _EXACT)
+    if has_combine:
+        why = "the sub-batches' parts do not add up to the big batch's"
+        return Finding(
+            "not a sum", why, f"{_EXACT}, or put totals in Parts.sums and divide in combine"
+        )
+    if sizing.counts:
+        why = f"the loss is divided by the count at {line}, which is not its weight"
+        return Finding(
+            "wrong weight", why, f"{_EXACT}, or return Loss(value, weight) with that count"
+        )
+    why = "the loss is a mean over a fixed number, and its weight varies"
+    return Finding("wrong weight", why, f"{_EXACT}, or return the loss without a weight")
+
+
+def _mixed(line: str) -> Finding:
+    return Finding("mixed examples", f"a row's loss depends on the other rows at {line}", _EXACT)
+
+
+def _random(line: str) -> Finding:
+    why = f"the sub-batches draw other numbers than the big batch at {line}"
+    return Finding("randomness", why, "training needs no change; to compare, turn the draws off")

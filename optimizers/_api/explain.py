@@ -1,0 +1,53 @@
+"""Describing how a loss would be split."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from paxclip.optimizers._api.calls import Call
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._split import dropping, report
+from paxclip.optimizers._split.passes import count_passes
+from paxclip.optimizers._split.report import Explanation
+from paxclip.optimizers._split.sweeps import Sweeps
+
+
+def explain(
+    loss_fn: Callable[..., Any],
+    /,
+    *args: Any,
+    num_sub_batches: int,
+    batch_argnums: int | Sequence[int] | None = None,
+    **kwargs: Any,
+) -> Explanation:
+    """Tells how a loss is split: its passes, and what crosses rows, by file and line.
+
+    >>> def loss_fn(w, x):
+    ...     return jnp.var(w * x)
+    >>> explain(loss_fn, jnp.ones(()), jnp.ones(8), num_sub_batches=4).passes
+    2
+
+    It runs nothing, and refuses no number of passes.
+
+    Args:
+        loss_fn: As in `sub_batched`. The first array that it returns is taken for the loss.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        num_sub_batches: As in `sub_batched`.
+        batch_argnums: As in `sub_batched`.
+        **kwargs: Its keywords.
+
+    Returns:
+        An `Explanation`.
+
+    Raises:
+        ValueError: An argument is not valid, or the batch has no rows.
+    """
+    checks.count("num_sub_batches", num_sub_batches)
+    call = Call(loss_fn, args, kwargs, has_aux=False, batch_argnums=batch_argnums)
+    plan = dropping.finished(call.plan(num_sub_batches), kept_apart=(), guarded=[0])
+    counts = []
+    jax.make_jaxpr(lambda *inputs: counts.append(count_passes(Sweeps(plan), inputs)))(
+        *(var.aval for var in plan.traced.graph.inputs)
+    )
+    return report.explanation(plan, counts[0])

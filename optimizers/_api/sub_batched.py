@@ -1,0 +1,76 @@
+"""A loss that runs in sub-batches, and is otherwise the same function."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import jax.numpy as jnp
+
+from paxclip.optimizers._api.calls import Call
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._split import differentiable, report
+from paxclip.optimizers._split.passes import count_passes
+from paxclip.optimizers._split.sweeps import Sweeps
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def sub_batched(
+    loss_fn: Callable[P, R],
+    *,
+    num_sub_batches: int,
+    has_aux: bool = False,
+    batch_argnums: int | Sequence[int] | None = None,
+    max_passes: int = 4,
+) -> Callable[P, R]:
+    """Makes a loss run one sub-batch at a time, with the value and derivative that it had.
+
+    >>> def loss_fn(w, x):
+    ...     return jnp.sum(w * x) ** 2 / jnp.sum(x > 0)
+    >>> loss = sub_batched(loss_fn, num_sub_batches=2)
+    >>> float(jax.grad(loss)(1.0, jnp.array([1.0, 2.0, 3.0, 0.0])))
+    24.0
+
+    Write the loss for the whole batch. It judges nothing, so a NaN comes out as a NaN. To drop bad
+    sub-batches, use `accumulate_value_and_grad`.
+
+    Args:
+        loss_fn: Any function that JAX can trace. Its arguments may hold NNX modules, which are
+            updated in place, and Equinox modules.
+        num_sub_batches: K. Where it does not divide the rows, the next number that does is taken.
+        has_aux: Whether `loss_fn` returns a pair of the loss and anything else, such as metrics or
+            updated state. Those are the whole batch's too.
+        batch_argnums: The positions of the arguments that hold the batch. The default is all after
+            the first, and all keywords. Modules, scalars, single keys and arrays with another first
+            dimension stay whole, and are cut where they meet rows.
+        max_passes: How often each sub-batch may run forward through the model. A sum of means
+            takes 1, a contrastive loss 2, and each layer of batch norm one more.
+
+    Returns:
+        A function with the arguments and the results of `loss_fn`. It has reverse derivatives, as
+        `jax.grad` takes, by any argument and by what `loss_fn` closes over.
+
+    Raises:
+        ValueError: An argument is not valid. The function also raises it where the batch has no
+            rows, or where the loss needs more than `max_passes`.
+        TypeError: The function raises it where `has_aux` is set and `loss_fn` returns no pair.
+    """
+    checks.count("num_sub_batches", num_sub_batches)
+    checks.count("max_passes", max_passes)
+
+    @functools.wraps(loss_fn, updated=())
+    def split(*args: P.args, **kwargs: P.kwargs) -> R:
+        if num_sub_batches == 1:
+            return loss_fn(*args, **kwargs)
+        call = Call(loss_fn, args, kwargs, has_aux=has_aux, batch_argnums=batch_argnums)
+        made = call.plan(num_sub_batches)
+        if made.layout.count == 1:
+            return loss_fn(*args, **kwargs)
+        sweeps, inputs = Sweeps(made), [*map(jnp.asarray, call.arrays), *made.traced.closure]
+        inexact = "use accumulate_value_and_grad with exact=False"
+        report.check(sweeps.plan, count_passes(sweeps, inputs), max_passes, inexact)
+        result: R = call.result(differentiable.call(sweeps, inputs))
+        return result
+
+    return split

@@ -1,0 +1,229 @@
+"""Planning the loss of `accumulate_value_and_grad`, and reading its outputs back."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._api import arguments
+from paxclip.optimizers._api.losses import Loss, Losses, Mutable, joined_aux
+from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import dropping, report
+from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.passes import Passes
+from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._split.sweeps import Sweeps
+from paxclip.optimizers._window import batches, parts, reducers
+from paxclip.optimizers._window.exact import ExactWindow, Finished
+from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.sizing import LOSS, WEIGHT, Sizing
+
+
+class Outputs(NamedTuple):
+    """What the whole batch's loss returns. The first two are at `LOSS` and `WEIGHT`."""
+
+    loss: Any
+    weight: Any
+    aux: Tree
+    reported: Tree
+    """The `aux` of `combine`."""
+    per_example: Tree
+    mutable: Tree
+
+
+@dataclasses.dataclass(kw_only=True)
+class WholeLoss:
+    """One window's loss. `batch` holds this replica's arrays with rows."""
+
+    losses: Losses
+    loop: Loop
+    weights: Tree
+    batch: Sequence[Any]
+    mutable: Mutable
+    overwritten: Overwritten
+    is_folded: bool
+    """Whether paxclip itself has shared the batch out, so that the other arrays are whole."""
+
+    def __post_init__(self) -> None:
+        self._axes = self.loop.placed.axes
+        self._replicas: int = jax.lax.psum(1, self._axes) if self._axes else 1
+        (self._rest,) = self.losses.model.unsplit
+        self._further = [
+            at for at, x in enumerate(self._rest) if isinstance(x, jax.Array) and x.ndim
+        ]
+        trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
+        self._arrays = [
+            *trees.gradients(trained),
+            *self.batch,
+            *(self._rest[at] for at in self._further),
+        ]
+        self._apart: placement.Axes = ()
+        self._positions: Any = None
+        self._has_weight = False
+
+    def _function(self, *inputs: Any) -> list[Any]:
+        count = len(trees.gradients(self.weights))
+        weights = trees.with_gradients(self.weights, inputs[:count])
+        rows, further = inputs[count : count + len(self.batch)], inputs[count + len(self.batch) :]
+        changed = dict(zip(self._further, further, strict=True))
+        model = self.losses.model.with_unsplit([[changed.get(*x) for x in enumerate(self._rest)]])
+        outputs = self._outputs(dataclasses.replace(self.losses, model=model), weights, rows)
+        leaves, structure = jax.tree.flatten(outputs)
+        self._positions = structure.unflatten(range(len(leaves)))
+        return list(map(jnp.asarray, leaves))
+
+    def _outputs(self, losses: Losses, weights: Tree, rows: Sequence[Any]) -> Outputs:
+        own = losses.call(weights, list(rows), None, self.mutable, self._apart)
+        self._has_weight = not (isinstance(own.weight, float) and own.weight == 1)
+        if isinstance(own, Loss):
+            value, reported, per_example = own.value, None, own.per_example
+        else:
+            (value, reported), per_example = losses.combined(weights, parts.checked(own)), own.rows
+        if jnp.ndim(value) or not trees.is_gradient(value):
+            raise TypeError(
+                f"loss_fn returned a {jnp.result_type(value)} array of shape {jnp.shape(value)}: "
+                "return the loss as a real scalar."
+            )
+        if jnp.ndim(own.weight):
+            raise ValueError(
+                f"The loss's weight has shape {jnp.shape(own.weight)}: give one scalar."
+            )
+        self.loop.placed.check_loss(value)
+        value = placement.make_varying(placement.plain(value), self._axes)
+        return Outputs(
+            value, trees.widen(own.weight * 1.0), own.aux, reported, per_example, own.mutable
+        )
+
+    def _problem(self) -> Problem:
+        count, types = len(trees.gradients(self.weights)), versions.types_of(self._arrays)
+        batch = range(count, count + len(self.batch))
+        rows = types[count].shape[0] * (self._replicas if self.is_folded else 1)
+        further = dict(enumerate(self._further, batch.stop))
+        doubtful = [at for at in further if arguments.first_dimension(self._arrays[at]) == rows]
+        others = [
+            at for at, n in further.items() if n in self.losses.in_batch and at not in doubtful
+        ]
+        frozen = [at for at in further if at not in (*doubtful, *others) and types[at].ndim > 1]
+        return Problem(
+            function=self._function,
+            types=types,
+            batch=batch,
+            doubtful=doubtful,
+            others=others,
+            weights=[*range(count), *frozen],
+            overwritten=[
+                at for at, flag in enumerate(self.overwritten.flags(self.weights)) if flag
+            ],
+            group_size=self.loop.group_size,
+        )
+
+    def _first_plan(self) -> Plan:
+        problem, length = self._problem(), self.loop.length
+        batches.check_rows(self.batch, length, group_size=self.loop.group_size)
+        shared = Layout(length, self._replicas, self._axes)
+        if self.is_folded:
+            local = dict.fromkeys(problem.batch, 0)
+            plan = dropping.of_own_rows(problem.resized(local, shared.replicas), shared.count)
+            return dataclasses.replace(plan, layout=shared, local=local)
+        plan = dropping.of_own_rows(problem, length)
+        if not self._axes:
+            return plan
+        if dropping.exchanges_rows(plan, self._axes):
+            self._apart = self._axes
+            return dropping.of_own_rows(problem, length)  # Now with the replica's own keys.
+        taken = plan.taken().items()
+        local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
+        return dropping.over_replicas(problem, local, shared)
+
+    def plan(self) -> Plan:
+        """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
+        first = self._first_plan()
+        at: Outputs = self._positions
+        guarded = [LOSS, WEIGHT, *jax.tree.leaves(at.mutable)]
+        plan = dropping.finished(first, kept_apart=jax.tree.leaves(at.per_example), guarded=guarded)
+        is_ordered = any(site.joins for site in plan.body.sites) or any(plan.body.results)
+        groups = plan.problem.rows // plan.setting.group_size
+        if (
+            self.is_folded
+            and not plan.layout.in_blocks
+            and (is_ordered or min(plan.groups()) < groups)
+        ):
+            raise ValueError(
+                "sum_locally=True keeps each replica's rows on that replica, and this loss "
+                "regroups the batch's rows, as pairs of halves do: leave sum_locally out."
+            )
+        return plan
+
+    def sizing(self, plan: Plan) -> Sizing:
+        """Traces the plan's passes, and finds what kind of loss they make."""
+        passes = Passes(Sweeps(plan), range(len(trees.gradients(self.weights))))
+        inputs = [*self._arrays, *plan.traced.closure]
+        if self.losses.combine is not None:
+            self.loop.placed.check_combine(self.weights, passes.sweeps.reads([LOSS]).inputs)
+        return Sizing(passes, inputs, self._axes, has_weight=self._has_weight)
+
+    def window(self, ways: Mapping[str, str], scale: Any, max_passes: int) -> ExactWindow | None:
+        """The window to run. It is `None` where one plain pass over the batch does as well."""
+        plan = self.plan()
+        is_alone = plan.layout.count == 1
+        if is_alone and (self._has_weight or plan.obstacle or plan.has_effects):
+            return None
+        sizing = self.sizing(plan)
+        passes = sizing.passes
+        if is_alone and not (sizing.is_plain and sizing.count):
+            return None
+        report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
+        chosen = zip(
+            jax.tree.leaves(self._positions.aux),
+            reducers.chosen(self._positions.aux, ways),
+            strict=True,
+        )
+        self._ways = {at: way for at, way in chosen if way and not plan.joins([at])}
+        if self._ways and not plan.is_sized:
+            raise ValueError(
+                f"reduce needs each sub-batch's own aux, but {plan.obstacle}: leave reduce out, "
+                "which gives the whole batch's aux, or give exact=False."
+            )
+        return ExactWindow(
+            loop=self.loop,
+            passes=passes,
+            sizing=sizing,
+            inputs=[*self._arrays, *plan.traced.closure],
+            weights=self.weights,
+            overwritten=self.overwritten,
+            scale=scale,
+            by_sub_batch=list(self._ways),
+        )
+
+    def outputs(self, window: ExactWindow, done: Finished) -> Outputs:
+        """The outputs in their trees. `aux` has all of them, and is the same on all replicas."""
+        stacked, plan = done.summed.outputs, window.passes.plan
+        reducer = reducers.Reducer(done.summed.kept, self.loop.axis_name)
+        own = dict(zip(self._ways, stacked.own, strict=True))
+
+        def agreed(at: int) -> Any:
+            value = done.outputs[at]
+            if at in own:
+                return reducer.by(self._ways[at], own[at], stacked.weight)
+            if not self._axes or trees.is_gradient(value) or self._apart:
+                return window.averaged(value * 1.0 if self._apart else value, done.fraction)
+            return jax.lax.pmax(placement.make_varying(value, self._axes), self._axes)
+
+        def own_rows(at: int) -> Any:
+            value, layout = done.outputs[at], plan.layout
+            groups = plan.problem.rows // plan.setting.group_size
+            if plan.body.results[at] or not value.ndim or value.shape[0] % layout.replicas:
+                return value
+            cut = Cut(0, max(value.shape[0] // groups, 1))
+            return layout.local(layout.of_replica(value, cut, layout.number(0)))
+
+        at: Outputs = self._positions
+        return at._replace(
+            aux=joined_aux(*jax.tree.map(agreed, (at.aux, at.reported))),
+            per_example=jax.tree.map(own_rows, at.per_example),
+            mutable=jax.tree.map(done.outputs.__getitem__, at.mutable),
+        )

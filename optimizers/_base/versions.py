@@ -1,0 +1,201 @@
+"""Reading and rebuilding traced programs, on every JAX from 0.4.26 on.
+
+This file knows how JAX's releases differ in that, so that the splitter need not.
+"""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core, source_info_util
+from jax.sharding import PartitionSpec
+
+from paxclip.optimizers._base import placement
+from paxclip.optimizers._base.placement import Axes, recent_jax
+
+_RENAMED = {
+    "checkpoint": "remat2",
+    "custom_vjp_call_jaxpr": "custom_vjp_call",
+    "pjit": "jit",
+}
+_INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
+
+
+def name_of(equation: Any) -> str:
+    """The name that an equation's primitive has in the newest JAX."""
+    name: str = equation.primitive.name
+    if name == "pbroadcast" and "axes" in equation.params:
+        return "pvary"
+    return _RENAMED.get(name, name)
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether an equation's operand is a number and no variable."""
+    return isinstance(atom, core.Literal)
+
+
+def opened(program: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and the values of its constants. Old JAX keeps the two in a wrapper."""
+    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def inner_programs(equation: Any) -> list[Any]:
+    """The jaxprs that a call, a loop or a branch runs."""
+    params = equation.params
+    return [*params.get("branches", ()), *(params[key] for key in _INNER if key in params)]
+
+
+def has_effects(equation: Any) -> bool:
+    """Whether an equation does more than compute its results, as a print does."""
+    harmless = getattr(core, "NamedAxisEffect", ())
+    return not all(isinstance(effect, harmless) for effect in equation.effects)
+
+
+def bind(equation: Any, operands: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
+    """Runs an equation's primitive on other operands, with some parameters changed."""
+    primitive, params = equation.primitive, equation.params | changes
+    if name_of(equation) == "pvary":  # An operand may vary already.
+        return list(placement.make_varying(list(operands), params["axes"]))
+    if primitive.name == "psum2":  # It needs the checks that `Mapped.call` turns off.
+        return list(jax.lax.psum(list(operands), params["axes"]))
+    params = primitive.get_bind_params(params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    results = primitive.bind(*functions, *operands, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def as_traced(equation: Any, names: Any) -> Iterator[None]:
+    """Restores the source line, the profiler's scopes and the settings of an equation."""
+    stack = source_info_util.current_name_stack() + names
+    settings = equation.ctx.manager if hasattr(equation, "ctx") else contextlib.nullcontext()
+    with source_info_util.user_context(equation.source_info.traceback, name_stack=stack), settings:
+        yield
+
+
+def frames(equation: Any) -> list[tuple[str, int]]:
+    """The file and line of each call that led to an equation, from the innermost on."""
+    traceback = equation.source_info.traceback
+    return [(each.file_name, each.line_num) for each in traceback.frames] if traceback else []
+
+
+def defined_at(program: Any) -> str:
+    """The name, file and line of the function that a jaxpr was traced from."""
+    return getattr(opened(program)[0].debug_info, "func_src_info", None) or ""
+
+
+def scan_arity(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].update(equation.invars).unpack()
+    return len(constants), len(carried)
+
+
+def shards(aval: Any, dim: int) -> int:
+    """Into how many shards an explicit mesh divides a dimension."""
+    sharding = getattr(aval, "sharding", None)
+    if sharding is None:
+        return 1
+    return placement.size(sharding.mesh, placement.as_axes(tuple(sharding.spec)[dim : dim + 1]))
+
+
+def typed_like(array: Any, aval: Any) -> Any:
+    """Gives an array the explicit sharding and the varying axes of a type of the same rank."""
+    if any(shards(aval, dim) > 1 for dim in range(aval.ndim)):
+        array = recent_jax.sharding.reshard(array, aval.sharding)
+    return placement.make_varying(array, placement.varying_axes_of(aval))
+
+
+def types_of(arrays: Sequence[Any]) -> list[Any]:
+    """The types that tracing gives arrays, or descriptions of arrays."""
+    return list(jax.make_jaxpr(lambda *_: ())(*arrays).in_avals)
+
+
+def reshaped_type(aval: Any, shape: Sequence[int]) -> Any:
+    """A type with another shape of the same rank."""
+    return aval.update(shape=tuple(shape))
+
+
+def threefry(*words: Any) -> Sequence[Any]:
+    """The hash behind JAX's default generator. It maps a key and a counter of two words each."""
+    primitive = importlib.import_module("jax.extend.random").threefry2x32_p
+    hashed: Sequence[Any] = primitive.bind(*words)
+    return hashed
+
+
+def is_threefry(dtype: Any) -> bool:
+    """Whether keys of this dtype belong to JAX's default generator."""
+    key = jax.eval_shape(functools.partial(jax.random.key, impl="threefry2x32"), 0)
+    return bool(dtype == key.dtype)
+
+
+class Mapped(NamedTuple):
+    """The settings of a `shard_map`."""
+
+    mesh: Any
+    in_specs: Sequence[PartitionSpec]
+    out_specs: Sequence[PartitionSpec]
+    axes: Axes
+    """The axes that it maps over."""
+    is_typed: bool
+    """Whether the types inside it say over which of them a value varies."""
+
+    @classmethod
+    def of(cls, equation: Any) -> "Mapped":
+        """Reads an equation's settings."""
+        params, mesh = equation.params, equation.params["mesh"]
+        if "in_names" in params:
+            specs = [list(map(_as_spec, params[key])) for key in ("in_names", "out_names")]
+            manual = set(mesh.axis_names) - params["auto"]
+        else:
+            specs = [params["in_specs"], params["out_specs"]]
+            manual = params.get("newly_manual_axes", params.get("manual_axes"))
+        axes = tuple(axis for axis in mesh.axis_names if axis in manual)
+        return cls(mesh, specs[0], specs[1], axes, params.get("check_vma", False))
+
+    def call(self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *args: Any) -> Any:
+        """Maps another function in the same way. Old JAX cannot check loops for replication."""
+        specs = {"mesh": self.mesh, "in_specs": in_specs, "out_specs": out_specs}
+        if hasattr(jax, "shard_map"):
+            options = {"axis_names": set(self.axes), "check_vma": self.is_typed}
+            return recent_jax.shard_map(function, **specs, **options)(*args)
+        old = importlib.import_module("jax.experimental.shard_map").shard_map
+        others = frozenset(self.mesh.axis_names) - set(self.axes)
+        return old(function, **specs, check_rep=False, auto=others)(*args)
+
+
+def _as_spec(names: dict[int, Axes]) -> PartitionSpec:
+    return PartitionSpec(*(names.get(dim) for dim in range(max(names, default=-1) + 1)))
+
+
+class TraceSetting:
+    """A value that functions read while they are traced.
+
+    Recent JAX keeps traces that were made under different values apart in its caches. Old JAX may
+    reuse one that was made under another value, so a reader must check what it gets.
+    """
+
+    def __init__(self) -> None:
+        self._value: contextvars.ContextVar[Any] = contextvars.ContextVar("setting", default=None)
+        make = getattr(jax, "make_user_context", None)
+        self._keyed = make() if make else contextlib.nullcontext
+
+    def get(self) -> Any:
+        """The value, or `None` outside of `set`."""
+        return self._value.get()
+
+    @contextlib.contextmanager
+    def set(self, value: Any) -> Iterator[None]:
+        """Sets the value for a block."""
+        token = self._value.set(value)
+        try:
+            with self._keyed(value):
+                yield
+        finally:
+            self._value.reset(token)

@@ -1,0 +1,191 @@
+"""The analysis, which turns a graph into steps for one sub-batch. It knows no primitive.
+
+It reads the graph twice. Going forward, it follows the cuts of the inputs and asks each operation's
+rule for a recipe. Where there is none, it joins the operands and runs the operation whole, which is
+always right. Going backward, it supplies the pieces of whole values that the recipes want, such as
+masks and noise, and makes them at a piece's size where the rules allow.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from paxclip.optimizers._split.asks import Ask, Forms, Match, Setting
+from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.facts import Degree, Facts, degree_of, met
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.steps import Body, Cuts, Recipe, Site, Slot, Step
+
+
+def analyse(setting: Setting, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None) -> Body:
+    """See `Setting.body`."""
+    forward = _Forward(setting, dict(zip(graph.inputs, inputs, strict=True)))
+    for eqn in graph.eqns:
+        forward.add(eqn)
+    outputs: list[Slot] = [
+        (var, forward.facts(var).cut if cut is ... else cut)
+        for var, cut in zip(graph.outputs, wanted or [...] * len(graph.outputs), strict=True)
+    ]
+    facts = [forward.in_form(var, cut, var.source) for var, cut in outputs]
+
+    needed: dict[Var, set[Cut | None]] = collections.defaultdict(set)
+    for var, cut in outputs:
+        needed[var].add(cut)
+    steps = _backward(forward, needed)
+    slots: list[Slot] = []
+    for var, given in zip(graph.inputs, inputs, strict=True):
+        forms = needed[var]
+        if given.cut or len(forms) == 1:
+            slots.append((var, given.cut or next(iter(forms))))
+        else:
+            slots.append((var, None))
+            steps += [Step.taking(var, cut) for cut in sorted(filter(None, forms))]
+    return Body(slots, steps[::-1], outputs, facts)
+
+
+class _Forward:
+    """The steps so far, and the facts of each variable."""
+
+    def __init__(self, setting: Setting, inputs: dict[Var, Facts]) -> None:
+        self.setting = setting
+        self.steps: list[Step] = []
+        floor = setting.floor._replace(degree=Degree.ZERO)
+        self._facts = {var: facts.meet(floor) for var, facts in inputs.items()}
+        self._whole: dict[Var, Facts] = {}
+        """The facts of the whole form of those cut variables that have one."""
+
+    def facts(self, var: Var) -> Facts:
+        if var.value is None:
+            return self._facts[var]
+        is_zero = not var.shape and isinstance(var.value, float | np.ndarray | np.number)
+        return self.setting.floor._replace(degree=Degree(not (is_zero and var.value == 0)))
+
+    def in_form(self, var: Var, cut: Cut | None, cause: Eqn | None) -> Facts:
+        """The facts of a variable in a form. Any but its own takes the whole, so it is joined."""
+        own = self.facts(var)
+        if own.cut is None or own.cut == cut:
+            return own._replace(cut=cut)
+        if var not in self._whole:
+            site, old = Site(cause, fill=1, joins=var), own.cut
+            self._whole[var] = self.setting.settle(site, var, own, own)
+            recipe = Recipe(
+                [old],
+                [None],
+                lambda sweep, xs: [sweep.layout.join(sweep.total(site, xs[0]), old)],
+                sites=[site],
+            )
+            self.steps.append(Step(None, recipe, [(var, old)], [(var, None)], [own.reads]))
+        return self._whole[var]._replace(cut=cut)
+
+    def add(self, eqn: Eqn) -> None:
+        """Decides how one operation runs."""
+        facts = list(map(self.facts, eqn.operands))
+        ask = self.ask(eqn, self._with_rows_cut(eqn, facts))
+        if any(ask.cuts) and (recipe := self._recipe(ask)):
+            self._enter(eqn, recipe, facts)
+            return
+        cause = next(iter(ask.culprits), eqn)
+        whole = [self.in_form(var, None, cause) for var in eqn.operands]
+        recipe = RULES[eqn.name](self.ask(eqn, whole)) if eqn.graphs else None
+        unsplit = Match(eqn, [None] * len(whole), [None] * len(eqn.results))
+        self._enter(eqn, recipe or unsplit.bound(), whole)
+        self._cut_again(eqn, facts)
+
+    def ask(self, eqn: Eqn, facts: Sequence[Facts], wanted: Cuts | None = None) -> Ask:
+        return Ask(eqn, facts, wanted or [None] * len(eqn.results), self.setting)
+
+    def _recipe(self, ask: Ask) -> Recipe | None:
+        if holders := [each.held_by for each in ask.facts if each.held_by]:
+            ask.culprits.extend(holders)
+            return None
+        recipe = RULES[ask.eqn.name](ask) if ask.eqn.name in RULES else None
+        if recipe is None:
+            return None
+        pairs = zip(map(self.facts, ask.eqn.operands), recipe.operands, strict=True)
+        return None if any(cut and own.is_joined for own, cut in pairs) else recipe
+
+    def _enter(self, eqn: Eqn, recipe: Recipe, operands: Sequence[Facts]) -> None:
+        self.steps.append(Step.of(eqn, recipe)._replace(reads=[x.reads for x in operands]))
+        results = recipe.facts
+        if results is None:
+            each = met([self.setting.floor, *operands])._replace(degree=degree_of(eqn, operands))
+            if recipe.sites:
+                early = [own for at, own in enumerate(operands) if at not in recipe.late]
+                partial = met([self.setting.floor, *early])
+                totals = [
+                    self.setting.settle(site, (eqn, at), partial, each)
+                    for at, site in enumerate(recipe.sites)
+                ]
+                each = met([*totals, *(operands[at] for at in recipe.late)])
+            results = [each] * len(eqn.results)
+        for var, cut, facts in zip(eqn.results, recipe.results, results, strict=True):
+            if not var.is_float or eqn.name == "stop_gradient":
+                facts = facts.without_derivative()
+            has_rows = not cut and math.prod(var.shape) >= self.setting.count
+            self._facts[var] = facts._replace(cut=cut, is_joined=facts.is_joined and has_rows)
+
+    def _with_rows_cut(self, eqn: Eqn, facts: list[Facts]) -> list[Facts]:
+        """Cuts a whole operand whose rows are reduced away, as in `ones(rows).sum()`."""
+        if eqn.graphs or any(each.cut for each in facts) or any(x.grows for x in eqn.results):
+            return facts
+        groups = self.setting.rows // self.setting.group_size
+        return [
+            each._replace(cut=Cut(var.grows[0], var.shape[var.grows[0]] // groups))
+            if len(var.grows) == 1 and var.shape[var.grows[0]] % groups == 0
+            else each
+            for var, each in zip(eqn.operands, facts, strict=True)
+        ]
+
+    def _cut_again(self, eqn: Eqn, operands: Sequence[Facts]) -> None:
+        """Cuts the rows that come out of a join of the data alone, such as a shuffle."""
+        pairs = zip(eqn.operands, operands, strict=True)
+        sizes = {each.cut: var.shape[each.cut.dim] for var, each in pairs if each.cut}
+        for var in eqn.results:
+            whole = self._facts[var]
+            for cut, size in sizes.items():
+                is_like = var.shape[cut.dim : cut.dim + 1] == (size,)
+                is_data = not whole.reads & self.setting.weights and not whole.held_by
+                if is_like and is_data and cut.fits(var.aval, self.setting.count):
+                    self._whole[var], self._facts[var] = whole, whole._replace(cut=cut)
+
+    def remade(self, eqn: Eqn, var: Var, cut: Cut) -> Recipe | None:
+        """A recipe for a piece of one result of an operation whose operands are all whole."""
+        facts = list(map(self.facts, eqn.operands))
+        if eqn.name not in RULES or eqn.has_effects or any(each.cut for each in facts):
+            return None
+        ask = self.ask(eqn, facts, [cut if each is var else None for each in eqn.results])
+        recipe = self._recipe(ask)
+        is_usable = recipe and not recipe.sites and (var, cut) in Step.of(eqn, recipe).results
+        return recipe if is_usable else None
+
+
+def _backward(forward: _Forward, needed: dict[Var, set[Cut | None]]) -> list[Step]:
+    """Returns the steps that are needed, from the last to the first."""
+    steps: list[Step] = []
+
+    def keep(step: Step) -> None:
+        steps.append(step)
+        for var, cut in step.results:
+            needed[var].discard(cut)
+        for var, cut in step.operands:
+            needed[var].add(cut)
+
+    for step in reversed(forward.steps):
+        eqn, wholes = step.eqn, [var for var, cut in step.results if cut is None]
+        is_one_form = sum(len(needed[var]) for var in wholes) == 1
+        for var in wholes:
+            for cut in sorted(filter(None, needed[var])):
+                if cut not in needed[var] or (not eqn and cut == step.operands[0][1]):
+                    continue
+                recipe = forward.remade(eqn, var, cut) if eqn and not step.recipe.sites else None
+                # Fresh random numbers would disagree with another form of the same value.
+                if eqn and recipe and (is_one_form or not recipe.is_fresh):
+                    keep(Step.of(eqn, recipe)._replace(reads=step.reads))
+                else:
+                    keep(Step.taking(var, cut))
+        if any(cut in needed[var] for var, cut in step.results) or (eqn and eqn.has_effects):
+            keep(step)
+    return steps

@@ -1,0 +1,171 @@
+"""The question that the analysis puts to a rule, and the answer that most rules share."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from types import EllipsisType
+from typing import Any
+
+from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.facts import Degree, Facts, Level
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.steps import Body, Cuts, Recipe, Run, Site, Sweep
+
+Forms = Sequence[Cut | EllipsisType | None]
+"""For each output, a cut, `None` for whole, or `...` for the form that it happens to have."""
+Labels = Sequence[Hashable]
+"""A name for each dimension of an array, as in einsum. One named `None` cannot be cut."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What holds for the whole of one analysis."""
+
+    count: int
+    """The number of pieces."""
+    rows: int
+    group_size: int
+    weights: int
+    """The set of inputs that make up the model."""
+    overwritten: int
+    """The set of inputs whose gradient is their next value."""
+    bits: dict[Hashable, int]
+    """The member of those sets that stands for each input and each site."""
+    analyse: Callable[["Setting", Graph, Sequence[Facts], Forms | None], Body]
+    floor: Facts = Facts()  # noqa: RUF009
+    """What every value depends on, as all values in a branch do on its condition."""
+    in_derivative: bool = False
+    """Whether the graph is a custom derivative, which may call the function that it belongs to."""
+
+    def body(self, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None = None) -> Body:
+        """Analyses a graph, so that its outputs come in the `wanted` forms."""
+        return self.analyse(self, graph, inputs, wanted)
+
+    def settle(self, site: Site, key: Hashable, partial: Facts, total: Facts) -> Facts:
+        """Enters a site's facts, and returns those of its total."""
+        model, data = partial.level
+        is_model = bool(partial.reads & self.weights)
+        site.bit = self.bits.setdefault(key, 1 << len(self.bits))
+        site.partial, site.total = (
+            partial,
+            total._replace(
+                cut=None,
+                level=max(total.level, Level(model + 1, 0) if is_model else Level(model, data + 1)),
+                reads=total.reads | site.bit,
+                moves=total.moves | (site.bit if partial.moves else 0),
+                degree=Degree.LINEAR if site.fill is None and partial.degree < 2 else Degree.OTHER,
+                is_joined=bool(site.joins) and is_model,
+            ),
+        )
+        return site.total
+
+
+@dataclasses.dataclass(frozen=True)
+class Ask:
+    """Can `eqn` run on pieces, given these operands, or so as to give the `wanted` results?"""
+
+    eqn: Eqn
+    facts: Sequence[Facts]
+    wanted: Cuts
+    setting: Setting
+    culprits: list[Eqn] = dataclasses.field(default_factory=list)
+    """A rule that declines may note here which operation inside `eqn` is the cause."""
+
+    @property
+    def cuts(self) -> list[Cut | None]:
+        """Those of the operands."""
+        return [each.cut for each in self.facts]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def count(self) -> int:
+        return self.setting.count
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Those of the operands."""
+        return [var.shape for var in self.eqn.operands]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the first result."""
+        return self.eqn.results[0].shape
+
+    def match(self, operands: Sequence[Labels], results: Sequence[Labels]) -> "Match | None":
+        """Cuts all dimensions that have the label of those which are cut or wanted already."""
+        pairs = zip([*self.cuts, *self.wanted], [*operands, *results], strict=True)
+        (label, run), *others = {(labels[cut.dim], cut.run) for cut, labels in pairs if cut}
+        if label is None or others:
+            return None
+        cuts = [
+            [Cut(labels.index(label), run) if label in labels else None for labels in side]
+            for side in (operands, results)
+        ]
+        return self.checked(*cuts)
+
+    def checked(self, operands: Cuts, results: Cuts) -> "Match | None":
+        """These cuts, if they fit."""
+        variables: list[Var] = [*self.eqn.operands, *self.eqn.results]
+        pairs = zip(variables, [*operands, *results], strict=True)
+        fits = all(cut.fits(var.aval, self.count) for var, cut in pairs if cut)
+        return Match(self.eqn, operands, results) if fits else None
+
+    def along(self, operands: Sequence[Labels], results: Sequence[Labels]) -> Recipe | None:
+        """The recipe of an operation that works on smaller arrays as it is."""
+        found = self.match(operands, results)
+        return found.bound() if found and all(found.results) else None
+
+    def blame(self, body: Body) -> None:
+        """Notes the first site of a body as the cause of declining, and a join before any other."""
+        sites = sorted(body.sites, key=lambda site: not site.joins)
+        self.culprits.extend(site.eqn for site in sites if site.eqn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """The cuts of an operation's operands and results."""
+
+    eqn: Eqn
+    operands: Cuts
+    results: Cuts
+
+    @property
+    def cut(self) -> Cut:
+        """That of the first result."""
+        assert self.results[0]
+        return self.results[0]
+
+    def running(self, run: Run, **fields: Any) -> Recipe:
+        """The recipe that calls `run`."""
+        return Recipe(self.operands, self.results, run, **fields)
+
+    def bound(self, **changes: Any) -> Recipe:
+        """The recipe that runs the primitive itself, with these parameters changed."""
+        return self.running(lambda sweep, xs: sweep.bind(self.eqn, xs, **changes))
+
+    def summed(self, partial: Callable[[Sweep, list[Any]], Any]) -> Recipe:
+        """The recipe whose one result is the sum of the partials, rounded once."""
+        site, dtype = Site(self.eqn), self.eqn.results[0].aval.dtype
+        return self.running(
+            lambda sweep, xs: [sweep.total(site, partial(sweep, xs)).astype(dtype)], sites=[site]
+        )
+
+
+def at_least(cuts: Cuts) -> Forms:
+    """Asks for these cuts, and leaves the other outputs as they come."""
+    return [cut or ... for cut in cuts]
+
+
+Rule = Callable[[Ask], Recipe | None]
+
+
+def table(*entries: tuple[str, Rule]) -> dict[str, Rule]:
+    """Makes a table of rules from pairs of the primitives' names and their rule."""
+    return {name: rule for names, rule in entries for name in names.split()}
+
+
+def every(shape: Sequence[int], but: Sequence[int] = ()) -> list[int | None]:
+    """Labels each dimension by its number, except those that cannot be cut."""
+    return [None if dim in but else dim for dim in range(len(shape))]

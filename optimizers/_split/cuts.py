@@ -1,0 +1,124 @@
+"""How an array is cut into pieces, and how to take one piece or to join them all."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement, versions
+from paxclip.optimizers._base.placement import Axes
+
+
+class Cut(NamedTuple):
+    """Along `dim`, each `run` adjacent elements belong to one piece, and the pieces take turns.
+
+    Taking turns keeps each device's rows on that device. It also keeps the two halves of a batch
+    paired, and survives a reshape that merges the dimension with its neighbours.
+    """
+
+    dim: int
+    run: int
+
+    def moved(self, by: int) -> "Cut":
+        """The same cut of an array that has `by` more leading dimensions."""
+        return Cut(self.dim + by, self.run)
+
+    def fits(self, aval: Any, count: int) -> bool:
+        """Whether it makes `count` equal pieces, each of which keeps the array's sharding."""
+        size = aval.shape[self.dim]
+        return bool(size and size % (self.run * count * versions.shards(aval, self.dim)) == 0)
+
+    def piece(self, shape: Sequence[int], count: int) -> tuple[int, ...]:
+        """The shape of one of `count` pieces."""
+        return tuple(n // count if dim == self.dim else n for dim, n in enumerate(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which piece belongs to whom. Sub-batch i of replica r has the number `r * length + i`."""
+
+    length: int
+    """The number of sub-batches."""
+    replicas: int = 1
+    """The number of replicas that share the batch."""
+    axes: Axes = ()
+    """Their named axes."""
+    in_blocks: bool = True
+    """Whether each replica's rows are adjacent in the batch. Otherwise the replicas take turns."""
+
+    @property
+    def count(self) -> int:
+        """The number of pieces."""
+        return self.length * self.replicas
+
+    def number(self, index: Any) -> Any:
+        """The number of this replica's sub-batch `index`."""
+        index = jnp.asarray(index, jnp.int32)
+        return jax.lax.axis_index(self.axes) * self.length + index if self.axes else index
+
+    def local(self, tree: Any) -> Any:
+        """Marks arrays as differing between the replicas."""
+        return placement.make_varying(tree, self.axes)
+
+    def take(self, whole: Any, cut: Cut, number: Any) -> Any:
+        """One piece of the whole batch's array."""
+        return self.take_local(self.of_replica(whole, cut, number), cut, number % self.length)
+
+    def of_replica(self, whole: Any, cut: Cut, number: Any) -> Any:
+        """All of one replica's pieces."""
+        turn = Cut(cut.dim, self._turn(whole.shape[cut.dim], cut))
+        return _pick(whole, turn, self.replicas, number // self.length)
+
+    def take_local(self, own: Any, cut: Cut, index: Any) -> Any:
+        """One piece of an array that holds only this replica's rows."""
+        return _pick(own, cut, self.length, index)
+
+    def join(self, stack: Any, cut: Cut) -> Any:
+        """The whole array, from all pieces stacked on a last axis."""
+        if self.replicas == 1:
+            return interleaved(stack, cut)
+        by_replica = interleaved(stack.reshape(*stack.shape[:-1], self.replicas, -1), cut)
+        size = by_replica.shape[cut.dim] * self.replicas
+        return interleaved(by_replica, Cut(cut.dim, self._turn(size, cut)))
+
+    def in_whole(self, positions: Any, size: int, cut: Cut, number: Any) -> Any:
+        """Maps positions along a piece's cut dimension to those in the whole, which has `size`."""
+        number = number.astype(positions.dtype)
+        for run, count, turn in (
+            (cut.run, self.length, number % self.length),
+            (self._turn(size, cut), self.replicas, number // self.length),
+        ):
+            if count > 1:
+                positions = (positions // run * count + turn) * run + positions % run
+        return positions
+
+    def in_piece(self, positions: Any, size: int, cut: Cut) -> Any:
+        """The inverse of `in_whole`."""
+        for run, count in ((self._turn(size, cut), self.replicas), (cut.run, self.length)):
+            if count > 1:
+                positions = positions // (run * count) * run + positions % run
+        return positions
+
+    def _turn(self, size: int, cut: Cut) -> int:
+        """How many adjacent elements belong to one replica."""
+        return size // self.replicas if self.in_blocks else cut.run
+
+
+def interleaved(stack: Any, cut: Cut) -> Any:
+    """Lets the arrays that are stacked on the last axis take turns along the cut."""
+    before, after = stack.shape[: cut.dim], stack.shape[cut.dim + 1 :]
+    turns = stack.shape[cut.dim] // cut.run
+    runs = jnp.moveaxis(stack.reshape(*before, turns, cut.run, *after), -1, cut.dim + 1)
+    return runs.reshape(*before, turns * after[-1] * cut.run, *after[:-1])
+
+
+def _pick(array: Any, cut: Cut, count: int, turn: Any) -> Any:
+    if count == 1:
+        return array
+    before, after = array.shape[: cut.dim], array.shape[cut.dim + 1 :]
+    turns = array.shape[cut.dim] // (count * cut.run)
+    runs = array.reshape(*before, turns, count, cut.run, *after)
+    own = jax.lax.dynamic_index_in_dim(runs, turn, cut.dim + 1, keepdims=False)
+    return own.reshape(*before, turns * cut.run, *after)

@@ -1,0 +1,123 @@
+"""A split loss as one function that JAX can differentiate."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from paxclip.optimizers._split.passes import Passes, over_sub_batches
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.sweeps import State, Sweeps
+
+
+def call(sweeps: Sweeps, inputs: Sequence[Any]) -> list[Any]:
+    """Returns the function's outputs. Their derivative is made one sub-batch at a time too."""
+    return list(_Function(sweeps).differentiable()(*inputs))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Moving:
+    """The inputs that are differentiated, as a part of the residuals."""
+
+    positions: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    sweeps: Sweeps
+
+    @property
+    def plan(self) -> Plan:
+        return self.sweeps.plan
+
+    def differentiable(self) -> Any:
+        function = jax.custom_vjp(lambda *inputs: self._forward_only(inputs)[0])
+        function.defvjp(self._forward, self._backward, symbolic_zeros=True)
+        return function
+
+    def _forward_only(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Returns the outputs, and the totals of all sites."""
+        return self._outputs(
+            Passes(self.sweeps, (), ()).gathered(State(inputs, {}), self.sweeps.sites)
+        )
+
+    def _outputs(self, state: State) -> tuple[list[Any], list[Any]]:
+        self.sweeps.side_effects(state)
+        outputs = self.sweeps.end(state, range(len(self.plan.body.outputs)))
+        return list(map(jnp.asarray, outputs)), [state.totals[site] for site in self.sweeps.sites]
+
+    def _forward(self, *primals: Any) -> Any:
+        """Makes the loss's gradient at once where it can, which saves a pass through the model."""
+        inputs = [each.value for each in primals]
+        pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
+        moving = tuple(at for at, (each, var) in pairs if each.perturbed and var.is_float)
+        if self._needs_cotangent(moving):
+            outputs, totals = self._forward_only(inputs)
+            return outputs, (_Moving(moving), inputs, totals, None)
+        passes = Passes(self.sweeps, moving)
+        read = {site for each in passes.slopes_read(inputs) for site in each}
+        state = passes.gathered(State(inputs, {}), passes.early(read))
+        grads, state = self._gradient(passes, state, [1.0])
+        outputs, totals = self._outputs(state)
+        return outputs, (_Moving(moving), inputs, totals, grads)
+
+    def _needs_cotangent(self, moving: Sequence[int]) -> bool:
+        """Whether a gradient that is scaled afterwards would differ, as one in float16 would."""
+        graph = self.plan.traced.graph
+        if graph.outputs[0].shape:
+            return True
+        if not jnp.issubdtype(graph.outputs[0].aval.dtype, jnp.floating):
+            return True
+        variables = [*graph.inputs, *(var for eqn in graph.walk() for var in eqn.results)]
+        dtypes = {var.aval.dtype for var in variables if var.is_float}
+        is_narrow = any(jnp.finfo(dtype).nexp < 8 for dtype in dtypes)
+        is_narrow |= any(eqn.params.get("exponent_bits", 8) < 8 for eqn in graph.walk())
+        has_next_values = not set(self.plan.problem.overwritten).isdisjoint(moving)
+        return is_narrow or has_next_values or self.plan.loss.needs_scale
+
+    def _backward(self, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        moving, inputs, totals, grads = residuals
+        pairs = enumerate(zip(cotangents, self.plan.traced.graph.outputs, strict=True))
+        used = [at for at, (x, var) in pairs if var.is_float and not isinstance(x, SymbolicZero)]
+        if grads is not None and used == [0]:
+            grads = [each * cotangents[0].astype(each.dtype) for each in grads]
+        elif used:
+            passes = Passes(self.sweeps, moving.positions, used)
+            state = State(inputs, dict(zip(self.sweeps.sites, totals, strict=True)))
+            grads, _ = self._gradient(passes, state, [cotangents[at] for at in used])
+        else:
+            return (None,) * len(inputs)
+        by_input = dict(zip(moving.positions, grads, strict=True))
+        return tuple(
+            by_input[at].astype(var.aval.dtype) if at in by_input else None
+            for at, var in enumerate(self.plan.traced.graph.inputs)
+        )
+
+    def _gradient(
+        self, passes: Passes, state: State, cotangents: Sequence[Any]
+    ) -> tuple[list[Any], State]:
+        """Runs the last pass. Returns the gradient, and the state with all totals."""
+        slopes, _ = passes.slopes(state, passes.end_slopes(state, cotangents))
+        cuts, largest = self.plan.body.operands, self.plan.problem.overwritten
+        stacked = [at for at in passes.moving if cuts[at] or at in largest]
+        summed = [at for at in passes.moving if at not in stacked]
+
+        def one(index: Any) -> Any:
+            pulled = passes.pull(state, index)
+            grads = dict(zip(passes.moving, pulled.back(slopes), strict=True))
+            sums, stacks = passes.by_kind(pulled.partials)
+            return ([grads[at] for at in summed], sums), ([grads[at] for at in stacked], stacks)
+
+        (totals, sums), (each, stacks) = over_sub_batches(one, self.plan.layout.length)
+        grads = dict(zip(summed, totals, strict=True))
+        for at, stack in zip(stacked, each, strict=True):
+            cut = cuts[at]
+            grads[at] = passes.layout.join(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
+        state = state._replace(totals=passes.merged(self.sweeps.sites, sums, stacks))
+        for at, extra in passes.direct(state, cotangents).items():
+            grads[at] = (jnp.maximum if at in largest else jnp.add)(grads[at], extra)
+        return [grads[at] for at in passes.moving], state

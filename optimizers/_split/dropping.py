@@ -1,0 +1,154 @@
+"""Making a plan from which a sub-batch can be left out, and which may span replicas."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import jax
+
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._split import plan as plans
+from paxclip.optimizers._split import sizes
+from paxclip.optimizers._split.cuts import Layout
+from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.plan import Plan, Problem, bits
+from paxclip.optimizers._split.report import line_of
+
+_INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
+
+
+def of_own_rows(problem: Problem, length: int) -> Plan:
+    """A first plan for the rows at hand. It refuses a loss that was written for a sub-batch."""
+    rows = dict.fromkeys(problem.batch, 0)
+    small = [
+        problem.resized(rows | dict.fromkeys(more, 0), 1, length) for more in (problem.doubtful, ())
+    ]
+    try:
+        traced = problem.trace(length)
+    except Exception as error:
+        if length > 1 and any(map(_plan_if_any, small)):
+            raise ValueError(
+                f"The loss fails on the batch's {problem.rows} rows ({_brief(error)}), and works "
+                f"on a sub-batch's {small[0].rows}: write it for the whole batch, or {_INEXACT}."
+            ) from error
+        raise
+    plan = plans.make(problem, traced, Layout(length))
+    read, line = _rows_read(plan)
+    if length > 1 and read < problem.rows:
+        each = next(filter(None, map(_plan_if_any, small)), None)
+        if each and _rows_read(each)[0] == each.problem.rows:
+            raise ValueError(
+                f"The loss reads {read} of the batch's {problem.rows} rows at {line}, and would "
+                f"read all of a sub-batch's: write it for the whole batch, or {_INEXACT}."
+            )
+    return plan
+
+
+def _brief(error: Exception) -> str:
+    first, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first[:200]}"
+
+
+def _plan_if_any(problem: Problem) -> Plan | None:
+    try:
+        traced = problem.trace(problem.rows)
+    except Exception:
+        return None
+    return plans.make(dataclasses.replace(problem, group_size=1), traced, Layout(problem.rows))
+
+
+def _rows_read(plan: Plan) -> tuple[int, str]:
+    """How many rows the loss reads, and where it picks them if it reads only some."""
+    rows, graph = plan.problem.rows, plan.traced.graph
+    cuts = {var: cut for step in plan.body.steps for var, cut in step.operands if cut}
+    batch, line = {graph.inputs[at] for at in plan.problem.batch}, ""
+    read: set[int] = set()
+    waiting: list[Var] = [graph.outputs[0]]
+    seen = set(waiting)
+    while waiting:
+        var = waiting.pop()
+        if var in batch:
+            return rows, ""
+        if not (eqn := var.source):
+            continue
+        cut = cuts.get(eqn.operands[0]) if eqn.name == "slice" else None
+        if cut and (size := eqn.operands[0].shape[cut.dim]) != var.shape[cut.dim]:
+            strides = eqn.params["strides"] or [1] * len(var.shape)
+            span = (eqn.params["start_indices"], eqn.params["limit_indices"], strides)
+            read.update(at * rows // size for at in range(*(each[cut.dim] for each in span)))
+            line = eqn.line()
+        else:
+            waiting += set(eqn.operands) - seen
+            seen.update(eqn.operands)
+    return len(read) or rows, line
+
+
+def exchanges_rows(plan: Plan, axes: Axes) -> bool:
+    """Whether the loss has a collective of its own over `axes`, on more than its weights."""
+    data = bits([*plan.problem.batch, *plan.problem.doubtful, *plan.problem.others])
+    for step, _ in plan.body.walk():
+        for eqn in [step.eqn] if step.eqn and any(each & data for each in step.reads) else []:
+            inside = [] if step.recipe.bodies else [x for g in eqn.graphs for x in g.walk()]
+            for each in (eqn, *inside):
+                named = jax.tree.leaves([each.params.get(key) for key in ("axes", "axis_name")])
+                if each.name != "pvary" and set(axes).intersection(map(str, named)):
+                    return True
+    return False
+
+
+def over_replicas(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
+    """A first plan for the rows of all replicas. `local` has the dimension of each input's rows."""
+    whole = problem.resized(local, layout.replicas)
+    try:
+        traced = whole.trace(layout.count)
+    except Exception as error:
+        raise ValueError(
+            f"The loss fails on all {whole.rows} rows of the {layout.replicas} replicas "
+            f"({_brief(error)}): let it take any number of rows, or {_INEXACT}."
+        ) from error
+    return dataclasses.replace(plans.make(whole, traced, layout), local=local)
+
+
+def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int]) -> Plan:
+    """Finds out whether the outputs `guarded` can do without a sub-batch's rows."""
+    problem, taken = plan.problem, plan.taken()
+    given = {*problem.doubtful, *problem.others, *plan.local}
+    cuts = {at: cut for at, cut in taken.items() if at in given} | dict(plan.cuts)
+    dims = {at: cut.dim for at, cut in taken.items() if at < len(problem.types)}
+    obstacle = None
+    try:
+        doubled = problem.resized(dims, 2).trace(plan.layout.count)
+    except Exception as error:
+        obstacle = f"the loss takes no other number of rows ({_brief(error)})"
+    else:
+        try:
+            sizes.annotate(plan.traced.graph, doubled.graph, problem.rows)
+        except sizes.UnclearError as error:
+            obstacle = str(error)
+    body = plans.steps(plan.setting, plan.traced.graph, cuts, kept_apart)
+    plan = dataclasses.replace(plan, cuts=cuts, body=body, is_sized=not obstacle)
+    if set(plan.local) - {at for at, cut in enumerate(plan.body.operands) if cut}:
+        raise ValueError(
+            f"The loss needs all replicas' rows of an argument at once: put it in the batch, or "
+            f"{_INEXACT}."
+        )
+    if joins := plan.joins(guarded):
+        obstacle = f"the loss joins rows at {line_of(joins[0])}"
+    elif not obstacle and (eqn := _reader_of_others(plan)):
+        obstacle = f"a total meets an array of the batch with other rows at {eqn.line()}"
+    elif not obstacle and (eqn := sizes.misfit(plan.body)):
+        obstacle = f"the loss counts on all rows at {eqn.line()}"
+    layout = dataclasses.replace(plan.layout, in_blocks=len(plan.groups()) < 2)
+    return dataclasses.replace(plan, layout=layout, obstacle=obstacle)
+
+
+def _reader_of_others(plan: Plan) -> Eqn | None:
+    """Where the rows turn out to be parts of something larger, as tiles are of labelled images."""
+    whole = bits([at for at in plan.problem.others if not plan.body.operands[at]])
+    totals = sum({site.bit for site in plan.body.sites})
+    for step in plan.body.steps:
+        is_whole = step.eqn and not any(step.recipe.operands) and not any(step.recipe.results)
+        is_wide = any(len(var.shape) for var, _ in step.results)
+        pure = any(each & whole and not each & totals for each in step.reads)
+        if is_whole and is_wide and pure and any(each & totals for each in step.reads):
+            return step.eqn
+    return None

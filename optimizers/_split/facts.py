@@ -1,0 +1,103 @@
+"""What the analysis knows about a value, and how that passes through an operation."""
+
+import enum
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.graph import Eqn
+
+
+class Degree(enum.IntEnum):
+    """How a value depends on the sums over sub-batches.
+
+    Where it is linear in them, each sub-batch may use its own term and the results may be added.
+    """
+
+    ZERO = 0
+    FIXED = 1
+    LINEAR = 2
+    OTHER = 3
+
+    def plus(self, other: "Degree") -> "Degree":
+        """The degree of a sum."""
+        return Degree(self | other)
+
+
+class Level(NamedTuple):
+    """How many passes must have run before a value is known."""
+
+    model: int = 0
+    """Those that run the model."""
+    data: int = 0
+    """Those after the last of them, which read only the batch."""
+
+
+class Facts(NamedTuple):
+    """The two sets have a bit for each input of the loss, and for each site."""
+
+    cut: Cut | None = None
+    level: Level = Level()
+    reads: int = 0
+    """What it depends on."""
+    moves: int = 0
+    """What it has a derivative by."""
+    degree: Degree = Degree.FIXED
+    is_joined: bool = False
+    """Whether it holds joined rows that the model made. Cutting it again would cost a pass."""
+    needs_scale: bool = False
+    """Whether a custom derivative on its way is not linear, so that it cannot be scaled later."""
+    held_by: Eqn | None = None
+    """Such a derivative of a whole value. It must see the gradient of all rows at once."""
+
+    def meet(self, other: "Facts") -> "Facts":
+        """The facts of a value that may be either, or their sum."""
+        return Facts(
+            self.cut or other.cut,
+            max(self.level, other.level),
+            self.reads | other.reads,
+            self.moves | other.moves,
+            self.degree.plus(other.degree),
+            self.is_joined or other.is_joined,
+            self.needs_scale or other.needs_scale,
+            self.held_by or other.held_by,
+        )
+
+    def without_derivative(self) -> "Facts":
+        """The facts behind a `stop_gradient`."""
+        return self._replace(moves=0, needs_scale=False, held_by=None)
+
+
+def met(facts: Iterable[Facts]) -> Facts:
+    """The facts of a whole value that depends on all of these."""
+    return functools.reduce(Facts.meet, facts, Facts(degree=Degree.ZERO))._replace(cut=None)
+
+
+_SUMS = frozenset(
+    """add add_any all_gather all_to_all broadcast_in_dim concatenate conj convert_element_type copy
+    cumsum device_put dynamic_slice dynamic_update_slice gather name neg optimization_barrier pad
+    ppermute psum psum2 psum_invariant pvary real reduce_scatter reduce_sum reshape reshard rev
+    scatter scatter-add select_n sharding_constraint slice split squeeze stack sub tile transpose
+    unstack""".split()
+)
+_PRODUCTS = frozenset(
+    """conv_general_dilated div dot_general dot_product_attention_bwd_wrapper mul
+    ragged_dot_general""".split()
+)
+
+
+def degree_of(eqn: Eqn, operands: Sequence[Facts]) -> Degree:
+    """The degree of an operation's results."""
+    degrees = [each.degree for each in operands]
+    floats = [d for d, var in zip(degrees, eqn.operands, strict=True) if var.is_float]
+    varying = [each for each in degrees if each > Degree.FIXED]
+    # Rounding to eight bits is too coarse to pass for linear.
+    is_fine = all(var.is_float and var.aval.dtype.itemsize > 1 for var in eqn.results)
+    if is_fine and floats and len(varying) == sum(each > Degree.FIXED for each in floats):
+        if eqn.name in _SUMS:
+            return functools.reduce(Degree.plus, floats)
+        is_divisor = eqn.name == "div" and degrees[1] != Degree.FIXED
+        if eqn.name in _PRODUCTS and len(varying) < 2 and not is_divisor:
+            return Degree.ZERO if Degree.ZERO in degrees[:2] else max(degrees)
+    return Degree.OTHER if varying else Degree.FIXED

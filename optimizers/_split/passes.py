@@ -1,0 +1,231 @@
+"""Carrying out a plan, in passes over the sub-batches.
+
+Forward passes gather the totals that something waits for. The end of the loss is then
+differentiated by the totals, which gives each a slope. Where a total goes back into the model, as a
+batch's mean does, one more pass adds to its slope. The last pass differentiates each sub-batch's
+partials, times their slopes. By the chain rule, those gradients add up to the big batch's.
+
+A sum of means has slopes that depend on counts alone, so only its last pass runs the model.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._split.facts import met
+from paxclip.optimizers._split.plan import bits
+from paxclip.optimizers._split.steps import Site
+from paxclip.optimizers._split.sweeps import BySite, State, Sweeps
+
+
+class Pulled(NamedTuple):
+    """One sub-batch's way forward, and a function for its way back."""
+
+    partials: BySite
+    outputs: list[Any]
+    """Those that the plan keeps apart."""
+    back: Callable[[BySite], list[Any]]
+    """Maps the slopes to the gradients of the inputs that move. A cut one gets its piece's."""
+
+
+class Passes:
+    """The passes that differentiate the outputs `of` by the inputs at the positions `moving`."""
+
+    def __init__(self, sweeps: Sweeps, moving: Sequence[int], of: Sequence[int] = (0,)) -> None:
+        self.sweeps, self.moving, self.of = sweeps, moving, of
+        self.plan, self.layout = sweeps.plan, sweeps.layout
+        candidates = self.plan.sites_of(met(self.plan.body.facts[at] for at in of).moves)
+        floats = [s for s in candidates if trees.is_gradient(sweeps.totals[s])]
+        self.active = [site for site in floats if site.partial.moves & bits(moving)]
+        """The sites that have a slope."""
+
+    def end_slopes(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> BySite:
+        """The derivative of the end of the loss by each active total."""
+
+        def end(totals: list[Any]) -> list[Any]:
+            known = state.totals | dict(zip(self.active, totals, strict=True))
+            return self.sweeps.end(state._replace(totals=known), self.of, index)
+
+        def slopes() -> list[Any]:
+            return _pulled(end, self.sweeps.known(state, self.active), cotangents)
+
+        return dict(zip(self.active, Program.of(slopes)() if self.active else (), strict=True))
+
+    def slopes_read(self, inputs: Sequence[Any]) -> list[list[Site]]:
+        """For each active site, the totals that its `end_slopes` depends on."""
+        outputs, types = self.plan.traced.graph.outputs, self.sweeps.totals
+
+        def slopes(totals: list[Any], cotangents: list[Any]) -> list[Any]:
+            state = State(inputs, dict(zip(types, totals, strict=True)))
+            return list(self.end_slopes(state, cotangents).values())
+
+        program = Program.of(slopes, list(types.values()), [outputs[at].aval for at in self.of])
+        parts = [program.only([at]) for at in range(len(self.active))]
+        return [list(itertools.compress(types, part.reads)) for part in parts]
+
+    def early(self, read: Collection[Site]) -> list[Site]:
+        """The totals to gather before the last pass: these, and those that go back into a sweep."""
+        sites, facts = self.sweeps.sites, self.plan.body.facts
+        fed_back = met([site.partial for site in sites] + [facts[at] for at in self.sweeps.apart])
+        return [site for site in sites if site in read or site.bit & fed_back.reads]
+
+    def gathered(self, state: State, sites: Sequence[Site], kept: Any = None) -> State:
+        """Adds the totals of these sites, over the sub-batches that are `kept`."""
+        for level in sorted({site.total.level for site in sites}):
+            own = [site for site in sites if site.total.level == level]
+
+            def one(index: Any, state: State = state, own: list[Site] = own) -> Any:
+                return self.by_kind(self.sweeps.run(state, index, sites=own)[1])
+
+            totals = self.merged(own, *over_sub_batches(one, self.layout.length, kept), kept)
+            state = state._replace(totals=state.totals | totals)
+        return state
+
+    def by_kind(self, partials: BySite) -> tuple[list[Any], list[Any]]:
+        """The partials that are to be summed, and those that are to be stacked."""
+        sums = [each for site, each in partials.items() if site.fill is None]
+        return sums, [each for site, each in partials.items() if site.fill is not None]
+
+    def merged(self, sites: Sequence[Site], sums: Any, stacks: Any, kept: Any = None) -> BySite:
+        """The totals over all replicas, from this replica's sums and stacks."""
+        layout, totals = self.layout, {}
+        sums, stacks = iter(self.of_all_replicas(list(sums))), iter(stacks)
+        for site in sites:
+            if site.fill is None:
+                totals[site] = next(sums)
+                continue
+            stack = jnp.moveaxis(next(stacks), 0, -1)
+            stack = stack if kept is None else site.without(stack, kept)
+            if layout.axes:
+                stack = jax.lax.all_gather(stack, layout.axes, axis=stack.ndim - 1, tiled=True)
+            totals[site] = stack
+        return totals
+
+    def of_all_replicas(self, terms: Any) -> Any:
+        """Sums a tree over the replicas that share the batch."""
+        layout = self.layout
+        return (
+            layout.local(jax.lax.psum(layout.local(terms), layout.axes)) if layout.axes else terms
+        )
+
+    def slopes(self, state: State, at_end: BySite, kept: Any = None) -> tuple[BySite, list[Any]]:
+        """Completes the slopes of the totals that go back into the model, from the last one on.
+
+        The second result has, for each of those passes, the size of each sub-batch's terms.
+        """
+        slopes = dict(zip(at_end, self.of_all_replicas(list(at_end.values())), strict=True))
+        fed_back = met(site.partial for site in self.active).moves
+        inner, sizes = [site for site in self.active if site.bit & fed_back], []
+        for level in sorted({site.total.level for site in inner}, reverse=True):
+            own = [site for site in inner if site.total.level == level]
+            one = functools.partial(self._slope_terms, state, slopes, own)
+            terms, size = over_sub_batches(one, self.layout.length, kept)
+            for site, term in zip(own, self.of_all_replicas(terms), strict=True):
+                slopes[site] += term.astype(slopes[site].dtype)
+            sizes.append(size)
+        return slopes, sizes
+
+    def _slope_terms(self, state: State, slopes: BySite, sites: list[Site], index: Any) -> Any:
+        """What one sub-batch adds to the slopes of one pass's totals, through all later ones."""
+        later = [site for site in self.active if site.total.level > sites[0].total.level]
+
+        def partials(totals: list[Any]) -> list[Any]:
+            own = state._replace(totals=state.totals | dict(zip(sites, totals, strict=True)))
+            return list(self.sweeps.run(own, index, sites=later)[1].values())
+
+        point = [state.totals[site] for site in sites]
+        terms = _pulled(partials, point, self._own(slopes, later, index))
+        return terms, sum(jnp.abs(term).max(initial=0) for term in terms)
+
+    def _own(self, slopes: BySite, sites: Sequence[Site], index: Any) -> list[Any]:
+        """The slopes of one sub-batch's partials."""
+        number = self.layout.number(index)
+        return [
+            slopes[site]
+            if site.fill is None
+            else jax.lax.dynamic_index_in_dim(slopes[site], number, slopes[site].ndim - 1, False)
+            for site in sites
+        ]
+
+    def pull(self, state: State, index: Any) -> Pulled:
+        """Runs one sub-batch forward, in the last pass."""
+        sweeps = self.sweeps
+        pieces = sweeps.pieces(state.inputs, index, range(len(state.inputs)))
+
+        def forward(moved: list[Any]) -> tuple[list[Any], Any]:
+            own = state._replace(inputs=_placed(pieces, self.moving, moved))
+            outputs, partials = sweeps.run(own, index, sweeps.apart, sweeps.sites, is_cut=True)
+            return [partials[site] for site in self.active], (outputs, list(partials.values()))
+
+        moved = [pieces[at] for at in self.moving]
+        _, pullback, (outputs, partials) = jax.vjp(forward, moved, has_aux=True)
+        return Pulled(
+            dict(zip(sweeps.sites, partials, strict=True)),
+            outputs,
+            lambda slopes: pullback(self._own(slopes, self.active, index))[0],
+        )
+
+    def direct(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> Mapping[int, Any]:
+        """The gradient that passes through no total, for the inputs that have one."""
+        cuts, read = self.plan.body.operands, set(self.sweeps.reads(self.of).inputs)
+        used = [at for at in self.moving if at in read and not cuts[at]]
+
+        def end(moved: list[Any]) -> list[Any]:
+            own = state._replace(inputs=_placed(state.inputs, used, moved))
+            return self.sweeps.end(own, self.of, index)
+
+        grads = _pulled(end, [state.inputs[at] for at in used], cotangents) if used else []
+        return dict(zip(used, grads, strict=True))
+
+    def count(self, read: Collection[Site]) -> int:
+        """How often the model runs forward for the loss, if the slopes `read` these totals."""
+        depth = max(self.plan.body.facts[at].level.model for at in self.of)
+        return max([1, depth, *(site.total.level.model + 1 for site in read)])
+
+
+def count_passes(sweeps: Sweeps, inputs: Sequence[Any]) -> int:
+    """How often the model runs forward for the gradient by its weights."""
+    plan = sweeps.plan
+    if not plan.traced.graph.outputs[0].is_float:
+        return 1
+    passes = Passes(sweeps, [at for at in range(len(inputs)) if plan.setting.weights >> at & 1])
+    return passes.count({site for each in passes.slopes_read(inputs) for site in each})
+
+
+def over_sub_batches(
+    function: Callable[[Any], tuple[Any, Any]], length: int, kept: Any = None
+) -> tuple[Any, Any]:
+    """Sums a function's first result over the `kept` sub-batches, and stacks its second."""
+    program = Program.of(function, jnp.int32(0))
+
+    def step(sums: Any, index: Any) -> tuple[Any, Any]:
+        terms, stacked = program(index)
+        added = jax.tree.map(lambda total, term: total + term.astype(total.dtype), sums, terms)
+        return added if kept is None else trees.select(kept[index], added, sums), stacked
+
+    zeros = jax.tree.map(
+        lambda x: trees.widen(x) if trees.is_gradient(x) else x, program.zeros()[0]
+    )
+    sums, stacked = jax.lax.scan(step, zeros, jnp.arange(length, dtype=jnp.int32))
+    return sums, stacked
+
+
+def _placed(values: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    changed = dict(zip(positions, new, strict=True))
+    return [changed.get(*each) for each in enumerate(values)]
+
+
+def _pulled(function: Callable[..., list[Any]], point: list[Any], cotangents: Any) -> list[Any]:
+    outputs, pullback = jax.vjp(function, point)
+    typed = [
+        placement.make_varying(jnp.asarray(each, x.dtype), placement.varying_axes(x))
+        for each, x in zip(cotangents, outputs, strict=True)
+    ]
+    grads: list[Any] = pullback(typed)[0]
+    return grads

@@ -1,0 +1,217 @@
+"""Making a plan for a loss. It works on shapes alone."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._split.analysis import analyse
+from paxclip.optimizers._split.asks import Setting
+from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.facts import Facts, met
+from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.rules.remat import PIECES, RowWise
+from paxclip.optimizers._split.steps import Body, Site
+
+
+def bits(positions: Collection[int]) -> int:
+    """The set of the inputs at these positions, as `Facts` holds it."""
+    return sum(1 << position for position in set(positions))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A function from arrays to a list of arrays, of which the first is the loss."""
+
+    function: Callable[..., list[Any]]
+    types: Sequence[Any]
+    """Those of its inputs. The fields below hold positions among them."""
+    batch: Sequence[int]
+    """The inputs whose first dimension counts the rows."""
+    doubtful: Sequence[int] = ()
+    """Those that have a first dimension of that size, which may be chance."""
+    others: Sequence[int] = ()
+    """The rest of the batch's arrays."""
+    weights: Sequence[int] = ()
+    overwritten: Sequence[int] = ()
+    group_size: int = 1
+
+    @property
+    def rows(self) -> int:
+        return int(self.types[self.batch[0]].shape[0])
+
+    def resized(self, dims: Mapping[int, int], times: int, over: int = 1) -> "Problem":
+        """The same with another number of rows. `dims` has their dimension for each input."""
+        types = list(self.types)
+        for at, dim in dims.items():
+            shape = [n * times // over if d == dim else n for d, n in enumerate(types[at].shape)]
+            types[at] = versions.reshaped_type(types[at], shape)
+        return dataclasses.replace(self, types=types)
+
+    def trace(self, count: int) -> "Traced":
+        """Traces the function, which is to run in `count` pieces."""
+        with PIECES.set(count):  # JAX's cache knows a function by identity, and not its closure.
+            program = jax.make_jaxpr(lambda *inputs: self.function(*inputs))(*self.types)
+        lifted = [at for at, value in enumerate(program.consts) if trees.is_traced(value)]
+        graph = Graph.of(program, lifted=lifted)
+        if count > 1:
+            _check_effects(graph)
+        return Traced(graph, [program.consts[at] for at in lifted])
+
+
+class Traced(NamedTuple):
+    """A graph, and the traced values that its function closes over, which are its last inputs."""
+
+    graph: Graph
+    closure: list[Any]
+
+
+def _check_effects(graph: Graph) -> None:
+    """Passes repeat operations and change their order, which only a pure one allows."""
+    for eqn in filter(lambda each: each.has_effects, graph.eqns):
+        if isinstance(eqn.params.get("policy"), RowWise):
+            continue
+        for inner in eqn.graphs:
+            _check_effects(inner)
+        has_reference = any(hasattr(var.aval, "inner_aval") for var in eqn.operands)
+        if not eqn.graphs and (eqn.results or has_reference):
+            raise ValueError(
+                f"The loss depends on a side effect ({eqn.name}) at {eqn.line()}, which cannot be "
+                "repeated in each pass: move it out of the loss, mark it with row_wise if it may "
+                "run more than once for a row, or give accumulate_value_and_grad exact=False."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    """How a loss runs in sub-batches."""
+
+    problem: Problem
+    traced: Traced
+    layout: Layout
+    setting: Setting
+    cuts: Mapping[int, Cut]
+    """Those that the inputs were given."""
+    body: Body
+    """The steps for one sub-batch."""
+    local: Collection[int] = ()
+    """The inputs that hold only one replica's rows."""
+    is_sized: bool = False
+    """Whether it is known how the loss's constants follow the number of rows."""
+    obstacle: str | None = None
+    """Why a sub-batch cannot be left out, if it cannot."""
+
+    @property
+    def loss(self) -> Facts:
+        return self.body.facts[0]
+
+    @property
+    def has_effects(self) -> bool:
+        return any(eqn.has_effects for eqn in self.traced.graph.eqns)
+
+    def sites_of(self, reads: int) -> list[Site]:
+        """The sites in a set."""
+        return [site for site in self.body.sites if site.bit & reads]
+
+    def joins(self, outputs: Sequence[int] = (0,)) -> list[Site]:
+        """The joins that these outputs depend on."""
+        reads = met(self.body.facts[at] for at in outputs).reads
+        return [site for site in self.sites_of(reads) if site.joins]
+
+    @functools.cached_property
+    def memory(self) -> "Memory":
+        """The sizes of the arrays that the loss computes from the batch."""
+        problem, whole, pieces = self.problem, 0, 0
+        data = bits([*problem.batch, *problem.doubtful, *problem.others])
+        unsplit = None
+        for (eqn, recipe, _, results, reads), repeats in self.body.walk():
+            if recipe.bodies or not any(each & data for each in reads):
+                continue
+            whole += repeats * sum(var.nbytes for var, cut in results if not cut)
+            pieces += repeats * sum(var.nbytes for var, cut in results if cut)
+            is_layer = eqn and eqn.name in ("dot_general", "conv_general_dilated")
+            if is_layer and not any(recipe.operands) and not all(each & data for each in reads):
+                unsplit = unsplit or eqn
+        return Memory(whole, pieces, unsplit)
+
+    def taken(self) -> dict[int, Cut]:
+        """The cuts of all inputs of which a piece is read."""
+        body, positions = self.body, {var: at for at, var in enumerate(self.traced.graph.inputs)}
+        slots = [slot for step in body.steps if not step.eqn for slot in step.results] + body.inputs
+        return {positions[var]: cut for var, cut in slots if cut and var in positions}
+
+    def groups(self) -> set[int]:
+        """Into how many runs the cuts divide their dimensions. Pairs of halves have fewer."""
+        slots = [slot for step, _ in self.body.walk() for slot in (*step.operands, *step.results)]
+        return {var.shape[cut.dim] // cut.run for var, cut in slots + self.body.inputs if cut}
+
+
+class Memory(NamedTuple):
+    """Bytes, as the big batch would have them."""
+
+    whole: int
+    pieces: int
+    unsplit: Eqn | None
+    """The first layer of the model that runs on the whole batch, if one does."""
+
+    @property
+    def whole_share(self) -> float:
+        return self.whole / (self.whole + self.pieces or 1)
+
+
+def steps(
+    setting: Setting, graph: Graph, cuts: Mapping[int, Cut], apart: Collection[int] = ()
+) -> Body:
+    """Analyses a whole loss. The outputs `apart` stay in pieces, if they are in pieces."""
+    inputs = [
+        Facts(cuts.get(at), reads=1 << at, moves=var.is_float << at)
+        for at, var in enumerate(graph.inputs)
+    ]
+    return setting.body(
+        graph, inputs, [... if at in apart else None for at in range(len(graph.outputs))]
+    )
+
+
+def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
+    """Finds the smallest group of adjacent rows with which the least is left whole."""
+    inputs, rows = traced.graph.inputs, problem.rows
+    closure = [at for at in range(len(problem.types), len(inputs)) if inputs[at].shape]
+    weights = bits([at for at in [*problem.weights, *closure] if inputs[at].is_float])
+    sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
+    best = None
+    for size in [each for each in sizes if rows % (each * layout.count) == 0] or [1]:
+        for doubtful in dict.fromkeys([tuple(problem.doubtful), ()]):
+            cut = Cut(0, size)
+            cuts = [
+                at for at in (*problem.batch, *doubtful) if cut.fits(inputs[at].aval, layout.count)
+            ]
+            if best and not set(problem.batch) <= set(cuts):
+                continue
+            setting = Setting(
+                count=layout.count,
+                rows=rows,
+                group_size=size,
+                weights=weights,
+                overwritten=bits(problem.overwritten),
+                bits={at: 1 << at for at in range(len(inputs))},
+                analyse=analyse,
+            )
+            given = dict.fromkeys(cuts, cut)
+            body = steps(setting, traced.graph, given)
+            plan = Plan(
+                problem=problem,
+                traced=traced,
+                layout=layout,
+                setting=setting,
+                cuts=given,
+                body=body,
+            )
+            best = plan if not best or plan.memory.whole < best.memory.whole else best
+            # A cut that falls inside the loss's own groups makes fewer runs.
+            if not best.joins() and min(best.groups(), default=rows) >= rows // size:
+                return best
+    assert best
+    return best

@@ -1,0 +1,271 @@
+"""Functions with a custom derivative. The derivative is traced and split as the function is."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from paxclip.optimizers._base import versions
+from paxclip.optimizers._split.asks import Ask, Forms, Match, at_least, table
+from paxclip.optimizers._split.facts import Degree, Facts, met
+from paxclip.optimizers._split.graph import Graph, Var
+from paxclip.optimizers._split.rules.control import nested
+from paxclip.optimizers._split.steps import Body, Cuts, Recipe, Site, Sweep
+
+Call = Callable[[Sweep, list[Any]], list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Custom:
+    """One call of such a function."""
+
+    ask: Ask
+
+    @functools.cached_property
+    def moving(self) -> list[int]:
+        """The operands that may be differentiated. JAX leaves out those that it closes over."""
+        pairs = list(enumerate(zip(self.ask.eqn.operands, self.ask.facts, strict=True)))
+        first = self.ask.params["num_consts"]
+        is_unknown = self.ask.setting.in_derivative
+        return [at for at, (x, own) in pairs[first:] if x.is_float and (own.moves or is_unknown)]
+
+    @property
+    def floats(self) -> list[int]:
+        """The results that have a derivative."""
+        return [at for at, var in enumerate(self.ask.eqn.results) if var.is_float]
+
+    def function(self, xs: Sequence[Any]) -> Callable[..., tuple[list[Any], list[Any]]]:
+        """The call as a function of the moving operands. It returns the floats, and all results."""
+
+        def call(*moved: Any) -> tuple[list[Any], list[Any]]:
+            own = dict(zip(self.moving, moved, strict=True))
+            results = versions.bind(self.ask.eqn.traced, [own.get(*x) for x in enumerate(xs)], {})
+            return [results[at] for at in self.floats], results
+
+        return call
+
+    def body(self, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None = None) -> Body:
+        """Analyses a part of the derivative."""
+        setting = dataclasses.replace(self.ask.setting, in_derivative=True, floor=Facts())
+        return setting.body(graph, inputs, wanted)
+
+    def traced(self, trace: Callable[[], Any]) -> Any:
+        """The result of `trace`, or `None` for a function that refuses to be differentiated."""
+        memo, key = self.ask.eqn.memo, tuple(self.moving)
+        if key not in memo:
+            try:
+                memo[key] = trace()
+            except Exception:  # The whole call raises it again, if it is ever differentiated.
+                memo[key] = None
+        return memo[key]
+
+
+def _fixed(cuts: Cuts) -> list[Facts]:
+    return [Facts(cut) for cut in cuts]
+
+
+def _custom(ask: Ask) -> Recipe | None:
+    custom, eqn, is_vjp = _Custom(ask), ask.eqn, ask.eqn.name == "custom_vjp_call"
+    each = met([ask.setting.floor, *ask.facts])
+    each = each._replace(degree=Degree.OTHER if each.degree > Degree.FIXED else Degree.FIXED)
+    is_checked = bool(custom.moving) and not ask.setting.in_derivative
+    is_odd = is_vjp and is_checked and not _is_linear(custom)
+    each = each._replace(needs_scale=each.needs_scale or is_odd)
+    if not any([*ask.cuts, *ask.wanted]):
+        facts = [each._replace(held_by=eqn) if is_odd else each] * len(eqn.results)
+        return Match(eqn, ask.cuts, ask.wanted).bound()._replace(facts=facts)
+
+    own = [Facts(x.cut, moves=x.moves) for x in ask.facts]
+    primal = custom.body(eqn.graphs[0], own, at_least(ask.wanted))
+    # A result may be a sum over the rows, as that of a fused loss is.
+    pairs = zip(primal.facts, primal.results, strict=True)
+    sites = {at: Site(eqn) for at, (x, cut) in enumerate(pairs) if x.degree > Degree.FIXED}
+    if any(primal.facts[at].degree != Degree.LINEAR or primal.results[at] for at in sites):
+        ask.blame(primal)
+        return None
+    derive = functools.cache(lambda: (_with_vjp if is_vjp else _with_jvp)(custom, primal))
+    if is_checked and derive() is None:
+        return None
+
+    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
+        call = (_vjp_call if is_vjp else _jvp_call) if custom.moving else _plain_call
+        alone = Sweep(sweep.layout, sweep.number)
+        return sweep.summed(sites, call(custom, primal, derive, alone, sweep.layout.local(xs)))
+
+    facts = [
+        ask.setting.settle(sites[at], (eqn, at), each, each) if at in sites else each
+        for at in range(len(eqn.results))
+    ]
+    fields = nested([primal], sites=list(sites.values()), facts=facts)
+    return Recipe(primal.operands, primal.results, run, **fields)
+
+
+def _plain_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
+    return primal.run(sweep, xs)
+
+
+def _derived(custom: _Custom, derive: Callable[[], Any]) -> Any:
+    """A derivative inside a derivative is split only when it is taken, as it may never end."""
+    if (found := derive()) is None:
+        raise ValueError(
+            f"The custom derivative at {custom.ask.eqn.line()} mixes rows when it is "
+            "differentiated again: take higher derivatives of the loss without splitting it."
+        )
+    return found
+
+
+def _with_jvp(custom: _Custom, primal: Body) -> Body | None:
+    """The steps from the operands and their tangents to the results and theirs."""
+    eqn, moving, count = custom.ask.eqn, custom.moving, len(primal.inputs)
+
+    def jvp(*given: Any) -> Any:
+        moved = [given[at] for at in moving]
+        _, tangents, results = jax.jvp(
+            custom.function(given[:count]), moved, list(given[count:]), True
+        )
+        return results, tangents
+
+    inputs = eqn.operands + [eqn.operands[at] for at in moving]
+    if not (graph := custom.traced(lambda: Graph.traced(jvp, inputs, eqn))):
+        return None
+    cuts = primal.operands + [primal.operands[at] for at in moving]
+    positions = [*range(len(eqn.results)), *custom.floats]
+    body = custom.body(graph, _fixed(cuts), [primal.results[at] for at in positions])
+    if _agree(body.facts, [primal.facts[at] for at in positions]):
+        return body
+    custom.ask.blame(body)
+    return None
+
+
+def _agree(found: Sequence[Facts], expected: Sequence[Facts]) -> bool:
+    """Whether the same results are sums over the rows, and the others read no such sum."""
+    pairs = zip(found, expected, strict=True)
+    return all(x.degree in (Degree.ZERO, max(y.degree, Degree.FIXED)) for x, y in pairs)
+
+
+def _jvp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
+    @jax.custom_jvp
+    def call(number: Any, xs: list[Any]) -> list[Any]:
+        return primal.run(Sweep(sweep.layout, number), xs)
+
+    @call.defjvp
+    def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        (number, xs), count = primals, len(primal.outputs)
+        cuts = primal.operands + [primal.operands[at] for at in custom.moving]
+        given = [*xs, *(tangents[1][at] for at in custom.moving)]
+        found = _derived(custom, derive).run(Sweep(sweep.layout, number), given, cuts)
+        moved = dict(zip(custom.floats, found[count:], strict=True))
+        zeros = [np.zeros(np.shape(x), jax.dtypes.float0) for x in found[:count]]
+        return found[:count], [moved.get(*each) for each in enumerate(zeros)]
+
+    return call(sweep.number, xs)
+
+
+class _Halves(NamedTuple):
+    """The forward half returns the results and the residuals. The backward half takes the latter,
+    and the results' cotangents."""
+
+    forward: Any
+    backward: Any
+
+
+def _trace_halves(custom: _Custom) -> _Halves:
+    eqn, structures = custom.ask.eqn, []
+
+    def forward(*xs: Any) -> Any:
+        moved = [xs[at] for at in custom.moving]
+        _, pullback, results = jax.vjp(custom.function(xs), *moved, has_aux=True)
+        residuals, structure = jax.tree.flatten(pullback)
+        structures.append(structure)
+        return results, residuals
+
+    first = Graph.traced(forward, eqn.operands, eqn)
+    residuals: list[Var] = first.outputs[len(eqn.results) :]
+
+    def backward(*xs: Any) -> Any:
+        return structures[0].unflatten(xs[: len(residuals)])(list(xs[len(residuals) :]))
+
+    cotangents = [eqn.results[at] for at in custom.floats]
+    return _Halves(first, Graph.traced(backward, residuals + cotangents, eqn))
+
+
+def _is_next_value(custom: _Custom, at: int) -> bool:
+    """Whether an operand's cotangent is a next value, which is merged by its maximum."""
+    reads = custom.ask.facts[at].moves
+    return bool(reads) and not reads & ~custom.ask.setting.overwritten
+
+
+def _is_linear(custom: _Custom) -> bool:
+    """Whether the gradients are linear in the cotangents. One that clips them is not."""
+    if not (halves := custom.traced(lambda: _trace_halves(custom))):
+        return True
+    linear = [Facts(degree=Degree.LINEAR)] * len(custom.floats)
+    inputs = [Facts()] * (len(halves.backward.inputs) - len(linear)) + linear
+    pairs = zip(custom.moving, custom.body(halves.backward, inputs).facts, strict=True)
+    allowed = (Degree.ZERO, Degree.LINEAR)
+    return all(x.degree in allowed or _is_next_value(custom, at) for at, x in pairs)
+
+
+def _with_vjp(custom: _Custom, primal: Body) -> _Halves | None:
+    """The steps of both halves.
+
+    The sub-batches' gradients of a whole operand are added up. So each must be linear in the sums
+    over its own rows, and in the cotangents of whole results, of which it has only its own term.
+    """
+    if not (halves := custom.traced(lambda: _trace_halves(custom))):
+        return None
+    count, extra = len(primal.outputs), len(halves.forward.outputs) - len(primal.outputs)
+    forward = custom.body(
+        halves.forward, _fixed(primal.operands), [*primal.results, *[...] * extra]
+    )
+    cuts = forward.results
+    if not _agree(forward.facts[:count], primal.facts):
+        custom.ask.blame(forward)
+        return None
+
+    def cotangent(at: int) -> Facts:
+        is_own_term = not cuts[at] and primal.facts[at].degree <= Degree.FIXED
+        return Facts(cuts[at], degree=Degree.LINEAR if is_own_term else Degree.FIXED)
+
+    wanted = [primal.operands[at] for at in custom.moving]
+    saved = [Facts(each.cut, degree=each.degree) for each in forward.facts[count:]]
+    inputs = saved + list(map(cotangent, custom.floats))
+    backward = custom.body(halves.backward, inputs, wanted)
+    has_joins = any(site.joins for site in forward.sites + backward.sites)
+    for at, cut, found in zip(custom.moving, wanted, backward.facts, strict=True):
+        is_right = found.degree in (Degree.ZERO, Degree.FIXED if cut else Degree.LINEAR)
+        if not is_right and (cut or has_joins or not _is_next_value(custom, at)):
+            custom.ask.blame(forward)
+            custom.ask.blame(backward)
+            return None
+    return _Halves(forward, backward)
+
+
+def _vjp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
+    count = len(primal.outputs)
+
+    @jax.custom_vjp
+    def call(number: Any, xs: list[Any]) -> list[Any]:
+        return primal.run(Sweep(sweep.layout, number), xs)
+
+    def forward(number: Any, xs: list[Any]) -> Any:
+        half = _derived(custom, derive).forward
+        found = half.run(Sweep(sweep.layout, number), xs, primal.operands)
+        return found[:count], (number, found[count:])
+
+    def backward(saved: Any, cotangents: list[Any]) -> Any:
+        halves, (number, residuals) = derive(), saved
+        cuts = halves.forward.results[count:] + [primal.results[at] for at in custom.floats]
+        given = [*residuals, *(cotangents[at] for at in custom.floats)]
+        found = halves.backward.run(Sweep(sweep.layout, number), given, cuts)
+        grads = dict(zip(custom.moving, sweep.layout.local(found), strict=True))
+        return None, [grads.get(at) for at in range(len(primal.inputs))]
+
+    call.defvjp(forward, backward)
+    return call(sweep.number, xs)
+
+
+RULES = table(("custom_jvp_call custom_vjp_call", _custom))

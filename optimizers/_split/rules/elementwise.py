@@ -1,0 +1,51 @@
+"""Operations that treat each element by itself."""
+
+from paxclip.optimizers._split.asks import Ask, Labels, every, table
+from paxclip.optimizers._split.steps import Recipe
+
+_ELEMENTWISE = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
+    lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma
+    population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+    stop_gradient sub tan tanh tanpi xor zeta
+"""
+_PLACING = "layout_constraint mesh_cast reshard sharding_constraint"
+
+
+def broadcast_to(shape: tuple[int, ...], result: tuple[int, ...]) -> Labels:
+    """The labels of an operand whose dimensions of size 1 may be broadcast."""
+    return [dim if size == result[dim] else None for dim, size in enumerate(shape)]
+
+
+def elementwise(ask: Ask) -> Recipe | None:
+    """Each element of the results depends on the same element of the operands."""
+    operands = [broadcast_to(shape, ask.shape) for shape in ask.shapes]
+    return ask.along(operands, [every(ask.shape)] * len(ask.eqn.results))
+
+
+def leading(ask: Ask) -> Recipe | None:
+    """The result has the operand's dimensions, give or take some at the end."""
+    shared = range(min(len(ask.shape), len(ask.shapes[0])))
+    operand, result = (
+        [d if d in shared else None for d in every(s)] for s in (ask.shapes[0], ask.shape)
+    )
+    return ask.along([operand], [result] * len(ask.eqn.results))
+
+
+def side_by_side(ask: Ask) -> Recipe | None:
+    """Each result comes from the operand at its own position."""
+    cuts = [given or wanted for given, wanted in zip(ask.cuts, ask.wanted, strict=True)]
+    found = ask.checked(cuts, cuts)
+    return found.bound() if found else None
+
+
+RULES = table(
+    (_ELEMENTWISE, elementwise),
+    (_PLACING, elementwise),
+    ("bitcast_convert_type", leading),
+    ("device_put optimization_barrier", side_by_side),
+)

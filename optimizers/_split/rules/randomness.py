@@ -1,0 +1,104 @@
+"""Random numbers. A piece of a draw is made at the piece's size."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._base import placement, versions
+from paxclip.optimizers._split.asks import Ask, Match, every, table
+from paxclip.optimizers._split.rules.elementwise import elementwise, leading
+from paxclip.optimizers._split.steps import Recipe, Sweep
+
+_WORD = 2**32
+
+
+def _bits(ask: Ask) -> Recipe | None:
+    """Threefry hashes each element's position, so a piece can get the whole draw's own bits."""
+    key, rank = ask.eqn.operands[0], len(ask.shapes[0])
+    labels = every(ask.shape)
+    found = ask.match([labels[:rank]], [labels] * len(ask.eqn.results))
+    if not found or found.operands[0]:
+        return found.bound() if found else None
+    cut, shape = found.cut, found.cut.piece(ask.shape, ask.count)
+    with versions.as_traced(ask.eqn.traced, ask.eqn.scopes):
+        by_position = bool(jax.config.values["jax_threefry_partitionable"])
+    if by_position:
+        sizes = [math.prod(ask.shape[rank : cut.dim + 1]), math.prod(ask.shape[cut.dim + 1 :])]
+    else:
+        sizes = [2 * math.prod(ask.shape[rank:]) + 1]
+    if versions.is_threefry(key.aval.dtype) and len(ask.eqn.results) == 1 and max(sizes) < _WORD:
+        return found.running(lambda sweep, xs: [_threefry(found, sweep, xs[0], by_position)])
+    return found.running(
+        lambda sweep, xs: sweep.bind(ask.eqn, [folded(xs[0], sweep.number)], shape=shape[rank:]),
+        is_fresh=True,
+    )
+
+
+def folded(keys: Any, number: Any) -> Any:
+    """The keys of one sub-batch."""
+    fold = jax.vmap(jax.random.fold_in, (0, None))
+    return fold(keys.reshape(-1), number).reshape(keys.shape)
+
+
+def _threefry(found: Match, sweep: Sweep, keys: Any, by_position: bool) -> Any:
+    result, cut, rank = found.eqn.results[0], found.cut, keys.ndim
+    whole, width = result.shape, found.eqn.params["bit_width"]
+    shape = cut.piece(whole, sweep.layout.count)
+
+    def flat(dims: range) -> Any:
+        """Each element's position, counted over these dimensions alone."""
+        total = jnp.zeros((1,) * len(shape), jnp.uint32)
+        for dim in dims:
+            own = jnp.arange(shape[dim], dtype=jnp.uint32)
+            if dim == cut.dim:
+                own = sweep.layout.in_whole(own, whole[dim], cut, sweep.number)
+            total = total * np.uint32(whole[dim]) + own.reshape(-1, *[1] * (len(shape) - dim - 1))
+        return total
+
+    def hashed(first: Any, second: Any) -> Any:
+        data = jax.random.key_data(keys).reshape(*keys.shape, *[1] * (len(shape) - rank), 2)
+        words = [jnp.broadcast_to(x, shape) for x in (data[..., 0], data[..., 1], first, second)]
+        axes = tuple({axis for each in words for axis in placement.varying_axes(each)})
+        return versions.threefry(
+            *(placement.make_varying(versions.typed_like(x, result.aval), axes) for x in words)
+        )
+
+    dtype = result.aval.dtype
+    if by_position:
+        stride = math.prod(whole[cut.dim + 1 :])
+        high, low = _times(flat(range(rank, cut.dim + 1)), stride)
+        position = low + flat(range(cut.dim + 1, len(shape)))
+        first, second = hashed(high + (position < low), position)
+        if width < 64:
+            return (first ^ second).astype(dtype)
+    else:  # The words of the whole draw are hashed in pairs, one from each half.
+        size, position = math.prod(whole[rank:]), flat(range(rank, len(shape)))
+        count = np.uint32(-(-size * width // 32))
+        half = count - count // np.uint32(2)
+
+        def word(at: Any) -> Any:
+            partner = at % half + half
+            return jnp.where(at < half, *hashed(at % half, jnp.where(partner < count, partner, 0)))
+
+        if width < 64:
+            per_word = 32 // width
+            return (word(position // per_word) >> (position % per_word * width)).astype(dtype)
+        first, second = word(position), word(position + np.uint32(size))
+    return (first.astype(dtype) << 32) | second.astype(dtype)
+
+
+def _times(words: Any, factor: int) -> tuple[Any, Any]:
+    """The high and the low word of a product. JAX may have no integers of 64 bits."""
+    (a, b), (c, d) = (words >> 16, words & 0xFFFF), map(np.uint32, divmod(factor, 2**16))
+    middle = (b * d >> 16) + (a * d & 0xFFFF) + (b * c & 0xFFFF)
+    return a * c + (a * d >> 16) + (b * c >> 16) + (middle >> 16), words * np.uint32(factor)
+
+
+RULES = table(
+    ("random_bits", _bits),
+    ("random_clone random_fold_in random_gamma random_gamma_grad threefry2x32", elementwise),
+    ("random_seed random_split random_unwrap random_wrap", leading),
+)

@@ -1,0 +1,116 @@
+"""Finding what follows the number of rows, by comparing a loss's traces at two sizes.
+
+A mean has the number of rows baked in. To leave a sub-batch out, that constant must shrink, while
+the constants of a sum or a count must not.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.steps import Body
+
+_POWERS = (1, -1, 2, -2, 0.5, -0.5)
+
+
+class UnclearError(Exception):
+    """The two traces differ in a way that says nothing of a third size."""
+
+
+def annotate(graph: Graph, doubled: Graph, rows: int) -> None:
+    """Sets `grows` and `resized` of the variables of `graph`, or of none if it raises."""
+    found: dict[Var, tuple[Var, Any]] = {}
+    _compare(graph, doubled, rows, found, None)
+    for var, (other, resized) in found.items():
+        var.grows, var.resized = _growing(var, other), resized
+
+
+def _growing(var: Var, other: Var) -> tuple[int, ...]:
+    return tuple(dim for dim, size in enumerate(var.shape) if size != other.shape[dim])
+
+
+def _compare(
+    graph: Graph, doubled: Graph, rows: int, found: dict[Var, Any], within: Eqn | None
+) -> None:
+    def pair(ours: list[Var], theirs: list[Var], eqn: Eqn | None, is_fixed: bool = False) -> None:
+        if [len(x.shape) for x in ours] != [len(x.shape) for x in theirs]:
+            raise _unclear(eqn)
+        for var, other in zip(ours, theirs, strict=True):
+            resized = None if is_fixed or var.value is None else _resized(var, other, rows, eqn)
+            if resized and within and within.name.startswith("custom_"):
+                raise _unclear(eqn)
+            found[var] = (other, resized)
+
+    pair(graph.inputs, doubled.inputs, within)
+    data = {var for var in graph.inputs if _growing(var, found[var][0])}
+    numbered: set[Var] = set()  # Rows keep their numbers, so a constant that meets these stays.
+    for eqn, twin in itertools.zip_longest(graph.eqns, doubled.eqns):
+        if not eqn or not twin or eqn.name != twin.name:
+            raise _unclear(eqn or twin)
+        pair(eqn.results, twin.results, eqn)
+        grown = _growing(eqn.results[0], twin.results[0]) if eqn.results else ()
+        is_iota = eqn.name == "iota" and eqn.params["dimension"] in grown
+        if data.intersection(eqn.operands):
+            data.update(eqn.results)
+        elif is_iota or (grown and not eqn.graphs and numbered.intersection(eqn.operands)):
+            numbered.update(eqn.results)
+        pair(eqn.operands, twin.operands, eqn, bool(numbered.intersection(eqn.results)))
+        for inner, other in zip(eqn.graphs, twin.graphs, strict=True):
+            is_in_custom = within and within.name.startswith("custom_")
+            _compare(inner, other, rows, found, within if is_in_custom else eqn)
+    pair(graph.outputs, doubled.outputs, within)
+
+
+def _unclear(eqn: Eqn | None) -> UnclearError:
+    place = f" at {eqn.line()}" if eqn else ""
+    return UnclearError(f"the loss depends on the number of rows in a way that is not clear{place}")
+
+
+def _resized(var: Var, other: Var, rows: int, eqn: Eqn | None) -> Callable[[Any], Any] | None:
+    """Fits a power of the number of rows to a constant, or that number less a small correction."""
+    is_opaque = trees.is_traced(var.value) or jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)
+    if var.value is other.value or is_opaque:
+        return None
+    if other.value is None or trees.is_traced(other.value):
+        raise _unclear(eqn)
+    ours = np.asarray(var.value)
+    theirs = np.asarray(other.value)[tuple(map(slice, ours.shape))]
+    if ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes():
+        return None
+    if var.shape or not np.isreal(ours) or ours.dtype == bool:
+        raise _unclear(eqn)
+    first, second = float(ours), float(theirs)
+    tolerance = 2 * float(jnp.finfo(var.aval.dtype).eps) if var.is_float else 1e-9
+
+    def typed(value: Any) -> Any:
+        return (value if var.is_float else jnp.round(value)).astype(var.aval.dtype)
+
+    for power in _POWERS:
+        if math.isclose(first * 2**power, second, rel_tol=tolerance):
+            return lambda share: typed(first * share**power)
+    slope = second - first
+    if slope % rows == 0 and abs(first - slope) <= 2:
+        return lambda share: typed(first + slope * (share - 1))
+    raise _unclear(eqn)
+
+
+def misfit(body: Body) -> Eqn | None:
+    """An operation that would still count rows which have been left out, if there is one."""
+    joined = sum({site.bit for site in body.sites if site.joins})
+    for step, _ in body.walk():
+        eqn, slots = step.eqn, [*step.operands, *step.results]
+        if not eqn or eqn.graphs or any(reads & joined for reads in step.reads):
+            continue
+        if any(cut and var.grows != (cut.dim,) for var, cut in slots):
+            return eqn
+        loses_rows = not any(var.grows for var in eqn.results)
+        if loses_rows and any(var.grows and not cut for var, cut in step.operands):
+            return eqn
+    return None

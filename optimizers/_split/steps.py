@@ -1,0 +1,200 @@
+"""What the analysis makes of a program: steps that run on one sub-batch's pieces."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.facts import Facts
+from paxclip.optimizers._split.graph import Eqn, Var
+
+Cuts = Sequence[Cut | None]
+Slot = tuple[Var, Cut | None]
+"""A variable in one form: whole, or as the piece of a cut."""
+
+
+def widened(array: Any) -> Any:
+    """A float in float32 or wider. Integers wrap round as they would in one sum."""
+    return trees.widen(array) if trees.is_gradient(array) else array
+
+
+@dataclasses.dataclass(eq=False)
+class Site:
+    """A place where the loss crosses rows. Each sub-batch gives it a partial result."""
+
+    eqn: Eqn | None
+    """The operation that is the cause. There is none where an input is returned as it is."""
+    fill: Any = None
+    """`None` where the total is the partials' sum. Otherwise the total is their stack on a last
+    axis, and this value stands in for a sub-batch that is left out."""
+    joins: Var | None = None
+    """The variable whose rows it joins, if it does."""
+    partial: Facts = Facts()  # noqa: RUF009
+    total: Facts = Facts()  # noqa: RUF009
+    bit: int = 0
+    """Its member of the sets in `Facts`."""
+
+    def alone(self, partial: Any, count: int) -> Any:
+        """The total of a batch that has no other sub-batch."""
+        if self.fill is None:
+            return partial
+        stack = jnp.broadcast_to(partial[..., None], (*partial.shape, count))
+        return stack if self.joins else self.without(stack, jnp.arange(count) == 0)
+
+    def without(self, stack: Any, kept: Any) -> Any:
+        """Leaves the sub-batches that are not `kept` out of a stack."""
+        if jnp.issubdtype(stack.dtype, jax.dtypes.extended):
+            return stack
+        return jnp.where(kept, stack, jnp.asarray(self.fill, stack.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """One run of the steps, for one sub-batch."""
+
+    layout: Layout
+    number: Any
+    totals: dict[Site, Any] | None = None
+    """`None` takes the sub-batch for the only one."""
+    share: Any = None
+    """The share of the rows that the totals hold. `None` means all."""
+    is_loud: bool = False
+    """Whether side effects such as prints happen. Only one sweep of a call is loud."""
+    partials: dict[Site, Any] = dataclasses.field(default_factory=dict)
+
+    def total(self, site: Site, partial: Any) -> Any:
+        """Hands in this sub-batch's partial result, and returns the total of an earlier pass."""
+        self.partials[site] = partial
+        return site.alone(partial, self.layout.count) if self.totals is None else self.totals[site]
+
+    def summed(self, sites: Mapping[int, Site], results: Sequence[Any]) -> list[Any]:
+        """Replaces the results at the sites' positions by their sums, which are rounded once."""
+        return [
+            self.total(sites[at], widened(each)).astype(each.dtype) if at in sites else each
+            for at, each in enumerate(results)
+        ]
+
+    def take(self, whole: Any, cut: Cut) -> Any:
+        """This sub-batch's piece."""
+        return self.layout.take(whole, cut, self.number)
+
+    def given(self, sites: Sequence[Site]) -> list[Any] | None:
+        """The totals to pass into a loop or a call."""
+        return None if self.totals is None else [self.totals[site] for site in sites]
+
+    def inside(self, sites: Sequence[Site], totals: Sequence[Any] | None) -> "Sweep":
+        """The sweep inside that loop or call."""
+        own = None if totals is None else dict(zip(sites, totals, strict=True))
+        return dataclasses.replace(self, totals=own, partials={})
+
+    def bind(self, eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+        """Runs an operation's primitive."""
+        # A piece differs between replicas even where the traced array did not.
+        axes = set(self.layout.axes)
+        if axes and any(axes.intersection(placement.varying_axes(x)) for x in operands):
+            operands = self.layout.local(list(operands))
+        return versions.bind(eqn.traced, operands, changes)
+
+
+Run = Callable[[Sweep, list[Any]], Sequence[Any]]
+
+
+class Recipe(NamedTuple):
+    """How an operation runs for one sub-batch. `None` stands for a whole operand or result."""
+
+    operands: Cuts
+    results: Cuts
+    run: Run
+    sites: Sequence[Site] = ()
+    late: Sequence[int] = ()
+    """The operands that no partial result reads."""
+    facts: Sequence[Facts] | None = None
+    """Those of the results. The default is that each depends on all operands and sites."""
+    bodies: Sequence["Body"] = ()
+    repeats: int = 1
+    """How often the bodies run."""
+    is_fresh: bool = False
+    """Whether it draws other random numbers than the whole operation would."""
+
+
+class Step(NamedTuple):
+    """A recipe, and the variables that it reads and writes."""
+
+    eqn: Eqn | None
+    recipe: Recipe
+    operands: list[Slot]
+    results: list[Slot]
+    reads: Sequence[int] = ()
+    """For each operand, the set of what it depends on."""
+
+    @classmethod
+    def of(cls, eqn: Eqn, recipe: Recipe) -> "Step":
+        """The step that runs `eqn`."""
+        operands = list(zip(eqn.operands, recipe.operands, strict=True))
+        return cls(eqn, recipe, operands, list(zip(eqn.results, recipe.results, strict=True)))
+
+    @classmethod
+    def taking(cls, var: Var, cut: Cut) -> "Step":
+        """The step that takes a piece out of a whole value."""
+        recipe = Recipe([None], [cut], lambda sweep, xs: [sweep.take(xs[0], cut)])
+        return cls(None, recipe, [(var, None)], [(var, cut)])
+
+
+@dataclasses.dataclass(eq=False)
+class Body:
+    """The steps of one graph."""
+
+    inputs: list[Slot]
+    """A whole input of which only a piece is read is listed as that piece."""
+    steps: list[Step]
+    outputs: list[Slot]
+    facts: list[Facts]
+    """Those of the outputs."""
+
+    @property
+    def operands(self) -> list[Cut | None]:
+        return [cut for _, cut in self.inputs]
+
+    @property
+    def results(self) -> list[Cut | None]:
+        return [cut for _, cut in self.outputs]
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        return [site for step in self.steps for site in step.recipe.sites]
+
+    def walk(self, repeats: int = 1) -> Iterator[tuple[Step, int]]:
+        """All steps, including those inside others, and how often each runs."""
+        for step in self.steps:
+            yield step, repeats
+            for body in step.recipe.bodies:
+                yield from body.walk(repeats * step.recipe.repeats)
+
+    def run(self, sweep: Sweep, arrays: Sequence[Any], given: Cuts | None = None) -> list[Any]:
+        """Runs the steps. `given` says how the arrays are cut, if not as `inputs` has them."""
+        known: dict[Slot, Any] = {}
+        for slot, array, cut in zip(self.inputs, arrays, given or self.operands, strict=True):
+            known[slot] = sweep.take(array, slot[1]) if slot[1] and not cut else array
+
+        def read(slot: Slot) -> Any:
+            var, cut = slot
+            if var.value is None:
+                return sweep.layout.local(known[slot]) if cut else known[slot]
+            value = (
+                var.resized(sweep.share) if var.resized and sweep.share is not None else var.value
+            )
+            return sweep.take(jnp.asarray(value), cut) if cut else value
+
+        for eqn, recipe, operands, results, _ in self.steps:
+            if eqn and not (results or eqn.graphs or sweep.is_loud):
+                continue
+            with versions.as_traced(eqn.traced, eqn.scopes) if eqn else contextlib.nullcontext():
+                made = recipe.run(sweep, list(map(read, operands)))
+            known.update(zip(results, made, strict=True))
+        return list(map(read, self.outputs))

@@ -1,0 +1,273 @@
+"""A window whose gradient is that of a split loss, on the rows of its sound sub-batches.
+
+Each attempt runs the plan's passes, the last of them in the accumulator's loop. If that rejects a
+sub-batch, the window is run again without it. Every attempt starts from the same state, so guards
+and counters see each sub-batch once.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._guards.protocol import Cause
+from paxclip.optimizers._split.cuts import interleaved
+from paxclip.optimizers._split.passes import Passes
+from paxclip.optimizers._split.sweeps import BySite, State
+from paxclip.optimizers._window import blame, replicas
+from paxclip.optimizers._window.accumulator import SubBatch, Term
+from paxclip.optimizers._window.loop import Loop, Summed
+from paxclip.optimizers._window.reducers import Reducer
+from paxclip.optimizers._window.sizing import LOSS, Sizing
+
+
+class Stacked(NamedTuple):
+    """What each sub-batch leaves behind."""
+
+    weight: jax.Array
+    """This replica's own."""
+    own: list[jax.Array]
+    """The outputs that were asked for, as the sub-batch alone gives them."""
+    pieces: list[jax.Array]
+    partials: list[jax.Array]
+    """Those that are not summed."""
+    next_values: list[jax.Array]
+    flaws: jax.Array
+    """The anomaly in its results of each pass, in the order of the passes."""
+
+
+class Finished(NamedTuple):
+    """A window that holds the big batch's gradient, and has not been closed."""
+
+    summed: Summed
+    outputs: list[Any]
+    """All of the loss's. One that the plan keeps apart has this replica's rows."""
+    fraction: Any
+    """How much this replica's outputs count for."""
+    next_values: list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExactWindow:
+    """The first of the `inputs` are the leaves of `weights`, as this replica sees them."""
+
+    loop: Loop
+    passes: Passes
+    sizing: Sizing
+    inputs: Sequence[Any]
+    weights: Tree
+    overwritten: Overwritten
+    scale: jax.Array | None
+    by_sub_batch: Sequence[int]
+    """The outputs that are also wanted for each sub-batch alone."""
+
+    def __call__(self, state: StageState) -> Finished:
+        """Adds up the sub-batches' terms, and the gradient that passes through no total."""
+        loop = (
+            self.loop.with_rules(on_anomaly="skip_window")
+            if self.passes.plan.obstacle
+            else self.loop
+        )
+        none = jnp.zeros(loop.length, jnp.int32)
+        program = Program.of(lambda rejected: self._attempt(loop, state, rejected), none)
+        # Where no verdict depends on another, a window that is given up needs no second look.
+        is_final = self.sizing.is_plain and loop.accumulator.rules.discards_anomalous_windows
+
+        def revise(rejected: jax.Array, done: tuple[Summed, Any]) -> tuple[jax.Array, jax.Array]:
+            causes = self._culprits(*done)
+            again = (causes != 0) & ((causes != done[0].causes) | (not is_final))
+            return again.any(), jnp.where(causes != 0, causes, rejected)
+
+        return self._finish(program.repeated(none, revise)[0])
+
+    @property
+    def _axes(self) -> placement.Axes:
+        return self.loop.placed.axes
+
+    @property
+    def _has_direct_terms(self) -> bool:
+        """Where rows are joined, much of the model may run whole. Guards must see its gradient."""
+        return bool(self.passes.plan.joins())
+
+    def _attempt(self, loop: Loop, state: StageState, rejected: jax.Array) -> tuple[Summed, Any]:
+        """Returns the window, and whether its loss is finite."""
+        passes, sweeps, kept = self.passes, self.passes.sweeps, rejected == 0
+        count, sound = kept.sum(dtype=jnp.float32), jnp.argmax(kept)
+        read = self.sizing.early.union(sweeps.reads([LOSS]).sites if self._has_direct_terms else ())
+        start = State(self.inputs, {}, count / loop.length)
+        known = passes.gathered(start, passes.early(read), kept)
+        fraction, scale = (
+            self.sizing.fraction(known, sound),
+            1 if self.scale is None else self.scale,
+        )
+        at_end = passes.end_slopes(known, [fraction * scale], sound)
+        at_end = {s: replicas.without_empty(x, fraction == 0) for s, x in at_end.items()}
+        slopes, sizes = passes.slopes(known, at_end, kept)
+        of_end = passes.of_all_replicas([each / scale for each in at_end.values()])
+        direct = self._direct(known, fraction, sound) if self._has_direct_terms else {}
+
+        def one_pass(index: jax.Array, _: Tree) -> SubBatch:
+            pulled = passes.pull(known, index)
+            window = dict(zip(at_end, of_end, strict=True))
+            own = self.sizing.own(known, index, pulled.partials, window, count)
+            # A loss scale is meant for a gradient of the sub-batch's own size.
+            gain = None if self.scale is None else self.scale * own.factor
+            scaled = {s: x * own.factor.astype(x.dtype) for s, x in slopes.items()}
+            found = enumerate(pulled.back(slopes if gain is None else scaled))
+            leaves = [self._term(at, each, gain) for at, each in found]
+            for at, whole in direct.items():
+                leaves[at] = leaves[at] + jnp.where(self._is_next[at], whole, whole / count)
+            grads = trees.with_gradients(self.weights, leaves)
+            if self.sizing.apart:
+                grads = replicas.without_empty(grads, own.replica_weight == 0)
+            sums, stacks = passes.by_kind(pulled.partials)
+            alone = self.sizing.alone(known, pulled.partials, 1)
+            outputs = Stacked(
+                weight=own.replica_weight,
+                own=sweeps.end(alone, self.by_sub_batch, index),
+                pieces=pulled.outputs,
+                partials=stacks,
+                next_values=self.overwritten.picked(grads),
+                flaws=self._flaws(pulled.partials, [each[index] for each in sizes]),
+            )
+            return SubBatch(
+                grads=self.overwritten.hidden(grads),
+                weight=own.weight,
+                loss=own.loss,
+                outputs=outputs,
+                sums=sums,
+                term=Term(kept[index], own.factor),
+            )
+
+        sums, _ = passes.by_kind(
+            dict(zip(sweeps.sites, sweeps.known(start, sweeps.sites), strict=True))
+        )
+        summed = loop.attempt(one_pass, rejected, params=self.weights, state=state, sums=sums)
+        return summed, jnp.isfinite(self._ended(summed)[2]) | (summed.weight == 0)
+
+    @functools.cached_property
+    def _is_next(self) -> list[bool]:
+        return self.overwritten.flags(self.weights)
+
+    def _term(self, at: int, grad: Any, scale: Any) -> Any:
+        """This replica's unscaled term of one leaf's gradient."""
+        term = self.loop.placed.term(at, grad)
+        return term if scale is None or self._is_next[at] else trees.widen(term) / scale
+
+    def _direct(self, state: State, fraction: Any, index: Any) -> dict[int, Any]:
+        scale = 1 if self.scale is None else self.scale
+        found = self.passes.direct(state, [fraction * scale], index)
+        terms = [self._term(at, each, self.scale) for at, each in found.items()]
+        return dict(zip(found, replicas.without_empty(terms, fraction == 0), strict=True))
+
+    def _flaws(self, partials: BySite, sizes: Sequence[Any]) -> jax.Array:
+        """Minus infinity in a joined row is a mask, and an empty maximum is infinite too."""
+        needed = self.passes.plan.sites_of(self.passes.plan.loss.reads)
+        floats = sorted(
+            (site for site in needed if trees.is_gradient(partials[site])),
+            key=lambda s: s.total.level,
+        )
+        stages = [
+            [
+                partials[site]
+                if site.fill is None
+                else jnp.where(
+                    partials[site] == (-jnp.inf if site.joins else site.fill), 0, partials[site]
+                )
+                for site in sites
+            ]
+            for _, sites in itertools.groupby(floats, key=lambda site: site.total.level)
+        ]
+        # Under a loss scale, what goes wrong on the way back is an overflow.
+        stages += [[size] for size in sizes if self.scale is None]
+        return blame.causes_in([*stages, []], self._axes)
+
+    def _culprits(self, summed: Summed, has_finite_loss: Any) -> Any:
+        """The cause of each sub-batch that the next attempt must leave out.
+
+        A NaN reaches all sub-batches through a total, so the first pass that made one decides.
+        """
+        is_open, flaws = summed.was_added, summed.outputs.flaws
+        is_broken = is_open & ~summed.is_finite
+        has_trouble = is_broken.any() | ~has_finite_loss
+        is_new = is_open & (summed.causes != 0)
+        by_gradient = jnp.where(is_new, summed.causes, int(Cause.NAN)) * (
+            is_broken & ~summed.overflowed
+        )
+        flaws = jnp.where(is_open[:, None] & has_trouble, flaws.at[:, -1].set(by_gradient), 0)
+        first = flaws[:, jnp.argmax(flaws.any(0))]
+        if self.sizing.is_plain:
+            return jnp.where(first != 0, first, summed.causes * (is_new & ~is_broken))
+        return jnp.where(first.any(), first, summed.causes * blame.worst(summed, is_new))
+
+    def _ended(self, summed: Summed) -> tuple[State, Any, jax.Array]:
+        """The state with all totals, this replica's fraction, and the loss.
+
+        Where there will be no step, the totals hold all sub-batches, so that a NaN shows.
+        """
+        passes, ledger = self.passes, self.loop.accumulator.rules.ledger(summed.state)
+        kept = summed.was_added | (ledger.weight == 0) | ledger.spoiled
+        sites, stacks = passes.sweeps.sites, summed.outputs.partials
+        totals = passes.merged(sites, summed.sums, stacks, kept)
+        totals |= {s: x for s, x in passes.merged(sites, summed.sums, stacks).items() if s.joins}
+        state = State(self.inputs, totals, kept.mean(dtype=jnp.float32))
+        fraction = self.sizing.fraction(state, jnp.argmax(kept))
+        loss = trees.widen(passes.sweeps.end(state, [LOSS], jnp.argmax(kept))[0])
+        return state, fraction, self.averaged(loss, fraction)
+
+    def averaged(self, value: jax.Array, fraction: Any) -> jax.Array:
+        """The replicas' mean of a float."""
+        if not self._axes:
+            return value
+        term = jnp.where(fraction != 0, trees.widen(value) * fraction, 0)
+        total: jax.Array = jax.lax.psum(placement.make_varying(term, self._axes), self._axes)
+        return total.astype(value.dtype)
+
+    def _finish(self, summed: Summed) -> Finished:
+        sweeps, rules, stacked = self.passes.sweeps, self.loop.accumulator.rules, summed.outputs
+        (state, fraction, loss), sound = self._ended(summed), jnp.argmax(summed.was_added)
+        sweeps.side_effects(state)
+        body = sweeps.plan.body
+        whole = [at for at, cut in enumerate(body.results) if not cut]
+        outputs = dict(zip(whole, sweeps.end(state, whole, sound), strict=True))
+        cuts = filter(None, body.results)
+        for at, cut, stack in zip(sweeps.apart, cuts, stacked.pieces, strict=True):
+            outputs[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut)
+
+        reducer, mean = Reducer(summed.was_added, self.loop.axis_name), list(summed.mean)
+        ones = jnp.ones(self.loop.length)
+        next_values = [reducer.by("max", each, ones) for each in stacked.next_values]
+        direct = {} if self._has_direct_terms else self._direct(state, fraction, sound)
+        direct = {at: each for at, each in direct.items() if not self._is_next[at]}
+        for at, each in direct.items():
+            mean[at] += each
+        of_loss, of_direct = (
+            blame.cause_in([loss]),
+            blame.cause_in(list(direct.values()), self._axes),
+        )
+        overflowed = summed.overflowed
+        if self.scale is not None:
+            overflowed |= (of_loss == 0) & (of_direct != 0)
+        cause = jnp.where((of_loss != 0) | overflowed, of_loss, of_direct)
+        if sweeps.plan.obstacle:  # Even a sub-batch of weight 0 cannot be left out then.
+            cause = jnp.where((cause == 0) & ~summed.was_added.all(), int(Cause.NAN), cause)
+
+        weight = self.sizing.total(state, sound, summed.weight).astype(summed.weight.dtype)
+        weight = jnp.where((summed.weight != 0) & (weight > 0), weight, summed.weight)
+        ledger = rules.ledger(summed.state).replace(weight=weight)
+        closed = rules.with_window_loss(ledger.into(summed.state, rules.name), loss, cause)
+        summed = summed._replace(
+            state=closed, mean=mean, loss=loss, weight=weight, overflowed=overflowed
+        )
+        return Finished(
+            summed, [jnp.asarray(outputs[at]) for at in sorted(outputs)], fraction, next_values
+        )

@@ -1,0 +1,151 @@
+"""The loss, the weight and the size that a sub-batch of a split loss would have by itself.
+
+The window's gradient needs none of them. Guards, thresholds and logs do.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._split.passes import Passes
+from paxclip.optimizers._split.steps import Site
+from paxclip.optimizers._split.sweeps import BySite, State
+from paxclip.optimizers._window import blame, replicas
+
+LOSS, WEIGHT = 0, 1
+"""The positions of these two among a split loss's outputs."""
+
+
+class Own(NamedTuple):
+    """One sub-batch, over all replicas."""
+
+    weight: jax.Array
+    loss: jax.Array | None
+    factor: jax.Array
+    """Its own gradient, as a multiple of its term of the window's."""
+    replica_weight: jax.Array
+
+
+class Sizing:
+    """`axes` are the replicas'. They share one batch, unless the plan's layout leaves them out."""
+
+    def __init__(
+        self, passes: Passes, inputs: Sequence[Any], axes: Axes, *, has_weight: bool
+    ) -> None:
+        self.passes, self._axes, sweeps, plan = passes, axes, passes.sweeps, passes.plan
+        self.has_weight = has_weight
+        self.apart = () if plan.layout.axes else axes
+        """The axes over which each replica has a loss of its own."""
+        each = passes.slopes_read(inputs)
+        self.read = {site for sites in each for site in sites}
+        """The totals that the slopes depend on."""
+        self._is_linear = not plan.joins() and not self.read.intersection(passes.active)
+        self.counts = [s for s in sweeps.sites if s in self.read and _is_count(passes, s)]
+        self.has_one_divisor = (
+            len(set(map(tuple, each))) < 2 and len(self.read) == len(self.counts) < 2
+        )
+        self.is_plain = (
+            self._is_linear
+            and self.has_one_divisor
+            and plan.is_sized
+            and not self.apart
+            and not any(plan.sites_of(site.partial.reads) for site in passes.active)
+            and not sweeps.reads((), passes.active).share
+        )
+        """Whether each sub-batch's term is a multiple of the gradient of its own loss."""
+        is_counted = self._is_linear and self.has_one_divisor and not has_weight
+        self.count = self.counts[0] if is_counted and self.counts else None
+        """The one count that divides a loss which declares no weight. It serves as the weight."""
+        reads = sweeps.reads([WEIGHT])
+        self._is_fixed = not (self.count or reads.share or reads.sites)
+        self._sites = [self.count] if self.count else reads.sites
+        is_free = not any(site.total.level.model for site in set(self._sites) - self.read)
+        self._is_known = is_free or bool(self.apart)
+        self.early = self.read.union(self._sites if self._is_known else ())
+        """The totals to gather before the last pass."""
+
+    def _weight(self, state: State, index: Any) -> Any:
+        if self.count:
+            return state.totals[self.count].reshape(()).astype(jnp.float32)
+        weight: jax.Array = self.passes.sweeps.end(state, [WEIGHT], index)[0]
+        return jax.lax.stop_gradient(weight)
+
+    def fraction(self, state: State, index: Any) -> Any:
+        """How much this replica's end of the loss counts for."""
+        if not self.apart:
+            return 1 / self.passes.layout.replicas
+        own, total = replicas.weights(self._weight(state, index), self.apart)
+        return jnp.where(own != 0, own / total, 0)
+
+    def total(self, state: State, index: Any, of_kept: jax.Array) -> jax.Array:
+        """The weight of the kept rows. `of_kept` is the sum of the kept sub-batches' own."""
+        if self._is_fixed:
+            return of_kept
+        return self._agreed(self._weight(state, index))
+
+    def _agreed(self, weight: jax.Array) -> jax.Array:
+        if not self._axes:
+            return weight
+        return replicas.weights(weight, self._axes)[1] / self.passes.layout.replicas
+
+    def alone(self, state: State, partials: BySite, replicas: int) -> State:
+        """The state of a batch that holds only these partials, which are those of `replicas`."""
+        layout = self.passes.layout
+        totals = {site: site.alone(each, layout.count) for site, each in partials.items()}
+        return State(state.inputs, totals, replicas / layout.count)
+
+    def own(self, state: State, index: Any, partials: BySite, slopes: BySite, kept: Any) -> Own:
+        """`slopes` are the window's, from the end of the loss alone. `kept` counts sub-batches."""
+        passes = self.passes
+        partials = {site: jax.lax.stop_gradient(each) for site, each in partials.items()}
+        sums = {site: each for site, each in partials.items() if site.fill is None}
+        together = dict(zip(sums, passes.of_all_replicas(list(sums.values())), strict=True))
+        alone = self.alone(state, partials | together, passes.layout.replicas)
+        replica_weight = self._weight(self.alone(state, partials, 1), index)
+        weight = self._agreed(self._weight(alone, index))
+
+        if self.is_plain:
+            own_slopes = passes.end_slopes(alone, [1.0], index)
+            factor = self._mean(_size(own_slopes) / _size(slopes))
+            loss = self._mean(passes.sweeps.end(alone, [LOSS], index)[0])
+        else:
+            is_weighed = self._is_known and not self._is_fixed
+            factor = self._agreed(self._weight(state, index)) / weight if is_weighed else kept
+            loss = None
+        factor = jnp.where(jnp.isfinite(factor) & (factor > 0), factor, kept)
+        if self._is_linear and not self.is_plain:
+            term = sum(jnp.sum(slopes[s] * alone.totals[s]).real for s in passes.active)
+            loss = factor * self._mean(jnp.asarray(term, jnp.float32)) * self._size(self.apart)
+
+        terms = [jnp.isfinite(partials[site]) & (partials[site] != 0) for site in passes.active]
+        counts = [partials[site] != 0 for site in self.counts] or [True]
+        flags = list(map(blame.any_of, (terms, counts, [replica_weight < 0])))
+        has_terms, has_counts, is_negative = blame.anywhere(flags, self._axes)
+        # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
+        weight = jnp.where(has_terms, jnp.where(weight == 0, 1, weight), weight * has_counts)
+        weight = jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
+        return Own(weight, loss, jax.lax.stop_gradient(factor), replica_weight)
+
+    def _size(self, axes: Axes) -> Any:
+        return jax.lax.psum(1, axes) if axes else 1
+
+    def _mean(self, value: Any) -> Any:
+        value = trees.widen(value)
+        return (
+            jax.lax.pmean(placement.make_varying(value, self._axes), self._axes)
+            if self._axes
+            else value
+        )
+
+
+def _is_count(passes: Passes, site: Site) -> bool:
+    is_scalar = passes.sweeps.totals[site].size == 1
+    return is_scalar and site.fill is None and site not in passes.active
+
+
+def _size(slopes: BySite) -> Any:
+    return sum((jnp.abs(each).sum() for each in slopes.values()), jnp.zeros(()))

@@ -1,0 +1,189 @@
+"""Each rule gives the whole batch's value and gradient, and declines where it must."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import NEW_JAX, equations
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+from operations import JOINED, KEY, SPLIT, W, X
+from splitting import assert_same, joins, normal, plan_of
+
+from paxclip import optimizers
+from paxclip.optimizers._split.rules import RULES, randomness
+
+
+def as_loss(operation):
+    """Gives each element of the result a weight of its own, so that any disorder shows."""
+
+    def loss_fn(w, x):
+        y = operation(x * w)
+        return jnp.sum(jnp.sin(y) * normal(9, *y.shape)) + 99
+
+    return loss_fn
+
+
+GAIN = 1 + normal(8, 4, 6) / 9
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_it_is_split(name):
+    assert joins(as_loss(SPLIT[name]), GAIN, X) == set()
+    assert_same(as_loss(SPLIT[name]), GAIN, X, argnums=(0, 1), max_passes=9)
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_it_is_joined(name):
+    assert joins(as_loss(JOINED[name]), GAIN, X)
+    assert_same(as_loss(JOINED[name]), GAIN, X, argnums=(0, 1), max_passes=9)
+
+
+def test_each_rule_has_a_case():
+    used = {RULES["dot_product_attention_fwd_wrapper"]}  # It has a test of its own.
+    used |= {RULES.get(name) for name in ("split", "stack", "tile", "unstack") if not NEW_JAX}
+    for operation in SPLIT.values():
+        steps = plan_of(as_loss(operation), GAIN, X).body.walk()
+        cut = [step for step, _ in steps if any([*step.recipe.operands, *step.recipe.results])]
+        used |= {RULES[step.eqn.name] for step in cut if step.eqn}
+    assert [name for name, rule in RULES.items() if rule not in used] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["iota along the rows", "a whole reshape", "uniform", "scan of noise", "custom_jvp"]
+)
+def test_what_needs_no_data_is_made_at_a_piece_s_size(name):
+    split = optimizers.sub_batched(lambda w, x: SPLIT[name](x * w).sum(), num_sub_batches=4)
+    found = equations(jax.make_jaxpr(jax.grad(split))(GAIN, X))
+    # Old JAX makes zeros for the gradient of the batch, which nothing reads.
+    made = [x for x in found if len(x.outvars) == 1 and type(x.outvars[0]).__name__ != "DropVar"]
+    assert not [each for each in made if {16, 384} & set(each.outvars[0].aval.shape)]
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_draws_are_the_big_batch_s_to_the_bit(dtype, by_position):
+    def draw(key, x):
+        return x ^ jax.random.bits(key, (3, *x.shape), dtype)
+
+    x64 = jax.enable_x64 if NEW_JAX else jax.experimental.enable_x64
+    with jax.threefry_partitionable(by_position), x64(dtype == "uint64"):
+        x = jnp.zeros((15, 7), dtype)
+        assert plan_of(draw, KEY, x, length=5).memory.pieces
+        np.testing.assert_array_equal(
+            optimizers.sub_batched(draw, num_sub_batches=5)(KEY, x), draw(KEY, x)
+        )
+
+
+def test_positions_beyond_32_bits():
+    words = np.random.default_rng(0).integers(0, 2**32, 99, np.uint64)
+    for factor in (2**32 - 1, 2**20 * 3 + 5):
+        high, low = map(np.uint64, randomness._times(jnp.uint32(words), factor))
+        np.testing.assert_array_equal(high * np.uint64(2**32) + low, words * np.uint64(factor))
+
+
+def test_another_generator_gives_each_sub_batch_fresh_numbers_and_each_value_one_meaning():
+    key = jax.random.key(0, impl="rbg")
+
+    def noisy(w, x):
+        return w * x + jax.random.uniform(key, x.shape)
+
+    def twice(w, x):
+        noise = jax.random.uniform(key, x.shape)
+        return jnp.abs(jnp.sort(w * x + noise) - jnp.sort(noise)).sum()
+
+    split = optimizers.sub_batched(noisy, num_sub_batches=4)
+    assert len(set(split(1.0, jnp.zeros(16)).tolist())) == 16
+    assert optimizers.sub_batched(twice, num_sub_batches=4)(1.0, jnp.zeros(16)) == 0
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
+def test_draws_inside_row_wise_are_fresh(key):
+    noisy = optimizers.row_wise(lambda x: x + jax.random.uniform(key, x.shape))
+    split = optimizers.sub_batched(lambda w, x: noisy(w * x), num_sub_batches=4)
+    assert len(set(split(1.0, jnp.zeros(16)).tolist())) == 16
+
+
+def test_half_precision_sums_are_added_in_float32_and_rounded_once():
+    def sums(w, x):
+        histogram = jnp.zeros(2, x.dtype).at[jnp.int32(x)].add(x)
+        return lax.reduce(w * x, jnp.bfloat16(0), lax.add, (0,)), x @ x, histogram[1]
+
+    found = optimizers.sub_batched(sums, num_sub_batches=512)(
+        jnp.bfloat16(1), jnp.ones(512, jnp.bfloat16)
+    )
+    assert [(each.dtype, each) for each in found] == [(jnp.bfloat16, 512)] * 3
+
+
+def test_remat_its_policy_names_constraints_and_scopes_are_kept():
+    policy = jax.checkpoint_policies.save_only_these_names("saved")
+
+    def loss_fn(w, x):
+        with jax.named_scope("my_layer"):
+            layer = jax.checkpoint(
+                lambda x: SPLIT["constraint"](SPLIT["name"](x @ w)), policy=policy
+            )
+            return jnp.sin(layer(x)).mean()
+
+    found = list(
+        equations(jax.make_jaxpr(optimizers.sub_batched(loss_fn, num_sub_batches=4))(W, X))
+    )
+    by_name = {each.primitive.name: each for each in found}
+    remat = by_name.get("remat2") or by_name["checkpoint"]
+    assert (remat.params["policy"], by_name["name"].params["name"]) == (policy, "saved")
+    assert by_name["sharding_constraint"].outvars[0].aval.shape == (4, 4, 6)
+    assert "my_layer" in str(remat.source_info.name_stack)
+    assert __file__ in {frame.file_name for frame in by_name["sin"].source_info.traceback.frames}
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 has no such attention.")
+@pytest.mark.parametrize("bias", [None, (1, 2, 128, 128), (8, 2, 128, 128)])
+def test_cudnn_attention_is_split_without_a_word_from_the_user(monkeypatch, bias):
+    """This is traced and not run, as the kernel needs a GPU."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda *_: True)
+
+    def loss_fn(w, x):
+        options = {"bias": bias and jnp.zeros(bias, x.dtype), "implementation": "cudnn"}
+        return jax.nn.dot_product_attention(x * w, x, x, is_causal=True, **options).mean()
+
+    w, x = jnp.ones(64, jnp.bfloat16), jnp.ones((8, 128, 2, 64), jnp.bfloat16)
+    found = equations(
+        jax.make_jaxpr(jax.grad(optimizers.sub_batched(loss_fn, num_sub_batches=4)))(w, x)
+    )
+    kernels = [each for each in found if "dot_product_attention" in each.primitive.name]
+    assert [each.invars[0].aval.shape[0] for each in kernels] == [2, 2]
+
+
+def fitted(y):
+    """Brings any array back to the shape of `X`. A result that has rows keeps them."""
+    y = jnp.tanh(jnp.float32(y))
+    if 16 in y.shape:
+        rows = jnp.moveaxis(y, y.shape.index(16), 0).reshape(16, -1)
+        return (rows @ normal(7, rows.shape[1], 24) / rows.shape[1] ** 0.5).reshape(X.shape)
+    return jnp.mean(y * normal(7, *y.shape))
+
+
+# The others jump where rounding changes a position, a tie or a loop's length.
+JUMPY = ("bitcast", "custom_jvp", "while", "argmax", "any and", "from the data", "device_put")
+SMOOTH = {
+    name: each for name, each in (SPLIT | JOINED).items() if not any(x in name for x in JUMPY)
+}
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(sorted(SMOOTH)), st.integers(0, 3)), min_size=2, max_size=4),
+    st.sampled_from([2, 4, 8, 16]),
+)
+def test_random_programs(program, length):
+    def operation(x):
+        values = [x]
+        for name, skip in program:
+            values.append(values[skip % len(values)] + fitted(SMOOTH[name](values[-1])))
+        return values[-1]
+
+    assert_same(as_loss(operation), GAIN, X, length=length, argnums=(0, 1), max_passes=99)

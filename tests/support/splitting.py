@@ -1,0 +1,45 @@
+"""Comparing a split function with the function itself, and looking at its plan."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from helpers import distance
+
+from paxclip import optimizers
+from paxclip.optimizers._api.calls import Call
+
+
+def normal(seed, *shape):
+    return jnp.float32(np.random.default_rng(seed).normal(size=shape))
+
+
+def integers(seed, high, *shape):
+    return jnp.int32(np.random.default_rng(seed).integers(0, high, shape))
+
+
+def plan_of(function, *args, length=4, **kwargs):
+    return Call(function, args, kwargs, has_aux=False, batch_argnums=None).plan(length)
+
+
+def joins(function, *args, length=4, **kwargs):
+    """The operations for which the rows are joined."""
+    plan = plan_of(function, *args, length=length, **kwargs)
+    return {site.eqn.name for site in plan.joins()}
+
+
+def assert_same(function, *args, length=4, argnums=0, tolerance=1e-5, **options):
+    """Compares the value and the gradient, each by itself."""
+    split = optimizers.sub_batched(function, num_sub_batches=length, **options)
+    has_aux = options.get("has_aux", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "paxclip: the result is right")
+        found, wanted = (
+            jax.jit(jax.value_and_grad(each, argnums, has_aux=has_aux))(*args)
+            for each in (split, function)
+        )
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert distance(ours, theirs) < tolerance
+    return found
