@@ -69,5 +69,5 @@ py_library(
         ("optimizers", "core", ":optimizers_lib"),
         ("learners", "pax", ":configs_lib"),
     ]
-    for test in glob(["tests/%s/test_*.py" % folder])
+    for test in glob(["tests/%s/**/test_*.py" % folder])
 ]

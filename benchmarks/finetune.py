@@ -1,6 +1,6 @@
 """The fine-tuning example beside optax's accumulators, and float16 beside float32.
 
-Arguments name the sections. `full` and `lora` download distilbert/distilgpt2.
+Arguments name the sections. All but `float16` download distilbert/distilgpt2.
 """
 
 import functools
@@ -78,9 +78,11 @@ def _peers(model: Any, wrt: Any, batch: jax.Array) -> dict[str, Contender]:
     }
 
 
-def _compare(title: str, wrt: Any, lora_rank: int) -> None:
-    """Dropout is on. Peers that see a sub-batch at a time cannot draw the big batch's masks."""
+def _compare(title: str, wrt: Any, lora_rank: int, *, with_dropout: bool = False) -> None:
+    """Peers that see one sub-batch at a time cannot draw the big batch's dropout masks."""
     model, tokenizer = gpt2.load("distilbert/distilgpt2", lora_rank=lora_rank)
+    if not with_dropout:
+        model.eval()
     batch = jnp.asarray(example.paragraphs(lambda t: tokenizer.encode(t).ids, LENGTH)[0][:ROWS])
     before, contenders = jax.tree.leaves(nnx.state(model, wrt)), _peers(model, wrt, batch)
     contenders["the example"] = _the_example(model, wrt, batch)
@@ -115,6 +117,11 @@ def full() -> None:
 def lora() -> None:
     """Only LoRA's weights are trained."""
     _compare("The same with LoRA of rank 8", nnx.LoRAParam, 8)
+
+
+def dropout() -> None:
+    """All weights are trained with dropout on, as the example trains them."""
+    _compare("distilgpt2 in full, with dropout", nnx.Param, 0, with_dropout=True)
 
 
 def _from_scratch(dtype: str, seed: int, steps: int) -> tuple[float, np.ndarray]:
@@ -155,4 +162,4 @@ def float16(steps: int = 4000) -> None:
 
 if __name__ == "__main__":
     with jax.default_matmul_precision("float32"):
-        harness.main([full, lora, float16], sys.argv[1:])
+        harness.main([full, lora, dropout, float16], sys.argv[1:])

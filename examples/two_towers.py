@@ -1,7 +1,7 @@
 """A two-tower text embedder, in which each query is contrasted with the whole batch.
 
 It learns to find a function of Python's standard library from its docstring. The other functions in
-the batch are a query's negatives. paxclip keeps all of them in a sub-batch's memory. For comparison,
+the batch are a query's negatives. paxclip keeps them all in a sub-batch's memory. For comparison,
 `exact=False` leaves a query only those of its own sub-batch, as plain accumulation does.
 """
 

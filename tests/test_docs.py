@@ -14,7 +14,7 @@ import pytest
 from paxclip import optimizers
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 HAS_PAX = importlib.util.find_spec("paxml") is not None
 
 

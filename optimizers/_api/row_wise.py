@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax import ad_checkpoint
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import versions
+from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._split.rules.remat import PIECES, RowWise
 
 P = ParamSpec("P")
@@ -108,6 +108,4 @@ def _checkpoint(whole: Any, small: Any, arrays: Sequence[Any]) -> list[Any]:
     types = [*versions.types_of(operands[: len(closure)]), *small.in_avals]
     shapes = [tuple(each.shape) for each in [*versions.types_of(operands), *whole.out_avals]]
     policy = RowWise(jax.make_jaxpr(runner(small))(*types), shapes)
-    return list(
-        ad_checkpoint.checkpoint(runner(whole), prevent_cse=False, policy=policy)(*operands)
-    )
+    return list(recent_jax.checkpoint(runner(whole), prevent_cse=False, policy=policy)(*operands))

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import ad_checkpoint
 
 from paxclip.optimizers._base import versions
+from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._split.asks import Ask, at_least, table
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Graph, Var
@@ -49,7 +49,7 @@ def _remat(ask: Ask) -> Recipe | None:
 
         prevent_cse = any(jax.tree.leaves(ask.params["prevent_cse"]))
         if not isinstance(policy, RowWise):
-            call = ad_checkpoint.checkpoint(call, prevent_cse=prevent_cse, policy=policy)
+            call = recent_jax.checkpoint(call, prevent_cse=prevent_cse, policy=policy)
         outputs, partials = call(xs, sweep.given(body.sites))
         sweep.partials.update(zip(body.sites, partials, strict=True))
         return list(outputs)
