@@ -33,10 +33,10 @@ class Call:
         self._numbers = _batch_positions(batch_argnums, len(args), len(given))
         self._is_told = batch_argnums is not None
         self._rows = arguments.likely_rows([given[at] for at in self._numbers])
-        named, self._structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_module)
+        named, self._structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_shared)
         self._leaves = [leaf for _, leaf in named]
-        self._modules = graphs.InPlace(list(filter(graphs.is_module, self._leaves)))
-        self._positions = [at for at, leaf in enumerate(self._leaves) if _is_input(leaf)]
+        self._modules = graphs.InPlace(list(filter(graphs.is_shared, self._leaves)))
+        self._positions = [at for at, x in enumerate(self._leaves) if _is_input(x, self._rows[0])]
         self._paths = [named[at][0] for at in self._positions]
         self.arrays = [self._leaves[at] for at in self._positions] + self._modules.arrays
         self._results: Any = None
@@ -47,7 +47,7 @@ class Call:
         Where the arrays disagree on the number of rows, the first that saves memory is taken.
         """
         made = []
-        for problem in map(self._problem, self._rows[:_GUESSES]):
+        for problem in filter(lambda each: each.batch, map(self._problem, self._rows[:_GUESSES])):
             aval = problem.types[problem.batch[0]]
             fitting = [n for n in range(1, problem.rows + 1) if Cut(0, 1).fits(aval, n)]
             length = next((n for n in fitting if n >= least), fitting[-1])
@@ -81,7 +81,7 @@ class Call:
         opened = self._modules.opened(arrays[len(own) :])
         modules = iter(opened)
         leaves = [
-            next(modules) if graphs.is_module(leaf) else own.get(at, leaf)
+            next(modules) if graphs.is_shared(leaf) else own.get(at, leaf)
             for at, leaf in enumerate(self._leaves)
         ]
         given = jax.tree.unflatten(self._structure, leaves)
@@ -110,10 +110,11 @@ class Call:
         return result
 
 
-def _is_input(leaf: Any) -> bool:
+def _is_input(leaf: Any, rows: int) -> bool:
     """A scalar that is not traced stays as it is, so that the function can still read its value."""
     is_described = isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf)
-    return is_described or (arguments.is_array(leaf) and bool(leaf.shape))
+    is_data = arguments.is_array(leaf) and bool(leaf.shape) and not arguments.is_static(leaf, rows)
+    return is_described or is_data
 
 
 def _batch_positions(argnums: int | Sequence[int] | None, positional: int, total: int) -> list[int]:

@@ -32,6 +32,11 @@ def is_module(node: Any) -> bool:
     return isinstance(node, base)
 
 
+def is_shared(node: Any) -> bool:
+    """Whether it is a module or one of NNX's variables, which a function may change in place."""
+    return is_module(node) or isinstance(node, getattr(nnx(), "Variable", ()))
+
+
 class Graph:
     """Some modules, which may share variables. `wrt` applies to the first `num_trained`."""
 

@@ -73,23 +73,24 @@ class Losses:
         `unit` is a number that divides the rows. The model's one further argument lists the other
         leaves.
         """
-        named, structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_module)
-        leaves, owners = [leaf for _, leaf in named], [path[:2] for path, _ in named]
-        with_rows = [at for at, leaf in enumerate(leaves) if arguments.first_dimension(leaf)]
-        first = owners[with_rows[0]] if with_rows else ()
-        in_batch = [at for at in with_rows if owners[at] == first]
-        rows = arguments.likely_rows([[leaves[at] for at in in_batch]], unit)[0]
-        batch = [at for at in in_batch if arguments.first_dimension(leaves[at]) == rows]
-        for at in with_rows:
-            if at in in_batch or arguments.first_dimension(leaves[at]) % unit == 0:
-                leaves[at] = jnp.asarray(leaves[at])
+        each = [*given.args, *given.keywords.values()]
+        rows = arguments.likely_rows(each, unit)[0]
+        named, structure = jax.tree_util.tree_flatten_with_path(each, graphs.is_shared)
+        leaves, owners = [leaf for _, leaf in named], [path[0].idx for path, _ in named]
+        sizes = list(map(arguments.first_dimension, leaves))
+        candidates = [owner for owner, size in zip(owners, sizes, strict=True) if size == rows]
+        first = min(candidates, key=lambda owner: arguments.is_model(each[owner]))
+        in_batch = [at for at, owner in enumerate(owners) if owner == first and sizes[at]]
+        batch = [at for at in in_batch if sizes[at] == rows]
+        for at, leaf in enumerate(leaves):
+            if sizes[at] and (at in in_batch or not arguments.is_static(leaf, rows)):
+                leaves[at] = jnp.asarray(leaf)
 
         def loss_fn(params: Tree, own: Sequence[Any], rest: Sequence[Any], **more: Any) -> Any:
             placed = dict(zip(batch, own, strict=True))
-            args, keywords = jax.tree.unflatten(
-                structure, [placed.get(*each) for each in enumerate(rest)]
-            )
-            result = function(params, *args, **keywords, **more)
+            filled = jax.tree.unflatten(structure, [placed.get(*x) for x in enumerate(rest)])
+            keywords = dict(zip(given.keywords, filled[len(given.args) :], strict=True))
+            result = function(params, *filled[: len(given.args)], **keywords, **more)
             is_pair = type(result) is tuple and len(result) == 2
             return Loss(result[0], aux=result[1]) if is_pair else result
 

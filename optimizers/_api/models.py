@@ -53,7 +53,7 @@ class Model:
 
     def __init__(self, params: Tree, unsplit: Sequence[Any] = (), wrt: Any = None) -> None:
         self._wrt, self._params, self.unsplit = wrt, params, tuple(unsplit)
-        own, further = _modules(params), _modules(self.unsplit)
+        own, further = _modules(params), _modules(self.unsplit, graphs.is_shared)
         self._graph = graphs.Graph(own + further, len(own), wrt) if own + further else None
         if own and self._graph:
             self.weights = _replaced(params, self._graph.weights())
@@ -110,7 +110,7 @@ class Model:
             return next(modules) if graphs.is_module(node) else node if weight is None else weight
 
         params = jax.tree.map(filled, self._params, weights, is_leaf=graphs.is_module)
-        result = function(params, *_replaced(self.unsplit, list(modules)))
+        result = function(params, *_replaced(self.unsplit, list(modules), graphs.is_shared))
         return result, self._graph.read(opened, self._states(weights), carried)
 
     def write(self, carried: Tree) -> None:
@@ -136,15 +136,15 @@ class Model:
         return [state for node, state in pairs if graphs.is_module(node)]
 
 
-def _modules(tree: Tree) -> list[Any]:
-    return list(filter(graphs.is_module, jax.tree.leaves(tree, is_leaf=graphs.is_module)))
+def _modules(tree: Tree, is_one: Callable[[Any], bool] = graphs.is_module) -> list[Any]:
+    return list(filter(is_one, jax.tree.leaves(tree, is_leaf=is_one)))
 
 
-def _replaced(tree: Tree, values: Sequence[Any]) -> Tree:
+def _replaced(
+    tree: Tree, values: Sequence[Any], is_one: Callable[[Any], bool] = graphs.is_module
+) -> Tree:
     remaining = iter(values)
-    return jax.tree.map(
-        lambda x: next(remaining) if graphs.is_module(x) else x, tree, is_leaf=graphs.is_module
-    )
+    return jax.tree.map(lambda x: next(remaining) if is_one(x) else x, tree, is_leaf=is_one)
 
 
 def _picked(params: Tree, wrt: Any) -> Tree:

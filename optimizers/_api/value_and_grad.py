@@ -101,8 +101,8 @@ def accumulate_value_and_grad(
     Returns:
         A function `grad_fn(params, batch, *more, key=None, mutable=None, state=None, **keywords)`
         that returns a `WindowResult`. `params` is a tree of weights, an Equinox module, or an NNX
-        module, whose random streams and statistics are updated in place. The rows are counted in
-        `batch`, and further arrays with as many rows are split with it. Guards and a dynamic loss
+        module, whose random streams and statistics are updated in place. The batch is the arrays in
+        all its further arguments that have the usual number of rows. Guards and a dynamic loss
         scale need `state`, and `grad_fn.init(params)` gives the first one.
 
     Raises:

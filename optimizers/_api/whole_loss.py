@@ -12,8 +12,9 @@ from paxclip.optimizers._api.losses import Loss, Losses, Mutable, joined_aux
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import dropping, report
+from paxclip.optimizers._split import dropping, replicas, report
 from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.passes import Passes
 from paxclip.optimizers._split.plan import Plan, Problem
 from paxclip.optimizers._split.sweeps import Sweeps
@@ -64,6 +65,7 @@ class WholeLoss:
         self._apart: placement.Axes = ()
         self._positions: Any = None
         self._has_weight = False
+        self._exchanges: dict[Eqn, bool] = {}
 
     def _function(self, *inputs: Any) -> list[Any]:
         count = len(trees.gradients(self.weights))
@@ -83,6 +85,8 @@ class WholeLoss:
             value, reported, per_example = own.value, None, own.per_example
         else:
             (value, reported), per_example = losses.combined(weights, parts.checked(own)), own.rows
+        if not isinstance(value, jax.Array | float):
+            raise TypeError(f"loss_fn's loss is a {type(value).__name__}: give a real scalar.")
         if jnp.ndim(value) or not trees.is_gradient(value):
             raise TypeError(
                 f"loss_fn returned a {jnp.result_type(value)} array of shape {jnp.shape(value)}: "
@@ -115,6 +119,7 @@ class WholeLoss:
             doubtful=doubtful,
             others=others,
             weights=[*range(count), *frozen],
+            whole=range(count),
             overwritten=[
                 at for at, flag in enumerate(self.overwritten.flags(self.weights)) if flag
             ],
@@ -132,12 +137,13 @@ class WholeLoss:
         plan = dropping.of_own_rows(problem, length)
         if not self._axes:
             return plan
-        if dropping.exchanges_rows(plan, self._axes):
+        self._exchanges = replicas.exchanges(plan, self._axes)
+        if self._exchanges:
             self._apart = self._axes
             return dropping.of_own_rows(problem, length)  # Now with the replica's own keys.
         taken = plan.taken().items()
         local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
-        return dropping.over_replicas(problem, local, shared)
+        return replicas.spanning(problem, local, shared)
 
     def plan(self) -> Plan:
         """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
@@ -177,6 +183,15 @@ class WholeLoss:
         if is_alone and not (sizing.is_plain and sizing.count):
             return None
         report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
+        if self._exchanges and not any(self._exchanges.values()) and not sizing.is_one_mean:
+            raise ValueError(
+                f"The collective at {next(iter(self._exchanges)).line()} serves only a metric or "
+                "the state, and keeps the loss from spanning the replicas: remove it, as those "
+                f"span them too. Or {dropping.INEXACT}."
+            )
+        inputs = [*self._arrays, *plan.traced.closure]
+        is_spanning = plan.layout.replicas > 1 and not self.is_folded
+        common = replicas.common_inputs(passes.sweeps) if is_spanning else []
         chosen = zip(
             jax.tree.leaves(self._positions.aux),
             reducers.chosen(self._positions.aux, ways),
@@ -192,7 +207,8 @@ class WholeLoss:
             loop=self.loop,
             passes=passes,
             sizing=sizing,
-            inputs=[*self._arrays, *plan.traced.closure],
+            inputs=inputs,
+            common=[inputs[at] for at in common],
             weights=self.weights,
             overwritten=self.overwritten,
             scale=scale,

@@ -49,6 +49,18 @@ def inner_programs(equation: Any) -> list[Any]:
     return [*params.get("branches", ()), *(params[key] for key in _INNER if key in params)]
 
 
+def expansions(equation: Any) -> list[Any]:
+    """The jaxpr that a high-level primitive of recent JAX stands for, if it works on arrays."""
+    avals = [each.aval for each in (*equation.invars, *equation.outvars)]
+    if not all(isinstance(aval, core.ShapedArray) for aval in avals) or has_effects(equation):
+        return []
+    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    try:
+        return [jax.make_jaxpr(expand)(*avals[: len(equation.invars)])]
+    except Exception:  # It may need the axes of a `shard_map` around it. Then it is joined.
+        return []
+
+
 def has_effects(equation: Any) -> bool:
     """Whether an equation does more than compute its results, as a print does."""
     harmless = getattr(core, "NamedAxisEffect", ())

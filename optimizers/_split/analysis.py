@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.asks import Ask, Forms, Match, Setting
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.facts import Degree, Facts, degree_of, met
@@ -38,7 +39,7 @@ def analyse(setting: Setting, graph: Graph, inputs: Sequence[Facts], wanted: For
     slots: list[Slot] = []
     for var, given in zip(graph.inputs, inputs, strict=True):
         forms = needed[var]
-        if given.cut or len(forms) == 1:
+        if given.cut or (len(forms) == 1 and var not in setting.whole):
             slots.append((var, given.cut or next(iter(forms))))
         else:
             slots.append((var, None))
@@ -60,8 +61,9 @@ class _Forward:
     def facts(self, var: Var) -> Facts:
         if var.value is None:
             return self._facts[var]
-        is_zero = not var.shape and isinstance(var.value, float | np.ndarray | np.number)
-        return self.setting.floor._replace(degree=Degree(not (is_zero and var.value == 0)))
+        is_number = var.is_float and not var.shape and not trees.is_traced(var.value)
+        is_zero = is_number and np.asarray(var.value) == 0
+        return self.setting.floor._replace(degree=Degree.ZERO if is_zero else Degree.FIXED)
 
     def in_form(self, var: Var, cut: Cut | None, cause: Eqn | None) -> Facts:
         """The facts of a variable in a form. Any but its own takes the whole, so it is joined."""
@@ -112,6 +114,7 @@ class _Forward:
         results = recipe.facts
         if results is None:
             each = met([self.setting.floor, *operands])._replace(degree=degree_of(eqn, operands))
+            whole = each
             if recipe.sites:
                 early = [own for at, own in enumerate(operands) if at not in recipe.late]
                 partial = met([self.setting.floor, *early])
@@ -119,8 +122,8 @@ class _Forward:
                     self.setting.settle(site, (eqn, at), partial, each)
                     for at, site in enumerate(recipe.sites)
                 ]
-                each = met([*totals, *(operands[at] for at in recipe.late)])
-            results = [each] * len(eqn.results)
+                whole = met([*totals, *(operands[at] for at in recipe.late)])
+            results = [each if cut else whole for cut in recipe.results]
         for var, cut, facts in zip(eqn.results, recipe.results, results, strict=True):
             if not var.is_float or eqn.name == "stop_gradient":
                 facts = facts.without_derivative()

@@ -1,7 +1,7 @@
 """The question that the analysis puts to a rule, and the answer that most rules share."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -28,6 +28,8 @@ class Setting:
     """The set of inputs that make up the model."""
     overwritten: int
     """The set of inputs whose gradient is their next value."""
+    whole: Collection[Var]
+    """The inputs that the steps must take whole."""
     bits: dict[Hashable, int]
     """The member of those sets that stands for each input and each site."""
     analyse: Callable[["Setting", Graph, Sequence[Facts], Forms | None], Body]

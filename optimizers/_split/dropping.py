@@ -1,11 +1,8 @@
-"""Making a plan from which a sub-batch can be left out, and which may span replicas."""
+"""Making a plan from which a sub-batch can be left out."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
 
-import jax
-
-from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import sizes
 from paxclip.optimizers._split.cuts import Layout
@@ -13,47 +10,49 @@ from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.plan import Plan, Problem, bits
 from paxclip.optimizers._split.report import line_of
 
-_INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
+INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
 
 
 def of_own_rows(problem: Problem, length: int) -> Plan:
     """A first plan for the rows at hand. It refuses a loss that was written for a sub-batch."""
-    rows = dict.fromkeys(problem.batch, 0)
-    small = [
-        problem.resized(rows | dict.fromkeys(more, 0), 1, length) for more in (problem.doubtful, ())
-    ]
     try:
         traced = problem.trace(length)
     except Exception as error:
-        if length > 1 and any(map(_plan_if_any, small)):
+        if length > 1 and _for_a_sub_batch(problem, length):
             raise ValueError(
-                f"The loss fails on the batch's {problem.rows} rows ({_brief(error)}), and works "
-                f"on a sub-batch's {small[0].rows}: write it for the whole batch, or {_INEXACT}."
+                f"The loss fails on the batch's {problem.rows} rows ({brief(error)}), and works "
+                f"on a sub-batch's {problem.rows // length}: write it for the whole batch, or "
+                f"{INEXACT}."
             ) from error
         raise
     plan = plans.make(problem, traced, Layout(length))
     read, line = _rows_read(plan)
     if length > 1 and read < problem.rows:
-        each = next(filter(None, map(_plan_if_any, small)), None)
+        each = _for_a_sub_batch(problem, length)
         if each and _rows_read(each)[0] == each.problem.rows:
             raise ValueError(
                 f"The loss reads {read} of the batch's {problem.rows} rows at {line}, and would "
-                f"read all of a sub-batch's: write it for the whole batch, or {_INEXACT}."
+                f"read all of a sub-batch's: write it for the whole batch, or {INEXACT}."
             )
     return plan
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
+    """The start of an error of the user's, for a message of ours."""
     first, _, _ = str(error).strip().partition("\n")
     return f"{type(error).__name__}: {first[:200]}"
 
 
-def _plan_if_any(problem: Problem) -> Plan | None:
-    try:
-        traced = problem.trace(problem.rows)
-    except Exception:
-        return None
-    return plans.make(dataclasses.replace(problem, group_size=1), traced, Layout(problem.rows))
+def _for_a_sub_batch(problem: Problem, length: int) -> Plan | None:
+    """A plan for one sub-batch's rows, each in a piece of its own, if the loss takes them."""
+    for inputs in ([*problem.batch, *problem.doubtful], problem.batch):
+        try:
+            small = problem.resized(dict.fromkeys(inputs, 0), 1, length)
+            traced = small.trace(small.rows)
+        except Exception:
+            continue
+        return plans.make(dataclasses.replace(small, group_size=1), traced, Layout(small.rows))
+    return None
 
 
 def _rows_read(plan: Plan) -> tuple[int, str]:
@@ -82,32 +81,6 @@ def _rows_read(plan: Plan) -> tuple[int, str]:
     return len(read) or rows, line
 
 
-def exchanges_rows(plan: Plan, axes: Axes) -> bool:
-    """Whether the loss has a collective of its own over `axes`, on more than its weights."""
-    data = bits([*plan.problem.batch, *plan.problem.doubtful, *plan.problem.others])
-    for step, _ in plan.body.walk():
-        for eqn in [step.eqn] if step.eqn and any(each & data for each in step.reads) else []:
-            inside = [] if step.recipe.bodies else [x for g in eqn.graphs for x in g.walk()]
-            for each in (eqn, *inside):
-                named = jax.tree.leaves([each.params.get(key) for key in ("axes", "axis_name")])
-                if each.name != "pvary" and set(axes).intersection(map(str, named)):
-                    return True
-    return False
-
-
-def over_replicas(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
-    """A first plan for the rows of all replicas. `local` has the dimension of each input's rows."""
-    whole = problem.resized(local, layout.replicas)
-    try:
-        traced = whole.trace(layout.count)
-    except Exception as error:
-        raise ValueError(
-            f"The loss fails on all {whole.rows} rows of the {layout.replicas} replicas "
-            f"({_brief(error)}): let it take any number of rows, or {_INEXACT}."
-        ) from error
-    return dataclasses.replace(plans.make(whole, traced, layout), local=local)
-
-
 def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int]) -> Plan:
     """Finds out whether the outputs `guarded` can do without a sub-batch's rows."""
     problem, taken = plan.problem, plan.taken()
@@ -118,7 +91,7 @@ def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int])
     try:
         doubled = problem.resized(dims, 2).trace(plan.layout.count)
     except Exception as error:
-        obstacle = f"the loss takes no other number of rows ({_brief(error)})"
+        obstacle = f"the loss takes no other number of rows ({brief(error)})"
     else:
         try:
             sizes.annotate(plan.traced.graph, doubled.graph, problem.rows)
@@ -129,7 +102,7 @@ def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int])
     if set(plan.local) - {at for at, cut in enumerate(plan.body.operands) if cut}:
         raise ValueError(
             f"The loss needs all replicas' rows of an argument at once: put it in the batch, or "
-            f"{_INEXACT}."
+            f"{INEXACT}."
         )
     if joins := plan.joins(guarded):
         obstacle = f"the loss joins rows at {line_of(joins[0])}"
@@ -142,13 +115,12 @@ def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int])
 
 
 def _reader_of_others(plan: Plan) -> Eqn | None:
-    """Where the rows turn out to be parts of something larger, as tiles are of labelled images."""
+    """Where rows that are not cut meet a total, as the labels of images meet their tiles' sums."""
     whole = bits([at for at in plan.problem.others if not plan.body.operands[at]])
     totals = sum({site.bit for site in plan.body.sites})
     for step in plan.body.steps:
-        is_whole = step.eqn and not any(step.recipe.operands) and not any(step.recipe.results)
-        is_wide = any(len(var.shape) for var, _ in step.results)
-        pure = any(each & whole and not each & totals for each in step.reads)
-        if is_whole and is_wide and pure and any(each & totals for each in step.reads):
+        is_whole = not any(step.recipe.operands) and not any(step.recipe.results)
+        is_apart = any(each & whole and not each & totals for each in step.reads)
+        if is_whole and is_apart and any(each & totals for each in step.reads):
             return step.eqn
     return None

@@ -94,7 +94,11 @@ def degree_of(eqn: Eqn, operands: Sequence[Facts]) -> Degree:
     varying = [each for each in degrees if each > Degree.FIXED]
     # Rounding to eight bits is too coarse to pass for linear.
     is_fine = all(var.is_float and var.aval.dtype.itemsize > 1 for var in eqn.results)
-    if is_fine and floats and len(varying) == sum(each > Degree.FIXED for each in floats):
+    if (
+        (is_fine or not varying)
+        and floats
+        and len(varying) == sum(each > Degree.FIXED for each in floats)
+    ):
         if eqn.name in _SUMS:
             return functools.reduce(Degree.plus, floats)
         is_divisor = eqn.name == "div" and degrees[1] != Degree.FIXED

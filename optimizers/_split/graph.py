@@ -30,6 +30,8 @@ class Var:
     source: "Eqn | None" = None
     grows: tuple[int, ...] = ()
     """The dimensions whose size follows the number of rows, where that is known."""
+    is_proportional: bool = True
+    """Whether they follow it without an offset."""
     resized: Callable[[Any], Any] | None = None
     """For a constant that follows the number of rows, its value for a share of them."""
 
@@ -84,9 +86,9 @@ class Eqn:
             own = [each for each in versions.frames(equation) if not each[0].startswith(_JAX)]
             ends = [index for index, each in enumerate(own) if each[0].startswith(_OURS)]
             frames += own[: min(ends, default=len(own))]
-        users = [
-            each for each in frames if not each[0].startswith((*_LIBRARIES, "<frozen", "<str"))
-        ]
+        frames = frames or versions.frames(self.traced)  # The operation may be paxclip's own.
+        hidden = (*_LIBRARIES, _OURS, "<frozen", "<string>")
+        users = [each for each in frames if not each[0].startswith(hidden)]
         return "{}:{}".format(*(users or frames or [("an unknown file", 0)])[0])
 
 
@@ -144,6 +146,7 @@ def _inline(
             results = _inline(inner, constants + operands, inside, own, eqns)
         else:
             programs = versions.inner_programs(traced) if name in _NESTING else []
+            programs += versions.expansions(traced) if name == "call_hi_primitive" else []
             graphs = [Graph.of(each, inside) for each in programs]
             eqn = Eqn(name, operands, [], graphs, traced, callers, own)
             results = eqn.results = [Var(each.aval, source=eqn) for each in traced.outvars]

@@ -37,6 +37,8 @@ class Problem:
     """The rest of the batch's arrays."""
     weights: Sequence[int] = ()
     overwritten: Sequence[int] = ()
+    whole: Sequence[int] = ()
+    """Those that the steps must take whole, even if they read only pieces."""
     group_size: int = 1
 
     @property
@@ -170,48 +172,65 @@ def steps(
         Facts(cuts.get(at), reads=1 << at, moves=var.is_float << at)
         for at, var in enumerate(graph.inputs)
     ]
-    return setting.body(
-        graph, inputs, [... if at in apart else None for at in range(len(graph.outputs))]
-    )
+    wanted = [... if at in apart else None for at in range(len(graph.outputs))]
+    return setting.body(graph, inputs, wanted)
 
 
 def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     """Finds the smallest group of adjacent rows with which the least is left whole."""
-    inputs, rows = traced.graph.inputs, problem.rows
-    closure = [at for at in range(len(problem.types), len(inputs)) if inputs[at].shape]
-    weights = bits([at for at in [*problem.weights, *closure] if inputs[at].is_float])
+    rows, aval = problem.rows, traced.graph.inputs[problem.batch[0]].aval
     sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
-    best = None
-    for size in [each for each in sizes if rows % (each * layout.count) == 0] or [1]:
-        for doubtful in dict.fromkeys([tuple(problem.doubtful), ()]):
-            cut = Cut(0, size)
-            cuts = [
-                at for at in (*problem.batch, *doubtful) if cut.fits(inputs[at].aval, layout.count)
-            ]
-            if best and not set(problem.batch) <= set(cuts):
-                continue
-            setting = Setting(
-                count=layout.count,
-                rows=rows,
-                group_size=size,
-                weights=weights,
-                overwritten=bits(problem.overwritten),
-                bits={at: 1 << at for at in range(len(inputs))},
-                analyse=analyse,
-            )
-            given = dict.fromkeys(cuts, cut)
-            body = steps(setting, traced.graph, given)
-            plan = Plan(
-                problem=problem,
-                traced=traced,
-                layout=layout,
-                setting=setting,
-                cuts=given,
-                body=body,
-            )
-            best = plan if not best or plan.memory.whole < best.memory.whole else best
-            # A cut that falls inside the loss's own groups makes fewer runs.
-            if not best.joins() and min(best.groups(), default=rows) >= rows // size:
-                return best
-    assert best
+    made: list[Plan] = []
+    for size in [n for n in sizes if Cut(0, n).fits(aval, layout.count)] or [1]:
+        made.append(_in_groups(problem, traced, layout, size))
+        if (doubtful := _with_rows(made[-1])) != list(problem.doubtful):
+            problem = dataclasses.replace(problem, doubtful=doubtful)
+            made = [_in_groups(problem, traced, layout, size)]
+        best = min(made, key=lambda each: each.memory.whole)
+        # A cut that falls inside the loss's own groups makes fewer runs.
+        if not best.joins() and min(best.groups(), default=rows) >= rows // size:
+            break
     return best
+
+
+def _in_groups(problem: Problem, traced: Traced, layout: Layout, size: int) -> Plan:
+    inputs, cut = traced.graph.inputs, Cut(0, size)
+    closure = [at for at in range(len(problem.types), len(inputs)) if inputs[at].shape]
+    setting = Setting(
+        count=layout.count,
+        rows=problem.rows,
+        group_size=size,
+        weights=bits([at for at in [*problem.weights, *closure] if inputs[at].is_float]),
+        overwritten=bits(problem.overwritten),
+        whole={inputs[at] for at in problem.whole},
+        bits={at: 1 << at for at in range(len(inputs))},
+        analyse=analyse,
+    )
+    with_rows = [*problem.batch, *problem.doubtful]
+    cuts = {at: cut for at in with_rows if cut.fits(inputs[at].aval, layout.count)}
+    body = steps(setting, traced.graph, cuts)
+    return Plan(
+        problem=problem, traced=traced, layout=layout, setting=setting, cuts=cuts, body=body
+    )
+
+
+def _with_rows(plan: Plan) -> list[int]:
+    """The doubtful inputs, less those whose size turns out to be chance.
+
+    The cut of such an array clashes with the rows'. It is a table that the rows look into, or the
+    loss fails where it grows with them, as a frozen matrix does and a second tower's output not.
+    """
+    problem, batch, tables, clashing = plan.problem, bits(plan.problem.batch), 0, 0
+    meet_rows = {step.eqn for step, _ in plan.body.walk() if any(x & batch for x in step.reads)}
+    for site in plan.body.sites:
+        if site.joins and site.eqn and not site.partial.reads & (batch | plan.setting.weights):
+            is_table = site.eqn.name == "gather" and site.joins is site.eqn.operands[0]
+            tables |= site.partial.reads * is_table
+            clashing |= site.partial.reads * (site.eqn in meet_rows)
+    rest = [at for at in problem.doubtful if not tables >> at & 1]
+    if clashing & bits(rest):
+        try:
+            problem.resized(dict.fromkeys([*problem.batch, *rest], 0), 2).trace(plan.layout.count)
+        except Exception:
+            return [at for at in rest if not clashing >> at & 1]
+    return rest

@@ -15,8 +15,10 @@ import numpy as np
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.rules import derivatives
 from paxclip.optimizers._split.steps import Body
 
+_CUSTOM = ("call_hi_primitive", "custom_jvp_call", "custom_vjp_call")
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
 
 
@@ -30,6 +32,7 @@ def annotate(graph: Graph, doubled: Graph, rows: int) -> None:
     _compare(graph, doubled, rows, found, None)
     for var, (other, resized) in found.items():
         var.grows, var.resized = _growing(var, other), resized
+        var.is_proportional = all(2 * var.shape[dim] == other.shape[dim] for dim in var.grows)
 
 
 def _growing(var: Var, other: Var) -> tuple[int, ...]:
@@ -44,7 +47,7 @@ def _compare(
             raise _unclear(eqn)
         for var, other in zip(ours, theirs, strict=True):
             resized = None if is_fixed or var.value is None else _resized(var, other, rows, eqn)
-            if resized and within and within.name.startswith("custom_"):
+            if resized and within and within.name in _CUSTOM:
                 raise _unclear(eqn)
             found[var] = (other, resized)
 
@@ -60,11 +63,15 @@ def _compare(
         if data.intersection(eqn.operands):
             data.update(eqn.results)
         elif is_iota or (grown and not eqn.graphs and numbered.intersection(eqn.operands)):
-            numbered.update(eqn.results)
+            numbered.update(var for var in eqn.results if var.aval.dtype != bool)
         pair(eqn.operands, twin.operands, eqn, bool(numbered.intersection(eqn.results)))
         for inner, other in zip(eqn.graphs, twin.graphs, strict=True):
-            is_in_custom = within and within.name.startswith("custom_")
+            is_in_custom = within and within.name in _CUSTOM
             _compare(inner, other, rows, found, within if is_in_custom else eqn)
+        for halves, other in derivatives.backward_rules(eqn, twin):
+            if other is None:
+                raise _unclear(eqn)
+            _compare(halves, other, rows, found, eqn)
     pair(graph.outputs, doubled.outputs, within)
 
 
@@ -74,7 +81,7 @@ def _unclear(eqn: Eqn | None) -> UnclearError:
 
 
 def _resized(var: Var, other: Var, rows: int, eqn: Eqn | None) -> Callable[[Any], Any] | None:
-    """Fits a power of the number of rows to a constant, or that number less a small correction."""
+    """Fits a power of the number of rows to a constant, or one of two usual corrections."""
     is_opaque = trees.is_traced(var.value) or jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)
     if var.value is other.value or is_opaque:
         return None
@@ -86,18 +93,23 @@ def _resized(var: Var, other: Var, rows: int, eqn: Eqn | None) -> Callable[[Any]
         return None
     if var.shape or not np.isreal(ours) or ours.dtype == bool:
         raise _unclear(eqn)
-    first, second = float(ours), float(theirs)
+    first, second = float(ours.real), float(theirs.real)
     tolerance = 2 * float(jnp.finfo(var.aval.dtype).eps) if var.is_float else 1e-9
 
-    def typed(value: Any) -> Any:
-        return (value if var.is_float else jnp.round(value)).astype(var.aval.dtype)
+    def law(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def resized(share: Any) -> Any:
+            value = function(share) if var.is_float else jnp.round(function(share))
+            return jnp.where(share == 1, ours, value.astype(var.aval.dtype)).astype(var.aval.dtype)
 
-    for power in _POWERS:
-        if math.isclose(first * 2**power, second, rel_tol=tolerance):
-            return lambda share: typed(first * share**power)
+        return resized
+
+    if powers := [p for p in _POWERS if math.isclose(first * 2**p, second, rel_tol=tolerance)]:
+        return law(lambda share: first * share ** powers[0])
     slope = second - first
     if slope % rows == 0 and abs(first - slope) <= 2:
-        return lambda share: typed(first + slope * (share - 1))
+        return law(lambda share: first + slope * (share - 1))
+    if 1 < first <= 2 and math.isclose(2 * first / (first + 1), second, rel_tol=tolerance):
+        return law(lambda share: share / (share - 1 + 1 / first))  # Bessel's n / (n - 1).
     raise _unclear(eqn)
 
 
@@ -108,7 +120,9 @@ def misfit(body: Body) -> Eqn | None:
         eqn, slots = step.eqn, [*step.operands, *step.results]
         if not eqn or eqn.graphs or any(reads & joined for reads in step.reads):
             continue
-        if any(cut and var.grows != (cut.dim,) for var, cut in slots):
+        if any(
+            cut and (var.grows, var.is_proportional) != ((cut.dim,), True) for var, cut in slots
+        ):
             return eqn
         loses_rows = not any(var.grows for var in eqn.results)
         if loses_rows and any(var.grows and not cut for var, cut in step.operands):

@@ -115,7 +115,8 @@ class Recipe(NamedTuple):
     late: Sequence[int] = ()
     """The operands that no partial result reads."""
     facts: Sequence[Facts] | None = None
-    """Those of the results. The default is that each depends on all operands and sites."""
+    """Those of the results. The default is that each depends on all operands, and each whole one
+    on the sites."""
     bodies: Sequence["Body"] = ()
     repeats: int = 1
     """How often the bodies run."""

@@ -46,7 +46,7 @@ class Sweeps:
         self.sites = plan.sites_of(-1 if plan.has_effects else met(body.facts).reads)
         """Those whose totals something needs."""
         pieces = [self._piece_type(var.aval, cut) for var, cut in body.inputs]
-        self._types = (self._local_type(jnp.int32(0)), jnp.float32(1), pieces)
+        self._types = (self._local_type(jnp.int32(0)), jnp.ones(()), pieces)
         totals = jax.make_jaxpr(self._alone)(*self._types).out_avals
         self.totals: BySite = dict(zip(body.sites, totals, strict=True))
         """The types of all totals."""
@@ -115,7 +115,7 @@ class Sweeps:
         pieces = self.pieces(state.inputs, index, () if is_cut else set(reads.inputs))
         totals = dict(zip(reads.sites, self.known(state, reads.sites), strict=True))
         unread = [totals.get(site, 0) for site in self.plan.body.sites]
-        share = jnp.asarray(state.share, jnp.float32)
+        share = jnp.asarray(state.share, jnp.result_type(float))
         results: list[Any] = part(self.layout.number(index), share, pieces, unread)
         return results
 

@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement
+from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._guards.protocol import Cause
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.steps import Site
+from paxclip.optimizers._split.sweeps import BySite
 from paxclip.optimizers._window.loop import Summed
 
 
@@ -46,3 +49,47 @@ def worst(summed: Summed, suspects: jax.Array) -> jax.Array:
     is_large = (summed.causes == int(Cause.THRESHOLD)) | (summed.causes == int(Cause.SPIKE))
     badness = jnp.where(suspects, jnp.where(is_large, summed.norms, jnp.inf), 0)
     return suspects & ~(badness < badness.max() / 2)
+
+
+def differ(arrays: Sequence[Any], axes: Axes) -> Any:
+    """Whether the replicas hold different values in one of these arrays, judging by their sums."""
+    if not arrays:
+        return False
+    sums = jnp.stack([jnp.abs(each).sum(dtype=jnp.float32) for each in arrays])
+    sums = placement.make_varying(jax.lax.stop_gradient(sums), axes)
+    return (jax.lax.pmax(sums, axes) > jax.lax.pmin(sums, axes)).any()
+
+
+def flaws(plan: Plan, partials: BySite, sizes: Sequence[Any], axes: Axes) -> jax.Array:
+    """The anomaly in a sub-batch's results of each pass, in the order of the passes.
+
+    `sizes` are those of its terms of the slopes. The last place is left for its gradient.
+    """
+
+    def judged(site: Site) -> Any:
+        """Minus infinity in a joined row is a mask, and an empty maximum is infinite too."""
+        allowed = -jnp.inf if site.joins else site.fill or 0
+        return jnp.where(partials[site] == allowed, 0, partials[site])
+
+    floats = [site for site in plan.sites_of(plan.loss.reads) if trees.is_gradient(partials[site])]
+    levels = sorted({site.total.level for site in floats})
+    stages = [[judged(site) for site in floats if site.total.level == each] for each in levels]
+    return causes_in([*stages, *([size] for size in sizes), []], axes)
+
+
+def culprits(summed: Summed, found: jax.Array, has_finite_loss: Any, are_apart: bool) -> Any:
+    """The cause of each sub-batch that the next attempt must leave out. `found` stacks `flaws`.
+
+    A NaN reaches all sub-batches through a total, so the first pass that made one decides. Where
+    the sub-batches' norms `are_apart`, all that are too large go at once.
+    """
+    is_open = summed.was_added
+    is_broken, is_new = is_open & ~summed.is_finite, is_open & (summed.causes != 0)
+    by_gradient = jnp.where(is_new, summed.causes, int(Cause.NAN))
+    found = found.at[:, -1].set(by_gradient * (is_broken & ~summed.overflowed))
+    # The loss may mask a flaw after a join, and then no one is at fault.
+    found = jnp.where(is_open[:, None] & (is_broken.any() | ~has_finite_loss), found, 0)
+    first = found[:, jnp.argmax(found.any(0))]
+    if are_apart:
+        return jnp.where(first != 0, first, summed.causes * (is_new & ~is_broken))
+    return jnp.where(first.any(), first, summed.causes * worst(summed, is_new))

@@ -7,7 +7,6 @@ and counters see each sub-batch once.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Cause
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.passes import Passes
-from paxclip.optimizers._split.sweeps import BySite, State
+from paxclip.optimizers._split.sweeps import State
 from paxclip.optimizers._window import blame, replicas
 from paxclip.optimizers._window.accumulator import SubBatch, Term
 from paxclip.optimizers._window.loop import Loop, Summed
@@ -67,6 +66,8 @@ class ExactWindow:
     weights: Tree
     overwritten: Overwritten
     scale: jax.Array | None
+    common: Sequence[Any]
+    """The inputs on which the replicas must agree."""
     by_sub_batch: Sequence[int]
     """The outputs that are also wanted for each sub-batch alone."""
 
@@ -83,7 +84,7 @@ class ExactWindow:
         is_final = self.sizing.is_plain and loop.accumulator.rules.discards_anomalous_windows
 
         def revise(rejected: jax.Array, done: tuple[Summed, Any]) -> tuple[jax.Array, jax.Array]:
-            causes = self._culprits(*done)
+            causes = blame.culprits(done[0], done[0].outputs.flaws, done[1], self.sizing.is_plain)
             again = (causes != 0) & ((causes != done[0].causes) | (not is_final))
             return again.any(), jnp.where(causes != 0, causes, rejected)
 
@@ -101,17 +102,17 @@ class ExactWindow:
     def _attempt(self, loop: Loop, state: StageState, rejected: jax.Array) -> tuple[Summed, Any]:
         """Returns the window, and whether its loss is finite."""
         passes, sweeps, kept = self.passes, self.passes.sweeps, rejected == 0
-        count, sound = kept.sum(dtype=jnp.float32), jnp.argmax(kept)
+        count, sound = kept.sum() * 1.0, jnp.argmax(kept)
         read = self.sizing.early.union(sweeps.reads([LOSS]).sites if self._has_direct_terms else ())
         start = State(self.inputs, {}, count / loop.length)
         known = passes.gathered(start, passes.early(read), kept)
-        fraction, scale = (
-            self.sizing.fraction(known, sound),
-            1 if self.scale is None else self.scale,
-        )
-        at_end = passes.end_slopes(known, [fraction * scale], sound)
-        at_end = {s: replicas.without_empty(x, fraction == 0) for s, x in at_end.items()}
+        fraction, scale = self.sizing.fraction(known, sound), self._scale
+        before, after = self._cotangent(fraction)
+        at_end = passes.end_slopes(known, [before], sound)
+        at_end = {s: replicas.without_empty(x * after, fraction == 0) for s, x in at_end.items()}
         slopes, sizes = passes.slopes(known, at_end, kept)
+        # Under a loss scale, what goes wrong on the way back is an overflow.
+        sizes = sizes if self.scale is None else []
         of_end = passes.of_all_replicas([each / scale for each in at_end.values()])
         direct = self._direct(known, fraction, sound) if self._has_direct_terms else {}
 
@@ -125,7 +126,9 @@ class ExactWindow:
             found = enumerate(pulled.back(slopes if gain is None else scaled))
             leaves = [self._term(at, each, gain) for at, each in found]
             for at, whole in direct.items():
-                leaves[at] = leaves[at] + jnp.where(self._is_next[at], whole, whole / count)
+                leaves[at] = leaves[at] + jnp.where(self._is_next[at], whole, whole / count).astype(
+                    whole.dtype
+                )
             grads = trees.with_gradients(self.weights, leaves)
             if self.sizing.apart:
                 grads = replicas.without_empty(grads, own.replica_weight == 0)
@@ -137,7 +140,9 @@ class ExactWindow:
                 pieces=pulled.outputs,
                 partials=stacks,
                 next_values=self.overwritten.picked(grads),
-                flaws=self._flaws(pulled.partials, [each[index] for each in sizes]),
+                flaws=blame.flaws(
+                    passes.plan, pulled.partials, [x[index] for x in sizes], self._axes
+                ),
             )
             return SubBatch(
                 grads=self.overwritten.hidden(grads),
@@ -158,56 +163,28 @@ class ExactWindow:
     def _is_next(self) -> list[bool]:
         return self.overwritten.flags(self.weights)
 
+    @property
+    def _scale(self) -> Any:
+        return 1 if self.scale is None else self.scale
+
+    def _cotangent(self, fraction: Any) -> tuple[Any, Any]:
+        """That of the loss, and a factor for what comes back from its end.
+
+        Replicas that share a batch all run the same end, where a custom derivative may clip.
+        """
+        return (fraction * self._scale, 1) if self.sizing.apart else (self._scale, fraction)
+
     def _term(self, at: int, grad: Any, scale: Any) -> Any:
         """This replica's unscaled term of one leaf's gradient."""
         term = self.loop.placed.term(at, grad)
         return term if scale is None or self._is_next[at] else trees.widen(term) / scale
 
     def _direct(self, state: State, fraction: Any, index: Any) -> dict[int, Any]:
-        scale = 1 if self.scale is None else self.scale
-        found = self.passes.direct(state, [fraction * scale], index)
+        before, after = self._cotangent(fraction)
+        found = self.passes.direct(state, [before], index)
         terms = [self._term(at, each, self.scale) for at, each in found.items()]
+        terms = [x if self._is_next[at] else x * after for at, x in zip(found, terms, strict=True)]
         return dict(zip(found, replicas.without_empty(terms, fraction == 0), strict=True))
-
-    def _flaws(self, partials: BySite, sizes: Sequence[Any]) -> jax.Array:
-        """Minus infinity in a joined row is a mask, and an empty maximum is infinite too."""
-        needed = self.passes.plan.sites_of(self.passes.plan.loss.reads)
-        floats = sorted(
-            (site for site in needed if trees.is_gradient(partials[site])),
-            key=lambda s: s.total.level,
-        )
-        stages = [
-            [
-                partials[site]
-                if site.fill is None
-                else jnp.where(
-                    partials[site] == (-jnp.inf if site.joins else site.fill), 0, partials[site]
-                )
-                for site in sites
-            ]
-            for _, sites in itertools.groupby(floats, key=lambda site: site.total.level)
-        ]
-        # Under a loss scale, what goes wrong on the way back is an overflow.
-        stages += [[size] for size in sizes if self.scale is None]
-        return blame.causes_in([*stages, []], self._axes)
-
-    def _culprits(self, summed: Summed, has_finite_loss: Any) -> Any:
-        """The cause of each sub-batch that the next attempt must leave out.
-
-        A NaN reaches all sub-batches through a total, so the first pass that made one decides.
-        """
-        is_open, flaws = summed.was_added, summed.outputs.flaws
-        is_broken = is_open & ~summed.is_finite
-        has_trouble = is_broken.any() | ~has_finite_loss
-        is_new = is_open & (summed.causes != 0)
-        by_gradient = jnp.where(is_new, summed.causes, int(Cause.NAN)) * (
-            is_broken & ~summed.overflowed
-        )
-        flaws = jnp.where(is_open[:, None] & has_trouble, flaws.at[:, -1].set(by_gradient), 0)
-        first = flaws[:, jnp.argmax(flaws.any(0))]
-        if self.sizing.is_plain:
-            return jnp.where(first != 0, first, summed.causes * (is_new & ~is_broken))
-        return jnp.where(first.any(), first, summed.causes * blame.worst(summed, is_new))
 
     def _ended(self, summed: Summed) -> tuple[State, Any, jax.Array]:
         """The state with all totals, this replica's fraction, and the loss.
@@ -219,7 +196,7 @@ class ExactWindow:
         sites, stacks = passes.sweeps.sites, summed.outputs.partials
         totals = passes.merged(sites, summed.sums, stacks, kept)
         totals |= {s: x for s, x in passes.merged(sites, summed.sums, stacks).items() if s.joins}
-        state = State(self.inputs, totals, kept.mean(dtype=jnp.float32))
+        state = State(self.inputs, totals, kept.sum() / self.loop.length)
         fraction = self.sizing.fraction(state, jnp.argmax(kept))
         loss = trees.widen(passes.sweeps.end(state, [LOSS], jnp.argmax(kept))[0])
         return state, fraction, self.averaged(loss, fraction)
@@ -260,6 +237,7 @@ class ExactWindow:
         cause = jnp.where((of_loss != 0) | overflowed, of_loss, of_direct)
         if sweeps.plan.obstacle:  # Even a sub-batch of weight 0 cannot be left out then.
             cause = jnp.where((cause == 0) & ~summed.was_added.all(), int(Cause.NAN), cause)
+        cause = jnp.where(blame.differ(self.common, self._axes), int(Cause.WEIGHT), cause)
 
         weight = self.sizing.total(state, sound, summed.weight).astype(summed.weight.dtype)
         weight = jnp.where((summed.weight != 0) & (weight > 0), weight, summed.weight)

@@ -19,6 +19,10 @@ from paxclip.optimizers._window import blame, replicas
 LOSS, WEIGHT = 0, 1
 """The positions of these two among a split loss's outputs."""
 
+_KEEPING_SIZE = (
+    "add broadcast_in_dim clamp convert_element_type max mul pvary reshape select_n stop_gradient"
+).split()
+
 
 class Own(NamedTuple):
     """One sub-batch, over all replicas."""
@@ -45,17 +49,21 @@ class Sizing:
         """The totals that the slopes depend on."""
         self._is_linear = not plan.joins() and not self.read.intersection(passes.active)
         self.counts = [s for s in sweeps.sites if s in self.read and _is_count(passes, s)]
-        self.has_one_divisor = (
-            len(set(map(tuple, each))) < 2 and len(self.read) == len(self.counts) < 2
-        )
-        self.is_plain = (
+        at_end = sweeps.reads([LOSS])
+        divisors = {
+            tuple(own) for s, own in zip(passes.active, each, strict=True) if s in at_end.sites
+        }
+        self.has_one_divisor = len(divisors) < 2 and len(self.read) == len(self.counts) < 2
+        self._is_counted = all(set(own) & set(self.counts) for own in divisors) and bool(divisors)
+        """Whether every term is divided by a count, so that there is no loss where all are 0."""
+        is_one_term = (
             self._is_linear
             and self.has_one_divisor
-            and plan.is_sized
-            and not self.apart
             and not any(plan.sites_of(site.partial.reads) for site in passes.active)
             and not sweeps.reads((), passes.active).share
         )
+        self.is_one_mean = is_one_term and bool(self.counts or at_end.share)
+        self.is_plain = is_one_term and plan.is_sized and not self.apart
         """Whether each sub-batch's term is a multiple of the gradient of its own loss."""
         is_counted = self._is_linear and self.has_one_divisor and not has_weight
         self.count = self.counts[0] if is_counted and self.counts else None
@@ -70,7 +78,7 @@ class Sizing:
 
     def _weight(self, state: State, index: Any) -> Any:
         if self.count:
-            return state.totals[self.count].reshape(()).astype(jnp.float32)
+            return jnp.abs(state.totals[self.count].reshape(())).astype(jnp.float32)
         weight: jax.Array = self.passes.sweeps.end(state, [WEIGHT], index)[0]
         return jax.lax.stop_gradient(weight)
 
@@ -119,19 +127,17 @@ class Sizing:
         factor = jnp.where(jnp.isfinite(factor) & (factor > 0), factor, kept)
         if self._is_linear and not self.is_plain:
             term = sum(jnp.sum(slopes[s] * alone.totals[s]).real for s in passes.active)
-            loss = factor * self._mean(jnp.asarray(term, jnp.float32)) * self._size(self.apart)
+            loss = factor * self._mean(jnp.asarray(term, jnp.float32))
+            loss *= jax.lax.psum(1, self.apart) if self.apart else 1
 
         terms = [jnp.isfinite(partials[site]) & (partials[site] != 0) for site in passes.active]
-        counts = [partials[site] != 0 for site in self.counts] or [True]
+        counts = [partials[site] != 0 for site in self.counts] + [not self._is_counted]
         flags = list(map(blame.any_of, (terms, counts, [replica_weight < 0])))
         has_terms, has_counts, is_negative = blame.anywhere(flags, self._axes)
         # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
         weight = jnp.where(has_terms, jnp.where(weight == 0, 1, weight), weight * has_counts)
         weight = jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
         return Own(weight, loss, jax.lax.stop_gradient(factor), replica_weight)
-
-    def _size(self, axes: Axes) -> Any:
-        return jax.lax.psum(1, axes) if axes else 1
 
     def _mean(self, value: Any) -> Any:
         value = trees.widen(value)
@@ -143,8 +149,16 @@ class Sizing:
 
 
 def _is_count(passes: Passes, site: Site) -> bool:
-    is_scalar = passes.sweeps.totals[site].size == 1
-    return is_scalar and site.fill is None and site not in passes.active
+    """Whether it is a scalar sum without a slope that the loss divides by, perhaps with a floor."""
+    if passes.sweeps.totals[site].size != 1 or site.fill is not None or site in passes.active:
+        return False
+    forms = set(site.eqn.results if site.eqn else ())
+    for eqn in passes.plan.traced.graph.eqns:
+        if eqn.name == "div" and eqn.operands[1] in forms:
+            return True
+        if eqn.name in _KEEPING_SIZE and forms.intersection(eqn.operands):
+            forms.update(eqn.results)
+    return False
 
 
 def _size(slopes: BySite) -> Any:

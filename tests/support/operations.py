@@ -34,9 +34,9 @@ def layers(step, x, **options):
     return lax.scan(step, x, KERNEL, **options)
 
 
-def on_mesh(function, specs, out_specs=None):
+def on_mesh(function, specs, out_specs=None, shape=(2, 2)):
     options = {"in_specs": specs, "out_specs": specs if out_specs is None else out_specs}
-    return lambda x: shard_map(function, mesh=mesh((2, 2), ("x", "y")), **options)(x)
+    return lambda x: shard_map(function, mesh=mesh(shape, tuple("xyz"[: len(shape)])), **options)(x)
 
 
 def with_vjp(function, backward):
@@ -129,13 +129,14 @@ SPLIT = {
     "reverse": lambda x: x[:, ::-1],
     "sum": lambda x: x.sum(1) * x.sum((0, 1)),
     "maximum": lambda x: x.max(1) * x.max(0)[0] * x.min(),
-    "tied maxima": lambda x: (
-        x - lax.stop_gradient(x) + (jnp.arange(16) % 7 < 3)[:, None, None]
-    ).max(0),
+    "tied maxima": lambda x: (x - lax.stop_gradient(x) + (jnp.arange(16) < 6)[:, None, None]).max(
+        0
+    ),
     "product": lambda x: (1 + x / 9).prod(0) * x.prod(1)[:, None],
     "any and all": lambda x: (
         x * (x > 1).any(0) * (x > -2).all(0) * ids(x, 9).max() * (1 + ids(x).min())
     ),
+    "searchsorted": lambda x: jnp.interp(x, jnp.linspace(-4, 4, 6), W[0]),
     "argmax": lambda x: x[:, 0] * x.argmax(1) * x.argmin(2)[:, :1],
     "sort": lambda x: jnp.sort(x, 1)[..., :2] * lax.top_k(x, 2)[0] + x.cumsum(2)[..., :2],
     "pooling": lambda x: (
@@ -207,11 +208,14 @@ SPLIT = {
     "while for each row": lambda x: x * jax.vmap(until_small)(lax.stop_gradient(x)),
     "branch": lambda x: lax.cond(IDS[0] > 9, lambda: jnp.zeros_like(x), lambda: x @ W),
     "branch with totals": lambda x: lax.switch(
-        1 + (x.sum() > 1e3), [lambda: x - x.mean(0), lambda: x * x.max(0), lambda: x]
+        (jnp.abs(x).sum() > 1) * 1, [lambda: x - x.mean(0), lambda: x * x.max(0), lambda: x]
     ),
     "platform": lambda x: lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos),
     "remat": jax.checkpoint(lambda x: jnp.sin(x @ W - x.mean(0))),
     "row_wise": lambda x: kernel(weights(x))(x),
+    "a gradient through row_wise": jax.grad(
+        lambda x: jnp.sin(optimizers.row_wise(jnp.tanh)(x)).sum()
+    ),
     "row_wise in a scan": lambda x: layers(lambda h, w: (kernel(w)(h), None), x)[0],
     "custom_jvp": lambda x: (
         rounded(x) * jax.nn.relu(x) * rounded(jax.random.normal(KEY, x.shape) * weights(x)[0])
@@ -248,6 +252,11 @@ JOINED = {
     "a running sum": lambda x: x.cumsum(0),
     "reversed rows": lambda x: x[::-1],
     "neighbours": lambda x: x[1:] * x[:-1],
+    "a slice out of turn": lambda x: x[2:10] * x[:8],
+    "a transform of the rows": lambda x: jnp.fft.fft(x, axis=0).real,
+    "the next row": lambda x: x[np.roll(np.arange(16), 1)],
+    "rows exchanged": on_mesh(lambda x: lax.all_to_all(x, "x", 0, 0, tiled=True), P("x")),
+    "shards of too few rows": on_mesh(jnp.sin, P(("x", "y", "z")), shape=(2, 2, 2)),
     "one row": lambda x: x[3] * x,
     "odd padding": lambda x: jnp.pad(x, ((1, 3), (0, 0), (0, 0))),
     "all pairs": lambda x: x[:, None] * x,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,50 +11,37 @@ import numpy as np
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.asks import Ask, Forms, Match, at_least, table
 from paxclip.optimizers._split.facts import Degree, Facts, met
-from paxclip.optimizers._split.graph import Graph, Var
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.steps import Body, Cuts, Recipe, Site, Sweep
 
-Call = Callable[[Sweep, list[Any]], list[Any]]
-
 
 @dataclasses.dataclass(frozen=True)
-class _Custom:
+class _Call:
     """One call of such a function."""
 
-    ask: Ask
-
-    @functools.cached_property
-    def moving(self) -> list[int]:
-        """The operands that may be differentiated. JAX leaves out those that it closes over."""
-        pairs = list(enumerate(zip(self.ask.eqn.operands, self.ask.facts, strict=True)))
-        first = self.ask.params["num_consts"]
-        is_unknown = self.ask.setting.in_derivative
-        return [at for at, (x, own) in pairs[first:] if x.is_float and (own.moves or is_unknown)]
+    eqn: Eqn
+    moving: Sequence[int]
+    """The operands that may be differentiated."""
 
     @property
     def floats(self) -> list[int]:
         """The results that have a derivative."""
-        return [at for at, var in enumerate(self.ask.eqn.results) if var.is_float]
+        return [at for at, var in enumerate(self.eqn.results) if var.is_float]
 
     def function(self, xs: Sequence[Any]) -> Callable[..., tuple[list[Any], list[Any]]]:
         """The call as a function of the moving operands. It returns the floats, and all results."""
 
         def call(*moved: Any) -> tuple[list[Any], list[Any]]:
             own = dict(zip(self.moving, moved, strict=True))
-            results = versions.bind(self.ask.eqn.traced, [own.get(*x) for x in enumerate(xs)], {})
+            results = versions.bind(self.eqn.traced, [own.get(*x) for x in enumerate(xs)], {})
             return [results[at] for at in self.floats], results
 
         return call
 
-    def body(self, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None = None) -> Body:
-        """Analyses a part of the derivative."""
-        setting = dataclasses.replace(self.ask.setting, in_derivative=True, floor=Facts())
-        return setting.body(graph, inputs, wanted)
-
     def traced(self, trace: Callable[[], Any]) -> Any:
         """The result of `trace`, or `None` for a function that refuses to be differentiated."""
-        memo, key = self.ask.eqn.memo, tuple(self.moving)
+        memo, key = self.eqn.memo, tuple(self.moving)
         if key not in memo:
             try:
                 memo[key] = trace()
@@ -63,12 +50,35 @@ class _Custom:
         return memo[key]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Custom(_Call):
+    """Such a call in the analysis."""
+
+    ask: Ask
+
+    @classmethod
+    def of(cls, ask: Ask) -> "_Custom":
+        """JAX takes no derivative by the operands that the function closes over."""
+        pairs = list(enumerate(zip(ask.eqn.operands, ask.facts, strict=True)))
+        own, is_unknown = pairs[ask.params.get("num_consts", 0) :], ask.setting.in_derivative
+        return cls(
+            ask.eqn, [at for at, (x, f) in own if x.is_float and (f.moves or is_unknown)], ask
+        )
+
+    def body(self, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None = None) -> Body:
+        """Analyses a part of the derivative."""
+        setting = dataclasses.replace(self.ask.setting, in_derivative=True, floor=Facts())
+        return setting.body(graph, inputs, wanted)
+
+
 def _fixed(cuts: Cuts) -> list[Facts]:
     return [Facts(cut) for cut in cuts]
 
 
 def _custom(ask: Ask) -> Recipe | None:
-    custom, eqn, is_vjp = _Custom(ask), ask.eqn, ask.eqn.name == "custom_vjp_call"
+    custom, eqn, is_vjp = _Custom.of(ask), ask.eqn, ask.eqn.name != "custom_jvp_call"
+    if not eqn.graphs:
+        return None
     each = met([ask.setting.floor, *ask.facts])
     each = each._replace(degree=Degree.OTHER if each.degree > Degree.FIXED else Degree.FIXED)
     is_checked = bool(custom.moving) and not ask.setting.in_derivative
@@ -111,7 +121,7 @@ def _derived(custom: _Custom, derive: Callable[[], Any]) -> Any:
     """A derivative inside a derivative is split only when it is taken, as it may never end."""
     if (found := derive()) is None:
         raise ValueError(
-            f"The custom derivative at {custom.ask.eqn.line()} mixes rows when it is "
+            f"The custom derivative at {custom.eqn.line()} mixes rows when it is "
             "differentiated again: take higher derivatives of the loss without splitting it."
         )
     return found
@@ -119,7 +129,7 @@ def _derived(custom: _Custom, derive: Callable[[], Any]) -> Any:
 
 def _with_jvp(custom: _Custom, primal: Body) -> Body | None:
     """The steps from the operands and their tangents to the results and theirs."""
-    eqn, moving, count = custom.ask.eqn, custom.moving, len(primal.inputs)
+    eqn, moving, count = custom.eqn, custom.moving, len(primal.inputs)
 
     def jvp(*given: Any) -> Any:
         moved = [given[at] for at in moving]
@@ -172,8 +182,8 @@ class _Halves(NamedTuple):
     backward: Any
 
 
-def _trace_halves(custom: _Custom) -> _Halves:
-    eqn, structures = custom.ask.eqn, []
+def _trace_halves(custom: _Call) -> _Halves:
+    eqn, structures = custom.eqn, []
 
     def forward(*xs: Any) -> Any:
         moved = [xs[at] for at in custom.moving]
@@ -190,6 +200,15 @@ def _trace_halves(custom: _Custom) -> _Halves:
 
     cotangents = [eqn.results[at] for at in custom.floats]
     return _Halves(first, Graph.traced(backward, residuals + cotangents, eqn))
+
+
+def backward_rules(eqn: Eqn, twin: Eqn) -> Iterator[tuple[Graph, Graph | None]]:
+    """The backward rules that the analysis has traced for `eqn`, each with that of its `twin`."""
+    for moving, halves in eqn.memo.items():
+        if isinstance(halves, _Halves):
+            call = _Call(twin, moving)
+            other = call.traced(functools.partial(_trace_halves, call))
+            yield halves.backward, other and other.backward
 
 
 def _is_next_value(custom: _Custom, at: int) -> bool:
@@ -268,4 +287,4 @@ def _vjp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list
     return call(sweep.number, xs)
 
 
-RULES = table(("custom_jvp_call custom_vjp_call", _custom))
+RULES = table(("call_hi_primitive custom_jvp_call custom_vjp_call", _custom))

@@ -193,6 +193,15 @@ def test_padding_is_no_anomaly_whatever_it_holds_and_a_row_without_tokens_still_
     assert counts(result) == {}
 
 
+def test_padding_that_holds_a_nan_costs_the_step_where_rows_cannot_be_left_out():
+    def loss_fn(p, b):
+        return scores(p, b).reshape(16).sum() / b["mask"].sum()
+
+    result = run(loss_fn, spoiled([1], batch=spoiled(range(1, 16, 4), "mask", 0)))
+    assert_no_step(result)
+    assert counts(result) == {"nan": 1}
+
+
 class Log(Guard):
     def init(self):
         return {"_seen": jnp.zeros((4, 3)), "count": jnp.zeros((), jnp.int32)}

@@ -12,7 +12,9 @@ from operations import JOINED, KEY, SPLIT, W, X
 from splitting import assert_same, joins, normal, plan_of
 
 from paxclip import optimizers
-from paxclip.optimizers._split.rules import RULES, randomness
+from paxclip.optimizers._base import versions
+from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.sweeps import State, Sweeps
 
 
 def as_loss(operation):
@@ -76,11 +78,30 @@ def test_draws_are_the_big_batch_s_to_the_bit(dtype, by_position):
         )
 
 
-def test_positions_beyond_32_bits():
-    words = np.random.default_rng(0).integers(0, 2**32, 99, np.uint64)
-    for factor in (2**32 - 1, 2**20 * 3 + 5):
-        high, low = map(np.uint64, randomness._times(jnp.uint32(words), factor))
-        np.testing.assert_array_equal(high * np.uint64(2**32) + low, words * np.uint64(factor))
+@pytest.mark.parametrize("row", [8191, 16383])
+def test_one_row_of_a_draw_with_more_than_2_to_the_32_elements(row):
+    rows, width = 2**14, 2**19 + 3
+
+    def draw(key, x):
+        return x[:, None] ^ jax.random.bits(key, (rows, width))
+
+    x = jnp.zeros(rows, jnp.uint32)
+    with jax.threefry_partitionable(True):
+        sweeps = Sweeps(plan_of(draw, KEY, x, length=rows))
+    (found,) = sweeps.run(State([x], {}), row, sites=sweeps.sites)[1].values()
+    counters = map(np.uint32, divmod(row * width + np.arange(width), 2**32))
+    words = (jnp.full(width, each) for each in jax.random.key_data(KEY))
+    np.testing.assert_array_equal(found[0], np.bitwise_xor(*versions.threefry(*words, *counters)))
+
+
+def test_shuffled_data_is_cut_again():
+    def loss_fn(w, x):
+        y = x[::-1]
+        for _ in range(9):
+            y = jnp.tanh(y @ w)
+        return y.mean()
+
+    assert plan_of(loss_fn, W, X).memory.whole_share < 0.2
 
 
 def test_another_generator_gives_each_sub_batch_fresh_numbers_and_each_value_one_meaning():
@@ -108,12 +129,12 @@ def test_draws_inside_row_wise_are_fresh(key):
 def test_half_precision_sums_are_added_in_float32_and_rounded_once():
     def sums(w, x):
         histogram = jnp.zeros(2, x.dtype).at[jnp.int32(x)].add(x)
-        return lax.reduce(w * x, jnp.bfloat16(0), lax.add, (0,)), x @ x, histogram[1]
+        return lax.reduce(w * x, np.zeros((), x.dtype), lax.add, (0,)), x @ x, histogram[1]
 
-    found = optimizers.sub_batched(sums, num_sub_batches=512)(
-        jnp.bfloat16(1), jnp.ones(512, jnp.bfloat16)
-    )
-    assert [(each.dtype, each) for each in found] == [(jnp.bfloat16, 512)] * 3
+    # Each sub-batch's sum is 257, which bfloat16 would round to 256.
+    ones = jnp.ones(3 * 257, jnp.bfloat16)
+    found = optimizers.sub_batched(sums, num_sub_batches=3)(jnp.bfloat16(1), ones)
+    assert [(each.dtype, each) for each in found] == [(jnp.bfloat16, 772)] * 3
 
 
 def test_remat_its_policy_names_constraints_and_scopes_are_kept():

@@ -1,0 +1,77 @@
+"""Making a plan whose batch is the rows of all replicas."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._split import plan as plans
+from paxclip.optimizers._split.cuts import Layout
+from paxclip.optimizers._split.dropping import INEXACT, brief
+from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.plan import Plan, Problem, bits
+from paxclip.optimizers._split.sweeps import Sweeps
+
+
+def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
+    """The function's own collectives over `axes`, on more than its weights.
+
+    Each comes with whether the loss needs it. The others serve only a metric or the state.
+    """
+    data = bits([*plan.problem.batch, *plan.problem.doubtful, *plan.problem.others])
+    reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.reads)}
+    needed: set[Var] = {plan.traced.graph.outputs[0]}
+    found = {}
+    for outer in reversed(plan.traced.graph.eqns):
+        if is_needed := not needed.isdisjoint(outer.results):
+            needed.update(outer.operands)
+        inside = [each for graph in outer.graphs for each in graph.walk()]
+        is_opaque = outer in reading and reading.isdisjoint(inside)
+        for eqn in (outer, *inside):
+            named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
+            is_exchange = eqn.name != "pvary" and not set(axes).isdisjoint(named)
+            if is_exchange and (eqn in reading or is_opaque):
+                found[eqn] = is_needed
+    return found
+
+
+def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
+    """A first plan for the rows of all replicas. `local` has the dimension of each input's rows."""
+    doubtful = [at for at in problem.doubtful if at in local]
+    whole = dataclasses.replace(problem.resized(local, layout.replicas), doubtful=doubtful)
+    try:
+        traced = whole.trace(layout.count)
+    except Exception as error:
+        raise ValueError(
+            f"The loss fails on all {whole.rows} rows of the {layout.replicas} replicas "
+            f"({brief(error)}): let it take any number of rows, and pass every array with rows "
+            f"in the batch, even if it is state. Or {INEXACT}."
+        ) from error
+    return dataclasses.replace(plans.make(whole, traced, layout), local=local)
+
+
+def common_inputs(sweeps: Sweeps) -> list[int]:
+    """The inputs that one batch has one value of, so that the replicas must agree on them.
+
+    Those are all that meet the totals, and any real scalar. It raises where they may be a second
+    set of rows, or are known to differ. The caller must compare the others when they have values.
+    """
+    plan, problem = sweeps.plan, sweeps.plan.problem
+    at_end, inputs = set(sweeps.reads([0]).inputs), plan.traced.graph.inputs
+    scalars = {at for at, var in enumerate(inputs) if var.is_float and not var.shape}
+    read = at_end | {at for at in scalars if plan.loss.reads >> at & 1}
+    common = sorted(at for at in read - set(problem.whole) if not plan.body.operands[at])
+    for at in common:
+        differs = set(placement.varying_axes_of(inputs[at].aval)) & set(plan.layout.axes)
+        if differs or at < len(problem.types):
+            reader = next(eqn for eqn in plan.traced.graph.eqns if inputs[at] in eqn.operands)
+            raise ValueError(
+                f"The loss spans the replicas' rows, and at {reader.line()} it reads a value of "
+                f"shape {inputs[at].shape} that may be one replica's own. If it comes from the "
+                "batch's rows, compute it inside the loss. If all replicas have the same, close "
+                "over it. If it is a second set of rows, write the loss with its own psum. Or "
+                f"{INEXACT}."
+            )
+    return [at for at in common if not jnp.issubdtype(inputs[at].aval.dtype, jax.dtypes.extended)]
