@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from paxclip._requirements import require_pax
 
 if TYPE_CHECKING:
-    from paxclip.configs._adopt import PaxclipMixin, adopt
+    from paxclip.configs._adopt import adopt
     from paxclip.configs._experiment import Experiment
     from paxclip.configs._input import TextInput
+    from paxclip.configs._mixin import PaxclipMixin
     from paxclip.configs._task import Task
 
 __all__ = ["Experiment", "PaxclipMixin", "Task", "TextInput", "adopt"]
@@ -16,7 +17,7 @@ __all__ = ["Experiment", "PaxclipMixin", "Task", "TextInput", "adopt"]
 # Loaded on first use, so that the command line can read text files without waiting for Pax.
 _MODULES = {
     "Experiment": "_experiment",
-    "PaxclipMixin": "_adopt",
+    "PaxclipMixin": "_mixin",
     "Task": "_task",
     "TextInput": "_input",
     "adopt": "_adopt",

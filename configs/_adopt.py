@@ -71,7 +71,7 @@ def adopt(
     if "task" not in fdl.ordered_arguments(config):  # The class makes its task when it is asked.
         cls = _converting(cls, options)
     else:
-        _say(tuple(_convert.convert(config.task, **options)))
+        say(tuple(_convert.convert(config.task, **options)))
         if cls is parameterized_experiment.ParameterizedExperiment:
             cls = Experiment
         elif not issubclass(cls, Supervised):
@@ -81,55 +81,17 @@ def adopt(
 
 def _converting(cls: Any, options: dict[str, Any]) -> Any:
     def task(self: Any) -> Any:
-        return _converted(cls.task(self), options)
+        own = cls.task(self).clone()
+        say(tuple(_convert.convert(own, **options)))
+        return own
 
     bases = (cls,) if issubclass(cls, Supervised) else (Supervised, cls)
     members = {"task": task, "adopted_with": options, "__module__": cls.__module__}
     return type(cls.__name__, bases, members)
 
 
-class PaxclipMixin(Supervised):
-    """Converts a class-based experiment. List it first: `class Mine(PaxclipMixin, Theirs)`.
-
-    Each attribute is the argument of `adopt` that has the same name in lower case, without the
-    prefix.
-
-    Raises:
-        TypeError: The mixin is listed after the experiment, where it would have no effect.
-    """
-
-    PAXCLIP_NUM_SUB_BATCHES: _convert.Count | None = None
-    PAXCLIP_GLOBAL_BATCH_SIZE: _convert.Count | None = None
-    PAXCLIP_MODE: str | None = None
-    PAXCLIP_CLIP_NORM: float | None = None
-    PAXCLIP_STEPS: int | None = None
-    PAXCLIP_SCALE_STEPS: bool = True
-    PAXCLIP_STOP_AFTER: int | None = None
-    PAXCLIP_SKIP_SPIKES: bool = False
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        makers = [each for each in cls.__mro__ if "task" in vars(each)]
-        if len(makers) > 2 and makers[-2] is PaxclipMixin:  # The last is Pax's abstract one.
-            raise TypeError(
-                f"{cls.__name__} would not be converted: list PaxclipMixin first among its "
-                "bases, before the experiment that defines task()."
-            )
-
-    def task(self) -> Any:
-        """The experiment's task, converted."""
-        names = [name for name in vars(PaxclipMixin) if name.startswith("PAXCLIP_")]
-        options = {name.removeprefix("PAXCLIP_").lower(): getattr(self, name) for name in names}
-        return _converted(super().task(), options)
-
-
-def _converted(task: Any, options: dict[str, Any]) -> Any:
-    task = task.clone()
-    _say(tuple(_convert.convert(task, **options)))
-    return task
-
-
 @functools.lru_cache(maxsize=1)  # The launcher asks for the task several times.
-def _say(notes: tuple[str, ...]) -> None:
+def say(notes: tuple[str, ...]) -> None:
+    """Logs what a conversion has changed."""
     for note in notes or ["The experiment needs no change."]:
         logging.warning("paxclip: %s", note)

@@ -48,6 +48,7 @@ def convert(
     skip_spikes: bool = False,
 ) -> list[str]:
     """Converts `task` in place, and returns what changed. `adopt` explains the arguments."""
+    checks.flag("scale_steps", scale_steps)
     learner = task.train.learner.clone()
     mode, length, target = _window(learner, mode, num_sub_batches, global_batch_size)
     before, after = steps_per_window(learner), length if mode == "across_steps" else 1
@@ -58,12 +59,7 @@ def convert(
         notes = _set_whole_windows(learner, task.train.learner, length, target, notes)
     elif after != before:
         notes.append(f"An optimizer step now takes {after} of the input's batches, not {before}.")
-    if clip_norm is not None:
-        notes += _set_threshold(learner, clip_norm)
-    if stop_after is not None:
-        notes += _guards.add_stop(learner, stop_after)
-    if skip_spikes:
-        notes += _guards.add_spikes(learner)
+    notes += equip(learner, clip_norm=clip_norm, stop_after=stop_after, skip_spikes=skip_spikes)
     if steps is not None:
         checks.count("steps", steps)
     pax_fiddle.build(learner.clone().set(name="learner"))  # Fails before the task is touched.
@@ -86,6 +82,21 @@ def convert(
     if is_in_windows and is_a(task, Task) and math.isfinite(task.train.num_train_steps):
         task.optimizer_steps = int(task.train.num_train_steps) // after
     return notes + _step_fields.keep_summaries_sampled(task.train)
+
+
+def equip(
+    learner: Any, *, clip_norm: float | None, stop_after: int | None, skip_spikes: bool
+) -> list[str]:
+    """The part of `convert` that leaves the optimizer's class and the step counts alone."""
+    checks.flag("skip_spikes", skip_spikes)
+    notes = _swap_learner(learner)
+    if clip_norm is not None:
+        notes += _set_threshold(learner, clip_norm)
+    if stop_after is not None:
+        notes += _guards.add_stop(learner, stop_after)
+    if skip_spikes:
+        notes += _guards.add_spikes(learner)
+    return notes
 
 
 def as_across_steps(task: Any, rows: int) -> Any:

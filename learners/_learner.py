@@ -13,7 +13,6 @@ from praxis import base_layer
 from paxclip.learners import (
     _forward_state,
     _handover,
-    _mismatches,
     _plan,
     _reports,
     _sharding,
@@ -94,7 +93,6 @@ class Learner(learners.Learner):
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
         self._check_optimizers()
-        self._warn_of_privacy()
         self._scales_its_own_way = _plan.check_overrides(type(self), plan)
 
     def get_grad_tx(self, var_weight_hparams: Tree) -> Any:
@@ -268,12 +266,7 @@ class Learner(learners.Learner):
         self._has_program = True
         if self._plan.whole_windows and self.optimizer.global_batch_size is not None:
             self._plan = Plan.read(self, rows)
-            self._warn_of_privacy()
         return self._plan
-
-    def _warn_of_privacy(self) -> None:
-        if self._plan.mode is Mode.ACROSS_STEPS and self._plan.longest > 1:
-            _mismatches.warn(_mismatches.of_privacy(self.stochastic_gradient, self._plan.longest))
 
     def _grad_fn(
         self,

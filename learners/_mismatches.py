@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
-from paxml import sgf
 from praxis import layers
 
 from paxclip.learners import _terms, _train_step, _weighing
@@ -54,26 +53,6 @@ def warn(mismatches: Iterable[Mismatch]) -> None:
 
 def _some(names: Iterable[str]) -> str:
     return trees.listing([name or "the model" for name in dict.fromkeys(names)], 2)
-
-
-def of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
-    """What accumulating `length` of Pax's steps does to DP-SGD."""
-    factor = f"{math.sqrt(length):.3g}"
-    if isinstance(gradient, sgf.DpSgdStochasticGradient) and gradient.noise_multiplier:
-        yield Mismatch(
-            "DP-SGD",
-            f"each of the {length} sub-batches gets noise of its own, so a step has {factor} times "
-            "the big batch's noise, and privacy must be accounted for each sub-batch",
-            "remove the accumulator, feed the whole batch, and set the gradient's inner_batch_size",
-        )
-    elif isinstance(gradient, sgf.PercoreClippedDpSgdGradient):
-        noise = f", and a step has the big batch's noise divided by {factor}"
-        yield Mismatch(
-            "DP-SGD",
-            "each core's part of each sub-batch is clipped by itself"
-            + noise * bool(gradient.noise_multiplier),
-            "remove the accumulator, or use DpSgdStochasticGradient with its inner_batch_size",
-        )
 
 
 def several_terms(why: str, *, is_fault: bool = True) -> Mismatch:

@@ -9,6 +9,7 @@ import optax
 from praxis import optimizers as praxis_optimizers
 
 from paxclip.learners._sub_batch_gradient import SubBatchGradient
+from paxclip.learners._train_step import DP_GRADIENTS, private_accumulation
 from paxclip.learners._weighing import Weighing
 from paxclip.optimizers._pax import (
     CLIP_FIELDS,
@@ -59,6 +60,8 @@ class Plan:
                 f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one "
                 "of the two, and multiply the lengths."
             )
+        if is_across and isinstance(gradient, DP_GRADIENTS):
+            raise ValueError(private_accumulation("An accumulator", "remove the accumulator"))
         checks.count("save_bad_batches", learner.save_bad_batches, least=0)
         length = gradient.num_sub_batches if in_step else steps
         threshold = learner.skip_step_gradient_norm_value

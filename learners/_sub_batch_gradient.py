@@ -6,7 +6,7 @@ from typing import Any
 from paxml import sgf
 
 from paxclip.learners._in_step import InStep
-from paxclip.learners._train_step import DP_GRADIENTS, GradCall
+from paxclip.learners._train_step import DP_GRADIENTS, GradCall, private_accumulation
 from paxclip.learners._weighing import Weighing
 from paxclip.optimizers._pax import Accumulator, Rules, Tree, call_stack, checks, parts
 
@@ -56,11 +56,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         parts.check_combine(self.combine)
         self.counts = checks.patterns("counts", self.counts)
         if isinstance(self.per_sub_batch, DP_GRADIENTS):
-            raise ValueError(
-                "SubBatchGradient cannot be paired with DP-SGD, whose privacy bound weighting "
-                "and dropping by the data would void: leave SubBatchGradient out, and set the "
-                "DP gradient's inner_batch_size, which saves the same memory."
-            )
+            raise ValueError(private_accumulation("SubBatchGradient", "leave it out"))
 
     def grad_fn(
         self, loss_fn: Any, mdl_vars_grad: Tree, mdl_vars_nograd_and_inputs: Any, prng_key: Any

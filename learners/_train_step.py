@@ -84,6 +84,15 @@ def without_empty_replica(aux: Any, grads: Tree) -> Tree:
     return trees.with_gradients(grads, kept)
 
 
+def private_accumulation(what: str, fix: str) -> str:
+    """The message that refuses to accumulate DP-SGD's gradients."""
+    return (
+        f"{what} cannot be paired with DP-SGD, because a step would not have the noise that its "
+        f"privacy bound assumes: {fix}, feed the whole batch, and set the inner_batch_size of "
+        "DpSgdStochasticGradient, which saves the same memory."
+    )
+
+
 def with_grad_fn(gradient: Any, grad_fn: Callable[..., Any]) -> Any:
     """Returns a copy of `gradient` whose `grad_fn` is this one, bound as a method.
 

@@ -31,13 +31,13 @@ def run(
     weight = None if is_private else weighing.weight(aux, survey)
     state = ForwardState.of(call)
     if plan.mode is Mode.ACROSS_STEPS:
-        grads = grads if is_private else _train_step.without_empty_replica(aux, grads)
+        grads = _train_step.without_empty_replica(aux, grads)
         state = ForwardState.classified(call, step and step.hparams)
         found = _mismatches.of_pass(
             survey,
             state.variables,
             weighing,
-            has_weight=is_private or weight is not None,
+            has_weight=weight is not None,
             variational_noise=bool(step and step.task.vn.vn_scale),
         )
         _mismatches.warn(found)

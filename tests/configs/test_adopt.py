@@ -8,6 +8,7 @@ from experiments import Mixed, SmallCloudPmap, linear
 from launching import last, launch
 from paxml import learners as stock
 from paxml import sgf, tasks_lib
+from paxml.tasks.lm import model_params
 from praxis import optimizers as praxis
 from praxis import pax_fiddle
 from training import Config, optimizer, stock_accumulator, stock_learner
@@ -139,6 +140,72 @@ def test_refusals_leave_the_config_as_it_was(learner, options, message):
     with pytest.raises(ValueError, match=message):
         configs.adopt(config, **options)
     assert config.task.train.learner == learner
+
+
+@pytest.mark.parametrize("mode", ["across_steps", "whole_windows", "in_step"])
+@pytest.mark.parametrize("kind", [sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient])
+def test_dp_sgd_is_refused_in_every_mode(kind, mode):
+    config = linear()
+    config.task.train.learner.stochastic_gradient = Config(kind, l2_norm_clip=1.0)
+    with pytest.raises(ValueError, match=r"DP-SGD.*inner_batch_size"):
+        configs.adopt(config, mode=mode, num_sub_batches=4)
+
+
+def derived(edit, **attributes):
+    """A class below the mixin that edits the task, and one below that which does not."""
+    base = type("Base", (configs.PaxclipMixin, SmallCloudPmap), {"PAXCLIP_NUM_SUB_BATCHES": 8})
+
+    class Editing(base):
+        def task(self):
+            task = super().task()
+            edit(task)
+            return task
+
+    return type("Last", (Editing,), {f"PAXCLIP_{k.upper()}": v for k, v in attributes.items()})
+
+
+@pytest.mark.parametrize("mode", ["across_steps", "whole_windows", "in_step"])
+def test_edits_below_the_mixin_hold(mode):
+    def edit(task):
+        model_params.set_default_adam(task, 0.5, 0.0)
+        learner = task.train.learner
+        learner.optimizer.learning_rate /= 2
+        learner.optimizer.beta2 = 0.75
+        learner.guard = learner.guard[:1]
+        task.train.num_train_steps = 40
+
+    task = derived(edit, mode=mode, stop_after=9, steps=7, clip_norm=0.1)().task()
+    learner = pax_fiddle.build(task.train.learner.set(name="learner"))
+    holder = learner.stochastic_gradient if mode == "in_step" else learner.optimizer
+    adam = getattr(learner.optimizer, "base_optimizer", learner.optimizer)
+    assert (holder.num_sub_batches, adam.learning_rate, adam.beta2) == (8, 0.25, 0.75)
+    assert (adam.clip_gradient_norm_to_value, len(learner.guard)) == (5, 1)
+    assert task.train.num_train_steps == (320 if mode == "across_steps" else 40)
+
+
+def test_the_mixin_s_own_settings_hold_where_nothing_edits_them():
+    def replace(task):
+        task.train.learner = SmallCloudPmap().task().train.learner
+
+    for edit in (lambda task: None, replace):
+        train = derived(edit, steps=7, clip_norm=0.1, skip_spikes=True)().task().train
+        assert pax_fiddle.build(train.learner.optimizer).clip_gradient_norm_to_value == 0.1
+        assert (train.num_train_steps, len(train.learner.guard)) == (56, 1)
+
+
+def test_adopt_has_the_last_word_over_the_mixin():
+    config = Config(derived(lambda task: None))
+    configs.adopt(config, num_sub_batches=2)
+    train = pax_fiddle.build(config).task().train
+    assert (train.learner.optimizer.num_sub_batches, train.num_train_steps) == (2, 6)
+
+
+def test_a_misspelt_attribute_or_a_flag_in_words_is_refused():
+    with pytest.raises(TypeError, match=r"PAXCLIP_NUM_SUBBATCHES .* use PAXCLIP_NUM_SUB_BATCHES,"):
+        derived(None, num_subbatches=8)
+    for flag in ("skip_spikes", "scale_steps"):
+        with pytest.raises(ValueError, match=f"{flag}='no' is not valid"):
+            configs.adopt(linear(), **{flag: "no"})
 
 
 def test_the_mixin_must_come_first():

@@ -213,15 +213,11 @@ def test_in_step_summaries_show_an_anomaly_in_any_sub_batch():
     assert np.isnan(summaries["learning/sub_batch_grad_norm"])
 
 
-def test_dp_sgd_weighs_equally_and_keeps_its_summaries():
-    private = Config(sgf.DpSgdStochasticGradient, l2_norm_clip=1.0)
+def test_dp_sgd_with_its_own_inner_batches_is_pax_s_and_keeps_its_summaries():
+    private = Config(sgf.DpSgdStochasticGradient, l2_norm_clip=1.0, inner_batch_size=4)
     fields = {"stochastic_gradient": private, "bprop_variable_exclusion": ["params/amax"]}
     ours, theirs = (
-        train(config).feed(*split(BATCHES[0], 4))
-        for config in (
-            learner(accumulator(4), **fields),
-            stock_learner(stock_accumulator(4), **fields),
-        )
+        train(make(optimizer(), **fields)).feed(BATCHES[0]) for make in (learner, stock_learner)
     )
     assert distance(ours.change, theirs.change) < 1e-5
     assert "dp_metrics/frac_clipped" in ours.summaries

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import zoo_models
 from helpers import close, distance
-from paxml import sgf
 from praxis import layers, pax_fiddle
 from training import (
     Config,
@@ -16,7 +15,6 @@ from training import (
     learner,
     optimizer,
     rows,
-    split,
     stock_learner,
     traced_warnings,
 )
@@ -144,22 +142,3 @@ def test_layers_warn_only_when_accumulating(name, cause):
     (warning,) = traced_warnings(learner(accumulator(2)), model, batch)
     assert cause in warning
     assert traced_warnings(learner(optimizer()), model, batch) == []
-
-
-def test_dp_sgd_says_what_accumulation_does_to_its_noise():
-    private = Config(sgf.DpSgdStochasticGradient, l2_norm_clip=1e-9, noise_multiplier=1e9)
-    fields = {"stochastic_gradient": private, "bprop_variable_exclusion": ["params/amax"]}
-    with pytest.warns(
-        UserWarning, match="a step has 4 times .* set the gradient's inner_batch_size"
-    ):
-        ours = Trainer(learner(accumulator(16), **fields), Config(Regression), BATCH)
-    whole = Trainer(stock_learner(optimizer(), **fields), Config(Regression), BATCH)
-
-    def deviation(run, calls):
-        weights = [run.feed(*calls).variables["params"]["w"] for _ in range(150)]
-        return np.diff(weights, axis=0).std()
-
-    close(deviation(ours, split(BATCH, 16)) / deviation(whole, [BATCH]), 4, 0.15)
-    per_core = Config(sgf.PercoreClippedDpSgdGradient, l2_norm_clip=1.0, noise_multiplier=1.0)
-    with pytest.warns(UserWarning, match="noise divided by 4"):
-        pax_fiddle.build(learner(accumulator(16), stochastic_gradient=per_core))

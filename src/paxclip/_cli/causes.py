@@ -1,7 +1,10 @@
 """The causes of a mismatch that a config and its shapes show, at any size of model."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
+
+from paxml import sgf
 
 from paxclip import learners
 from paxclip._cli.probe import Probe
@@ -52,7 +55,7 @@ def of_model(config: Any, task: Any, hparams: Tree, batch: Tree) -> Iterator[Mis
     shapes = task.create_train_state_unpadded_shapes(hparams, discard_opt_states=True)
     survey, variables, has_weight, outline = probe.trace(shapes.mdl_vars, batch)
     if length > 1:
-        yield from _mismatches.of_privacy(gradient, length)
+        yield from _of_privacy(gradient, length)
     if not isinstance(task.learners[0], learners.Learner):
         if clocks := [n for n, v in variables.items() if v.role is Role.CLOCK and v.feeds_loss]:
             why = f"the loss reads {clocks[0]}, which counts sub-batches if it counts steps"
@@ -66,3 +69,23 @@ def of_model(config: Any, task: Any, hparams: Tree, batch: Tree) -> Iterator[Mis
         outline=outline,
         variational_noise=length > 1 and bool(task.vn.vn_scale),
     )
+
+
+def _of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
+    """What Praxis's accumulator does to DP-SGD. paxclip's Learner refuses the pair."""
+    factor = f"{math.sqrt(length):.3g}"
+    if isinstance(gradient, sgf.DpSgdStochasticGradient) and gradient.noise_multiplier:
+        yield Mismatch(
+            "DP-SGD",
+            f"each of the {length} sub-batches gets noise of its own, so a step has {factor} times "
+            "the big batch's noise, and privacy must be accounted for each sub-batch",
+            "remove the accumulator, feed the whole batch, and set the gradient's inner_batch_size",
+        )
+    elif isinstance(gradient, sgf.PercoreClippedDpSgdGradient):
+        noise = f", and a step has the big batch's noise divided by {factor}"
+        yield Mismatch(
+            "DP-SGD",
+            "each core's part of each sub-batch is clipped by itself"
+            + noise * bool(gradient.noise_multiplier),
+            "remove the accumulator, or use DpSgdStochasticGradient with its inner_batch_size",
+        )

@@ -1,0 +1,125 @@
+"""Converting an experiment that is a class."""
+
+import difflib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from paxclip import learners
+from paxclip.configs import _convert
+from paxclip.configs._adopt import say
+from paxclip.configs._experiment import Supervised
+from paxclip.configs._learner_configs import is_a
+
+_PREFIX = "PAXCLIP_"
+_EQUIPMENT = {"clip_norm": None, "stop_after": None, "skip_spikes": False}
+"""The options that `_convert.equip` takes, each turned off."""
+
+
+class PaxclipMixin(Supervised):
+    """Converts a class-based experiment. List it first: `class Mine(PaxclipMixin, Theirs)`.
+
+    Each attribute is the argument of `adopt` that has the same name in lower case, without the
+    prefix. A derived class's `task` gets paxclip's Learner with its guards and its threshold. It
+    edits the optimizer and the step counts as in any Pax task, because the optimizer is wrapped and
+    the counts are scaled after it returns.
+
+    Raises:
+        TypeError: The mixin is listed after the experiment, where it would have no effect, or an
+            attribute that starts with `PAXCLIP_` is unknown.
+    """
+
+    PAXCLIP_NUM_SUB_BATCHES: _convert.Count | None = None
+    PAXCLIP_GLOBAL_BATCH_SIZE: _convert.Count | None = None
+    PAXCLIP_MODE: str | None = None
+    PAXCLIP_CLIP_NORM: float | None = None
+    PAXCLIP_STEPS: int | None = None
+    PAXCLIP_SCALE_STEPS: bool = True
+    PAXCLIP_STOP_AFTER: int | None = None
+    PAXCLIP_SKIP_SPIKES: bool = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _check_names(cls)
+        bases = [
+            each
+            for each in cls.__mro__
+            if each is PaxclipMixin or not issubclass(each, PaxclipMixin)
+        ]
+        makers = [each for each in bases if "task" in vars(each)]
+        if len(makers) > 2 and makers[-2] is PaxclipMixin:  # The last is Pax's abstract one.
+            raise TypeError(
+                f"{cls.__name__} would not be converted: list PaxclipMixin first among its "
+                "bases, before the experiment that defines task()."
+            )
+        if _is_users(cls):
+            cls.task = _converting_last(cls)  # type: ignore[method-assign, assignment]
+
+    def task(self) -> Any:
+        """The experiment's task, with all that leaves its optimizer and its step counts plain."""
+        task, options = super().task().clone(), _options(self)
+        if options["mode"] == "in_step":  # This mode wraps no optimizer, and scales no count.
+            self._paxclip_notes = _convert.convert(task, **options)
+            return task
+        equipment = {name: options[name] for name in _EQUIPMENT}
+        self._paxclip_notes = _convert.equip(task.train.learner, **equipment)
+        if options["steps"] is not None:
+            task.train.num_train_steps = options["steps"]
+        return task
+
+
+def _is_users(cls: type) -> bool:
+    """`adopt` derives a class of its own, which converts the finished task once more."""
+    return "adopted_with" not in vars(cls)
+
+
+def _converting_last(cls: Any) -> Callable[[Any], Any]:
+    """The `task` of a derived class. That of the most derived one finishes the conversion."""
+    own = vars(cls).get("task") or (lambda self: super(cls, self).task())
+
+    @functools.wraps(cls.task)
+    def task(self: Any) -> Any:
+        is_last = next(filter(_is_users, type(self).__mro__)) is cls
+        return _finished(self, own(self)) if is_last else own(self)
+
+    return task
+
+
+def _finished(experiment: Any, task: Any) -> Any:
+    """Converts what the derived classes have left. Their edits hold."""
+    task, options = task.clone(), _options(experiment)
+    earlier = vars(experiment).pop("_paxclip_notes", None)  # A `task` need not call its base's.
+    notes = list(earlier or ())
+    if earlier is not None and options["steps"] not in (None, task.train.num_train_steps):
+        notes.append("A derived class has set num_train_steps, so PAXCLIP_STEPS has no effect.")
+        options["steps"] = None
+    if is_a(task.train.learner, learners.Learner) and earlier is not None:
+        if options["clip_norm"] not in (
+            None,
+            task.train.learner.optimizer.clip_gradient_norm_to_value,
+        ):
+            notes.append(
+                "A derived class has set the threshold, so PAXCLIP_CLIP_NORM has no effect."
+            )
+        options = {} if options["mode"] == "in_step" else options | _EQUIPMENT
+    say(tuple(notes + _convert.convert(task, **options)))
+    return task
+
+
+def _options(experiment: Any) -> dict[str, Any]:
+    _check_names(experiment)
+    return {name.removeprefix(_PREFIX).lower(): getattr(experiment, name) for name in _known()}
+
+
+def _known() -> list[str]:
+    return [name for name in vars(PaxclipMixin) if name.startswith(_PREFIX)]
+
+
+def _check_names(experiment: Any) -> None:
+    for name in dir(experiment):
+        if name.startswith(_PREFIX) and name not in _known():
+            (nearest,) = difflib.get_close_matches(name, _known(), n=1, cutoff=0)
+            raise TypeError(
+                f"{name} is no attribute of PaxclipMixin, so it would have no effect: use "
+                f"{nearest}, or another of {', '.join(_known())}."
+            )
