@@ -65,6 +65,7 @@ class WholeLoss:
         self._apart: placement.Axes = ()
         self._positions: Any = None
         self._has_weight = False
+        self._ways: dict[int, str] = {}
         self._exchanges: dict[Eqn, bool] = {}
 
     def _function(self, *inputs: Any) -> list[Any]:
@@ -172,23 +173,29 @@ class WholeLoss:
             self.loop.placed.check_combine(self.weights, passes.sweeps.reads([LOSS]).inputs)
         return Sizing(passes, inputs, self._axes, has_weight=self._has_weight)
 
+    @property
+    def _only_for_metrics(self) -> bool:
+        """Whether the function has collectives of its own, of which the loss needs none."""
+        return bool(self._exchanges) and not any(self._exchanges.values())
+
     def window(self, ways: Mapping[str, str], scale: Any, max_passes: int) -> ExactWindow | None:
         """The window to run. It is `None` where one plain pass over the batch does as well."""
         plan = self.plan()
-        is_alone = plan.layout.count == 1
-        if is_alone and (self._has_weight or plan.obstacle or plan.has_effects):
+        is_alone = plan.layout.count == 1  # Then the plan serves only to find the loss's count.
+        if is_alone and (self._has_weight or plan.has_effects) and not self._only_for_metrics:
             return None
         sizing = self.sizing(plan)
         passes = sizing.passes
-        if is_alone and not (sizing.is_plain and sizing.count):
-            return None
-        report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
-        if self._exchanges and not any(self._exchanges.values()) and not sizing.is_one_mean:
+        if self._only_for_metrics and not sizing.is_one_mean:
             raise ValueError(
                 f"The collective at {next(iter(self._exchanges)).line()} serves only a metric or "
                 "the state, and keeps the loss from spanning the replicas: remove it, as those "
                 f"span them too. Or {dropping.INEXACT}."
             )
+        if not is_alone:
+            report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
+        elif not (sizing.count and (sizing.is_plain or sizing.apart)):
+            return None
         inputs = [*self._arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.sweeps) if is_spanning else []

@@ -28,9 +28,9 @@ def assert_gradient(result, loss_fn, *args, w=W):
     assert distance(result.grads, jax.grad(loss_fn)(w, *args)) < 1e-5
 
 
-def on_two(loss_fn, *args, whole=()):
+def on_two(loss_fn, *args, whole=(), length=2):
     """Under pmap, with the arguments at the positions `whole` on both replicas."""
-    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2, axis_name="x")
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=length, axis_name="x")
     axes = [None if at in whole else 0 for at in range(len(args))]
     args = [
         x if axis is None else x.reshape(2, -1, *x.shape[1:])
@@ -212,3 +212,13 @@ def test_a_collective_in_a_metric_alone():
     assert_gradient(on_two(loss_fn, X, Y), lambda *given: loss_fn(*given, mean=abs)[0], X, Y)
     with pytest.raises(ValueError, match="serves only a metric"):
         on_two(lambda *given: loss_fn(*given, more=1), X, Y)
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_replicas_with_a_batch_norm_of_their_own_weigh_by_the_loss_s_count(length):
+    def loss_fn(w, x, y, mean=lambda x: jax.lax.pmean(x, "x")):
+        h = x @ w
+        return jnp.square(jnp.tanh(h - mean(h.mean(0)))).sum(1).mean(where=y > 0.3)
+
+    result = on_two(loss_fn, X, Y, length=length)
+    assert_gradient(result, lambda *given: loss_fn(*given, mean=lambda x: x), X, Y)
