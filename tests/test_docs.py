@@ -8,6 +8,7 @@ import re
 import runpy
 import types
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -44,7 +45,7 @@ def test_links(page):
 def test_docstring_examples():
     public = [getattr(optimizers, name) for name in optimizers.__all__]
     results = [
-        doctest.testmod(module, extraglobs={"jnp": jnp})
+        doctest.testmod(module, extraglobs={"jax": jax, "jnp": jnp})
         for module in map(importlib.import_module, {x.__module__ for x in public})
     ]
     assert sum(result.failed for result in results) == 0

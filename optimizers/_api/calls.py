@@ -111,10 +111,12 @@ class Call:
 
 
 def _is_input(leaf: Any, rows: int) -> bool:
-    """A scalar that is not traced stays as it is, so that the function can still read its value."""
-    is_described = isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf)
-    is_data = arguments.is_array(leaf) and bool(leaf.shape) and not arguments.is_static(leaf, rows)
-    return is_described or is_data
+    """A flag or a count that is not traced stays as it is, so that the function can read it."""
+    if isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf):
+        return True
+    if not arguments.is_array(leaf) or arguments.is_static(leaf, rows):
+        return False
+    return bool(leaf.shape) or (isinstance(leaf, jax.Array) and trees.is_gradient(leaf))
 
 
 def _batch_positions(argnums: int | Sequence[int] | None, positional: int, total: int) -> list[int]:
