@@ -190,8 +190,13 @@ def fitted(y):
 
 # The others jump where rounding changes a position, a tie or a loop's length.
 JUMPY = ("bitcast", "custom_jvp", "while", "argmax", "any and", "from the data", "device_put")
+# The CPU compiler of JAX 0.4.26 crashes on some all-to-alls, which a chain of meshes can need.
+ON_A_MESH = ("all_", "constraint", "exchanged", "gathered", "ppermute", "shard")
+CRASHING = () if NEW_JAX else ON_A_MESH
 SMOOTH = {
-    name: each for name, each in (SPLIT | JOINED).items() if not any(x in name for x in JUMPY)
+    name: each
+    for name, each in (SPLIT | JOINED).items()
+    if not any(x in name for x in JUMPY + CRASHING)
 }
 
 
