@@ -260,7 +260,7 @@ JOINED = {
     "one row": lambda x: x[3] * x,
     "odd padding": lambda x: jnp.pad(x, ((1, 3), (0, 0), (0, 0))),
     "all pairs": lambda x: x[:, None] * x,
-    "argmax over rows": lambda x: x * x.argmax(0),
+    "argmax over rows": lambda x: x.mean(0) * x.argmax(0),
     "pooled rows": lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 1, 1), (1, 1, 1), "SAME"),
     "a dynamic row": lambda x: lax.dynamic_slice(x, (IDS[1], 0, 0), (4, 4, 6)),
     "other rows": lambda x: x[ids(x, 16)] * x[(jnp.arange(16) + 1) % 16],
