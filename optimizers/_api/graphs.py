@@ -15,6 +15,7 @@ from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split.rules.randomness import folded
 from paxclip.optimizers._window.loop import Counters
 
 _KEY, _COUNT, _STATE, _CONSTANT = "key", "count", "state", "constant"
@@ -85,7 +86,7 @@ class Graph:
         values = self._values | carried[0] | carried[1].values
         if axes:
             keys = self._with_role(_KEY, values)
-            values |= jax.tree.map(lambda key: _folded(key, jax.lax.axis_index(axes)), keys)
+            values |= jax.tree.map(lambda key: folded(key, jax.lax.axis_index(axes)), keys)
         return self._merged(weights, list(values.values()))
 
     def read(self, opened: dict[int, Any], weights: Sequence[Tree], carried: Any) -> Any:
@@ -188,8 +189,3 @@ def _role(variable: Any) -> str:
     is_numeric = all(map(trees.is_numeric, jax.tree.leaves(variable)))
     is_constant = isinstance(variable, nnx().Param | nnx().Intermediate) or not is_numeric
     return _CONSTANT if is_constant else _STATE
-
-
-def _folded(keys: jax.Array, index: jax.Array) -> jax.Array:
-    """Stacked layers have an array of keys."""
-    return jax.vmap(jax.random.fold_in, (0, None))(keys.reshape(-1), index).reshape(keys.shape)

@@ -42,6 +42,11 @@ class Problem:
     group_size: int = 1
 
     @property
+    def data(self) -> list[int]:
+        """The positions of all of the batch's arrays."""
+        return [*self.batch, *self.doubtful, *self.others]
+
+    @property
     def rows(self) -> int:
         return int(self.types[self.batch[0]].shape[0])
 
@@ -127,7 +132,7 @@ class Plan:
     def memory(self) -> "Memory":
         """The sizes of the arrays that the loss computes from the batch."""
         problem, whole, pieces = self.problem, 0, 0
-        data = bits([*problem.batch, *problem.doubtful, *problem.others])
+        data = bits(problem.data)
         unsplit = None
         for (eqn, recipe, _, results, reads), repeats in self.body.walk():
             if recipe.bodies or not any(each & data for each in reads):

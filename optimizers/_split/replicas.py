@@ -20,7 +20,7 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
 
     Each comes with whether the loss needs it. The others serve only a metric or the state.
     """
-    data = bits([*plan.problem.batch, *plan.problem.doubtful, *plan.problem.others])
+    data = bits(plan.problem.data)
     reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.reads)}
     needed: set[Var] = {plan.traced.graph.outputs[0]}
     found = {}

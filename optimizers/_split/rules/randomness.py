@@ -38,7 +38,7 @@ def _bits(ask: Ask) -> Recipe | None:
 
 
 def folded(keys: Any, number: Any) -> Any:
-    """The keys of one sub-batch."""
+    """The keys of one sub-batch, or of one replica. Stacked layers have an array of them."""
     fold = jax.vmap(jax.random.fold_in, (0, None))
     return fold(keys.reshape(-1), number).reshape(keys.shape)
 
