@@ -21,7 +21,7 @@ py_library(
     name = "learners_lib",
     srcs = glob([
         "src/paxclip/_run/*.py",
-        "src/paxclip/learners/*.py",
+        "src/paxclip/learners/**/*.py",
     ]),
     deps = [":optimizers_lib"],
 )

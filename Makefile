@@ -23,7 +23,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 .PHONY: demo test quick test-core test-pax test-trainers lint bazel bench bench-stability gpu-check tpu-check zoo api
 
 demo: $(PAX)/.synced
-	$(PAX)/paxclip train --mode whole_windows --skip-spikes --log-dir "$(DEMO_DIR)"
+	$(PAX)/paxclip train --skip-spikes --log-dir "$(DEMO_DIR)"
 	$(PAX)/paxclip report "$(DEMO_DIR)"
 
 test: test-core test-pax

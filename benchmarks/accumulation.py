@@ -37,7 +37,7 @@ def train(job: tuple[str, int]) -> dict[str, Any]:
     if method == STOCK:
         config.task.train.learner.optimizer.set(decoupled_weight_decay=None, weight_decay=0.1)
     if method == OURS:
-        configs.adopt(config, num_sub_batches=length)
+        configs.adopt(config, num_sub_batches=length, mode="across_steps")
     task = config.task if method == OURS else pax_runs.with_stock_learner(config.task, length)
     held_out = trainings.rows(TEXT, 1024, None)
     trainer, found = trainings.Trainer(task, held_out), []

@@ -1,21 +1,25 @@
-"""The speed of whole windows, and the memory of `paxclip migrate`. Arguments name the sections."""
+"""What whole windows cost, and the memory of `paxclip migrate`. Arguments name the sections."""
 
 import contextlib
 import functools
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
 from typing import Any
 
 import harness
-import pax_runs  # noqa: F401  It silences Pax.
+import jax
+import pax_runs
 from harness import race, show
 from paxml import train
+from praxis import pax_fiddle
 
 from paxclip._cli import loading
-from paxclip.configs import _experiment
+from paxclip.configs import _experiment, byte_lm
+from paxclip.learners._stock.train_step import Batches
 
 WINDOWS = 10
 
@@ -64,7 +68,32 @@ def speed() -> None:
 
             time = race(title, contenders, agree, rounds=15 if interval == 1 else 3)
         ratio = time["across_steps"] / time["whole_windows"]
-        show("whole_windows / across_steps, in tokens per second", ratio, least=0.95)
+        show("whole_windows / across_steps, in tokens per second", ratio, least=1)
+
+
+def step_memory() -> None:
+    """What the compiled step holds beyond its batches: the state, the results and temporaries."""
+    print("\nMemory of the compiled step, beyond its batches")
+    for title, width, depth in (("the demo", 96, 2), ("3.2M weights", 256, 4)):
+        found = {}
+        for mode in ("across_steps", "whole_windows"):
+            config = byte_lm.experiment(mode=mode, width=width, depth=depth, pmap=True)
+            batch = pax_fiddle.build(config.train_datasets[0]).get_next()
+            run = pax_runs.Run(config.task, batch)
+            inputs = Batches((batch,) * 4) if mode == "whole_windows" else batch
+            step = jax.jit(run.step, donate_argnums=0).lower(jax.eval_shape(run.init), inputs)
+            found[mode] = _allocated_bytes(step) - harness.size(inputs)
+        print("  " + ", ".join(f"{mode} {size / 1e6:.1f} MB" for mode, size in found.items()))
+        ratio = found["whole_windows"] / found["across_steps"]
+        show(f"{title}: whole_windows / across_steps", ratio, most=1)
+
+
+def _allocated_bytes(lowered: Any) -> int:
+    """Reads XLA's assignment of buffers. On a CPU, this JAX's `memory_analysis` gives zeros."""
+    with tempfile.TemporaryDirectory() as scratch:
+        lowered.compile({"xla_dump_to": scratch})
+        (file,) = pathlib.Path(scratch).glob("*buffer-assignment.txt")
+        return sum(map(int, re.findall(r"^allocation \d+: size (\d+)", file.read_text(), re.M)))
 
 
 def _peak_bytes(*arguments: Any) -> int:
@@ -83,7 +112,7 @@ def memory() -> None:
     print("\nPeak memory of migrate, from across_steps to whole_windows")
     peaks = []
     for width in (96, 320, 1024):
-        config = f"paxclip.configs.byte_lm.experiment(width={width})"
+        config = f"paxclip.configs.byte_lm.experiment(width={width}, mode='across_steps')"
         with tempfile.TemporaryDirectory() as scratch:
             old, new = (pathlib.Path(scratch) / name for name in ("old", "new"))
             flags = (f"--fdl_config={config}", "--fdl.task.train.num_train_steps=0")
@@ -99,4 +128,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    harness.main([memory, speed], sys.argv[1:])
+    harness.main([memory, step_memory, speed], sys.argv[1:])

@@ -78,7 +78,9 @@ def _trainer(method: str, rate: float) -> trainings.Trainer:
         return trainings.Trainer(pax_runs.with_stock_learner(config.task, K), batch)
     clipper = {"ZClip": optimizers.zclip, "AutoClip": optimizers.autoclip}.get(method)
     safe, clip_norm = method == RECOMMENDED, 0 if clipper else None
-    configs.adopt(config, num_sub_batches=K, skip_spikes=safe, clip_norm=clip_norm)
+    configs.adopt(
+        config, num_sub_batches=K, mode="across_steps", skip_spikes=safe, clip_norm=clip_norm
+    )
     config.task.train.learner.clipper = clipper and Config(clipper)
     if method == WINDOW:
         config.task.train.learner.guard = Config(

@@ -1,13 +1,16 @@
 """One-line conversion of an existing experiment."""
 
+import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import fiddle as fdl
 from absl import logging
-from paxml import base_experiment, parameterized_experiment
+from paxml import base_experiment, parameterized_experiment, programs
 from praxis import pax_fiddle
 
+from paxclip import learners
 from paxclip.configs import _convert, _learner_configs
 from paxclip.configs._experiment import Experiment, Supervised
 
@@ -23,6 +26,8 @@ def adopt(
     scale_steps: bool = True,
     stop_after: int | None = None,
     skip_spikes: bool = False,
+    exact: bool | None = None,
+    max_passes: int | None = None,
 ) -> None:
     """Converts an experiment to paxclip in place, and logs what changed.
 
@@ -37,8 +42,8 @@ def adopt(
             place of `num_sub_batches`.
         mode: `"whole_windows"` makes each of Pax's steps an optimizer step on that many batches.
             `"across_steps"` makes each batch one of Pax's steps. `"in_step"` splits each batch. An
-            experiment that does not accumulate yet gets `"across_steps"` by default, or
-            `"whole_windows"` for a ramp or a `global_batch_size`.
+            experiment that does not accumulate yet gets `"whole_windows"` by default, or
+            `"across_steps"` if it has a train program of its own.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
         steps: The run's length in optimizer steps.
         scale_steps: Across steps, Pax counts sub-batches. This keeps the run's length, its
@@ -47,6 +52,9 @@ def adopt(
             learner has them.
         skip_spikes: Adds the guard `skip_spikes`, unless the learner has it. It rejects sub-batches
             whose norms stand out, which a clip on the whole batch would let steer the step.
+        exact: The Learner's field, which is True unless it is set. False takes each sub-batch for a
+            batch of its own.
+        max_passes: The Learner's field, which is 4 unless it is set.
 
     Raises:
         ValueError: `config` is no experiment, an argument is not valid, or the experiment has a
@@ -66,12 +74,14 @@ def adopt(
         "scale_steps": scale_steps,
         "stop_after": stop_after,
         "skip_spikes": skip_spikes,
+        "exact": exact,
+        "max_passes": max_passes,
     }
     cls: Any = fdl.get_callable(config)
     if "task" not in fdl.ordered_arguments(config):  # The class makes its task when it is asked.
         cls = _converting(cls, options)
     else:
-        say(tuple(_convert.convert(config.task, **options)))
+        say(converted(lambda: pax_fiddle.build(config), config.task, options))
         if cls is parameterized_experiment.ParameterizedExperiment:
             cls = Experiment
         elif not issubclass(cls, Supervised):
@@ -82,12 +92,26 @@ def adopt(
 def _converting(cls: Any, options: dict[str, Any]) -> Any:
     def task(self: Any) -> Any:
         own = cls.task(self).clone()
-        say(tuple(_convert.convert(own, **options)))
+        say(converted(lambda: self, own, options))
         return own
 
     bases = (cls,) if issubclass(cls, Supervised) else (Supervised, cls)
     members = {"task": task, "adopted_with": options, "__module__": cls.__module__}
     return type(cls.__name__, bases, members)
+
+
+def converted(experiment: Callable[[], Any], task: Any, options: dict[str, Any]) -> tuple[str, ...]:
+    """Converts the task of the experiment that the function returns, and says what changed."""
+
+    def draws_windows() -> bool:
+        own = copy.copy(experiment())
+        vars(own)["task"] = lambda: task  # Its train_programs may ask for it.
+        return all(
+            type(each) is programs.SingleTaskTrainProgram or isinstance(each, learners.TrainProgram)
+            for each in own.train_programs()
+        )
+
+    return tuple(_convert.convert(task, draws_windows=draws_windows, **options))
 
 
 @functools.lru_cache(maxsize=1)  # The launcher asks for the task several times.

@@ -8,6 +8,7 @@ from flax import serialization
 
 from paxclip._run import files
 from paxclip.configs._damage import remedy
+from paxclip.optimizers._pax import layout
 
 _FIELDS = ("step", "mdl_vars", "opt_states", "extra_state")
 # Flax's format prints the tree, and a `NestedMap` prints all its keys before its values, which
@@ -25,6 +26,16 @@ class Contents(NamedTuple):
     def holds(self, *keys: str) -> bool:
         """Whether these keys stand in a row."""
         return f"/{'/'.join(keys)}/" in self.keys
+
+    @property
+    def is_across_steps(self) -> bool:
+        """Whether paxclip's accumulator has written it, with a step for each sub-batch."""
+        return self.holds(layout.KEY, layout.BUFFER_KEY) and not self.holds(layout.WHOLE_KEY)
+
+    @property
+    def is_format_2(self) -> bool:
+        """Whether it is of whole windows, and has the buffer that those no longer keep."""
+        return self.holds(layout.KEY, layout.BUFFER_KEY) and self.holds(layout.WHOLE_KEY)
 
 
 def contents(step_dir: Any) -> Contents | None:

@@ -1,7 +1,7 @@
 """Rewriting a task's config to use paxclip's classes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import fiddle as fdl
@@ -23,7 +23,7 @@ from paxclip.configs._learner_configs import (
     without_accumulator,
 )
 from paxclip.configs._task import FitsWarmStarts, Task
-from paxclip.optimizers._pax import CLIP_FIELDS, Ramp, ShardedStaticAccumulator, checks
+from paxclip.optimizers._pax import CLIP_FIELDS, ShardedStaticAccumulator, checks
 
 MODES = ("across_steps", "in_step", "whole_windows")
 Count = int | Mapping[int, int]
@@ -46,11 +46,17 @@ def convert(
     scale_steps: bool = True,
     stop_after: int | None = None,
     skip_spikes: bool = False,
+    exact: bool | None = None,
+    max_passes: int | None = None,
+    draws_windows: Callable[[], bool] = lambda: True,
 ) -> list[str]:
-    """Converts `task` in place, and returns what changed. `adopt` explains the arguments."""
+    """Converts `task` in place, and returns what changed. `adopt` explains the arguments.
+
+    `draws_windows` tells whether the experiment's train program will be paxclip's.
+    """
     checks.flag("scale_steps", scale_steps)
     learner = task.train.learner.clone()
-    mode, length, target = _window(learner, mode, num_sub_batches, global_batch_size)
+    mode, length, target = _window(learner, mode, num_sub_batches, global_batch_size, draws_windows)
     before, after = steps_per_window(learner), length if mode == "across_steps" else 1
 
     notes = _swap_learner(learner) + _set_accumulator(learner, after)
@@ -59,7 +65,14 @@ def convert(
         notes = _set_whole_windows(learner, task.train.learner, length, target, notes)
     elif after != before:
         notes.append(f"An optimizer step now takes {after} of the input's batches, not {before}.")
-    notes += equip(learner, clip_norm=clip_norm, stop_after=stop_after, skip_spikes=skip_spikes)
+    notes += equip(
+        learner,
+        clip_norm=clip_norm,
+        stop_after=stop_after,
+        skip_spikes=skip_spikes,
+        exact=exact,
+        max_passes=max_passes,
+    )
     if steps is not None:
         checks.count("steps", steps)
     pax_fiddle.build(learner.clone().set(name="learner"))  # Fails before the task is touched.
@@ -85,11 +98,21 @@ def convert(
 
 
 def equip(
-    learner: Any, *, clip_norm: float | None, stop_after: int | None, skip_spikes: bool
+    learner: Any,
+    *,
+    clip_norm: float | None,
+    stop_after: int | None,
+    skip_spikes: bool,
+    exact: bool | None,
+    max_passes: int | None,
 ) -> list[str]:
     """The part of `convert` that leaves the optimizer's class and the step counts alone."""
     checks.flag("skip_spikes", skip_spikes)
     notes = _swap_learner(learner)
+    for field, value in {"exact": exact, "max_passes": max_passes}.items():
+        if value is not None and value is not getattr(learner, field):
+            setattr(learner, field, value)
+            notes.append(f"The learner's {field} is now {value!r}.")
     if clip_norm is not None:
         notes += _set_threshold(learner, clip_norm)
     if stop_after is not None:
@@ -99,18 +122,9 @@ def equip(
     return notes
 
 
-def as_across_steps(task: Any, rows: int) -> Any:
-    """Copies a task of whole windows so that each batch is a step, at the ramp's last length."""
-    task = task.clone()
-    optimizer = task.train.learner.optimizer
-    lengths = Ramp.read("num_sub_batches", optimizer.num_sub_batches)
-    if optimizer.global_batch_size is not None:
-        lengths = Ramp.read("global_batch_size", optimizer.global_batch_size).in_batches(rows)
-    convert(task, mode="across_steps", num_sub_batches=lengths.counts[-1])
-    return task
-
-
-def _window(learner: Any, mode: str | None, length: Any, target: Any) -> tuple[str, Any, Any]:
+def _window(
+    learner: Any, mode: str | None, length: Any, target: Any, draws_windows: Callable[[], bool]
+) -> tuple[str, Any, Any]:
     """The mode, `num_sub_batches` and `global_batch_size`, from those given and those it has."""
     was_whole = has_whole_windows(learner)
     if length is None and target is None:
@@ -120,7 +134,9 @@ def _window(learner: Any, mode: str | None, length: Any, target: Any) -> tuple[s
     needs_whole = target is not None or isinstance(length, Mapping)
     if mode is None:
         in_step = is_a(learner.stochastic_gradient, learners.SubBatchGradient)
-        mode = "whole_windows" if was_whole or needs_whole else MODES[in_step]
+        is_new = not (in_step or is_accumulator(learner.optimizer)) and length != 1
+        is_whole = was_whole or needs_whole or (is_new and draws_windows())
+        mode = "whole_windows" if is_whole else MODES[in_step]
     if mode not in MODES:
         raise ValueError(f"mode={mode!r} is not valid: use one of {MODES}.")
     if mode != "whole_windows":

@@ -11,8 +11,9 @@ from paxml import base_experiment, executors, parameterized_experiment, programs
 from paxclip import learners
 from paxclip._run import files, lock
 from paxclip._run.history import History
-from paxclip.configs import _damage, _resuming
-from paxclip.learners import _feed, _plan
+from paxclip.configs import _damage, _restoring, _resuming
+from paxclip.learners._learner import settings
+from paxclip.learners._program import feed
 
 _UNTIL_EXIT = contextlib.ExitStack()
 
@@ -42,10 +43,13 @@ class _Executor(executors.DefaultExecutor):
         folder = files.checkpoints(job_log_dir).get(checkpointer.step_to_restore)
         if folder is None:
             _damage.check_warm_starts(jax_task.train)
+            if external := jax_task.train.external_checkpoint_path:
+                _restoring.fit_layout(checkpointer, jax_task, files.path(external))
             super().setup(*given, train_input_p, *args, **kw)
             return
         _damage.check(folder)
         _resuming.require_fit(folder, jax_task.learners[0])
+        _restoring.fit_layout(checkpointer, jax_task, folder)
         with _damage.naming(folder):
             super().setup(*given, train_input_p, *args, **kw)
         _resuming.check_length(jax_task, self._partitioned_train_state)
@@ -60,7 +64,7 @@ class _Executor(executors.DefaultExecutor):
     def _place_input(self, folder: Any, config: Any) -> None:
         """Pax places deterministic SeqIO by its step, which need not count the batches."""
         task, history = self._task, History.read(self._job_log_dir)
-        number = history.number(_feed.batches_used(self._partitioned_train_state))
+        number = history.number(feed.batches_used(self._partitioned_train_state))
         if task.train.enable_input_checkpointing and (folder / "train_input").exists():
             return
         if hasattr(config, "deterministic_input_start_index"):
@@ -70,7 +74,7 @@ class _Executor(executors.DefaultExecutor):
                 )
             if getattr(config, "deterministic_input", True):
                 return
-        is_whole = _plan.has_whole_windows(task.learners[0])
+        is_whole = settings.has_whole_windows(task.learners[0])
         if number and (is_whole or task.train.enable_input_checkpointing or history.rewinds):
             logging.warning(
                 "paxclip: %s holds no position of the input, which therefore starts anew, and "

@@ -74,7 +74,7 @@ def experiment(
     num_sub_batches: _convert.Count,
     sub_batch_size: int,
     sequence_length: int,
-    mode: str,
+    mode: str | None,
     clip_norm: float,
     learning_rate: float,
     mesh_shape: Sequence[int] | None,

@@ -37,8 +37,8 @@ def has_whole_windows(learner: Any) -> bool:
 
 
 def has_buffer(learner: Any) -> bool:
-    """Whether a window spans several of the input's batches."""
-    return steps_per_window(learner) > 1 or has_whole_windows(learner)
+    """Whether a window spans several of Pax's steps, so that its sum is stored."""
+    return steps_per_window(learner) > 1
 
 
 def sub_batches_per_step(learner: Any) -> int:
@@ -72,5 +72,5 @@ def ignored_by_praxis(optimizer: Any) -> list[str]:
 def keeps_state(learner: Any) -> bool:
     """Whether the learner stores paxclip's entry in the optimizer's state."""
     return is_a(learner, learners.Learner) and bool(
-        has_buffer(learner) or learner.guard or learner.clipper
+        has_buffer(learner) or has_whole_windows(learner) or learner.guard or learner.clipper
     )

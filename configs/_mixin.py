@@ -7,12 +7,18 @@ from typing import Any
 
 from paxclip import learners
 from paxclip.configs import _convert
-from paxclip.configs._adopt import say
+from paxclip.configs._adopt import converted, say
 from paxclip.configs._experiment import Supervised
 from paxclip.configs._learner_configs import is_a
 
 _PREFIX = "PAXCLIP_"
-_EQUIPMENT = {"clip_norm": None, "stop_after": None, "skip_spikes": False}
+_EQUIPMENT = {
+    "clip_norm": None,
+    "stop_after": None,
+    "skip_spikes": False,
+    "exact": None,
+    "max_passes": None,
+}
 """The options that `_convert.equip` takes, each turned off."""
 
 
@@ -37,6 +43,8 @@ class PaxclipMixin(Supervised):
     PAXCLIP_SCALE_STEPS: bool = True
     PAXCLIP_STOP_AFTER: int | None = None
     PAXCLIP_SKIP_SPIKES: bool = False
+    PAXCLIP_EXACT: bool | None = None
+    PAXCLIP_MAX_PASSES: int | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -102,7 +110,7 @@ def _finished(experiment: Any, task: Any) -> Any:
                 "A derived class has set the threshold, so PAXCLIP_CLIP_NORM has no effect."
             )
         options = {} if options["mode"] == "in_step" else options | _EQUIPMENT
-    say(tuple(notes + _convert.convert(task, **options)))
+    say((*notes, *converted(lambda: experiment, task, options)))
     return task
 
 

@@ -4,9 +4,13 @@ from typing import Any
 
 from paxclip import learners
 from paxclip.configs import _checkpoints
-from paxclip.learners import _plan
-from paxclip.learners._reports import on_host
+from paxclip.learners._learner import settings
+from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._pax import Clipper, Ledger, layout, warn
+
+ACROSS_STEPS = (
+    "give mode='across_steps', which is PAXCLIP_MODE on the mixin and --mode in paxclip train"
+)
 
 
 def require_fit(folder: Any, learner: Any) -> None:
@@ -15,26 +19,30 @@ def require_fit(folder: Any, learner: Any) -> None:
     if saved is None:
         return
     if not isinstance(learner, learners.Learner):
-        if saved.holds(layout.KEY, layout.BUFFER_KEY):
+        if saved.is_across_steps or saved.holds(layout.WHOLE_KEY):
             raise ValueError(
                 f"The checkpoint {folder} holds paxclip's accumulator, unlike this config: fit it "
                 "with `paxclip migrate`."
             )
         return
-    plan = learner._plan
-    is_whole, has_buffer = plan.whole_windows, plan.mode is _plan.Mode.ACROSS_STEPS
+    own = learner._settings
+    is_whole, has_buffer = own.whole_windows, own.mode is settings.Mode.ACROSS_STEPS
     clipper = learner.clipper and Clipper.behind(learner.clipper)
-    stages = [guard.name for guard in plan.rules.guards if guard.init()]
+    stages = [guard.name for guard in own.rules.guards if guard.init()]
     stages += [clipper.name] if clipper else []
-    is_stock = hasattr(_plan.unwrapped(learner.optimizer), "optimizer_tpl")
+    is_stock = hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl")
     if saved.holds("accumulated_update") and not is_stock:
         reason = "holds the state of Praxis's accumulator"
-    elif saved.holds(layout.KEY, layout.BUFFER_KEY) != has_buffer:
-        reason = f"holds {'no' if has_buffer else 'an'} accumulator, unlike this config"
-    elif saved.holds(layout.WHOLE_KEY) != is_whole:
-        reason = (
-            f"counts {'sub-batches' if is_whole else 'whole windows'} as steps, unlike this config"
+    elif is_whole and saved.is_across_steps:
+        raise ValueError(
+            f"The checkpoint {folder} counts sub-batches as steps, and this config has whole "
+            f"windows. To resume it as it was, {ACROSS_STEPS}. To move it to whole windows, use "
+            "`paxclip migrate`."
         )
+    elif saved.holds(layout.WHOLE_KEY) != is_whole:
+        reason = f"is {'not ' * is_whole}of a run of whole windows, unlike this config"
+    elif saved.is_across_steps != has_buffer:
+        reason = f"holds {'no' if has_buffer else 'an'} accumulator, unlike this config"
     elif missing := [
         name for name in stages if not (saved.holds(layout.KEY) and saved.holds(name))
     ]:
@@ -56,10 +64,10 @@ def check_length(task: Any, state: Any) -> None:
     learner, train = task.learners[0], task.train
     if not isinstance(learner, learners.Learner):
         return
-    if (length := learner._plan.steps_per_window) == 1:
+    if (length := learner._settings.steps_per_window) == 1:
         return
     stages, step = on_host((layout.load(state.opt_states[0])[1].state, state.step))
-    ledger = learner._plan.rules.ledger(stages)
+    ledger = learner._settings.rules.ledger(stages)
     fitting = steps_that_fit(ledger, length)
     is_warm = train.init_from_checkpoint_rules or train.external_checkpoint_path
     if any(count in fitting for count in [int(step), *[int(ledger.sub_batches)] * bool(is_warm)]):

@@ -42,7 +42,7 @@ def rescale(task: Any, before: int, after: int) -> list[str]:
         if (old := getattr(owner, field)) and math.isfinite(old):
             setattr(owner, field, math.ceil(old / before) * after)
             notes.append(f"{field} goes from {int(old)} to {getattr(owner, field)}.")
-    if task.train.external_checkpoint_path:
+    if task.train.external_checkpoint_path and after > 1:
         notes.append(
             "The step in external_checkpoint_path is not rescaled: fit that checkpoint with "
             "`paxclip migrate` first."

@@ -20,7 +20,7 @@ def experiment(
     steps: int = 200,
     num_sub_batches: int | Mapping[int, int] = 4,
     clip_norm: float = 1.0,
-    mode: str = "across_steps",
+    mode: str | None = None,
     sub_batch_size: int = 8,
     sequence_length: int = 128,
     width: int = 96,
@@ -37,7 +37,7 @@ def experiment(
         steps: The number of optimizer steps. The learning rate decays over as many.
         num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
         clip_norm: The threshold for the whole batch's norm. 0 turns clipping off.
-        mode: `"whole_windows"`, `"across_steps"` or `"in_step"`.
+        mode: `"whole_windows"`, which is the default, `"across_steps"` or `"in_step"`.
         sub_batch_size: Rows in a sub-batch, over all devices.
         sequence_length: Bytes in a row.
         width: The model's width, a multiple of 16.

@@ -15,7 +15,7 @@ def slice_1b(
     text_files: Sequence[str] = (),
     steps: int = 20_000,
     num_sub_batches: int | Mapping[int, int] = 8,
-    mode: str = "across_steps",
+    mode: str | None = None,
 ) -> Any:
     """Configures a model of 1.0B weights, sharded over 16 chips, with sub-batches of 64 rows.
 
@@ -23,7 +23,7 @@ def slice_1b(
         text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
         steps: The number of optimizer steps.
         num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
-        mode: `"whole_windows"`, `"across_steps"` or `"in_step"`.
+        mode: `"whole_windows"`, which is the default, `"across_steps"` or `"in_step"`.
 
     Returns:
         The config of a `paxclip.configs.Experiment`.
@@ -48,7 +48,7 @@ def pod_13b(
     text_files: Sequence[str] = (),
     steps: int = 100_000,
     num_sub_batches: int | Mapping[int, int] = 8,
-    mode: str = "across_steps",
+    mode: str | None = None,
 ) -> Any:
     """Configures a model of 12.6B weights, sharded over 256 chips, with sub-batches of 256 rows.
 
@@ -56,7 +56,7 @@ def pod_13b(
         text_files: The files to read. An empty list means the English prose of `pydoc_data.topics`.
         steps: The number of optimizer steps.
         num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
-        mode: `"whole_windows"`, `"across_steps"` or `"in_step"`.
+        mode: `"whole_windows"`, which is the default, `"across_steps"` or `"in_step"`.
 
     Returns:
         The config of a `paxclip.configs.Experiment`.

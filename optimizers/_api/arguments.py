@@ -11,21 +11,7 @@ import numpy as np
 
 from paxclip.optimizers._api import graphs
 from paxclip.optimizers._base.trees import Tree
-
-
-def is_array(leaf: Any) -> bool:
-    """Whether a leaf is an array that JAX can take, or the description of one."""
-    if isinstance(leaf, np.ndarray | np.generic):
-        return bool(jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-def first_dimension(leaf: Any) -> int:
-    """The number of rows that a leaf would have. It is 0 for a scalar or a single raw key."""
-    if not is_array(leaf) or not leaf.shape:
-        return 0
-    is_key = leaf.dtype == jnp.uint32 and leaf.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
-    return 0 if is_key else int(leaf.shape[0])
+from paxclip.optimizers._window.batches import first_dimension
 
 
 def leaves(tree: Tree) -> list[Any]:

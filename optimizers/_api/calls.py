@@ -11,6 +11,7 @@ from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._window import batches
 
 _ARRAY = object()
 _GUESSES = 3
@@ -61,7 +62,7 @@ class Call:
     def _problem(self, rows: int) -> Problem:
         owners = [path[0].idx for path in self._paths]
         data = [at for at, owner in enumerate(owners) if owner in self._numbers]
-        with_rows = [at for at in data if arguments.first_dimension(self.arrays[at]) == rows]
+        with_rows = [at for at in data if batches.first_dimension(self.arrays[at]) == rows]
         batch = [at for at in with_rows if self._is_told or owners[at] == owners[with_rows[0]]]
         # A matrix among the other arrays may be a second model's.
         plain = {at for at in data if at in with_rows or self.arrays[at].ndim < 2}
@@ -114,7 +115,7 @@ def _is_input(leaf: Any, rows: int) -> bool:
     """A flag or a count that is not traced stays as it is, so that the function can read it."""
     if isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf):
         return True
-    if not arguments.is_array(leaf) or arguments.is_static(leaf, rows):
+    if not batches.is_array(leaf) or arguments.is_static(leaf, rows):
         return False
     return bool(leaf.shape) or (isinstance(leaf, jax.Array) and trees.is_gradient(leaf))
 

@@ -8,19 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._api import arguments, causes
+from paxclip.optimizers._api import causes
 from paxclip.optimizers._api.causes import Finding
 from paxclip.optimizers._api.grad_fn import GradFn
 from paxclip.optimizers._api.losses import Given, Losses, Mutable
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
-from paxclip.optimizers._api.whole_loss import WholeLoss
 from paxclip.optimizers._base import stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._diagnosis import trials
 from paxclip.optimizers._split.graph import Graph
-from paxclip.optimizers._window import parts
+from paxclip.optimizers._window import batches, parts
 
+_TOLERANCE = 1e-5
 # bfloat16 has 8 bits, and a gradient is rounded several times on its way.
 _HALF_TOLERANCE = 2e-2
 
@@ -131,7 +130,7 @@ def check_accumulation(
             return grad_fn.window(own, rows, start, grad_fn.init(params))
 
         result = jax.jit(run)(losses.model.weights, rows)
-    distance = trials.distance(np.asarray(_vector(result.grads)), whole)
+    distance = _distance(np.asarray(_vector(result.grads)), whole)
     check = AccumulationCheck(matches=distance <= tolerance, distance=distance, tolerance=tolerance)
     if check.matches:
         return check
@@ -156,19 +155,17 @@ def _big_batch(losses: Losses, batch: Tree, mutable: Mutable) -> tuple[Any, floa
     results = [x for eqn in Graph.of(jax.make_jaxpr(backward)(value)).walk() for x in eqn.results]
     is_half = any(var.is_float and var.aval.dtype.itemsize < 4 for var in results)
     grads = trees.with_gradients(weights, backward(jnp.ones_like(value))[0])
-    return np.asarray(_vector(grads)), _HALF_TOLERANCE if is_half else trials.TOLERANCE
+    return np.asarray(_vector(grads)), _HALF_TOLERANCE if is_half else _TOLERANCE
 
 
 def _from_plan(grad_fn: GradFn, params: Tree, given: Given, key: Any, mutable: Mutable) -> Finding:
     losses, rows = dataclasses.replace(grad_fn, exact=True).taken_apart(params, given, key)
-    whole = WholeLoss(
-        losses=losses,
+    whole = losses.whole(
+        mutable,
         loop=grad_fn.loop,
         weights=losses.model.weights,
         batch=rows,
-        mutable=mutable,
         overwritten=grad_fn.overwritten,
-        is_folded=False,
     )
     sizing = whole.sizing(whole.plan())
     if grad_fn.exact:
@@ -182,9 +179,15 @@ def _vector(grads: Tree) -> jax.Array:
     return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
+def _distance(found: Any, expected: Any) -> float:
+    """The norm of the difference, as a share of the norm of `expected`, which is finite."""
+    wide = expected.astype(np.result_type(expected, np.float64))
+    return float(np.nan_to_num(np.linalg.norm(found - wide) / np.linalg.norm(wide), nan=1.0))
+
+
 def _on_host(leaf: Any) -> Any:
     """Takes a leaf off its devices, in float32 or wider."""
-    if not arguments.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
+    if not batches.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
         return leaf
     leaf = jax.device_get(leaf)
     return trees.widen(leaf) if trees.is_gradient(leaf) else jnp.asarray(leaf)

@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from paxclip.optimizers._api.losses import Given, Losses, Mutable, joined_aux
 from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._api.passes import Passes
-from paxclip.optimizers._api.whole_loss import WholeLoss
 from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
@@ -23,6 +22,7 @@ from paxclip.optimizers._window import batches, reducers, replicas, spread
 from paxclip.optimizers._window.accumulator import Window
 from paxclip.optimizers._window.loop import Loop, Summed, moved_on
 from paxclip.optimizers._window.scaling import Scaler
+from paxclip.optimizers._window.sizing import LOSS
 from paxclip.optimizers._window.spread import Spread
 from paxclip.optimizers._window.two_passes import TwoPasses
 
@@ -188,7 +188,10 @@ class GradFn:
             loop = dataclasses.replace(loop, accumulator=accumulator, axis_name=replicas.AXIS)
             opened, own = replicas.over_replicas(
                 lambda rows: self._sum(loop, losses, rows, shared, is_folded=True),
-                *(batch, mesh, axes, loop),
+                batch,
+                mesh,
+                axes,
+                loop,
             )
             return opened, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), own)
         if axes:
@@ -230,20 +233,23 @@ class GradFn:
         scale = self.scaler.scale(shared.state) if self.scaler else None
         if not self.exact:
             return self._weighted(loop, losses, batch, shared, scale)
-        whole = WholeLoss(
-            losses=losses,
+        whole = losses.whole(
+            shared.mutable,
             loop=loop,
             weights=shared.weights,
             batch=batch,
-            mutable=shared.mutable,
             overwritten=self.overwritten,
             is_folded=is_folded,
         )
-        if not (window := whole.window(self.ways, scale, self.max_passes)):
+        if whole.is_needless(plan := whole.plan()):
             return self._weighted(loop, losses, batch, shared._replace(key=None), scale)
+        window = whole.window(plan, self.max_passes, self.ways, scale)
+        if losses.combine is not None:
+            loop.placed.check_combine(shared.weights, window.passes.sweeps.reads([LOSS]).inputs)
         done = window(shared.state)
         outputs = whole.outputs(window, done)
-        result = _result(done.summed._replace(mutable=outputs.mutable), outputs.aux, loop, shared)
+        aux = joined_aux(outputs.aux, outputs.reported)
+        result = _result(done.summed._replace(mutable=outputs.mutable), aux, loop, shared)
         return _Open(result, done.next_values, done.summed.overflowed), outputs.per_example
 
     def _weighted(

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._api import arguments, graphs
 from paxclip.optimizers._api.models import Model
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import parts
+from paxclip.optimizers._window import batches, parts
 from paxclip.optimizers._window.parts import Parts
+from paxclip.optimizers._window.whole_loss import Outputs, WholeLoss
 
 
 class Loss(NamedTuple):
@@ -77,7 +79,7 @@ class Losses:
         rows = arguments.likely_rows(each, unit)[0]
         named, structure = jax.tree_util.tree_flatten_with_path(each, graphs.is_shared)
         leaves, owners = [leaf for _, leaf in named], [path[0].idx for path, _ in named]
-        sizes = list(map(arguments.first_dimension, leaves))
+        sizes = list(map(batches.first_dimension, leaves))
         candidates = [owner for owner, size in zip(owners, sizes, strict=True) if size == rows]
         first = min(candidates, key=lambda owner: arguments.is_model(each[owner]))
         in_batch = [at for at, owner in enumerate(owners) if owner == first and sizes[at]]
@@ -140,6 +142,43 @@ class Losses:
         )
         loss = result if isinstance(result, Loss) else Loss(result)
         return parts.checked_loss(loss.value), loss.aux
+
+    def whole(self, mutable: Mutable, **fields: Any) -> WholeLoss:
+        """The loss of the whole batch, ready to be planned. `fields` are the others of that."""
+        (rest,) = self.model.unsplit
+        arrays = [at for at, x in enumerate(rest) if isinstance(x, jax.Array) and x.ndim]
+
+        def loss_fn(weights: Tree, rows: Any, further: Sequence[Any], axes: Axes) -> Outputs:
+            changed = dict(zip(arrays, further, strict=True))
+            model = self.model.with_unsplit([[changed.get(*x) for x in enumerate(rest)]])
+            own = dataclasses.replace(self, model=model)
+            return own._outputs(weights, own.call(weights, list(rows), None, mutable, axes))
+
+        return WholeLoss(
+            loss_fn=loss_fn,
+            further=[rest[at] for at in arrays],
+            in_batch=[index for index, at in enumerate(arrays) if at in self.in_batch],
+            **fields,
+        )
+
+    def _outputs(self, weights: Tree, own: Loss | Parts) -> Outputs:
+        if isinstance(own, Loss):
+            value, reported, per_example = own.value, None, own.per_example
+        else:
+            (value, reported), per_example = self.combined(weights, parts.checked(own)), own.rows
+        if not isinstance(value, jax.Array | float):
+            raise TypeError(f"loss_fn's loss is a {type(value).__name__}: give a real scalar.")
+        if jnp.ndim(value) or not trees.is_gradient(value):
+            raise TypeError(
+                f"loss_fn returned a {jnp.result_type(value)} array of shape {jnp.shape(value)}: "
+                "return the loss as a real scalar."
+            )
+        if jnp.ndim(own.weight):
+            raise ValueError(
+                f"The loss's weight has shape {jnp.shape(own.weight)}: give one scalar."
+            )
+        weight = None if isinstance(own.weight, float) and own.weight == 1 else own.weight
+        return Outputs(value, weight, own.aux, own.mutable, reported, per_example)
 
 
 def joined_aux(of_parts: Tree, of_combine: Tree) -> Tree:

@@ -6,10 +6,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._split.rules.remat import PIECES, RowWise
+from paxclip.optimizers._window import batches
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,7 +48,7 @@ def row_wise(
         arrays = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         numbers = range(len(args) + 1) if batch_argnums is None else jax.tree.leaves(batch_argnums)
         sizes = {
-            at: arguments.first_dimension(leaves[at])
+            at: batches.first_dimension(leaves[at])
             for at in arrays
             if named[at][0][0].idx in numbers
         }

@@ -4,13 +4,13 @@ The names here are all that the learners, the configs and the commands may use o
 The import rule keeps them from its other modules.
 """
 
-from paxclip.optimizers._base import checks, dtypes, measuring, programs, stages, trees
+from paxclip.optimizers._base import checks, dtypes, measuring, stages, trees
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper, WholeClipper
 from paxclip.optimizers._clip.groups import GroupClipper
-from paxclip.optimizers._diagnosis import trials
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
 from paxclip.optimizers._guards.protocol import Cause, as_guards
@@ -23,15 +23,16 @@ from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
 from paxclip.optimizers._pax.ramp import Ramp
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 from paxclip.optimizers._pax.transformation import transformation
-from paxclip.optimizers._window import batches, parts, replicas
+from paxclip.optimizers._split import cuts, means, report, stacking
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._window import batches, parts, replicas, whole_loss
 from paxclip.optimizers._window.accumulator import Accumulator, Closed, SubBatch, Window
 from paxclip.optimizers._window.ledger import CAUSES, Ledger
-from paxclip.optimizers._window.loop import Loop, PassFn, Summed
+from paxclip.optimizers._window.loop import Loop, Summed
 from paxclip.optimizers._window.meter import Meter
 from paxclip.optimizers._window.parts import Parts
 from paxclip.optimizers._window.reducers import Reducer
 from paxclip.optimizers._window.rules import Rules
-from paxclip.optimizers._window.two_passes import Objective, TwoPasses
 
 __all__ = [
     "CAUSES",
@@ -47,10 +48,10 @@ __all__ = [
     "Ledger",
     "Loop",
     "Meter",
-    "Objective",
     "OptimizerStep",
+    "Overwritten",
     "Parts",
-    "PassFn",
+    "Plan",
     "Program",
     "Ramp",
     "Record",
@@ -64,26 +65,28 @@ __all__ = [
     "Summed",
     "TrainStep",
     "Tree",
-    "TwoPasses",
     "WholeClipper",
     "Window",
     "as_guards",
     "batches",
     "call_stack",
     "checks",
+    "cuts",
     "dtypes",
     "fields",
     "last_anomaly",
     "layout",
+    "means",
     "measuring",
     "parts",
-    "programs",
     "replicas",
+    "report",
     "roles",
+    "stacking",
     "stages",
     "stop",
     "transformation",
     "trees",
-    "trials",
     "warn",
+    "whole_loss",
 ]

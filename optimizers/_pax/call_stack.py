@@ -22,7 +22,7 @@ class TrainStep(NamedTuple):
     hparams: Tree
     """Pax's description of every variable."""
     program_modules: set[str] | None
-    """The modules of the running train program's classes, or `None` outside the launcher."""
+    """The modules of the launcher's train program's classes, or `None` outside the launcher."""
 
 
 def train_step() -> TrainStep | None:
@@ -32,7 +32,10 @@ def train_step() -> TrainStep | None:
         if set(_ARGUMENTS) <= {*code.co_varnames, *code.co_cellvars}:
             task, states, hparams = map(frame.f_locals.get, _ARGUMENTS)
             if hasattr(states, "opt_states"):
-                program = _modules_of_caller("paxml.programs")
+                # Auto-sharding traces the step while the executor is set up.
+                executor = _caller("paxml.executors")
+                running = _caller("paxml.programs") or getattr(executor, "_train_program", None)
+                program = running and _modules(running)
                 return TrainStep(task, states.opt_states[0], hparams, program)  # type: ignore[union-attr]
         is_paxs = frame.f_globals.get("__name__") == "paxml.trainer_lib"
         if is_paxs and code.co_name == "train_step_single_learner":
@@ -45,17 +48,18 @@ def train_step() -> TrainStep | None:
 
 def is_called_by_stock_learner() -> bool:
     """Whether a method of Pax's own Learner is among the callers."""
-    return _modules_of_caller("paxml.learners") is not None
+    return _caller("paxml.learners") is not None
 
 
-def _modules_of_caller(module: str) -> set[str] | None:
-    """Finds a running method whose object derives from a class in `module`."""
-    for frame in _callers():
-        if frame.f_code.co_varnames[:1] == ("self",):
-            modules = {cls.__module__ for cls in type(frame.f_locals.get("self")).__mro__}
-            if module in modules:
-                return modules
-    return None
+def _caller(module: str) -> Any:
+    """Finds the object of a running method, if that derives from a class in `module`."""
+    methods = (frame for frame in _callers() if frame.f_code.co_varnames[:1] == ("self",))
+    objects = (frame.f_locals.get("self") for frame in methods)
+    return next((each for each in objects if module in _modules(each)), None)
+
+
+def _modules(instance: Any) -> set[str]:
+    return {cls.__module__ for cls in type(instance).__mro__}
 
 
 def _callers() -> Iterator[types.FrameType]:

@@ -19,8 +19,11 @@ KEY, BUFFER_KEY, WHOLE_KEY = "paxclip", "buffer", "whole_windows"
 WEIGHT_NORM = "last/weight_norm"
 ACCUMULATOR = "accumulate"
 """The name of the accumulator's stage in the entry."""
-FORMAT, WHOLE_FORMAT = 1, 2
-"""The version of the entry's layout, which every checkpoint records. Whole windows add a key."""
+FORMAT, WHOLE_FORMAT = 1, 3
+"""The version of the entry's layout, which every checkpoint records.
+
+Whole windows add a key. In version 2 they also had a buffer.
+"""
 
 
 @dataclasses.dataclass(frozen=True)

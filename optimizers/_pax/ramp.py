@@ -1,11 +1,9 @@
 """A count that changes at given optimizer steps, such as a window's length."""
 
+import bisect
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks
 
@@ -28,8 +26,8 @@ class Ramp:
             raise ValueError(f"{field}={value!r} has no value for the start: add the key 0.")
         return cls(tuple(sorted(points)), tuple(int(points[start]) for start in sorted(points)))
 
-    def __call__(self, step: Any) -> jax.Array:
-        return jnp.array(self.counts)[jnp.sum(step >= jnp.array(self.starts)) - 1]
+    def __call__(self, step: int) -> int:
+        return self.counts[bisect.bisect_right(self.starts, step) - 1]
 
     def in_batches(self, rows: int) -> "Ramp":
         """Turns a `global_batch_size` into the number of the input's batches that make it up."""

@@ -103,6 +103,12 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
                 "an OptaxOptimizer steps at the rate inside its grad_tx."
             )
 
+    def _lengths(self, rows: int) -> Ramp:
+        """Returns the window's length at each optimizer step, for batches of this many rows."""
+        if self.global_batch_size is None:
+            return Ramp.read("num_sub_batches", self.num_sub_batches)
+        return Ramp.read("global_batch_size", self.global_batch_size).in_batches(rows)
+
     def get_learning_rate(self, step_count: jax.Array) -> Any:
         """Returns the rate after `step_count` optimizer steps."""
         return self.base_optimizer.get_learning_rate(step_count)

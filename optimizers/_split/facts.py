@@ -74,7 +74,7 @@ def met(facts: Iterable[Facts]) -> Facts:
     return functools.reduce(Facts.meet, facts, Facts(degree=Degree.ZERO))._replace(cut=None)
 
 
-_SUMS = frozenset(
+SUMS = frozenset(
     """add add_any all_gather all_to_all broadcast_in_dim concatenate conj convert_element_type copy
     cumsum device_put dynamic_slice dynamic_update_slice gather name neg optimization_barrier pad
     ppermute psum psum2 psum_invariant pvary real reduce_scatter reduce_sum reshape reshard rev
@@ -99,7 +99,7 @@ def degree_of(eqn: Eqn, operands: Sequence[Facts]) -> Degree:
         and floats
         and len(varying) == sum(each > Degree.FIXED for each in floats)
     ):
-        if eqn.name in _SUMS:
+        if eqn.name in SUMS:
             return functools.reduce(Degree.plus, floats)
         is_divisor = eqn.name == "div" and degrees[1] != Degree.FIXED
         if eqn.name in _PRODUCTS and len(varying) < 2 and not is_divisor:

@@ -16,6 +16,7 @@ from paxclip.optimizers._base import versions
 _CALLS = ("jit", "call", "closed_call", "core_call", "custom_vmap_call", "eval_jaxpr")
 _NESTING = ("scan", "while", "cond", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
 _OURS = str(pathlib.Path(__file__).parents[1])
+_PACKAGE = str(pathlib.Path(__file__).parents[2])
 _JAX = str(pathlib.Path(jax.__file__).parent)
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
@@ -85,7 +86,7 @@ class Eqn:
                 frames = []  # JAX traces its own functions once, for whoever calls them first.
             own = [each for each in versions.frames(equation) if not each[0].startswith(_JAX)]
             ends = [index for index, each in enumerate(own) if each[0].startswith(_OURS)]
-            frames += own[: min(ends, default=len(own))]
+            frames += [x for x in own[: min(ends, default=None)] if not x[0].startswith(_PACKAGE)]
         frames = frames or versions.frames(self.traced)  # The operation may be paxclip's own.
         hidden = (*_LIBRARIES, _OURS, "<frozen", "<string>")
         users = [each for each in frames if not each[0].startswith(hidden)]
@@ -110,7 +111,7 @@ class Graph:
         inputs: list[Var] = [Var(each.aval) for each in jaxpr.invars]
         eqns: list[Eqn] = []
         outputs = _inline(jaxpr, constants + inputs, callers, None, eqns)
-        return cls(inputs + [constants[each] for each in lifted], _needed(eqns, outputs), outputs)
+        return cls(inputs + [constants[each] for each in lifted], needed(eqns, outputs), outputs)
 
     @classmethod
     def traced(cls, function: Callable[..., Any], inputs: Sequence[Var], within: Eqn) -> "Graph":
@@ -155,10 +156,11 @@ def _inline(
     return list(map(read, jaxpr.outvars))
 
 
-def _needed(eqns: list[Eqn], outputs: list[Var]) -> list[Eqn]:
-    live, needed = set(outputs), []
+def needed(eqns: list[Eqn], outputs: list[Var]) -> list[Eqn]:
+    """The operations that these outputs or a side effect depend on."""
+    live, kept = set(outputs), []
     for eqn in reversed(eqns):
         if eqn.has_effects or live.intersection(eqn.results):
             live.update(eqn.operands)
-            needed.append(eqn)
-    return needed[::-1]
+            kept.append(eqn)
+    return kept[::-1]

@@ -13,6 +13,7 @@ from paxclip.optimizers._split.asks import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.facts import Facts, met
 from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.rules import spreads
 from paxclip.optimizers._split.rules.remat import PIECES, RowWise
 from paxclip.optimizers._split.steps import Body, Site
 
@@ -64,6 +65,7 @@ class Problem:
             program = jax.make_jaxpr(lambda *inputs: self.function(*inputs))(*self.types)
         lifted = [at for at, value in enumerate(program.consts) if trees.is_traced(value)]
         graph = Graph.of(program, lifted=lifted)
+        spreads.gather(graph, graph.outputs[:1])
         if count > 1:
             _check_effects(graph)
         return Traced(graph, [program.consts[at] for at in lifted])

@@ -31,11 +31,12 @@ def annotate(graph: Graph, doubled: Graph, rows: int) -> None:
     found: dict[Var, tuple[Var, Any]] = {}
     _compare(graph, doubled, rows, found, None)
     for var, (other, resized) in found.items():
-        var.grows, var.resized = _growing(var, other), resized
+        var.grows, var.resized = growing(var, other), resized
         var.is_proportional = all(2 * var.shape[dim] == other.shape[dim] for dim in var.grows)
 
 
-def _growing(var: Var, other: Var) -> tuple[int, ...]:
+def growing(var: Var, other: Var) -> tuple[int, ...]:
+    """The dimensions in which a variable differs from its twin in a trace of another size."""
     return tuple(dim for dim, size in enumerate(var.shape) if size != other.shape[dim])
 
 
@@ -52,13 +53,13 @@ def _compare(
             found[var] = (other, resized)
 
     pair(graph.inputs, doubled.inputs, within)
-    data = {var for var in graph.inputs if _growing(var, found[var][0])}
+    data = {var for var in graph.inputs if growing(var, found[var][0])}
     numbered: set[Var] = set()  # Rows keep their numbers, so a constant that meets these stays.
     for eqn, twin in itertools.zip_longest(graph.eqns, doubled.eqns):
         if not eqn or not twin or eqn.name != twin.name:
             raise _unclear(eqn or twin)
         pair(eqn.results, twin.results, eqn)
-        grown = _growing(eqn.results[0], twin.results[0]) if eqn.results else ()
+        grown = growing(eqn.results[0], twin.results[0]) if eqn.results else ()
         is_iota = eqn.name == "iota" and eqn.params["dimension"] in grown
         if data.intersection(eqn.operands):
             data.update(eqn.results)

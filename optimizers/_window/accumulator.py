@@ -50,6 +50,8 @@ class SubBatch(NamedTuple):
     overflowed: Any = False
     """Whether its gradient has overflowed under a loss scale, which is no anomaly."""
     term: Term | None = None
+    is_repeated: Any = False
+    """Whether the guards and the counters have seen it, in an earlier run of its window."""
 
 
 class Window(NamedTuple):
@@ -105,6 +107,10 @@ class Accumulator:
         if not self.rules.guards:  # Only guards can tell the layers of a variable apart.
             object.__setattr__(self, "meter", dataclasses.replace(self.meter, layer_rank=None))
 
+    def of_length(self, length: int) -> "Accumulator":
+        """A copy whose windows have this length."""
+        return dataclasses.replace(self, rules=dataclasses.replace(self.rules, length=length))
+
     def init(self, params: Tree) -> StageState:
         """Returns the state before any sub-batch."""
         return self.rules.init(trees.norm_dtype(trees.gradients(params)))
@@ -138,6 +144,7 @@ class Accumulator:
                 flush=flush,
                 found=sub_batch.cause,
                 overflowed=sub_batch.overflowed,
+                is_repeated=sub_batch.is_repeated,
             )
         if self.rules.length == 1 and not jax.tree.leaves(window.mean):
             return Window(state, grads, loss is not None, reading), verdict

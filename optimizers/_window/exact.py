@@ -73,15 +73,15 @@ class ExactWindow:
 
     def __call__(self, state: StageState) -> Finished:
         """Adds up the sub-batches' terms, and the gradient that passes through no total."""
-        loop = (
-            self.loop.with_rules(on_anomaly="skip_window")
-            if self.passes.plan.obstacle
-            else self.loop
-        )
+        loop, rules = self.loop, self.loop.accumulator.rules
+        if self.passes.plan.obstacle and rules.on_anomaly == "drop":
+            loop = loop.with_rules(on_anomaly="skip_window")
         none = jnp.zeros(loop.length, jnp.int32)
         program = Program.of(lambda rejected: self._attempt(loop, state, rejected), none)
+        if not rules.skips:
+            return self._finish(program(none)[0])
         # Where no verdict depends on another, a window that is given up needs no second look.
-        is_final = self.sizing.is_plain and loop.accumulator.rules.discards_anomalous_windows
+        is_final = self.sizing.is_plain and loop.discards_anomalous_windows
 
         def revise(rejected: jax.Array, done: tuple[Summed, Any]) -> tuple[jax.Array, jax.Array]:
             causes = blame.culprits(done[0], done[0].outputs.flaws, done[1], self.sizing.is_plain)

@@ -118,6 +118,11 @@ class Loop:
     """Whether the passes use a loss scale."""
     shows_skipped: bool = False
     """Whether the caller reads the mean even of a window that an anomaly has cost its step."""
+    has_spares: bool = False
+    """Whether the caller runs the window again, with other sub-batches for those to be replaced.
+
+    The sound ones must then come first. The ledger's position tells how many those are.
+    """
 
     def __post_init__(self) -> None:
         checks.count("group_size", self.group_size)
@@ -127,7 +132,7 @@ class Loop:
                 "num_sub_batches cannot be a schedule inside one step, because it sets array "
                 "shapes: give an integer, or use accumulate()."
             )
-        if rules.on_anomaly == "replace":
+        if rules.on_anomaly == "replace" and not self.has_spares:
             raise ValueError(
                 "on_anomaly='replace' needs another sub-batch, and one step has no spare: use "
                 "'drop' or 'skip_window'."
@@ -148,6 +153,13 @@ class Loop:
     def placed(self) -> Spread:
         """`spread`, or its default."""
         return self.spread or Spread(placement.as_axes(self.axis_name))
+
+    @property
+    def discards_anomalous_windows(self) -> bool:
+        """Whether nothing reads the mean of a window that holds an anomaly."""
+        rules = self.accumulator.rules
+        is_run_again = rules.on_anomaly == "replace" and rules.skips
+        return is_run_again or (rules.discards_anomalous_windows and not self.shows_skipped)
 
     def in_need_of_norms(self) -> list[str]:
         """Names the settings that cannot do without each sub-batch's norm."""
@@ -194,7 +206,7 @@ class Loop:
         program = Program.of(attempt, none)
         if program.has_effects:  # They must not happen twice.
             return attempt(None)
-        if self.accumulator.rules.discards_anomalous_windows and not self.shows_skipped:
+        if self.discards_anomalous_windows:
             return program(none)
 
         def revise(rejected: jax.Array, done: Summed) -> tuple[jax.Array, jax.Array]:
@@ -219,10 +231,15 @@ class Loop:
         measured. Without it, each is judged first.
         """
         accumulator, is_hopeful = self.accumulator, rejected is not None
+        if self.has_spares:
+            ledger = accumulator.rules.ledger(state)
+            state = ledger.replace(position=0 * ledger.position).into(state, accumulator.rules.name)
 
         def body(carry: _Carry, index: jax.Array) -> tuple[_Carry, _Pass]:
             state, mean, mutable, (of_kept, of_all) = carry
             done = one_pass(index, mutable)
+            if self.has_spares:
+                done = done._replace(is_repeated=index < ledger.position)
             if rejected is not None:
                 known = rejected[index]
                 done = done._replace(cause=jnp.where(known != 0, known, done.cause))

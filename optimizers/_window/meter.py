@@ -89,7 +89,7 @@ class Meter:
         parts = self._parts(grads)
         if self.groups is None:
             return Reading(norms, parts, {})
-        owners = np.array([self.groups[part.variable] for part in parts])
+        owners = np.array([self.groups.get(part.variable, "") for part in parts])
         group_norms = {
             group: measuring.combine(norms.parts[np.flatnonzero(owners == group)])
             for group in dict.fromkeys(self.groups.values())

@@ -107,10 +107,14 @@ class Rules:
         return any(guard.needs_window_norms for guard in self.guards)
 
     @property
+    def skips(self) -> bool:
+        """Whether an anomaly stays out of the mean."""
+        return self.judge and self.skip
+
+    @property
     def discards_anomalous_windows(self) -> bool:
         """Whether nothing reads the mean of a window that holds an anomaly."""
-        is_given_up = self.on_anomaly == "skip_window" and self.judge and self.skip
-        return is_given_up and not self.needs_window_norms
+        return self.on_anomaly == "skip_window" and self.skips and not self.needs_window_norms
 
     def init(self, dtype: Any) -> StageState:
         """Returns the state before any sub-batch. `dtype` is that of norms."""
@@ -131,12 +135,14 @@ class Rules:
         flush: Any = False,
         found: Any = 0,
         overflowed: Any = False,
+        is_repeated: Any = False,
     ) -> tuple[StageState, Verdict]:
         """Judges a sub-batch by its norms, and enters it in the ledger.
 
         `found` is a `Cause` that the caller has found in something other than the gradient. A
         sub-batch that has `overflowed` under a loss scale is no anomaly, and guards do not see it.
-        The caller must give up its window.
+        The caller must give up its window. One that `is_repeated` has been counted already, and
+        guards see it again only if it has now turned out to be an anomaly.
         """
         old = self.ledger(state)
         weight = _scalar("loss_weight", 1 if weight is None else weight, old.weight.dtype)
@@ -144,13 +150,14 @@ class Rules:
         filled = weight != 0
         present = filled | jnp.logical_not(flush)  # A flush without weight brings no sub-batch.
         old = old.emptied_if(present & (old.position == 0), ("weight", "loss"))
-        ledger = old.replace(sub_batches=old.sub_batches + present)
+        is_new = jnp.logical_not(is_repeated)
+        ledger = old.replace(sub_batches=old.sub_batches + (present & is_new))
 
         is_too_heavy = jnp.isfinite(weight) & jnp.isposinf(old.weight + weight)
         found = jnp.where(is_too_heavy, int(Cause.WEIGHT), found)
         cause = jnp.where(overflowed, int(Cause.NONE), self._cause(reading, weight, found))
         sample = _sample(ledger, reading, weight, loss)._replace(cause=cause)
-        seen = filled & jnp.logical_not(overflowed)
+        seen = filled & jnp.logical_not(overflowed) & (is_new | (cause != Cause.NONE))
         new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, seen, seen)
         valid = cause == Cause.NONE
         skipped = ~valid & self.skip
@@ -174,7 +181,7 @@ class Rules:
     def with_window_loss(self, state: StageState, loss: jax.Array, cause: jax.Array) -> StageState:
         """Enters a loss that only the whole window has. An anomaly in it costs the step."""
         old = self.ledger(state)
-        is_judged = self.judge & (old.weight != 0) & ~old.spoiled
+        is_judged = self.judge & self.ends(state) & (old.weight != 0) & ~old.spoiled
         cause = jnp.where(is_judged, cause, int(Cause.NONE))
         spoiled = old.spoiled | ((cause != Cause.NONE) & self.skip)
         ledger = old.counting(cause).replace(loss=loss, spoiled=spoiled)

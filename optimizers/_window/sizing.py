@@ -41,7 +41,8 @@ class Sizing:
         self, passes: Passes, inputs: Sequence[Any], axes: Axes, *, has_weight: bool
     ) -> None:
         self.passes, self._axes, sweeps, plan = passes, axes, passes.sweeps, passes.plan
-        self.has_weight = has_weight
+        self.has_weight = has_weight and bool(passes.active)
+        """A loss that learns nothing from its rows may hold anything in its weight's place."""
         self.apart = () if plan.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
         each = passes.slopes_read(inputs)
@@ -68,7 +69,7 @@ class Sizing:
         is_counted = self._is_linear and self.has_one_divisor and not has_weight
         self.count = self.counts[0] if is_counted and self.counts else None
         """The one count that divides a loss which declares no weight. It serves as the weight."""
-        reads = sweeps.reads([WEIGHT])
+        reads = sweeps.reads([WEIGHT] * self.has_weight)
         self._is_fixed = not (self.count or reads.share or reads.sites)
         self._sites = [self.count] if self.count else reads.sites
         is_free = not any(site.total.level.model for site in set(self._sites) - self.read)
@@ -79,6 +80,8 @@ class Sizing:
     def _weight(self, state: State, index: Any) -> Any:
         if self.count:
             return jnp.abs(state.totals[self.count].reshape(())).astype(jnp.float32)
+        if not self.has_weight:
+            return jnp.ones(())
         weight: jax.Array = self.passes.sweeps.end(state, [WEIGHT], index)[0]
         return jax.lax.stop_gradient(weight)
 

@@ -82,7 +82,7 @@ class TwoPasses:
 
         none = jnp.zeros(loop.length, jnp.int32)
         program = Program.of(attempt, none)
-        if loop.accumulator.rules.discards_anomalous_windows and not loop.shows_skipped:
+        if loop.discards_anomalous_windows:
             return self._finish(program(none))
 
         def revise(rejected: jax.Array, summed: Summed) -> tuple[jax.Array, jax.Array]:
@@ -104,7 +104,7 @@ class TwoPasses:
             own, changed = forward(index, mutable)
             weight = self._weight(own.weight)
             kept = (weight > 0) & jnp.isfinite(weight) & (rejected[index] == 0)
-            own = parts.mended(own, (rules.judge and rules.skip) | (own.weight == 0))
+            own = parts.mended(own, rules.skips | (own.weight == 0))
             totals = jax.tree.map(jnp.add, totals, parts.addends(own, kept & (own.weight != 0)))
             mutable = next_mutable(kept, changed, mutable)
             return (totals, mutable), own.rows

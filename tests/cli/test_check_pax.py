@@ -26,13 +26,13 @@ def check(capsys):
     ("arguments", "causes"),
     [
         (["experiments.tiny_lm"], []),
-        (["experiments.tiny_lm(mode='in_step')", *DROPOUT, "--without-dropout"], []),
+        (["experiments.tiny_lm(mode='across_steps')", *DROPOUT, "--without-dropout"], []),
         (
             ["experiments.tiny_lm", *STOCK],
             ["sub-batch clipping", "repeated decay", "uneven padding"],
         ),
-        (["experiments.tiny_lm", *DROPOUT], ["dropout"]),
-        (["experiments.tiny_lm", "--fiddler", "experiments.with_batch_norm"], ["batch norm"]),
+        (["experiments.tiny_lm", *DROPOUT], []),
+        (["experiments.tiny_lm(mode='in_step')", "--fiddler", "experiments.with_batch_norm"], []),
         (
             ["experiments.SmallCloudSpmd", "--fiddler", "paxclip.configs.adopt(num_sub_batches=2)"],
             [],
@@ -44,6 +44,7 @@ def test_a_transformer(check, arguments, causes):
     assert (found["verdict"], list(found["causes"])) == ("mismatch" if causes else "match", causes)
     assert found["comparison"]["variable"].startswith("params/lm/")
     assert found["comparison"]["tolerance"] < 3e-5
+    assert (found["comparison"]["difference"] < 3e-5) == (not causes)
     is_synthetic = "Cloud" in arguments[0]
     assert any("the same data" in warning for warning in found["warnings"]) == is_synthetic
 
@@ -63,9 +64,10 @@ def test_the_text_report(capsys):
 
 @pytest.mark.slow
 def test_a_pod_is_described_from_shapes(check):
-    found = check("paxclip.configs.pods.pod_13b", "--set", "task.train.num_train_steps=100000")
+    found = check("paxclip.configs.pods.pod_13b", "--set", "task.train.num_train_steps=12500")
     weights = found["optimizers"][0]["num_weights"]
-    assert (found["verdict"], found["effective_batch_rows"]) == ("not compared", 2048)
+    assert (found["verdict"], found["effective_batch_rows"]) == ("match", 2048)
+    assert (found["comparison"], "takes 1 pass through" in found["plan"]) == (None, True)
     # Praxis keeps the scales, and all biases but one, whole on every chip of the data axis.
     whole = 2 * 5120 + 256 + 40 * (4 * 5120 + 8 * 5120 + 128)
     assert found["accumulator_bytes_per_device"] == 4 * (whole + (weights - whole) // 256)
@@ -106,43 +108,48 @@ def test_errors_get_one_line(arguments, capsys):
         (["--fiddler", "experiments.with_stock_auxiliary(3)", "--run", "never"], "mismatch", 3),
         (
             ["--fiddler", "paxclip.configs.adopt", "--set", "train_datasets[0].bad=(1,)"],
-            "not compared",
+            "match",
             0,
         ),
     ],
 )
 def test_what_a_run_cannot_show(check, changes, verdict, causes):
     found = check("experiments.linear(length=4)", *changes)
-    assert (found["verdict"], len(found["causes"].keys() - {"uneven padding"})) == (verdict, causes)
+    assert (found["verdict"], len(found["causes"].keys() - {"uneven padding", "the loss"})) == (
+        verdict,
+        causes,
+    )
 
 
+@pytest.mark.parametrize("run", ["never", "always"])
 @pytest.mark.parametrize(
-    ("config", "cause", "remedy"),
+    ("options", "cause"),
     [
-        ("faulty('by rows')", "wrong weight", "weigh_by='equal'"),
-        ("faulty('by another scalar', 'in_step')", "wrong weight", "weigh_by='num_tokens.value'"),
-        ("faulty('by a secret')", "wrong weight", "return the number"),
-        ("faulty('two means')", "several terms", "inside one step"),
-        ("faulty('a sum')", "summed loss", "divide the loss"),
-        ("faulty('centred')", "mixed examples", "looks at other examples"),
-        ("faulty('contrastive', 'in_step')", "mixed examples", "looks at other examples"),
+        ("mode='whole_windows'", None),
+        ("mode='in_step', pmap=True", None),
+        ("mode='across_steps'", "refused"),
+        ("mode='whole_windows', exact=False", "the loss"),
     ],
 )
-def test_trials_tell_the_causes_apart(check, config, cause, remedy):
-    found = check(f"causes.{config}", "--windows", "1")
-    assert list(found["causes"]) == [cause]
-    assert remedy in found["remedies"][cause]
-    if remedy.startswith("weigh_by"):
-        mended = check(f"causes.{config}", "--set", f"task.train.learner.{remedy}")
-        assert mended["verdict"] == "match"
+def test_the_plan_gives_the_verdict_with_or_without_a_run(check, options, cause, run):
+    found = check(f"own_losses.experiment('tokens', 'labelled', {options})", "--run", run)
+    assert list(found["causes"]) == [cause] * bool(cause)
+    assert not cause or "own_losses.py:" in found["causes"][cause]
+    if run == "always" and cause != "refused":
+        assert (found["comparison"]["difference"] < 1e-5) == (not cause)
 
 
 @pytest.mark.slow
-def test_masking_is_named_where_dropout_is_off(check):
-    config = "causes.from_zoo('BertSpmdL4H128, masked as it runs')"
-    found = check(config, "--without-dropout", "--windows", "1")
-    assert list(found["causes"]) == ["random masking"]
-    assert "masked_ids" in found["remedies"]["random masking"]
+def test_other_draws_across_steps_are_no_mismatch(check):
+    config = "own_losses.from_zoo('BertSpmdL4H128, masked as it runs', 'across_steps')"
+    found = check(config, "--windows", "1")
+    assert (found["verdict"], found["comparison"]["difference"] > 0.01) == ("match", True)
+    assert any("only in distribution" in note for note in found["notes"])
+
+
+def test_per_core_dp_sgd_is_named(check):
+    found = check("experiments.linear(4, pmap=True)", "--fiddler", "experiments.with_private_cores")
+    assert "divided by 2" in found["causes"]["DP-SGD"]
 
 
 @pytest.mark.slow
@@ -150,7 +157,6 @@ def test_a_full_size_class_gets_its_causes_and_a_mixin_that_works(check):
     adopt = "paxclip.configs.adopt(num_sub_batches=4, mode='in_step')"
     found = check("paxml.tasks.lm.params.nvidia.GLaM64B64EProxy", "--fiddler", adopt)
     assert (found["comparison"], found["causes"]) == (None, {})
-    assert any(warning.startswith("expert groups") for warning in found["warnings"])
     assert any("ignores --fiddler under --exp" in warning for warning in found["warnings"])
     module = {"__name__": "pasted"}
     exec(found["mixin"], module)
@@ -160,14 +166,14 @@ def test_a_full_size_class_gets_its_causes_and_a_mixin_that_works(check):
 
 @pytest.mark.slow
 def test_experts_are_a_cause_across_steps_alone(check):
-    assert check("causes.from_zoo('MoELarge')", "--windows", "1")["verdict"] == "match"
-    found = check("causes.from_zoo('MoELarge', 'across_steps')", "--run", "never")
-    assert list(found["causes"]) == ["mixture of experts"]
+    assert check("own_losses.from_zoo('MoELarge')", "--windows", "1")["verdict"] == "match"
+    found = check("own_losses.from_zoo('MoELarge', 'across_steps')", "--run", "never")
+    assert "divided by different numbers" in found["causes"]["refused"]
 
 
-@pytest.mark.parametrize(("power", "causes"), [(4, []), (2, ["combine"])])
+@pytest.mark.parametrize(("power", "causes"), [(0.5, []), (2, ["combine"])])
 def test_a_combine_is_compared_with_the_model(check, power, causes):
-    assert list(check(f"causes.combined({power})", "--windows", "1")["causes"]) == causes
+    assert list(check(f"own_losses.combined({power})", "--windows", "1")["causes"]) == causes
 
 
 def test_a_class_that_is_converted_needs_no_mixin(check):

@@ -22,10 +22,16 @@ def named(state, *parts):
     [
         ("linear(4, steps=10)", "ours(4)", 2, 8, "Discarded the part-filled window of 2"),
         ("linear(4, steps=10, pmap=True)", "ours(2, 'in_step', pmap=True)", 2, 2, "from 10 to 2"),
-        ("ours(4, steps=10)", "ours(3, 'whole_windows')", 2, 2, "Kept the part-filled window of 2"),
+        (
+            "ours(4, steps=10)",
+            "ours(3, 'whole_windows')",
+            2,
+            2,
+            "Discarded the part-filled window of 2",
+        ),
         ("ours(2, 'whole_windows', steps=3)", "ours(2)", 3, 6, "from 3 to 6"),
         ("linear(steps=3)", "ours(2)", 3, 6, "from 3 to 6"),
-        ("ours(4, steps=10)", "linear()", 2, 2, "the target has no accumulator"),
+        ("ours(4, steps=10)", "linear()", 2, 2, "the target stores no sum"),
         ("ours(4, steps=10)", "ours(3, stop_after=5)", 2, 8, "Kept the part-filled window of 2"),
         (
             "ours(1, steps=3, pmap=True)",
@@ -102,14 +108,14 @@ def test_ocdbt_under_pmap(tmp_path):
 def test_large_variables_that_the_mesh_does_not_divide(tmp_path, ocdbt):
     old, new, source = tmp_path / "old", tmp_path / "new", "experiments.uneven"
     options = {"enforce_restore_shape_check": True, "tensorstore_use_ocdbt": ocdbt}
-    fiddler = "paxclip.configs.adopt(mode='whole_windows', num_sub_batches=2, steps=3)"
+    fiddler = "paxclip.configs.adopt(mode='across_steps', num_sub_batches=2, steps=3)"
     run(old, source, **options)
     assert main(["migrate", str(old), str(new), "--from", source, "--fiddler", fiddler]) == 0
     first, second = restore(old, source), restore(new, source, fiddler)
     same_bits(*((each.mdl_vars, named(each, "m", "ema")) for each in (second, first)))
     trained = [first.mdl_vars["params"][name] for name in ("w", "aux", "table")]
     close(named(second, "weight_norm"), [np.linalg.norm(flat(trained))], 1e-5)
-    assert restore(run(new, source, fiddler, **options), source, fiddler).step == 3
+    assert restore(run(new, source, fiddler, **options), source, fiddler).step == 6
 
 
 def test_refusals_write_nothing(tmp_path, capsys):

@@ -38,6 +38,7 @@ def test_train_resume_and_report(tmp_path, capsys):
     text = tmp_path / 'it\'s "a" $(text), 100%=.txt'
     text.write_text("".join(f"Line number {i}.\n\n" for i in range(50)), "utf-16")
     arguments = ["train", text.name, "--log-dir", "run", "--sub-batches", "2", "--threshold", "0.1"]
+    arguments += ["--mode", "across_steps"]
     arguments += ["--fiddler", "experiments.with_sgd"]  # Adam's state takes long to save.
     assert main([*arguments, "--steps", "2"]) == 0
     assert main([*arguments, "--steps", "4", "--set", "task.train.random_seed=3"]) == 0
@@ -70,8 +71,9 @@ def test_another_config_is_converted_and_a_dead_run_gets_one_line(capsys):
 
 def test_a_default_that_is_spelled_out_is_the_same_run():
     parameters = inspect.signature(byte_lm.experiment).parameters
-    assert {name: parameters[name].default for name in train._DEFAULTS} == train._DEFAULTS
-    spelled = ["--sub-batches", "4", "--mode", "across_steps"]
+    assert parameters["num_sub_batches"].default == train._DEFAULT_LENGTH
+    assert byte_lm.experiment().task.train.learner.optimizer.whole_windows
+    spelled = ["--sub-batches", "4", "--mode", "whole_windows"]
     bare, full = (_parser().parse_args(["train", *flags]) for flags in ([], spelled))
     assert train._fixed_settings(bare) == train._fixed_settings(full)
 

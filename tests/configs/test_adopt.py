@@ -7,7 +7,7 @@ import pytest
 from experiments import Mixed, SmallCloudPmap, linear
 from launching import last, launch
 from paxml import learners as stock
-from paxml import sgf, tasks_lib
+from paxml import programs, sgf, tasks_lib
 from paxml.tasks.lm import model_params
 from praxis import optimizers as praxis
 from praxis import pax_fiddle
@@ -75,15 +75,45 @@ def test_the_scaled_fields_keep_their_meaning_in_optimizer_steps():
     config = linear()
     config.task.vn.vn_start_step = 500
     config.task.train.set(summary_interval_steps=2, summary_accumulate_interval_steps=1)
-    train, _ = adopted(config, num_sub_batches=8)
+    train, _ = adopted(config, num_sub_batches=8, mode="across_steps")
     assert (config.task.vn.vn_start_step, train.summary_interval_steps) == (4000, 16)
     train.summary_accumulate_interval_steps = 4
     train, _ = adopted(config, mode="in_step")
     assert (config.task.vn.vn_start_step, train.summary_accumulate_interval_steps) == (500, 2)
 
 
+@pytest.mark.parametrize("is_class", [False, True])
+@pytest.mark.parametrize(
+    ("program", "is_whole"),
+    [
+        (programs.SingleTaskTrainProgram, True),
+        (learners.TrainProgram, True),
+        (type("Own", (programs.SingleTaskTrainProgram,), {}), False),
+    ],
+)
+def test_whole_windows_are_the_default_where_the_train_program_allows(program, is_whole, is_class):
+    def train_programs(self):
+        assert self.task()
+        return [program()]
+
+    if is_class:
+        own = type("Own", (SmallCloudPmap,), {"train_programs": train_programs})
+        task = type("A", (configs.PaxclipMixin, own), {"PAXCLIP_NUM_SUB_BATCHES": 2})().task()
+    else:
+        config = linear()
+        fdl.update_callable(config, type("Own", (config.cls,), {"train_programs": train_programs}))
+        configs.adopt(config, num_sub_batches=2)
+        task = config.task
+    assert task.train.learner.optimizer.whole_windows == is_whole
+
+
+def test_an_accumulator_keeps_its_mode_and_one_batch_needs_none():
+    assert not adopted(linear(length=2))[0].learner.optimizer.whole_windows
+    assert adopted(linear(), num_sub_batches=1)[0].learner.optimizer.cls is praxis.Adam
+
+
 def test_step_counts_may_be_left():
-    train, notes = adopted(linear(), num_sub_batches=4, scale_steps=False)
+    train, notes = adopted(linear(), num_sub_batches=4, mode="across_steps", scale_steps=False)
     assert train.num_train_steps == 12
     assert "Step counts are left" in notes
 
@@ -188,16 +218,20 @@ def test_the_mixin_s_own_settings_hold_where_nothing_edits_them():
         task.train.learner = SmallCloudPmap().task().train.learner
 
     for edit in (lambda task: None, replace):
-        train = derived(edit, steps=7, clip_norm=0.1, skip_spikes=True)().task().train
+        train = derived(edit, steps=7, clip_norm=0.1, skip_spikes=True, max_passes=9)().task().train
         assert pax_fiddle.build(train.learner.optimizer).clip_gradient_norm_to_value == 0.1
-        assert (train.num_train_steps, len(train.learner.guard)) == (56, 1)
+        assert (train.num_train_steps, len(train.learner.guard), train.learner.max_passes) == (
+            7,
+            1,
+            9,
+        )
 
 
 def test_adopt_has_the_last_word_over_the_mixin():
     config = Config(derived(lambda task: None))
     configs.adopt(config, num_sub_batches=2)
     train = pax_fiddle.build(config).task().train
-    assert (train.learner.optimizer.num_sub_batches, train.num_train_steps) == (2, 6)
+    assert (train.learner.optimizer.num_sub_batches, train.num_train_steps) == (2, 3)
 
 
 def test_a_misspelt_attribute_or_a_flag_in_words_is_refused():
@@ -212,7 +246,10 @@ def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match="list PaxclipMixin first"):
         type("Wrong", (SmallCloudPmap, configs.PaxclipMixin), {})
     preset = type("Preset", (configs.PaxclipMixin,), {"PAXCLIP_NUM_SUB_BATCHES": 3})
-    assert type("Right", (preset, SmallCloudPmap), {})().task().train.num_train_steps == 9
+    assert (
+        type("Right", (preset, SmallCloudPmap), {})().task().train.learner.optimizer.num_sub_batches
+        == 3
+    )
     assert Mixed().task().train.learner.repeat_prefix_sep == "_"
 
 
@@ -226,7 +263,9 @@ def test_the_mixin_on_lm_cloud(tmp_path):
 @pytest.mark.slow
 def test_the_fiddler_on_lm_cloud(tmp_path):
     flags = ("--fdl_config=experiments.cloud", "--fiddler=paxclip.configs.adopt(num_sub_batches=2)")
-    assert "num_train_steps goes from 3 to 6" in launch(tmp_path / "run", *flags, UNSAVED)
+    assert "an optimizer step on 2 of the input's batches" in launch(
+        tmp_path / "run", *flags, UNSAVED
+    )
     assert last(tmp_path / "run", "learning/optimizer_steps") == 3
 
 

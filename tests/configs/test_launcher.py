@@ -21,7 +21,9 @@ pytestmark = pytest.mark.slow
 
 def test_the_main_job_resumes_in_mid_window_on_another_mesh(tmp_path):
     def config(mesh_shape=None):
-        return f"experiments.tiny_lm(num_sub_batches=3, mesh_shape={mesh_shape})"
+        return (
+            f"experiments.tiny_lm(num_sub_batches=3, mode='across_steps', mesh_shape={mesh_shape})"
+        )
 
     whole, broken, sgd = tmp_path / "whole", tmp_path / "broken", "experiments.with_sgd"
     saving = "--fdl.task.train.save_interval_steps=4"
@@ -79,6 +81,24 @@ def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     close(found.mdl_vars, expected.mdl_vars, 1e-5, 1e-6)
     assert optimizers.metrics(found)["accumulate/skipped_sub_batches"] == 1
     assert [line.batch for line in events.read_run(tmp_path / "two").skips] == [3]
+
+
+@pytest.mark.parametrize("layout", ["one device", "pmap", "mesh", "two hosts"])
+def test_losses_of_one_s_own_give_stock_pax_s_big_batch(tmp_path, layout):
+    def change(mode):
+        terms = "'tokens', 'labelled', 'contrastive', 'balance'"
+        config = f"own_losses.experiment({terms}, mode={mode!r}, pmap={layout == 'pmap'})"
+        if layout == "two hosts" and mode:
+            two_hosts(tmp_path / mode, config)
+        else:
+            devices = 2 if layout in ("pmap", "mesh") else 1
+            launch(tmp_path / str(mode), f"--fdl_config={config}", devices=devices)
+        first, end = (restore(tmp_path / str(mode), config, step=n).mdl_vars for n in (0, 3))
+        return flat(end) - flat(first)
+
+    whole = change(None)
+    for mode in ("whole_windows", "in_step"):
+        assert distance(change(mode), whole) < 1e-5
 
 
 def test_a_dead_run_stops_on_every_host_and_resumes(tmp_path):

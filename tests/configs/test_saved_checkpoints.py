@@ -4,18 +4,19 @@ import json
 import shutil
 
 import pytest
-from helpers import distance, flat
+from helpers import distance, flat, same_bits
 from launching import restore, run
 from saved import FOLDER, FOLDERS
 
 from paxclip import optimizers
+from paxclip._cli import main
 from paxclip.configs import _checkpoints
 
-POSITIONS = dict(zip(FOLDERS, (1, 2, 0, 1, 3, 0), strict=True))
+POSITIONS = dict(zip(FOLDERS, (1, 2, 0, 1, 3, 0, 0), strict=True))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 def test_it_opens_whole_and_the_run_goes_on_as_if_unbroken(name, tmp_path):
     config = FOLDERS[name]
     saved = restore(shutil.copytree(name, tmp_path / "resumed"), *config)
@@ -26,6 +27,29 @@ def test_it_opens_whole_and_the_run_goes_on_as_if_unbroken(name, tmp_path):
         assert state.mdl_vars.get("non_trainable", {}).pop("mean", 1) != 0
     changes = [flat(state.mdl_vars) - flat(saved.mdl_vars) for state in (resumed, unbroken)]
     assert distance(*changes) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_run_of_the_former_default_is_told_how_to_resume_and_can_move(tmp_path, capsys):
+    old, new = shutil.copytree(FOLDER / "window_tensorstore", tmp_path / "old"), tmp_path / "new"
+    config = "experiments.ours(3, mode=None)"
+    with pytest.raises(ValueError, match=r"give mode='across_steps'.*paxclip migrate"):
+        run(old, config)
+    command = ["migrate", str(old), str(new), "--from", config]
+    assert main(command) == 2
+    fiddler = "paxclip.configs.adopt(mode='across_steps')"
+    assert fiddler in capsys.readouterr().err
+    assert main([*command, "--from-fiddler", fiddler]) == 0
+    same_bits(restore(new, config).mdl_vars, restore(old, "experiments.ours(3)").mdl_vars)
+    assert (restore(new, config).step, restore(run(new, config), config).step) == (2, 12)
+
+
+def test_whole_windows_store_no_buffer():
+    found = [
+        _checkpoints.contents(*FOLDER.parent.glob(f"format_{n}/whole_windows/checkpoints/*"))
+        for n in (2, 3)
+    ]
+    assert [each.holds("paxclip", "buffer") for each in found] == [True, False]
 
 
 def test_newer_orbax_s_positional_metadata_does_not_hide_the_window(tmp_path):

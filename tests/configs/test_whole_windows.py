@@ -1,16 +1,21 @@
 """Runs in which one of Pax's steps is one optimizer step, against big batches in NumPy."""
 
+import contextlib
 import itertools
 import shlex
 import signal
 
 import experiments
 import jax
+import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
+import own_losses
 import pytest
+from etils import epath
 from helpers import close
 from launching import last, launch, restore, run, weights
-from paxml import programs, seqio_input, train
+from paxml import checkpoints, programs, seqio_input, train
 from praxis import pax_fiddle
 from training import Regression, big_batches, rows
 
@@ -59,7 +64,7 @@ def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, ca
     config = sgd(steps=10, bad=[1, 6, 7], pmap=pmap, adopt={"num_sub_batches": {0: 4, 8: 1}})
     with jax.log_compiles():
         found = events.read_run(run(tmp_path, config))
-    assert caplog.text.count("Compiling _wrapped_step_fn") == 2  # For training and evaluation.
+    assert caplog.text.count("Compiling _wrapped_step_fn") == 3  # Two lengths, and evaluation.
     kept = windows([4] * 8 + [1] * 2, [1, 6, 7])
     expected, losses = big_batches(kept)
     close(weights(tmp_path, config), expected, 1e-5, 1e-7)
@@ -74,6 +79,112 @@ def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, ca
         (1, 7, "nan"),
         (1, 8, "nan"),
     ]
+
+
+class Counting(optimizers.Guard):
+    name = "counting"
+
+    def init(self):
+        return {"seen": jnp.int32(0), "weight": jnp.float32(0)}
+
+    def record_sub_batch(self, state, sample):
+        return {"seen": state["seen"] + 1, "weight": state["weight"] + sample.weight}
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_guards_and_counters_see_each_batch_once_though_its_window_runs_again(tmp_path, exact):
+    config = experiments.sgd(steps=2, bad=[1, 4, 5], learner={"exact": exact})
+    config.task.train.learner.set(guard=Counting(), save_bad_batches=1)
+    train.train_and_evaluate(pax_fiddle.build(config), tmp_path, False, False)
+    keys = ("counting/seen", "skipped_sub_batches", "skipped_windows", "batches_seen")
+    assert [last(tmp_path, f"learning/{key}") for key in keys] == [11, 3, 0, 11]
+    assert last(tmp_path, "learning/counting/weight") == sum(
+        rows(16, n).mask.sum() for n in range(11)
+    )
+    assert [(x.batch, x.sub_batch) for x in anomalies.read(tmp_path)] == [
+        (2, None),
+        (5, None),
+        (6, None),
+    ]
+    assert np.isnan(np.load(tmp_path / "bad_batches" / "2.host_0.npz")["x"]).any()
+    close(events.read_run(tmp_path).loss().values, big_batches(windows([4, 4], [1, 4, 5]))[1], 1e-5)
+
+
+def test_a_bad_batch_is_replaced_where_the_loss_joins_rows(tmp_path, monkeypatch):
+    def weights_after(folder, seeds):
+        def drawn(count, seed, examples=own_losses.examples):
+            batch = examples(count, seeds[seed])
+            batch.x *= np.nan if seeds[seed] == 99 else 1
+            return batch
+
+        config = "own_losses.experiment('contrastive', mode='whole_windows')"
+        with monkeypatch.context() as patch:
+            patch.setattr(own_losses, "examples", drawn)
+            return restore(run(tmp_path / folder, config), config).mdl_vars
+
+    close(weights_after("bad", [0, 99, *range(1, 20)]), weights_after("good", range(20)), 1e-6)
+
+
+class Varying(experiments.Rows):
+    kind: str = "table"
+
+    def get_next(self):
+        batch = super().get_next()
+        size = {"constant": 8, "table": 8, "shape": 8 + 8 * (self._step % 2)}[self.kind]
+        batch.table = np.full(size, self._step * (self.kind == "table"), "f")
+        return batch
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("table", "no row for each example"), ("shape", "pad all batches"), ("constant", None)],
+)
+def test_batches_that_make_no_big_batch_are_refused(tmp_path, kind, message):
+    config = experiments.sgd(steps=1, pmap=True)
+    pax_fiddle.update_callable(config.train_datasets[0], Varying)
+    config.train_datasets[0].kind, config.task.train.enforce_input_specs = kind, False
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        train.train_and_evaluate(pax_fiddle.build(config), tmp_path, False, False)
+    if not message:
+        close(last(tmp_path, "loss"), big_batches([range(4)])[1][0], 1e-5)
+
+
+def test_auto_sharding_with_a_global_batch(tmp_path):
+    config = sgd(steps=2, adopt={"global_batch_size": 32})
+    launch(tmp_path / "run", f"--fdl_config={config}", "--enable_auto_sharding", devices=2)
+    close(events.read_run(tmp_path / "run").loss().values, big_batches(windows([2, 2]))[1], 1e-5)
+
+
+class StockHandler(ocp.CheckpointHandler):
+    """Reads an external checkpoint as Pax reads its own."""
+
+    def save(self, *args, **kwargs):
+        raise NotImplementedError
+
+    def restore(self, directory, item, partitioner, **_):
+        placed = {"global_mesh": partitioner.global_mesh, "state_specs": item.partition_specs}
+        kind = (
+            checkpoints.CheckpointType.GDA
+            if partitioner.global_mesh
+            else checkpoints.CheckpointType.FLAX
+        )
+        shapes = item.padded_global_shapes or item.unpadded_global_shapes
+        return checkpoints.restore_checkpoint(
+            shapes, directory.parent, checkpoint_type=kind, **placed
+        )
+
+
+@pytest.mark.parametrize("pmap", [False, True])
+def test_a_stock_checkpoint_loads_as_the_external_one(tmp_path, pmap):
+    stock = sgd(mode=None, steps=2, pmap=pmap, adopt={"num_sub_batches": 1})
+    (source,) = run(tmp_path / "stock", stock).glob("checkpoints/*2")
+    config = experiments.sgd(steps=3, pmap=pmap, adopt={"num_sub_batches": 2, "stop_after": 9})
+    config.task.train.set(
+        external_checkpoint_path=epath.Path(source), external_checkpoint_handler=StockHandler()
+    )
+    train.train_and_evaluate(pax_fiddle.build(config), tmp_path / "ours", False, False)
+    close(last(tmp_path / "ours", "loss"), big_batches([[0], [1], [0, 1]])[1][2], 1e-5)
+    assert last(tmp_path / "ours", "learning/optimizer_steps") == 3
 
 
 def test_a_window_that_is_given_up_is_drawn_again(tmp_path):
@@ -153,7 +264,6 @@ def keyed(monkeypatch):
     return lambda *arguments: f"experiments.keyed{arguments}"
 
 
-@pytest.mark.filterwarnings("ignore:paxclip. randomness")
 def test_no_key_and_no_batch_repeats_across_resumes_and_migrations(tmp_path, keyed):
     stages = [("across_steps", 4, 3), ("across_steps", 2, 5), ("whole_windows", 3, 7)]
     KEYS.clear()
@@ -171,7 +281,7 @@ def test_no_key_and_no_batch_repeats_across_resumes_and_migrations(tmp_path, key
         run(tmp_path / str(index + 1), keyed(*new))
     run(tmp_path / "2", keyed("whole_windows", 2, 9))
     jax.effects_barrier()
-    assert len(set(KEYS)) == len(KEYS) == 27
+    assert len(set(KEYS)) == len(KEYS) == 12 + 5 + 2 + 2  # A whole window has one key.
     assert last(tmp_path / "2", "learning/batches_seen") == DRAWN[-1] + 1 == 27
 
 
@@ -198,7 +308,7 @@ def test_lengths_that_are_not_valid(options, message):
 
 def test_adopt_scales_no_step_count_and_undoes_the_scaling_of_the_other_mode():
     config = experiments.linear(steps=12)
-    configs.adopt(config, num_sub_batches=4)
+    configs.adopt(config, num_sub_batches=4, mode="across_steps")
     for mode, steps in (("whole_windows", 12), (None, 12), ("across_steps", 48)):
         configs.adopt(config, mode=mode)
         own = config.task.train

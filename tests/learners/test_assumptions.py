@@ -77,7 +77,7 @@ def test_the_train_step_has_the_arguments_that_are_read_from_the_call_stack():
         ("my_train_step", pytest.raises(ValueError, match="FP8 scales")),
     ],
 )
-@pytest.mark.filterwarnings("ignore:paxclip. this train step")
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right")
 def test_a_renamed_argument_fails_loudly(monkeypatch, name, expectation):
     source = inspect.getsource(trainer_lib.train_step_single_learner)
     source = source.replace("train_step_single_learner", name)

@@ -22,7 +22,7 @@ from training import (
     traced_warnings,
 )
 
-MODES = ["across_steps", "in_step"]
+MODES = ["across_steps", "in_step", "whole_windows"]
 BATCHES = [rows(32, seed) for seed in range(2)]
 MEAN, SUM = [Collection.REQUIRES_MEAN_SYNC], [Collection.REQUIRES_SUM_SYNC]
 SGD = optimizer(learning_rate=0.1)
@@ -100,22 +100,28 @@ def test_a_variable_without_a_flag_goes_on_from_sub_batch_to_sub_batch(mode):
     assert run.windows(mode, 4, BATCHES[0]).variables["non_trainable"]["v"] == BATCHES[0].x.max()
 
 
-@pytest.mark.parametrize(
-    ("fields", "across_steps", "in_step"),
-    [
-        ({"is_read": True}, "moving state", "moving state"),
-        ({"is_read": True, "flags": SUM}, "moving state", None),
-        ({"flags": MEAN}, "running statistics", None),
-        ({"kind": "counter"}, "unflagged counter", "unflagged counter"),
-        ({"kind": "constant", "is_read": True}, None, None),
-    ],
-)
-def test_state_that_cannot_follow_the_big_batch_warns(fields, across_steps, in_step):
-    for mode, cause in zip(MODES, (across_steps, in_step), strict=True):
-        said = traced_warnings(
-            accumulating(mode, 4, SGD), Config(OneVariable, **fields), BATCHES[0]
+@pytest.mark.parametrize("flags", [(), SUM, MEAN])
+def test_state_that_the_loss_reads_and_the_batch_changes(flags):
+    model = Config(OneVariable, is_read=True, flags=flags)
+    with pytest.raises(ValueError, match="reads non_trainable/v, which every batch changes"):
+        traced_warnings(accumulating("across_steps", 4, SGD), model, BATCHES[0])
+    ours, whole = (
+        Trainer(config, model, BATCHES[0]).windows(mode, 4, *BATCHES)
+        for config, mode in (
+            (accumulating("whole_windows", 4, SGD), "whole_windows"),
+            (stock_learner(SGD), None),
         )
-        assert [warning.split(": ")[1] for warning in said] == [cause] * bool(cause)
+    )
+    close(ours.variables, whole.variables, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [({"flags": MEAN}, ["running statistics"]), ({"kind": "counter", "is_read": True}, [])],
+)
+def test_across_steps_only_a_running_mean_is_not_the_big_batch_s(fields, said):
+    config, model = accumulating("across_steps", 4, SGD), Config(OneVariable, **fields)
+    assert [each.split(": ")[1] for each in traced_warnings(config, model, BATCHES[0])] == said
 
 
 class WithFlaxBatchNorm(OneVariable):
@@ -131,10 +137,10 @@ class WithFlaxBatchNorm(OneVariable):
         return self.norm(batch.x) @ self.theta.w
 
 
-def test_flax_s_batch_norm_warns_and_its_mean_is_the_big_batch_s():
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_mean_of_flax_s_batch_norm_is_the_big_batch_s(exact):
     model, batch = Config(WithFlaxBatchNorm), BATCHES[0]
-    with pytest.warns(UserWarning, match="batch norm: norm/cld normalizes"):
-        run = Trainer(accumulating("in_step", 4, SGD), model, batch).feed(batch)
+    run = Trainer(accumulating("in_step", 4, SGD, exact=exact), model, batch).feed(batch)
     close(run.variables["batch_stats"]["norm"]["cld"]["mean"], 0.01 * batch.x.mean(0), 1e-4)
 
 
@@ -157,9 +163,15 @@ class Pipelined(OneVariable):
         return self.pipeline(batch.x) @ self.theta.w
 
 
-def test_a_counter_inside_a_pipeline_warns():
-    (said,) = traced_warnings(accumulating("in_step", 4, SGD), Config(Pipelined), BATCHES[0])
-    assert "pipelined counter: non_trainable/pipeline/body/steps" in said
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right")
+def test_a_counter_inside_a_pipeline_counts_the_big_batch_s_microbatches():
+    ours, whole = (
+        Trainer(config, Config(Pipelined), BATCHES[0]).feed(BATCHES[0])
+        for config in (accumulating("in_step", 4, SGD), stock_learner(SGD))
+    )
+    close(ours.variables, whole.variables, 1e-5)
+    with pytest.raises(ValueError, match="whole_windows"):
+        traced_warnings(accumulating("across_steps", 4, SGD), Config(Pipelined), BATCHES[0])
 
 
 class Total(OneVariable):
@@ -175,7 +187,7 @@ class Total(OneVariable):
 
 def test_the_rounding_of_a_total_to_bfloat16_is_not_counted_as_a_change():
     model = Config(Total, fprop_dtype=jnp.bfloat16)
-    run = Trainer(accumulating("in_step", 4, SGD), model, BATCHES[0])
+    run = Trainer(accumulating("in_step", 4, SGD, exact=False), model, BATCHES[0])
     with jax.disable_jit():  # A compiled program may leave the rounding out.
         run.feed(BATCHES[0])
     assert run.variables["non_trainable"]["total"] == 257 + 32

@@ -33,8 +33,8 @@ def whole():
 
 @pytest.mark.parametrize(
     ("mode", "layout"),
-    [(mode, layout) for layout in LAYOUTS for mode in ("across_steps", "in_step")]
-    + [("in_step_locally", "mixed")],
+    [(mode, layout) for layout in LAYOUTS for mode in ("across_steps", "whole_windows")]
+    + [("in_step", "mixed"), ("in_step", "pmap"), ("in_step_locally", "mixed")],
 )
 def test_every_layout_gives_the_single_device_weights(whole, mode, layout):
     run = Trainer(
@@ -112,9 +112,9 @@ def test_praxis_s_fp8_and_batch_norm_layers(mode):
 
     batch = tokens(8)
     batch.weights = batch.weights * jnp.array([1, jnp.nan, 3, 1e3] + [1] * 4)[:, None]
-    run = Trainer(accumulating(mode, 2, optimizer(), on_anomaly="drop"), Config(Model), batch)
-    with pytest.warns(UserWarning, match="FP8|batch norm"):
-        variables = run.windows(mode, 2, batch).variables
+    fields = {"on_anomaly": "drop", "exact": mode == "in_step"}
+    run = Trainer(accumulating(mode, 2, optimizer(), **fields), Config(Model), batch)
+    variables = run.windows(mode, 2, batch).variables
     assert jnp.isfinite(flat(variables)).all()
     assert variables["params"]["linear"]["einsum"]["input_amax_history"].max() == 3
     assert variables["non_trainable"]["norm"]["moving_mean"].any()

@@ -35,9 +35,10 @@ from training import (
 from paxclip import optimizers
 
 MODEL = Config(Regression)
-MODES = ["across_steps", "in_step"]
+MODES = ["across_steps", "in_step", "whole_windows"]
 SGD = optimizer(learning_rate=0.3, clip_gradient_norm_to_value=0.5, decoupled_weight_decay=0.1)
 BATCHES = [rows(32, seed) for seed in range(3)]
+EMPTY = NestedMap(x=BATCHES[0].x, mask=0 * BATCHES[0].mask)
 EVERYWHERE = [(mode, layout) for mode in MODES for layout in (None, 4, (2, 2, 1))] + [
     ("in_step_locally", layout) for layout in (4, (2, 2, 1))
 ]
@@ -57,18 +58,27 @@ def whole():
     return train(stock_learner(SGD)).feed(*BATCHES)
 
 
-@pytest.mark.parametrize(("mode", "layout"), EVERYWHERE)
-def test_uneven_weights_give_the_whole_batch(whole, mode, layout):
-    run = train(accumulating(mode, 4, SGD), layout).windows(mode, 4, *BATCHES)
+@pytest.mark.parametrize(
+    ("mode", "layout", "exact"),
+    [(*each, True) for each in EVERYWHERE]
+    + [
+        ("in_step", 4, False),
+        ("whole_windows", None, False),
+        ("in_step_locally", (2, 2, 1), False),
+    ],
+)
+def test_uneven_weights_give_the_whole_batch(whole, mode, layout, exact):
+    run = train(accumulating(mode, 4, SGD, exact=exact), layout).windows(mode, 4, *BATCHES)
     assert distance(run.change, whole.change) < 1e-5
     assert run.variables["non_trainable"]["rows"] == 96
     close(run.summaries["learning/raw_grad_norm"], whole.summaries["learning/raw_grad_norm"], 1e-5)
     if mode != "across_steps":
         for field in ("loss", "weighted_scalars", "per_example_out"):
             close(getattr(run.output, field), getattr(whole.output, field), 1e-5, 1e-7)
-        if layout != 4:  # Under pmap, Pax averages summaries equally and sums FP8 variables.
+        if layout != 4:  # Under pmap, Pax averages summaries equally.
             close(run.summaries["error"], whole.summaries["error"], 1e-5)
-            assert run.variables["params"]["amax"] == np.abs(BATCHES[-1].x).max()
+    if layout != 4:  # There it sums FP8 variables.
+        assert run.variables["params"]["amax"] == np.abs(BATCHES[-1].x).max()
 
 
 def test_the_stock_accumulator_ignores_the_weights():
@@ -96,9 +106,8 @@ def test_a_nan_on_one_device_leaves_no_trace(mode, layout):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((run.variables, average)))
     skips = optimizers.metrics(run.state.opt_states)["accumulate/skipped_sub_batches"]
     assert set(np.ravel(skips)) == {1}
-    assert "sub-batch 4 (after 0 optimizer steps), in 2 variables; the loss was not finite" in str(
-        optimizers.last_anomaly(run.state.opt_states)
-    )
+    anomaly = optimizers.last_anomaly(run.state.opt_states)
+    assert (anomaly.sub_batch, anomaly.variable, anomaly.loss_finite) == (4, None, False)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -109,13 +118,16 @@ def test_skip_window(mode):
     assert run.summaries["learning/optimizer_steps"] == 0
 
 
-@pytest.mark.parametrize("config", [learner(SGD), accumulating("in_step", 4, SGD)])
-def test_a_batch_of_weight_zero_makes_no_step(config):
-    empty = BATCHES[0].copy()
-    empty.mask = 0 * empty.mask
-    run = train(config).feed(empty)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_window_of_weight_zero_makes_no_step(mode):
+    run = train(accumulating(mode, 4, SGD)).windows(mode, 4, EMPTY)
     same_bits(run.variables["params"]["w"], run.start["params"]["w"])
     assert run.summaries["learning/is_valid_step"] == 1
+
+
+def test_without_accumulation_a_batch_of_weight_zero_steps_as_in_pax():
+    ours, theirs = (train(make(SGD)).feed(EMPTY) for make in (learner, stock_learner))
+    assert distance(ours.change, theirs.change) < 1e-6
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -142,17 +154,18 @@ def test_grad_fn_and_update_states_in_two_jits(length):
     )
     update = jax.jit(lambda grads, state: instance.update_states(grads, state, weights, hparams))
     state = instance.get_grad_tx(hparams).init(weights)
-    with pytest.warns(UserWarning, match="in one jit") if length > 1 else contextlib.nullcontext():
-        for _ in range(length):
-            updates, state = update(gradient(3.0)[1], state)
-    assert updates.w == -1
+    with pytest.raises(ValueError, match="in one jit") if length > 1 else contextlib.nullcontext():
+        assert update(gradient(3.0)[1], state)[0].w == -1
 
 
-@pytest.mark.filterwarnings("ignore:paxclip. randomness")
-def test_in_step_keeps_pax_s_state_and_gives_each_sub_batch_its_own_key(whole):
-    run = train(accumulating("in_step", 4, SGD), model=Config(Regression, noise=1.0))
+@pytest.mark.parametrize("exact", [True, False])
+def test_in_step_keeps_pax_s_state_and_gives_each_row_its_own_draw(whole, exact):
+    noisy = Config(Regression, noise=1.0)
+    run = train(accumulating("in_step", 4, SGD, exact=exact), model=noisy)
     assert jax.tree.structure(run.state) == jax.tree.structure(whole.state)
     assert len(set(run.feed(BATCHES[0]).output.per_example_out.noise)) == 32
+    theirs = train(stock_learner(SGD), model=noisy).feed(BATCHES[0])
+    assert (distance(run.change, theirs.change) < 1e-5) == exact
     with pytest.raises(ValueError, match="use 28 or 32 rows"):
         run.feed(rows(30))
 
@@ -178,12 +191,11 @@ def test_the_weight_is_found_through_a_loss_aggregator(whole, layout):
     assert distance(run.windows("across_steps", 4, *BATCHES).change, whole.change) < 1e-5
 
 
-def test_a_loss_without_a_single_weight_warns_and_weighs_equally():
-    mode = "across_steps"  # Inside one step, each of its terms has a weight of its own.
+def test_under_exact_false_a_loss_without_a_single_weight_weighs_equally():
+    mode, fields = "across_steps", {"loss_name": None, "exact": False}
     aggregator = Config(base_metrics.MultiLossAggregator, loss_keys=["total_loss", "x"])
-    run = train(accumulating(mode, 4, optimizer(), loss_name=None), loss_aggregator=aggregator)
-    with pytest.warns(UserWarning, match="no single weight"):
-        run.windows(mode, 4, BATCHES[0])
+    run = train(accumulating(mode, 4, optimizer(), **fields), loss_aggregator=aggregator)
+    run.windows(mode, 4, BATCHES[0])
     equal = train(stock_learner(stock_accumulator(4))).feed(*split(BATCHES[0], 4))
     assert distance(run.change, equal.change) < 1e-5
 

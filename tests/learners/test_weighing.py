@@ -1,10 +1,16 @@
-"""A sub-batch weighs what its loss was divided by, or the user is told."""
+"""Across steps, a batch weighs what its loss was divided by, or the loss is refused."""
 
+import inspect
+import re
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+import own_losses
 import pytest
 import zoo_models
 from helpers import close, distance
+from own_losses import examples
 from praxis import layers, pax_fiddle
 from training import (
     Config,
@@ -19,126 +25,141 @@ from training import (
     traced_warnings,
 )
 
-MODES = ["across_steps", "in_step"]
-BATCH = rows(32)
+BATCH, ACROSS = examples(32), accumulating("across_steps", 4, optimizer())
 
 
-class ByRows(Regression):
-    """Divides by its rows, and reports its tokens."""
-
-    def compute_loss(self, predictions, batch):
-        loss = jnp.mean(jnp.square(predictions) * batch.mask)
-        return {"total_loss": (loss, batch.mask.sum())}, {}
+def off(config, model, mode="across_steps", batch=BATCH, layout=None):
+    ours = Trainer(config, model, batch, layout).windows(mode, 4, batch)
+    whole = Trainer(stock_learner(optimizer()), model, batch, layout).feed(batch)
+    return distance(ours.change, whole.change)
 
 
-class Unweighted(Regression):
-    """Divides by its tokens, and reports them elsewhere."""
-
-    def compute_loss(self, predictions, batch):
-        loss, tokens = super().compute_loss(predictions, batch)[0]["total_loss"]
-        one = jnp.ones(())
-        return {"total_loss": (loss, one), "tokens": (tokens, one), "x": (one, tokens)}, {}
-
-
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("model", "weigh_by"),
-    [(ByRows, "equal"), (Unweighted, "tokens.value"), (Unweighted, "x.weight")],
+    "terms",
+    [
+        ("rows", "positions", "ones", "decay", "halves"),
+        ("tokens", "shared out", "halved", "tested", "decay"),
+        ("labelled",),
+    ],
 )
-def test_weigh_by(mode, model, weigh_by):
-    def change(**fields):
-        run = Trainer(accumulating(mode, 4, optimizer(), **fields), Config(model), BATCH)
-        return run.windows(mode, 4, BATCH).change
-
-    whole = Trainer(stock_learner(optimizer()), Config(model), BATCH).feed(BATCH).change
-    assert distance(change(weigh_by=weigh_by), whole) < 1e-5
-    assert distance(change(), whole) > 0.01
+def test_terms_that_one_count_divides_are_exact_whatever_weight_comes_with_them(terms):
+    assert off(ACROSS, own_losses.model(*terms)) < 1e-5
 
 
-def test_a_weigh_by_that_names_nothing_is_refused():
+@pytest.mark.parametrize("term", ["tokens", "labelled", "rows"])
+def test_a_batch_of_one_row(term):
+    assert off(ACROSS, own_losses.model(term), batch=examples(4, seed=3)) < 1e-5
+
+
+def line_of(term):
+    lines, first = inspect.getsourcelines(own_losses.Own)
+    return first + next(at for at, line in enumerate(lines) if f'"{term}": lambda' in line)
+
+
+@pytest.mark.parametrize(
+    ("terms", "cause"),
+    [
+        (("tokens", "labelled"), "divided by different numbers"),
+        (("tokens", "rows"), "divided by different numbers"),
+        (("contrastive",), "joins rows"),
+        (("balance",), "is no sum over rows divided by one count"),
+        (("sum",), "is not divided by a count"),
+        (("root",), "a result of the whole batch"),
+        (("centred",), "a result of the whole batch"),
+        (("largest",), "a result of the whole batch"),
+        (("learned",), "is no sum over rows divided by one count"),
+        (("smoothed",), "a result of the whole batch"),
+        (("floored",), "a result of the whole batch"),
+        (("by column",), "a result of the whole batch"),
+        (("gated",), "tests the count"),
+        (("less one",), "is no sum over rows divided by one count"),
+        (("rows", "decay by rows"), "is no sum over rows divided by one count"),
+    ],
+)
+def test_any_other_loss_is_refused_with_its_line_and_the_ways_on(terms, cause):
+    model = own_losses.model(*terms)
+    with pytest.raises(ValueError, match=f"{cause}.*whole_windows.*exact=False") as raised:
+        traced_warnings(ACROSS, model, BATCH)
+    lines = set(map(int, re.findall(r"own_losses\.py:(\d+)", str(raised.value))))
+    assert lines
+    assert terms[-1] in ("contrastive", "balance") or line_of(terms[-1]) in lines
+    assert traced_warnings(ACROSS.clone().set(exact=False), model, BATCH) == []
+
+
+def test_under_pmap_the_weight_that_pax_gives_the_replicas_must_be_the_count():
+    assert off(ACROSS, own_losses.model("tokens"), layout=2) < 1e-5
+    with pytest.raises(ValueError, match="is no sum over rows divided by one count"):
+        traced_warnings(ACROSS, own_losses.model("rows"), BATCH, 2)
+
+
+class Unweighted(own_losses.Own):
+    def compute_loss(self, predictions, batch):
+        scalars, outputs = super().compute_loss(predictions, batch)
+        return scalars | {"total_loss": (scalars["total_loss"][0], jnp.ones(()))}, outputs
+
+
+def test_under_pmap_a_count_of_each_replica_s_own_is_refused():
+    with pytest.raises(ValueError, match="each replica's own"):
+        traced_warnings(ACROSS, Config(Unweighted), BATCH, 2)
+    assert off(ACROSS, Config(Unweighted, terms=("rows",)), layout=2) < 1e-5
+
+
+@pytest.mark.parametrize("mode", ["across_steps", "in_step", "whole_windows"])
+def test_exact_false_weighs_by_weigh_by_or_the_count_or_the_declared_weight(mode):
+    def weight(model, **fields):
+        config = accumulating(mode, 2, optimizer(), exact=False, **fields)
+        run = Trainer(config, model, BATCH).windows(mode, 2, BATCH)
+        return run.summaries["learning/loss_weight"]
+
+    own = slice(1, None, 2) if mode == "across_steps" else slice(None)
+    labelled, tokens = own_losses.model("labelled"), BATCH.mask[own].sum()
+    assert weight(labelled) == BATCH.is_labelled[own].sum()
+    assert weight(labelled, weigh_by="num_tokens.value") == tokens
+    assert weight(own_losses.model("tokens", "labelled")) == tokens
+
+
+def test_a_weigh_by_that_names_nothing_or_does_nothing():
     with pytest.raises(ValueError, match=r"write 'tokens\.value' or 'tokens\.weight'"):
         pax_fiddle.build(learner(accumulator(2), weigh_by="tokens"))
-    run = Trainer(learner(accumulator(2), weigh_by="token.value"), Config(Regression), BATCH)
+    with pytest.warns(UserWarning, match="weigh_by has no effect"):
+        pax_fiddle.build(learner(accumulator(2), weigh_by="equal"))
+    config = learner(accumulator(2), weigh_by="token.value", exact=False)
     with pytest.raises(ValueError, match="use one of total_loss, x"):
-        run.feed(BATCH)
-
-
-class InHalfPrecision(Regression):
-    def compute_loss(self, predictions, batch):
-        loss, tokens = super().compute_loss(predictions, batch)[0]["total_loss"]
-        count = (tokens, jnp.ones(()))
-        return {"total_loss": (loss, tokens.astype(jnp.bfloat16)), "num_predictions": count}, {}
+        traced_warnings(config, Config(Regression), rows(8))
 
 
 @pytest.mark.parametrize("layout", [None, 2])
 def test_a_count_that_bfloat16_rounds_stays_exact(layout):
-    batch = BATCH.copy()
-    batch.mask = np.float32([257] + [1] * 30 + [0])
+    batch = rows(32)
+    batch.mask = np.float32([256] + [1] * 31)
     assert float(jnp.bfloat16(287)) != 287
-    run = Trainer(learner(accumulator(2)), Config(InHalfPrecision), batch, layout).feed(batch)
+    run = Trainer(ACROSS, Config(Regression, fprop_dtype=jnp.bfloat16), batch, layout).feed(batch)
     close(run.summaries["learning/loss_weight"], 287)
 
 
-class WithPenalty(Regression):
-    def compute_predictions(self, batch):
-        self.add_aux_loss("penalty", jnp.mean(batch.x))
-        return super().compute_predictions(batch)
+def test_a_random_count_is_that_of_the_loss_s_own_draw():
+    class Masking(Regression):
+        def compute_loss(self, predictions, batch):
+            mask = jax.random.bernoulli(self.next_prng_key(), 0.5, predictions.shape)
+            return {"total_loss": (predictions @ mask / mask.sum(), 1.0)}, {"mask": mask}
 
-
-class OwnLoss(layers.LanguageModel):
-    def compute_loss(self, predictions, batch):
-        return {"total_loss": (predictions.total_loss, predictions.total_weight)}, {}
-
-
-class PerToken(layers.LanguageModel):
-    def compute_loss(self, predictions, batch):
-        scalars, outputs = super().compute_loss(predictions, batch)
-        tokens = batch.weights.sum()
-        scalars.total_loss = (predictions.total_xent / tokens, tokens)
-        return scalars, outputs
-
-
-def gshard(cls=layers.LanguageModel, **fields):
-    softmax = Config(layers.GShardSharedEmbeddingSoftmax)
-    return Config(cls, lm_tpl=zoo_models.lm(softmax_tpl=softmax, **fields), fprop_dtype=jnp.float32)
-
-
-def test_a_subclass_that_replaces_praxis_s_loss_keeps_its_own_weight():
-    batch = zoo_models.text(0)
-    run = Trainer(learner(accumulator(2)), gshard(PerToken), batch)
-    with pytest.warns(UserWarning, match="wrong weight"):
-        assert run.feed(batch).summaries["learning/loss_weight"] == batch.weights.sum()
-
-
-@pytest.mark.parametrize(
-    ("model", "layout", "message"),
-    [
-        (Config(WithPenalty), None, "several terms: penalty gets the loss's weight"),
-        (gshard(OwnLoss), None, "wrong weight: GShardSharedEmbeddingSoftmax"),
-        (gshard(), 2, "wrong weight: under pmap"),
-    ],
-)
-def test_a_weight_in_doubt_warns_until_the_user_names_one(model, layout, message):
-    batch = zoo_models.text(0) if hasattr(model, "lm_tpl") else BATCH
-    doubtful, named = (
-        traced_warnings(accumulating("in_step", 2, optimizer(), **fields), model, batch, layout)
-        for fields in ({}, {"weigh_by": "equal"})
-    )
-    assert [message in warning for warning in doubtful] == [True]
-    assert named == []
+    run = Trainer(ACROSS, Config(Masking), rows(64)).feed(rows(64))
+    assert run.summaries["learning/loss_weight"] == run.output.per_example_out["mask"].sum()
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [
-        ("FP8", "FP8: lm/transformer"),
-        ("Quantized activations, one scale", "act_params.per_channel=True"),
-        ("LmCloudTransformerAdam, dropout", "paxclip: dropout: "),
-        ("BertSpmdL4H128, masked as it runs", "random masking: mlm_augmenter"),
-    ],
+    [("FP8", "FP8 scales"), ("Quantized activations, one scale", "a result of the whole batch")],
 )
-def test_layers_warn_only_when_accumulating(name, cause):
+def test_layers_are_refused_only_when_accumulating(name, cause):
     model, batch = zoo_models.ZOO[name].task().model, zoo_models.text(0)
-    (warning,) = traced_warnings(learner(accumulator(2)), model, batch)
-    assert cause in warning
+    with pytest.raises(ValueError, match=cause):
+        traced_warnings(ACROSS, model, batch)
     assert traced_warnings(learner(optimizer()), model, batch) == []
+
+
+def test_gshard_s_softmax_weighs_by_positions():
+    lm = zoo_models.lm(softmax_tpl=Config(layers.GShardSharedEmbeddingSoftmax))
+    model, batch = Config(layers.LanguageModel, lm_tpl=lm), zoo_models.text(0)
+    run = Trainer(ACROSS, model.set(fprop_dtype=jnp.float32), batch).feed(batch)
+    assert run.summaries["learning/loss_weight"] == batch.weights.size

@@ -6,7 +6,7 @@ import signal
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from paxml import experiment_registry, parameterized_experiment, tasks_lib
+from paxml import experiment_registry, parameterized_experiment, sgf, tasks_lib
 from paxml import learners as stock
 from paxml.tasks.lm.params import lm_cloud
 from praxis import base_input, base_layer, layers, pax_fiddle
@@ -178,6 +178,11 @@ def multi():
     config = linear(4, steps=10)
     with_stock_auxiliary(config)
     return config
+
+
+def with_private_cores(config):
+    gradient = Config(sgf.PercoreClippedDpSgdGradient, l2_norm_clip=1.0, noise_multiplier=0.1)
+    config.task.train.learner.stochastic_gradient = gradient
 
 
 def with_batch_norm(config):

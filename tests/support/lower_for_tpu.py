@@ -8,6 +8,7 @@ from jax.experimental import export
 from paxml import partitioning, trainer_lib
 
 from paxclip._cli import loading
+from paxclip.learners._stock.train_step import Batches
 
 for mode in ("whole_windows", "in_step"):
     with loading.quiet():
@@ -17,8 +18,9 @@ for mode in ("whole_windows", "in_step"):
         partitioner = partitioning.create_partitioner(task)
         partitioner.setup(task, key, train_inputs_shape_dtype=batch)
         state = partitioner.get_train_state_metadata().padded_global_shapes
-        step, _ = partitioner.partition(trainer_lib.train_step_single_learner, batch, False)
         rows = trainer_lib.BaseStepFnStaticArgs(len(batch.ids))
+        batch = Batches((batch,) * 8) if mode == "whole_windows" else batch
+        step, _ = partitioner.partition(trainer_lib.train_step_single_learner, batch, False)
         with partitioner.global_mesh:
             whole = jax.jit(lambda *inputs, step=step, rows=rows: step(*inputs, rows))
             lowered = export.export(whole, lowering_platforms=["tpu"])(state, key, batch)

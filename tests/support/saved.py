@@ -18,12 +18,16 @@ LAYOUTS = {
     "window_guards_clippers": [f"experiments.ours(4, {EVERYTHING})"],
     "guards_clippers": [f"experiments.ours(2, mode='in_step', {EVERYTHING})"],
     "window_auxiliary_groups": ["experiments.ours(3, pmap=True)", "experiments.with_groups"],
-    "window_stacked": ["experiments.tiny_lm(pmap=True)", "experiments.with_sgd"],
+    "window_stacked": [
+        "experiments.tiny_lm(pmap=True, mode='across_steps')",
+        "experiments.with_sgd",
+    ],
 }
 
 WHOLE_WINDOWS = "experiments.ours({0: 2, 3: 3}, 'whole_windows', bad=[1], pmap=True)"
 FOLDERS = {FOLDER / name: config for name, config in LAYOUTS.items()}
 FOLDERS[FOLDER.with_name("format_2") / "whole_windows"] = [WHOLE_WINDOWS]
+FOLDERS[FOLDER.with_name("format_3") / "whole_windows"] = [WHOLE_WINDOWS]
 
 if __name__ == "__main__":
     flags.FLAGS.mark_as_parsed()

@@ -20,6 +20,7 @@ from praxis.py_utils import NestedMap
 
 from paxclip import learners, optimizers
 from paxclip.configs import _language_model
+from paxclip.learners._stock.train_step import Batches
 
 Config = pax_fiddle.Config
 
@@ -49,8 +50,9 @@ stock_learner = functools.partial(learner, module=stock)
 
 
 def accumulating(mode, length, main, *args, **fields):
-    if mode == "across_steps":
-        wrapped = accumulator(length, main, ema_decay=main.ema_decay)
+    if mode in ("across_steps", "whole_windows"):
+        is_whole = mode == "whole_windows"
+        wrapped = accumulator(length, main, ema_decay=main.ema_decay, whole_windows=is_whole)
         return learner(wrapped, *args, **fields)
     local = mode == "in_step_locally"
     gradient = Config(learners.SubBatchGradient, num_sub_batches=length, sum_locally=local)
@@ -189,6 +191,8 @@ def traced_warnings(config, model, batch, replicas=None):
         warnings.simplefilter("always")
         task = pax_fiddle.build(task)
         hparams = task.model.abstract_init_with_metadata(batch)
+        if getattr(config.optimizer, "whole_windows", False):
+            batch = Batches((batch,) * config.optimizer.num_sub_batches)
 
         def step(state):
             key = jax.random.PRNGKey(0)
@@ -260,7 +264,9 @@ class Trainer:
 
     def windows(self, mode, length, *batches):
         for batch in batches:
-            self.feed(*(split(batch, length) if mode == "across_steps" else [batch]))
+            parts = split(batch, length)
+            calls = {"across_steps": parts, "whole_windows": [Batches(tuple(parts))]}
+            self.feed(*calls.get(mode, [batch]))
         return self
 
     def on_host(self, value):

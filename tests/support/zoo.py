@@ -3,6 +3,7 @@
 Give names on the command line to run only the entries that contain one of them.
 """
 
+import functools
 import os
 import sys
 import warnings
@@ -20,19 +21,19 @@ from praxis import pax_fiddle
 from zoo_models import ZOO
 
 from paxclip import configs
-from paxclip._cli import compare
+from paxclip._cli import compare, loading, probe
+from paxclip.learners._stock.train_step import Batches
 
-K, WINDOWS, TOLERANCE = 4, 2, 1e-5
-DRAWS, RANDOM = 256, ("dropout", "random masking")
-MODES = ("across_steps", "in_step")
+K, WINDOWS, TOLERANCE, DRAWS = 4, 2, 1e-5, 256
+MODES = ("whole_windows", "in_step", "across_steps")
 
 
 class Result(NamedTuple):
     distance: float | None
     """From the big batch's step, in the worse window. `None` where the run is refused."""
-    causes: set[str]
-    """What the learner warned of."""
-    state: dict
+    said: list[str]
+    """The refusal, or the warnings."""
+    tolerance: float = TOLERANCE
 
 
 def with_praxis_accumulator(config):
@@ -47,46 +48,80 @@ def with_praxis_accumulator(config):
     return config
 
 
-def with_paxclip(config, mode):
+def with_paxclip(config, mode, **options):
     experiment = pax_fiddle.Config(configs.Experiment, task=config.clone())
-    configs.adopt(experiment, num_sub_batches=K, mode=mode)
+    configs.adopt(experiment, num_sub_batches=K, mode=mode, **options)
     return experiment.task
 
 
-def run(entry, contenders=(*MODES, "praxis")):
-    """The result of each contender, and of "big batch"."""
+def run(entry, contenders=(*MODES, "praxis"), **options):
+    """The result of each contender.
+
+    The entry's task describes one batch. Inside one step that is the big batch, as in stock Pax.
+    """
     config = compare.stepping_by_sgd(entry.task())
-    batches = [entry.batch(seed) for seed in range(WINDOWS)]
-    big = compare.Runner(compare.with_more_groups(config, K), batches[0])
+    whole = compare.for_more_rows(config, K)
+    data = [entry.batch(seed) for seed in range(WINDOWS)]
+    big = compare.Runner(whole, data[0])
+    first = big.state
 
-    def step(runner, calls):
-        """Each window has its own random keys, so a random model's step is a mean over many."""
-        draws = [runner.window(calls)[0] for _ in range(DRAWS if entry.cause in RANDOM else 1)]
-        return [np.mean(each, axis=0) for each in zip(*draws, strict=True)]
+    def steps(runner, windows, draws):
+        """Each window's steps, of which a random model makes many, each with its own key."""
+        return [np.array([flat(runner.window(x)[0]) for _ in range(draws)]) for x in windows]
 
-    steps = [step(big, [batch]) for batch in batches]
-    assert all(np.linalg.norm(np.concatenate(each, axis=None)) > 0 for each in steps)
+    @functools.cache
+    def expected(draws):
+        big.state = first
+        found = steps(big, [[batch] for batch in data], draws)
+        assert all(each.any() for each in found)
+        return found, state_of(big)
 
     def contend(name):
-        def calls(batch):
-            split = [jax.tree.map(lambda x, i=i: x[i::K], batch) for i in range(K)]
-            return [batch] if name == "in_step" else split
+        own = with_praxis_accumulator(config) if name == "praxis" else None
+        own = own or with_paxclip(whole if name == "in_step" else config, name, **options)
+        size = entry.group_size
+        parts = [[dealt(batch, size, i) for i in range(K)] for batch in data]
+        windows = {
+            "in_step": [[x] for x in data],
+            "whole_windows": [[Batches(tuple(x))] for x in parts],
+        }
+        if name == "whole_windows":
+            task = loading.build_task(own)
+            reading = probe.read(own, task, big.hparams, parts[0][0], K)
+            assert reading.refusal or reading.group_size == size, reading
+        runner = compare.Runner(own, data[0] if name == "in_step" else parts[0][0], big.start)
+        draws = DRAWS if entry.is_random and name not in windows else 1
+        found, (wanted, state) = steps(runner, windows.get(name, parts), draws), expected(draws)
+        pairs = list(zip(found, wanted, strict=True))
+        distance = max(compare.distance([a.mean(0)], [b.mean(0)]) for a, b in pairs)
+        if name != "praxis" and draws == 1 and flat(state).size:
+            np.testing.assert_allclose(flat(state_of(runner)), flat(state), rtol=1e-4, atol=1e-6)
+        # Two means of independent draws are this far apart on average.
+        noise = max(
+            np.sqrt(2 * b.var(0).sum() / draws) / np.linalg.norm(b.mean(0)) for _, b in pairs
+        )
+        return distance, TOLERANCE + 1.25 * noise
 
+    def result(name):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                own = with_praxis_accumulator(config) if name == "praxis" else None
-                own = own or with_paxclip(config, name)
+                distance, tolerance = contend(name)
             except ValueError as error:
-                assert entry.cause in str(error)  # noqa: PT017
-                return Result(None, {entry.cause}, {})
-            runner = compare.Runner(own, calls(batches[0])[0], big.start)
-            found = [step(runner, calls(batch)) for batch in batches]
-        said = [str(each.message).split(": ") for each in caught]
-        causes = {words[1] for words in said if words[0] == "paxclip"}
-        return Result(max(map(compare.distance, found, steps)), causes, state_of(runner))
+                return Result(None, [str(error)])
+        said = [str(each.message) for each in caught]
+        return Result(distance, [each for each in said if each.startswith("paxclip")], tolerance)
 
-    return {name: contend(name) for name in contenders} | {"big batch": state_of(big)}
+    return {name: result(name) for name in contenders}
+
+
+def dealt(batch, group_size, index):
+    """One of K batches that take turns to make up this one."""
+    return jax.tree.map(lambda x: x[np.arange(len(x)) // group_size % K == index], batch)
+
+
+def flat(tree):
+    return np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(tree))])
 
 
 def state_of(runner):
@@ -95,35 +130,31 @@ def state_of(runner):
 
 def faults(entry, results):
     """What is wrong with an entry's results."""
-    for mode in MODES:
-        ours, stock = results[mode], results.get("praxis")
-        cause = entry.cause_in(mode)
-        if ours.causes != {cause} - {None}:
-            yield f"{mode} warns of {ours.causes or 'nothing'}, and should of {cause}"
-        if ours.distance is None or ours.distance <= TOLERANCE:
-            continue
-        if not ours.causes or cause != entry.cause:
-            yield f"{mode} is off by {ours.distance:.1e}, and does not say so"
-        if stock and stock.distance < ours.distance - TOLERANCE:
-            yield f"{mode} is further off than Praxis's accumulator"
+    for mode in results.keys() & MODES:
+        distance, said, tolerance = results[mode]
+        if refusal := entry.refusal(mode):
+            if distance is not None or refusal not in said[0]:
+                yield f"{mode} is not refused for {refusal!r}: {said}"
+        elif said:
+            yield f"{mode} says {said}"
+        elif not distance <= tolerance:
+            yield f"{mode} is off by {distance:.1e}, where {tolerance:.1e} is allowed"
 
 
 def main(wanted):
     flags.FLAGS.mark_as_parsed()
     logging.set_verbosity(logging.ERROR)
     warnings.filterwarnings("ignore", "Explicitly requested dtype")
-    print("| Experiment | Across steps | Inside one step | Praxis's accumulator | Warning |")
+    print("| Experiment | Whole windows | Inside one step | Across steps | Praxis's accumulator |")
     print("|---|---|---|---|---|")
     failed = False
     for name, entry in ZOO.items():
         if wanted and not any(part in name for part in wanted):
             continue
-        results = run(entry)
+        results = run(entry, **entry.options)
         distances = [results[column].distance for column in (*MODES, "praxis")]
         cells = ["refused" if each is None else f"{each:.1e}" for each in distances]
-        across, inside = (", ".join(sorted(results[mode].causes)) for mode in MODES)
-        warned = across if across == inside else f"{across}; inside one step, {inside or 'none'}"
-        print("|", " | ".join([name, *cells, warned]), "|", flush=True)
+        print("|", " | ".join([name, *cells]), "|", flush=True)
         for fault in faults(entry, results):
             failed = True
             print(f"FAILED: {name}: {fault}", file=sys.stderr)

@@ -257,33 +257,35 @@ def private():
     return task
 
 
-SAME = "the same"
-
-
 @dataclasses.dataclass(frozen=True)
 class Entry:
     task: Callable
     batch: Callable = text
-    cause: str | None = None
-    """What the learner must warn of. `None` means that it must match, and say nothing."""
-    in_step: str | None = SAME
-    """What it must say inside one step, where it must then match, if that differs from `cause`."""
+    refused: str | None = None
+    """A part of the message that must refuse it in every mode."""
+    across: str | None = None
+    """The same across steps alone. Wherever it is not refused, it must match and say nothing."""
+    is_random: bool = False
+    group_size: int = 1
+    """How many adjacent rows of the big batch come from one of the window's batches."""
+    options: dict = dataclasses.field(default_factory=dict)
 
-    def cause_in(self, mode):
-        return self.in_step if mode == "in_step" and self.in_step != SAME else self.cause
+    def refusal(self, mode):
+        return (mode == "across_steps" and self.across) or self.refused
 
 
-def shipped(experiment, batch=text, cause=None, in_step=SAME, **attributes):
-    return Entry(functools.partial(small, experiment, **attributes), batch, cause, in_step)
+def shipped(experiment, batch=text, entry=(), **attributes):
+    return Entry(functools.partial(small, experiment, **attributes), batch, **dict(entry))
 
 
-EXPERTS, GROUPS = "mixture of experts", "expert groups"
+RANDOM, TERMS = {"is_random": True}, "are divided by different numbers"
+WHOLE_BATCH = "a result of the whole batch"
 ZOO = {
     "LmCloudTransformerAdam": shipped(lm_cloud.LmCloudTransformerAdam),
     "LmCloudTransformerAdam, dropout": shipped(
-        lm_cloud.LmCloudTransformerAdam, cause="dropout", NUM_LAYERS=1, DROPOUT_PROB=0.1
+        lm_cloud.LmCloudTransformerAdam, entry=RANDOM, NUM_LAYERS=1, DROPOUT_PROB=0.1
     ),
-    "LmCloudTransformerAdam, DP-SGD": Entry(private, cause="DP-SGD"),
+    "LmCloudTransformerAdam, DP-SGD": Entry(private, refused="inner_batch_size"),
     "LmCloudSpmd2B": shipped(lm_cloud.LmCloudSpmd2B),
     "LmCloudSpmdPipeline9B": shipped(lm_cloud.LmCloudSpmdPipeline9B, **PIPELINE),
     "OptimalScaling2x2x1": shipped(
@@ -297,16 +299,19 @@ ZOO = {
     "NVIDIA1_3B": shipped(nvidia.NVIDIA1_3B),
     "NVIDIA5B": shipped(nvidia.NVIDIA5B, **PIPELINE),
     "Llama2_70B": shipped(nvidia.Llama2_70B),
-    "GLaM64B64EProxy": shipped(nvidia.GLaM64B64EProxy, cause=EXPERTS, in_step=GROUPS),
+    "GLaM64B64EProxy": shipped(nvidia.GLaM64B64EProxy),
     "GLaM without experts or clip": Entry(dense_glam),
-    "MoELarge": shipped(nvidia.MoELarge, cause=EXPERTS, in_step=GROUPS),
-    "MoELarge, groups of a fixed size": Entry(with_fixed_groups, cause=EXPERTS, in_step=None),
-    "GShard softmax, entropy loss": Entry(with_entropy, cause="several terms", in_step=None),
+    "MoELarge": shipped(nvidia.MoELarge, entry={"across": TERMS}),
+    "MoELarge, groups of a fixed size": Entry(with_fixed_groups, across=TERMS),
+    "GShard softmax, entropy loss": Entry(with_entropy, across=TERMS),
     "BertAdamL4H128": shipped(bert.BertAdamL4H128, masked_text),
     "BertSpmdL4H128": shipped(bert.BertSpmdL4H128, masked_text),
-    "BertSpmdL4H128, masked as it runs": shipped(bert.BertSpmdL4H128, cause="random masking"),
+    "BertSpmdL4H128, masked as it runs": shipped(bert.BertSpmdL4H128, entry=RANDOM),
     "BERT, GShard softmax": Entry(bert_with_gshard_softmax, masked_text),
-    "ResNet50Pjit": Entry(resnet, images, "batch norm"),
+    "ResNet50Pjit": Entry(resnet, images, refused="max_passes=4", across=WHOLE_BATCH),
+    "ResNet50Pjit, max_passes=15": Entry(
+        resnet, images, across=WHOLE_BATCH, options={"max_passes": 15}
+    ),
     "ResNet50Pjit, frozen batch norm": Entry(functools.partial(resnet, True), images),
     "MnistExperiment": shipped(mnist.MnistExperiment, digits, HEIGHT=8, WIDTH=8),
     "SmallMlp": Entry(mlp),
@@ -316,12 +321,12 @@ ZOO = {
     "BiTemperedLoss with a schedule": Entry(bi_tempered),
     "Quantized weights": Entry(quantized_lm),
     "Quantized activations, one scale": Entry(
-        functools.partial(quantized_lm, per_channel=False), cause="quantized activations"
+        functools.partial(quantized_lm, per_channel=False), across=WHOLE_BATCH
     ),
     "Pruning at step 1": Entry(sparse_lm),
-    "FP8": Entry(fp8_lm, cause="FP8"),
+    "FP8": Entry(fp8_lm, across="FP8 scales"),
     "MultiLossAggregator, one divisor": Entry(functools.partial(two_losses, "aux_loss")),
     "MultiLossAggregator, two divisors": Entry(
-        functools.partial(two_losses, "first_token"), cause="several terms", in_step=None
+        functools.partial(two_losses, "first_token"), across=TERMS
     ),
 }

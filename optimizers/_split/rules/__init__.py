@@ -11,6 +11,7 @@ from paxclip.optimizers._split.rules import (
     reductions,
     remat,
     shapes,
+    spreads,
 )
 
 _FAMILIES = (
@@ -24,5 +25,6 @@ _FAMILIES = (
     reductions,
     remat,
     shapes,
+    spreads,
 )
 RULES = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

@@ -1,5 +1,6 @@
 """The causes of a mismatch that a config and its shapes show, at any size of model."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +8,9 @@ from typing import Any
 from paxml import sgf
 
 from paxclip import learners
-from paxclip._cli.probe import Probe
+from paxclip._cli.probe import Reading
 from paxclip.configs import _learner_configs
-from paxclip.learners import _mismatches
-from paxclip.learners._forward_state import Role
-from paxclip.learners._mismatches import Mismatch
-from paxclip.optimizers._pax import CLIP_FIELDS, Tree
+from paxclip.optimizers._pax import CLIP_FIELDS
 
 _CONVERT = "convert the experiment to paxclip"
 _DECAY = (
@@ -20,6 +18,20 @@ _DECAY = (
     "l1_regularizer_weight",
     "l2_regularizer_weight",
     "ewc_regularizer_weight",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """A cause of a difference from the big batch, and what to do about it."""
+
+    name: str
+    why: str
+    remedy: str
+
+
+UNEVEN_PADDING = Mismatch(
+    "uneven padding", "sub-batches with different token counts weigh equally", _CONVERT
 )
 
 
@@ -48,30 +60,21 @@ def of_stock_optimizer(learner: Any) -> Iterator[Mismatch]:
         yield Mismatch("ignored fields", why, _CONVERT)
 
 
-def of_model(config: Any, task: Any, hparams: Tree, batch: Tree) -> Iterator[Mismatch]:
-    """What paxclip's Learner would warn of, found by tracing the loss from shapes."""
-    length = _learner_configs.steps_per_window(config.train.learner)
-    gradient, probe = task.learners[0].stochastic_gradient, Probe(task, hparams)
-    shapes = task.create_train_state_unpadded_shapes(hparams, discard_opt_states=True)
-    survey, variables, has_weight, outline = probe.trace(shapes.mdl_vars, batch)
-    if length > 1:
-        yield from _of_privacy(gradient, length)
-    if not isinstance(task.learners[0], learners.Learner):
-        if clocks := [n for n, v in variables.items() if v.role is Role.CLOCK and v.feeds_loss]:
-            why = f"the loss reads {clocks[0]}, which counts sub-batches if it counts steps"
-            yield Mismatch("step counters", why, _CONVERT, is_fault=False)
-        variables = {}
-    yield from _mismatches.of_pass(
-        survey,
-        variables,
-        probe.weighing,
-        has_weight=has_weight,
-        outline=outline,
-        variational_noise=length > 1 and bool(task.vn.vn_scale),
-    )
+def of_loss(reading: Reading, *, is_stock: bool) -> Iterator[Mismatch]:
+    """What the loss's plan shows."""
+    if reading.refusal:
+        yield Mismatch("refused", reading.refusal.rstrip("."), "take one of the ways that it names")
+    if reading.flaw:
+        remedy = _CONVERT if is_stock else "leave exact=False out"
+        yield Mismatch("the loss", reading.flaw, f"{remedy}, with mode='whole_windows'")
+    if is_stock and reading.has_count:
+        yield UNEVEN_PADDING
+    if is_stock and reading.clocks:
+        why = f"the loss reads {reading.clocks[0]}, which counts sub-batches if it counts steps"
+        yield Mismatch("step counters", why, _CONVERT)
 
 
-def _of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
+def of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
     """What Praxis's accumulator does to DP-SGD. paxclip's Learner refuses the pair."""
     factor = f"{math.sqrt(length):.3g}"
     if isinstance(gradient, sgf.DpSgdStochasticGradient) and gradient.noise_multiplier:

@@ -11,17 +11,18 @@ import tqdm
 from paxml.parameterized_experiment import ParameterizedExperiment
 
 from paxclip import learners, optimizers
-from paxclip._cli import causes, compare, describe, loading, mixin, trials
-from paxclip._cli.probe import Probe
-from paxclip.configs import _convert, _guards, _learner_configs
-from paxclip.learners._mismatches import Mismatch
-from paxclip.learners._train_step import DP_GRADIENTS
+from paxclip._cli import causes, compare, describe, loading, mixin, probe
+from paxclip._cli.causes import Mismatch
+from paxclip.configs import _guards
 from paxclip.optimizers._pax import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
 _MOST_WEIGHTS = 1e8
 _MOST_WEIGHTS_TIMES_INPUTS = 5e11
-_RANDOM = ("dropout", "random masking", "randomness")
+_RANDOM = (
+    "The model draws random numbers, and its sub-batches draw others than the big batch. The runs "
+    "therefore agree only in distribution. --without-dropout turns dropout off."
+)
 _FIDDLER_IGNORED = (
     "The launcher ignores --fiddler under --exp, so it would run this class unchanged. These "
     "findings hold for the class with the mixin below."
@@ -41,37 +42,20 @@ _OTHER_LOSS = Mismatch(
 )
 _UNEXPLAINED = Mismatch(
     "the learner",
-    "the raw gradients agree, so the difference arises in the learner or in the model's state",
-    "compare again without a custom learner, stochastic_gradient or clipper",
+    "the plan shows no cause, so the difference arises in the learner or in a row_wise function",
+    "compare again without row_wise, and without a custom learner, stochastic_gradient or clipper",
 )
 
 
-def _explain(
-    compared: compare.Compared, shown: list[Mismatch]
-) -> tuple[list[Mismatch], dict[str, float]]:
-    """The causes of a difference that a run found, given those that the config has `shown`."""
-    runner, found = compared.runner, [each for each in shown if each.is_fault]
-    learner = runner.task.learners[0]
-    if isinstance(learner.stochastic_gradient, DP_GRADIENTS):
-        return found, {}
-    is_stock = not isinstance(learner, learners.Learner)
-    probe = Probe(runner.task, runner.hparams)
-    cause, tried = trials.cause(probe, runner.start, compared.sub_batches, weighs_equally=is_stock)
-    # The trials weigh each sub-batch by one number, and inside one step each term has its own.
-    in_step = isinstance(learner.stochastic_gradient, learners.SubBatchGradient)
-    unsure = ("mixed examples", "several terms") if in_step else ("mixed examples",)
-    # Where the config names the layer behind what a trial found, that says more.
-    if cause == trials.RANDOM:
-        found += [each for each in shown if each.name in _RANDOM] or [cause]
-        found += [trials.UNEVEN_PADDING] * (is_stock and compared.comparison.uneven_weights)
-    elif cause is None:
-        found += [each for each in shown if each.name in ("step counters", "unflagged counter")]
-        found += [each for each in shown if each.name == "randomness" and runner.task.vn.vn_scale]
-    elif getattr(learner.stochastic_gradient, "combine", None):
-        found = found or [_OTHER_LOSS]
-    elif not (found and cause.name in unsure):
-        found.append(cause)
-    return found, tried
+def _after_running(
+    found: list[Mismatch], result: compare.Comparison, learner: Any
+) -> list[Mismatch]:
+    """The causes, given those that the config and the plan show, and how the runs compare."""
+    if not result.uneven_weights and result.matches:
+        found = [each for each in found if each is not causes.UNEVEN_PADDING]
+    if found or result.matches or result.random:
+        return found
+    return [_OTHER_LOSS if getattr(learner.stochastic_gradient, "combine", None) else _UNEXPLAINED]
 
 
 def _fits(description: describe.Description, batch: Tree) -> bool:
@@ -83,7 +67,7 @@ def _fits(description: describe.Description, batch: Tree) -> bool:
 
 def _lacks_guard(config: Any, learner: Any) -> bool:
     """Whether paxclip's learner has neither a skip threshold nor the spike guard."""
-    if not isinstance(learner, learners.Learner) or learner._plan.rules.max_norm is not None:
+    if not isinstance(learner, learners.Learner) or learner._settings.rules.max_norm is not None:
         return False
     return not _guards.has(config.train.learner, optimizers.skip_spikes())
 
@@ -95,55 +79,53 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         config = experiment.task()
         task = loading.build_task(config)
         batch = loading.input_shapes(experiment, task)
-        if is_whole := _learner_configs.has_whole_windows(config.train.learner):
-            source = loading.train_input(experiment)  # Both modes run the same compiled step.
-            config = _convert.as_across_steps(config, source.cls.get_global_batch_size(source))
-            task = loading.build_task(config)
         hparams = task.model.abstract_init_with_metadata(batch)
         task.create_train_state_unpadded_shapes(hparams)  # Raises what the launcher would.
-        description = describe.describe(config, task, hparams, batch, is_whole=is_whole)
+        source = loading.train_input(experiment)
+        rows = source.cls.get_global_batch_size(source)
+        description = describe.describe(config, task, hparams, batch, global_rows=rows)
+    learner, length = task.learners[0], description.batches_per_window
     accumulates = description.num_sub_batches > 1
-    faults = list(causes.of_stock_optimizer(config.train.learner))
-    found, result = [], None
-    tried: dict[str, float] = {}
+    found = list(causes.of_stock_optimizer(config.train.learner))
+    private = list(causes.of_privacy(learner.stochastic_gradient, length)) if length > 1 else []
+    reading, result = probe.Reading(), None
     wanted = arguments.run == "always" or (arguments.run == "auto" and _fits(description, batch))
-    with loading.quiet(), jax.default_matmul_precision("float32"):
-        shown = list(causes.of_model(config, task, hparams, batch)) if accumulates else []
-        if wanted and accumulates:
-            options = {"windows": arguments.windows, "without_dropout": arguments.without_dropout}
+    with loading.quiet() as said, jax.default_matmul_precision("float32"):
+        if accumulates:
+            reading = probe.read(config, task, hparams, batch, length)
+        warnings = description.warnings + said
+        found += private
+        found += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
+        if wanted and accumulates and not (private or reading.refusal):
             try:
-                compared = compare.compare(experiment, config, **options)
-                result = compared.comparison
-                description.warnings.extend([_ALIKE] * compared.has_equal_sub_batches())
+                result = compare.compare(
+                    experiment,
+                    compare.stepping_by_sgd(config, without_dropout=arguments.without_dropout),
+                    windows=arguments.windows,
+                    length=length,
+                    group_size=reading.group_size,
+                )
             except compare.NothingToCompareError as error:
                 notes.append(str(error))
-        if arguments.without_dropout:
-            shown = [each for each in shown if each.name != "dropout"]
-        if result is None:
-            found = [each for each in shown if each.is_fault]
-        elif not result.matches:
-            found, tried = _explain(compared, shown)
-            found = found or [_UNEXPLAINED] * (not faults)
-
-    found = faults + found
-    names = {each.name for each in found}
-    warnings = description.warnings + [str(each) for each in shown if each.name not in names]
+    if result:
+        found = _after_running(found, result, learner)
+        warnings += [_ALIKE] * result.equal_sub_batches
+        notes += [_RANDOM] * (result.random and not result.matches)
     is_class = not isinstance(experiment, ParameterizedExperiment)
     fiddler_ignored = is_class and bool(arguments.fiddler)
     is_converted = isinstance(task.learners[0], learners.Learner) and not fiddler_ignored
-    unproven = "not compared" if accumulates else "no accumulation"
     return dataclasses.asdict(description) | {
-        "notes": [note for note in notes if note not in map(str, shown)],
+        "notes": notes,
         "warnings": warnings + [_FIDDLER_IGNORED] * fiddler_ignored,
         "advice": [_ADD_GUARD] * (accumulates and _lacks_guard(config, task.learners[0])),
         "comparison": result and dataclasses.asdict(result),
-        "trials": tried,
+        "plan": reading.plan,
         "causes": {each.name: each.why for each in found},
         "remedies": {each.name: each.remedy for each in found},
         "mixin": mixin.source(experiment, accumulates=accumulates)
         if is_class and not is_converted
         else None,
-        "verdict": "mismatch" if found else "match" if result else unproven,
+        "verdict": "mismatch" if found else "match" if accumulates else "no accumulation",
     }
 
 
@@ -166,6 +148,7 @@ def _text(found: dict[str, Any], run: str) -> str:
                 lines.append(f"  the variables of optimizer {twins[0]['name']}")
             else:
                 lines += [f"  {name}" for name in each["variables"]]
+    lines += [f"Plan: {found['plan']}"] * bool(found["plan"])
     lines += [f"Note: {note}" for note in found["notes"]]
     lines += [f"Warning: {warning}" for warning in found["warnings"]]
     lines += [f"Advice: {advice}" for advice in found["advice"]]
@@ -177,8 +160,7 @@ def _text(found: dict[str, Any], run: str) -> str:
         )
     elif found["num_sub_batches"] > 1:
         advice = "" if run == "always" else " --run always runs it beside the big batch."
-        lines.append(f"Judged from the config alone.{advice}")
-    lines += [f"Trial, {trial}: off by {by:.1e}" for trial, by in found["trials"].items()]
+        lines.append(f"Judged from the plan of the loss, without a run.{advice}")
     for cause, why in found["causes"].items():
         lines += [f"Cause, {cause}: {why}", f"  Remedy: {found['remedies'][cause]}"]
     if found["mixin"]:

@@ -6,7 +6,7 @@ step is then the clipped gradient plus the decay. Adam would blow rounding noise
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import fiddle as fdl
 import jax
@@ -19,11 +19,11 @@ from praxis import base_layer, layers, optimizers, pax_fiddle, schedules
 from paxclip import learners
 from paxclip._cli import loading
 from paxclip.configs import _convert, _learner_configs
-from paxclip.learners import _summaries
-from paxclip.optimizers._pax import SHARED_FIELDS, Tree, trials
-from paxclip.optimizers._pax import batches as rows
+from paxclip.learners._learner import summaries
+from paxclip.learners._stock.train_step import Batches, have_rows
+from paxclip.optimizers._pax import SHARED_FIELDS, Tree
 
-TOLERANCE = trials.TOLERANCE
+TOLERANCE = 1e-5
 
 
 class NothingToCompareError(Exception):
@@ -43,6 +43,8 @@ class Comparison:
     uneven_weights: bool
     random: bool
     extra_ema_updates: int
+    equal_sub_batches: bool
+    """Whether the input repeats one batch or one row, as Pax's synthetic input does."""
 
     @property
     def matches(self) -> bool:
@@ -93,18 +95,27 @@ def stepping_by_sgd(config: Any, *, without_dropout: bool = False) -> Any:
     return config
 
 
-def with_more_groups(config: Any, times: int) -> Any:
-    """A copy of the task whose experts route `times` as many rows in groups of the same size."""
+def for_more_rows(config: Any, times: int) -> Any:
+    """A copy of the task for `times` as many rows, in groups and microbatches of the same size."""
     config, routers = config.clone(), (layers.TransformerFeedForwardMoe, layers.StackedTransformer)
+    pipelines = {
+        layers.PipelinedTransformer: "num_pipeline_microbatches",
+        layers.LayerwiseShardablePipelined: "num_microbatches",
+    }
+    in_pipelines: set[int] = set()
     for layer in list(configs_in(config.model)):
-        if any(_learner_configs.is_a(layer, cls) for cls in routers):
+        for cls, field in pipelines.items():
+            if _learner_configs.is_a(layer, cls):
+                in_pipelines.update(map(id, configs_in(layer)))
+                setattr(layer, field, getattr(layer, field) and getattr(layer, field) * times)
+        if id(layer) not in in_pipelines and any(_learner_configs.is_a(layer, x) for x in routers):
             layer.num_groups *= times
     return config
 
 
-def big_batch(config: Any) -> Any:
-    """The same task without accumulation, under Pax's own Learner where that can run it."""
-    config = with_more_groups(config, _learner_configs.sub_batches_per_step(config.train.learner))
+def big_batch(config: Any, length: int) -> Any:
+    """The task for `length` batches at once, under Pax's own Learner where that can run it."""
+    config = for_more_rows(config, length)
     learner = config.train.learner
     learner.optimizer = _learner_configs.without_accumulator(learner.optimizer)
     if hasattr(learner, "auxiliary_optimizers"):
@@ -171,9 +182,17 @@ def _norm(arrays: list[Any]) -> float:
     return float(np.linalg.norm([np.linalg.norm(np.float64(x)) for x in arrays]))
 
 
-def joined(batches: Sequence[Tree]) -> Tree:
-    """The big batch that these stand for."""
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+def joined(batches: Sequence[Tree], group_size: int) -> Tree:
+    """The big batch in which these take turns, each with this many adjacent rows."""
+
+    def join(has_rows: bool, *parts: Any) -> Any:
+        if not has_rows:
+            return parts[0]
+        groups = [np.reshape(x, (-1, group_size, *x.shape[1:])) for x in parts]
+        return np.stack(groups, 1).reshape(-1, *parts[0].shape[1:])
+
+    flags = jax.tree.unflatten(jax.tree.structure(batches[0]), have_rows(batches[0]))
+    return jax.tree.map(join, flags, *batches)
 
 
 def distance(found: list[Any], expected: list[Any]) -> float:
@@ -182,33 +201,25 @@ def distance(found: list[Any], expected: list[Any]) -> float:
     return float(np.nan_to_num(_norm(errors) / _norm(expected), nan=1.0))
 
 
-class Compared(NamedTuple):
-    """A comparison, and what it takes to look further into its worst window."""
+def compare(
+    experiment: Any, config: Any, *, windows: int, length: int, group_size: int
+) -> Comparison:
+    """Runs a task of `stepping_by_sgd` on the experiment's data, beside the big batch.
 
-    comparison: Comparison
-    runner: Runner
-    sub_batches: list[Tree]
-
-    def has_equal_sub_batches(self) -> bool:
-        """Whether that window repeats one sub-batch, as Pax's synthetic input does."""
-        first, *others = map(jax.tree.leaves, self.sub_batches)
-        return all(all(map(np.array_equal, first, other)) for other in others)
-
-
-def compare(experiment: Any, config: Any, *, windows: int, without_dropout: bool) -> Compared:
-    """Runs the experiment's own learner and data on one device, beside the big batch."""
-    config = stepping_by_sgd(config, without_dropout=without_dropout)
+    A window takes `length` batches, and `group_size` is as in `joined`.
+    """
     learner = config.train.learner
-    length = _learner_configs.steps_per_window(learner)
+    is_whole = _learner_configs.has_whole_windows(learner)
     source = pax_fiddle.build(loading.train_input(experiment))
     data = [[source.get_next() for _ in range(length)] for _ in range(windows)]
     ours = Runner(config, data[0][0])
-    whole = Runner(big_batch(config), data[0][0], ours.start)
-    names = ours.trained(_summaries.pax_names(ours.hparams))
+    whole = Runner(big_batch(config, length), data[0][0], ours.start)
+    names = ours.trained(summaries.pax_names(ours.hparams))
     rounding = float(np.finfo(np.float32).eps) * _norm(ours.trained(ours.start))
     results, uneven = [], False
-    for index, batches in enumerate(data):
-        (found, outputs), (expected, _) = ours.window(batches), whole.window([joined(batches)])
+    for batches in data:
+        found, outputs = ours.window([Batches(tuple(batches))] if is_whole else batches)
+        expected, _ = whole.window([joined(batches, group_size if length > 1 else 1)])
         if not np.isfinite(scale := _norm(expected)) or not scale:
             raise NothingToCompareError(
                 f"The big batch's step has the norm {scale}, so there is nothing to compare: "
@@ -216,22 +227,21 @@ def compare(experiment: Any, config: Any, *, windows: int, without_dropout: bool
             )
         errors = [np.linalg.norm(a - b) for a, b in zip(found, expected, strict=True)]
         variable = names[int(np.argmax(errors))]
-        results.append((distance(found, expected), TOLERANCE + rounding / scale, variable, index))
+        results.append((distance(found, expected), TOLERANCE + rounding / scale, variable))
         losses = [o.weighted_scalars.get(learner.loss_name) for o in outputs]
         uneven |= len({float(loss[1]) for loss in losses if loss}) > 1
 
-    difference, tolerance, variable, index = max(results)
-    comparison = Comparison(
+    difference, tolerance, variable = max(results)
+    first, *others = map(jax.tree.leaves, data[0])
+    if not others:
+        first, others = [x[:1] for x in first if x.ndim], [[x[-1:] for x in first if x.ndim]]
+    return Comparison(
         windows=windows,
         difference=difference,
         tolerance=tolerance,
         variable=variable,
         uneven_weights=uneven,
-        random=ours.is_random(data[0][0]),
+        random=whole.is_random(joined(data[0], 1)),
         extra_ema_updates=ours.ema_updates() - whole.ema_updates(),
+        equal_sub_batches=all(all(map(np.array_equal, first, other)) for other in others),
     )
-    inside = _learner_configs.sub_batches_per_step(learner)
-    group_size = learner.stochastic_gradient.group_size if inside > 1 else 1
-    arranged = [rows.split(batch, inside, group_size) for batch in data[index]]
-    sub_batches = [rows.take(each, start) for each in arranged for start in range(inside)]
-    return Compared(comparison, ours, sub_batches)

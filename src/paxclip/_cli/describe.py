@@ -11,7 +11,7 @@ from praxis import base_layer
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
-from paxclip.learners import _summaries
+from paxclip.learners._learner import summaries
 from paxclip.optimizers._pax import Clipper, Tree, fields, trees
 
 _FOREVER = 2**30
@@ -34,6 +34,7 @@ class Description:
     learner: str
     mode: str
     num_sub_batches: int
+    batches_per_window: int
     sub_batch_rows: int
     effective_batch_rows: int
     optimizer_steps: int
@@ -43,10 +44,12 @@ class Description:
     warnings: list[str]
 
 
-def describe(config: Any, task: Any, hparams: Tree, batch: Tree, *, is_whole: bool) -> Description:
+def describe(
+    config: Any, task: Any, hparams: Tree, batch: Tree, *, global_rows: int
+) -> Description:
     """Describes a task, given its config, its variables and the shapes of one step's batch.
 
-    `is_whole` says that the task stands for one of whole windows.
+    `global_rows` are those of a batch over all hosts. A ramp is described at its last length.
     """
     learner, settings = task.learners[0], config.train.learner
     across, inside = (
@@ -59,18 +62,21 @@ def describe(config: Any, task: Any, hparams: Tree, batch: Tree, *, is_whole: bo
     buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
     optimizers = _optimizers(learner, settings, trained)
     mode = "across_steps" if across > 1 else "in_step" if inside > 1 else "none"
-    steps, length = int(config.train.num_train_steps), 1 if is_whole else across
+    steps, length = int(config.train.num_train_steps), across
+    if _learner_configs.has_whole_windows(settings):
+        mode, length = "whole_windows", learner.optimizer._lengths(global_rows).counts[-1]
     return Description(
         learner=_class_name(type(learner)),
-        mode="whole_windows" if is_whole else mode,
-        num_sub_batches=across * inside,
+        mode=mode,
+        num_sub_batches=length * inside,
+        batches_per_window=length,
         sub_batch_rows=rows // inside,
-        effective_batch_rows=rows * across,
+        effective_batch_rows=rows * length,
         optimizer_steps=steps // across,
-        accumulator_bytes_per_device=4 * buffer * (across * inside > 1),
+        accumulator_bytes_per_device=4 * buffer * (length * inside > 1),
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
-        warnings=_length_warnings(learner, steps * length // across, length),
+        warnings=_length_warnings(learner, steps, across),
     )
 
 
@@ -88,7 +94,7 @@ def _shard_size(hparams: Any, model: Any) -> int:
 
 
 def _select(name: str, setting: str, trained: Tree, members: list[int]) -> Variables:
-    names, leaves = _summaries.pax_names(trained), jax.tree.leaves(trained)
+    names, leaves = summaries.pax_names(trained), jax.tree.leaves(trained)
     size = sum(math.prod(leaves[index].full_shape) for index in members)
     return Variables(name, setting, size, [names[index] for index in members])
 

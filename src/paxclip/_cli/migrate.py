@@ -19,8 +19,8 @@ from paxclip import learners
 from paxclip._cli import arrays, loading, one_line, refit
 from paxclip._run import files, lock
 from paxclip._run.history import History
-from paxclip.configs import _checkpoints, _damage, _learner_configs
-from paxclip.learners import _feed
+from paxclip.configs import _checkpoints, _damage, _learner_configs, _restoring, _resuming
+from paxclip.learners._program import feed
 
 
 class Checkpoint(NamedTuple):
@@ -79,6 +79,18 @@ def _host_mesh() -> Mesh:
 def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
     """The train state. Its large arrays stay on disk until they are read."""
     shapes, saved = of.shapes(), _checkpoints.contents(checkpoint.path)
+    if saved and _learner_configs.has_whole_windows(of.config.train.learner):
+        if saved.is_across_steps:
+            raise ValueError(
+                f"{checkpoint.path} counts sub-batches as steps, and --from has whole windows: in "
+                f"--from, {_resuming.ACROSS_STEPS}. Adding --from-fiddler "
+                "\"paxclip.configs.adopt(mode='across_steps')\" does the same."
+            )
+        if saved.is_format_2:
+            across = _restoring.across_steps(of.task)
+            shapes = _restoring.with_buffer(
+                shapes, across.create_train_state_unpadded_shapes(of.hparams)
+            )
     placed = {"mesh": _host_mesh(), "specs": jax.tree.map(lambda _: PartitionSpec(), shapes)}
     try:
         if saved and saved.num_arrays != (wanted := len(jax.tree.leaves(shapes))):
@@ -148,7 +160,7 @@ def run(arguments: argparse.Namespace) -> int:
         state, done = refit.refit(before, old, new)
         modes = {_learner_configs.has_whole_windows(s.config.train.learner) for s in (old, new)}
         new_keys = int(state.step) != checkpoint.step or len(modes) > 1
-        history = history.migrated(*map(_feed.batches_used, (before, state)), new_keys=new_keys)
+        history = history.migrated(*map(feed.batches_used, (before, state)), new_keys=new_keys)
         with lock.held(destination, lock.LAUNCHER):
             written = _write(state, new, checkpoint, destination)
             history.write(destination)

@@ -1,28 +1,82 @@
-"""A task's loss and gradient with no learner around them, for finding the causes of a mismatch."""
+"""Reading the plan of a task's loss, from shapes alone."""
 
 import math
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from paxml import tasks_lib, trainer_lib
+from paxml import trainer_lib
 from praxis import base_layer
 
-from paxclip.learners import _forward_state, _outline, _survey, _weighing
-from paxclip.learners._sub_batch_gradient import SubBatchGradient
-from paxclip.learners._train_step import GradCall
-from paxclip.optimizers._pax import Tree, roles, trees, trials
+from paxclip import learners
+from paxclip.configs import _learner_configs
+from paxclip.learners._modes import one_batch
+from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock.forward_state import ForwardState, Role
+from paxclip.learners._stock.train_step import Batches, GradCall
+from paxclip.optimizers._pax import Tree, report
+
+T = TypeVar("T")
 
 
-class Traced(NamedTuple):
-    """What tracing the loss shows, at any size of model."""
+class Reading(NamedTuple):
+    """What the plan says of an experiment's loss."""
 
-    survey: _survey.Survey
-    variables: dict[str, _forward_state.Variable]
-    has_weight: bool
-    outline: _outline.Outline | None
-    """There is one where the learner accumulates inside one step."""
+    refusal: str | None = None
+    """The error with which paxclip's Learner would refuse it."""
+    flaw: str | None = None
+    """Why a mean over sub-batches is not the big batch, where the run takes such a mean."""
+    has_count: bool = False
+    """Whether such a mean must weigh them by a count that varies."""
+    clocks: tuple[str, ...] = ()
+    """The variables that the loss reads, and that move on with each call of the model."""
+    group_size: int = 1
+    """How many adjacent rows of the big batch lie in one sub-batch."""
+    plan: str | None = None
+    """The plan in words, where the run splits the loss."""
+
+
+def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Reading:
+    """Reads the loss of a run whose windows take `length` batches of these shapes."""
+    learner, inside = task.learners[0], _learner_configs.sub_batches_per_step(config.train.learner)
+    is_ours = isinstance(learner, learners.Learner)
+    weighing = learner._settings.weighing if is_ours else Weighing(loss_name=learner.loss_name)
+    weighing, gradient = weighing.under(task), learner.stochastic_gradient
+    unit = inside * getattr(gradient, "group_size", 1)
+
+    def of_split_loss(call: GradCall) -> Reading:
+        if learner._settings.whole_windows:
+            call = call._replace(inputs=Batches((call.inputs,) * length))
+        whole, plan = learner._in_one_step(gradient, call, weighing, hparams).planned()
+        window = whole.window(plan, weighing.max_passes)
+        words = str(report.explanation(plan, window.passes.count(window.sizing.read)))
+        return Reading(group_size=plan.setting.group_size, plan=words)
+
+    def of_mean(call: GradCall) -> Reading:
+        call = call._replace(
+            inputs=jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
+        )
+        mean, state = (
+            one_batch.mean_of(call, weighing, hparams),
+            ForwardState.classified(call, hparams),
+        )
+        if is_ours and weighing.exact:
+            one_batch.require_exact(mean, state, hparams)
+        return Reading(
+            flaw=one_batch.flaw_of(mean, state),
+            has_count=not (mean.flaw or mean.is_fixed),
+            clocks=tuple(state.names(Role.CLOCK, feeds_loss=True)),
+            group_size=mean.group_size,
+        )
+
+    is_split = is_ours and weighing.exact and learner._settings.steps_per_window == 1
+    try:
+        return _traced(
+            of_split_loss if is_split else of_mean, task, hparams, _divisible(batch, unit)
+        )
+    except ValueError as error:
+        return Reading(refusal=str(error))
 
 
 def _divisible(batch: Tree, unit: int) -> Tree:
@@ -35,62 +89,22 @@ def _divisible(batch: Tree, unit: int) -> Tree:
     return jax.tree.map(rounded, batch)
 
 
-class Probe:
-    """Pax's own loss function for a task."""
+def _traced(function: Callable[[GradCall], T], task: Any, hparams: Tree, batch: Tree) -> T:
+    """Calls `function` with what Pax's train step would give to `grad_fn`."""
+    context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=task.summary_verbosity)
+    loss_fn = trainer_lib._get_default_loss_fn(task, context, task.model.fprop_dtype, hparams)
+    masks, found = trainer_lib.get_excluded_var_masks(hparams, task.learners[0]), []
 
-    def __init__(self, task: Any, hparams: Tree) -> None:
-        learner, self._hparams = task.learners[0], hparams
-        self._stochastic_gradient = learner.stochastic_gradient
-        weigh_by = getattr(learner, "weigh_by", None)
-        self.weighing = _weighing.Weighing(learner.loss_name, weigh_by).under(task)
-        context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=0)
-        dtype = task.model.fprop_dtype
-        self._loss = trainer_lib._get_default_loss_fn(task, context, dtype, hparams)
-        self._untrained = tasks_lib.get_excluded_var_mask_for_grad_or_opt(
-            hparams, learner, mask_all_non_trainable=True, mask_all_overwrite_with_gradient=True
-        )
-        self._gradient = jax.jit(self._differentiate)
+    def grad_fn(own_loss_fn: Any, with_grad: Tree, rest: tuple[Tree, Tree], key: Any) -> Any:
+        found.append(function(GradCall(own_loss_fn, with_grad, *rest, key)))
+        return None, with_grad
 
-    def trace(self, variables: Tree, batch: Tree) -> Traced:
-        """Traces the loss. Both arguments may be shapes."""
-        found, gradient = [], self._stochastic_gradient
-        if isinstance(gradient, SubBatchGradient):
-            batch = _divisible(batch, gradient.num_sub_batches * gradient.group_size)
+    def step(*arguments: Tree) -> None:
+        learner = types.SimpleNamespace(stochastic_gradient=types.SimpleNamespace(grad_fn=grad_fn))
+        trainer_lib._get_default_grad_fn(*masks)(loss_fn, learner, *arguments)
 
-        def run(variables: Tree, batch: Tree, key: jax.Array) -> None:
-            with _survey.watching() as survey:
-                _, aux = self._loss(variables, batch, key)
-            call = GradCall(
-                lambda _, rest, key: self._loss(*rest, key), variables, variables, batch, key
-            )
-            state = _forward_state.ForwardState.classified(call, self._hparams)
-            has_weight = self.weighing.weight(aux, survey) is not None
-            outline = None
-            if isinstance(gradient, SubBatchGradient):
-                outline = _outline.of(gradient, call, self.weighing)
-                survey = outline.survey
-            found.append(Traced(survey, state.variables, has_weight, outline))
-
-        jax.eval_shape(run, variables, batch, jax.random.PRNGKey(0))
-        return found[0]
-
-    def gradient(self, variables: Tree, batch: Tree, seed: int) -> trials.Gradient:
-        """Runs the loss and its gradient. The candidates are the possible values of `weigh_by`."""
-        values, weight, candidates = self._gradient(variables, batch, jax.random.PRNGKey(seed))
-        candidates = {_weighing.EQUAL: 1.0} | jax.tree.map(float, candidates)
-        return trials.Gradient(np.asarray(values), float(weight), candidates)
-
-    def _differentiate(self, variables: Tree, batch: Tree, key: jax.Array) -> Any:
-        def loss(trained: Tree) -> Any:
-            return self._loss(trees.merge(trained, variables), batch, key)
-
-        trained = roles.mask(variables, self._untrained)
-        with _survey.watching() as survey:
-            grads, aux = jax.grad(loss, has_aux=True, allow_int=True)(trained)
-        weight, scalars = self.weighing.weight(aux, survey), _weighing.scalars_of(aux)
-        names = [f"{name}.{half}" for name in scalars for half in ("weight", "value")]
-        return (
-            jnp.concatenate([leaf.ravel() for leaf in trees.gradients(grads)]),
-            1.0 if weight is None else weight,
-            {name: _weighing.named(name, scalars) for name in names},
-        )
+    variables = task.create_train_state_unpadded_shapes(hparams, discard_opt_states=True).mdl_vars
+    is_pmap = task.model.mesh_shape is None
+    axes = [(base_layer.PMAP_PARALLEL_AXIS_NAME, jax.device_count())] if is_pmap else None
+    jax.make_jaxpr(step, axis_env=axes)(variables, batch, jax.random.PRNGKey(0))
+    return found[0]

@@ -63,7 +63,7 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     if keeps_window and target.length > 1:
         ledger = layout.load(state.opt_states[0])[1].ledger
         is_aligned &= step in _resuming.steps_that_fit(ledger, target.length)
-    elif _learner_configs.has_buffer(learner) and not keeps_window:
+    elif _learner_configs.has_buffer(learner) or _learner_configs.has_whole_windows(learner):
         is_aligned = False  # The source's step has counted its skips, and nothing else has.
     new_step = step if is_aligned else steps * target.length
     if not is_aligned and keeps_window:  # A window that is too long ends with its next sub-batch.
@@ -169,6 +169,8 @@ def _window_note(held: int, kept: bool, was_ours: bool) -> str:
     if kept:
         return f"Kept the part-filled window of {held} sub-batches."
     why = (
-        "the target has no accumulator" if was_ours else "Praxis summed them clipped and unweighted"
+        "the target stores no sum between steps"
+        if was_ours
+        else "Praxis summed them clipped and unweighted"
     )
     return f"Discarded the part-filled window of {held} sub-batches, because {why}."

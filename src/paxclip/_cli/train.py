@@ -20,7 +20,7 @@ from paxclip._run import files, lock
 from paxclip.configs import _text
 
 _DEFAULT_CONFIG = "paxclip.configs.byte_lm.experiment"
-_DEFAULTS = {"num_sub_batches": 4, "mode": "across_steps"}  # That config takes long to import.
+_DEFAULT_LENGTH = 4  # That config takes long to import.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -90,9 +90,11 @@ def _call(function: str, settings: dict[str, Any]) -> str:
 
 def _fixed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """What must not change on resuming: the data, and what Pax's steps count."""
-    defaults = {} if arguments.config else _DEFAULTS
-    mode = _mode(arguments) or defaults.get("mode")
-    length = {"--sub-batches": arguments.sub_batches or defaults.get("num_sub_batches")}
+    mode, count = _mode(arguments), arguments.sub_batches
+    if not arguments.config:
+        count = count or _DEFAULT_LENGTH
+        mode = mode or ("across_steps" if count == 1 else "whole_windows")
+    length = {"--sub-batches": count}
     paths = [os.path.abspath(path) for path in arguments.text_files]
     return {"text files": paths, "--mode": mode} | ({} if mode == "whole_windows" else length)
 

@@ -1,0 +1,1 @@
+"""The Learners, their fields read once, and what they report."""

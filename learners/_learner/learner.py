@@ -1,0 +1,410 @@
+"""The Learner, which connects the accumulator to Pax's train step."""
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from paxml import learners, sgf, tasks_lib
+from praxis import base_layer
+
+from paxclip.learners._learner import reports, settings, summaries, surroundings
+from paxclip.learners._learner.settings import Mode, Settings
+from paxclip.learners._modes import one_batch
+from paxclip.learners._modes.in_one_step import InOneStep, Split
+from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock import forward_state, handover, sharding, train_step
+from paxclip.learners._stock.handover import Forward, Mailbox, NewWeights
+from paxclip.optimizers._pax import (
+    Accumulator,
+    BaseOptimizer,
+    Meter,
+    OptimizerStep,
+    SubBatch,
+    Summed,
+    Tree,
+    WholeClipper,
+    Window,
+    call_stack,
+    dtypes,
+    fields,
+    layout,
+    measuring,
+    roles,
+    transformation,
+    trees,
+)
+
+
+class Learner(learners.Learner):
+    """Pax's Learner, with one clip on the whole batch's gradient.
+
+    A sub-batch's norm only detects anomalies. Accumulate across steps with
+    `paxclip.optimizers.ShardedStaticAccumulator` as the `optimizer`, or within one step with
+    `SubBatchGradient` as the `stochastic_gradient`.
+
+    The result is the big batch's, or the loss is refused when it is first traced. With whole
+    windows and within one step, any loss is exact. Across steps, its terms must be divided by one
+    count, and random draws agree with the big batch's in distribution.
+
+    Attributes:
+        on_anomaly: `"replace"`, `"drop"` or `"skip_window"`. `None` means `"replace"`, or `"drop"`
+            under `SubBatchGradient`.
+        guard: A `paxclip.optimizers.Guard`, or a list of them.
+        clipper: A transformation, or a list of them, in place of the optimizers' thresholds.
+        exact: False takes each sub-batch for a batch of its own, as ghost batch norm does. The
+            gradient is then the weighted mean of theirs.
+        max_passes: How often each sub-batch may run forward through the model, as in
+            `paxclip.optimizers.sub_batched`.
+        weigh_by: Under `exact=False`, a sub-batch's weight. Name one half of a scalar's pair, as
+            `"avg_xent.weight"` or `"num_tokens.value"`, or write `"equal"`. `None` takes the one
+            count that divides the loss, or else the weight that the model returns with it.
+        save_bad_batches: How many of the run's first anomalous batches `TrainProgram` saves in the
+            log folder, under `bad_batches`.
+
+    Raises:
+        ValueError: The fields cannot work together. The message names them and the fix.
+        TypeError: `guard` or `clipper` is of the wrong kind.
+    """
+
+    on_anomaly: str | None = None
+    guard: Any = None
+    clipper: Any = None
+    weigh_by: str | None = None
+    save_bad_batches: int = 0
+    exact: bool = True
+    max_passes: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._get_grad_tx = settings.unwrapped(self.optimizer).get_grad_transformation
+        self._settings = own = Settings.read(self)
+        self.clipper = own.clipper
+        self._forward: Mailbox[Forward] = Mailbox()
+        self._new_weights: Mailbox[NewWeights] = Mailbox()
+        self._reports: Mailbox[reports.Report] = Mailbox()
+        self._has_program = False
+        self._summary_sizes: dict[Any, int] = {}
+        self.stochastic_gradient: Any = train_step.with_grad_fn(
+            self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
+        )
+        self._check_optimizers()
+        self._scales_its_own_way = settings.check_overrides(type(self), own)
+
+    def get_grad_tx(self, var_weight_hparams: Tree) -> Any:
+        """Returns Pax's own transformation, with paxclip's state beside its own if there is any."""
+        if not self._settings.keeps_state:
+            return self._base_tx(var_weight_hparams)
+        step = self._optimizer_step(var_weight_hparams, None)
+        has_buffer = self._settings.mode is Mode.ACROSS_STEPS
+        return transformation(step, var_weight_hparams, has_buffer=has_buffer)
+
+    def get_grad_norm_valid_step(
+        self, raw_grads: Tree, optimizer_name: str | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Judges one sub-batch without its guards, which need the optimizer's state.
+
+        Args:
+            raw_grads: The sub-batch's gradient.
+            optimizer_name: A prefix for the summaries, as in Pax.
+
+        Returns:
+            The gradient's norm, and whether that is finite and below the skip threshold.
+        """
+        norms = measuring.measure(trees.gradients(raw_grads))
+        return norms.total, self._is_valid(raw_grads, norms, optimizer_name)
+
+    def scale_gradients(
+        self,
+        raw_grads: Tree,
+        optimizer_name: str | None = None,
+        clip_gradient_norm_to_value: float | None = None,
+        clip_gradient_single_norm_to_value: float | None = None,
+    ) -> tuple[Tree, jax.Array]:
+        """Clips a whole batch's gradient, as Pax's method of this name does.
+
+        Args:
+            raw_grads: The whole batch's gradient.
+            optimizer_name: A prefix for the summaries, as in Pax.
+            clip_gradient_norm_to_value: The threshold for the global norm. `None` takes the
+                optimizer's.
+            clip_gradient_single_norm_to_value: The threshold for each variable's norm. `None` takes
+                the optimizer's.
+
+        Returns:
+            The clipped gradient, and whether the gradient was valid.
+
+        Raises:
+            ValueError: Both thresholds are set, or a subclass's own `update_states` calls this
+                while accumulating across steps.
+        """
+        overrides_step = type(self).update_states is not Learner.update_states
+        if self._settings.mode is Mode.ACROSS_STEPS and overrides_step:
+            raise ValueError(
+                f"{type(self).__name__} has its own update_states, in which scale_gradients would "
+                "clip each sub-batch: call super().update_states, and put the rest in clipper."
+            )
+        given = (clip_gradient_norm_to_value, clip_gradient_single_norm_to_value)
+        global_norm, single_norm = (
+            getattr(self.optimizer, field) if value is None else value
+            for field, value in zip(fields.CLIP_FIELDS, given, strict=True)
+        )
+        limit = fields.read_limit(global_norm, single_norm, "scale_gradients")
+        leaves = trees.gradients(raw_grads)
+        norms = measuring.measure(leaves)
+        if type(self).get_grad_norm_valid_step is Learner.get_grad_norm_valid_step:
+            valid = self._is_valid(raw_grads, norms, optimizer_name)
+        else:
+            _, valid = self.get_grad_norm_valid_step(raw_grads, optimizer_name)
+        clipped, record = limit.apply(leaves, norms, limit.init(norms.total.dtype))
+        if base_layer.JaxContext.has_context():
+            values = summaries.clip_record(
+                record, per_tensor=limit.per_tensor, norms=self.grad_norm_summary, rate=False
+            )
+            summaries.learning(values, optimizer_name)
+            summaries.gradients(self, raw_grads, norms.parts, [optimizer_name] * len(leaves))
+        return trees.with_gradients(raw_grads, clipped), valid
+
+    def update_states(
+        self, grads: Tree, states: Tree, old_vars: Tree, var_weight_hparams: Tree
+    ) -> tuple[Tree, Tree]:
+        """Takes one Pax step's gradient, and returns the updates and the next optimizer state."""
+        own = self._settings
+        is_needed = self.exact and (own.whole_windows or own.rules.length != 1)
+        forward = handover.take_forward(self._forward, is_needed=is_needed)
+        if self._scales_its_own_way:
+            updates, states = super().update_states(grads, states, old_vars, var_weight_hparams)
+            return updates, states
+
+        step = self._optimizer_step(var_weight_hparams, forward.summed)
+        optimized = functools.partial(roles.without_fp8, hparams=var_weight_hparams)
+        if own.keeps_state:
+            base, entry = layout.load(states)
+        else:  # Pax's state tree has no room for the entry, and a whole window needs none kept.
+            base, entry = states, step.first_entry(optimized(old_vars), states, has_buffer=False)
+
+        # Add this step's sub-batch, unless `grad_fn` has added all of them.
+        accumulator, trained = step.accumulator, step.trained(optimized(grads))
+        if summed := forward.summed:
+            window = Window(summed.state, trained, True, accumulator.meter.read(trained))
+            weight, group_norms = summed.weight, summed.group_norms
+            judged = reports.Judged(summed.causes, summed.norms, summed.losses, summed.part_norms)
+            parts = forward.parts
+        else:
+            sub_batch = SubBatch(accumulator.constrain(trained), forward.weight, forward.loss)
+            reading = accumulator.meter.read(sub_batch.grads)
+            window = Window(entry.state, entry.buffer)
+            window, verdict = accumulator.add(window, sub_batch, reading=reading)
+            loss = jnp.nan if forward.loss is None else forward.loss
+            found = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
+            judged = reports.Judged(*(jnp.asarray(each)[None] for each in found))
+            weight, group_norms = verdict.share.weight, verdict.group_norms
+            parts = reading.parts
+        closed = accumulator.close(window, clippers=entry.clip)
+        if own.mode is not Mode.ACROSS_STEPS:  # This batch is the window, and shares its fate.
+            weight = jnp.where(closed.step, weight, 0)
+
+        if self._has_program:
+            before = entry.ledger
+            if not own.keeps_state:
+                before = before.replace(optimizer_steps=layout.count_steps(base, jnp.int32(0)))
+            self._reports.post(reports.of_step(own.rules, before, closed, judged, parts))
+
+        calls = own.rules.length_at(entry.state) if own.mode is Mode.ACROSS_STEPS else 1
+        fate = {"kept": weight != 0, "stepped": closed.step, "calls": calls}
+        variables, fp8 = self._untrained_variables(
+            forward, old_vars, grads, var_weight_hparams, **fate
+        )
+        if own.mode is Mode.ACROSS_STEPS and self.exact:  # The loss does not read these, then.
+            is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
+            so_far = trees.like_structure(roles.only_fp8(old_vars, var_weight_hparams), fp8)
+            fp8 = dtypes.select(is_open, jax.tree.map(jnp.maximum, so_far, fp8), fp8)
+        # Without a stored last window, the summaries describe this one even if it is skipped.
+        arguments = (closed, base, entry, optimized(grads), optimized(variables))
+        done = step.apply(*arguments, clip_always=not own.keeps_state)
+        updates = trees.merge(done.updates, trees.merge(fp8, old_vars))
+        if done.weights is not None:
+            given = (old_vars, updates)
+            self._new_weights.post(NewWeights(given, done.weights, entry.last.weight_norm))
+
+        if base_layer.JaxContext.has_context():
+            dropped = done.entry.ledger.skipped_sub_batches - entry.ledger.skipped_sub_batches
+            step.base.write(done.entry.summaries, optimized(old_vars), base)
+            summaries.step(
+                self,
+                own,
+                step,
+                done,
+                weight=weight,
+                group_norms=group_norms,
+                dropped=dropped if own.mode is Mode.IN_STEP else None,
+                plot_rate=super().plot_learning_rate,
+            )
+        if own.keeps_state:
+            return updates, layout.attach(done.base, done.entry.stored())
+        return updates, done.base
+
+    def apply_gradient(
+        self, old_vars: Tree, transformed_grads: Tree, var_weight_hparams: Tree
+    ) -> Tree:
+        """Adds the updates to the weights, as Pax does, but costs nothing between windows."""
+        known = self._new_weights.take()
+        if known is None or not known.is_for(old_vars, transformed_grads):
+            summaries.weights(self, old_vars, None)
+            return self._add_updates(old_vars, transformed_grads, var_weight_hparams)
+        summaries.weights(self, old_vars, known)
+        fp8 = roles.only_fp8(transformed_grads, var_weight_hparams)
+        return trees.merge(known.weights, trees.merge(fp8, old_vars))
+
+    def plot_learning_rate(self, step: Any) -> None:
+        """Logs the rate, as Pax does. When accumulating, `update_states` logs it instead."""
+        if self._settings.is_plain:
+            super().plot_learning_rate(step)
+
+    def _join_program(self) -> Settings:
+        """Tells the learner that `TrainProgram` takes its reports."""
+        self._has_program = True
+        return self._settings
+
+    def _grad_fn(
+        self,
+        gradient: Any,
+        loss_fn: Any,
+        mdl_vars_grad: Tree,
+        mdl_vars_nograd_and_inputs: Any,
+        prng_key: jax.Array,
+    ) -> Any:
+        """Takes the place of `gradient.grad_fn`, and hands its findings to `update_states`."""
+        no_grad, inputs = mdl_vars_nograd_and_inputs
+        call = train_step.GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
+        own, step = self._settings, call_stack.train_step()
+        if step is not None:
+            surroundings.check(own, step, is_window=isinstance(inputs, train_step.Batches))
+        weighing, hparams = own.weighing.under(step and step.task), step and step.hparams
+        if own.mode is Mode.NONE:
+            result, forward = one_batch.plain(gradient, call, weighing)
+        elif own.mode is Mode.ACROSS_STEPS:
+            result, forward = one_batch.of_window(gradient, call, weighing, hparams)
+        elif own.keeps_state and step is None:
+            raise ValueError(
+                "With whole windows, a guard or a clipper, grad_fn needs the optimizer's state: "
+                "call it through paxml.trainer_lib.train_step_single_learner."
+            )
+        else:
+            state = layout.load(step.opt_state)[1].state if step and own.keeps_state else None
+            result, forward = self._in_one_step(gradient, call, weighing, hparams).run(state)
+        self._forward.post(forward)
+        return result
+
+    def _in_one_step(
+        self, gradient: Any, call: train_step.GradCall, weighing: Weighing, hparams: Tree
+    ) -> InOneStep:
+        """The loop over a batch's sub-batches, or over a whole window's batches."""
+        rules = self._settings.rules
+        accumulator = self._accumulator(hparams) if hparams else Accumulator(rules=rules)
+        if not self._settings.whole_windows:
+            return InOneStep(gradient._split(), accumulator, weighing, call, hparams)
+        if not isinstance(call.inputs, train_step.Batches):  # Auto-sharding traces one batch.
+            call = call._replace(inputs=train_step.Batches((call.inputs,)))
+        accumulator = accumulator.of_length(len(call.inputs.each))
+        return InOneStep(Split(gradient=gradient), accumulator, weighing, call, hparams)
+
+    def _untrained_variables(
+        self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, **verdict: Any
+    ) -> tuple[Tree, Tree]:
+        """Takes back what a skipped sub-batch did to counters, statistics and FP8 scales.
+
+        Returns the variables as the optimizer's EMA should see them, and the next FP8 scales.
+        """
+        fp8 = roles.only_fp8(grads, hparams)
+        if jax.tree.leaves(fp8) and not forward.knew_variables:
+            raise ValueError(
+                "This train step hides which variables are FP8 scales, so SubBatchGradient has "
+                "averaged them: use paxml.trainer_lib.train_step_single_learner."
+            )
+        if self._settings.is_plain:
+            return old_vars, fp8
+        values = forward.settled(**verdict)
+        forward.store(values)
+        exposed = {k: v for k, v in values.items() if k == base_layer.NON_TRAINABLE}
+        fp8 = dtypes.select(verdict["kept"], fp8, roles.only_fp8(old_vars, hparams))
+        return forward_state.placed(exposed, old_vars), fp8
+
+    def _is_valid(
+        self, grads: Tree, norms: measuring.Norms, optimizer_name: str | None
+    ) -> jax.Array:
+        rules = dataclasses.replace(self._settings.rules, guards=())
+        reading = Meter().reading(grads, norms)
+        _, verdict = rules.admit(rules.init(norms.total.dtype), reading, weight=1, loss=None)
+        if base_layer.JaxContext.has_context():
+            summaries.sub_batch(self, norms.total, verdict.valid, optimizer_name)
+        return verdict.valid
+
+    def _trained(self, hparams: Tree) -> roles.Trained:
+        return roles.Trained.of(hparams, tasks_lib.get_excluded_var_mask_for_grad(hparams, self))
+
+    def _accumulator(self, hparams: Tree) -> Accumulator:
+        """The accumulator for a model with these variables."""
+        trained = self._trained(hparams)(hparams)
+        ranks = {name: len(h.repeat_prefix or ()) for name, h in trees.by_name(trained).items()}
+        meter = Meter(layer_rank=lambda name: ranks.get(name, 0), groups=self._groups(trained))
+        constrain = sharding.constraint(hparams)
+        return Accumulator(rules=self._settings.rules, meter=meter, constrain=constrain)
+
+    def _optimizer_step(self, var_weight_hparams: Tree, summed: Summed | None) -> OptimizerStep:
+        """The clip and the optimizer for a model. `summed` is there if `grad_fn` ran the loop."""
+        own, hparams = self._settings, roles.without_fp8(var_weight_hparams, var_weight_hparams)
+        accumulator, trained = self._accumulator(hparams), self._trained(hparams)
+        if own.mode is not Mode.ACROSS_STEPS:  # A whole gradient is a window by itself.
+            accumulator = accumulator.of_length(len(summed.kept) if summed else 1)
+        # Where every call makes a step, adding the updates early would only copy the weights.
+        add_updates = None
+        if own.mode is Mode.ACROSS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
+            add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
+        get_tx = self._base_tx if own.keeps_state else self.get_grad_tx
+        return OptimizerStep(
+            accumulator=accumulator,
+            clipper=own.clipper or self._default_clipper(trained(hparams)),
+            base=BaseOptimizer(get_tx(hparams), self._summary_sizes),
+            trained=trained,
+            norm_summaries=self.grad_norm_summary,
+            common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
+            add_updates=add_updates,
+            whole_windows=own.whole_windows,
+        )
+
+    def _with(self, **changes: Any) -> "Learner":
+        """Returns a shallow copy, to call one of Pax's methods with other settings."""
+        other = copy.copy(self)
+        other.__dict__.update(changes)
+        return other
+
+    def _add_updates(self, variables: Tree, updates: Tree, hparams: Tree) -> Tree:
+        """Runs Pax's `apply_gradient`, without its summaries."""
+        quiet = self._with(var_norm_summary=False, var_norm_individual_vars=False)
+        return learners.Learner.apply_gradient(quiet, variables, updates, hparams)
+
+    # `MultiOptimizerLearner` overrides the methods from here on.
+
+    def _base_tx(self, hparams: Tree) -> Any:
+        """Pax's masked and vectorized optimizer."""
+        return learners.Learner.get_grad_tx(self, hparams)
+
+    def _optimizers(self) -> dict[str, Any]:
+        """The optimizers, by the field that holds each."""
+        return {"optimizer": self.optimizer}
+
+    def _check_optimizers(self) -> None:
+        for where, optimizer in self._optimizers().items():
+            fields.limit_of(optimizer, where)
+        if self.clipper is not None:
+            settings.warn_of_thresholds(self._optimizers(), "clipper is set")
+
+    def _groups(self, trained_hparams: Tree) -> dict[str, str] | None:
+        """The optimizer's name for each variable, where each optimizer has a norm of its own."""
+        return None
+
+    def _default_clipper(self, trained_hparams: Tree) -> Any:
+        return WholeClipper(name="clip", limit=fields.limit_of(self.optimizer)).transformation()

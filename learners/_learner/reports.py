@@ -1,0 +1,85 @@
+"""What a compiled step tells the train program about its sub-batches and its window."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from paxml import trainer_lib
+from praxis import py_utils
+
+from paxclip.optimizers._pax import CAUSES, Closed, Ledger, Rules, stop
+
+
+class Judged(NamedTuple):
+    """The sub-batches of one step. Each array has a row for each."""
+
+    causes: jax.Array
+    norms: jax.Array
+    losses: jax.Array
+    part_norms: jax.Array
+
+
+class Status(NamedTuple):
+    """The integers of a report. They travel as one array, because the host reads them all."""
+
+    ended: Any
+    stepped: Any
+    optimizer_step: Any
+    """How many came before this step."""
+    alarms: Any
+    num_anomalies: Any
+    window_cause: Any
+
+
+@struct.dataclass
+class Report:
+    """The host reads `judged` only after an anomaly, and `window` only when a window ends."""
+
+    status: jax.Array
+    judged: Judged
+    window: jax.Array
+    """Its norm, its loss and its weight."""
+    parts: Sequence[tuple[str, int | None]] = struct.field(pytree_node=False)
+    """The variable and the layer of each of the part norms."""
+
+    def read_status(self) -> Status:
+        """Waits for the step."""
+        return Status(*on_host(self.status).tolist())
+
+
+@struct.dataclass
+class Outputs(trainer_lib.StepFnOutput):
+    """Pax's outputs of a step, with the Learner's report."""
+
+    report: Report | None = None
+
+
+def on_host(tree: Any) -> Any:
+    """Fetches arrays that are the same on all devices."""
+    return jax.tree.map(np.asarray, py_utils.maybe_unreplicate_for_fully_replicated(tree))
+
+
+def of_step(
+    rules: Rules, before: Ledger, closed: Closed, judged: Judged, parts: Sequence[Any]
+) -> Report:
+    """Describes a step that began with the ledger `before`."""
+    after, norms = rules.ledger(closed.state), closed.known.norms
+    of_window = [  # An anomaly that no sub-batch accounts for is the window's.
+        cause * (after.anomalies[key] - before.anomalies[key] - (judged.causes == cause).sum())
+        for key, cause in ((key, int(cause)) for key, cause in CAUSES.items())
+    ]
+    status = Status(
+        ended=closed.step | (after.skipped_windows != before.skipped_windows),
+        stepped=closed.step,
+        optimizer_step=before.optimizer_steps,
+        alarms=sum(stop.alarms(closed.state)),
+        num_anomalies=jnp.count_nonzero(judged.causes),
+        window_cause=sum(of_window),
+    )
+    window = [jnp.nan if norms is None else norms.total, after.loss, after.weight]
+    return Report(
+        jnp.array(status, jnp.int32), judged, jnp.array(window, jnp.float32), tuple(parts)
+    )

@@ -1,0 +1,221 @@
+"""A Learner's fields, read and checked once when it is built."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import optax
+from praxis import optimizers as praxis_optimizers
+
+from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
+from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, private_accumulation
+from paxclip.optimizers._pax import (
+    CLIP_FIELDS,
+    Accumulator,
+    Clipper,
+    Loop,
+    Rules,
+    ShardedStaticAccumulator,
+    as_guards,
+    checks,
+    layout,
+    warn,
+)
+
+
+class Mode(enum.Enum):
+    """Where a learner accumulates."""
+
+    NONE = enum.auto()
+    ACROSS_STEPS = enum.auto()
+    IN_STEP = enum.auto()
+    WHOLE_WINDOWS = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a Learner's fields ask for."""
+
+    mode: Mode
+    rules: Rules
+    """With whole windows their length is 1, because each step brings its own."""
+    clipper: Any
+    """The `clipper` field as one transformation, or `None` for the optimizers' thresholds."""
+    weighing: Weighing
+    steps_per_window: int
+    """How many of Pax's steps make one optimizer step."""
+
+    @classmethod
+    def read(cls, learner: Any) -> "Settings":
+        """Reads the fields, and refuses those that cannot work."""
+        steps, gradient = window_length(learner.optimizer), learner.stochastic_gradient
+        in_step, is_whole = isinstance(gradient, SubBatchGradient), has_whole_windows(learner)
+        is_across = steps > 1 or is_whole
+        if in_step and is_across:
+            raise ValueError(
+                "SubBatchGradient is paired with an accumulator of num_sub_batches="
+                f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one "
+                "of the two, and multiply the lengths."
+            )
+        if is_across and isinstance(gradient, DP_GRADIENTS):
+            raise ValueError(private_accumulation("An accumulator", "remove the accumulator"))
+        checks.count("save_bad_batches", learner.save_bad_batches, least=0)
+        length = gradient.num_sub_batches if in_step else steps
+        threshold = learner.skip_step_gradient_norm_value
+        checks.threshold("skip_step_gradient_norm_value", threshold, off="0.0")
+        rules = Rules(
+            length=length,
+            on_anomaly=learner.on_anomaly or ("replace" if is_across else "drop"),
+            max_norm=threshold or None,
+            guards=as_guards(learner.guard),
+            name=layout.ACCUMULATOR,
+            judge=learner.check_valid_step,
+            skip=learner.enable_skip_step_on_gradient_anomalies,
+        )
+        if in_step:  # This refuses the rules that one step cannot keep.
+            Loop(accumulator=Accumulator(rules=rules), sum_locally=gradient.sum_locally)
+        weighing = Weighing(
+            loss_name=learner.loss_name,
+            weigh_by=learner.weigh_by,
+            exact=learner.exact,
+            max_passes=learner.max_passes,
+        )
+        if in_step or is_across:
+            _check_gradient(gradient, exact=weighing.exact)
+        _warn_of_idle_fields(learner, rules, accumulates=is_whole or length > 1)
+        mode = Mode.IN_STEP if in_step else Mode.ACROSS_STEPS if is_across else Mode.NONE
+        return cls(
+            mode=Mode.WHOLE_WINDOWS if is_whole else mode,
+            rules=rules,
+            clipper=_read_clipper(learner.clipper),
+            weighing=weighing,
+            steps_per_window=steps,
+        )
+
+    @property
+    def whole_windows(self) -> bool:
+        """Whether the train program gives each step a whole window of batches."""
+        return self.mode is Mode.WHOLE_WINDOWS
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether the optimizer's state has paxclip's entry. Otherwise it is Pax's own tree."""
+        has_ledger = self.mode in (Mode.ACROSS_STEPS, Mode.WHOLE_WINDOWS)
+        return has_ledger or bool(self.rules.guards) or self.clipper is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it uses none of paxclip's options, and so must behave as Pax's Learner does."""
+        return self.mode is Mode.NONE and not self.keeps_state
+
+
+def has_whole_windows(learner: Any) -> bool:
+    """Whether its accumulator asks for them."""
+    return bool(getattr(learner.optimizer, "whole_windows", False))
+
+
+def _check_gradient(gradient: Any, *, exact: bool) -> None:
+    field, own = "stochastic_gradient", gradient
+    if isinstance(gradient, SubBatchGradient):
+        field, own = "per_sub_batch", gradient.per_sub_batch
+        if gradient.combine is not None and not exact:
+            raise ValueError(
+                "combine makes one loss of the whole batch, and exact=False takes each sub-batch "
+                "for a batch of its own: leave one of the two out."
+            )
+    if exact and own is not None and not is_standard(own):
+        raise ValueError(
+            f"{field} is {type(own).__name__}, whose grad_fn would see one sub-batch at a time, "
+            "and paxclip cannot tell what it does to the whole batch: leave it out, or give "
+            "exact=False to average its results."
+        )
+
+
+def window_length(optimizer: Any, where: str = "optimizer") -> int:
+    """How many Pax steps make one of this optimizer's."""
+    if not isinstance(optimizer, praxis_optimizers.ShardedStaticAccumulator):
+        return 1
+    if getattr(optimizer, "whole_windows", False):
+        return 1
+    if optimizer.num_sub_batches > 1 and not isinstance(optimizer, ShardedStaticAccumulator):
+        raise ValueError(
+            f"{where} is Praxis's ShardedStaticAccumulator, which repeats decay and EMA and "
+            "cannot clip the whole batch: use paxclip.optimizers.ShardedStaticAccumulator, "
+            "which has the same fields."
+        )
+    return int(optimizer.num_sub_batches)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer that runs once a window."""
+    is_accumulator = isinstance(optimizer, ShardedStaticAccumulator)
+    return optimizer.base_optimizer if is_accumulator else optimizer
+
+
+def _warn_of_idle_fields(learner: Any, rules: Rules, *, accumulates: bool) -> None:
+    if accumulates and learner.weigh_by and learner.exact:
+        warn("weigh_by has no effect, because the loss gives the weights unless exact=False.")
+    judging = {"skip_step_gradient_norm_value": rules.max_norm, "guard": rules.guards}
+    for field, value in (judging | {"on_anomaly": learner.on_anomaly}).items():
+        if value and not rules.judge:
+            warn(f"{field} has no effect, because check_valid_step is False.")
+    if rules.judge and not rules.skip and (learner.on_anomaly or rules.guards):
+        warn(
+            "enable_skip_step_on_gradient_anomalies is False, so anomalies are reported and "
+            "still applied, whatever on_anomaly and guard say."
+        )
+    elif rules.judge and learner.on_anomaly and not accumulates:
+        warn("on_anomaly has no effect without accumulation: an anomaly skips its step.")
+
+
+def _read_clipper(clipper: Any) -> Any:
+    stages = [] if clipper is None else clipper if type(clipper) in (list, tuple) else [clipper]
+    for stage in stages:
+        if not (hasattr(stage, "init") and hasattr(stage, "update")):
+            raise TypeError(
+                f"clipper={clipper!r} is not valid: give a transformation's config, such as "
+                "pax_fiddle.Config(paxclip.optimizers.zclip), or a list of them."
+            )
+        known = Clipper.behind(stage)
+        for name, limit in known.limits().items() if known else ():
+            if limit.max_norm == 0:
+                raise ValueError(
+                    f"clipper: max_norm=0 on {name!r} would zero its gradient, where Pax reads 0 "
+                    "as off: use max_norm=None to only measure."
+                )
+    return optax.chain(*stages) if len(stages) > 1 else next(iter(stages), None)
+
+
+def warn_of_thresholds(optimizers: dict[str, Any], reason: str) -> None:
+    """Warns that these optimizers' clipping thresholds are not used."""
+    for where, optimizer in optimizers.items():
+        for field in CLIP_FIELDS:
+            if value := getattr(optimizer, field):
+                warn(f"{where}.{field}={value} has no effect, because {reason}.")
+
+
+def check_overrides(cls: type, settings: Settings) -> bool:
+    """Refuses a subclass whose methods would be bypassed. Returns whether it clips by itself."""
+
+    def overrides(method: str) -> bool:
+        owner = next((each for each in cls.__mro__ if method in vars(each)), None)
+        return owner is not None and not owner.__module__.startswith(("paxclip.", "paxml.learners"))
+
+    scaling = list(filter(overrides, ("scale_gradients", "scale_gradients_by_optimizer")))
+    if scaling and not settings.is_plain:
+        raise ValueError(
+            f"{cls.__name__} overrides {scaling[0]}, which would see sub-batches or be bypassed: "
+            "write that logic as an optax transformation, and set it as clipper."
+        )
+    if overrides("get_grad_tx") and settings.keeps_state:
+        raise ValueError(
+            f"{cls.__name__} overrides get_grad_tx, which would see sub-batches: move that logic "
+            "into the optimizer's get_grad_transformation, or into clipper."
+        )
+    if overrides("get_grad_norm_valid_step") and not scaling:
+        raise ValueError(
+            f"{cls.__name__} overrides get_grad_norm_valid_step, which update_states does not "
+            "call: write that logic as a paxclip.optimizers.Guard, and set it as guard."
+        )
+    return bool(scaling)

@@ -1,0 +1,86 @@
+"""`SubBatchGradient`, which accumulates inside one of Pax's steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from paxml import sgf
+
+from paxclip.learners._modes.in_one_step import InOneStep, Split
+from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock.train_step import DP_GRADIENTS, GradCall, private_accumulation
+from paxclip.optimizers._pax import Accumulator, Rules, Tree, call_stack, checks, parts
+
+
+class SubBatchGradient(sgf.BaseStochasticGradient):
+    """Takes the batch's gradient one sub-batch at a time, within one compiled step.
+
+    Pax's step is then the optimizer's step, and checkpoints hold no accumulator. Sub-batch i
+    holds rows i, i + K, i + 2K and so on. Adjacent rows that the model couples, such as pairs or
+    an expert's group, stay together. The Learner's fields say how each sub-batch is judged.
+
+    Attributes:
+        num_sub_batches: K. It must divide the batch; under pmap, each device's part of it.
+        sum_locally: All-reduce the gradient over the replica axis once a step, and not for each
+            sub-batch. A sub-batch's norm is then never known, so only NaN and infinity can be
+            detected.
+        replica_axis: The mesh axis that `sum_locally` means. Under pmap it is pmap's.
+        per_sub_batch: How one sub-batch's gradient is taken. `None` is Pax's standard way. Any
+            other needs the Learner's `exact=False`.
+        counts: Under `exact=False`, patterns for the names of the model's scalars and summaries
+            that count something. Those are summed over the sub-batches, and all others averaged.
+        group_size: The least number of adjacent rows that stay in one sub-batch. Sub-batch i then
+            holds groups i, i + K, i + 2K and so on.
+        combine: A function `(params, parts)` that returns the whole batch's loss, in place of the
+            model's. `parts.sums` maps the name of each of the model's scalars to the pair of its
+            value times its weight, and its weight. `parts.rows` holds the per-example outputs.
+
+    Raises:
+        ValueError: `num_sub_batches` or `group_size` is not a positive integer, or `per_sub_batch`
+            is DP-SGD. The train step raises it where the rows do not divide into K sub-batches, or
+            where the learner is Pax's own.
+        TypeError: `combine` is no function. The train step raises it where that returns no scalar.
+    """
+
+    num_sub_batches: int = 1
+    sum_locally: bool = False
+    replica_axis: str = "replica"
+    per_sub_batch: Any = None
+    counts: Sequence[str] = Split.counts
+    group_size: int = 1
+    combine: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.count("num_sub_batches", self.num_sub_batches)
+        checks.count("group_size", self.group_size)
+        parts.check_combine(self.combine)
+        self.counts = checks.patterns("counts", self.counts)
+        if isinstance(self.per_sub_batch, DP_GRADIENTS):
+            raise ValueError(private_accumulation("SubBatchGradient", "leave it out"))
+
+    def grad_fn(
+        self, loss_fn: Any, mdl_vars_grad: Tree, mdl_vars_nograd_and_inputs: Any, prng_key: Any
+    ) -> Any:
+        """Returns the whole batch's loss, outputs and gradient, for use without a learner."""
+        step = call_stack.train_step()
+        if step is not None:
+            raise ValueError(
+                f"SubBatchGradient is used by {type(step.task.learners[0]).__qualname__}, which "
+                "cannot skip a window: use paxclip.learners.Learner or MultiOptimizerLearner."
+            )
+        accumulator = Accumulator(rules=Rules(length=self.num_sub_batches, on_anomaly="drop"))
+        no_grad, inputs = mdl_vars_nograd_and_inputs
+        call = GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
+        weighing = Weighing(exact=self.per_sub_batch is None)
+        return InOneStep(self._split(), accumulator, weighing, call, hparams=None).run(None)[0]
+
+    def _split(self) -> Split:
+        """The fields that say how the batch is split."""
+        return Split(
+            gradient=self.per_sub_batch or sgf.StandardGradient(),
+            sum_locally=self.sum_locally,
+            replica_axis=self.replica_axis,
+            counts=self.counts,
+            group_size=self.group_size,
+            combine=self.combine,
+        )

@@ -1,0 +1,238 @@
+"""Adding up a whole window inside one train step: a batch's sub-batches, or several batches."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from paxml import sgf
+
+from paxclip.learners._modes import loss, merge, one_batch
+from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock import forward_state, sharding, train_step
+from paxclip.learners._stock.forward_state import ForwardState, Merged
+from paxclip.learners._stock.handover import Forward
+from paxclip.learners._stock.train_step import Batches, GradCall, Outputs
+from paxclip.optimizers._pax import (
+    Accumulator,
+    Loop,
+    Plan,
+    Reducer,
+    StageState,
+    SubBatch,
+    Summed,
+    Tree,
+    batches,
+    cuts,
+    replicas,
+    roles,
+    stacking,
+    trees,
+    whole_loss,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Split:
+    """The fields of `SubBatchGradient`. `gradient` takes one sub-batch's."""
+
+    gradient: Any
+    sum_locally: bool = False
+    replica_axis: str = "replica"
+    counts: Sequence[str] = ("(^|/)num_",)
+    group_size: int = 1
+    combine: Any = None
+
+
+class _Done(NamedTuple):
+    summed: Summed
+    outputs: Outputs
+    grads: Tree
+    """With the next values of the FP8 scales in their places."""
+    parts: Sequence[Any]
+
+
+class InOneStep:
+    """One call of `grad_fn`. `hparams` describes the variables, where that is known."""
+
+    def __init__(
+        self,
+        split: Split,
+        accumulator: Accumulator,
+        weighing: Weighing,
+        call: GradCall,
+        hparams: Tree,
+    ) -> None:
+        self._split, self._accumulator, self._weighing = split, accumulator, weighing
+        self._batches = call.inputs.each if isinstance(call.inputs, Batches) else ()
+        call = call._replace(inputs=self._batches[0]) if self._batches else call
+        if split.combine is not None:
+            call = loss.combined(call, split.combine, weighing.loss_keys())
+        self._call, self._hparams = call, hparams
+        self._own_hparams = hparams and trees.restrict(hparams, call.with_grad)
+        self._weights = roles.without_fp8(call.with_grad, self._own_hparams)
+        is_on_mesh = not train_step.replica_axis() and not sharding.current_mesh().empty
+        self._is_folded = split.sum_locally and is_on_mesh
+
+    def run(self, state: StageState | None) -> tuple[Any, Forward]:
+        """Returns Pax's `((loss, aux), grads)`, and the window for `update_states` to close."""
+        state = self._accumulator.init(self._weights) if state is None else state
+        is_split = self._weighing.exact and self._accumulator.rules.length != 1
+        summed, outputs, grads, parts = self._exact(state) if is_split else self._inexact(state)
+        aux = sgf.GradAuxInfo(aux_info=tuple(outputs), loss_weight=summed.weight)
+        aux = self._split.gradient.process_aux_info(aux) if is_split else aux
+        forward = Forward(
+            state=ForwardState.of(self._call),
+            updated_vars=train_step.required_outputs(aux).updated_vars,
+            summed=summed,
+            knew_variables=self._hparams is not None,
+            parts=parts,
+        )
+        return ((summed.loss, aux), grads), forward
+
+    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Plan]:
+        """The big batch's loss, and its plan. `inputs` are one replica's, under `sum_locally`."""
+        loop, rows = self._loop(), train_step.rows_of(self._call.inputs)
+        given = (self._call, self._weighing, self._own_hparams)
+        if not self._batches:
+            batch = loss.with_rows(self._call.inputs if inputs is None else inputs)
+            own = batches.check_rows(batch, loop.length, group_size=loop.group_size)
+            whole = loss.whole(
+                *given,
+                sub_batch_rows=own // loop.length,
+                loop=loop,
+                batch=list(map(jnp.asarray, batch)),
+                is_folded=self._is_folded,
+            )
+            return whole, whole.plan()
+
+        stacks = [jnp.stack(x, -1) for x in zip(*map(loss.with_rows, self._batches), strict=True)]
+        made = {}
+
+        def plan_in_groups(size: int) -> Plan:
+            own = dataclasses.replace(loop, group_size=size)
+            whole = loss.whole(*given, sub_batch_rows=rows, run=size, loop=own, batch=joined(size))
+            made[plan := whole.plan()] = whole
+            return plan
+
+        def joined(size: int) -> list[jax.Array]:
+            return [cuts.interleaved(stack, cuts.Cut(0, size)) for stack in stacks]
+
+        plan = stacking.plan_for(loop.length, plan_in_groups)
+        made[plan].batch = joined(plan.setting.group_size)
+        return made[plan], plan
+
+    def _loop(self) -> Loop:
+        return Loop(
+            accumulator=self._accumulator,
+            # Under pmap, Pax sums the replicas' gradients itself.
+            axis_name=replicas.AXIS if self._is_folded else train_step.replica_axis(),
+            sum_locally=self._split.sum_locally,
+            group_size=self._split.group_size,
+            shows_skipped=not self._batches,
+            has_spares=bool(self._batches),
+        )
+
+    def _on_replicas(self, function: Callable[[Tree], tuple[Summed, Tree]]) -> tuple[Summed, Tree]:
+        """Sums on each replica of a mesh, and all-reduces the gradient once at the end.
+
+        The second result of `function` gains a first axis, for the replicas.
+        """
+
+        def one_replica(inputs: Tree) -> tuple[Summed, Tree]:
+            summed, own = function(inputs)
+            mean = jax.lax.psum(summed.mean, replicas.AXIS)
+            return summed._replace(mean=mean, mutable=None, outputs=None, sums=None), own
+
+        with sharding.replicas_apart(self._split.replica_axis) as mesh:
+            inputs, loop = self._call.inputs, self._loop()
+            summed, own = replicas.over_replicas(one_replica, inputs, mesh, replicas.AXIS, loop)
+        return summed, own
+
+    def _exact(self, state: StageState) -> _Done:
+        """The big batch's gradient and outputs, from the loss's plan."""
+        parts: list[Any] = []
+
+        def add_up(inputs: Tree) -> tuple[Summed, Tree]:
+            whole, plan = self.planned(inputs)
+            done = whole.window(plan, self._weighing.max_passes)(state)
+            summed, found = done.summed, whole.own_outputs(done)
+            if found.aux is None:
+                raise ValueError(train_step.NOT_PAXS_LOSS)
+            parts.extend(whole.loop.accumulator.meter.blank(whole.weights).parts)
+            fp8 = done.next_values
+            if train_step.replica_axis():  # Pax adds the replicas' own maxima up.
+                fp8 = list(map(Reducer(summed.was_added).maximum, summed.outputs.next_values))
+            return summed, (found.aux._replace(updated_vars=found.mutable), fp8)
+
+        if self._is_folded:
+            summed, own = self._on_replicas(add_up)
+            outputs, fp8 = jax.tree.map(lambda x: x[0], own)
+        else:
+            summed, (outputs, fp8) = add_up(self._call.inputs)
+        grads = trees.with_gradients(self._call.with_grad, summed.mean)
+        if fp8:
+            scales = trees.with_gradients(roles.only_fp8(grads, self._own_hparams), fp8)
+            grads = trees.merge(scales, grads)
+        return _Done(summed, outputs, grads, parts)
+
+    def _inexact(self, state: StageState) -> _Done:
+        """The weighted mean of the sub-batches' own gradients and outputs."""
+        call, loop, hparams = self._call, self._loop(), self._own_hparams
+        variables = (
+            ForwardState.classified(call, self._hparams)
+            if loop.length > 1
+            else ForwardState.of(call)
+        )
+
+        def one_pass(inputs: Tree, key: jax.Array | None, merged: Merged) -> SubBatch:
+            inputs = jax.tree.map(lambda x: x[0], inputs) if self._batches else inputs
+            no_grad = forward_state.placed(variables.seen(merged), call.no_grad)
+            own = call._replace(no_grad=no_grad, inputs=inputs, key=key)
+            mean = one_batch.mean_of(own, self._weighing, self._hparams)
+            gradient = self._split.gradient
+            (_, aux), grads, weight = one_batch.weighed(gradient, own, self._weighing, mean)
+            outputs = train_step.required_outputs(aux)
+            fp8 = hparams and roles.only_fp8(grads, hparams)
+            return SubBatch(
+                grads=roles.without_fp8(grads, hparams),
+                weight=weight,
+                loss=outputs.loss,
+                outputs=merge.PassOutputs(weight, outputs._replace(updated_vars={}), fp8),
+                mutable=variables.merge(merged, outputs.updated_vars),
+            )
+
+        def add_up(inputs: Tree) -> tuple[Summed, Tree]:
+            # Under pmap, Pax has scaled each replica's loss to a partial one already.
+            pass_fn = replicas.as_partial(one_pass, replicas.AXIS) if self._is_folded else one_pass
+            merged = Merged(variables.start, kept=jnp.zeros((), jnp.int32))
+            summed = loop(
+                pass_fn, inputs, params=self._weights, state=state, key=call.key, mutable=merged
+            )
+            return summed, (summed.mutable.values, summed.outputs)
+
+        if self._is_folded:
+            summed, (values, stacked) = self._on_replicas(add_up)
+            flags = self._hparams and {name: self._hparams[name] for name in values}
+            values = merge.replica_states(values, variables.start, flags)
+        elif self._batches:  # Each batch stands as one row, so that its arrays may have any shapes.
+            summed, (values, stacked) = add_up(
+                jax.tree.map(lambda *x: jnp.stack(x), *self._batches)
+            )
+        else:
+            summed, (values, stacked) = add_up(call.inputs)
+        # Under pmap, Pax has gathered all replicas' per-example outputs.
+        rows = (
+            train_step.rows_of(call.inputs) * max(len(self._batches), 1) * train_step.num_replicas()
+        )
+        outputs, fp8 = merge.reduced(
+            stacked, summed.kept, rows, loop.group_size, self._split.counts
+        )
+        others = call.with_grad if fp8 is None else trees.merge(fp8, call.with_grad)
+        return _Done(
+            summed,
+            outputs._replace(loss=summed.loss, updated_vars=values),
+            trees.merge(trees.with_gradients(self._weights, summed.mean), others),
+            self._accumulator.meter.blank(self._weights).parts,
+        )

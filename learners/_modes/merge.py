@@ -1,0 +1,110 @@
+"""Merging the outputs of sub-batches that were each taken for a batch of its own."""
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from praxis import base_layer
+
+from paxclip.learners._stock import train_step
+from paxclip.learners._stock.train_step import Outputs
+from paxclip.optimizers._pax import Reducer, Tree, batches, trees
+
+
+class PassOutputs(NamedTuple):
+    """What one sub-batch's pass returns beside its gradient."""
+
+    weight: jax.Array
+    outputs: Outputs
+    fp8: Tree
+    """The next values of the FP8 scales."""
+
+
+def reduced(
+    stacked: PassOutputs, kept: jax.Array, rows: int, group_size: int, counts: Sequence[str]
+) -> tuple[Outputs, Tree]:
+    """Returns the batch's outputs and FP8 scales, from ones stacked as (K,) or (replicas, K).
+
+    Dropped sub-batches count for nothing, except that their per-example rows stay in place.
+    Scalars and summaries whose names match one of the `counts` are summed. `group_size` is the one
+    by which the rows were split.
+    """
+    lead = stacked.weight.shape
+    kept = jnp.broadcast_to(kept, lead).reshape(-1)
+    weights, flat, fp8 = jax.tree.map(
+        lambda x: x.reshape(kept.size, *x.shape[len(lead) :]), stacked
+    )
+    # A sub-batch of padding alone adds no gradient, but it is part of what the batch counts.
+    of_kept, of_present = Reducer(kept), Reducer(kept | (weights == 0))
+
+    def is_count(key: str) -> bool:
+        return any(re.search(pattern, key) for pattern in counts)
+
+    def scalar(key: str, values: jax.Array, own_weights: jax.Array) -> tuple[Any, Any]:
+        mean, weight = of_kept.mean(values, own_weights), of_kept.total(own_weights)
+        if not (is_count(key) or key == "aux_loss") or own_weights.ndim > 1:
+            return mean, weight
+        # Praxis gives a count, and its auxiliary loss, the weight 1 on each replica.
+        unit = train_step.num_replicas()
+        is_unweighted = jnp.all(own_weights == unit)
+        whole = of_present.total(values) if is_count(key) else of_kept.mean(values, weights)
+        return jnp.where(is_unweighted, whole, mean), jnp.where(is_unweighted, unit, weight)
+
+    def summary(key: str, values: jax.Array) -> Any:
+        kind = base_layer.get_summary_base_type(base_layer.get_summary_type_from_key(key))
+        if kind != base_layer.SummaryType.SCALAR:
+            return of_kept.first(values)  # An average of images or text would mean nothing.
+        if is_count(key):
+            return of_present.total(values)
+        return of_kept.mean(values, weights)
+
+    def per_example(values: jax.Array) -> Any:
+        for unit in {1, group_size}:  # There may be a row for each group.
+            if values.shape[1:2] == (rows // (math.prod(lead) * unit),):
+                by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
+                order = functools.partial(batches.in_row_order, group_size=group_size // unit)
+                return jax.vmap(order)(by_replica).reshape(rows // unit, *values.shape[2:])
+        if trees.is_gradient(values):
+            return of_kept.mean(values, weights).astype(values.dtype)
+        return of_kept.first(values)
+
+    outputs = flat._replace(
+        scalars=type(flat.scalars)({k: scalar(k, v, w) for k, (v, w) in flat.scalars.items()}),
+        summaries={key: summary(key, values) for key, values in flat.summaries.items()},
+        per_example=jax.tree.map(per_example, flat.per_example),
+        clu_metrics=flat.clu_metrics and {k: _clu(m, kept) for k, m in flat.clu_metrics.items()},
+    )
+    # A scale comes from the old history alone, and the history's new entry is a maximum.
+    return outputs, jax.tree.map(of_kept.maximum, fp8)
+
+
+def _clu(stacked: Any, kept: jax.Array) -> Any:
+    first = jnp.argmax(kept)
+    start = jax.tree.map(lambda x: x[first], stacked)
+    merged = jax.eval_shape(lambda metric: metric.merge(metric), start)
+    if [x.shape for x in jax.tree.leaves(merged)] != [x.shape for x in jax.tree.leaves(start)]:
+        return stacked.reduce()  # A metric that collects rows keeps them all.
+
+    def merge(total: Any, each: tuple[Any, jax.Array]) -> tuple[Any, None]:
+        return trees.select(each[1], total.merge(each[0]), total), None
+
+    return jax.lax.scan(merge, start, (stacked, kept & (jnp.arange(kept.size) > first)))[0]
+
+
+def replica_states(states: Tree, old: Tree, hparams: Tree) -> Tree:
+    """Joins the replicas' non-trainable variables, as Pax does under pmap."""
+
+    def join(new: jax.Array, start: jax.Array, own_hparams: Any) -> jax.Array:
+        if new.dtype == jnp.bool_:
+            return new[0]
+        summed = own_hparams and base_layer.var_requires_sum_sync(own_hparams)
+        change = (jnp.sum if summed else jnp.mean)(new - start, axis=0)
+        return start + change.astype(start.dtype)
+
+    settings = jax.tree.leaves(hparams) or [None] * len(jax.tree.leaves(old))
+    joined = map(join, jax.tree.leaves(states), jax.tree.leaves(old), settings)
+    return trees.like_structure(list(joined), old)

@@ -1,0 +1,100 @@
+"""Taking the gradient of one batch by itself, and finding what it weighs in a window."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.learners._modes import loss
+from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock import train_step
+from paxclip.learners._stock.forward_state import ForwardState, Role
+from paxclip.learners._stock.handover import Forward
+from paxclip.learners._stock.train_step import GradCall
+from paxclip.optimizers._pax import Accumulator, Loop, Rules, Tree, means, trees, warn
+
+
+def plain(gradient: Any, call: GradCall, weighing: Weighing) -> tuple[Any, Forward]:
+    """Pax's `((loss, aux), grads)` without accumulation. The weight only informs the guards."""
+    (value, aux), grads = call.run(train_step.own_grad_fn(gradient))
+    # Weighing by the data would void DP-SGD's bound on what one example can change.
+    weight = None if isinstance(gradient, train_step.DP_GRADIENTS) else weighing.declared(aux)
+    if weight is not None:  # As in Pax, it decides nothing.
+        weight = jnp.where((weight > 0) & jnp.isfinite(weight), weight, 1)
+    return ((value, aux), grads), _forward(aux, weight, ForwardState.of(call))
+
+
+def of_window(
+    gradient: Any, call: GradCall, weighing: Weighing, hparams: Tree
+) -> tuple[Any, Forward]:
+    """The same for a batch that is one sub-batch of a window across steps."""
+    state = ForwardState.classified(call, hparams)
+    mean = mean_of(call, weighing, hparams)
+    if weighing.exact:
+        require_exact(mean, state, hparams)
+    (value, aux), grads, weight = weighed(gradient, call, weighing, mean)
+    return ((value, aux), grads), _forward(aux, weight, state)
+
+
+def weighed(
+    gradient: Any, call: GradCall, weighing: Weighing, mean: means.Mean
+) -> tuple[Any, Tree, jax.Array]:
+    """Returns Pax's `(loss, aux)`, the gradient, and the batch's weight over all replicas."""
+    (value, aux), grads = call.run(train_step.own_grad_fn(gradient))
+    weight: Any = weighing.declared(aux)
+    if weighing.weigh_by is not None and not weighing.exact:
+        weight = weighing.named(aux)
+    elif mean.count is not None:
+        weight, axis = jnp.asarray(mean.count, jnp.float32), train_step.replica_axis()
+        weight = jax.lax.psum(weight, axis) if axis else weight
+    grads = train_step.without_empty_replica(aux, grads)
+    return (value, aux), grads, jnp.ones(()) if weight is None else weight
+
+
+def mean_of(call: GradCall, weighing: Weighing, hparams: Tree) -> means.Mean:
+    """Reads what the loss of one batch is a mean over."""
+    if not (rows := train_step.rows_of(call.inputs)):
+        return means.Mean(None, None)
+    whole = loss.whole(
+        call,
+        weighing,
+        hparams and trees.restrict(hparams, call.with_grad),
+        sub_batch_rows=rows,
+        loop=Loop(accumulator=Accumulator(rules=Rules(length=1, on_anomaly="drop"))),
+        batch=list(map(jnp.asarray, loss.with_rows(call.inputs))),
+    )
+    return means.of(whole.problem(), whole.arrays, is_replicated=train_step.num_replicas() > 1)
+
+
+def flaw_of(mean: means.Mean, state: ForwardState) -> str | None:
+    """Why a weighted mean over batches is not the big batch's gradient, if it is not."""
+    # A checkpoint has no room for the values that the variables had when the window began.
+    names = state.names(Role.RUNNING, Role.TOTAL, Role.AVERAGE, feeds_loss=True)
+    moving = f"it reads {trees.listing(names, 2)}, which every batch changes"
+    return mean.flaw or (moving if names else None)
+
+
+def require_exact(mean: means.Mean, state: ForwardState, hparams: Tree) -> None:
+    """Refuses a loss that is not exact across steps."""
+    if state.variables and hparams is None:
+        raise ValueError(
+            "This train step hides the variables' flags, so counters in the model would move on "
+            "every batch: use paxml.trainer_lib.train_step_single_learner, or give exact=False."
+        )
+    if flaw := flaw_of(mean, state):
+        raise ValueError(
+            f"Across steps this loss would not give the big batch's gradient, because {flaw}. Use "
+            "mode='whole_windows', which is exact for any loss. To take each batch by itself, "
+            "give exact=False."
+        )
+    if names := state.names(Role.AVERAGE, feeds_loss=False):
+        warn(
+            f"running statistics: {trees.listing(names, 2)} follows the big batch's only roughly "
+            "across steps; the gradient is exact. With mode='whole_windows' both are."
+        )
+
+
+def _forward(aux: Any, weight: jax.Array | None, state: ForwardState) -> Forward:
+    if (outputs := train_step.outputs_of(aux)) is None:
+        return Forward(weight)
+    return Forward(weight, outputs.loss, state, outputs.updated_vars)

@@ -1,0 +1,1 @@
+"""The train program, which draws whole windows and keeps the anomaly log."""

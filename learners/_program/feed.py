@@ -1,0 +1,48 @@
+"""Numbering the input's batches, and leaving out those that a rewind has named."""
+
+from typing import Any, NamedTuple
+
+from absl import logging
+
+from paxclip._run.history import History
+from paxclip.learners._learner.reports import on_host
+from paxclip.optimizers._pax import layout
+
+
+def batches_used(state: Any) -> int:
+    """How many of the input's batches a train state has been given."""
+    stored = layout.detach(state.opt_states[0])[1]
+    entry = stored and layout.Entry.load(stored)
+    return int(on_host(entry.ledger.sub_batches if entry and entry.tokens else state.step))
+
+
+class Drawn(NamedTuple):
+    """This host's part of one batch, and its place in the input."""
+
+    number: int
+    batch: Any
+
+
+class Feed:
+    """Stands in for the training input. `last` is the batch that has the `number`."""
+
+    def __init__(self, source: Any, history: History, used: int) -> None:
+        self.source, self._history = source, history
+        self.number, self.last = history.number(used), None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.source, name)
+
+    @property
+    def drawn(self) -> Drawn:
+        """The last batch."""
+        return Drawn(self.number, self.last)
+
+    def get_next_padded(self) -> Any:
+        """The next batch that is not passed over."""
+        while True:
+            self.number, self.last = self.number + 1, self.source.get_next_padded()
+            if not self._history.passes_over(self.number):
+                return self.last
+            if not self._history.passes_over(self.number - 1):
+                logging.warning("paxclip: Passing over batches from %d on.", self.number)

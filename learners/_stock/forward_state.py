@@ -1,0 +1,171 @@
+"""The variables that the forward pass updates, such as step counters and running statistics.
+
+The big batch updates each of them once per optimizer step. A variable's role says how the updates
+of several sub-batches make that one.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from praxis import base_layer
+
+from paxclip.learners._stock import train_step
+from paxclip.learners._stock.train_step import GradCall
+from paxclip.optimizers._pax import Program, Tree, dtypes, trees
+
+COLLECTIONS = (base_layer.NON_TRAINABLE, *base_layer.NON_PAX_VAR_COLLECTION)
+
+
+class Role(enum.Enum):
+    """How a variable follows the sub-batches."""
+
+    CLOCK = enum.auto()
+    """Its update does not read the batch, as a step counter's. It moves once per optimizer step."""
+    TOTAL = enum.auto()
+    """It has `REQUIRES_SUM_SYNC`, as a count of tokens. The sub-batches' changes add up."""
+    AVERAGE = enum.auto()
+    """It reads the batch and has `REQUIRES_MEAN_SYNC`, as batch norm's. Changes are averaged."""
+    RUNNING = enum.auto()
+    """Nothing says how to merge it. Each sub-batch goes on from the value that the last left."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """What is known of one such variable."""
+
+    role: Role
+    feeds_loss: bool = False
+
+
+class Merged(NamedTuple):
+    """The variables inside one step, after the sub-batches that were kept so far."""
+
+    values: dict[str, Tree]
+    kept: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardState:
+    """These variables as they were when one of Pax's steps began."""
+
+    start: dict[str, Tree]
+    variables: dict[str, Variable]
+
+    @classmethod
+    def of(cls, call: GradCall) -> "ForwardState":
+        """Gathers the variables, and lets each forward pass simply go on from the last."""
+        start = {
+            name: call.variables(name)
+            for name in COLLECTIONS
+            if isinstance(call.no_grad, dict) and name in call.no_grad
+        }
+        return cls(start, dict.fromkeys(trees.all_names(start), Variable(Role.RUNNING)))
+
+    @classmethod
+    def classified(cls, call: GradCall, hparams: Tree) -> "ForwardState":
+        """Gathers the variables and finds their roles, by tracing the loss once more."""
+        plain = cls.of(call)
+        if not plain.variables or hparams is None:
+            return plain
+        return cls(plain.start, _classify(call, plain.start, trees.by_name(hparams)))
+
+    def names(self, *roles: Role, feeds_loss: bool) -> list[str]:
+        """The variables that have one of these roles, and that the loss reads or does not."""
+        pairs = self.variables.items()
+        return [name for name, x in pairs if x.role in roles and x.feeds_loss == feeds_loss]
+
+    def seen(self, merged: Merged) -> dict[str, Tree]:
+        """What the next forward pass reads. Like the big batch, it sees the step's first values."""
+
+        def choose(role: Role, value: jax.Array, first: jax.Array) -> jax.Array:
+            return value if role is Role.RUNNING else first
+
+        return self._map(choose, merged.values, self.start)
+
+    def merge(self, merged: Merged, updated_vars: dict[str, Tree]) -> Merged:
+        """Takes in the result of one more forward pass inside the step."""
+
+        def merge(role: Role, value: jax.Array, first: jax.Array, new: jax.Array) -> jax.Array:
+            if role is Role.TOTAL:
+                return _moved(value, _change(new, first), new)
+            if role is Role.AVERAGE:
+                change = (trees.widen(new) - trees.widen(value)) / (merged.kept + 1)
+                return jnp.where(merged.kept == 0, new, _moved(value, change, new))
+            return new
+
+        new = _updated(self.seen(merged), updated_vars)
+        return Merged(self._map(merge, merged.values, self.start, new), merged.kept + 1)
+
+    def settle(
+        self, updated_vars: dict[str, Tree], *, kept: Any, stepped: Any, calls: Any
+    ) -> dict[str, Tree]:
+        """Returns the values to store after a Pax step, of which `calls` make an optimizer step.
+
+        A checkpoint has no room for a window's pending statistics. Across steps they therefore
+        move by a fraction of each change, which keeps their horizon the same in optimizer steps.
+        """
+
+        def choose(role: Role, old: jax.Array, new: jax.Array) -> jax.Array:
+            if role is Role.AVERAGE and (trees.is_traced(calls) or calls > 1):
+                new = _moved(old, _change(new, old) / calls, new)
+            return dtypes.select(stepped if role is Role.CLOCK else kept, new, old)
+
+        return self._map(choose, self.start, _updated(self.start, updated_vars))
+
+    def _map(self, function: Callable[..., Any], *values: dict[str, Tree]) -> dict[str, Tree]:
+        """Maps `function(role, *leaves)` over trees that hold these variables."""
+        roles = (variable.role for variable in self.variables.values())
+        results = list(map(function, roles, *map(jax.tree.leaves, values)))
+        mapped: dict[str, Tree] = jax.tree.unflatten(jax.tree.structure(self.start), results)
+        return mapped
+
+
+def placed(values: dict[str, Tree], variables: Tree) -> Tree:
+    """Returns the model's `variables` with these collections' values in them."""
+    variables = variables.copy() if values else variables
+    for name, collection in values.items():
+        variables[name] = trees.restrict(collection, variables[name])
+    return variables
+
+
+def _updated(old: dict[str, Tree], updated_vars: dict[str, Tree]) -> dict[str, Tree]:
+    return {name: updated_vars.get(name, collection) for name, collection in old.items()}
+
+
+def _classify(call: GradCall, start: dict[str, Tree], hparams: Tree) -> dict[str, Variable]:
+    """Prunes the loss's program down to each variable's update, to see what that update reads."""
+    leaves = trees.by_name(start)
+
+    def forward(state: Tree, inputs: Tree) -> list[Any]:
+        loss, aux = call._replace(no_grad=placed(state, call.no_grad), inputs=inputs).forward()
+        outputs = train_step.outputs_of(aux)
+        return [*jax.tree.leaves(_updated(state, outputs.updated_vars if outputs else {})), loss]
+
+    program = Program.of(forward, start, call.inputs)
+    read_by_loss, found = program.only([len(leaves)]).reads, {}
+    for index, (name, leaf) in enumerate(leaves.items()):
+        read = program.only([index]).reads
+        averaged = base_layer.var_requires_mean_sync(hparams[name]) or name.startswith(
+            "batch_stats/"
+        )
+        if base_layer.var_requires_sum_sync(hparams[name]):
+            role = Role.TOTAL
+        elif not any(read[len(leaves) :]):
+            role = Role.CLOCK
+        else:
+            role = Role.AVERAGE if averaged and trees.is_gradient(leaf) else Role.RUNNING
+        found[name] = Variable(role, read_by_loss[index])
+    return found
+
+
+def _change(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Pax may have rounded `old` to bfloat16 for the forward pass. That rounding is no change."""
+    return trees.widen(new) - trees.widen(old.astype(new.dtype))
+
+
+def _moved(value: jax.Array, change: jax.Array, new: jax.Array) -> jax.Array:
+    return (trees.widen(value) + change).astype(jnp.promote_types(value.dtype, new.dtype))

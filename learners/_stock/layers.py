@@ -1,0 +1,117 @@
+"""The two things that a traced loss cannot say of Praxis's layers.
+
+A mixture of experts has a number of groups, and a pipeline a number of microbatches. A config gives
+both for the batch that the input gives. In a batch of more rows they must grow in step, so that
+each group and each microbatch stays what it was. Flax's method interceptor sees to that.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import flax.linen as nn
+import jax
+from praxis import base_layer, layers
+
+_SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Sized:
+    """Fits a model to the rows of one trace, inside a `with` block of `applied`."""
+
+    times: Fraction
+    """How many of the input's batches the rows make."""
+    sub_batches: int
+    run: Fraction
+    """The share of the rows that are adjacent and in one sub-batch."""
+    _in_pipeline: bool = False
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which to call the model."""
+        return nn.intercept_methods(self._intercept)
+
+    def _intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if context.method_name == "__call__" and not self._in_pipeline:
+            if isinstance(layer, layers.LayerwiseShardablePipelined):
+                with _changed(self, _in_pipeline=True):
+                    return self._pipeline(layer, call, args, kwargs)
+            if isinstance(layer, layers.TransformerFeedForwardMoe):
+                with _changed(layer, **self._groups(layer, args[0] if args else kwargs["inputs"])):
+                    return call(*args, **kwargs)
+        return call(*args, **kwargs)
+
+    def _groups(self, layer: Any, inputs: jax.Array) -> dict[str, Any]:
+        """The fields with which the layer routes groups of the size that its config means."""
+        if layer.gating_func == "dense_top2" or not layer.num_groups:
+            return {}
+        tokens = math.prod(inputs.shape[:-1]) / self.times
+        own = min(layer.num_groups, math.ceil(tokens / (layer.min_group_size or 1)))
+        if (own * self.times) % self.sub_batches:
+            raise ValueError(
+                f"{'/'.join(layer.scope.path)} routes the batch in {own} groups, which do not "
+                f"divide among {self.sub_batches / self.times} sub-batches: make num_groups a "
+                "multiple of that, or use mode='whole_windows', in which each batch has that many. "
+                "To route each sub-batch in that many groups, give exact=False."
+            )
+        return {"num_groups": int(own * self.times), "min_group_size": None}
+
+    def _pipeline(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs each sub-batch's microbatches in a lane of a `vmap`, which the plan can cut."""
+        rows = len(jax.tree.leaves((args, kwargs))[0])
+        if layer.microbatch_size:
+            count = Fraction(rows, layer.microbatch_size)
+        elif layer.num_microbatches:
+            count = layer.num_microbatches * self.times
+        else:  # The caller has made the microbatches.
+            return call(*args, **kwargs)
+        lanes, run = self.sub_batches, max(int(rows * self.run), 1)
+        # State passes from each microbatch to the next, so those of a pipeline with any stay whole.
+        is_whole = layer.collect_intermediate_outputs or layer.variables.get(
+            base_layer.NON_TRAINABLE
+        )
+        if is_whole or count % (lanes * (layer.num_stages if layer.stream_io else 1)):
+            with _changed(layer, num_microbatches=max(int(count), 1), microbatch_size=None):
+                return call(*args, **kwargs)
+
+        def one_lane(own: Any, given: Any) -> Any:
+            with _changed(own, num_microbatches=int(count / lanes), microbatch_size=None):
+                return own(*given[0], **given[1])
+
+        def to_lanes(x: jax.Array) -> jax.Array:
+            turns = x.reshape(-1, lanes, run, *x.shape[1:])
+            return turns.swapaxes(0, 1).reshape(lanes, -1, *x.shape[1:])
+
+        def to_rows(x: jax.Array) -> jax.Array:
+            turns = x.reshape(lanes, -1, run, *x.shape[2:])
+            return turns.swapaxes(0, 1).reshape(-1, *x.shape[2:])
+
+        mapped = nn.vmap(
+            one_lane,
+            variable_axes={base_layer.PARAMS: None} | dict.fromkeys(_SOWN, 0),
+            split_rngs={base_layer.RANDOM: True, base_layer.PARAMS: False},
+        )
+        # The pipeline averages what its stages sow over its microbatches, and so over the lanes.
+        averaged = nn.map_variables(
+            mapped, _SOWN, mutable=True, trans_out_fn=lambda x: jax.tree.map(_mean, x)
+        )
+        return jax.tree.map(to_rows, averaged(layer, jax.tree.map(to_lanes, (args, kwargs))))
+
+
+def _mean(lanes: jax.Array) -> jax.Array:
+    return lanes.mean(0)
+
+
+@contextlib.contextmanager
+def _changed(target: Any, **fields: Any) -> Iterator[None]:
+    """Sets fields for a while. A bound layer is frozen, but belongs to one call of its model."""
+    before = {name: getattr(target, name) for name in fields}
+    vars(target).update(fields)
+    try:
+        yield
+    finally:
+        vars(target).update(before)

@@ -1,0 +1,156 @@
+"""What paxclip assumes of Pax's train step. `tests/learners/test_assumptions.py` checks it.
+
+The step calls `stochastic_gradient.grad_fn`, then `update_states`, then `apply_gradient`, all in
+one trace. Under pmap it sums the replicas' gradients between the first two.
+"""
+
+import collections
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from paxml import sgf
+from praxis import base_layer
+
+from paxclip.optimizers._pax import Tree, trees
+
+DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
+NOT_PAXS_LOSS = (
+    "Accumulating inside one step needs the outputs of Pax's own loss function: for another, use "
+    "paxclip.optimizers.accumulate_value_and_grad."
+)
+
+
+class Batches(NamedTuple):
+    """A whole window's batches. Pax's train step passes them on to `grad_fn` as its inputs."""
+
+    each: tuple[Tree, ...]
+
+
+def rows_of(batch: Tree) -> int:
+    """The first dimension that most of a batch's arrays have, or 0 if all are scalars."""
+    sizes = collections.Counter(jnp.shape(x)[0] for x in jax.tree.leaves(batch) if jnp.ndim(x))
+    return max(sizes, key=sizes.__getitem__, default=0)
+
+
+def have_rows(batch: Tree) -> list[bool]:
+    """Whether each leaf has that first dimension."""
+    rows = rows_of(batch)
+    return [jnp.shape(x)[:1] == (rows,) for x in jax.tree.leaves(batch)]
+
+
+class GradCall(NamedTuple):
+    """The arguments of `grad_fn`."""
+
+    loss_fn: Callable[..., Any]
+    with_grad: Tree
+    """The model's variables that get a gradient, with empty nodes in place of the others."""
+    no_grad: Tree
+    """The other variables, in the same way."""
+    inputs: Tree
+    key: Any
+
+    def run(self, grad_fn: Callable[..., Any]) -> Any:
+        """Calls a `grad_fn` with these arguments, for Pax's `((loss, aux), grads)`."""
+        return grad_fn(self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
+
+    def variables(self, collection: str) -> Tree:
+        """Returns one collection of the model's variables, with and without a gradient."""
+        return jax.tree.map(
+            lambda a, b: a if jax.tree.leaves(a) else b,
+            self.with_grad[collection],
+            self.no_grad[collection],
+            is_leaf=lambda node: not jax.tree.leaves(node),
+        )
+
+    def forward(self) -> Any:
+        """Calls the loss function, for Pax's `(loss, aux)`."""
+        return self.loss_fn(self.with_grad, (self.no_grad, self.inputs), self.key)
+
+
+class Outputs(NamedTuple):
+    """What Pax's loss function returns beside the loss, as its `aux.aux_info`.
+
+    Under pmap, all but `updated_vars` are those of all replicas together.
+    """
+
+    loss: jax.Array
+    scalars: dict[str, tuple[Any, Any]]
+    """The model's `(value, weight)` pairs."""
+    updated_vars: dict[str, Tree]
+    """The collections of variables that the forward pass updated."""
+    summaries: dict[str, Any]
+    per_example: Tree
+    clu_metrics: dict[str, Any] | None
+
+
+def outputs_of(aux: Any) -> Outputs | None:
+    """Reads `aux`. Returns `None` where it comes from a loss function that is not Pax's."""
+    info, size = getattr(aux, "aux_info", None), len(Outputs._fields)
+    is_paxs = isinstance(info, tuple) and len(info) >= size and isinstance(info[2], dict)
+    return Outputs(*info[:size]) if is_paxs else None  # type: ignore[index]
+
+
+def required_outputs(aux: Any) -> Outputs:
+    """The same for a caller that cannot do without them."""
+    if (outputs := outputs_of(aux)) is None:
+        raise ValueError(NOT_PAXS_LOSS)
+    return outputs
+
+
+def replica_axis() -> str | None:
+    """The name of pmap's axis, where the step runs under pmap."""
+    return base_layer.PMAP_PARALLEL_AXIS_NAME if base_layer.is_running_under_pmap() else None
+
+
+def num_replicas() -> Any:
+    """How many replicas pmap runs, or 1 without it."""
+    return jax.lax.psum(1, axis) if (axis := replica_axis()) else 1
+
+
+def without_empty_replica(aux: Any, grads: Tree) -> Tree:
+    """Under pmap, zeroes the gradient of a replica that holds only padding. It may be 0 / 0."""
+    if not base_layer.is_running_under_pmap() or getattr(aux, "loss_weight", None) is None:
+        return grads
+    kept = [jnp.where(aux.loss_weight == 0, 0, leaf) for leaf in trees.gradients(grads)]
+    return trees.with_gradients(grads, kept)
+
+
+def private_accumulation(what: str, fix: str) -> str:
+    """The message that refuses to accumulate DP-SGD's gradients."""
+    return (
+        f"{what} cannot be paired with DP-SGD, because a step would not have the noise that its "
+        f"privacy bound assumes: {fix}, feed the whole batch, and set the inner_batch_size of "
+        "DpSgdStochasticGradient, which saves the same memory."
+    )
+
+
+def with_grad_fn(gradient: Any, grad_fn: Callable[..., Any]) -> Any:
+    """Returns a copy of `gradient` whose `grad_fn` is this one, bound as a method.
+
+    A wrapper would not do, because the train step tests the class to find DP-SGD's summaries.
+    """
+    gradient = copy.copy(gradient)
+    gradient.grad_fn = _Bound(grad_fn, gradient)
+    return gradient
+
+
+def own_grad_fn(gradient: Any) -> Callable[..., Any]:
+    """The `grad_fn` of a stochastic gradient's class, whatever `with_grad_fn` has put on it."""
+    return functools.partial(type(gradient).grad_fn, gradient)
+
+
+def is_standard(gradient: Any) -> bool:
+    """Whether it takes the plain gradient of the loss."""
+    return type(gradient).grad_fn is sgf.StandardGradient.grad_fn
+
+
+class _Bound(NamedTuple):
+    function: Callable[..., Any]
+    gradient: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.gradient, *args, **kwargs)

@@ -1,1 +1,0 @@
-"""Finding out by experiment why a window differs from the big batch."""

@@ -1,0 +1,124 @@
+"""Values as sums of products of totals, without their coefficients. `means` works on these."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paxclip.optimizers._split.graph import Eqn
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Factor:
+    """A sum over rows, or a number that follows how many they are."""
+
+    order: int = -1
+    """Where it stands among the others, so that messages do not vary."""
+    eqn: Eqn | None = None
+    last: Eqn | None = None
+    """For a count, the sum that gives this replica's as a scalar."""
+    is_count: bool = False
+    is_shared: bool = False
+    """Whether all replicas have the same."""
+    is_odd: bool = False
+    """Whether it follows the number of rows without being proportional to it."""
+
+    @property
+    def line(self) -> str:
+        """Where it is made."""
+        return self.eqn.line() if self.eqn else "the loss's end"
+
+
+ROWS = Factor(is_count=True, is_shared=True)
+SCALE = Factor()
+"""Stands for the inputs whose gradient is their next value."""
+Terms = frozenset[frozenset[tuple[Factor, int]]]
+"""A set of products. Each is a set of factors with their powers. Zero has no products."""
+ONE: Terms = frozenset([frozenset()])
+
+
+def product(left: Terms, right: Terms) -> Terms:
+    """The product of two sums."""
+    products = set()
+    for first in map(dict, left):
+        for second in right:
+            powers = first | {factor: first.get(factor, 0) + power for factor, power in second}
+            products.add(frozenset((factor, power) for factor, power in powers.items() if power))
+    return frozenset(products)
+
+
+class Form(NamedTuple):
+    """What is known of one array."""
+
+    terms: Terms
+    key: int = -1
+    """Arrays with the same key are computed alike, and so are equal."""
+    bag: int = -1
+    """Arrays with the same bag have sums that are fixed multiples of each other."""
+    flaw: Eqn | None = None
+    """The first operation on its way that no sum of products describes."""
+    value: float | None = None
+    """The number that fills it, if one does."""
+    rows: float = 0
+    """The largest constant on its way that is proportional to the number of rows."""
+    is_known: bool = False
+    """Whether it can be computed outside of any loop."""
+    is_test: bool = False
+    """Whether it compares a count with 0."""
+    marks: frozenset[Factor] = frozenset()
+    """The counts that have been compared with 0 on its way, and `SCALE` if it reads one."""
+
+    @classmethod
+    def of(cls, factor: Factor, power: int = 1) -> "Form":
+        """The form of one factor."""
+        return cls(frozenset([frozenset([(factor, power)])]))
+
+    @classmethod
+    def met(cls, forms: Sequence["Form"]) -> "Form":
+        """The form of a sum of these."""
+        return cls(
+            frozenset().union(*(each.terms for each in forms)),
+            flaw=next((each.flaw for each in forms if each.flaw), None),
+            rows=max((each.rows for each in forms), default=0),
+            is_known=all(each.is_known for each in forms),
+            marks=frozenset().union(*(each.marks for each in forms)),
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds no total, so that a row's value is the same in any batch."""
+        return self.terms <= ONE
+
+    @property
+    def factor(self) -> Factor | None:
+        """The one factor of which it is a multiple, if there is one."""
+        pairs = [pair for term in self.terms for pair in term]
+        return pairs[0][0] if len(pairs) == len(self.terms) == 1 and pairs[0][1] == 1 else None
+
+    @property
+    def as_count(self) -> Factor | None:
+        """The count of which it is a multiple, if there is one."""
+        return self.factor if self.factor and self.factor.is_count else None
+
+    def inverse(self) -> Terms | None:
+        """The terms of its reciprocal. A sum of several products has none."""
+        if self.is_plain:
+            return ONE
+        if len(self.terms) > 1:
+            return None
+        return frozenset(frozenset((x, -power) for x, power in term) for term in self.terms)
+
+    def as_index(self) -> "Form":
+        """Its form in arithmetic on indices, where the number of rows is only a bound."""
+        factors = [factor for term in self.terms for factor, _ in term]
+        if factors and all(each is ROWS or each.is_odd for each in factors):
+            return self._replace(terms=ONE, rows=0)
+        return self
+
+    def flawed(self, eqn: Eqn) -> "Form":
+        """Notes that this operation uses a total in a way that is not linear."""
+        return self._replace(terms=ONE, flaw=self.flaw or eqn, value=None)
+
+    def with_terms_of(self, forms: Sequence["Form"]) -> "Form":
+        """The same array, as a sum of these."""
+        total = Form.met(forms)
+        return self._replace(terms=total.terms, flaw=total.flaw, rows=total.rows, marks=total.marks)

@@ -1,0 +1,248 @@
+"""Planning one window's loss, and reading its outputs back. The core and Pax both come here."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import dropping, replicas, report
+from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.graph import Eqn
+from paxclip.optimizers._split.passes import Passes
+from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._split.sweeps import Sweeps
+from paxclip.optimizers._window import batches, reducers
+from paxclip.optimizers._window.exact import ExactWindow, Finished
+from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.sizing import LOSS, WEIGHT, Sizing
+
+
+class Outputs(NamedTuple):
+    """What the whole batch's loss returns. The first two are at `LOSS` and `WEIGHT`."""
+
+    loss: Any
+    weight: Any
+    """`None` where the loss declares none."""
+    aux: Tree
+    mutable: Tree
+    reported: Tree = None
+    """The `aux` of `combine`."""
+    per_example: Tree = None
+
+
+LossFn = Callable[[Tree, Sequence[Any], Sequence[Any], Axes], Outputs]
+"""Takes the weights, the batch, the further arrays, and the axes over which keys must differ."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class WholeLoss:
+    """One window's loss. `batch` holds this replica's arrays with rows."""
+
+    loss_fn: LossFn
+    loop: Loop
+    weights: Tree
+    batch: Sequence[Any]
+    overwritten: Overwritten
+    further: Sequence[Any] = ()
+    in_batch: Collection[int] = ()
+    """Those of the `further` arrays that came with the batch."""
+    is_folded: bool = False
+    """Whether paxclip itself has shared the batch out, so that the other arrays are whole."""
+    is_apart: bool = False
+    """Whether each replica has a loss of its own, even if that exchanges nothing."""
+
+    def __post_init__(self) -> None:
+        self._axes = self.loop.placed.axes
+        self._replicas: int = jax.lax.psum(1, self._axes) if self._axes else 1
+        trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
+        self._trained = trees.gradients(trained)
+        self._apart: Axes = self._axes if self.is_apart else ()
+        self._positions: Any = None
+        self._has_weight = False
+        self._ways: dict[int, str] = {}
+        self._exchanges: dict[Eqn, bool] = {}
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The inputs of the `problem`."""
+        return [*self._trained, *self.batch, *self.further]
+
+    def _function(self, *inputs: Any) -> list[Any]:
+        count = len(self._trained)
+        weights = trees.with_gradients(self.weights, inputs[:count])
+        rows, further = inputs[count : count + len(self.batch)], inputs[count + len(self.batch) :]
+        outputs = self.loss_fn(weights, rows, further, self._apart)
+        self._has_weight = outputs.weight is not None
+        self.loop.placed.check_loss(outputs.loss)
+        leaves, structure = jax.tree.flatten(
+            outputs._replace(
+                loss=placement.make_varying(placement.plain(outputs.loss), self._axes),
+                weight=trees.widen(outputs.weight * 1.0 if self._has_weight else 1.0),
+            )
+        )
+        self._positions = structure.unflatten(range(len(leaves)))
+        return list(map(jnp.asarray, leaves))
+
+    def problem(self) -> Problem:
+        """The loss as a function of arrays."""
+        count, types = len(self._trained), versions.types_of(self.arrays)
+        batch = range(count, count + len(self.batch))
+        rows = types[count].shape[0] * (self._replicas if self.is_folded else 1)
+        further = range(batch.stop, len(types))
+        doubtful = [at for at in further if batches.first_dimension(self.arrays[at]) == rows]
+        others = [at for at in further if at - batch.stop in self.in_batch and at not in doubtful]
+        frozen = [at for at in further if at not in (*doubtful, *others) and types[at].ndim > 1]
+        return Problem(
+            function=self._function,
+            types=types,
+            batch=batch,
+            doubtful=doubtful,
+            others=others,
+            weights=[*range(count), *frozen],
+            whole=range(count),
+            overwritten=[
+                at for at, flag in enumerate(self.overwritten.flags(self.weights)) if flag
+            ],
+            group_size=self.loop.group_size,
+        )
+
+    def _first_plan(self) -> Plan:
+        problem, length = self.problem(), self.loop.length
+        batches.check_rows(self.batch, length, group_size=self.loop.group_size)
+        shared = Layout(length, self._replicas, self._axes)
+        if self.is_folded:
+            local = dict.fromkeys(problem.batch, 0)
+            plan = dropping.of_own_rows(problem.resized(local, shared.replicas), shared.count)
+            return dataclasses.replace(plan, layout=shared, local=local)
+        plan = dropping.of_own_rows(problem, length)
+        if not self._axes or self.is_apart:
+            return plan
+        self._exchanges = replicas.exchanges(plan, self._axes)
+        if self._exchanges:
+            self._apart = self._axes
+            return dropping.of_own_rows(problem, length)  # Now with the replica's own keys.
+        taken = plan.taken().items()
+        local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
+        return replicas.spanning(problem, local, shared)
+
+    def plan(self) -> Plan:
+        """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
+        first = self._first_plan()
+        at: Outputs = self._positions
+        guarded = [LOSS, WEIGHT, *jax.tree.leaves(at.mutable)]
+        plan = dropping.finished(first, kept_apart=jax.tree.leaves(at.per_example), guarded=guarded)
+        is_ordered = any(site.joins for site in plan.body.sites) or any(plan.body.results)
+        groups = plan.problem.rows // plan.setting.group_size
+        if (
+            self.is_folded
+            and not plan.layout.in_blocks
+            and (is_ordered or min(plan.groups()) < groups)
+        ):
+            raise ValueError(
+                "sum_locally=True keeps each replica's rows on that replica, and this loss "
+                "regroups the batch's rows, as pairs of halves do: leave sum_locally out."
+            )
+        return plan
+
+    def sizing(self, plan: Plan) -> Sizing:
+        """Traces the plan's passes, and finds what kind of loss they make."""
+        passes = Passes(Sweeps(plan), range(len(self._trained)))
+        inputs = [*self.arrays, *plan.traced.closure]
+        return Sizing(passes, inputs, self._axes, has_weight=self._has_weight)
+
+    @property
+    def _only_for_metrics(self) -> bool:
+        """Whether the function has collectives of its own, of which the loss needs none."""
+        return bool(self._exchanges) and not any(self._exchanges.values())
+
+    def is_needless(self, plan: Plan) -> bool:
+        """Whether one plain pass over the batch does as well as the plan."""
+        if plan.layout.count > 1:
+            return False
+        if (self._has_weight or plan.has_effects) and not self._only_for_metrics:
+            return True
+        sizing = self._checked(self.sizing(plan))  # It serves only to find the loss's count.
+        return not (sizing.count and (sizing.is_plain or sizing.apart))
+
+    def _checked(self, sizing: Sizing) -> Sizing:
+        if self._only_for_metrics and not sizing.is_one_mean:
+            raise ValueError(
+                f"The collective at {next(iter(self._exchanges)).line()} serves only a metric or "
+                "the state, and keeps the loss from spanning the replicas: remove it, as those "
+                f"span them too. Or {dropping.INEXACT}."
+            )
+        return sizing
+
+    def window(
+        self, plan: Plan, max_passes: int, ways: Mapping[str, str] | None = None, scale: Any = None
+    ) -> ExactWindow:
+        """The window that carries the plan out."""
+        sizing = self._checked(self.sizing(plan))
+        passes = sizing.passes
+        if plan.layout.count > 1:
+            report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
+        inputs = [*self.arrays, *plan.traced.closure]
+        is_spanning = plan.layout.replicas > 1 and not self.is_folded
+        common = replicas.common_inputs(passes.sweeps) if is_spanning else []
+        chosen = zip(
+            jax.tree.leaves(self._positions.aux),
+            reducers.chosen(self._positions.aux, ways or {}),
+            strict=True,
+        )
+        self._ways = {at: way for at, way in chosen if way and not plan.joins([at])}
+        if self._ways and not plan.is_sized:
+            raise ValueError(
+                f"reduce needs each sub-batch's own aux, but {plan.obstacle}: leave reduce out, "
+                "which gives the whole batch's aux, or give exact=False."
+            )
+        return ExactWindow(
+            loop=self.loop,
+            passes=passes,
+            sizing=sizing,
+            inputs=inputs,
+            common=[inputs[at] for at in common],
+            weights=self.weights,
+            overwritten=self.overwritten,
+            scale=scale,
+            by_sub_batch=list(self._ways),
+        )
+
+    def own_outputs(self, done: Finished) -> Outputs:
+        """The outputs in their trees, as this replica's loss has them."""
+        outputs: Outputs = jax.tree.map(done.outputs.__getitem__, self._positions)
+        return outputs
+
+    def outputs(self, window: ExactWindow, done: Finished) -> Outputs:
+        """The same, with this replica's rows, and with all else the same on all replicas."""
+        stacked, plan = done.summed.outputs, window.passes.plan
+        reducer = reducers.Reducer(done.summed.kept, self.loop.axis_name)
+        own = dict(zip(self._ways, stacked.own, strict=True))
+
+        def agreed(at: int) -> Any:
+            value = done.outputs[at]
+            if at in own:
+                return reducer.by(self._ways[at], own[at], stacked.weight)
+            if not self._axes or trees.is_gradient(value) or self._apart:
+                return window.averaged(value * 1.0 if self._apart else value, done.fraction)
+            return jax.lax.pmax(placement.make_varying(value, self._axes), self._axes)
+
+        def own_rows(at: int) -> Any:
+            value, layout = done.outputs[at], plan.layout
+            groups = plan.problem.rows // plan.setting.group_size
+            if plan.body.results[at] or not value.ndim or value.shape[0] % layout.replicas:
+                return value
+            cut = Cut(0, max(value.shape[0] // groups, 1))
+            return layout.local(layout.of_replica(value, cut, layout.number(0)))
+
+        at: Outputs = self._positions
+        return self.own_outputs(done)._replace(
+            aux=jax.tree.map(agreed, at.aux),
+            reported=jax.tree.map(agreed, at.reported),
+            per_example=jax.tree.map(own_rows, at.per_example),
+        )
