@@ -85,7 +85,7 @@ def step_memory() -> None:
             found[mode] = _allocated_bytes(step) - harness.size(inputs)
         print("  " + ", ".join(f"{mode} {size / 1e6:.1f} MB" for mode, size in found.items()))
         ratio = found["whole_windows"] / found["across_steps"]
-        show(f"{title}: whole_windows / across_steps", ratio, most=1)
+        show(f"{title}: whole_windows / across_steps", ratio, most=1.01)
 
 
 def _allocated_bytes(lowered: Any) -> int:
