@@ -74,6 +74,7 @@ def whole(
         weights=call.with_grad,
         overwritten=Overwritten([f"^{re.escape(name)}$" for name in fp8]),
         is_apart=bool(train_step.replica_axis()),
+        has_forced_weight=True,
         **fields,
     )
 

@@ -11,7 +11,7 @@ from paxclip.learners._stock import train_step
 from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.train_step import GradCall
-from paxclip.optimizers._pax import Accumulator, Loop, Rules, Tree, means, trees, warn
+from paxclip.optimizers._pax import Accumulator, Loop, Rules, Tree, means, trees
 
 
 def plain(gradient: Any, call: GradCall, weighing: Weighing) -> tuple[Any, Forward]:
@@ -46,8 +46,10 @@ def weighed(
         weight = weighing.named(aux)
     elif mean.count is not None:
         weight, axis = jnp.asarray(mean.count, jnp.float32), train_step.replica_axis()
+        if weighing.exact:  # No weight is right for such a batch, so it must not pass for sound.
+            weight = jnp.where(mean.is_floored, jnp.nan, weight)
         weight = jax.lax.psum(weight, axis) if axis else weight
-    grads = train_step.without_empty_replica(aux, grads)
+    aux, grads = train_step.without_empty_replica(value, aux, grads)
     return (value, aux), grads, jnp.ones(()) if weight is None else weight
 
 
@@ -71,7 +73,9 @@ def flaw_of(mean: means.Mean, state: ForwardState) -> str | None:
     # A checkpoint has no room for the values that the variables had when the window began.
     names = state.names(Role.RUNNING, Role.TOTAL, Role.AVERAGE, feeds_loss=True)
     moving = f"it reads {trees.listing(names, 2)}, which every batch changes"
-    return mean.flaw or (moving if names else None)
+    averages = state.names(Role.AVERAGE, feeds_loss=False)
+    running = f"the running mean {trees.listing(averages, 2)} must move once for all batches"
+    return mean.flaw or (moving if names else running if averages else None)
 
 
 def require_exact(mean: means.Mean, state: ForwardState, hparams: Tree) -> None:
@@ -83,14 +87,9 @@ def require_exact(mean: means.Mean, state: ForwardState, hparams: Tree) -> None:
         )
     if flaw := flaw_of(mean, state):
         raise ValueError(
-            f"Across steps this loss would not give the big batch's gradient, because {flaw}. Use "
-            "mode='whole_windows', which is exact for any loss. To take each batch by itself, "
+            f"Across steps this loss would not give the big batch's result, because {flaw}. Use "
+            "mode='whole_windows', which sees all batches at once. To take each batch by itself, "
             "give exact=False."
-        )
-    if names := state.names(Role.AVERAGE, feeds_loss=False):
-        warn(
-            f"running statistics: {trees.listing(names, 2)} follows the big batch's only roughly "
-            "across steps; the gradient is exact. With mode='whole_windows' both are."
         )
 
 

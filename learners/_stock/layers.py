@@ -16,6 +16,8 @@ import flax.linen as nn
 import jax
 from praxis import base_layer, layers
 
+from paxclip.optimizers._pax import places
+
 _SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
 
 
@@ -28,7 +30,8 @@ class Sized:
     sub_batches: int
     run: Fraction
     """The share of the rows that are adjacent and in one sub-batch."""
-    _in_pipeline: bool = False
+    _is_fitted: bool = False
+    """Whether the caller is a layer that has been fitted, or a subclass's method of one."""
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which to call the model."""
@@ -36,14 +39,15 @@ class Sized:
 
     def _intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
-        if context.method_name == "__call__" and not self._in_pipeline:
-            if isinstance(layer, layers.LayerwiseShardablePipelined):
-                with _changed(self, _in_pipeline=True):
-                    return self._pipeline(layer, call, args, kwargs)
-            if isinstance(layer, layers.TransformerFeedForwardMoe):
-                with _changed(layer, **self._groups(layer, args[0] if args else kwargs["inputs"])):
-                    return call(*args, **kwargs)
-        return call(*args, **kwargs)
+        is_pipeline = isinstance(layer, layers.LayerwiseShardablePipelined)
+        is_special = is_pipeline or isinstance(layer, layers.TransformerFeedForwardMoe)
+        if context.method_name != "__call__" or self._is_fitted or not is_special:
+            return call(*args, **kwargs)
+        with _changed(self, _is_fitted=True), jax.named_scope(places.FITTED):
+            if is_pipeline:
+                return self._pipeline(layer, call, args, kwargs)
+            with _changed(layer, **self._groups(layer, args[0] if args else kwargs["inputs"])):
+                return call(*args, **kwargs)
 
     def _groups(self, layer: Any, inputs: jax.Array) -> dict[str, Any]:
         """The fields with which the layer routes groups of the size that its config means."""

@@ -111,12 +111,19 @@ def num_replicas() -> Any:
     return jax.lax.psum(1, axis) if (axis := replica_axis()) else 1
 
 
-def without_empty_replica(aux: Any, grads: Tree) -> Tree:
-    """Under pmap, zeroes the gradient of a replica that holds only padding. It may be 0 / 0."""
+def without_empty_replica(value: Any, aux: Any, grads: Tree) -> tuple[Any, Tree]:
+    """Under pmap, leaves out a replica that holds only padding. Its loss may be 0 / 0.
+
+    `value` is this replica's term of the loss. The results are the new `aux` and `grads`.
+    """
     if not base_layer.is_running_under_pmap() or getattr(aux, "loss_weight", None) is None:
-        return grads
-    kept = [jnp.where(aux.loss_weight == 0, 0, leaf) for leaf in trees.gradients(grads)]
-    return trees.with_gradients(grads, kept)
+        return aux, grads
+    term, *kept = (jnp.where(aux.loss_weight == 0, 0, x) for x in (value, *trees.gradients(grads)))
+    if outputs := outputs_of(aux):
+        loss = jax.lax.psum(term, replica_axis()).astype(outputs.loss.dtype)
+        loss = jnp.where(jnp.isnan(outputs.loss), loss, outputs.loss)
+        aux = aux.replace(aux_info=tuple(outputs._replace(loss=loss)))
+    return aux, trees.with_gradients(grads, kept)
 
 
 def private_accumulation(what: str, fix: str) -> str:

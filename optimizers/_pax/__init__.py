@@ -11,7 +11,7 @@ from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper, WholeClipper
 from paxclip.optimizers._clip.groups import GroupClipper
-from paxclip.optimizers._guards import stop
+from paxclip.optimizers._guards import spikes, stop
 from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
 from paxclip.optimizers._guards.protocol import Cause, as_guards
 from paxclip.optimizers._guards.stop import Stop
@@ -23,7 +23,7 @@ from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
 from paxclip.optimizers._pax.ramp import Ramp
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 from paxclip.optimizers._pax.transformation import transformation
-from paxclip.optimizers._split import cuts, means, report, stacking
+from paxclip.optimizers._split import cuts, means, places, report, stacking
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._window import batches, parts, replicas, whole_loss
 from paxclip.optimizers._window.accumulator import Accumulator, Closed, SubBatch, Window
@@ -79,9 +79,11 @@ __all__ = [
     "means",
     "measuring",
     "parts",
+    "places",
     "replicas",
     "report",
     "roles",
+    "spikes",
     "stacking",
     "stages",
     "stop",

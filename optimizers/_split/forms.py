@@ -21,6 +21,12 @@ class Factor:
     """Whether all replicas have the same."""
     is_odd: bool = False
     """Whether it follows the number of rows without being proportional to it."""
+    bag: int = -1
+    """For a count, the bag of what it sums."""
+    masks: frozenset[int] = frozenset()
+    """For a sum, those of what it sums."""
+    floor: int | None = None
+    """For the mark of a maximum that puts a floor on a count, the floor's place in its operands."""
 
     @property
     def line(self) -> str:
@@ -65,7 +71,9 @@ class Form(NamedTuple):
     is_test: bool = False
     """Whether it compares a count with 0."""
     marks: frozenset[Factor] = frozenset()
-    """The counts that have been compared with 0 on its way, and `SCALE` if it reads one."""
+    """The counts that have been compared with 0 or a floor on its way, and any `SCALE`."""
+    masks: frozenset[int] = frozenset()
+    """The bags that make it 0 where they are all 0."""
 
     @classmethod
     def of(cls, factor: Factor, power: int = 1) -> "Form":
@@ -87,6 +95,11 @@ class Form(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it holds no total, so that a row's value is the same in any batch."""
         return self.terms <= ONE
+
+    @property
+    def holds_only_counts(self) -> bool:
+        """Whether none of its totals has a derivative."""
+        return all(factor.is_count or factor.is_odd for term in self.terms for factor, _ in term)
 
     @property
     def factor(self) -> Factor | None:

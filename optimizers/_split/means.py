@@ -6,11 +6,11 @@ products, whose factors are powers of sums over rows.
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import trees, versions
@@ -46,6 +46,8 @@ class Mean(NamedTuple):
     """Whether the count depends on the batch's shape alone."""
     group_size: int = 1
     """How many adjacent rows the loss couples."""
+    is_floored: Any = False
+    """Whether this batch's count is above 0 and below the floor that the loss puts on it."""
 
 
 def of(problem: Problem, arrays: Sequence[Any], *, is_replicated: bool) -> Mean:
@@ -62,7 +64,7 @@ def of(problem: Problem, arrays: Sequence[Any], *, is_replicated: bool) -> Mean:
         except Exception as error:
             return Mean(None, f"it cannot be read on more rows ({brief(error)})")
         own, traced = traces[-2:]
-        if not (odd := _difference(own.graph, traced.graph)):
+        if not (odd := sizes.difference(own.graph, traced.graph)):
             break
     if odd:
         return Mean(None, f"it changes with the number of rows at {odd.line()}")
@@ -86,32 +88,51 @@ def of(problem: Problem, arrays: Sequence[Any], *, is_replicated: bool) -> Mean:
         key=lambda each: each.order,
     ):
         flaw = flaw or f"it tests the count at {tests[0].line}, and is not divided by it"
+    elif not flaw and (unmasked := _unmasked(loss, divisor)):
+        flaw = (
+            f"its sum at {unmasked.line} is not multiplied by the mask that its divisor counts, so "
+            "it would be lost in a batch whose count is 0"
+        )
     elif loss.flaw:
         flaw = f"it uses a result of the whole batch at {loss.flaw.line()}"
     elif plan.loss.needs_scale:
         flaw = "it has a custom derivative that is not linear, and must see the whole batch's scale"
     count: Any = None
+    is_floored: Any = False
     if divisor is ROWS:
         count = (
             None if weight.terms == Form.of(ROWS).terms and not weight.flaw else loss.rows / times
         )
     elif divisor:
-        sums = [
-            [x for x in each.graph.walk() if x.name == "reduce_sum"] for each in (own, traces[0])
-        ]
-        if len(sums[0]) != len(sums[1]):
+        marks = sorted((x for x in loss.marks if x.floor is not None), key=lambda x: x.order)
+        needs = [divisor.last, *(each.eqn for each in marks)]
+        twins = [_twin(eqn, own.graph, traces[0].graph) for eqn in needs if eqn]
+        if not all(twins):
             return Mean(None, f"its count at {divisor.line} changes with the number of rows")
-        (total,) = next(x.results for last, x in zip(*sums, strict=True) if last is divisor.last)
-        count = _computed(total, traces[0].graph, [*arrays, *traces[0].closure])
+        given = traces[0].graph, [*arrays, *traces[0].closure]
+        last, *floors = filter(None, twins)
+        count = _computed(last.results[0], *given)
+        for mark, eqn in zip(marks, floors, strict=True):
+            first, second = (_computed(var, *given) for var in eqn.operands)
+            raw, floor = (first, second) if mark.floor == 1 else (second, first)
+            is_floored |= (raw > 0) & (raw < floor)
     elif not flaw:
         count = 1.0
-    return Mean(count, flaw, divisor in (ROWS, None), plan.setting.group_size)
+    return Mean(count, flaw, divisor in (ROWS, None), plan.setting.group_size, is_floored)
 
 
-def _difference(graph: Graph, other: Graph) -> Eqn | None:
-    """The first operation in which two traces differ."""
-    pairs = itertools.zip_longest(graph.walk(), other.walk())
-    return next((x or y for x, y in pairs if not x or not y or x.name != y.name), None)
+def _twin(eqn: Eqn, graph: Graph, other: Graph) -> Eqn | None:
+    """The same operation in a trace on fewer rows, which may lack operations of other kinds."""
+    ours, theirs = ([x for x in each.walk() if x.name == eqn.name] for each in (graph, other))
+    return theirs[ours.index(eqn)] if len(ours) == len(theirs) else None
+
+
+def _unmasked(loss: Form, divisor: Factor | None) -> Factor | None:
+    """A sum that need not be 0 where the count is, in a loss that provides for a count of 0."""
+    if divisor is None or not loss.marks:
+        return None
+    sums = [x for term in loss.terms for x, power in term if power == 1 and not x.is_count]
+    return min((x for x in sums if divisor.bag not in x.masks), key=lambda x: x.order, default=None)
 
 
 def _computed(total: Var, graph: Graph, inputs: Sequence[Any]) -> Any:
@@ -120,6 +141,7 @@ def _computed(total: Var, graph: Graph, inputs: Sequence[Any]) -> Any:
     for eqn in filter(lambda each: each.graphs, graph.walk()):
         pairs = zip(eqn.graphs[0].inputs, eqn.operands, strict=False)
         outer |= {inner: outer.get(var, var) for inner, var in pairs}
+    total = outer.get(total, total)
     needed, waiting = set(), [total]
     while waiting:
         if (source := waiting.pop().source) and source not in needed:
@@ -129,7 +151,7 @@ def _computed(total: Var, graph: Graph, inputs: Sequence[Any]) -> Any:
     for eqn in filter(needed.__contains__, graph.walk()):
         operands = [known.get(x, x.value) for x in (outer.get(var, var) for var in eqn.operands)]
         known.update(zip(eqn.results, versions.bind(eqn.traced, operands, {}), strict=True))
-    return known[total].reshape(())
+    return jnp.reshape(known.get(total, total.value), ())
 
 
 def _divisor(
@@ -150,7 +172,8 @@ def _divisor(
             or rest[0][1] != -1
             or not rest[0][0].is_count
         ):
-            return None, f"its term at {line} is no sum over rows divided by one count"
+            hint = ", which under pmap must be the weight that comes with the loss" * is_replicated
+            return None, f"its term at {line} is no sum over rows divided by one count{hint}"
         if is_replicated and not rest[0][0].is_shared:
             return None, f"its term at {line} is divided by a count that is each replica's own"
         lines.setdefault(rest[0][0], line)
@@ -175,7 +198,8 @@ class _Reader:
 
     def opaque(self, key: Hashable) -> Form:
         """A value of which only its identity is known."""
-        return Form(ONE, self._number(key), self._number(key))
+        number = self._number(key)
+        return Form(ONE, number, number, masks=frozenset([number]))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -208,7 +232,7 @@ class _Reader:
         if value == other or math.isnan(value):
             return form._replace(terms=ONE if value else frozenset(), value=value)
         for power in (1, -1):
-            if math.isclose(value * 2**power, other, rel_tol=1e-2):  # Half precision rounds it.
+            if math.isclose(value * 2**power, other, rel_tol=1e-6):
                 return form._replace(terms=Form.of(ROWS, power).terms, rows=value**power)
         return form._replace(terms=Form.of(self._factor(var, is_odd=True)).terms)
 
@@ -226,6 +250,12 @@ class _Reader:
             form = form._replace(bag=(varying or operands)[0].bag)
             if eqn.name not in ("mul", "reduce_sum"):
                 form = form._replace(value=operands[0].value, is_test=operands[0].is_test)
+        form = form._replace(masks=_masks(eqn, operands) | {form.bag})
+        if eqn.name == "max" and _without_guard(eqn, operands) is not None:
+            at, floor = next((at, x.value) for at, x in enumerate(operands) if x.value is not None)
+            if floor > _LARGEST_EPSILON and (count := varying[0].as_count):
+                mark = self._factor(eqn, eqn=eqn, last=count.last, floor=at)
+                form = form._replace(marks=form.marks | {mark})
         is_test = eqn.name in _COMPARISONS and any(each.value == 0 for each in operands)
         if is_test and varying and (count := varying[0].as_count):
             return [form._replace(terms=ONE, is_test=True, marks=form.marks | {count})]
@@ -237,6 +267,8 @@ class _Reader:
 
     def _terms(self, eqn: Eqn, operands: list[Form]) -> Terms | None:
         """`None` where the operation is not linear in a value that holds sums over rows."""
+        if eqn.name == "stop_gradient" and not operands[0].holds_only_counts:
+            return None  # It has the value of a sum, and would cancel one that has a derivative.
         if eqn.name in _PRODUCTS:
             return product(operands[0].terms, operands[1].terms)
         if all(each.is_plain for each in operands) and eqn.name not in (*_SAME_SUM, "div"):
@@ -250,7 +282,7 @@ class _Reader:
             return guarded
         if eqn.name == "psum" and (count := operands[0].as_count) and count is not ROWS:
             fields = {"eqn": count.eqn, "last": count.last, "is_count": True, "is_shared": True}
-            return Form.of(self._factor(("shared", count), **fields)).terms
+            return Form.of(self._factor(("shared", count), bag=count.bag, **fields)).terms
         if eqn.name not in SUMS and eqn.name not in _SAME_SUM:
             return None
         first = int(eqn.name == "select_n")
@@ -271,12 +303,14 @@ class _Reader:
         if site:
             moves = site.partial.moves & bits(self.plan.problem.whole)
             is_count = eqn.name == "reduce_sum" and form.is_plain and form.is_known and not moves
-            factor = self._factor(("sum", form.bag) if is_count else eqn, eqn=eqn)
+            factor = self._factor(("sum", form.bag) if is_count else eqn, eqn=eqn, masks=form.masks)
             form = form._replace(terms=product(form.terms or ONE, Form.of(factor).terms))
         alone, is_scalar = form.factor, math.prod(twin.results[0].shape) == 1
         is_whole = alone and alone is self._factors.get(("sum", form.bag))
         if alone and is_whole and is_scalar and eqn.name == "reduce_sum":
-            count = self._factor(("count", form.bag), eqn=alone.eqn, last=eqn, is_count=True)
+            count = self._factor(
+                ("count", form.bag), eqn=alone.eqn, last=eqn, is_count=True, bag=form.bag
+            )
             return form._replace(terms=Form.of(count).terms)
         return form
 
@@ -284,12 +318,18 @@ class _Reader:
         graphs = list(zip(eqn.graphs, twin.graphs, strict=True))
         inner = graphs[0][0].inputs
         if eqn.name in _CALLS and len(inner) == len(operands):
-            return self.read(*graphs[0], operands)
+            results = self.read(*graphs[0], operands)
+            # A custom derivative may read the value of a total, whatever its function does.
+            is_clear = eqn.name == "remat2" or all(each.holds_only_counts for each in operands)
+            return results if is_clear else [each.flawed(eqn) for each in results]
         if eqn.name == "scan" and eqn.params["length"] == twin.params["length"]:
             return self._scan(eqn, graphs[0], operands)
         outputs = [x for ours, theirs in graphs for x in self._in_isolation(ours, theirs)]
         form = Form.met([*operands, *outputs])
         is_plain = all(each.as_index().is_plain for each in [*operands, *outputs])
+        # A loop that has more turns for more rows hands its state from row to row.
+        if eqn.name == "scan" and twin not in self._sites:
+            is_plain &= not versions.scan_arity(eqn.traced)[1]
         form = form._replace(terms=ONE) if is_plain else form.flawed(eqn)
         results = [form._replace(key=self._number(x), bag=self._number(x)) for x in eqn.results]
         if twin in self._sites:  # A scan over the rows carries sums.
@@ -324,6 +364,22 @@ class _Reader:
 def _rounds(conversion: Eqn) -> bool:
     (old,), (new,) = conversion.operands, conversion.results
     return bool(new.aval.dtype == bool or (old.is_float and not new.is_float))
+
+
+def _masks(eqn: Eqn, operands: list[Form]) -> frozenset[int]:
+    """The bags that make an operation's result 0 where they are all 0."""
+    first, *others = operands or [Form(ONE)]
+    is_positive = eqn.name in ("gt", "ne") and others[0].value == 0
+    if eqn.name in (*_PRODUCTS, "and"):
+        return first.masks | others[0].masks
+    if is_positive or eqn.name in (*_SAME_SUM, "abs", "div", "integer_pow", "square"):
+        return first.masks
+    if eqn.name == "select_n" and others[0].value == 0:
+        return first.masks | others[1].masks
+    if eqn.name not in SUMS:
+        return frozenset()
+    terms = [each.masks for each in operands[eqn.name == "select_n" :] if each.value != 0]
+    return frozenset.intersection(*terms) if terms else frozenset()
 
 
 def _without_guard(eqn: Eqn, operands: list[Form]) -> Terms | None:

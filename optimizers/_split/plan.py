@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._split.analysis import analyse
 from paxclip.optimizers._split.asks import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
@@ -61,6 +61,7 @@ class Problem:
 
     def trace(self, count: int) -> "Traced":
         """Traces the function, which is to run in `count` pieces."""
+        placement.require_support(self.types)
         with PIECES.set(count):  # JAX's cache knows a function by identity, and not its closure.
             program = jax.make_jaxpr(lambda *inputs: self.function(*inputs))(*self.types)
         lifted = [at for at, value in enumerate(program.consts) if trees.is_traced(value)]

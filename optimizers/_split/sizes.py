@@ -40,6 +40,16 @@ def growing(var: Var, other: Var) -> tuple[int, ...]:
     return tuple(dim for dim, size in enumerate(var.shape) if size != other.shape[dim])
 
 
+def difference(graph: Graph, other: Graph) -> Eqn | None:
+    """The first operation in which two traces differ."""
+
+    def outline(eqn: Eqn) -> Any:
+        return eqn.name, [len(var.shape) for var in (*eqn.operands, *eqn.results)]
+
+    pairs = itertools.zip_longest(graph.walk(), other.walk())
+    return next((x or y for x, y in pairs if not x or not y or outline(x) != outline(y)), None)
+
+
 def _compare(
     graph: Graph, doubled: Graph, rows: int, found: dict[Var, Any], within: Eqn | None
 ) -> None:

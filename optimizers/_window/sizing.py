@@ -41,8 +41,7 @@ class Sizing:
         self, passes: Passes, inputs: Sequence[Any], axes: Axes, *, has_weight: bool
     ) -> None:
         self.passes, self._axes, sweeps, plan = passes, axes, passes.sweeps, passes.plan
-        self.has_weight = has_weight and bool(passes.active)
-        """A loss that learns nothing from its rows may hold anything in its weight's place."""
+        self.has_weight = has_weight
         self.apart = () if plan.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
         each = passes.slopes_read(inputs)

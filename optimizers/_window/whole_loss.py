@@ -56,6 +56,8 @@ class WholeLoss:
     """Whether paxclip itself has shared the batch out, so that the other arrays are whole."""
     is_apart: bool = False
     """Whether each replica has a loss of its own, even if that exchanges nothing."""
+    has_forced_weight: bool = False
+    """Whether every loss must return a weight. One that learns nothing may then return anything."""
 
     def __post_init__(self) -> None:
         self._axes = self.loop.placed.axes
@@ -146,7 +148,8 @@ class WholeLoss:
         ):
             raise ValueError(
                 "sum_locally=True keeps each replica's rows on that replica, and this loss "
-                "regroups the batch's rows, as pairs of halves do: leave sum_locally out."
+                "regroups the batch's rows, as pairs of halves and a pipeline's microbatches do: "
+                f"leave sum_locally out, or {dropping.INEXACT}."
             )
         return plan
 
@@ -154,7 +157,8 @@ class WholeLoss:
         """Traces the plan's passes, and finds what kind of loss they make."""
         passes = Passes(Sweeps(plan), range(len(self._trained)))
         inputs = [*self.arrays, *plan.traced.closure]
-        return Sizing(passes, inputs, self._axes, has_weight=self._has_weight)
+        has_weight = self._has_weight and bool(passes.active or not self.has_forced_weight)
+        return Sizing(passes, inputs, self._axes, has_weight=has_weight)
 
     @property
     def _only_for_metrics(self) -> bool:

@@ -67,8 +67,7 @@ def test_a_second_term(second, mode, layout):
     assert distance(ours.change, whole.change) < 1e-5
     for field in ("loss", "weighted_scalars"):
         close(getattr(ours.output, field), getattr(whole.output, field), 1e-5)
-    if mode != "whole_windows" or second != "contrastive":  # That is joined in larger groups.
-        close(ours.output.per_example_out, whole.output.per_example_out, 1e-5, 1e-6)
+    close(ours.output.per_example_out, whole.output.per_example_out, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -111,12 +110,36 @@ def test_rows_that_a_batch_pairs_stay_paired(term):
 
 
 @pytest.mark.parametrize(
+    ("term", "size"),
+    [
+        ("fours", 12),
+        ("fours", 4),
+        ("hidden fours", 12),
+        ("table", 6),
+        ("tiled", 12),
+        ("flat", 8),
+        ("hardest", 6),
+    ],
+)
+def test_groups_of_adjacent_rows_stay_together(term, size):
+    model, parts = own_losses.model(term), [examples(size, seed) for seed in range(4)]
+    ours = Trainer(accumulating("whole_windows", 4, SGD), model, parts[0])
+    whole = big(model, jax.tree.map(lambda *x: np.concatenate(x), *parts))
+    assert distance(ours.feed(Batches(tuple(parts))).change, whole.change) < 1e-5
+
+
+@pytest.mark.parametrize(
     ("term", "size", "message"),
     [
         ("partners", 8, "for row numbers"),
         ("named positives", 8, "for row numbers"),
         ("one-hot positives", 8, "for row numbers"),
-        ("hidden halves", 6, "multiple of 4 rows"),
+        ("wrapped partners", 8, "for row numbers"),
+        ("float partners", 8, "for row numbers"),
+        ("mirrored", 8, "no order of a window's 4 batches"),
+        ("next", 8, "no order of a window's 4 batches"),
+        ("first four", 8, "no order of a window's 4 batches"),
+        ("ramp", 8, "no order of a window's 4 batches"),
     ],
 )
 def test_what_joining_batches_would_change_is_refused(term, size, message):
@@ -182,10 +205,16 @@ def test_a_transformer_s_summaries_are_the_big_batch_s_and_cost_no_pass():
 
 def experts(num_groups, **fields):
     stack = zoo_models.stack(num_experts=4, num_groups=num_groups, moe_layers=[0], **fields)
+    pax_fiddle.update_callable(stack.moe_layer_tpl, OwnExperts)
     stack.moe_layer_tpl.moe_load_balance_loss_weight = 1.0
     stack.unadjusted_expert_capacity_factor = 1.0  # So that some tokens find their expert full.
     lm = zoo_models.lm(stacked_transformer_tpl=stack)
     return Config(WithExperts, lm_tpl=lm, fprop_dtype=jnp.float32)
+
+
+class OwnExperts(layers.TransformerFeedForwardMoe):
+    def __call__(self, inputs, *args, **kwargs):
+        return super().__call__(inputs, *args, **kwargs)
 
 
 class WithExperts(layers.LanguageModel):

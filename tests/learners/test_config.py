@@ -58,7 +58,7 @@ def in_step(main=None, gradient=(), **fields):
         (learner(optimizer(), clipper=1.0), "clipper=1.0"),
         (
             learner(optimizer(), clipper=Config(optimizers.clip_by_group, ZERO_GROUP)),
-            "max_norm=None",
+            "max_norm=0 .* None",
         ),
         (in_step(accumulator(2)), "keep one of the two"),
         (in_step(gradient={"num_sub_batches": -1}), "num_sub_batches=-1"),

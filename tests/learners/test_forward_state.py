@@ -52,8 +52,9 @@ class Scheduled(Regression):
 )
 def test_a_counter_ticks_once_and_a_total_adds_up(mode, layout):
     main = SGD.clone().set(ema_decay=0.5)
-    whole = Trainer(stock_learner(main), Config(Scheduled), BATCHES[0]).feed(*BATCHES)
-    run = Trainer(accumulating(mode, 4, main), Config(Scheduled), BATCHES[0], layout)
+    model = Config(Scheduled, is_running=mode != "across_steps")
+    whole = Trainer(stock_learner(main), model, BATCHES[0]).feed(*BATCHES)
+    run = Trainer(accumulating(mode, 4, main), model, BATCHES[0], layout)
     state = run.windows(mode, 4, *BATCHES).variables["non_trainable"]
     assert (state["steps"], state["rows"]) == (2, 64)
     assert distance(run.change, whole.change) < 1e-5
@@ -62,8 +63,7 @@ def test_a_counter_ticks_once_and_a_total_adds_up(mode, layout):
         for each in (run, whole)
     )
     close(ours, theirs)
-    if mode != "across_steps":
-        close(state["mean"], whole.variables["non_trainable"]["mean"], 1e-5)
+    close(state["mean"], whole.variables["non_trainable"]["mean"], 1e-5)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -115,13 +115,12 @@ def test_state_that_the_loss_reads_and_the_batch_changes(flags):
     close(ours.variables, whole.variables, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("fields", "said"),
-    [({"flags": MEAN}, ["running statistics"]), ({"kind": "counter", "is_read": True}, [])],
-)
-def test_across_steps_only_a_running_mean_is_not_the_big_batch_s(fields, said):
-    config, model = accumulating("across_steps", 4, SGD), Config(OneVariable, **fields)
-    assert [each.split(": ")[1] for each in traced_warnings(config, model, BATCHES[0])] == said
+def test_across_steps_a_running_mean_is_refused_and_a_counter_is_not():
+    config = accumulating("across_steps", 4, SGD)
+    with pytest.raises(ValueError, match=r"running mean non_trainable/v.*exact=False"):
+        traced_warnings(config, Config(OneVariable, flags=MEAN), BATCHES[0])
+    counter = Config(OneVariable, kind="counter", is_read=True)
+    assert traced_warnings(config, counter, BATCHES[0]) == []
 
 
 class WithFlaxBatchNorm(OneVariable):

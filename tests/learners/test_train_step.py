@@ -91,7 +91,9 @@ def test_the_stock_accumulator_ignores_the_weights():
 def test_a_nan_on_one_device_leaves_no_trace(mode, layout):
     guards = [Config(optimizers.name_culprit), Config(optimizers.stop_after, 5)]
     main = SGD.clone().set(ema_decay=0.9)
-    run = train(accumulating(mode, 4, main, on_anomaly="drop", guard=guards), layout)
+    config = accumulating(mode, 4, main, on_anomaly="drop", guard=guards)
+    config.exact = mode != "across_steps"
+    run = Trainer(config, Config(Regression, is_running=True), BATCHES[0], layout)
     run.windows(mode, 4, poisoned(BATCHES[0]))
     good = jax.tree.map(lambda x: x[np.arange(32) % 4 != 3], BATCHES[0])
     assert distance(run.change, train(stock_learner(SGD)).feed(good).change) < 1e-5

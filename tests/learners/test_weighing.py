@@ -73,6 +73,8 @@ def line_of(term):
         (("by column",), "a result of the whole batch"),
         (("gated",), "tests the count"),
         (("less one",), "is no sum over rows divided by one count"),
+        (("balanced",), "a result of the whole batch"),
+        (("focal",), "is not multiplied by the mask that its divisor counts"),
         (("rows", "decay by rows"), "is no sum over rows divided by one count"),
     ],
 )
@@ -86,9 +88,22 @@ def test_any_other_loss_is_refused_with_its_line_and_the_ways_on(terms, cause):
     assert traced_warnings(ACROSS.clone().set(exact=False), model, BATCH) == []
 
 
+def test_one_row_less_is_told_from_the_rows_in_a_batch_of_any_size():
+    with pytest.raises(ValueError, match="no sum over rows divided by one count"):
+        traced_warnings(ACROSS, own_losses.model("less one"), examples(1024))
+
+
+@pytest.mark.parametrize(("scale", "anomalies"), [(1, 0), (0, 0), (0.01, 1)])
+def test_a_count_below_its_floor_does_not_pass_for_sound(scale, anomalies):
+    batch = examples(8)
+    batch.is_labelled *= scale
+    run = Trainer(ACROSS, own_losses.model("labelled"), batch).feed(batch)
+    assert run.summaries["learning/anomalies/weight"] == anomalies
+
+
 def test_under_pmap_the_weight_that_pax_gives_the_replicas_must_be_the_count():
     assert off(ACROSS, own_losses.model("tokens"), layout=2) < 1e-5
-    with pytest.raises(ValueError, match="is no sum over rows divided by one count"):
+    with pytest.raises(ValueError, match="must be the weight that comes with the loss"):
         traced_warnings(ACROSS, own_losses.model("rows"), BATCH, 2)
 
 

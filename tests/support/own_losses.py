@@ -75,6 +75,8 @@ class Own(base_model.BaseModel):
             "by column": lambda: jnp.sum(errors.sum(0) / jnp.maximum(batch.mask.sum(0), 1)),
             "gated": lambda: errors.sum() / tokens * (batch.is_labelled.sum() > 0),
             "less one": lambda: xent.sum() / (rows - 1),
+            "balanced": lambda: xent.mean() * jax.lax.stop_gradient(errors.mean() / xent.mean()),
+            "focal": lambda: xent.sum() / jnp.maximum(batch.is_labelled.sum(), 1),
             "decay by rows": lambda: jnp.square(self.theta.w).sum() / rows,
             # These pair rows in ways that no slice shows.
             "hidden neighbours": lambda: contrastive(
@@ -84,6 +86,23 @@ class Own(base_model.BaseModel):
                 pooled, logits @ self.theta.head.T, (places + rows // 2) % rows
             ),
             "signs": lambda: jnp.mean(jnp.where(places % 2, xent, -xent)),
+            "fours": lambda: jnp.mean(
+                xent * jax.ops.segment_sum(batch.x[:, 0, 0], places // 4, rows // 4)[places // 4]
+            ),
+            "hidden fours": lambda: jnp.mean(
+                jax.nn.log_softmax(pooled @ pooled.T) * (places[:, None] // 4 == places // 4)
+            ),
+            "table": lambda: jnp.mean(xent * np.tile(np.float32([1, 2, -3]), rows // 3)),
+            "tiled": lambda: jnp.mean(xent * jnp.tile(jnp.float32([1, 2, -3]), rows // 3)),
+            "flat": lambda: logits.reshape(-1)[places * 4 + batch.label].mean(),
+            "hardest": lambda: jnp.mean(pooled * pooled[jnp.argmin(pooled @ pooled.T, 1)]),
+            # No order of several batches keeps what these mean.
+            "mirrored": lambda: jnp.square(pooled - pooled[::-1]).mean(),
+            "next": lambda: jnp.square(xent - jnp.roll(xent, -1)).mean(),
+            "first four": lambda: xent[:4].mean() + errors[4:].mean(),
+            "ramp": lambda: jnp.mean(xent * places),
+            "wrapped partners": lambda: jnp.square(pooled - pooled[batch.partner % rows]).mean(),
+            "float partners": lambda: jnp.mean(pooled[jnp.int32(batch.x[:, 0, 0])] * pooled),
             "partners": lambda: jnp.square(pooled - pooled[batch.partner]).mean(),
             "named positives": lambda: contrastive(pooled, pooled, batch.partner),
             "one-hot positives": lambda: jnp.mean(

@@ -122,6 +122,8 @@ class Regression(base_model.BaseModel):
     """A linear model with a running statistic, a counter, and an FP8-style variable."""
 
     noise: float = 0.0
+    is_running: bool = False
+    """Whether the statistic reads the batch. Across steps, that needs `exact=False`."""
 
     def setup(self):
         self.create_variable("w", WeightHParams([3], WeightInit.Constant(0.5)))
@@ -133,7 +135,8 @@ class Regression(base_model.BaseModel):
         self.create_variable("rows", zero(dtype=jnp.int32, collections=rows), trainable=False)
 
     def compute_predictions(self, batch):
-        self.update_var("mean", (self.get_var("mean") + batch.x.mean()) / 2)
+        seen = batch.x.mean() if self.is_running else 1
+        self.update_var("mean", (self.get_var("mean") + seen) / 2)
         self.update_var("rows", self.get_var("rows") + len(batch.x))
         return _record_amax(batch.x, self.theta.amax) @ self.theta.w + self.theta.aux
 

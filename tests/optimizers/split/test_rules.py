@@ -42,8 +42,21 @@ def test_it_is_joined(name):
     assert_same(as_loss(JOINED[name]), GAIN, X, argnums=(0, 1), max_passes=9)
 
 
+def test_a_metric_s_squares_around_a_mean_cost_no_pass():
+    def loss_fn(w, x):
+        y = jnp.tanh(x * w) + jnp.arange(len(x))[:, None, None]
+        return y.mean(), jnp.square((y - y.mean()) * (x > 0)).sum()
+
+    (_, squares), _ = assert_same(loss_fn, GAIN, X, has_aux=True)
+    np.testing.assert_allclose(squares, loss_fn(GAIN, X)[1], rtol=1e-5)
+    split = optimizers.sub_batched(loss_fn, num_sub_batches=4, has_aux=True)
+    found = equations(jax.make_jaxpr(split)(GAIN, X))
+    assert sum(each.primitive.name == "scan" for each in found) == 1
+
+
 def test_each_rule_has_a_case():
-    used = {RULES["dot_product_attention_fwd_wrapper"]}  # It has a test of its own.
+    # These have tests of their own.
+    used = {RULES["dot_product_attention_fwd_wrapper"], RULES["squares_around"]}
     used |= {RULES.get(name) for name in ("split", "stack", "tile", "unstack") if not NEW_JAX}
     for operation in SPLIT.values():
         steps = plan_of(as_loss(operation), GAIN, X).body.walk()
