@@ -1,6 +1,6 @@
 """Held-out loss under faults in the data, and near divergence. The argument is the text's folder.
 
-Prints two tables, and draws docs/images/stability.png.
+Prints three tables, and draws docs/images/stability.png.
 """
 
 import functools
@@ -19,12 +19,14 @@ from trainings import SEEDS
 from paxclip import configs, optimizers
 
 K, ROWS, STEPS, RATE = 4, 8, 200, 0.05
+MIXTURES, MIXTURE_STEPS = (0.01, 0.1, 0.3), 1000
 ENGLISH = pathlib.Path(sys.argv[1])
 RUSSIAN = ENGLISH / "ru"
-STOCK, RECOMMENDED, UNREPLACED, WINDOW, *_ = METHODS = (
+STOCK, RECOMMENDED, UNREPLACED, STRICT, WINDOW, UNGUARDED, *_ = METHODS = (
     "Stock Pax",
     "Recommended",
     "Without spares",
+    "Strict",
     "Window guard",
     "Clip alone",
     "ZClip",
@@ -69,8 +71,8 @@ def _rows(folder: pathlib.Path, count: int, seed: int | None) -> Any:
 
 
 @functools.cache
-def _trainer(method: str, rate: float) -> trainings.Trainer:
-    config = trainings.experiment(STEPS)
+def _trainer(method: str, rate: float, steps: int) -> trainings.Trainer:
+    config = trainings.experiment(steps)
     config.task.model.cls = Multiplied
     config.task.train.learner.optimizer.learning_rate = rate
     batch = _rows(ENGLISH, ROWS, None)
@@ -78,20 +80,18 @@ def _trainer(method: str, rate: float) -> trainings.Trainer:
         return trainings.Trainer(pax_runs.with_stock_learner(config.task, K), batch)
     clipper = {"ZClip": optimizers.zclip, "AutoClip": optimizers.autoclip}.get(method)
     safe, clip_norm = method == RECOMMENDED, 0 if clipper else None
-    configs.adopt(
-        config, num_sub_batches=K, mode="across_steps", skip_spikes=safe, clip_norm=clip_norm
-    )
+    # A fault's factor belongs to its sub-batch, so each is a batch of its own.
+    options = {"mode": "across_steps", "exact": False, "skip_spikes": safe, "clip_norm": clip_norm}
+    configs.adopt(config, num_sub_batches=K, **options)
     config.task.train.learner.clipper = clipper and Config(clipper)
-    if method == WINDOW:
-        config.task.train.learner.guard = Config(
-            optimizers.skip_spikes, level="window", sigmas=4, warmup=16
-        )
+    if options := {WINDOW: {"level": "window"}, STRICT: {"strict": True}}.get(method):
+        config.task.train.learner.guard = Config(optimizers.skip_spikes, **options)
     return trainings.Trainer(config.task, batch)
 
 
-def batches(scenario: str, seed: int) -> tuple[Any, np.ndarray]:
-    """A run's sub-batches with as many to spare, and which of them are faulty."""
-    count, change, generator = 2 * STEPS * K, STEPS * K // 2, np.random.default_rng(seed)
+def batches(scenario: str | float, seed: int, steps: int) -> tuple[Any, np.ndarray]:
+    """A run's sub-batches with as many to spare, and which of them are faulty, or are Russian."""
+    count, change, generator = 2 * steps * K, steps * K // 2, np.random.default_rng(seed)
     data = trainings.in_batches(_rows(ENGLISH, count * ROWS, seed), count)
     bad, place = generator.random(count) < RATE, np.arange(count)
     if scenario in (BYTE, JUNK):
@@ -102,19 +102,21 @@ def batches(scenario: str, seed: int) -> tuple[Any, np.ndarray]:
         data.weights[bad, 1:], data.weights[bad, :, 2:] = 0, 0
     elif scenario == FACTOR:
         data.factor[bad] = generator.choice([np.nan, np.inf, 1000], (bad.sum(), 1))
-    elif scenario in (BURST, CHANGE):
+    elif scenario in (BURST, CHANGE, *MIXTURES):
         bad = (place >= change) & ((place < change + 32) | (scenario == CHANGE))
+        bad = generator.random(count) < scenario if scenario in MIXTURES else bad
         other = trainings.in_batches(_rows(RUSSIAN, count * ROWS, seed), count)
         data = jax.tree.map(lambda a, b: np.where(bad, b.T, a.T).T, data, other)
     data.paddings = 1 - data.weights
     return data, bad & (scenario not in (CLEAN, CHANGE, HOT))
 
 
-def run(method: str, scenario: str, seed: int) -> Result:
-    """Like whole windows, the recommended set-up draws spares until it has made all its steps."""
-    trainer = _trainer(method, 0.1 if scenario == HOT else 0.01)
-    held_out = _rows(RUSSIAN if scenario == CHANGE else ENGLISH, 1024, None)
-    (data, bad), state, lost, skipped = batches(scenario, seed), trainer.init(seed), [], 0
+def run(method: str, scenario: str | float, seed: int) -> Result:
+    """Like whole windows, the sub-batch guards draw spares until they have made all their steps."""
+    steps = MIXTURE_STEPS if scenario in MIXTURES else STEPS
+    trainer = _trainer(method, 0.1 if scenario == HOT else 0.01, steps)
+    held_out = _rows(RUSSIAN if scenario in (CHANGE, *MIXTURES) else ENGLISH, 1024, None)
+    (data, bad), state, lost, skipped = batches(scenario, seed, steps), trainer.init(seed), [], 0
     for start in range(0, len(bad), K):
         state, seen = trainer.train(state, jax.tree.map(lambda x, i=start: x[i : i + K], data))
         seen = jax.device_get(seen)
@@ -124,23 +126,25 @@ def run(method: str, scenario: str, seed: int) -> Result:
                 skipped = count
                 for index in np.flatnonzero(np.logical_not(lost))[-K:]:
                     lost[index] = True
-        if len(lost) == STEPS * K:
+        if len(lost) == steps * K:
             without_spares = float(trainer.loss(state, held_out))
-        if len(lost) >= STEPS * K and (method != RECOMMENDED or STEPS in seen["optimizer_steps"]):
+        is_done = method not in (RECOMMENDED, STRICT) or steps in seen["optimizer_steps"]
+        if len(lost) >= steps * K and is_done:
             break
     lost, bad = np.array(lost), bad[: len(lost)]
-    caught = lost[bad].mean() if bad.any() else np.nan
+    counted = bad & (np.arange(len(bad)) >= len(bad) // 2) if scenario in MIXTURES else bad
+    caught = lost[counted].mean() if bad.any() else np.nan
     return Result(float(trainer.loss(state, held_out)), without_spares, lost[~bad].mean(), caught)
 
 
-def train(method: str) -> dict[str, list[Result]]:
-    """One run for each scenario and seed."""
-    return {scenario: [run(method, scenario, seed) for seed in SEEDS] for scenario in SCENARIOS}
+def train(job: tuple[str, tuple[Any, ...]]) -> dict[Any, list[Result]]:
+    """One run of a method for each of some scenarios, and each seed."""
+    return {scenario: [run(job[0], scenario, seed) for seed in SEEDS] for scenario in job[1]}
 
 
 def draw(results: dict[str, dict[str, list[Result]]]) -> None:
     """A panel for each scenario, a row for each method, and a dot for each seed."""
-    figure = Figure(figsize=(12, 5), layout="constrained")
+    figure = Figure(figsize=(12, 5.5), layout="constrained")
     for axes, scenario in zip(figure.subplots(2, 4, sharey=True).flat, SCENARIOS, strict=True):
         for row, method in enumerate(METHODS):
             losses = [run.loss for run in results[method][scenario]]
@@ -160,7 +164,10 @@ def _print_row(*cells: str) -> None:
 
 def main() -> None:
     """Trains every method."""
-    results = trainings.on_all_cores(train, [each for each in METHODS if each != UNREPLACED])
+    mixing = [(each, MIXTURES) for each in (STOCK, RECOMMENDED, STRICT, UNGUARDED)]
+    faulty = [(each, SCENARIOS) for each in METHODS if each != UNREPLACED]
+    done = trainings.on_all_cores(train, mixing + faulty)
+    results = {job[0]: done[job] for job in faulty}
     results[UNREPLACED] = {
         scenario: [run._replace(loss=run.loss_without_spares) for run in runs]
         for scenario, runs in results[RECOMMENDED].items()
@@ -169,12 +176,17 @@ def main() -> None:
     for scenario in SCENARIOS:
         runs = (results[method][scenario] for method in METHODS)
         _print_row(scenario, *(trainings.spread([run.loss for run in each]) for each in runs))
-    guarded = (STOCK, RECOMMENDED, WINDOW)
+    guarded = (STOCK, RECOMMENDED, STRICT, WINDOW)
     _print_row("Faults; good sub-batches rejected", *guarded)
     for scenario in SCENARIOS:
         means = (np.mean(results[method][scenario], axis=0) for method in guarded)
         cells = (f"{bad:.0%}; {good:.2%}".replace("nan%; ", "") for *_, good, bad in means)
         _print_row(scenario, *cells)
+    _print_row("Russian's held-out loss; its share rejected late", *(name for name, _ in mixing))
+    for share in MIXTURES:
+        losses = (trainings.spread([run.loss for run in done[job][share]]) for job in mixing)
+        lost = (np.mean([run.faults_rejected for run in done[job][share]]) for job in mixing)
+        _print_row(f"{share:.0%}", *map("{}; {:.1%}".format, losses, lost))
     draw(results)
 
 

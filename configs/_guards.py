@@ -6,11 +6,7 @@ import fiddle as fdl
 from praxis import pax_fiddle
 
 from paxclip import optimizers
-from paxclip.optimizers._pax import Stop
-
-# Bad data often has only two or three times the usual norm, does most harm early in a run, and can
-# come in long bursts. So the guard is stricter than by default, starts sooner, and gives in later.
-_SIGMAS, _WARMUP, _ACCEPT_AFTER = 4, 16, 48
+from paxclip.optimizers._pax import Stop, spikes
 
 
 def add_stop(learner: Any, limit: int) -> list[str]:
@@ -30,10 +26,8 @@ def add_spikes(learner: Any) -> list[str]:
         )
     # A lasting change must be accepted well before it stops the run.
     limits = [guard.limit for guard in _built(learner) if isinstance(guard, Stop)]
-    accept_after = max(min([_ACCEPT_AFTER, *(limit // 2 for limit in limits)]), 1)
-    guard = pax_fiddle.Config(
-        optimizers.skip_spikes, sigmas=_SIGMAS, warmup=_WARMUP, accept_after=accept_after
-    )
+    accept_after = max(min([spikes.ACCEPT_AFTER, *(limit // 2 for limit in limits)]), 1)
+    guard = pax_fiddle.Config(optimizers.skip_spikes, accept_after=accept_after)
     if getattr(learner.stochastic_gradient, "sum_locally", False):
         guard.level = "window"
     return _add(learner, guard)

@@ -13,7 +13,6 @@ from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, privat
 from paxclip.optimizers._pax import (
     CLIP_FIELDS,
     Accumulator,
-    Clipper,
     Loop,
     Rules,
     ShardedStaticAccumulator,
@@ -72,6 +71,7 @@ class Settings:
             name=layout.ACCUMULATOR,
             judge=learner.check_valid_step,
             skip=learner.enable_skip_step_on_gradient_anomalies,
+            judges_loss=in_step or is_across,
         )
         if in_step:  # This refuses the rules that one step cannot keep.
             Loop(accumulator=Accumulator(rules=rules), sum_locally=gradient.sum_locally)
@@ -177,13 +177,6 @@ def _read_clipper(clipper: Any) -> Any:
                 f"clipper={clipper!r} is not valid: give a transformation's config, such as "
                 "pax_fiddle.Config(paxclip.optimizers.zclip), or a list of them."
             )
-        known = Clipper.behind(stage)
-        for name, limit in known.limits().items() if known else ():
-            if limit.max_norm == 0:
-                raise ValueError(
-                    f"clipper: max_norm=0 on {name!r} would zero its gradient, where Pax reads 0 "
-                    "as off: use max_norm=None to only measure."
-                )
     return optax.chain(*stages) if len(stages) > 1 else next(iter(stages), None)
 
 

@@ -106,7 +106,7 @@ class Adapter:
         accumulator, rules = self.accumulator, self.accumulator.rules
         kinds.check_gradient(updates)
         given |= {} if loss is None else {"loss": loss}
-        extra_args.warn(given, has_weight=loss_weight is not None, accumulates=rules.length != 1)
+        extra_args.warn(given, accumulates=rules.length != 1)
 
         sub_batch = SubBatch(updates, loss_weight, extra_args.loss_in(given), overflowed=overflow)
         window, _ = accumulator.add(Window(state.ledger, state.buffer), sub_batch, flush=flush)
@@ -127,6 +127,8 @@ class Adapter:
                 known_norms.offering(trees.gradients(mean), closed.known),
             ):
                 update = functools.partial(self.inner.update, mean, inner, params)
+                if loss_weight is None:
+                    extra_args.require_use(lambda **kw: extra_args.call(update, kw, offered), own)
                 return extra_args.call(update, own, offered)
 
         return closed, run_inner
@@ -161,7 +163,8 @@ def accumulate(
     - `flush=True` ends the window with this sub-batch.
     - `overflow=True` says that the gradient overflowed under a loss scale. The window then ends at
       once, with no step and no anomaly.
-    - Any other keyword goes to `inner`, from the call that ends the window.
+    - Any other keyword goes to `inner`, from the call that ends the window. Without
+      `loss_weight`, a number that `inner` does not read is refused as a misspelling of it.
 
     Args:
         inner: Any optax optimizer. The clip goes inside it.

@@ -1,5 +1,6 @@
 """Giving the inner optimizer the window's values where a call brings a sub-batch's."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 
-_NEAR_LOSS_WEIGHT = {"weight", "weights", "loss_weights", "sample_weight"}
 _FUNCTIONS = {"value_fn", "grad_fn", "obj_fn"}
 _LOSSES = ("loss", "value")
 _REFUSED = {
@@ -28,14 +28,9 @@ def check_inner(state: Tree) -> None:
             raise ValueError(f"accumulate() cannot wrap this optimizer. {reason}.")
 
 
-def warn(given: dict[str, Any], *, has_weight: bool, accumulates: bool) -> None:
+def warn(given: dict[str, Any], *, accumulates: bool) -> None:
     """Tells of keywords that may not do what the user expects."""
     found = []
-    if not has_weight and (near := _NEAR_LOSS_WEIGHT.intersection(given)):
-        found.append(
-            f"{min(near)}= goes to the inner optimizer, and sub-batches weigh equally: write "
-            "loss_weight= to weigh them, or add loss_weight=1 if this is meant"
-        )
     if accumulates and (functions := _FUNCTIONS.intersection(given)):
         found.append(
             f"the inner optimizer calls {min(functions)}= only in the call that ends a window, so "
@@ -49,6 +44,33 @@ def warn(given: dict[str, Any], *, has_weight: bool, accumulates: bool) -> None:
         )
     for message in found:
         warnings.warn(f"paxclip: {message}.", stacklevel=4)
+
+
+class _Untouchable:
+    """Stands in for a keyword's value. An optimizer that uses it fails."""
+
+    def __bool__(self) -> bool:
+        raise TypeError
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError
+
+    __hash__ = object.__hash__
+
+
+def require_use(update: Callable[..., Any], given: dict[str, Any]) -> None:
+    """Refuses an array or a number that `update` ignores. It may be meant as `loss_weight`."""
+    for name, value in given.items():
+        if name in _LOSSES or not trees.is_numeric(value):
+            continue
+        try:
+            jax.eval_shape(functools.partial(update, **given | {name: _Untouchable()}))
+        except Exception:  # Any failure shows that it was read.
+            continue
+        raise ValueError(
+            f"No inner optimizer reads {name}=, and without loss_weight= all sub-batches weigh "
+            "equally: write loss_weight= to weigh them, or add loss_weight=1 if that is meant."
+        )
 
 
 def loss_in(given: dict[str, Any]) -> Any:

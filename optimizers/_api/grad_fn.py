@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from paxclip.optimizers._api.losses import Given, Losses, Mutable, joined_aux
 from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._api.passes import Passes
-from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees
+from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
@@ -149,6 +149,7 @@ class GradFn:
         """Runs a window on a model that has been taken apart. This changes nothing in place."""
         weights = losses.model.weights
         kinds.check_gradient(weights)
+        placement.require_support(versions.types_of(trees.gradients((weights, batch))))
         self.overwritten.check(weights)
         reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(weights)]
         shared = _Shared(placement.plain(weights), losses.key, mutable, state)
@@ -186,8 +187,9 @@ class GradFn:
             constrain = replicas.kept_on_replica(mesh)
             accumulator = dataclasses.replace(loop.accumulator, constrain=constrain)
             loop = dataclasses.replace(loop, accumulator=accumulator, axis_name=replicas.AXIS)
+            own_sum = functools.partial(self._sum, loop, losses, shared=shared, is_folded=True)
             opened, own = replicas.over_replicas(
-                lambda rows: self._sum(loop, losses, rows, shared, is_folded=True),
+                replicas.within_one(own_sum, axes),
                 batch,
                 mesh,
                 axes,
@@ -218,11 +220,11 @@ class GradFn:
             weights = trees.with_gradients(shared.weights, leaves)
             return losses.call(weights, *data, axes)[:2]
 
-        def trace() -> list[collectives.Exchange]:
+        def trace() -> collectives.Traffic:
             length = 1 if self.exact else self.loop.length
             rows = batches.take(batches.split(batch, length, self.loop.group_size), 0)
             data = (rows, shared.key, shared.mutable)
-            return collectives.exchanges(forward, trees.gradients(shared.weights), data)
+            return collectives.traffic(forward, trees.gradients(shared.weights), data, axes)
 
         return spread.decided(shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace)
 
@@ -336,14 +338,12 @@ def _agreed(placed: Spread, state: jax.Array, before: Any) -> Any:
     """Returns the replicas' mean of a float, and their largest value of a counter."""
     axes = placed.axes
     if differed := set(placement.varying_axes(before)) & set(axes):
-        if any(placed.shards):  # It is a shard too.
-            axes = tuple(axis for axis in axes if axis not in differed)
-        else:
-            warnings.warn(
-                f"paxclip: the mutable state may differ over {sorted(differed)}, and is averaged "
-                "as if the replicas held copies: give every replica the whole of it.",
-                stacklevel=2,
+        if not any(placed.shards):
+            raise ValueError(
+                f"The mutable state may differ over {sorted(differed)}, so it may be a shard or a "
+                "copy: give every replica the whole of it, with PartitionSpec() in in_specs."
             )
+        axes = tuple(axis for axis in axes if axis not in differed)  # It is a shard too.
     if not axes:
         return state
     return jax.lax.pmean(state, axes) if trees.is_gradient(state) else jax.lax.pmax(state, axes)

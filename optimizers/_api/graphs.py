@@ -5,6 +5,7 @@ Flax is never imported here. A program that has an NNX module has imported it al
 
 import copy
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from paxclip.optimizers._split.rules.randomness import folded
 from paxclip.optimizers._window.loop import Counters
 
 _KEY, _COUNT, _STATE, _CONSTANT = "key", "count", "state", "constant"
+SETTLED: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The modules whose statistics a judged window has written, so that they hold no skipped rows."""
 
 
 def nnx() -> Any:
@@ -107,6 +110,7 @@ class Graph:
 
     def write(self, carried: Any) -> None:
         """Updates the user's modules in place."""
+        SETTLED.update(filter(is_module, self._modules.values()))
         values = self._values | carried[0] | carried[1].values
         flags = trees.like_structure([name in self._changed for name in values], self._rest)
         new = trees.like_structure(list(values.values()), self._rest)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any, TypeVar
 
 import jax
@@ -35,7 +34,9 @@ def apply_gradients(
     weights, which is faster. Donate `params` and `state` to `jit`, so that they are not copied.
 
     With Flax NNX, call `apply_gradients(optimizer, grads, model)` on an `nnx.Optimizer`. That
-    updates both in place, and returns nothing.
+    updates both in place, and returns nothing. A pass has already moved the model's statistics,
+    such as batch norm's. So make `before = nnx.clone(model)` ahead of it, and pass `before=before`.
+    The statistics then go back where the sub-batch is skipped.
 
     Args:
         tx: Any optax optimizer.
@@ -49,7 +50,9 @@ def apply_gradients(
 
     Raises:
         TypeError: The arguments have neither of the two forms.
-        ValueError: `grads` does not fit `params`.
+        ValueError: `grads` does not fit `params`, `loss_weight` is given to an optimizer without
+            `accumulate`, or a model with statistics lacks `before`. A model that
+            `accumulate_value_and_grad` has just been given needs none.
     """
     nnx = graphs.nnx()
     if nnx and isinstance(tx, nnx.Optimizer) and graphs.is_module(state) and params is None:
@@ -64,10 +67,9 @@ def apply_gradients(
         new, state = tx.update.advance(grads, state, weights, **extra_args)
     else:
         if "loss_weight" in extra_args and not Ledger.find(state):
-            warnings.warn(
-                "paxclip: loss_weight= has no effect on an optimizer that holds no accumulate(), "
-                "so a weight of 0 still makes a step: use accumulate(tx, num_sub_batches=1).",
-                stacklevel=2,
+            raise ValueError(
+                "loss_weight= has no effect on an optimizer that holds no accumulate(), so a "
+                "weight of 0 would still make a step: use accumulate(tx, num_sub_batches=1)."
             )
         update = optax.with_extra_args_support(tx).update
         updates, state = update(grads, state, weights, **extra_args)
@@ -93,6 +95,42 @@ def _with_gradient(params: Tree, grads: Tree) -> Tree:
 
 
 def _update_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any]) -> None:
+    """Makes the step, and takes back what a skipped sub-batch did to the model's statistics."""
+    nnx, before = graphs.nnx(), extra_args.pop("before", None)
+    is_told = (before is not None and before is not model) or model in graphs.SETTLED
+    is_open = not is_told and Ledger.find(optimizer.opt_state)
+    if is_open and (name := _moving_statistic(model)):
+        raise ValueError(
+            f"A skipped sub-batch would leave its NaN or its outlier in {name}: make before = "
+            "nnx.clone(model) ahead of the pass, and give apply_gradients before=before."
+        )
+    _step_nnx(optimizer, grads, model, extra_args)
+    if before is not None:
+        new, old = (nnx.state(each, nnx.BatchStat) for each in (model, before))
+        nnx.update(model, dtypes.select(_was_kept(optimizer.opt_state, extra_args), new, old))
+
+
+def _moving_statistic(model: Any) -> str | None:
+    """The name of a statistic that a pass updates, if there is one."""
+    nnx = graphs.nnx()
+    for path, node in nnx.iter_graph(model):
+        if graphs.is_module(node) and not getattr(node, "use_running_average", False):
+            for name, value in vars(node).items():
+                if isinstance(value, nnx.BatchStat):
+                    return "/".join(map(str, (*path, name)))
+    return None
+
+
+def _was_kept(state: Tree, extra_args: dict[str, Any]) -> jax.Array:
+    """Whether the last call's sub-batch entered a window that has not been given up."""
+    weight = extra_args.get("loss_weight")
+    kept = jnp.logical_not(extra_args.get("overflow", False)) & (weight is None or weight != 0)
+    for ledger in Ledger.find(state).values():
+        kept &= ledger.is_valid & (ledger.stepped | (ledger.position > 0))
+    return kept
+
+
+def _step_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any]) -> None:
     nnx = graphs.nnx()
     if type(optimizer).update is not nnx.Optimizer.update:  # A subclass may do more.
         optimizer.update(model, grads, **extra_args)
@@ -129,10 +167,7 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
     names = [field.name for field in dataclasses.fields(old) if field.name in extra_args]
     fields = {name: extra_args.pop(name) for name in names}
     new = _stepped(old, grads, extra_args)
-    weight = extra_args.get("loss_weight")
-    kept = jnp.logical_not(extra_args.get("overflow", False)) & (weight is None or weight != 0)
-    for ledger in Ledger.find(new.opt_state).values():
-        kept &= ledger.is_valid
+    kept = _was_kept(new.opt_state, extra_args)
     if FLAX_COLLECTION in grads:
         # FP8 saturates, so an infinite input may show in the scales alone.
         scales = [each.params[FLAX_COLLECTION] for each in (new, old)]

@@ -19,10 +19,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def count(field: str, value: Any, *, least: int = 1) -> None:
-    """Requires a whole number."""
+def count(field: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> None:
+    """Requires a whole number. By default it must fit the int32 that a state counts in."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{field}={value!r} is not valid: use an integer of {least} or more.")
+    if int(value) > most:
+        raise ValueError(f"{field}={value!r} is too large: use at most {most}.")
 
 
 def flag(field: str, value: Any) -> None:
@@ -32,8 +34,12 @@ def flag(field: str, value: Any) -> None:
 
 
 def threshold(field: str, value: Any, *, off: str = "None") -> None:
-    """Requires `None` or a number that is neither negative nor NaN."""
-    if value is not None and not is_traced(value) and not (is_number(value) and value >= 0):
+    """Requires `None` or a positive number. Pax's fields write `off` as 0, and may hold that."""
+    if value is None or is_traced(value):
+        return
+    # A JAX array may be one value of a schedule, under `optax.inject_hyperparams`.
+    may_be_zero = off != "None" or isinstance(value, jax.Array)
+    if not (is_number(value) and (value >= 0 if may_be_zero else value > 0)):
         raise ValueError(
             f"{field}={value!r} is not valid: use a positive number, or {off} to turn it off."
         )

@@ -8,6 +8,7 @@ On a GPU, each branch and each turn of an open-ended loop makes the host wait fo
 kernel has a fixed cost. On a CPU or a TPU, a branch costs next to nothing.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -56,7 +57,8 @@ def zeros_unless(flag: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
         return [jnp.where(flag, leaf, 0) for leaf in leaves]
 
     def as_branch() -> list[jax.Array]:
-        return _branch(~flag, lambda own: list(map(jnp.zeros_like, own)), trees.unchanged, leaves)
+        zeros = functools.partial(jax.tree.map, placement.zeros_like)
+        return _branch(~flag, zeros, trees.unchanged, leaves)
 
     return _on_gpu(as_branch, selected) if trees.is_traced(flag) else selected()
 

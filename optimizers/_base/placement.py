@@ -14,6 +14,7 @@ from paxclip.optimizers._base.trees import Tree, is_gradient, is_traced
 Axes = tuple[str, ...]
 # JAX, for the names that explicit meshes need. The oldest JAX, on which mypy runs, lacks them.
 recent_jax: Any = jax
+_ON_EXPLICIT = "on an explicit mesh: upgrade JAX, or give the mesh automatic axes."
 
 
 def varying_axes(leaf: Any) -> Axes:
@@ -60,11 +61,30 @@ def make_varying(tree: Tree, names: str | Axes) -> Tree:
     return jax.tree.map(mark, tree)
 
 
+def zeros_like(leaf: Any, dtype: Any = None) -> Any:
+    """Zeros that vary over the same axes as `leaf`. Those of JAX 0.6 vary over none."""
+    return make_varying(jnp.zeros_like(leaf, dtype), varying_axes(leaf))
+
+
 def typed_axes(leaf: Any, kind: str) -> Axes:
     """The explicit mesh axes over which `leaf` is typed `"reduced"` or `"unreduced"`."""
     if not isinstance(leaf, jax.Array) or not hasattr(jax, "typeof"):
         return ()
     return tuple(sorted(getattr(jax.typeof(leaf).sharding.spec, kind, ())))
+
+
+def require_support(types: Sequence[Any]) -> None:
+    """JAX 0.5 has explicit meshes, and lacks the operations that cut a batch on one."""
+    specs = (getattr(getattr(each, "sharding", None), "spec", ()) for each in types)
+    if jax.__version_info__ < (0, 6) and any(map(any, specs)):
+        raise ValueError(f"JAX {jax.__version__} cannot split a batch {_ON_EXPLICIT}")
+
+
+def reshard(leaf: Any, sharding: Any) -> Any:
+    """Gives an array another sharding on an explicit mesh."""
+    if not hasattr(jax.sharding, "reshard"):
+        raise ValueError(f"JAX {jax.__version__} cannot reshard {_ON_EXPLICIT}")
+    return recent_jax.sharding.reshard(leaf, sharding)
 
 
 def typed_reduced(leaf: Any, axes: Axes) -> Any:
@@ -73,7 +93,7 @@ def typed_reduced(leaf: Any, axes: Axes) -> Any:
         return leaf
     sharding = recent_jax.typeof(leaf).sharding
     spec = sharding.spec.update(reduced=frozenset(axes))
-    return recent_jax.sharding.reshard(leaf, NamedSharding(sharding.mesh, spec))
+    return reshard(leaf, NamedSharding(sharding.mesh, spec))
 
 
 def plain(tree: Tree) -> Tree:
@@ -93,7 +113,7 @@ def reduced_like(updates: Tree, params: Tree) -> Tree:
 def sharded_like(leaf: jax.Array, model: Any) -> Any:
     """Gives `leaf` the explicit sharding of `model`, if that has one."""
     sharding = recent_jax.typeof(model).sharding
-    return leaf if sharding.mesh.empty else recent_jax.sharding.reshard(leaf, sharding)
+    return leaf if sharding.mesh.empty else reshard(leaf, sharding)
 
 
 def size(mesh: Any, axes: Axes) -> int:

@@ -86,6 +86,26 @@ class Program(Generic[R]):
             jax.tree.structure(list(positions)),
         )
 
+    def with_constraints(self, change: Callable[[Any], Any]) -> "Program[R]":
+        """A copy in which `change` has replaced the sharding of each constraint, at any depth."""
+
+        def rewritten(program: Any) -> Any:
+            if type(program) is tuple:
+                return tuple(map(rewritten, program))
+            if hasattr(program, "consts") and program.jaxpr is not program:
+                return program.replace(jaxpr=rewritten(program.jaxpr))
+            if not hasattr(program, "eqns"):
+                return program
+            return program.replace(eqns=[each.replace(params=of(each)) for each in program.eqns])
+
+        def of(equation: Any) -> dict[str, Any]:
+            params = {key: rewritten(value) for key, value in equation.params.items()}
+            if equation.primitive.name == "sharding_constraint":
+                params["sharding"] = change(params["sharding"])
+            return params
+
+        return dataclasses.replace(self, _jaxpr=rewritten(self._jaxpr))
+
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""
         return self._unflattened([ad.zeros_like_aval(each.aval) for each in self._jaxpr.outvars])

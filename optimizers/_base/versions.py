@@ -120,7 +120,7 @@ def shards(aval: Any, dim: int) -> int:
 def typed_like(array: Any, aval: Any) -> Any:
     """Gives an array the explicit sharding and the varying axes of a type of the same rank."""
     if any(shards(aval, dim) > 1 for dim in range(aval.ndim)):
-        array = recent_jax.sharding.reshard(array, aval.sharding)
+        array = placement.reshard(array, aval.sharding)
     return placement.make_varying(array, placement.varying_axes_of(aval))
 
 

@@ -40,7 +40,7 @@ def clip_by_global_norm(
         An optax transformation.
 
     Raises:
-        ValueError: `max_norm` is negative or NaN, or `norm_type` or `name` is not valid.
+        ValueError: `max_norm` is 0, negative or NaN, or `norm_type` or `name` is not valid.
     """
     return WholeClipper(
         limit=Limit(max_norm=max_norm, norm_type=norm_type),
@@ -86,7 +86,7 @@ def clip_by_tensor_norm(
         An optax transformation.
 
     Raises:
-        ValueError: `max_norm` is negative or NaN, or `norm_type` or `name` is not valid.
+        ValueError: `max_norm` is 0, negative or NaN, or `norm_type` or `name` is not valid.
     """
     limit = Limit(max_norm=max_norm, norm_type=norm_type, per_tensor=True)
     return WholeClipper(limit=limit, name=name, **unpacked(options)).transformation()

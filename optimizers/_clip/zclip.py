@@ -109,8 +109,6 @@ def zclip(
     checks.count("warmup_steps", warmup_steps)
     checks.count("accept_after", accept_after)
     checks.threshold("max_norm", max_norm)
-    if max_norm == 0:
-        raise ValueError("max_norm=0 would zero every gradient: use None for no cap.")
 
     rule = _Rule(z_threshold, decay, warmup_steps, max_norm, accept_after, published_rule)
     return clip_by_rule(rule, init=_first_memory, name=name, **options)

@@ -19,7 +19,7 @@ WORDS = {
     Cause.INF: "Inf",
     Cause.THRESHOLD: "a norm over the threshold",
     Cause.SPIKE: "a spike",
-    Cause.WEIGHT: "a negative or non-finite loss weight",
+    Cause.WEIGHT: "a negative or non-finite loss weight, or a window's length that is not positive",
 }
 
 
@@ -54,7 +54,7 @@ class Anomaly:
             text += "" if self.layer is None else f", layer {self.layer}"
         elif self.num_nonfinite:
             text += f", in {self.num_nonfinite} variables"
-        if self.num_nonfinite and self.loss_finite is not None:
+        if self.loss_finite is False or (self.num_nonfinite and self.loss_finite):
             text += f"; the loss was {'finite' if self.loss_finite else 'not finite'}"
         return text
 
@@ -101,10 +101,13 @@ def _blame(sample: Sample) -> _Blame:
     names = jnp.asarray(spelled.view(np.uint8).reshape(-1, _NAME_BYTES))
 
     bad = ~jnp.isfinite(sample.part_norms)
-    num_bad = (jnp.zeros(len(variables), jnp.int32).at[owners].add(bad) > 0).sum()
+    # A variable's parts are adjacent. JAX 0.6 has no scatter on an explicit mesh to count them by.
+    latest = jax.lax.cummax(jnp.where(bad, owners, -1))
+    num_bad = jnp.sum(jnp.diff(latest, prepend=-1) > 0, dtype=jnp.int32)
     worst = jnp.argmax(jnp.where(bad, jnp.inf, sample.part_norms))
     # Backpropagation spreads a NaN, so the first of many is no more to blame than the others.
-    blamed = (num_bad <= 1) & (sample.cause != Cause.WEIGHT)
+    is_large = (sample.cause == Cause.THRESHOLD) | (sample.cause == Cause.SPIKE)
+    blamed = is_large | ((num_bad == 1) & (sample.cause != Cause.WEIGHT))
     return _Blame(
         sub_batch=sample.sub_batches,
         optimizer_step=sample.optimizer_steps,

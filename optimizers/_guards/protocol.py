@@ -14,11 +14,12 @@ class Cause(enum.IntEnum):
 
     Attributes:
         NONE: It is no anomaly.
-        NAN: It holds a NaN.
-        INF: It holds an infinity, and no NaN.
+        NAN: It or its loss holds a NaN.
+        INF: It or its loss holds an infinity.
         THRESHOLD: Its norm is at or above the skip threshold.
         SPIKE: A guard rejected it. Every guard's rejections count under this cause.
         WEIGHT: Its loss weight is negative or not finite, or would make its window's infinite.
+            A schedule that gives no positive length for the window counts here too.
     """
 
     NONE = 0

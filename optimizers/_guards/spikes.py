@@ -1,44 +1,40 @@
-"""Rejecting gradients that stand out from the recent ones."""
+"""Rejecting gradients that are rare or enormous, and keeping those that keep coming."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import checks, stages, trees
+from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.stages import Record
-from paxclip.optimizers._guards.protocol import Guard, Sample
+from paxclip.optimizers._guards import history as histories
+from paxclip.optimizers._guards.history import History, median, spread
+from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
-# The median distance from the median, times this, is a normal distribution's standard deviation.
-_TO_SIGMA = 1.4826
+# A moderate spike is at least this many times the usual norm, and an enormous one more than that.
+_MODERATE, _ENORMOUS = math.log(3), math.log(50)
+# Norms cannot tell moderate faults from a second source of data, so only this many are skipped.
+# One more is allowed after every `_REFILL` values. That is a prime, so that the skips do not keep
+# falling on a source that comes in a fixed rhythm.
+_BUDGET, _REFILL = 8, 1499
+# High values that make up this share of the history are part of the data.
+_COMMON, _COMMON_IF_ENORMOUS = 0.25, 0.45
+# Only this many values of a burst count towards the first share.
+_BURST = 3
 # The least deviations, as shares of the median. In a very steady run a harmless ripple would
 # otherwise be a spike.
 _LEAST_OF_NORM, _LEAST_OF_LOSS = 0.05, 1e-3
-# High values that make up this share of the history, and not as one burst, are part of the data.
-_COMMON = 0.25
-# Only this many values of a burst count towards that share.
-_BURST = 3
-# The most that `accept_after` is by default. The shipped experiments stop after 100 anomalies.
-_LATEST = 50
-# Log weights must differ by about the root of this before they say much about the slope.
-_PRIOR = 0.1
+ACCEPT_AFTER = 48
+"""The most that `accept_after` is by default. The shipped experiments stop after 100 anomalies."""
 
 
-class _Past(NamedTuple):
-    """A history, with its newest value first. NaN marks a place that is empty."""
+class _Found(NamedTuple):
+    """The reasons to reject a value."""
 
-    values: jax.Array
-    weights: jax.Array
-
-    @classmethod
-    def of(cls, series: Record) -> "_Past":
-        values, weights = (jnp.roll(series[k], -series["count"])[::-1] for k in cls._fields)
-        return cls(*(jnp.where(weights > 0, each, jnp.nan) for each in (values, weights)))
-
-    def steadiness(self, weight: jax.Array) -> jax.Array:
-        """Noise grows as 1 / sqrt(weight). This factor takes that out of a short one's loss."""
-        return jnp.sqrt(jnp.minimum(weight / _median(self.weights), 1))
+    certain: jax.Array | bool
+    on_budget: jax.Array | bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,148 +46,140 @@ class _Spikes(Guard):
     history: int
     warmup: int
     accept_after: int
+    strict: bool
     published_rule: bool
 
     def init(self) -> Record:
-        def series() -> Record:
-            slots = {key: jnp.zeros(self.history, jnp.float32) for key in _Past._fields}
-            return slots | {"count": jnp.zeros((), jnp.int32)}
-
         watched = ["_norm"] if self.needs_sub_batch_norms else ["_norm", "_loss"]
-        return {key: series() for key in watched}
+        return {key: histories.empty(self.history) for key in watched}
 
     def reject_sub_batch(self, state: Record, sample: Sample) -> jax.Array | bool:
-        return self.needs_sub_batch_norms and self._high_norm(state["_norm"], sample)
+        return self.needs_sub_batch_norms and jnp.logical_or(*self._found(state, sample))
 
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
         return self._remember(state, sample) if self.needs_sub_batch_norms else state
 
     def reject_window(self, state: Record, sample: Sample) -> jax.Array | bool:
-        if self.needs_sub_batch_norms:
-            return False
-        return self._high_norm(state["_norm"], sample) | self._high_loss(state["_loss"], sample)
+        return self.needs_window_norms and jnp.logical_or(*self._found(state, sample))
 
     def record_window(self, state: Record, sample: Sample) -> Record:
-        return state if self.needs_sub_batch_norms else self._remember(state, sample)
+        return self._remember(state, sample) if self.needs_window_norms else state
 
-    def _high_norm(self, series: Record, sample: Sample) -> jax.Array:
-        past = _Past.of(series)
+    def _found(self, state: Record, sample: Sample) -> _Found:
+        norms = History.load(state["_norm"])
+        is_high_loss = "_loss" in state and self._is_high_loss(History.load(state["_loss"]), sample)
         if self.published_rule:
-            return self._is_warm(series, past.values) & self._above_mean(past.values, sample.norm)
-        # A norm of 0 says nothing about the scale of the others.
-        logs = jnp.log(jnp.where(past.values > 0, past.values, jnp.nan))
-        sizes, own_size = jnp.log(past.weights), jnp.log(sample.weight)
-        slope, largest = _slope(logs, sizes), jnp.nanmax(sizes)
-        logs -= slope * (sizes - largest)
-        own = jnp.log(sample.norm) - slope * jnp.minimum(own_size - largest, 0)
-        return self._is_warm(series, logs) & self._stands_out(logs, own, _LEAST_OF_NORM)
+            return _Found(self._is_above_mean(norms, sample.norm) | is_high_loss)
+        logs, own = norms.log_norms(sample.norm, sample.weight)
+        is_warm = self._is_warm(norms.seen, logs)
+        # A long sub-batch counts for more, but its norm must be enormous as it stands.
+        is_large = jnp.log(sample.norm) > _usual(jnp.log(norms.values)) + _ENORMOUS
+        is_enormous = is_warm & is_large & self._is_enormous(logs, own)
+        is_high = is_warm & self._stands_out(logs, own, _LEAST_OF_NORM)
+        if self.strict:
+            return _Found(is_enormous | is_high | is_high_loss)
+        # A rare short sub-batch may be all noise, whatever the others show.
+        steadied = jnp.log(sample.norm * norms.steadiness(sample.weight) / median(norms.values))
+        is_moderate = (is_high & (steadied >= _MODERATE)) | is_high_loss
+        return _Found(is_enormous, is_moderate & ~is_enormous & (norms.skips < _BUDGET))
 
-    def _high_loss(self, series: Record, sample: Sample) -> jax.Array | bool:
+    def _is_high_loss(self, past: History, sample: Sample) -> jax.Array | bool:
         if sample.loss is None:
             return False
-        past = _Past.of(series)
         if self.published_rule:
-            return self._is_warm(series, past.values) & self._above_mean(past.values, sample.loss)
-        median = _median(past.values)
-        own = median + (sample.loss - median) * past.steadiness(sample.weight)
-        least = _LEAST_OF_LOSS * jnp.abs(median)
-        is_high = self._stands_out(past.values, own, least) & (median != 0)
-        return self._is_warm(series, past.values) & is_high
+            return self._is_above_mean(past, sample.loss)
+        middle = median(past.values)
+        own = middle + (sample.loss - middle) * past.steadiness(sample.weight)
+        is_high = self._stands_out(past.values, own, _LEAST_OF_LOSS * jnp.abs(middle))
+        return self._is_warm(past.seen, past.values) & is_high & (middle != 0)
 
-    def _is_warm(self, series: Record, past: jax.Array) -> jax.Array:
+    def _is_warm(self, count: jax.Array, past: jax.Array) -> jax.Array:
         is_enough = jnp.sum(~jnp.isnan(past)) >= min(self.warmup, self.history // 2)
-        is_warm: jax.Array = (series["count"] >= self.warmup) & is_enough
-        return is_warm
+        return (count >= self.warmup) & is_enough
 
-    def _above_mean(self, past: jax.Array, value: jax.Array) -> jax.Array:
-        unit = jnp.nanmax(jnp.abs(past))  # The squares could overflow in any other.
-        limit = jnp.nanmean(past / unit) + self.sigmas * jnp.nanstd(past / unit, ddof=1)
-        return value / unit > limit
+    def _is_above_mean(self, past: History, value: jax.Array) -> jax.Array:
+        unit = jnp.nanmax(jnp.abs(past.values))  # The squares could overflow in any other.
+        scaled = past.values / unit
+        limit = jnp.nanmean(scaled) + self.sigmas * jnp.nanstd(scaled, ddof=1)
+        return self._is_warm(past.seen, past.values) & (value / unit > limit)
 
     def _stands_out(self, past: jax.Array, value: jax.Array, least: jax.Array | float) -> jax.Array:
-        """Whether `value` is far above the usual level, and neither a new level nor a second."""
-        median, deviation = _spread(past, least)
+        """Whether `value` is many deviations above the usual level, and of no accepted level."""
+        middle, deviation = spread(past, least)
         margin = self.sigmas * deviation
-        is_raised = past > median + margin / 2
-
-        new_median, new_deviation = _spread(past[: self.accept_after], deviation)
-        is_lasting = is_raised[: self.accept_after].all()
-        fits_new_level = is_lasting & (value <= new_median + self.sigmas * new_deviation)
-
+        new_middle, new_deviation = spread(past[: self.accept_after], deviation)
+        is_raised = past > middle + margin / 2
+        fits_recent = value <= new_middle + self.sigmas * new_deviation
+        is_new_level = is_raised[: self.accept_after].all() & fits_recent
         alike = is_raised & (past >= value - margin)
         in_burst = jnp.stack([jnp.roll(alike, -i) for i in range(1, _BURST + 1)]).all(0)
         is_common = jnp.sum(alike & ~in_burst) >= max(_COMMON * self.history, _BURST + 1)
-        return (value > median + margin) & ~fits_new_level & ~is_common
+        return (value > middle + margin) & ~is_new_level & ~is_common
+
+    def _is_enormous(self, logs: jax.Array, own: jax.Array) -> jax.Array:
+        """The same with a fixed factor in place of the deviations."""
+        limit = _usual(logs) + _ENORMOUS
+        is_raised = logs > limit - _MODERATE
+        fits_recent = own <= median(logs[: self.accept_after]) + _ENORMOUS
+        is_new_level = is_raised[: self.accept_after].all() & fits_recent
+        alike = jnp.sum(is_raised & (logs >= own - _ENORMOUS))
+        is_common = alike >= _COMMON_IF_ENORMOUS * jnp.sum(~jnp.isnan(logs))
+        return (own > limit) & ~is_new_level & ~is_common
 
     def _remember(self, state: Record, sample: Sample) -> Record:
         """Rejected values enter too. They hardly move a median, and they show a lasting change."""
+        norms = History.load(state["_norm"])
+        is_spent = self._found(state, sample).on_budget & (sample.cause == Cause.SPIKE)
+        is_refilled = (norms.seen % _REFILL == 0) & (norms.skips > 0)
+        skips = jnp.minimum(norms.skips, _BUDGET) + is_spent - is_refilled
         state = dict(state)
         for key, value in (("_norm", sample.norm), ("_loss", sample.loss)):
             if key in state and value is not None:
-                series = state[key]
-                slot = jnp.arange(self.history) == series["count"] % self.history
-                entered = {
-                    "values": jnp.where(slot, value, series["values"]),
-                    "weights": jnp.where(slot, sample.weight, series["weights"]),
-                    "count": stages.next_place(series["count"], self.history),
-                }
                 sound = jnp.isfinite(value) & jnp.isfinite(sample.weight) & (sample.weight > 0)
                 sound &= (value != 0) | (key == "_loss") | self.published_rule
-                state[key] = trees.select(sound, entered, series)
+                entered = histories.entered(state[key], value, sample.weight, skips)
+                state[key] = trees.select(sound, entered, state[key])
         return state
 
 
-def _median(values: jax.Array) -> jax.Array:
-    return jnp.nanquantile(values, 0.5, method="lower")
-
-
-def _slope(logs: jax.Array, sizes: jax.Array) -> jax.Array:
-    """How the log norm changes with the log weight: -1/2 for pure noise, and 0 for pure signal.
-
-    This compares the lighter sub-batches with the heavier. Where they hardly differ, it is -1/2.
-    """
-    is_light = sizes < jnp.nanmean(sizes)
-    rise, run = (
-        jnp.nan_to_num(
-            _median(jnp.where(is_light, jnp.nan, each))
-            - _median(jnp.where(is_light, each, jnp.nan))
-        )
-        for each in (logs, sizes)
-    )
-    return jnp.clip((rise * run - _PRIOR / 2) / (run**2 + _PRIOR), -0.5, 0)
-
-
-def _spread(values: jax.Array, least: jax.Array | float) -> tuple[jax.Array, jax.Array]:
-    """The median, and an estimate of the standard deviation that outliers do not move."""
-    median = _median(values)
-    return median, jnp.maximum(_TO_SIGMA * jnp.nanmedian(jnp.abs(values - median)), least)
+def _usual(logs: jax.Array) -> jax.Array:
+    """The middle of the lowest level that is common. Faults and larger sources leave it alone."""
+    low = jnp.nanquantile(logs, 0.25, method="lower")
+    return median(jnp.where(logs <= low + _ENORMOUS / 2, logs, jnp.nan))
 
 
 def skip_spikes(
     *,
     level: str = "sub_batch",
-    sigmas: float = 6,
+    strict: bool = False,
+    sigmas: float | None = None,
     history: int = 128,
     warmup: int | None = None,
     accept_after: int | None = None,
     published_rule: bool = False,
     name: str = "spikes",
 ) -> Guard:
-    """Makes a guard that rejects values far above the median of the recent ones.
+    """Makes a guard that skips what is rare or enormous, and trains on what keeps coming.
 
-    Norms are compared by their logarithms, so their scale does not matter.
+    A norm above 50 times the usual one is enormous, and is rejected unless such norms last. A
+    moderate spike is at least 3 times the usual norm, and stands out by `sigmas`. The guard rejects
+    8 of those, and then about one in 1,500 sub-batches, so it cannot shut out a source of data.
 
     Args:
         level: `"sub_batch"` judges each sub-batch's norm, so the rest of its window trains.
             `"window"` judges the window's norm and loss, and skips the whole step.
-        sigmas: How many standard deviations above the median a spike begins.
+        strict: Reject all that stands out by `sigmas`, however often it comes. This is for data
+            that is known to hold junk. It also shuts out a rare, clean source with larger norms.
+        sigmas: How many standard deviations above the median the logarithm of a spike lies. The
+            default is 4, or 6 under `published_rule`.
         history: How many sub-batches or windows the statistics span.
-        warmup: How many to see before rejecting any. The default is half of `history`.
+        warmup: How many to see before rejecting any. The default is half of `history`, and at most
+            16 unless `published_rule` is set.
         accept_after: After this many high values in a row, their level is accepted for as long as
-            it lasts. The default is a tenth of `history`, from 2 to 50. Keep it below the limit of
+            it lasts. The default is 3/8 of `history`, and at most 48. Keep it below the limit of
             `stop_after`.
         published_rule: Use OLMo-core's rule, which goes by the plain mean and standard deviation.
-            One spike then hides the next ones, and `accept_after` does not apply.
+            One spike then hides the next ones. It has no budget, and no `accept_after`.
         name: The name of this stage.
 
     Returns:
@@ -203,12 +191,17 @@ def skip_spikes(
     """
     if level not in ("sub_batch", "window"):
         raise ValueError(f"level={level!r} is not valid: use 'sub_batch' or 'window'.")
-    checks.between("sigmas", sigmas, 0)
-    checks.count("history", history, least=4)
-    warmup = history // 2 if warmup is None else warmup
-    checks.count("warmup", warmup, least=2)
+    checks.flag("strict", strict)
+    checks.flag("published_rule", published_rule)
+    checks.count("history", history, least=4, most=histories.LONGEST)
+    if sigmas is None:
+        sigmas = 6 if published_rule else 4
+    if warmup is None:
+        warmup = history // 2 if published_rule else min(history // 2, 16)
     if accept_after is None:
-        accept_after = min(max(round(history / 10), 2), _LATEST)
+        accept_after = min(max(3 * history // 8, 2), ACCEPT_AFTER)
+    checks.between("sigmas", sigmas, 0)
+    checks.count("warmup", warmup, least=2, most=histories.LONGEST)
     checks.count("accept_after", accept_after)
     if 2 * accept_after > history:
         raise ValueError(
@@ -223,5 +216,6 @@ def skip_spikes(
         history=history,
         warmup=warmup,
         accept_after=accept_after,
+        strict=strict,
         published_rule=published_rule,
     )

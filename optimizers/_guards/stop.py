@@ -1,6 +1,7 @@
 """Stopping a run that skips everything."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,9 @@ from paxclip.optimizers._guards import culprit
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
 _OVERFLOW = "an overflow at a loss scale that cannot fall"
-# This stands in the place of a `Cause` after a step that was clipped to almost nothing.
-_CLIPPED_AWAY = -1
+# These stand in the place of a `Cause`, after a step that was clipped to almost nothing and after a
+# sub-batch of weight 0. Saved states have no room for a count of those, so it goes down from there.
+_CLIPPED_AWAY, _IDLE = -1, -2
 
 
 class DeadRunError(RuntimeError):
@@ -52,7 +54,8 @@ class Stop(Guard):
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
         old = _Alarms.load(state)
         streak = jnp.where(sample.cause != Cause.NONE, counted(old.sub_batches_in_a_row), 0)
-        return self._checked(old.replace(sub_batches_in_a_row=streak), streak, sample)
+        new = old.replace(sub_batches_in_a_row=streak, cause=jnp.maximum(old.cause, _IDLE))
+        return self._checked(new, streak, sample)
 
     def record_window(self, state: Record, sample: Sample) -> Record:
         # One bad sub-batch in every window also kills a run that uses "skip_window".
@@ -60,6 +63,14 @@ class Stop(Guard):
         streak = jnp.where(bad | sample.clipped_away, counted(old.windows_in_a_row), 0)
         cause = jnp.where(~bad & sample.clipped_away, _CLIPPED_AWAY, old.cause)
         return self._checked(old.replace(windows_in_a_row=streak, cause=cause), streak, sample)
+
+    def record_idle(self, state: Record, sample: Sample, length: Any) -> Record:
+        """A sub-batch of weight 0 is no anomaly, but a run that gets nothing else is dead too."""
+        old = _Alarms.load(state)
+        streak = jnp.clip(_IDLE - old.cause, 0, 2**30) + 1
+        new = old.replace(cause=_IDLE - streak)
+        # One window of padding is usual at the end of the data, however long it is.
+        return self._checked(new, streak * jnp.logical_not(streak <= length), sample)
 
     def _checked(self, record: _Alarms, streak: jax.Array, sample: Sample) -> Record:
         alarm = streak >= self.limit
@@ -79,7 +90,8 @@ def stop_after(limit: int, *, name: str = "stop") -> Guard:
 
     A step also counts as lost if one of paxclip's clippers scales it to almost nothing: below a
     thousandth for an adaptive clipper, and below a millionth for a fixed one. The guard sees the
-    clippers inside its own `accumulate` or Learner.
+    clippers inside its own `accumulate` or Learner. Sub-batches of weight 0 count too, once they
+    have filled more than a whole window.
 
     Args:
         limit: How many anomalous sub-batches in a row, or lost steps in a row, set the
@@ -137,6 +149,12 @@ def explanation(state: optax.OptState, remedy: str) -> str:
             f"Training stopped: {_number(record.streak)} steps in a row were clipped to almost "
             f"nothing, up to sub-batch {_number(record.sub_batch)}. Raise the clipper's threshold "
             "or mend its rule; if the weights have diverged, resume from an earlier checkpoint."
+        )
+    if _number(record.cause) <= _IDLE:
+        return (
+            f"Training stopped: {_number(record.streak)} sub-batches in a row had nothing to learn "
+            f"from, up to sub-batch {_number(record.sub_batch)}. The last had a loss weight of 0: "
+            "mend the data or its masks."
         )
     last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(_number(record.cause)), _OVERFLOW)
     return (

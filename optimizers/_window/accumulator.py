@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._base import dtypes, kernels, trees
+from paxclip.optimizers._base import dtypes, kernels, placement, trees
 from paxclip.optimizers._base.known_norms import Known
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
@@ -145,6 +145,7 @@ class Accumulator:
                 found=sub_batch.cause,
                 overflowed=sub_batch.overflowed,
                 is_repeated=sub_batch.is_repeated,
+                is_own_loss=sub_batch.term is None,
             )
         if self.rules.length == 1 and not jax.tree.leaves(window.mean):
             return Window(state, grads, loss is not None, reading), verdict
@@ -233,7 +234,7 @@ def empty_buffer(params: Tree) -> Tree:
     def empty(param: Any) -> Any:
         if not trees.is_gradient(param):
             return optax.MaskedNode()
-        return jnp.zeros_like(param, dtype=trees.wide_dtype(param))
+        return placement.zeros_like(param, trees.wide_dtype(param))
 
     return jax.tree.map(empty, params)
 

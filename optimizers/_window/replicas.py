@@ -5,7 +5,7 @@ that those rows have. The partial gradients of all replicas add up to the sub-ba
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.placement import Axes, recent_jax
+from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import SubBatch
 from paxclip.optimizers._window.loop import Loop, PassFn
 
+T = TypeVar("T")
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `over_replicas`."""
 
@@ -76,6 +78,29 @@ def over_replicas(
     return shared, own
 
 
+def within_one(function: Callable[[Tree], T], axes: Axes) -> Callable[[Tree], T]:
+    """Takes `axes` out of a function's sharding constraints, for use under `over_replicas`.
+
+    The model's own constraints split rows over them, and `over_replicas` has done that already.
+    """
+
+    def without_axes(param: Any) -> Any:
+        if not isinstance(param, NamedSharding):
+            return param
+        spec = [
+            each
+            if each is PartitionSpec.UNCONSTRAINED
+            else tuple(axis for axis in placement.as_axes(each) if axis not in axes) or None
+            for each in param.spec
+        ]
+        return NamedSharding(param.mesh, PartitionSpec(*spec), memory_kind=param.memory_kind)
+
+    def call(rows: Tree) -> T:
+        return Program.of(function, rows).with_constraints(without_axes)(rows)
+
+    return call
+
+
 def over_explicit_replicas(
     function: Callable[[Tree, Tree], tuple[Tree, Tree]],
     batch: Tree,
@@ -94,7 +119,7 @@ def over_explicit_replicas(
         spec = recent_jax.typeof(leaf).sharding.spec
         kept = [tuple(a for a in placement.as_axes(each) if a not in axes) for each in spec]
         kept[:1] = [first + each for each in kept[:1]]
-        return recent_jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*kept)))
+        return placement.reshard(leaf, NamedSharding(mesh, PartitionSpec(*kept)))
 
     return recent_jax.shard_map(
         function,

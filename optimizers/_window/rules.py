@@ -6,7 +6,7 @@ Only scalars go in and come out. The accumulator applies the results to the grad
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,12 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState, counted
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
+from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Reading
 
 POLICIES = ("replace", "drop", "skip_window")
+_Flaws = Sequence[tuple[Any, Cause]]
 
 
 class Share(NamedTuple):
@@ -86,6 +88,8 @@ class Rules:
     """False finds no anomalies. It stands for Pax's `check_valid_step`."""
     skip: bool = True
     """False counts anomalies and sums them all the same. Pax has a switch for this too."""
+    judges_loss: bool = True
+    """False goes by the gradient alone, as Pax does."""
 
     def __post_init__(self) -> None:
         if not callable(self.length):
@@ -94,8 +98,6 @@ class Rules:
         if self.on_anomaly not in POLICIES:
             raise ValueError(f"on_anomaly={self.on_anomaly!r} is not valid: use one of {POLICIES}.")
         checks.threshold("max_sub_batch_norm", self.max_norm)
-        if self.max_norm == 0:
-            raise ValueError("max_sub_batch_norm=0 would reject everything: use None for no limit.")
         names = [self.name, *(guard.name for guard in self.guards)]
         for name in names:
             checks.name(name)
@@ -136,13 +138,15 @@ class Rules:
         found: Any = 0,
         overflowed: Any = False,
         is_repeated: Any = False,
+        is_own_loss: bool = True,
     ) -> tuple[StageState, Verdict]:
         """Judges a sub-batch by its norms, and enters it in the ledger.
 
         `found` is a `Cause` that the caller has found in something other than the gradient. A
         sub-batch that has `overflowed` under a loss scale is no anomaly, and guards do not see it.
         The caller must give up its window. One that `is_repeated` has been counted already, and
-        guards see it again only if it has now turned out to be an anomaly.
+        guards see it again only if it has now turned out to be an anomaly. A `loss` that is not
+        the sub-batch's own only describes its share in the window's, and is not judged.
         """
         old = self.ledger(state)
         weight = _scalar("loss_weight", 1 if weight is None else weight, old.weight.dtype)
@@ -154,11 +158,16 @@ class Rules:
         ledger = old.replace(sub_batches=old.sub_batches + (present & is_new))
 
         is_too_heavy = jnp.isfinite(weight) & jnp.isposinf(old.weight + weight)
-        found = jnp.where(is_too_heavy, int(Cause.WEIGHT), found)
-        cause = jnp.where(overflowed, int(Cause.NONE), self._cause(reading, weight, found))
+        length = self.length_at(state)
+        # A schedule that gives NaN would never end the window, and 0 has no place to fill.
+        found = jnp.where(is_too_heavy | jnp.logical_not(length > 0), int(Cause.WEIGHT), found)
+        flaws = self._flaws(reading, loss if is_own_loss and self.judges_loss else None)
+        cause = jnp.where(overflowed, int(Cause.NONE), self._cause(flaws, weight, found))
         sample = _sample(ledger, reading, weight, loss)._replace(cause=cause)
         seen = filled & jnp.logical_not(overflowed) & (is_new | (cause != Cause.NONE))
         new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, seen, seen)
+        is_idle = present & is_new & ~filled & (old.weight == 0)
+        new_state = self._idled(new_state, sample, length, is_idle)
         valid = cause == Cause.NONE
         skipped = ~valid & self.skip
         share = Share.of(filled & ~skipped, weight, old.weight)
@@ -235,30 +244,41 @@ class Rules:
         return trees.like(ledger.into(new_state, self.name), state)
 
     def _presumed(self, weight: jax.Array, earlier_weight: jax.Array, found: Any) -> Share:
-        is_skipped = (self._cause(None, weight, found) != Cause.NONE) & self.skip
+        is_skipped = (self._cause((), weight, found) != Cause.NONE) & self.skip
         return Share.of((weight != 0) & ~is_skipped, weight, earlier_weight)
 
-    def _flaws(self, reading: Reading) -> list[tuple[jax.Array, Cause]]:
+    def _flaws(self, reading: Reading, loss: jax.Array | None) -> _Flaws:
         norm = reading.norms.total
         largest = functools.reduce(jnp.maximum, list(reading.group_norms.values()) or [norm])
         return [
             (largest >= (self.max_norm or math.inf), Cause.THRESHOLD),
+            (loss is not None and jnp.isinf(loss), Cause.INF),
+            (loss is not None and jnp.isnan(loss), Cause.NAN),
             (jnp.isinf(norm), Cause.INF),
             (jnp.isnan(norm), Cause.NAN),
         ]
 
-    def _cause(self, reading: Reading | None, weight: jax.Array, known: Any) -> jax.Array:
+    def _cause(self, flaws: _Flaws, weight: jax.Array, known: Any) -> jax.Array:
         cause = jnp.zeros((), jnp.int32)
         if not self.judge:
             return cause
         for found, kind in (  # A later line outranks an earlier one.
-            *(self._flaws(reading) if reading else ()),
+            *flaws,
             (known != 0, known),
             ((weight < 0) | ~jnp.isfinite(weight), Cause.WEIGHT),
             (weight == 0, Cause.NONE),
         ):
             cause = jnp.where(found, kind + 0, cause)
         return cause
+
+    def _idled(self, state: StageState, sample: Sample, length: Any, flag: Any) -> StageState:
+        """Tells `stop_after` of a sub-batch of weight 0, in a window that has no weight yet."""
+        records = dict(state.stages)
+        for guard in self.guards if self.judge else ():
+            if isinstance(guard, Stop):
+                record = guard.record_idle(records[guard.name], sample, length)
+                records[guard.name] = trees.select(flag, record, records[guard.name])
+        return StageState(records)
 
     def _consult(
         self, state: StageState, sample: Sample, hooks: "_Hooks", may_reject: Any, seen: Any

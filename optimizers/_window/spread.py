@@ -5,7 +5,6 @@ weight that is sharded over the replicas gets its shard's whole gradient from th
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import placement, trees
-from paxclip.optimizers._base.collectives import Exchange
+from paxclip.optimizers._base.collectives import Traffic
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.trees import Tree
 
@@ -117,9 +116,7 @@ def _zero_terms(zeros: jax.Array, axes: Axes) -> Any:
     return recent_jax.numpy.zeros((*zeros.shape, replicas), zeros.dtype, out_sharding=wider)
 
 
-def decided(
-    weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], list[Exchange]]
-) -> Spread:
+def decided(weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], Traffic]) -> Spread:
     """Finds the shards from `sharded_over`, or else from the types and what the loss exchanges."""
     names, is_typed = trees.names(weights), placement.is_typed(axes)
     varying = [_among(placement.varying_axes(leaf), axes) for leaf in trees.gradients(weights)]
@@ -135,35 +132,26 @@ def decided(
     if is_typed and not any(varying):
         return Spread(axes)
 
-    exchanges = [each for each in trace() if _among(each.axes, axes)]
+    exchanges, visited = trace()
     gathers = [each for each in exchanges if each.kind.startswith("all_gather")]
     gathered = [
         _among([axis for each in gathers if index in each.weights for axis in each.axes], axes)
         for index in range(len(names))
     ]
-    if not is_typed:
-        if unknown := [name for name, own in zip(names, gathered, strict=True) if own]:
-            raise ValueError(
-                f"The loss gathers {trees.listing(unknown, 3)} over {axes}, and JAX does not say "
-                f"here which weights are shards: {_SAY}."
-            )
-        if any(each.kind == "all_to_all" for each in exchanges):
-            _warn(f"the loss moves rows over {axes}, as it would to reach sharded experts")
-        elif mixed := [names[index] for each in exchanges for index in each.weights]:
-            _warn(f"the loss exchanges {mixed[0]} over {axes}, as it would to join shards")
-        return Spread(axes)
-    pairs = zip(names, varying, gathered, strict=True)
-    if unknown := [name for name, own, known in pairs if set(own) - set(known)]:
-        found = f"{trees.listing(unknown, 3)} may differ over {axes}, and is not gathered"
-        if exchanges:
-            raise ValueError(f"{found}, so it may be a shard or a copy: {_SAY}.")
-        _warn(found)
+    if is_typed:
+        pairs = zip(names, varying, gathered, strict=True)
+        unknown = [name for name, own, known in pairs if set(own) - set(known)]
+        doubt = f"may differ over {axes}, and is not gathered"
+    elif exchanged := {index for each in exchanges for index in each.weights}:
+        unknown, doubt = [names[at] for at in sorted(exchanged)], f"is exchanged over {axes}"
+    else:
+        unknown, doubt = [names[at] for at in sorted(visited)], f"meets rows from across {axes}"
+    if unknown:
+        raise ValueError(
+            f"{trees.listing(unknown, 3)} {doubt}, so it may be a shard or a copy: {_SAY}."
+        )
     return Spread(axes, [_among(own, can) for own, can in zip(gathered, varying, strict=True)])
 
 
 def _among(found: Sequence[str], axes: Axes) -> Axes:
     return tuple(axis for axis in axes if axis in found)
-
-
-def _warn(found: str) -> None:
-    warnings.warn(f"paxclip: {found}. The weights are taken for copies: {_SAY}.", stacklevel=2)

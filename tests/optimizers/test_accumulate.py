@@ -222,7 +222,7 @@ def test_donated_buffers_are_reused():
         ({"num_sub_batches": 2.5}, "num_sub_batches=2.5"),
         ({"num_sub_batches": True}, "num_sub_batches=True"),
         ({"on_anomaly": "ignore"}, "on_anomaly='ignore'"),
-        ({"max_sub_batch_norm": 0}, "use None"),
+        ({"max_sub_batch_norm": 0}, "None to turn it off"),
         ({"guard": optimizers.skip_spikes}, "give a Guard"),
         ({"guard": [optimizers.noise_scale()] * 2}, "Two stages are named 'noise_scale'"),
     ],
@@ -242,13 +242,18 @@ def test_bad_calls():
         tx.update(jnp.ones(3), tx.init(one))
 
 
-@pytest.mark.parametrize("keyword", ["weight", "loss_weights"])
-def test_a_misspelled_weight_warns(keyword):
-    tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=2)
-    grads = jnp.ones(2)
-    with pytest.warns(UserWarning, match=f"{keyword}= goes to the inner optimizer"):
-        tx.update(grads, tx.init(grads), **{keyword: 3})
-    tx.update(grads, tx.init(grads), loss_weight=1, **{keyword: 3})  # Warnings are errors here.
+@pytest.mark.parametrize("keyword", ["weight", "loss_wieght", "tokens"])
+def test_a_misspelled_weight_is_refused_unless_the_inner_optimizer_reads_it(keyword):
+    def scaled(updates, state, params=None, **given):
+        return updates * given[keyword], state
+
+    grads, own = jnp.ones(2), optax.GradientTransformationExtraArgs(lambda _: (), scaled)
+    tx = optimizers.accumulate(optax.chain(optax.adam(1.0)), num_sub_batches=2)
+    with pytest.raises(ValueError, match=f"reads {keyword}=.*loss_weight="):
+        jax.jit(tx.update)(grads, tx.init(grads), loss=1.0, **{keyword: 3})
+    tx.update(grads, tx.init(grads), loss_weight=1, **{keyword: 3})
+    tx = optimizers.accumulate(optax.chain(optax.sgd(1.0), own), num_sub_batches=1)
+    close(tx.update(grads, tx.init(grads), **{keyword: 3})[0], [-3, -3])
 
 
 def test_the_cpu_compiler_does_not_take_the_optimizer_step_for_small():

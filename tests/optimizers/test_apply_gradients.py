@@ -178,5 +178,5 @@ def test_mistakes_are_named():
         apply_gradients(tx, PARAMS, PARAMS, state)
     with pytest.raises(ValueError, match="shapes differ"):
         apply_gradients(tx, PARAMS, state, PARAMS | {"w": jnp.ones((2, 3))})
-    with pytest.warns(UserWarning, match="loss_weight= has no effect"):
+    with pytest.raises(ValueError, match="loss_weight= has no effect"):
         apply_gradients(optax.sgd(1.0), PARAMS, optax.sgd(1.0).init(PARAMS), PARAMS, loss_weight=0)

@@ -42,6 +42,45 @@ def state_of(model):
     return nnx.state(model, nnx.Any(nnx.BatchStat, nnx.RngCount))
 
 
+def test_across_calls_a_skipped_sub_batch_leaves_the_statistics_alone():
+    ours, plain = noisy(), noisy()
+    tx = accumulate(optax.sgd(0.1), num_sub_batches=4, max_sub_batch_norm=1e3)
+    optimizer = nnx.Optimizer(ours, tx, wrt=nnx.Param)
+
+    @nnx.jit(static_argnums=3)
+    def step(model, optimizer, x, is_told=True):
+        told = {"before": nnx.clone(model)} if is_told else {}
+        grads = nnx.grad(lambda model: jnp.square(model(x)).mean())(model)
+        optimizers.apply_gradients(optimizer, grads, model, loss_weight=1, **told)
+
+    for x in (X, X * np.nan, 2 * X):
+        step(ours, optimizer, x)
+    plain(X), plain(2 * X)
+    close(*(nnx.state(each, nnx.BatchStat) for each in (ours, plain)), 1e-5)
+    with pytest.raises(ValueError, match=r"layers/1/mean: make before = nnx\.clone"):
+        step(ours, optimizer, X, False)
+    ours.eval()
+    step(ours, optimizer, X, False)
+
+
+def test_a_window_of_one_that_is_rejected_leaves_the_statistics_alone():
+    class Never(optimizers.Guard):
+        def reject_window(self, state, sample):
+            return True
+
+    model = noisy()
+    tx = accumulate(optax.sgd(0.1), num_sub_batches=1, guard=Never())
+    optimizer, before = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.clone(model)
+    grads = nnx.grad(lambda model: loss_fn(model, BATCH).value)(model)
+    for told in ({}, {"before": model}):
+        with pytest.raises(ValueError, match="make before"):
+            optimizers.apply_gradients(optimizer, grads, model, **told)
+    optimizers.apply_gradients(optimizer, grads, model, before=before)
+    same_bits(*(nnx.state(each, nnx.BatchStat) for each in (model, noisy())))
+    result = accumulate_value_and_grad(loss_fn, num_sub_batches=2, wrt=nnx.Param)(model, BATCH)
+    optimizers.apply_gradients(optimizer, result.grads, model, loss_weight=result.weight)
+
+
 @pytest.mark.parametrize("with_combine", [False, True])
 def test_taken_one_by_one_streams_and_statistics_move_as_in_a_plain_loop(with_combine):
     def parts_fn(model, batch):

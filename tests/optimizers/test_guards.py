@@ -52,8 +52,8 @@ def test_sigma_skip_follows_the_published_rule(level, sigmas, expected):
 
 def test_one_spike_does_not_hide_the_next():
     values = norms()
-    values[[0, 30, 70, 71, 90, 150]] = [1e3, 5e3, 1e3, 20, 100, 3]
-    assert rejected(scan(guarded(optimizers.skip_spikes()), values)) == [70, 71, 90, 150]
+    values[[0, 30, 70, 71, 90, 150]] = [1e3, 5e3, 1e3, 20, 100, 4]
+    assert rejected(scan(guarded(optimizers.skip_spikes()), values)) == [30, 70, 71, 90, 150]
 
 
 def test_a_poisoned_sub_batch_goes_and_its_window_trains():
@@ -66,22 +66,25 @@ def test_a_nan_never_enters_the_statistics(level):
     values, losses = norms(), norms()
     values[[100, 102]], losses[[50, 101]] = [NAN, 50], NAN
     tx = guarded(optimizers.skip_spikes(level=level))
-    assert rejected(scan(tx, values, losses=losses)) == [100, 102]
+    assert rejected(scan(tx, values, losses=losses)) == [50, 100, 101, 102]
 
 
 @pytest.mark.parametrize("factor", [10, 1000])
 @pytest.mark.parametrize("start", [norms(200), np.ones(200), np.zeros(200)])
 def test_a_lasting_change_is_accepted(start, factor):
     skips = rejected(scan(guarded(optimizers.skip_spikes()), np.r_[start, norms() * factor]))
-    assert all(200 <= index <= 200 + 14 for index in skips)
+    assert all(200 <= index < 200 + (8 if factor == 10 else 48) for index in skips)
     assert bool(skips) == bool(start.any())
 
 
-def test_a_source_with_larger_gradients_is_accepted():
+def test_the_strict_rule_accepts_a_source_that_is_common():
     values = np.r_[norms(200), norms(300) * np.tile([15, 1, 1], 100)]
     values[450] = 1000
     # A quarter of the history is 32 values, of which the source gives one in three.
-    assert rejected(scan(guarded(optimizers.skip_spikes()), values)) == [*range(200, 296, 3), 450]
+    assert rejected(scan(guarded(optimizers.skip_spikes(strict=True)), values)) == [
+        *range(200, 296, 3),
+        450,
+    ]
 
 
 def test_short_sub_batches_are_not_rejected_for_their_noise():
@@ -99,6 +102,54 @@ def test_the_window_level_watches_the_loss():
     metrics = scan(guarded(optimizers.skip_spikes(level="window"), 2), norms(), losses=losses)
     assert [i for i in rejected(metrics) if i % 2] == [201]
     assert metrics["accumulate/anomalies/spike"][-1] == 1
+
+
+@pytest.mark.parametrize(("length", "first"), [(1, 100), (8, 100), (300, 301)])
+def test_a_run_of_nothing_but_padding_sets_the_alarm(length, first):
+    tx = guarded(optimizers.stop_after(100), length)
+    metrics = scan(tx, np.ones(1000), np.zeros(1000))
+    assert np.argmax(metrics["stop/alarms"] > 0) + 1 == first
+    assert not metrics["accumulate/skipped_sub_batches"].any()
+    mostly_padding = np.float32(np.arange(1000) % max(length, 50) == 0)
+    assert not scan(tx, np.ones(1000), mostly_padding)["stop/alarms"].any()
+    one_nan = scan(
+        guarded(optimizers.stop_after(5), 8), [1, 1, 1, 1, NAN], np.float32([0] * 4 + [1])
+    )
+    assert not one_nan["stop/alarms"].any()
+    state = feed(guarded(optimizers.stop_after(2)), [1, 1], weights=[0, 0])[1]
+    with pytest.raises(optimizers.DeadRunError, match=r"2 sub-batches in a row.*weight of 0"):
+        optimizers.raise_if_stopped(state)
+
+
+@pytest.mark.parametrize("length", [NAN, 0])
+def test_a_schedule_that_gives_no_length_sets_the_alarm(length):
+    tx = guarded(optimizers.stop_after(3), lambda steps: jnp.where(steps < 1, 2, length))
+    steps, state = feed(tx, [1] * 5)
+    close(steps, [0, 1, 0, 0, 0])
+    with pytest.raises(optimizers.DeadRunError, match="length that is not positive"):
+        optimizers.raise_if_stopped(state)
+
+
+@pytest.mark.parametrize(("loss", "cause"), [(NAN, "nan"), (math.inf, "inf")])
+def test_a_loss_that_is_not_finite_is_an_anomaly_whatever_its_gradient(loss, cause):
+    steps, state = feed(guarded(optimizers.name_culprit(), 2), [1, 9, 3], losses=[1, loss, 2])
+    close(steps, [0, 0, 2])
+    metrics, anomaly = optimizers.metrics(state), optimizers.last_anomaly(state)
+    assert (metrics[f"accumulate/anomalies/{cause}"], metrics["accumulate/loss"]) == (1, 1.5)
+    assert (anomaly.variable, str(anomaly).endswith("the loss was not finite")) == (None, True)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_nan_label_under_an_absolute_error_is_dropped_inside_one_step(exact):
+    def loss_fn(w, batch):
+        errors = w * batch["x"] - batch["y"]
+        return jnp.where(errors > 0, errors, -errors).mean()
+
+    batch = {"x": jnp.arange(1.0, 5), "y": jnp.array([0, NAN, 0, 0])}
+    assert jnp.isfinite(jax.grad(loss_fn)(1.0, batch))
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=exact)
+    result = grad_fn(jnp.ones(()), batch)
+    assert (result.loss, result.grads) == (2, 2)
 
 
 def test_stop_at_the_limit_and_never_apply_a_bad_gradient():

@@ -51,7 +51,7 @@ def test_norms_across_the_float_range(p, scale):
     close(clip(tree, expected / 2, jit=False, norm_type=p)[0]["b"], -2 * scale)
 
 
-@pytest.mark.parametrize("max_norm", [0.0, 1e-30, 1.0])
+@pytest.mark.parametrize("max_norm", [jnp.zeros(()), 1e-30, 1.0])
 @pytest.mark.parametrize("p", [0, 0.5, 1, 2, math.inf])
 def test_zeros_stay_zeros(p, max_norm):
     clipped, metrics = clip(jnp.zeros(3), max_norm, jit=False, norm_type=p)

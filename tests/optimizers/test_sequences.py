@@ -54,10 +54,11 @@ def noisy(count=2000, seed=0):
     return np.random.default_rng(seed).lognormal(0, 0.1, count)
 
 
-AS_ADOPTED = stage(guard=skip_spikes(sigmas=4, warmup=16, accept_after=48))
+STRICT = stage(guard=skip_spikes(strict=True))
+STRICT_AND_QUICK = stage(guard=skip_spikes(strict=True, accept_after=13))
 
 
-@pytest.mark.parametrize("tx", [STAGES["spikes"], STAGES["window"], AS_ADOPTED])
+@pytest.mark.parametrize("tx", [STRICT, stage(guard=skip_spikes(strict=True, level="window"))])
 def test_faults_are_caught_and_good_norms_are_not(tx):
     generator = np.random.default_rng(1)
     for scale in SCALES:
@@ -70,14 +71,13 @@ def test_faults_are_caught_and_good_norms_are_not(tx):
                 assert (~kept[~bad]).mean() < 0.005
 
 
-@pytest.mark.parametrize("tx", [STAGES["spikes"], AS_ADOPTED])
 @pytest.mark.parametrize("power", [0, -0.25, -0.5])
-def test_uneven_weights_do_not_blind_the_guard(tx, power):
+def test_uneven_weights_do_not_blind_the_guard(power):
     generator = np.random.default_rng(2)
     for weights in (generator.choice([64, 512], 2000), generator.lognormal(5, 1, 2000)):
         bad = generator.random(2000) < 0.05
         norms = noisy() * weights**power * np.where(bad, 5, 1)
-        kept, bad = passed(tx, norms, weights=weights)[0][64:] > 0, bad[64:]
+        kept, bad = passed(STRICT, norms, weights=weights)[0][64:] > 0, bad[64:]
         assert kept[bad].mean() < 0.02
         assert (~kept[~bad]).mean() < 0.005
 
@@ -87,16 +87,16 @@ def test_a_burst_does_not_hide_the_lone_faults_after_it(burst):
     norms, lone = noisy(), [200 + burst + gap for gap in (1, 5, 20, 50)]
     norms[200 : 200 + burst] *= 1000
     norms[lone] *= [1000, 8, 5, 1000]
-    rejected = np.flatnonzero(passed(STAGES["spikes"], norms)[0] == 0)
+    rejected = np.flatnonzero(passed(STRICT_AND_QUICK, norms)[0] == 0)
     assert list(rejected) == [*range(200, 200 + min(burst, 13)), *lone]
 
 
 @pytest.mark.parametrize(
     ("tx", "delay"),
     [
-        (stage(guard=skip_spikes(accept_after=40)), 40),
-        (stage(guard=skip_spikes(history=1024, warmup=64)), 50),
-        (STAGES["spikes"], 13),
+        (stage(guard=skip_spikes(accept_after=7)), 7),
+        (stage(guard=skip_spikes(strict=True, history=1024)), 48),
+        (STRICT, 48),
         (STAGES["zclip"], 25),
         (stage(zclip(accept_after=7)), 7),
         (STAGES["autoclip"], 24),  # Its last norm is the one that it judges.
@@ -160,7 +160,7 @@ def test_a_stage_recovers_from_anything_at_any_scale(tx):
 @every_stage
 @pytest.mark.parametrize("scale", [1e-30, *SCALES, 1e35])
 def test_the_scale_does_not_matter(tx, scale):
-    norms = noisy() * np.where(np.arange(2000) % 97 == 96, 8, 1)
+    norms = noisy() * np.where(np.arange(2000) % 97 == 96, np.linspace(8, 200, 2000), 1)
     shares = passed(tx, norms * scale)[0]
     close(shares, passed(tx, norms)[0], 1e-3)
     assert shares[96::97].max() < 0.25
@@ -178,7 +178,9 @@ def test_vanishing_gradients_do_not_take_the_others_with_them(tx, low, where):
 @pytest.mark.parametrize(("period", "high"), [(2, 1), (3, 1), (5, 2), (20, 19)])
 def test_a_lasting_mixture_of_two_levels_trains(tx, period, high):
     steps = np.arange(2000)
-    norms = noisy() * np.where((steps >= 100) & (steps % period < high), 1, 1e-6)
+    # To the guard, enormous norms are faults while they are far fewer than the others.
+    low = 0.05 if tx in (STAGES["spikes"], STAGES["window"]) and 2 * high < period else 1e-6
+    norms = noisy() * np.where((steps >= 100) & (steps % period < high), 1, low)
     # A rise with dips breaks the guard's streak, so there it takes half of the history.
     assert passed(tx, norms)[0][168 if high == 19 else 350 :].min() > 0.3
 
@@ -221,11 +223,13 @@ def test_the_published_autoclip_counts_zeros():
 def test_counters_at_the_end_of_int32(tx):
     def near_the_end(path, leaf):
         name = jax.tree_util.keystr(path)
-        if "count" in name:  # A ring of 128 or 200 keeps its place.
+        if "count" in name and "spikes" in name:  # Its high bits are the spent budget.
+            return leaf + (2**27 - 1 - leaf % 2**27) // 128 * 128
+        if "count" in name:  # A ring of 200 keeps its place.
             return leaf if "zclip" in name else leaf + (LAST - leaf) // 3200 * 3200
         return leaf * 0 + LAST - 1 if "steps" in name or "skipped" in name else leaf
 
-    norms, state = noisy(4000) * np.where(np.arange(4000) % 97 == 96, 8, 1), passed(tx, noisy())[1]
+    norms, state = noisy(4000) * np.where(np.arange(4000) % 97 == 96, 80, 1), passed(tx, noisy())[1]
     shares, last = passed(tx, norms, jax.tree_util.tree_map_with_path(near_the_end, state))
     close(shares, passed(tx, norms, state)[0])
     assert optimizers.metrics(last)["accumulate/optimizer_steps"] == LAST
@@ -262,6 +266,11 @@ def test_a_state_of_the_first_release_goes_on(name, past):
     [
         (lambda: skip_spikes(accept_after=65), "raise history to 130"),
         (lambda: skip_spikes(accept_after=0), "accept_after=0"),
+        (lambda: skip_spikes(strict="no"), "strict='no'"),
+        (lambda: optimizers.stop_after(2**31), "limit=2147483648 is too large"),
+        (lambda: stage(length=2**31), "num_sub_batches=2147483648 is too large"),
+        (lambda: optimizers.clip_by_global_norm(0.0), "max_norm=0.0 .* None"),
+        (lambda: optimizers.ClipGroup(name="a", patterns="a", max_norm=0), "max_norm=0 .* None"),
         (lambda: zclip(accept_after=0), "accept_after=0"),
         (lambda: autoclip(accept_after=1.5), "accept_after=1.5"),
     ],

@@ -112,7 +112,7 @@ SHARDS = {"w": P(None, "x"), "b": P()}
 
 def test_without_types_a_gathered_weight_must_be_named():
     unchecked = UNCHECKED or {"check_vma": False}
-    with pytest.raises(ValueError, match=r"gathers w over.*sharded_over="):
+    with pytest.raises(ValueError, match=r"w is exchanged over.*sharded_over="):
         mapped(gathering("x"), SHARDS, "x", unchecked=unchecked)
     grads, _ = mapped(gathering("x"), SHARDS, "x", unchecked=unchecked, sharded_over=SHARDS)
     assert distance(grads, whole()) < 1e-5
@@ -125,7 +125,7 @@ def test_placements_that_cannot_be_decided():
 
     with pytest.raises(ValueError, match=r"w may differ over .* a shard or a copy"):
         mapped(lambda *given: jax.lax.psum(own(*given), "x"), SHARDS, "x")
-    with pytest.warns(UserWarning, match="taken for copies"):
+    with pytest.raises(ValueError, match=r"w may differ over .* a shard or a copy"):
         mapped(own, SHARDS, "x")
     with pytest.raises(ValueError, match="calls b a shard"):
         mapped(gathering("x"), SHARDS, "x", sharded_over="x")
@@ -214,17 +214,62 @@ def test_a_replica_of_padding_may_divide_by_zero():
     assert distance(mapped(bare, P(), ("x", "y"))[0], whole()) < 1e-5
 
 
+def unchecked_gradient(function, specs=SHARDS, **options):
+    unchecked = UNCHECKED or {"check_vma": False}
+    grads, _ = mapped(
+        lambda w, rows: function(w["w"], rows["x"]).mean(), specs, "x", BATCH, unchecked, **options
+    )
+    return grads["w"]
+
+
+def ragged(x):
+    offsets, sizes = jnp.array([0, 4]), jnp.array([4, 4])
+    return jax.lax.ragged_all_to_all(x, 0 * x, offsets, sizes, offsets, sizes, axis_name="x")
+
+
 @pytest.mark.parametrize(
-    ("exchange", "message"),
+    "move",
     [
-        (lambda w, x: jax.lax.psum(w, "x").sum() * x, "exchanges w over"),
-        (lambda w, x: w.sum() * jax.lax.all_to_all(x, "x", 1, 1, tiled=True), "moves rows"),
+        lambda x: jax.lax.all_to_all(x, "x", 1, 1, tiled=True),
+        lambda x: jax.lax.all_gather(x, "x", tiled=True),
+        jax.jit(lambda x: jax.lax.ppermute(x, "x", [(0, 1), (1, 0)])),
+        pytest.param(ragged, marks=new_jax),
     ],
 )
-def test_without_types_other_exchanges_warn(exchange, message):
-    unchecked = UNCHECKED or {"check_vma": False}
-    with pytest.warns(UserWarning, match=message):
-        mapped(lambda w, rows: exchange(w["w"], rows["x"]).mean(), SHARDS, "x", unchecked=unchecked)
+def test_without_types_a_weight_that_other_devices_rows_visit_must_be_named(move):
+    with pytest.raises(ValueError, match=r"w meets rows from across .* a shard or a copy"):
+        unchecked_gradient(lambda w, x: jax.nn.relu(move(x)) @ w[0].T)
+
+
+def test_without_types_weights_that_see_their_own_rows_alone_are_copies():
+    def contrastive(w, x, gather=lambda y: jax.lax.all_gather(y, "x", tiled=True)):
+        return jnp.square((x @ w[0]) @ gather(x @ w[1]).T)
+
+    wanted = jax.grad(lambda w: contrastive(w, BATCH["x"], lambda y: y).mean())(PARAMS["w"])
+    assert distance(unchecked_gradient(contrastive, P()), wanted) < 1e-5
+    with pytest.raises(ValueError, match="w is exchanged over"):
+        unchecked_gradient(lambda w, x: jax.lax.psum(w, "x").sum() * x)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_local_sums_where_the_model_constrains_its_rows_to_the_data_axis(exact):
+    on = mesh((4, 2), ("x", "y"))
+
+    @jax.checkpoint
+    def layer(x, w):
+        y = jnp.tanh(x @ w)
+        return jax.lax.with_sharding_constraint(y, NamedSharding(on, P("x", "y"))), None
+
+    def constrained(params, batch):
+        return jnp.square(jax.lax.scan(layer, batch["x"], params["w"])[0] + params["b"]).mean()
+
+    options = {"axis_name": "x", "sum_locally": True, "mesh": on, "exact": exact}
+    step = jax.jit(accumulate_value_and_grad(constrained, num_sub_batches=2, **options))
+    params = jax.tree.map(lambda x: put(x, on), PARAMS)
+    batch = {"x": put(BATCH["x"], on, "x")}
+    assert distance(step(params, batch).grads, jax.jit(jax.grad(constrained))(params, batch)) < 1e-5
+    moved = collectives(step.lower(params, batch).compile().as_text())
+    assert "all-to-all" not in [kind for kind, *_ in moved]
 
 
 @new_jax
@@ -238,3 +283,12 @@ def test_a_statistic_that_is_sharded_like_the_weights_stays_so():
         lambda w, x, s: grad_fn(w, x, mutable=s).mutable, mesh=mesh((2,), "x"), **specs
     )
     close(jax.jit(step)(PARAMS, BATCH, jnp.arange(4.0)), [1, 2, 3, 4])
+    plain = accumulate_value_and_grad(
+        lambda w, x, mutable: loss_fn(w, x)._replace(mutable=mutable + 1),
+        num_sub_batches=2,
+        axis_name="x",
+    )
+    specs["in_specs"] = (P(), P("x"), P("x"))
+    step = shard_map(lambda w, x, s: plain(w, x, mutable=s).mutable, mesh=mesh((2,), "x"), **specs)
+    with pytest.raises(ValueError, match=r"mutable state .* a shard or a copy"):
+        jax.jit(step)(PARAMS, BATCH, jnp.arange(4.0))

@@ -75,7 +75,7 @@ def mesh(shape, names, on=None):
 
 def explicit_mesh(shape, names):
     kinds = (jax.sharding.AxisType.Explicit,) * len(shape)
-    return jax.make_mesh(shape, names, kinds, devices=devices(np.prod(shape)))
+    return jax.make_mesh(shape, names, axis_types=kinds, devices=devices(np.prod(shape)))
 
 
 def put(value, on, *spec):
