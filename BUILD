@@ -28,7 +28,7 @@ py_library(
 
 py_library(
     name = "configs_lib",
-    srcs = glob(["src/paxclip/configs/*.py"]),
+    srcs = glob(["src/paxclip/configs/**/*.py"]),
     deps = [":learners_lib"],
 )
 

@@ -1,4 +1,4 @@
-"""What whole windows cost, and the memory of `paxclip migrate`. Arguments name the sections."""
+"""What whole windows and digests cost, and the memory of migrate. Arguments name the sections."""
 
 import contextlib
 import functools
@@ -8,17 +8,22 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import count
 from typing import Any
 
 import harness
 import jax
+import numpy as np
 import pax_runs
+from etils import epath
 from harness import race, show
-from paxml import train
+from jax.sharding import PartitionSpec
+from paxml import checkpoint_managers, checkpoints, train, train_states
 from praxis import pax_fiddle
 
 from paxclip._cli import loading
 from paxclip.configs import _experiment, byte_lm
+from paxclip.configs._checkpoints import seams
 from paxclip.learners._stock.train_step import Batches
 
 WINDOWS = 10
@@ -96,6 +101,30 @@ def _allocated_bytes(lowered: Any) -> int:
         return sum(map(int, re.findall(r"^allocation \d+: size (\d+)", file.read_text(), re.M)))
 
 
+def digests() -> None:
+    """Pax's checkpoint manager and paxclip's, on a state of the demo's size and on a large one."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ["x"])
+    for rows, columns in ((96, 384), (2048, 4096)):
+        variables = harness.random_tree({f"w{at}": (rows, columns) for at in range(24)}, 0)
+        state = train_states.TrainState(jax.numpy.int32(0), variables, [], ())
+        shapes = jax.eval_shape(lambda state=state: state)
+        placed = {"mesh": mesh, "specs": jax.tree.map(lambda _: PartitionSpec(), shapes)}
+        with tempfile.TemporaryDirectory() as scratch:
+            kind, saving, loading_ = checkpoints.CheckpointType.GDA, {}, {}
+            for name, cls in (("Pax", seams.Manager.__base__), ("paxclip", seams.Manager)):
+                options = checkpoint_managers.CheckpointManagerOptions(max_to_keep=2, create=True)
+                given = (epath.Path(scratch) / name, checkpoints.get_checkpointer(kind))
+                manager = cls(*given, None, options, kind, tensorstore_use_ocdbt=False)
+                steps = count()
+                saving[name] = lambda m=manager, n=steps, x=(state, shapes): m.save(next(n), *x)
+                loading_[name] = lambda m=manager, x=shapes, how=placed: jax.block_until_ready(
+                    m.restore(m.latest_step(), x, x, restore_kwargs=how)
+                )
+            for verb, contenders in (("Saving", saving), ("Loading", loading_)):
+                time = race(f"{verb} {harness.size(state) / 1e6:.0f} MB", contenders, rounds=9)
+                show("paxclip / Pax, in time", time["paxclip"] / time["Pax"], most=1.1)
+
+
 def _peak_bytes(*arguments: Any) -> int:
     command = [sys.executable, "-m", *map(str, arguments)]
     with tempfile.TemporaryFile() as log:
@@ -128,4 +157,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    harness.main([memory, step_memory, speed], sys.argv[1:])
+    harness.main([memory, step_memory, speed, digests], sys.argv[1:])

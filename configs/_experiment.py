@@ -9,9 +9,8 @@ from absl import flags, logging
 from paxml import base_experiment, executors, parameterized_experiment, programs
 
 from paxclip import learners
-from paxclip._run import files, lock
-from paxclip._run.history import History
-from paxclip.configs import _damage, _restoring, _resuming
+from paxclip._run import files, history, lock
+from paxclip.configs._checkpoints import damage, fitting, restoring, seams, verifying
 from paxclip.learners._learner import settings
 from paxclip.learners._program import feed
 
@@ -40,19 +39,23 @@ class _Executor(executors.DefaultExecutor):
         **kw: Any,
     ) -> None:
         given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
+        history.require_finished(job_log_dir)
         folder = files.checkpoints(job_log_dir).get(checkpointer.step_to_restore)
         if folder is None:
-            _damage.check_warm_starts(jax_task.train)
             if external := jax_task.train.external_checkpoint_path:
-                _restoring.fit_layout(checkpointer, jax_task, files.path(external))
+                verifying.check_external(external)
+                restoring.fit_layout(checkpointer, jax_task, files.path(external))
             super().setup(*given, train_input_p, *args, **kw)
             return
-        _damage.check(folder)
-        _resuming.require_fit(folder, jax_task.learners[0])
-        _restoring.fit_layout(checkpointer, jax_task, folder)
-        with _damage.naming(folder):
-            super().setup(*given, train_input_p, *args, **kw)
-        _resuming.check_length(jax_task, self._partitioned_train_state)
+        damage.check(folder)
+        try:
+            fitting.require_fit(folder, jax_task.learners[0])
+        except ValueError:  # An array that is lost would look like one that was never there.
+            damage.check_parts(folder)
+            raise
+        restoring.fit_layout(checkpointer, jax_task, folder)
+        super().setup(*given, train_input_p, *args, **kw)
+        fitting.check_length(jax_task, self._partitioned_train_state)
         self._place_input(folder, partitioner.preprocess_input_config(train_input_p))
 
     def start(self) -> None:
@@ -63,8 +66,8 @@ class _Executor(executors.DefaultExecutor):
 
     def _place_input(self, folder: Any, config: Any) -> None:
         """Pax places deterministic SeqIO by its step, which need not count the batches."""
-        task, history = self._task, History.read(self._job_log_dir)
-        number = history.number(feed.batches_used(self._partitioned_train_state))
+        task, past = self._task, history.History.read(self._job_log_dir)
+        number = past.number(feed.batches_used(self._partitioned_train_state))
         if task.train.enable_input_checkpointing and (folder / "train_input").exists():
             return
         if hasattr(config, "deterministic_input_start_index"):
@@ -75,7 +78,7 @@ class _Executor(executors.DefaultExecutor):
             if getattr(config, "deterministic_input", True):
                 return
         is_whole = settings.has_whole_windows(task.learners[0])
-        if number and (is_whole or task.train.enable_input_checkpointing or history.rewinds):
+        if number and (is_whole or task.train.enable_input_checkpointing or past.rewinds):
             logging.warning(
                 "paxclip: %s holds no position of the input, which therefore starts anew, and "
                 "batch numbers no longer name the same data. Set train.enable_input_checkpointing.",
@@ -97,14 +100,20 @@ class _Executor(executors.DefaultExecutor):
 class Supervised(base_experiment.BaseExperiment):
     """Swaps Pax's default train program and executor for paxclip's, and keeps custom ones."""
 
+    def datasets(self) -> Any:
+        """A job that is called without the launcher asks for these before it opens a checkpoint."""
+        seams.install()
+        return super().datasets()
+
     def validate(self) -> None:
         """Claims the launcher's log folder, before Pax removes unfinished checkpoints from it."""
         super().validate()
+        seams.install()
         names = ("job_log_dir", "mode", "study")
         log_dir, mode, study = (flags.FLAGS[n].value if n in flags.FLAGS else None for n in names)
         if log_dir and mode == "train" and not study:  # A study's trials have folders of their own.
             _UNTIL_EXIT.enter_context(_claimed(log_dir))
-            _damage.check_metadata(log_dir)
+            damage.check_metadata(log_dir)
 
     def train_programs(self) -> list[Any]:
         """The programs, with `learners.TrainProgram` in place of Pax's own."""
@@ -118,8 +127,8 @@ class Supervised(base_experiment.BaseExperiment):
         own = super().executor() or _Executor()
         if not isinstance(own, executors.DefaultExecutor):
             logging.warning(
-                "paxclip: %s is no DefaultExecutor, so checkpoints are not checked on resume, and "
-                "deterministic SeqIO may resume at the wrong batch: derive it from that class.",
+                "paxclip: %s is no DefaultExecutor, so paxclip cannot check that a checkpoint fits "
+                "the config, or place deterministic SeqIO: derive it from that class.",
                 type(own).__name__,
             )
         elif not isinstance(own, _Executor):

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._pax import Tree
 
 
@@ -29,8 +30,8 @@ def without_accumulator(state: Tree, length: int) -> tuple[Tree, int]:
         if not is_chain(node):
             return in_windows(node) if is_ema(node) else node
         (window,) = filter(_is_stock_window, node)
-        held.append(int(np.max(window["count"])))
-        if int(np.max(node[0]["count"])) % length != held[-1]:
+        held.append(int(np.max(on_host(window["count"]))))
+        if int(np.max(on_host(node[0]["count"]))) % length != held[-1]:
             raise ValueError(
                 f"The checkpoint's counts do not fit num_sub_batches={length}: give the source's "
                 "config as it was when the checkpoint was written."

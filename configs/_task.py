@@ -8,6 +8,7 @@ from absl import logging
 from paxml import tasks_lib
 
 from paxclip.configs import _learner_configs, _stock_state
+from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._pax import Tree, layout, trees
 
 
@@ -72,8 +73,8 @@ def _rescaled_step(state: Any, rules: Any, learner: Any) -> jax.Array:
     """Turns the source's count of Pax's steps into this task's."""
     before, after = map(_learner_configs.steps_per_window, (_source(rules), learner))
     base, entry = layout.detach(next(iter(state.opt_states), None))
-    held = 0 if entry is None else int(np.max(layout.Entry.load(entry).ledger.position))
-    old = int(np.max(state.step))
+    held = 0 if entry is None else int(np.max(on_host(layout.Entry.load(entry).ledger.position)))
+    old = int(np.max(on_host(state.step)))
     steps = old // before
     if (
         before > 1

@@ -1,6 +1,5 @@
 """Reading text files, and cutting them into documents."""
 
-import logging
 import pathlib
 import re
 import zlib
@@ -9,8 +8,7 @@ from pydoc_data import topics
 
 import chardet
 
-# With more legacy encodings to choose from, chardet takes some Windows-1252 files for them.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# No text holds these, and the model takes the byte 0 for padding.
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 # Each lookbehind lets a match start only where a run starts, which keeps the search linear.
 _RETURNS_AND_NEWLINE = re.compile(r"(?<!\r)\r+\n")
@@ -24,30 +22,26 @@ def read_text(path: str) -> str:
         data = pathlib.Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"Cannot read {path!r} ({error.strerror}): name a text file.") from None
-    found = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
-    )
+    found = chardet.detect(data, max_bytes=len(data) + 1, compat_names=False)
+    encoding, fix = found["encoding"], "name a text file, or save this one as UTF-8"
+    if encoding is None:
+        raise ValueError(
+            f"{path!r} looks like {found['mime_type']} and not like text: {fix} with a byte-order "
+            "mark."
+        )
+    if data and found["confidence"] < chardet.MINIMUM_THRESHOLD:
+        raise ValueError(
+            f"The encoding of {path!r} is unclear. The best guess is {encoding}, at a confidence "
+            f"of {found['confidence']:.0%}, so it may be UTF-8 with a stray byte: {fix}."
+        )
     try:
-        # chardet names no encoding for text that starts like a binary format, as "BMW" does.
-        text = data.decode(found["encoding"] or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{path!r} does not read as text (byte {error.start} is "
-            f"{data[error.start]:#04x}): name a text file, or save this one as UTF-8."
+            f"{path!r} is not all {encoding} (see byte {error.start}): {fix}."
         ) from None
     if control := _CONTROL.search(text):
-        raise ValueError(
-            f"{path!r} is binary (it holds the character {control.group()!r}): "
-            "name a text file, or save this one as UTF-8."
-        )
-    # U+0A00 is no character. It is what a UTF-16 newline becomes when its bytes are swapped.
-    if "\u0a00" in text and "\n" not in text:
-        raise ValueError(f"{path!r} is UTF-16 of unclear byte order: save it as UTF-8.")
-    if found["encoding"] == "cp1252" and not text.isascii():
-        logging.getLogger(__name__).warning(
-            "paxclip: %r is read as Windows-1252. If it is in another encoding, save it as UTF-8.",
-            path,
-        )
+        raise ValueError(f"{path!r} is binary (it holds the character {control[0]!r}): {fix}.")
     # Files that were joined carry marks in the middle, and old DOS files end in Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a")
     text = _RETURNS_AND_NEWLINE.sub("\n", text).replace("\r", "\n")

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from paxml import trainer_lib
-from praxis import py_utils
 
 from paxclip.optimizers._pax import CAUSES, Closed, Ledger, Rules, stop
 
@@ -58,8 +57,19 @@ class Outputs(trainer_lib.StepFnOutput):
 
 
 def on_host(tree: Any) -> Any:
-    """Fetches arrays that are the same on all devices."""
-    return jax.tree.map(np.asarray, py_utils.maybe_unreplicate_for_fully_replicated(tree))
+    """Fetches arrays that are the same on all devices.
+
+    Praxis's helper for this takes any first dimension for pmap's, where a host has one device.
+    """
+
+    def fetched(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return np.asarray(x)
+        shard = np.asarray(x.addressable_data(0))
+        has_pmap_axis = any(getattr(x.sharding, "spec", ())[:1]) and len(shard) == 1
+        return shard[0, ...] if has_pmap_axis else shard
+
+    return jax.tree.map(fetched, tree)
 
 
 def of_step(

@@ -30,7 +30,7 @@ _CLIP_KEYS = {
 }
 OPTIMIZER_SUFFIX = "-optimizer"
 """Ends the name of an optimizer's clip group, so that an optimizer may be named like a metric."""
-_COUNTS = ("optimizer_steps", "skipped_sub_batches", "skipped_windows", "anomalies/")
+_COUNTS = ("optimizer_steps", "sub_batches", "skipped_sub_batches", "skipped_windows", "anomalies/")
 
 
 def _scalar(key: str, value: Any, always: bool = False) -> None:

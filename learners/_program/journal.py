@@ -90,9 +90,7 @@ class Journal:
     def _save(self, drawn: Drawn) -> None:
         file = self._log_dir / BATCHES / f"{drawn.number}{self._suffix}"
         if self._room > 0 and not file.exists():
-            file.parent.mkdir(exist_ok=True)
-            with file.open("wb") as opened:
-                np.savez(opened, **trees.by_name(drawn.batch))
+            files.write_arrays(file, **trees.by_name(drawn.batch))
             self._room -= 1
 
 
@@ -104,7 +102,8 @@ def _of_sub_batches(report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
         variables = {variable for variable, _ in bad}
         # As in `name_culprit`: where a NaN has spread, no variable is more to blame than another.
         variable, layer = bad[0] if bad else report.parts[int(np.argmax(norms))]
-        is_blamed = len(variables) <= 1 and cause != Cause.WEIGHT
+        is_large = cause in (Cause.THRESHOLD, Cause.SPIKE)
+        is_blamed = is_large or (len(variables) == 1 and cause != Cause.WEIGHT)
         yield (
             int(index),
             {

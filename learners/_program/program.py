@@ -11,6 +11,7 @@ from absl import logging
 from paxml import programs, trainer_lib
 from praxis import trees as praxis_trees
 
+from paxclip._run import rejections
 from paxclip._run.history import History
 from paxclip.learners._learner import summaries
 from paxclip.learners._learner.learner import Learner
@@ -20,7 +21,7 @@ from paxclip.learners._program import feed, intervals, windows
 from paxclip.learners._program.journal import Journal
 from paxclip.learners._stock.train_step import Batches
 from paxclip.optimizers import DeadRunError
-from paxclip.optimizers._pax import Anomaly, Stop, checks, last_anomaly, layout, stop
+from paxclip.optimizers._pax import Anomaly, Ledger, Stop, checks, last_anomaly, layout, stop
 
 # Even without `stop_after`, a step gives up after this many windows' worth of batches.
 _MOST_WINDOWS = 100
@@ -55,6 +56,7 @@ class TrainProgram(programs.SingleTaskTrainProgram):
         self._known_alarms = self._optimizer_steps = 0
         self._window_steps: dict[int, Any] = {}
         self._logged: Anomaly | None = None
+        self._counts: rejections.Counts | None = None
         self._journal: Journal | None = None
         self._settings: Settings | None = None
 
@@ -129,6 +131,7 @@ class TrainProgram(programs.SingleTaskTrainProgram):
     def _begin(self, state: Any) -> Any:
         """Reads the first state, and returns it. Its alarms and its last anomaly are old news."""
         self._known_alarms = stop.count_alarms(state.opt_states)
+        self._watch_rejections(state)
         self._logged, used = last_anomaly(state.opt_states), feed.batches_used(state)
         history, number = self._history.resumed(used), self._history.number(used)
         if any(first <= number for first, _ in self._history.to_pass_over):
@@ -207,8 +210,21 @@ class TrainProgram(programs.SingleTaskTrainProgram):
         if (anomaly := last_anomaly(state.opt_states)) != self._logged:
             self._logged = anomaly
             logging.warning("paxclip: anomaly: %s", anomaly)
+        self._watch_rejections(state)
         if stop.count_alarms(state.opt_states) > self._known_alarms:
             self._stop(stop.explanation(state.opt_states, self._remedy))
+
+    def _watch_rejections(self, state: Any) -> None:
+        if not (self._settings and self._settings.rules.guards):
+            return
+        ledger = Ledger.load(on_host(layout.load(state.opt_states[0])[1].ledger.stored()))
+        windows = int(ledger.optimizer_steps) + int(ledger.skipped_windows)
+        rejected, skipped = int(ledger.anomalies["spike"]), int(ledger.skipped_sub_batches)
+        now = rejections.Counts(rejected, skipped, int(ledger.sub_batches), windows)
+        if self._counts is None or now.rejected >= self._counts.rejected + rejections.ENOUGH:
+            if alarm := now.alarm_since(self._counts or now):
+                logging.warning("paxclip: %s", alarm)
+            self._counts = now
 
     @property
     def _remedy(self) -> str:

@@ -84,7 +84,7 @@ def test_groups_and_auxiliary_optimizers_are_listed(check):
         ("others", ["params/aux"]),
     ]
     assert found["verdict"] == "match"
-    assert [warning.split(":")[0] for warning in found["warnings"]] == ["running statistics"]
+    assert found["warnings"] == []
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,24 @@ def test_the_report_counts_windows_that_made_no_step(tmp_path, capsys):
     assert "2 windows made no step" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("rejected", "skipped", "said"),
+    [
+        ([10, 50, 130], [10, 50, 130], "80 of the last 4000 sub-batches, which is 2.0%"),
+        ([0, 0, 100], [0, 0, 0], "100 of the last 1000 windows, which is 10.0%"),
+        ([8, 10, 12], [8, 10, 12], None),
+    ],
+)
+def test_the_report_says_when_a_guard_keeps_rejecting(tmp_path, capsys, rejected, skipped, said):
+    lost = np.subtract(rejected, skipped)
+    series = {"sub_batches": [4000, 8000, 12000], "optimizer_steps": [1000, 2000, 3000] - lost}
+    series |= {"anomalies__spike": rejected, "skipped_sub_batches": skipped}
+    write_events(tmp_path, 0, [1, 2, 3], loss=[3, 2, 1], skipped_windows=lost, **series)
+    assert main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert f"keep rejecting: {said}" in output if said else "keep rejecting" not in output
+
+
 def test_without_pax_the_commands_say_what_they_need(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "paxml", None)
     assert main(["check", "x"]) == 2
@@ -94,11 +112,11 @@ def test_only_settings_that_have_trained_bind_a_folder(tmp_path, start):
         (tmp_path / "checkpoints" / f"checkpoint_{name}").mkdir(parents=True)
 
     save(start)
-    resuming.require_same_run(tmp_path, {"--sub-batches": 3})
+    resuming.require_same_run(tmp_path, {"--sub-batches": 3})()
     save("00000050.orbax-checkpoint-tmp-1")
-    resuming.require_same_run(tmp_path, {"--sub-batches": 4})
+    resuming.require_same_run(tmp_path, {"--sub-batches": 4})()
     save("00000050")
-    resuming.require_same_run(tmp_path, {"--sub-batches": 4})
+    resuming.require_same_run(tmp_path, {"--sub-batches": 4})()
     with pytest.raises(ValueError, match="started with --sub-batches 4"):
         resuming.require_same_run(tmp_path, {"--sub-batches": 3})
 

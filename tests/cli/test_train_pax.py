@@ -14,6 +14,7 @@ from forking import Forked
 from launching import environment, last, run
 
 from paxclip._cli import _parser, main, train
+from paxclip._run.history import History
 from paxclip.configs import byte_lm
 
 
@@ -128,16 +129,15 @@ def test_the_launcher_ends_with_the_command_and_a_second_is_refused(tmp_path, nu
     command = [sys.executable, "-m", "paxclip", "train", "--log-dir", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as front:
         children = pathlib.Path(f"/proc/{front.pid}/task/{front.pid}/children")
-        log = tmp_path / "run" / "launcher.log"
-        while front.poll() is None and not (log.exists() and log.read_text()):
+        while front.poll() is None and not (tmp_path / "run" / "paxclip_train.json").exists():
             time.sleep(0.1)
         (launcher,) = children.read_text().split()
         record = (tmp_path / "run" / "paxclip_train.json").read_text()
         assert main(["train", "--log-dir", "run", "--sub-batches", "3"]) == 2
         assert "Another process is writing to run" in capsys.readouterr().err
         assert (tmp_path / "run" / "paxclip_train.json").read_text() == record
-        # A stopped launcher cannot end by itself, on finding that nobody reads its log.
-        os.kill(int(launcher), signal.SIGSTOP)
+        if number == signal.SIGKILL:  # Stopped, it cannot end on finding that nobody reads its log.
+            os.kill(int(launcher), signal.SIGSTOP)
         handle = os.pidfd_open(int(launcher))
         front.send_signal(number)
         assert ("resumes from step 0" in front.stderr.read()) == (number == signal.SIGTERM)
@@ -146,3 +146,36 @@ def test_the_launcher_ends_with_the_command_and_a_second_is_refused(tmp_path, nu
     if not has_ended:
         signal.pidfd_send_signal(handle, signal.SIGKILL)
     assert has_ended
+
+
+def as_host(monkeypatch, tmp_path, index, body):
+    """Puts a small program in the launcher's place, which logs as that does."""
+    script = tmp_path / "launcher.py"
+    first = f"print('I1 setup_jax.py:77] JAX process: {index} / 2', flush=True)"
+    script.write_text(f"import os, pathlib, signal, sys, time\n{first}\n{body}\n")
+    monkeypatch.setattr(train, "launcher_command", lambda _: [sys.executable, str(script)])
+
+
+def test_the_launcher_gets_a_termination_and_has_time_to_save(tmp_path, monkeypatch):
+    body = """
+signal.signal(15, lambda *_: (time.sleep(0.3), pathlib.Path("saved").touch(), sys.exit(1)))
+time.sleep(0.3)
+os.kill(os.getppid(), 15)
+time.sleep(60)"""
+    as_host(monkeypatch, tmp_path, 0, body)
+    assert main(["train", "--log-dir", "run"]) == 130
+    assert (tmp_path / "saved").exists()
+
+
+def test_another_host_writes_nothing_and_waits_for_the_rewind(tmp_path, monkeypatch, capsys):
+    body = """
+if not os.path.exists("run/paxclip_history.json"):
+    sys.exit("DeadRunError: Training stopped: see paxclip rewind")"""
+    as_host(monkeypatch, tmp_path, 1, body)
+    histories = iter([History(rewinds=[0], rewinding="rewound/1"), History(rewinds=[0])])
+    clock = {"monotonic": time.monotonic, "sleep": lambda _: next(histories).write("run")}
+    monkeypatch.setattr(train, "time", types.SimpleNamespace(**clock))
+    assert main(["train", "--log-dir", "run", "--rewinds", "1"]) == 0
+    assert next(histories, None) is None
+    assert "Waiting for the first host" in capsys.readouterr().err
+    assert not (tmp_path / "run" / "paxclip_train.json").exists()

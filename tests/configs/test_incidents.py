@@ -1,5 +1,6 @@
 """The anomaly log, rewinding, damaged checkpoints, and a log folder's one writer."""
 
+import re
 import shutil
 
 import experiments
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import close
 from launching import launch, run, weights
-from paxml import executors, tasks_lib, train
+from paxml import executors, train
 from paxml.parameterized_experiment import ParameterizedExperiment
 from praxis import pax_fiddle
 from training import big_batches
@@ -44,6 +45,20 @@ def test_every_mode_logs_its_skips_and_saves_the_first_batch(tmp_path, mode, len
 class RejectsSecondWindow(optimizers.Guard):
     def reject_window(self, state, sample):
         return sample.sub_batches == 4
+
+
+class RejectsEveryOther(optimizers.Guard):
+    def reject_sub_batch(self, state, sample):
+        return sample.sub_batches % 2 == 0
+
+
+def test_a_run_whose_guard_keeps_rejecting_says_so(tmp_path, caplog, capsys):
+    config = experiments.sgd("across_steps", 40, adopt={"num_sub_batches": 2})
+    config.task.train.learner.set(guard=RejectsEveryOther())
+    train.train_and_evaluate(pax_fiddle.build(config), tmp_path, False, False)
+    assert "keep rejecting: 40 of the last 80 sub-batches, which is 50.0%" in caplog.text
+    assert main(["report", str(tmp_path)]) == 0
+    assert re.search(r"keep rejecting: 32 of the last 6\d sub-batches", capsys.readouterr().out)
 
 
 def test_the_log_names_a_culprit_and_a_rejected_window(tmp_path):
@@ -155,8 +170,7 @@ def test_an_executor_of_one_s_own_and_a_warm_start_refuse_damage_too(tmp_path, s
     custom, warm = experiments.sgd(), experiments.sgd()
     pax_fiddle.update_callable(custom, Own)
     configs.adopt(custom)
-    rules = tasks_lib.CheckpointLoadingRules(custom.task, [("(.*)", "{}")])
-    warm.task.train.init_from_checkpoint_rules = {str(saved / "checkpoints"): rules}
+    experiments.warm_from(saved / "checkpoints", custom, warm)
     for config, folder in ((custom, saved), (warm, tmp_path / "warm")):
         with pytest.raises(ValueError, match=r"params\.w/0 is missing"):
             train.train_and_evaluate(pax_fiddle.build(config), folder, False, False)

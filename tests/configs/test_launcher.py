@@ -2,13 +2,12 @@
 
 import shutil
 import signal
-import socket
 
 import numpy as np
 import pytest
 from experiments import ours
 from helpers import close, distance, flat, same_bits
-from launching import finish, last, launch, restore, run, start
+from launching import last, launch, restore, run, two_hosts
 from paxml import tasks_lib, train
 from praxis import pax_fiddle
 from training import rows
@@ -59,15 +58,6 @@ def test_sigkill_in_mid_window_and_while_saving(tmp_path):
     assert "initial global_step=10" in launch(killed, f"--fdl_config={config()}")
     assert optimizers.metrics(restore(killed, config(), step=10))["accumulate/position"] == 1
     same_bits(restore(killed, config()), restore(unbroken, config()))
-
-
-def two_hosts(log_dir, config, status=0):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"--server_addr=127.0.0.1:{probe.getsockname()[1]}"
-    flags = (f"--fdl_config={config}", "--multiprocess_gpu", address, "--num_hosts=2")
-    hosts = [start(log_dir, *flags, f"--host_idx={i}", gloo=True) for i in range(2)]
-    return finish(*hosts, status=status)
 
 
 @pytest.mark.parametrize("mode", ["across_steps", "in_step", "whole_windows"])

@@ -10,7 +10,7 @@ from saved import FOLDER, FOLDERS
 
 from paxclip import optimizers
 from paxclip._cli import main
-from paxclip.configs import _checkpoints
+from paxclip.configs._checkpoints import contents
 
 POSITIONS = dict(zip(FOLDERS, (1, 2, 0, 1, 3, 0, 0), strict=True))
 
@@ -46,8 +46,7 @@ def test_a_run_of_the_former_default_is_told_how_to_resume_and_can_move(tmp_path
 
 def test_whole_windows_store_no_buffer():
     found = [
-        _checkpoints.contents(*FOLDER.parent.glob(f"format_{n}/whole_windows/checkpoints/*"))
-        for n in (2, 3)
+        contents.of(*FOLDER.parent.glob(f"format_{n}/whole_windows/checkpoints/*")) for n in (2, 3)
     ]
     assert [each.holds("paxclip", "buffer") for each in found] == [True, False]
 
@@ -58,6 +57,6 @@ def test_newer_orbax_s_positional_metadata_does_not_hide_the_window(tmp_path):
     positions = {"('0',)": {"value_metadata": {"skip_deserialize": False}}}
     (newer / "state" / "_METADATA").write_text(json.dumps({"tree_metadata": positions}))
     (newer / "state" / "array_metadatas").mkdir()
-    found = _checkpoints.contents(newer)
+    found = contents.of(newer)
     assert found.holds("paxclip", "buffer")
-    assert found.num_arrays == _checkpoints.contents(saved).num_arrays
+    assert found.num_arrays == contents.of(saved).num_arrays

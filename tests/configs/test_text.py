@@ -8,6 +8,9 @@ from praxis import pax_fiddle
 from paxclip import configs
 
 TEXT = "".join(f"Paragraph {i}, café.\n{'word ' * (i % 9)}end.\n\n" for i in range(60))
+ENGLISH = "He said “thank you” to the people who were there, and then went home with his mother."
+RUSSIAN = "Сегодня хорошая погода, и мы идём гулять в парк. Завтра будет дождь."
+JAPANESE = "今日は、晴れです。明日は雨が降るでしょう。"
 
 
 def source(files=(), **fields):
@@ -44,10 +47,9 @@ def paragraphs(path):
         TEXT.encode("utf-32"),
         codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"),
         TEXT.replace("\n", "\r\r\n").encode(),
-        TEXT.encode("cp1252"),
-        TEXT.replace("\n", "\r\n").encode("cp1252") + b"\x1a",
+        TEXT.replace("\n", "\r\n").encode() + b"\x1a",
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_a_file_trains_like_its_clean_twin(tmp_path, data):
     clean, twin = (source([write(tmp_path, each)]) for each in (TEXT.encode(), data))
@@ -62,35 +64,25 @@ def test_a_file_trains_like_its_clean_twin(tmp_path, data):
         ("# coding: cp1252\nprice = '5 €'", "utf-8"),
         ('<meta charset="utf-16">', "utf-8"),
         ("\x1b[31mfailed\x1b(B\x1b[m ✗", "utf-8"),
-        ("\x1b$B+AGE-~{ab~}", "utf-8"),
-        ("BMW baut Autos in München.", "utf-8"),
-        ("é", "cp1252"),
-        ("“It costs €5” — déjà vu…", "cp1252"),
+        ("BMW baut Autos in München.", "utf-8-sig"),
+        (ENGLISH, "cp1252"),
+        (RUSSIAN, "cp1251"),
+        ("今天天气很好。我们去公园散步，明天会下雨。", "gbk"),  # noqa: RUF001
+        (JAPANESE, "shift_jis"),
+        (JAPANESE, "iso2022_jp"),
         ("Привет, мир. Как дела?", "utf-16-le"),
         ("今天天气很好。", "utf-16"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_short_files_keep_their_characters(tmp_path, text, encoding):
     assert paragraphs(write(tmp_path, f"{text}\n\nend".encode(encoding))) == {text, "end"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_one_accent_after_megabytes_of_ascii(tmp_path, encoding):
+def test_one_accent_after_megabytes_of_ascii(tmp_path):
     plain = "plain words " * 10 + "end"
-    path = write(tmp_path, (f"{plain}\n\n" * 25_000 + "café").encode(encoding))
+    path = write(tmp_path, (f"{plain}\n\n" * 25_000 + "café").encode())
     assert paragraphs(path) == {plain, "café"}
-
-
-@pytest.mark.parametrize(
-    ("data", "warned"),
-    [(TEXT.encode("cp1252"), True), (TEXT.encode(), False), (b"one\n\ntwo", False)],
-    ids=range(3),
-)
-def test_windows_1252_is_announced(tmp_path, caplog, data, warned):
-    path = write(tmp_path, data)
-    source([path])
-    assert (f"{path!r} is read as Windows-1252" in caplog.text) == warned
 
 
 @pytest.mark.parametrize("blank", [" ", "\t", "\r"], ids=["spaces", "tabs", "returns"])
@@ -106,13 +98,14 @@ def test_a_run_of_millions_of_blanks_reads(tmp_path, blank):
     [
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
-        (bytes(range(128)), "is binary"),
+        (bytes(range(128)), "not like text"),
+        (b"plain words " * 50 + b"\0", "name a text file"),
         (np.arange(500, dtype=np.int16).tobytes(), "name a text file"),
-        (b"\x89PNG\r\n\x1a\n", "byte 0 is 0x89"),
-        ("今日は、晴れです。\n\n明日は雨。".encode("shift_jis"), "save this one as UTF-8"),
-        ((("-" * 70 + "\n") * 30).encode("utf-16-le"), "byte order: save it as UTF-8"),
+        (b"\x89PNG\r\n\x1a\n", "looks like image/png"),
+        (RUSSIAN.encode() * 3 + b"\xe9" + RUSSIAN.encode(), "may be UTF-8 with a stray byte"),
+        ("“It costs €5” — déjà vu…".encode("cp1252"), "is unclear"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_files_get_one_line(tmp_path, data, message):
     path = write(tmp_path, data)

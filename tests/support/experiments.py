@@ -6,6 +6,7 @@ import signal
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorflow as tf
 from paxml import experiment_registry, parameterized_experiment, sgf, tasks_lib
 from paxml import learners as stock
 from paxml.tasks.lm.params import lm_cloud
@@ -46,6 +47,25 @@ class Rows(base_input.BaseInput):
 
     def _set_state_internal(self, state):
         self._step = int(state)
+
+
+class LikeSeqIO(Rows):
+    """Saves a TensorFlow checkpoint, and takes no account of a batch that was peeked at."""
+
+    def get_next(self):
+        batch = super().get_next()
+        batch.narrow = batch.mask.astype(jax.numpy.bfloat16)
+        return batch
+
+    def _get_state_internal(self):
+        raise NotImplementedError
+
+    def save(self, checkpoint_path):
+        tf.train.Checkpoint(step=tf.Variable(self._step)).write(os.fspath(checkpoint_path))
+
+    def restore(self, checkpoint_path):
+        tf.train.Checkpoint(step=(step := tf.Variable(0))).read(os.fspath(checkpoint_path))
+        self._peek, self._step = None, int(step)
 
 
 def linear(length=1, steps=12, bad=(), kill_at=None, pmap=False, save=100, ema_decay=0.9):
@@ -103,6 +123,23 @@ def sgd(mode="whole_windows", steps=6, source=(), adopt=(), learner=(), **option
     config.train_datasets[0].set(**dict(source))
     configs.adopt(config, mode=mode, **dict(adopt) or {"num_sub_batches": 4})
     config.task.train.learner.set(**dict(learner))
+    return config
+
+
+def like_seqio(**options):
+    config = sgd(**options)
+    pax_fiddle.update_callable(config.train_datasets[0], LikeSeqIO)
+    config.task.train.set(eval_skip_train=False, eval_interval_steps=2)
+    return config
+
+
+def warm_from(folder, source=None, config=None):
+    source, config = source or ours(2), config or ours(2, "whole_windows", steps=3)
+    specs = Config(base_input.DatasetInputSpecsProvider, input_p=source.train_datasets[0])
+    rules = tasks_lib.CheckpointLoadingRules(
+        source.task, [("(.*)", "{}")], load_step=True, input_specs_provider_p=specs
+    )
+    config.task.train.init_from_checkpoint_rules = {str(folder): rules}
     return config
 
 

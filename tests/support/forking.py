@@ -74,5 +74,8 @@ class Forked:
         self._process.join(timeout)
         return self.returncode
 
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
     def kill(self):
         self._process.kill()

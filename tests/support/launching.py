@@ -3,6 +3,7 @@
 import functools
 import os
 import pathlib
+import socket
 import sys
 
 import jax
@@ -46,6 +47,15 @@ def finish(*processes, status=0):
 
 def launch(log_dir, *flags, status=0, **options):
     return finish(start(log_dir, *flags, **options), status=status)[0]
+
+
+def two_hosts(log_dir, config, status=0):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"--server_addr=127.0.0.1:{probe.getsockname()[1]}"
+    flags = (f"--fdl_config={config}", "--multiprocess_gpu", address, "--num_hosts=2")
+    hosts = [start(log_dir, *flags, f"--host_idx={i}", gloo=True) for i in range(2)]
+    return finish(*hosts, status=status)
 
 
 def run(log_dir, config, *fiddlers, overrides=(), **options):

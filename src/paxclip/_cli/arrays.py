@@ -1,11 +1,9 @@
-"""A checkpoint's arrays as handles, so that only one part of one of them is ever in memory."""
+"""Restoring and saving a checkpoint's arrays as `Lazy` handles."""
 
 import contextlib
-import dataclasses
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,47 +11,10 @@ import numpy as np
 import tensorstore as ts
 from orbax.checkpoint import type_handlers
 
+from paxclip.configs._checkpoints.lazy import Lazy
+
 _SMALL = 4096
 """Arrays of up to this many elements, such as counts, are read at once."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Lazy:
-    """An array that is read, or made, when it is needed."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    source: Callable[[], Any]
-    """Returns an array or a TensorStore. Beyond its end, or beyond `filled`, lie zeros."""
-    filled: tuple[int, ...]
-    chunks: tuple[int, ...]
-
-    @classmethod
-    def of(cls, value: Any) -> "Lazy":
-        """Wraps an array, unless it is a handle already."""
-        if isinstance(value, Lazy):
-            return value
-        return cls(value.shape, value.dtype, lambda: value, value.shape, value.shape)
-
-    def like(self, model: Any) -> "Lazy":
-        """The same values in the dtype of `model`, and padded to its shape."""
-        chunks = model.shape if self.chunks == self.shape else self.chunks
-        return dataclasses.replace(self, shape=model.shape, dtype=model.dtype, chunks=chunks)
-
-    def blocks(self) -> Iterator[tuple[tuple[slice, ...], Any]]:
-        """Each chunk's place and values."""
-        source, sizes = self.source(), list(zip(self.shape, self.chunks, strict=True))
-        spans = [[slice(i, min(i + c, n)) for i in range(0, n, max(c, 1))] for n, c in sizes]
-        for place in itertools.product(*spans):
-            ends = zip(place, self.filled, strict=True)
-            part = tuple(slice(min(s.start, n), min(s.stop, n)) for s, n in ends)
-            values = np.asarray(np.asarray(source[part]), self.dtype)
-            missing = [(0, s.stop - s.start - n) for s, n in zip(place, values.shape, strict=True)]
-            yield place, np.pad(values, missing) if np.any(missing) else values
-
-    def __array__(self, dtype: Any = None) -> Any:
-        whole = dataclasses.replace(self, chunks=self.shape)
-        return np.asarray(next(whole.blocks())[1], dtype)
 
 
 def _spec(info: Any, process: int | None = None) -> Any:
@@ -76,9 +37,8 @@ class _Handler(type_handlers.ArrayHandler):
         for info, arg in zip(infos, args, strict=True):
             context = type_handlers.get_ts_context(info.is_ocdbt_checkpoint)
             store = await ts.open(_spec(info), open=True, context=context)
-            shape, chunks = arg.global_shape, store.chunk_layout.read_chunk.shape or ()
-            lazy = Lazy(shape, arg.dtype, lambda store=store: store, shape, chunks)  # type: ignore[misc]
-            found.append(np.asarray(lazy) if math.prod(shape) <= _SMALL else lazy)
+            lazy = Lazy.stored(store, arg.global_shape, arg.dtype)
+            found.append(np.asarray(lazy) if math.prod(lazy.shape) <= _SMALL else lazy)
         return found
 
     async def serialize(self, values: Sequence[Lazy], infos: Sequence[Any], args: Any) -> list[Any]:

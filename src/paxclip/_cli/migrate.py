@@ -8,9 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from paxml import (
     checkpoint_managers,
-    checkpoint_metadata,
     checkpoint_paths,
-    checkpoint_version,
     checkpoints,
 )
 from paxml.checkpoint_types import CheckpointType
@@ -18,8 +16,10 @@ from paxml.checkpoint_types import CheckpointType
 from paxclip import learners
 from paxclip._cli import arrays, loading, one_line, refit
 from paxclip._run import files, lock
-from paxclip._run.history import History
-from paxclip.configs import _checkpoints, _damage, _learner_configs, _restoring, _resuming
+from paxclip._run.history import MIGRATING, History, require_finished
+from paxclip.configs import _learner_configs
+from paxclip.configs._checkpoints import contents, damage, fitting, restoring, seams
+from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.learners._program import feed
 
 
@@ -39,7 +39,7 @@ class Checkpoint(NamedTuple):
     def manager(self) -> Any:
         """Pax's checkpoint manager, as the launcher sets it up for this format."""
         kind = CheckpointType.GDA if self.has_tensorstore else self.kind
-        return checkpoint_managers.OrbaxCheckpointManager(
+        return seams.Manager(
             self.path.parent,
             checkpoints.get_checkpointer(kind, tensorstore_use_ocdbt=self.ocdbt),
             checkpoint_type=self.kind,
@@ -56,12 +56,11 @@ def find(log_dir: str, step: int | None = None) -> Checkpoint:
     if step not in found:
         raise ValueError(f"{log_dir!r} has no checkpoint of step {step}: use one of {[*found]}.")
     path = found[step]
-    _damage.check_metadata(log_dir)
-    _damage.check(path)
-    version = checkpoint_metadata.restore_metadata(path)[checkpoint_version.get_version_key()]
+    damage.check_metadata(log_dir)
+    damage.check(path)
     is_flax = path.name != checkpoint_paths.checkpoint_name(step, CheckpointType.GDA)
     kind = CheckpointType.FLAX if is_flax else CheckpointType.GDA
-    return Checkpoint(path, step, kind, version == checkpoint_version.get_version(True))
+    return Checkpoint(path, step, kind, damage.is_ocdbt(path))
 
 
 def side(experiment: Any) -> refit.Side:
@@ -78,17 +77,18 @@ def _host_mesh() -> Mesh:
 
 def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
     """The train state. Its large arrays stay on disk until they are read."""
-    shapes, saved = of.shapes(), _checkpoints.contents(checkpoint.path)
+    damage.check_parts(checkpoint.path)
+    shapes, saved = of.shapes(), contents.of(checkpoint.path)
     if saved and _learner_configs.has_whole_windows(of.config.train.learner):
         if saved.is_across_steps:
             raise ValueError(
                 f"{checkpoint.path} counts sub-batches as steps, and --from has whole windows: in "
-                f"--from, {_resuming.ACROSS_STEPS}. Adding --from-fiddler "
+                f"--from, {fitting.ACROSS_STEPS}. Adding --from-fiddler "
                 "\"paxclip.configs.adopt(mode='across_steps')\" does the same."
             )
         if saved.is_format_2:
-            across = _restoring.across_steps(of.task)
-            shapes = _restoring.with_buffer(
+            across = restoring.across_steps(of.task)
+            shapes = restoring.with_buffer(
                 shapes, across.create_train_state_unpadded_shapes(of.hparams)
             )
     placed = {"mesh": _host_mesh(), "specs": jax.tree.map(lambda _: PartitionSpec(), shapes)}
@@ -101,7 +101,7 @@ def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
                 checkpoint.step, shapes, shapes, restore_kwargs=options
             )
     except (ValueError, KeyError, FileNotFoundError) as error:
-        if _damage.is_read_error(error, checkpoint.path):
+        if isinstance(error, files.DamageError):
             raise
         raise ValueError(
             f"{checkpoint.path} does not fit --from ({one_line(error)[:120]}): give the config, "
@@ -111,17 +111,21 @@ def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
 
 def _write(state: Any, of: refit.Side, source: Checkpoint, log_dir: Any) -> Checkpoint:
     """Writes beside the destination first, so that a checkpoint appears whole or not at all."""
-    partial, step = log_dir / "checkpoints.partial", int(state.step)
-    if partial.exists():
-        partial.rmtree()
-    partial.mkdir(parents=True)
+    partial, step = log_dir / MIGRATING, int(state.step)
     kind = CheckpointType.GDA if of.has_mesh else source.kind
     path = checkpoint_paths.make_checkpoint_step_dir(partial, step, kind)
+    earlier = files.checkpoints(log_dir, finished=False)
+    if earlier.keys() - {step}:
+        raise ValueError(f"{log_dir} holds checkpoints of other steps: name a new folder.")
+    for each in (*earlier.values(), partial):  # An attempt that stopped halfway has left these.
+        if each.exists():
+            files.remove(each)
+    partial.mkdir(parents=True)
     new = Checkpoint(path, step, kind, source.ocdbt)
     # Pax pads a variable that its mesh does not divide, and may insist on finding it so.
     padded = of.task.create_train_state_padded_shapes(of.hparams) if of.has_mesh else of.shapes()
     pairs = zip(*map(jax.tree.leaves, (state, padded)), strict=True)
-    leaves = [arrays.Lazy.of(value).like(shape) for value, shape in pairs]
+    leaves = [Lazy.of(value).like(shape) for value, shape in pairs]
     state = jax.tree.structure(state).unflatten(
         leaves if new.has_tensorstore else map(np.asarray, leaves)
     )
@@ -131,24 +135,24 @@ def _write(state: Any, of: refit.Side, source: Checkpoint, log_dir: Any) -> Chec
         new.manager().save(step, state, of.shapes())
     position = source.path / checkpoint_managers.INPUT_ITEM_NAME
     if position.exists():
-        (path / position.name).mkdir()
-        for file in position.iterdir():
-            file.copy(path / position.name / file.name)
+        files.copy(position, path / position.name)
     return new
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Migrates, and says what it did."""
     source, destination = map(files.path, (arguments.source, arguments.destination))
-    if destination.is_relative_to(source) or (destination / "checkpoints").exists():
+    is_taken = files.checkpoints(destination) and not (destination / MIGRATING).exists()
+    if destination.is_relative_to(source) or is_taken:
         raise ValueError(
             f"{arguments.destination!r} lies in the source or holds checkpoints: name a new folder."
         )
+    require_finished(source)
     checkpoint, history = find(arguments.source, arguments.step), History.read(source)
     with (
         loading.quiet() as notes,
         jax.default_device(_host_mesh().devices.item()),
-        _damage.naming(checkpoint.path),
+        damage.naming(checkpoint.path),
     ):
         old = side(
             loading.load(arguments.source_config, arguments.from_fiddler, arguments.from_set)
@@ -164,7 +168,8 @@ def run(arguments: argparse.Namespace) -> int:
         with lock.held(destination, lock.LAUNCHER):
             written = _write(state, new, checkpoint, destination)
             history.write(destination)
-            written.path.parent.rename(destination / "checkpoints")
+            files.move(written.path, destination / "checkpoints" / written.path.name)
+            files.remove(written.path.parent)
     flags = " --tensorstore_use_ocdbt" * checkpoint.ocdbt
     flags += " --pmap_use_tensorstore" * (written.kind == CheckpointType.GDA and not new.has_mesh)
     if history.key_generation and not isinstance(

@@ -2,12 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 import tqdm
 
 _SUMMARY = re.compile(r"\d+ +(\d+) \S+\] summary tensor at step=(\d+) (\S+?)(?:_scalar)? (\S+)$")
+_HOST = re.compile(r"\] JAX process: (\d+) / \d+$")
 _TOTAL = re.compile(r"train\.num_train_steps : ([\d.e+]+)")
 _START = re.compile(r"Model initial global_step=(\d+)")
 _NOTE = re.compile(r"(?:\] |Warning: )paxclip: (.*)")
@@ -16,9 +17,11 @@ _SELF_EXPLAINING = re.compile(r"^[\w.]*\b(ValueError|DeadRunError): ")
 
 
 class Progress:
-    """What the log has said so far."""
+    """What the log has said so far. `on_first_host` is called once it says that this is host 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_first_host: Callable[[], None]) -> None:
+        self._on_first_host = on_first_host
+        self.host: int | None = None
         self.bar: Any = None
         self.total: int | None = None
         self.start = self.step = 0
@@ -42,6 +45,10 @@ class Progress:
     def _read(self, line: str) -> None:
         if summary := _SUMMARY.search(line):
             self._take(*summary.groups())
+        elif host := _HOST.search(line):
+            self.host = int(host[1])
+            if self.host == 0:
+                self._on_first_host()
         elif total := _TOTAL.search(line):
             self.total = int(float(total[1]))
         elif start := _START.search(line):

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from paxclip._cli.arrays import Lazy
-from paxclip.configs import _learner_configs, _resuming, _stock_state
+from paxclip.configs import _learner_configs, _stock_state
+from paxclip.configs._checkpoints import fitting
+from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.optimizers._pax import Tree, layout, trees
 
 Arrays = dict[str, Any]
@@ -62,7 +63,7 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     is_aligned = source.length == target.length and (keeps_window or not held)
     if keeps_window and target.length > 1:
         ledger = layout.load(state.opt_states[0])[1].ledger
-        is_aligned &= step in _resuming.steps_that_fit(ledger, target.length)
+        is_aligned &= step in fitting.steps_that_fit(ledger, target.length)
     elif _learner_configs.has_buffer(learner) or _learner_configs.has_whole_windows(learner):
         is_aligned = False  # The source's step has counted its skips, and nothing else has.
     new_step = step if is_aligned else steps * target.length

@@ -6,7 +6,7 @@ import io
 import numpy as np
 
 from paxclip._cli import events, picture
-from paxclip._run import files
+from paxclip._run import files, rejections
 
 _PERCENTILES = (10, 50, 90, 99, 100)
 
@@ -45,12 +45,26 @@ def summary(run: events.Run) -> list[str]:
             lines.append(f"{windows.values[-1]:.0f} windows made no step")
     elif valid := run.get("is_valid_step"):
         lines.append(f"{np.sum(valid.values < 1)} of {valid.values.size} logged steps were invalid")
+    lines += filter(None, [_alarm(run)])
     if run.rewinds:
         lines.append(f"rewound to step {', '.join(map(str, run.rewinds))}")
     for series in run.by_prefix("critical_batch").values():
         if series.values[-1] > 0:
             lines.append(f"critical batch {series.values[-1]:,.0f} in units of the loss weight")
     return lines
+
+
+def _alarm(run: events.Run) -> str | None:
+    """Looks at the whole run, and at its last rejections, which may have begun only lately."""
+    keys = ["anomalies/spike", "skipped_sub_batches", "sub_batches"]
+    keys += ["optimizer_steps", "skipped_windows"]
+    if len(found := [each for each in map(run.get, keys) if each]) < len(keys):
+        return None
+    *counts, made, lost = (np.interp(found[2].steps, *each) for each in found)
+    *earlier, last = map(rejections.Counts, *counts, made + lost)
+    start = rejections.Counts(0, 0, 0, 0)
+    recent = [each for each in earlier if each.rejected <= last.rejected - rejections.ENOUGH]
+    return last.alarm_since(recent[-1] if recent else start) or last.alarm_since(start)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """What `paxclip train` remembers about the run in a log folder."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from paxclip._run import files
@@ -20,8 +21,8 @@ def has_flax_checkpoint(folder: Any) -> bool:
     return any(len(path.name.partition("_")[2]) < 8 for path in files.checkpoints(folder).values())
 
 
-def require_same_run(folder: Any, settings: dict[str, Any]) -> None:
-    """Refuses other settings than those that trained here, and records a new run's."""
+def require_same_run(folder: Any, settings: dict[str, Any]) -> Callable[[], None]:
+    """Refuses other settings than those that trained here. The result records the new ones."""
     path, step = files.path(folder) / _RECORD, saved_step(folder)
     with files.parsing(path, "remove it, and resume with the settings that started the run"):
         first = {"start": step, "settings": {}}
@@ -36,5 +37,5 @@ def require_same_run(folder: Any, settings: dict[str, Any]) -> None:
                 f"The run in {folder} was started {before}: do the same now, or use another "
                 "--log-dir, which `paxclip migrate` can fill from this one."
             )
-    if recorded != settings:
-        files.replace(path, json.dumps({"start": min(start, step), "settings": settings}))
+    text = json.dumps({"start": min(start, step), "settings": settings})
+    return lambda: None if recorded == settings else files.replace(path, text)

@@ -12,6 +12,7 @@ from paxclip._run.anomalies import Line
 from paxclip._run.history import History, Spans
 
 SET_ASIDE = "rewound"
+_MOST_SPANS = 8
 
 
 def _start_of_trouble(lines: Sequence[Line], latest: int) -> int:
@@ -44,23 +45,29 @@ def _choose(log_dir: Any, steps: list[int], lines: Sequence[Line], step: int | N
     return step
 
 
-def _set_aside(folder: Any, step: int) -> Any:
-    """Moves what came after `step` into a new folder, and returns that."""
-    names = (folder / SET_ASIDE / str(number) for number in itertools.count(1))
-    aside = next(each for each in names if not each.exists())
-    aside.mkdir(parents=True)
-    if (folder / anomalies.FILE).exists():
-        (folder / anomalies.FILE).copy(aside / anomalies.FILE)
-    later = [path for own, path in files.checkpoints(folder).items() if own > step][::-1]
+def _finish(folder: Any, past: History) -> Any:
+    """Moves what came after the step of the last rewind aside. Any part of this may be repeated."""
+    step, aside = past.rewinds[-1], folder / past.rewinding
+    log = folder / anomalies.FILE
+    if log.exists() and not (aside / log.name).exists():
+        files.replace(aside / log.name, log.read_bytes())
+    saved = files.checkpoints(folder, finished=False)
+    later = [path for own, path in reversed(saved.items()) if own > step]
     # Pax would not evaluate a step again for which it finds these outputs.
     for path in folder.glob("*_out/*/*_out_*_shard_*"):
         if (found := re.search(r"_out_(\d+)_shard_", path.name)) and int(found[1]) > step:
             later.append(path)
     for path in later:
-        target = aside / path.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+        files.move(path, aside / path.relative_to(folder))
+    anomalies.cut_back(folder, step)
+    dataclasses.replace(past, rewinding=None).write(folder)
     return aside
+
+
+def _listed(spans: Spans) -> str:
+    first = (f"{start}-{end}" if end > start else str(start) for start, end in spans[:_MOST_SPANS])
+    rest = sum(end - start + 1 for start, end in spans[_MOST_SPANS:])
+    return ", ".join(first) + f" and {rest:,} more, which {history.FILE} lists" * bool(rest)
 
 
 def _cautions(checkpoint: Any, step: int, lines: Sequence[Line], more: Spans) -> Iterator[str]:
@@ -78,20 +85,37 @@ def _cautions(checkpoint: Any, step: int, lines: Sequence[Line], more: Spans) ->
 def rewind(log_dir: Any, step: int | None = None, more: Spans = ()) -> list[str]:
     """Rewinds a run whose launcher has ended, and returns what it did."""
     folder = files.path(log_dir)
-    past, lines, saved = History.read(folder), anomalies.read(folder), files.checkpoints(folder)
-    steps = list(saved)
-    step = _choose(log_dir, steps, lines, step)
-    cautions = [*_cautions(saved[step], step, lines, more)]
+    if not folder.exists():
+        raise ValueError(f"{log_dir} holds no checkpoint: name the launcher's --job_log_dir.")
     with lock.held(folder, lock.COMMAND), lock.held(folder, lock.LAUNCHER):
-        aside = _set_aside(folder, step)
-        spans = history.merged([*more, *(line.span for line in lines if line.step >= step)])
-        pending = history.merged([*past.to_pass_over, *spans])
-        dataclasses.replace(past, to_pass_over=pending, rewinds=[*past.rewinds, step]).write(folder)
-        anomalies.cut_back(folder, step)
-    named = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
+        if not (past := History.read(folder)).rewinding:
+            return _rewind(folder, past, step, more)
+        aside, begun = _finish(folder, past), past.rewinds[-1]
+        done = [f"Finished the rewind to step {begun}. What came after that is in {aside}."]
+        pending = history.merged(past.to_pass_over)
+        if step in (None, begun) and history.merged([*pending, *more]) == pending:
+            return done
+        return done + _rewind(folder, History.read(folder), begun if step is None else step, more)
+
+
+def _rewind(folder: Any, past: History, step: int | None, more: Spans) -> list[str]:
+    lines, saved = anomalies.read(folder), files.checkpoints(folder)
+    steps = list(saved)
+    step = _choose(folder, steps, lines, step)
+    cautions = [*_cautions(saved[step], step, lines, more)]
+    spans = history.merged([*more, *(line.span for line in lines if line.step >= step)])
+    names = (f"{SET_ASIDE}/{number}" for number in itertools.count(1))
+    past = dataclasses.replace(
+        past,
+        to_pass_over=history.merged([*past.to_pass_over, *spans]),
+        rewinds=[*past.rewinds, step],
+        rewinding=next(name for name in names if not (folder / name).exists()),
+    )
+    past.write(folder)  # From here on, no run starts until a call has finished this.
+    aside = _finish(folder, past)
     return [
         f"The run now resumes from step {step}. Its last checkpoint was of step {steps[-1]}.",
-        f"It passes over these batches: {named}." if spans else "It passes over no further batch.",
+        f"It passes over {f'these batches: {_listed(spans)}' if spans else 'no further batch'}.",
         f"The anomaly log and {sum(s > step for s in steps)} later checkpoints are in {aside}.",
         *cautions,
     ]

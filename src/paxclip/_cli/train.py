@@ -12,16 +12,19 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from paxclip._cli import resuming, rewind
 from paxclip._cli.progress import Progress
 from paxclip._run import files, lock
+from paxclip._run.history import History
 from paxclip.configs import _text
 
 _DEFAULT_CONFIG = "paxclip.configs.byte_lm.experiment"
 _DEFAULT_LENGTH = 4  # That config takes long to import.
 _PR_SET_PDEATHSIG = 1
+_LONGEST_REWIND_SECONDS = 3600
 
 
 class _StoppedError(ValueError):
@@ -99,14 +102,18 @@ def _fixed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"text files": paths, "--mode": mode} | ({} if mode == "whole_windows" else length)
 
 
-def _launch(command: list[str], log_path: pathlib.Path) -> Progress:
+def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> Progress:
     """Runs the launcher to its end. It does not outlive this process."""
-    progress = Progress()
+    terminations: list[int] = []
+
+    def pass_on(number: int, _: Any) -> None:
+        """A preemption announces itself so, and Pax may then save. A second one does not wait."""
+        if terminations:
+            raise KeyboardInterrupt
+        terminations.append(number)
+        launcher.send_signal(number)
+
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
-                signal.signal(number, signal.default_int_handler)
-                stack.callback(signal.signal, number, signal.SIG_DFL)
         log = stack.enter_context(log_path.open("a", encoding="utf-8", buffering=1))
         pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         bound = functools.partial(_end_with, os.getpid())
@@ -115,8 +122,18 @@ def _launch(command: list[str], log_path: pathlib.Path) -> Progress:
         )
         stack.callback(launcher.kill)  # Checkpoints appear atomically, so the last one is whole.
         stack.callback(lambda: progress.close(finished=launcher.returncode == 0))
+        handlers: dict[int, Any] = {
+            signal.SIGTERM: pass_on,
+            signal.SIGHUP: signal.default_int_handler,
+        }
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
+                signal.signal(number, handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
         progress.follow(launcher.stdout or (), log)
         launcher.wait()
+    if launcher.returncode and terminations:
+        raise KeyboardInterrupt
     if launcher.returncode:
         reason = progress.error or f"The launcher ended with status {launcher.returncode}."
         if "has no state for stop, culprit:" in reason:
@@ -136,14 +153,32 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
 
-def _train(arguments: argparse.Namespace, command: list[str], log_path: pathlib.Path) -> Progress:
-    """Launches, and again after each rewind that is allowed."""
+def _train(
+    arguments: argparse.Namespace,
+    launch: Callable[[Progress], Progress],
+    record: Callable[[], None],
+) -> Progress:
+    """Launches, and again after each rewind that is allowed. Only the first host writes."""
     for _ in range(arguments.rewinds):
+        progress, earlier = Progress(record), len(History.read(arguments.log_dir).rewinds)
         try:
-            return _launch(command, log_path)
+            return launch(progress)
         except _StoppedError as error:
-            print(error, *rewind.rewind(arguments.log_dir), sep="\n", file=sys.stderr)
-    return _launch(command, log_path)
+            print(error, file=sys.stderr)
+        if progress.host == 0:
+            print(*rewind.rewind(arguments.log_dir), sep="\n", file=sys.stderr)
+        else:
+            _await_rewind(arguments.log_dir, earlier)
+    return launch(Progress(record))
+
+
+def _await_rewind(log_dir: str, earlier: int) -> None:
+    print("Waiting for the first host to rewind.", file=sys.stderr)
+    deadline = time.monotonic() + _LONGEST_REWIND_SECONDS
+    while len((past := History.read(log_dir)).rewinds) <= earlier or past.rewinding:
+        if time.monotonic() > deadline:
+            raise ValueError("The first host has not rewound the run: see what it has printed.")
+        time.sleep(2)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -157,11 +192,11 @@ def run(arguments: argparse.Namespace) -> int:
     log_path = pathlib.Path(folder if files.is_local(folder) else ".") / "launcher.log"
     with lock.held(folder, lock.COMMAND):
         with lock.held(folder, lock.LAUNCHER):
-            resuming.require_same_run(folder, settings)
+            record = resuming.require_same_run(folder, settings)
         print(f"Starting {shlex.join(command)}\nIts log goes to {log_path}", file=sys.stderr)
         started = time.monotonic()
         try:
-            progress = _train(arguments, command, log_path)
+            progress = _train(arguments, functools.partial(_launch, command, log_path), record)
         except KeyboardInterrupt:
             step = resuming.saved_step(folder)
             print(f"The same command resumes from step {step}.", file=sys.stderr)

@@ -50,8 +50,7 @@ def read(log_dir: Any) -> list[Line]:
 
 def append(log_dir: Any, lines: Sequence[Line]) -> None:
     """Adds lines."""
-    with (files.path(log_dir) / FILE).open("a") as file:
-        file.write(_text(lines))
+    files.append(files.path(log_dir) / FILE, _text(lines))
 
 
 def cut_back(log_dir: Any, step: int) -> list[Line]:

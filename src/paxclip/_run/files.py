@@ -1,13 +1,24 @@
 """Reading and writing in a log folder, which may be local or in a bucket."""
 
 import contextlib
+import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 from etils import epath
+
+_MARKED = "gs://"
+"""Where Orbax writes a checkpoint in its place and then marks it. Elsewhere it renames a folder."""
+_MARK = "commit_success.txt"
+
+
+class DamageError(ValueError):
+    """A file is missing, or does not hold what was written."""
 
 
 def is_local(log_dir: Any) -> bool:
@@ -20,39 +31,91 @@ def path(log_dir: Any) -> Any:
     return epath.Path(os.path.abspath(log_dir) if is_local(log_dir) else log_dir)
 
 
-def checkpoints(log_dir: Any) -> dict[int, Any]:
-    """The folders of the finished checkpoints, in the order of their steps."""
-    return checkpoints_in(path(log_dir) / "checkpoints")
+def checkpoints(log_dir: Any, *, finished: bool = True) -> dict[int, Any]:
+    """The folders of the checkpoints, in the order of their steps."""
+    return checkpoints_in(path(log_dir) / "checkpoints", finished=finished)
 
 
-def checkpoints_in(folder: Any) -> dict[int, Any]:
+def checkpoints_in(folder: Any, *, finished: bool = True) -> dict[int, Any]:
     """The same for a folder of checkpoints that may have any name."""
+    needs_mark = finished and os.fspath(folder).startswith(_MARKED)
     found = {
         int(match[1]): each
         for each in (folder.iterdir() if folder.exists() else ())
         if (match := re.fullmatch(r"checkpoint_(\d+)", each.name))
-        # A bucket cannot rename a folder, so Orbax marks a finished one with this file.
-        and (is_local(folder) or (each / "commit_success.txt").exists())
+        and (not needs_mark or (each / _MARK).exists())
     }
     return dict(sorted(found.items()))
 
 
+def copy(source: Any, target: Any) -> None:
+    """Copies a file or a folder over what may be there. A checkpoint's mark comes last."""
+    if not source.is_dir():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.copy(target, overwrite=True)
+        return
+    for each in sorted(source.iterdir(), key=lambda each: each.name == _MARK):
+        copy(each, target / each.name)
+
+
+def remove(target: Any) -> None:
+    """Deletes a file or a folder. A checkpoint's mark goes first."""
+    if not target.is_dir():
+        target.unlink()
+        return
+    (target / _MARK).unlink(missing_ok=True)
+    target.rmtree(missing_ok=True)
+
+
+def move(source: Any, target: Any) -> None:
+    """Moves a file or a folder so that, wherever this stops, a second call finishes it.
+
+    A bucket renames a folder object by object. That would leave neither folder whole.
+    """
+    if is_local(source) and not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+    else:
+        copy(source, target)
+        remove(source)
+
+
 @contextlib.contextmanager
-def parsing(file: Any, remedy: str) -> Iterator[None]:
+def parsing(file: Any, remedy: str | Callable[[], str]) -> Iterator[None]:
     """Names the file whose contents are not what the enclosed code expects."""
     try:
         yield
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+    except (ValueError, KeyError, TypeError, FileNotFoundError, BadZipFile) as error:
         why = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
-        raise ValueError(f"{file} {why}: {remedy}.") from error
+        raise DamageError(f"{file} {why}: {remedy() if callable(remedy) else remedy}.") from error
 
 
-def replace(file: Any, text: str) -> None:
-    """Writes a file so that a kill leaves either the old text or the new."""
+def replace(file: Any, content: str | bytes) -> None:
+    """Writes a file so that a kill leaves either the old content or the new."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f"{file.name}.partial")
-    partial.write_text(text)
-    partial.replace(file)
+    data = content.encode() if isinstance(content, str) else content
+    if is_local(file):
+        partial = file.with_name(f"{file.name}.partial")
+        partial.write_bytes(data)
+        partial.replace(file)
+    else:  # An object appears whole or not at all.
+        file.write_bytes(data)
+
+
+def append(file: Any, text: str) -> None:
+    """Adds text to a file. A bucket cannot, and some of its clients then overwrite the file."""
+    if is_local(file):
+        with file.open("a") as opened:
+            opened.write(text)
+    else:
+        replace(file, (file.read_bytes() if file.exists() else b"") + text.encode())
+
+
+def write_arrays(file: Any, *arrays: Any, **named: Any) -> None:
+    """Writes NumPy's archive. That needs a file in which it can seek, which a bucket has not."""
+    archive = io.BytesIO()
+    np.savez(archive, *arrays, **named)
+    replace(file, archive.getvalue())
 
 
 def read_json(file: Any) -> Any:

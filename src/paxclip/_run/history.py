@@ -4,6 +4,7 @@ A batch's number is its place in the input, counted from 1. A checkpoint tells h
 run has used. The history turns that into a number, by adding those that were passed over.
 """
 
+import bisect
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 from paxclip._run import files
 
 FILE = "paxclip_history.json"
+MIGRATING = "checkpoints.partial"
+"""The folder in which a migration writes, before its checkpoint takes its place."""
 Spans = Sequence[Sequence[int]]
 """Pairs of a first and a last batch number."""
 
@@ -29,6 +32,8 @@ class History:
     """What a rewind has asked for. The next start drops those that lie behind its checkpoint."""
     rewinds: Sequence[int] = ()
     """The step to which each rewind went back."""
+    rewinding: str | None = None
+    """Where the last rewind sets things aside, for as long as it has not finished."""
 
     @classmethod
     def read(cls, log_dir: Any) -> "History":
@@ -50,7 +55,8 @@ class History:
 
     def passes_over(self, number: int) -> bool:
         """Whether the run leaves this batch out."""
-        return any(first <= number <= last for first, last in self.passed_over)
+        after = bisect.bisect(self.passed_over, number, key=lambda span: span[0])
+        return after > 0 and number <= self.passed_over[after - 1][1]
 
     def resumed(self, used: int) -> "History":
         """The history of a run that starts from a checkpoint that has used this many batches."""
@@ -62,6 +68,16 @@ class History:
         number = self.number(used)
         ahead = _after(self.resumed(used).passed_over, number)
         return History(self.key_generation + new_keys, number - new_used, ahead)
+
+
+def require_finished(log_dir: Any) -> None:
+    """Refuses a log folder in which a rewind or a migration has stopped halfway."""
+    is_migrating = (files.path(log_dir) / MIGRATING).exists()
+    if is_migrating or History.read(log_dir).rewinding:
+        command = "migrate" if is_migrating else "rewind"
+        raise ValueError(
+            f"`paxclip {command}` has not finished in {log_dir}: run the same command again."
+        )
 
 
 def merged(spans: Iterable[Sequence[int]]) -> Spans:

@@ -7,7 +7,7 @@ import jax
 from flax import serialization
 
 from paxclip._run import files
-from paxclip.configs._damage import remedy
+from paxclip.configs._checkpoints import damage
 from paxclip.optimizers._pax import layout
 
 _FIELDS = ("step", "mdl_vars", "opt_states", "extra_state")
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
         return self.holds(layout.KEY, layout.BUFFER_KEY) and self.holds(layout.WHOLE_KEY)
 
 
-def contents(step_dir: Any) -> Contents | None:
+def of(step_dir: Any) -> Contents | None:
     """Reads any of the three formats that Pax writes. `None` for any other."""
     state = step_dir / "state"
     if not state.exists():
@@ -48,12 +48,12 @@ def contents(step_dir: Any) -> Contents | None:
     if names:  # A folder for each array
         count = len(names)
     elif (state / "_METADATA").exists():  # OCDBT
-        with files.parsing(state / "_METADATA", remedy(step_dir)):
+        with damage.parsing(state / "_METADATA", step_dir):
             tree = files.read_json(state / "_METADATA")["tree_metadata"]
         names = [k for k, node in tree.items() if not node["value_metadata"]["skip_deserialize"]]
         count = len(names)
     elif (state / "checkpoint").exists():  # Flax
-        with files.parsing(state / "checkpoint", remedy(step_dir)):
+        with damage.parsing(state / "checkpoint", step_dir):
             saved: Any = serialization.msgpack_restore((state / "checkpoint").read_bytes())
             names = [_BUFFER.sub("paxclip buffer ", saved["str_pytree_state"])]
         count = len(jax.tree.leaves(saved["flattened_state"]))

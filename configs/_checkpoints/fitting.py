@@ -3,7 +3,7 @@
 from typing import Any
 
 from paxclip import learners
-from paxclip.configs import _checkpoints
+from paxclip.configs._checkpoints import contents
 from paxclip.learners._learner import settings
 from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._pax import Clipper, Ledger, layout, warn
@@ -15,7 +15,7 @@ ACROSS_STEPS = (
 
 def require_fit(folder: Any, learner: Any) -> None:
     """Pax would drop a window in silence, and fail obscurely where the checkpoint lacks one."""
-    saved = _checkpoints.contents(folder)
+    saved = contents.of(folder)
     if saved is None:
         return
     if not isinstance(learner, learners.Learner):

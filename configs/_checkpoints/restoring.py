@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from praxis import pax_fiddle
 
 from paxclip import learners
-from paxclip.configs import _checkpoints
+from paxclip.configs._checkpoints import contents
 from paxclip.optimizers._pax import Tree, layout
 
 _TREES = {
@@ -29,7 +29,7 @@ _TREES = {
 def fit_layout(checkpointer: Any, task: Any, folder: Any) -> None:
     """Makes the checkpointer read the tree that `folder` holds, and return the task's."""
     learner = task.learners[0]
-    saved = _checkpoints.contents(folder) or _checkpoints.contents(folder.parent)
+    saved = contents.of(folder) or contents.of(folder.parent)
     if not (saved and isinstance(learner, learners.Learner)):
         return
     own, restore = learner._settings, checkpointer.get_model_states
