@@ -49,7 +49,7 @@ def oracle_norm(tree, p):
 def test_norm_and_clip(layout, p, exponent, seed):
     tree = draw(np.random.default_rng(seed), layout, 10.0**exponent)
     norm = oracle_norm(tree, p)
-    tx = optimizers.clip_by_global_norm(norm / 4, norm_type=p)
+    tx = optimizers.clip_by_global_norm(norm / 4 or 1.0, norm_type=p)
     clipped, state = jax.jit(tx.update)(tree, tx.init(tree))
     close(optimizers.metrics(state)["clip/norm"], norm, 2e-6)
     for found, raw in zip(*map(jax.tree.leaves, (clipped, tree)), strict=True):
