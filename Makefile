@@ -60,7 +60,8 @@ bazel: $(CORE)/.synced
 
 bench: $(BENCH)/.synced $(PAX)/.synced
 	$(BENCH)/python benchmarks/core_speed.py
-	$(BENCH)/python benchmarks/whole_losses.py
+	$(BENCH)/python benchmarks/split_losses.py
+	$(CORE)/python benchmarks/collectives.py
 	$(BENCH)/python benchmarks/finetune.py
 	$(PAX)/python benchmarks/pax_speed.py
 	$(PAX)/python benchmarks/long_runs.py

@@ -1,14 +1,13 @@
 """The core beside optax, on the newest JAX. Arguments name the sections to run."""
 
+import functools
 import os
 import sys
 from typing import Any
 
 import harness
 import jax
-import jax.numpy as jnp
 import models
-import numpy as np
 import optax
 import steps
 from harness import Contender, K, problem, race, require_agreement, show, size
@@ -129,37 +128,6 @@ def in_step() -> None:
     show("temporaries at K=40 / at K=4", many / few, most=1.001)
 
 
-def train_step() -> None:
-    """A transformer's whole train step. An accelerator gets GPT-2."""
-    model = models.transformer(256, 4, 256, 128) if ON_CPU else models.GPT2
-    length = model.row.shape[0] - 1
-    params = jax.tree.map(lambda x: x - 0.02, harness.random_tree(model.shapes, 0, 0.04))
-    for rows in (1, 8):
-        generator, vocabulary = np.random.default_rng(0), len(params["tokens"])
-        batch = jnp.asarray(generator.integers(vocabulary, size=(K * rows, length + 1)), jnp.int32)
-        contenders = {
-            name: step.on(params, jnp.split(batch, step.calls))
-            for name, step in steps.whole_steps(model.loss, rows).items()
-        }
-
-        def agree(contenders: Any = contenders) -> None:
-            require_agreement(*(_first_moment(each.state[1]) for each in contenders.values()))
-
-        title = (
-            f"Whole train step: {model.weights / 1e6:.1f}M weights, {K} x {rows * length} tokens"
-        )
-        time = race(title, dict(contenders), agree)
-        for name, contender in contenders.items():
-            memory = contender.temporary_bytes + size(contender.state)
-            show(f"{name} / bare scan", time[name] / time["bare scan"])
-            show("  temporaries and state, in weights", memory / size(params))
-
-
-def _first_moment(state: Any) -> Any:
-    """After one step, Adam's is a tenth of the clipped gradient."""
-    return optax.tree_utils.tree_get(state, "mu")
-
-
 def scaling() -> None:
     """Ten times the weights, and ten times the variables."""
     for title, small, large in (
@@ -169,14 +137,17 @@ def scaling() -> None:
         pair = {n: optimizing(ours(), *problem(s)) for n, s in (("small", small), ("large", large))}
         time = race(title, dict(pair), rounds=5)
         show("time, large / small", time["large"] / time["small"])
-        for name, shapes in (("small", small), ("large", large)):
-            own, peer = pair[name].compile_seconds, optimizing(multi_steps(), *problem(shapes))
-            show(
-                f"compile time, {name} ({own:.1f} s) / MultiSteps's",
-                own / peer.compile_seconds,
-                most=1,
-            )
+
+
+def compiling() -> None:
+    """The time to trace and compile one call of the optimizer."""
+    for count, rounds in ((20, 7), (200, 3), (2000, 1)):
+        params, gradients = problem(matrices(count, 100))
+        pair = {"paxclip": ours(), "MultiSteps": multi_steps()}
+        pair = {n: functools.partial(optimizing, tx, params, gradients) for n, tx in pair.items()}
+        time = harness.compile_race(f"Compiling for {count} variables", pair, rounds)
+        show("paxclip / MultiSteps", time["paxclip"] / time["MultiSteps"], most=1)
 
 
 if __name__ == "__main__":
-    harness.main([window, guards, no_accumulation, in_step, train_step, scaling], sys.argv[1:])
+    harness.main([window, guards, no_accumulation, in_step, scaling, compiling], sys.argv[1:])

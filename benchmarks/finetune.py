@@ -27,12 +27,12 @@ INNER = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0))
 
 
 def _the_example(model: Any, wrt: Any, batch: jax.Array) -> Contender:
-    trainer = example.Trainer(model, optax.sgd(1.0), wrt=wrt, num_sub_batches=K)
+    trainer = example.Trainer(model, optax.sgd(1.0), wrt=wrt)
     graph, *state = nnx.split(trainer, wrt, ...)
 
     def step(state: Any, rows: jax.Array) -> Any:
         trainer = nnx.merge(graph, *state)
-        trainer.step(rows)
+        trainer.step(rows, K)
         return nnx.split(trainer, wrt, ...)[1:]
 
     return Contender(step, tuple(state), [batch])
@@ -133,14 +133,13 @@ def _from_scratch(dtype: str, seed: int, steps: int) -> tuple[float, np.ndarray]
         gpt2.GPT2(config, dtype=dtype, rngs=nnx.Rngs(seed)),
         optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, 100, steps)),
         wrt=nnx.Param,
-        num_sub_batches=K,
         loss_scale="dynamic" if dtype == "float16" else None,
     )
 
     @nnx.jit
     @functools.partial(nnx.scan, in_axes=(nnx.Carry, 0))
     def run(trainer: Any, rows: jax.Array) -> Any:
-        trainer.step(rows)
+        trainer.step(rows, K)
         return trainer, optimizers.metrics(trainer.window).get("loss_scale/overflowed", False)
 
     trainer, lost = run(trainer, np.random.default_rng(seed).choice(train, (steps, 2 * K)))

@@ -127,18 +127,19 @@ def in_step() -> None:
     ):
         params, sgd = weights(model.shapes), optax.sgd(1.0)
         batch = jax.ShapeDtypeStruct((K * rows, *model.row.shape), model.row.dtype)
-        pair = (steps.in_step(model.loss, sgd), steps.bare_scan(model.loss, sgd))
+        ways = {
+            "bare scan": (steps.bare_scan(model.loss, sgd), 1),
+            "sub_batched": (steps.split(model.loss, sgd), 1.05),
+            "accumulate_value_and_grad": (steps.gated(model.loss, sgd), 1.1),
+        }
         print(f"\nInside one step: {title}")
-        for platform, programs in {
-            "H100": [compiled(step, params, batch) for step in pair],
-            "CPU": [
-                harness.compiled(step.function, jax.eval_shape(step.init, params), batch)
-                for step in pair
-            ],
-        }.items():
-            own, bare = (each.memory_analysis().temp_size_in_bytes for each in programs)
-            show(f"{platform}: temporaries, in weights", own / harness.size(params))
-            show(f"{platform}: temporaries / a bare scan's", own / bare, most=1.15)
+        for platform, compiler in (("H100", h100), ("CPU", harness)):
+            found = {}
+            for name, (step, most) in ways.items():
+                program = compiler.compiled(step.function, jax.eval_shape(step.init, params), batch)
+                found[name] = program.memory_analysis().temp_size_in_bytes
+                ratio = found[name] / found["bare scan"]
+                show(f"{platform}, {name}: temporaries / a bare scan's", ratio, most=most)
 
 
 def mesh() -> None:
@@ -164,7 +165,7 @@ def train_step() -> None:
     params, size = weights(model.shapes), 4 * model.weights
     print(f"\nWhole train step: K={K}, sub-batches of 1,024 tokens")
     print("| | Passes | Kernels | Host waits | Temporaries and state, in weights |")
-    for name, step in steps.whole_steps(model.loss, rows=1).items():
+    for name, step in steps.whole_steps(model.loss).items():
         batch = jax.ShapeDtypeStruct((K // step.calls, *model.row.shape), model.row.dtype)
         program = compiled(step, params, batch)
         work, state = of_window(program, step.calls), jax.eval_shape(step.init, params)

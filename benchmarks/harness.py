@@ -1,5 +1,6 @@
 """Timing contenders side by side, and printing ratios beside their targets."""
 
+import gc
 import math
 import os
 import platform
@@ -18,7 +19,7 @@ K = 8
 ROUNDS = 9
 MISSED: list[str] = []
 """The figures that have missed their targets."""
-_COLLECTIVE = re.compile(
+COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
 
@@ -35,7 +36,7 @@ def collectives(program: Any) -> list[tuple[str, int]]:
         shapes = re.findall(r"\[([\d,]*)\]", result)
         return max(math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)
 
-    return [(kind, largest(result)) for result, kind in _COLLECTIVE.findall(program.as_text())]
+    return [(kind, largest(result)) for result, kind in COLLECTIVE.findall(program.as_text())]
 
 
 class Contender:
@@ -51,6 +52,12 @@ class Contender:
         for each in self._inputs:
             self.state = self._step(self.state, each)
         jax.block_until_ready(self.state)
+
+    @property
+    def counts(self) -> dict[str, float]:
+        """The compiler's, which takes each loop for one turn."""
+        found = self._step.cost_analysis()
+        return {"arithmetic": found["flops"], "bytes": found["bytes accessed"]}
 
     @property
     def temporary_bytes(self) -> int:
@@ -111,6 +118,21 @@ def race(
             times[name].append(time.perf_counter() - started)
     medians = {name: statistics.median(values) for name, values in times.items()}
     print(f"\n{title}\n  " + ", ".join(f"{k} {1e3 * v:.4g} ms" for k, v in medians.items()))
+    return medians
+
+
+def compile_race(
+    title: str, makers: dict[str, Callable[[], Contender]], rounds: int
+) -> dict[str, float]:
+    """Median seconds to trace and compile, over interleaved rounds that start with empty caches."""
+    times: dict[str, list[float]] = {name: [] for name in makers}
+    for _ in range(rounds):
+        for name, make in makers.items():
+            jax.clear_caches()
+            gc.collect()
+            times[name].append(make().compile_seconds)
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    print(f"\n{title}\n  " + ", ".join(f"{k} {v:.3g} s" for k, v in medians.items()))
     return medians
 
 

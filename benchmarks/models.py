@@ -14,7 +14,7 @@ Shapes = dict[str, tuple[int, ...]]
 class Model(NamedTuple):
     """A mean loss, the shapes of its weights, and the shape and dtype of one row of its batch."""
 
-    loss: Callable[[Any, jax.Array], jax.Array]
+    loss: Callable[..., jax.Array]
     shapes: Shapes
     row: jax.ShapeDtypeStruct
 
@@ -32,7 +32,7 @@ def matrices(count: int, side: int) -> Shapes:
 def mlp(width: int, depth: int) -> Model:
     """Square layers without biases."""
 
-    def loss(params: Any, x: jax.Array) -> jax.Array:
+    def loss(params: Any, x: jax.Array, key: Any = None) -> jax.Array:
         for weight in params.values():
             x = jnp.tanh(x @ weight)
         return jnp.mean(x**2)
@@ -41,7 +41,7 @@ def mlp(width: int, depth: int) -> Model:
 
 
 def transformer(width: int, depth: int, vocabulary: int, length: int) -> Model:
-    """A language model with GPT-2's variables, none of them stacked."""
+    """A language model with GPT-2's variables, none of them stacked. A key turns dropout on."""
     sides = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
     shapes: Shapes = {"tokens": (vocabulary, width), "positions": (length, width)}
     for name in ("last", *(f"h{i}_{part}" for i in range(depth) for part in ("first", "second"))):
@@ -51,23 +51,45 @@ def transformer(width: int, depth: int, vocabulary: int, length: int) -> Model:
             shapes[f"h{i}_{part}_kernel"] = (rows * width, columns * width)
             shapes[f"h{i}_{part}_bias"] = (columns * width,)
 
-    def loss(params: Any, ids: jax.Array) -> jax.Array:
-        def norm(name: str, x: jax.Array) -> jax.Array:
-            return jax.nn.standardize(x) * (1 + params[f"{name}_scale"]) + params[f"{name}_bias"]
-
-        def dense(name: str, x: jax.Array) -> jax.Array:
-            return x @ params[f"{name}_kernel"] + params[f"{name}_bias"]
-
-        x = params["tokens"][ids[:, :-1]] + params["positions"]
-        for i in range(depth):
-            heads = dense(f"h{i}_qkv", norm(f"h{i}_first", x)).reshape(*x.shape[:2], -1, 64)
-            attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
-            x += dense(f"h{i}_out", attended.reshape(x.shape))
-            x += dense(f"h{i}_down", jax.nn.gelu(dense(f"h{i}_up", norm(f"h{i}_second", x))))
-        logits = norm("last", x) @ params["tokens"].T
-        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+    def loss(params: Any, ids: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        return token_mean(params["tokens"], features(params, ids[:, :-1], key), ids[:, 1:])
 
     return Model(loss, shapes, jax.ShapeDtypeStruct((length + 1,), jnp.int32))
+
+
+def features(params: Any, ids: jax.Array, key: Any, middle: Any = lambda x: x) -> jax.Array:
+    """The transformer up to its head. `middle` is a further layer at half its depth."""
+    depth = sum(name.endswith("qkv_kernel") for name in params)
+
+    def norm(name: str, x: jax.Array) -> jax.Array:
+        return jax.nn.standardize(x) * (1 + params[f"{name}_scale"]) + params[f"{name}_bias"]
+
+    def dense(name: str, x: jax.Array) -> jax.Array:
+        return x @ params[f"{name}_kernel"] + params[f"{name}_bias"]
+
+    def dropout(number: int, x: jax.Array) -> jax.Array:
+        if key is None:
+            return x
+        kept = jax.random.bernoulli(jax.random.fold_in(key, number), 0.9, x.shape)
+        return jnp.where(kept, x / 0.9, 0)
+
+    sharding = jax.typeof(ids).sharding
+    named = {"out_sharding": sharding.spec} if any(sharding.spec) else {}  # On an explicit mesh.
+    x = params["tokens"].at[ids].get(**named) + params["positions"]
+    for i in range(depth):
+        x = middle(x) if i == depth // 2 else x
+        heads = dense(f"h{i}_qkv", norm(f"h{i}_first", x)).reshape(*x.shape[:2], -1, 64)
+        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
+        x += dropout(2 * i, dense(f"h{i}_out", attended.reshape(x.shape)))
+        wide = jax.nn.gelu(dense(f"h{i}_up", norm(f"h{i}_second", x)))
+        x += dropout(2 * i + 1, dense(f"h{i}_down", wide))
+    return norm("last", x)
+
+
+def token_mean(table: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+    """The head, and the mean of its loss over the real tokens. The label 0 is padding."""
+    xent = optax.softmax_cross_entropy_with_integer_labels(x @ table.T, labels)
+    return xent.mean(where=labels != 0)
 
 
 GPT2 = transformer(768, 12, 50257, 1024)

@@ -68,23 +68,38 @@ def floor(clip: Any = optax.clip_by_global_norm) -> list[Step]:
     return [Step(add, optax.identity(), K), optimizing(adam(clip), 1)]
 
 
-def training(value_and_grad: Any, tx: Any, calls: int) -> Step:
+def _key(state: Any) -> jax.Array:
+    """The last loss stands in for the number of the step."""
+    return jax.random.key(jax.lax.bitcast_convert_type(state[2], jnp.uint32))
+
+
+def training(value_and_grad: Any, tx: Any, calls: int = 1) -> Step:
     """A whole train step. Its input is a batch."""
 
     def step(state: Any, batch: jax.Array) -> Any:
-        loss, grads = value_and_grad(state[0], batch)
+        loss, grads = value_and_grad(state[0], batch, key=_key(state))
         return *optimizers.apply_gradients(tx, grads, state[1], state[0]), loss
 
     return Step(step, tx, calls)
 
 
-def in_step(loss_fn: Any, inner: Any, length: int = K, **options: Any) -> Step:
-    """Ours inside one step, which makes no step if no sub-batch is kept."""
-    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=length, **options)
-    tx = ours(1, inner)
+def split(loss_fn: Any, tx: Any) -> Step:
+    """`sub_batched`, which has no check."""
+    return training(jax.value_and_grad(optimizers.sub_batched(loss_fn, num_sub_batches=K)), tx)
+
+
+def judging(loss_fn: Any, tx: Any) -> Step:
+    """`accumulate_value_and_grad`, before an optimizer that always steps."""
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=K)
+    return training(lambda *args, key: grad_fn(*args, key=key)[:2], tx)
+
+
+def gated(loss_fn: Any, inner: Any) -> Step:
+    """The same before one that makes no step if no sub-batch is kept."""
+    grad_fn, tx = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=K), ours(1, inner)
 
     def step(state: Any, batch: jax.Array) -> Any:
-        found = grad_fn(state[0], batch)
+        found = grad_fn(state[0], batch, key=_key(state))
         new = optimizers.apply_gradients(
             tx, found.grads, state[1], state[0], loss_weight=found.weight
         )
@@ -93,34 +108,56 @@ def in_step(loss_fn: Any, inner: Any, length: int = K, **options: Any) -> Step:
     return Step(step, tx)
 
 
-def bare_scan(loss_fn: Any, tx: Any) -> Step:
-    """A sum over the sub-batches, with no check and no weights."""
+def _folded(batch: jax.Array) -> jax.Array:
+    """The sub-batches take turns, so that each device keeps its rows."""
+    return batch.reshape(-1, K, *batch.shape[1:]).swapaxes(0, 1)
 
-    def value_and_grad(params: Any, batch: jax.Array) -> Any:
-        def add(total: Any, rows: jax.Array) -> Any:
-            loss, grads = jax.value_and_grad(loss_fn)(params, rows)
+
+def bare_scan(loss_fn: Any, tx: Any) -> Step:
+    """The mean of the sub-batches' gradients, with no check and no weights."""
+
+    def value_and_grad(params: Any, batch: jax.Array, key: jax.Array) -> Any:
+        def add(total: Any, each: Any) -> Any:
+            loss, grads = jax.value_and_grad(loss_fn)(params, *each)
             return jax.tree.map(jnp.add, total, grads), loss
 
         zeros = jax.tree.map(jnp.zeros_like, params)
-        total, losses = jax.lax.scan(add, zeros, batch.reshape(K, -1, *batch.shape[1:]))
+        total, losses = jax.lax.scan(add, zeros, (_folded(batch), jax.random.split(key, K)))
         return losses.mean(), jax.tree.map(lambda x: x / K, total)
 
-    return training(value_and_grad, tx, 1)
+    return training(value_and_grad, tx)
 
 
-def microbatch(loss_fn: Any, tx: Any, rows: int) -> Step:
-    """optax's loop over sub-batches of so many rows, which has no check either."""
-    mean = optax.microbatching.AccumulationType.MEAN
-    return training(optax.microbatch(jax.value_and_grad(loss_fn), 1, rows, mean), tx, 1)
+def microbatch(loss_fn: Any, tx: Any) -> Step:
+    """The same by optax's loop."""
+
+    def one(params: Any, rows: jax.Array, keys: jax.Array) -> Any:
+        return jax.value_and_grad(loss_fn)(params, rows, keys[0])
+
+    def value_and_grad(params: Any, batch: jax.Array, key: jax.Array) -> Any:
+        mean = optax.microbatching.AccumulationType.MEAN
+        keys = jax.random.split(key, len(batch))
+        return optax.microbatch(one, (1, 2), len(batch) // K, mean)(params, batch, keys)
+
+    return training(value_and_grad, tx)
 
 
-def whole_steps(loss_fn: Any, rows: int) -> dict[str, Step]:
-    """Five ways to train on K sub-batches."""
+def inside_one_step(loss_fn: Any, tx: Any = None) -> dict[str, Step]:
+    """Four ways to take a gradient in K sub-batches, before the same optimizer."""
+    ways = {
+        "bare scan": bare_scan,
+        "optax.microbatch": microbatch,
+        "sub_batched": split,
+        "accumulate_value_and_grad": judging,
+    }
+    return {name: way(loss_fn, tx or adam(optax.clip_by_global_norm)) for name, way in ways.items()}
+
+
+def whole_steps(loss_fn: Any) -> dict[str, Step]:
+    """Those, and three that skip a step whose gradients are all bad."""
     own, peer = (adam(each.clip_by_global_norm) for each in (optimizers, optax))
-    return {
-        "bare scan": bare_scan(loss_fn, peer),
-        "microbatch": microbatch(loss_fn, peer, rows),
-        "inside one step": in_step(loss_fn, own),
-        "MultiSteps": training(jax.value_and_grad(loss_fn), multi_steps(peer), K),
-        "across steps": training(jax.value_and_grad(loss_fn), ours(K, own), K),
+    return inside_one_step(loss_fn) | {
+        "the same with accumulate": gated(loss_fn, own),
+        "accumulate across steps": training(jax.value_and_grad(loss_fn), ours(K, own), K),
+        "optax.MultiSteps": training(jax.value_and_grad(loss_fn), multi_steps(peer), K),
     }

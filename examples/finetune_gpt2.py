@@ -5,6 +5,7 @@ resume from the last checkpoint. The example needs the packages of paxclip's `mo
 """
 
 import argparse
+import functools
 import pathlib
 from pydoc_data import topics
 
@@ -30,27 +31,32 @@ def loss_fn(model, rows):
 class Trainer(nnx.Module):
     """Holds everything that a step changes. `wrt` picks the weights that are trained."""
 
-    def __init__(self, model, base_optimizer, *, wrt, num_sub_batches, loss_scale=None):
+    def __init__(self, model, base_optimizer, *, wrt, loss_scale=None):
         self.model = model
-        self.grad_fn = optimizers.accumulate_value_and_grad(
+        self.make_grad_fn = functools.partial(
+            optimizers.accumulate_value_and_grad,
             loss_fn,
-            num_sub_batches=num_sub_batches,
             wrt=wrt,
             loss_scale=loss_scale,
             guard=[optimizers.skip_spikes(), optimizers.stop_after(100)],
         )
-        self.window = nnx.data(self.grad_fn.init(model))
+        self.window = nnx.data(self.make_grad_fn(num_sub_batches=1).init(model))
         inner = optax.chain(optimizers.clip_by_global_norm(1.0), base_optimizer)
         tx = optimizers.accumulate(inner, num_sub_batches=1)  # Makes no step where the weight is 0.
         self.optimizer = nnx.Optimizer(model, tx, wrt=wrt)
 
-    def step(self, rows):
-        result = self.grad_fn(self.model, rows, state=self.window)
+    def step(self, rows, num_sub_batches):
+        grad_fn = self.make_grad_fn(num_sub_batches=num_sub_batches)
+        result = grad_fn(self.model, rows, state=self.window)
         optimizers.apply_gradients(
             self.optimizer, result.grads, self.model, loss_weight=result.weight
         )
         self.window = result.state
         return result.loss
+
+
+def make_step(num_sub_batches):
+    return nnx.jit(lambda trainer, rows: trainer.step(rows, num_sub_batches), donate_argnums=0)
 
 
 def paragraphs(encode, length):
@@ -76,10 +82,13 @@ def main(flags):
         model,
         optax.adamw(flags.rate or (1e-3 if flags.lora_rank else 5e-5)),
         wrt=wrt,
-        num_sub_batches=flags.num_sub_batches,
         loss_scale="dynamic" if flags.dtype == "float16" else None,
     )
-    train_step = nnx.jit(Trainer.step, donate_argnums=0)
+    num_sub_batches = flags.num_sub_batches or optimizers.choose_num_sub_batches(
+        make_step, trainer, train[: flags.rows], memory_limit=flags.memory_limit
+    )
+    print(f"sub-batches: {num_sub_batches}")
+    train_step = make_step(num_sub_batches)
     changing = nnx.Any(wrt, nnx.Not(nnx.Param))  # Frozen weights need no saving.
 
     options = ocp.CheckpointManagerOptions(max_to_keep=2)
@@ -108,7 +117,8 @@ parser.add_argument("--rate", type=float, help="5e-5 by default, and 1e-3 with L
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--rows", type=int, default=16, help="paragraphs in each step")
 parser.add_argument("--length", type=int, default=64, help="the most tokens of a paragraph")
-parser.add_argument("--num-sub-batches", type=int, default=4)
+parser.add_argument("--num-sub-batches", type=int, help="by default, the fewest that fit")
+parser.add_argument("--memory-limit", type=float, help="in bytes; by default, the device's")
 
 if __name__ == "__main__":
     main(parser.parse_args())

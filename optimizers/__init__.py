@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from paxclip.optimizers._api.accumulate import accumulate, has_stepped, metrics
 from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
+from paxclip.optimizers._api.choosing import choose_num_sub_batches
 from paxclip.optimizers._api.explain import explain
 from paxclip.optimizers._api.grad_fn import WindowResult
 from paxclip.optimizers._api.holders import apply_gradients, flush, update_train_state
@@ -55,6 +56,7 @@ __all__ = [
     "apply_gradients",
     "autoclip",
     "check_accumulation",
+    "choose_num_sub_batches",
     "clip_by_global_norm",
     "clip_by_group",
     "clip_by_rule",

@@ -83,8 +83,9 @@ def finetune(monkeypatch, tmp_path):
 @in_core_environment
 @pytest.mark.parametrize("flags", [(), ("--lora-rank=2", "--dtype=float16")], ids=["full", "lora"])
 def test_fine_tuning_learns_and_resumes_exactly(finetune, flags, capsys):
+    flags += ("--num-sub-batches=4",)
     straight = finetune.run("straight", 12, *flags)
-    lines = capsys.readouterr().out.splitlines()
+    lines = capsys.readouterr().out.splitlines()[1:]
     assert float(lines[-1].split()[-1]) < float(lines[0].split()[-1]) - 0.2
     finetune.run("resumed", 5, *flags)
     resumed = finetune.run("resumed", 12, *flags)
@@ -100,14 +101,21 @@ def test_fine_tuning_learns_and_resumes_exactly(finetune, flags, capsys):
 
 @pytest.mark.slow
 @in_core_environment
+def test_fine_tuning_takes_as_many_sub_batches_as_its_memory_calls_for(finetune, capsys):
+    finetune.run("chosen", 1, "--rows=32", "--memory-limit=3e6")
+    assert capsys.readouterr().out.startswith("sub-batches: 2\n")
+
+
+@pytest.mark.slow
+@in_core_environment
 def test_a_fine_tuning_step_with_dropout_is_the_big_batch_s(finetune, tmp_path):
     from flax import nnx
 
     example = finetune.example
     ours, theirs = (example.gpt2.load(tmp_path)[0] for _ in range(2))
     rows = example.paragraphs(str.encode, 24)[0][:16]
-    trainer = example.Trainer(ours, optax.sgd(1.0), wrt=nnx.Param, num_sub_batches=4)
-    nnx.jit(example.Trainer.step)(trainer, rows)
+    trainer = example.Trainer(ours, optax.sgd(1.0), wrt=nnx.Param)
+    example.make_step(4)(trainer, rows)
     grads = nnx.jit(nnx.grad(example.loss_fn))(theirs, rows)
     step = jax.tree.map(np.subtract, *(nnx.state(each, nnx.Param) for each in (theirs, ours)))
     assert distance(step, optax.clip_by_global_norm(1.0).update(grads, ())[0]) < 1e-5

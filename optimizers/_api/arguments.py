@@ -31,6 +31,17 @@ def is_static(leaf: Any, rows: int) -> bool:
     return is_index and first_dimension(leaf) != rows
 
 
+def positions(argnums: int | Sequence[int], count: int) -> list[int]:
+    """Reads a `batch_argnums` argument, for a call with `count` positional arguments."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(isinstance(each, int) and -count <= each < count for each in numbers):
+        raise ValueError(
+            f"batch_argnums={argnums!r} is not valid for a call with {count} positional "
+            "arguments: give the positions of those that hold the batch."
+        )
+    return [each % count for each in numbers]
+
+
 def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
     """The first dimensions that may count the rows, from the likeliest on.
 

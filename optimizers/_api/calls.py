@@ -1,5 +1,6 @@
 """A call of a user's function, with its modules and trees, as a function of arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._window import batches
 
 _ARRAY = object()
@@ -31,7 +33,9 @@ class Call:
     ) -> None:
         self._function, self._has_aux, self._keywords = function, has_aux, list(kwargs)
         given = [*args, *kwargs.values()]
-        self._numbers = _batch_positions(batch_argnums, len(args), len(given))
+        self._numbers: Sequence[int] = range(1, len(given))
+        if batch_argnums is not None:
+            self._numbers = arguments.positions(batch_argnums, len(args))
         self._is_told = batch_argnums is not None
         self._rows = arguments.likely_rows([given[at] for at in self._numbers])
         named, self._structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_shared)
@@ -41,23 +45,30 @@ class Call:
         self._paths = [named[at][0] for at in self._positions]
         self.arrays = [self._leaves[at] for at in self._positions] + self._modules.arrays
         self._results: Any = None
+        self.closure: list[Any] = []
+        """The further inputs of the last `plan`."""
 
-    def plan(self, least: int) -> Plan:
+    def plan(self, least: int, kept: Plans | None = None) -> Plan:
         """Splits the rows into `least` sub-batches, or else the next number that divides them.
 
         Where the arrays disagree on the number of rows, the first that saves memory is taken.
         """
-        made = []
+        made = {}
         for problem in filter(lambda each: each.batch, map(self._problem, self._rows[:_GUESSES])):
             aval = problem.types[problem.batch[0]]
             fitting = [n for n in range(1, problem.rows + 1) if Cut(0, 1).fits(aval, n)]
             length = next((n for n in fitting if n >= least), fitting[-1])
-            made.append(plans.make(problem, problem.trace(length), Layout(length)))
-            if made[-1].memory.whole_share < 0.1 and length >= least:
+            traced = problem.trace(length)
+            make = functools.partial(plans.make, problem, traced, Layout(length))
+            plan = kept.get(problem, traced, length, make) if kept else make()
+            made[plan] = traced.closure
+            if plan.memory.whole_share < 0.1 and length >= least:
                 break
-        return min(
+        plan = min(
             made, key=lambda each: each.memory.whole + each.memory.pieces / each.layout.count
         )
+        self.closure = made[plan]
+        return plan
 
     def _problem(self, rows: int) -> Problem:
         owners = [path[0].idx for path in self._paths]
@@ -68,7 +79,7 @@ class Call:
         plain = {at for at in data if at in with_rows or self.arrays[at].ndim < 2}
         names = [trees.path_name(path).split("/") for path in self._paths] + self._modules.names
         return Problem(
-            function=self._flat,
+            function=self.flat,
             types=versions.types_of(self.arrays),
             batch=batch,
             doubtful=[at for at in with_rows if at not in batch],
@@ -77,7 +88,8 @@ class Call:
             overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
         )
 
-    def _flat(self, *arrays: Any) -> list[Any]:
+    def flat(self, *arrays: Any) -> list[Any]:
+        """Calls the function with these in place of `arrays`, and returns its results' arrays."""
         own = dict(zip(self._positions, arrays, strict=False))
         opened = self._modules.opened(arrays[len(own) :])
         modules = iter(opened)
@@ -118,15 +130,3 @@ def _is_input(leaf: Any, rows: int) -> bool:
     if not batches.is_array(leaf) or arguments.is_static(leaf, rows):
         return False
     return bool(leaf.shape) or (isinstance(leaf, jax.Array) and trees.is_gradient(leaf))
-
-
-def _batch_positions(argnums: int | Sequence[int] | None, positional: int, total: int) -> list[int]:
-    if argnums is None:
-        return list(range(1, total))
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(isinstance(each, int) and -positional <= each < positional for each in numbers):
-        raise ValueError(
-            f"batch_argnums={argnums!r} is not valid for a call with {positional} positional "
-            "arguments: give the positions of those that hold the batch."
-        )
-    return [each % positional for each in numbers]

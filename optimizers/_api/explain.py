@@ -3,14 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._split import dropping, report
-from paxclip.optimizers._split.passes import count_passes
+from paxclip.optimizers._split import differentiable, dropping, report
 from paxclip.optimizers._split.report import Explanation
-from paxclip.optimizers._split.sweeps import Sweeps
 
 
 def explain(
@@ -46,8 +42,4 @@ def explain(
     checks.count("num_sub_batches", num_sub_batches)
     call = Call(loss_fn, args, kwargs, has_aux=False, batch_argnums=batch_argnums)
     plan = dropping.finished(call.plan(num_sub_batches), kept_apart=(), guarded=[0])
-    counts = []
-    jax.make_jaxpr(lambda *inputs: counts.append(count_passes(Sweeps(plan), inputs)))(
-        *(var.aval for var in plan.traced.graph.inputs)
-    )
-    return report.explanation(plan, counts[0])
+    return report.explanation(plan, differentiable.passes(plan))

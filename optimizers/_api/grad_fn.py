@@ -18,6 +18,7 @@ from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._window import batches, reducers, replicas, spread
 from paxclip.optimizers._window.accumulator import Window
 from paxclip.optimizers._window.loop import Loop, Summed, moved_on
@@ -86,6 +87,7 @@ class GradFn:
     mesh: Mesh | None
     exact: bool
     max_passes: int
+    plans: Plans = dataclasses.field(default_factory=Plans, init=False, repr=False)
 
     def init(self, params: Tree) -> StageState:
         """Returns the first state."""
@@ -243,7 +245,7 @@ class GradFn:
             overwritten=self.overwritten,
             is_folded=is_folded,
         )
-        if whole.is_needless(plan := whole.plan()):
+        if whole.is_needless(plan := whole.plan(self.plans)):
             return self._weighted(loop, losses, batch, shared._replace(key=None), scale)
         window = whole.window(plan, self.max_passes, self.ways, scale)
         if losses.combine is not None:

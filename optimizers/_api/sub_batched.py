@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._split import differentiable, report
-from paxclip.optimizers._split.passes import count_passes
-from paxclip.optimizers._split.sweeps import Sweeps
+from paxclip.optimizers._split import differentiable, local_sums, report
+from paxclip.optimizers._split.reuse import Plans
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,19 +57,21 @@ def sub_batched(
     """
     checks.count("num_sub_batches", num_sub_batches)
     checks.count("max_passes", max_passes)
+    kept = Plans()
 
     @functools.wraps(loss_fn, updated=())
     def split(*args: P.args, **kwargs: P.kwargs) -> R:
         if num_sub_batches == 1:
             return loss_fn(*args, **kwargs)
         call = Call(loss_fn, args, kwargs, has_aux=has_aux, batch_argnums=batch_argnums)
-        made = call.plan(num_sub_batches)
-        if made.layout.count == 1:
+        plan, arrays = call.plan(num_sub_batches, kept), list(map(jnp.asarray, call.arrays))
+        if plan.layout.count == 1:
             return loss_fn(*args, **kwargs)
-        sweeps, inputs = Sweeps(made), [*map(jnp.asarray, call.arrays), *made.traced.closure]
         inexact = "use accumulate_value_and_grad with exact=False"
-        report.check(sweeps.plan, count_passes(sweeps, inputs), max_passes, inexact)
-        result: R = call.result(differentiable.call(sweeps, inputs))
+        report.check(plan, differentiable.passes(plan), max_passes, inexact)
+        inputs = [*arrays, *call.closure]
+        outputs = local_sums.attempt(plan, call.flat, inputs) or differentiable.call(plan, inputs)
+        result: R = call.result(outputs)
         return result
 
     return split

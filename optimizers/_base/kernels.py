@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import dtypes, placement, trees
-from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 
 T = TypeVar("T")
@@ -54,7 +53,8 @@ def zeros_unless(flag: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
     """Returns `leaves` where `flag` holds, and else zeros. A GPU does not copy them for that."""
 
     def selected() -> list[jax.Array]:
-        return [jnp.where(flag, leaf, 0) for leaf in leaves]
+        own = apart(flag)
+        return [jnp.where(own, leaf, 0) for leaf in leaves]
 
     def as_branch() -> list[jax.Array]:
         zeros = functools.partial(jax.tree.map, placement.zeros_like)
@@ -122,20 +122,12 @@ def apart(values: T) -> T:
     """Returns copies whose work XLA keeps apart from that on the originals.
 
     Its GPU compiler merges small kernels that share an operand, so that each waits for the other's.
+    Its CPU compiler repeats the work for a scalar in every kernel that reads it.
     """
     if not _HAS_BARRIER:
         return values
     copies: T = placement.recent_jax.lax.optimization_barrier(values)
     return copies
-
-
-def in_one_go(function: Callable[[], T]) -> T:
-    """Returns `function()`. A CPU starts no other work between its operations.
-
-    XLA's CPU compiler interleaves all that can run, and each interleaved array takes memory.
-    """
-    program = Program.of(function)
-    return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())
 
 
 def for_stacking(outputs: T, true: jax.Array) -> T:

@@ -19,6 +19,8 @@ from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 
 Reduce = Callable[[jax.Array], jax.Array]
+_SMALL = 2**12
+"""Leaves of so few elements may wait in memory for each other."""
 
 
 class Norms(NamedTuple):
@@ -86,9 +88,8 @@ def measure(
             return norms
         measured.append(_across_shards(norms.parts, p, over) if over else norms.parts)
 
-    order = [index for members in together.values() for index in members]
-    owners = np.repeat(order, [_num_layers(leaves[i], ranks[i]) for i in order])
-    return _from_parts(jnp.concatenate(measured)[np.argsort(owners, kind="stable")], p)
+    parts = summing.in_leaf_order(jnp.concatenate(measured), together.values(), leaves, ranks)
+    return _from_parts(parts, p)
 
 
 def combine(parts: jax.Array, p: float = 2) -> jax.Array:
@@ -156,11 +157,13 @@ def _careful_parts(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) 
     return _join([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
 
 
-def _power_sums(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> jax.Array:
-    def one(leaf: jax.Array, rank: int) -> jax.Array:
-        return jnp.sum(_power(trees.widen(leaf), p), axis=range(rank, jnp.ndim(leaf)))
-
-    return _join([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
+@functools.partial(jax.jit, static_argnums=(1, 2))  # So that leaves of one shape share a trace.
+def _power_sum(leaf: jax.Array, p: float, rank: int, scale: jax.Array | None = None) -> jax.Array:
+    """One for each layer."""
+    leaf = trees.widen(leaf)
+    if scale is not None:  # A CPU would write a capped array to memory.
+        leaf = (_scaled if leaf.size == 1 else jnp.multiply)(leaf, scale)
+    return jnp.sum(_power(leaf, p), axis=range(rank, leaf.ndim)).reshape(-1)
 
 
 def _smallest_exact_sum(leaves: Sequence[jax.Array]) -> float:
@@ -193,19 +196,17 @@ def _rescaled_parts(
 
     exponents = [jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in leaves]
     scales = {exponent: scale(exponent) for exponent in set(exponents)}
-    scaled = [  # A CPU would write a capped array to memory.
-        (_scaled if jnp.size(x) == 1 else jnp.multiply)(trees.widen(x), scales[e])
-        for x, e in zip(leaves, exponents, strict=True)
-    ]
+    raised = zip(leaves, ranks, map(scales.get, exponents), strict=True)
+    squares = jnp.concatenate([_power_sum(leaf, 2, rank, own) for leaf, rank, own in raised])
     layers = [_num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
-    again = jnp.sqrt(_power_sums(scaled, 2, ranks)) / scale(np.repeat(exponents, layers))
+    again = jnp.sqrt(squares) / scale(np.repeat(exponents, layers))
     floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
     was_lost = jnp.where(is_small, sums < floors, jnp.isinf(sums))
     return jnp.asarray(jnp.where(was_lost, again, jnp.sqrt(sums)), sums.dtype)
 
 
 def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> Norms:
-    sums = _power_sums(leaves, p, ranks)
+    sums = jnp.concatenate([_power_sum(x, p, rank) for x, rank in zip(leaves, ranks, strict=True)])
     total = jnp.sum(sums)
 
     def rescue() -> Norms:
@@ -216,18 +217,24 @@ def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int
     return kernels.compute_if(~ordinary, rescue, Norms(_root(total, p), _root(sums, p)))
 
 
-def _leaf_by_leaf(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
-    parts = _join([_of_one_leaf(*pair) for pair in zip(leaves, ranks, strict=True)])
+def _piecemeal(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
+    """A branch for each large leaf, so that none waits for another. Small ones of a shape share."""
+    alike: dict[Hashable, list[int]] = {}
+    for at, leaf in enumerate(leaves):
+        key = (leaf.shape, leaf.dtype, ranks[at]) if leaf.size <= _SMALL else at
+        alike.setdefault(key, []).append(at)
+    found = [_of_alike([leaves[at] for at in own], ranks[own[0]]) for own in alike.values()]
+    parts = summing.in_leaf_order(_join(found), alike.values(), leaves, ranks)
     squares = jnp.sum(jnp.square(parts))
     ordinary = jnp.isfinite(squares) & (squares >= _smallest_exact_sum(leaves))
     return Norms(jnp.where(ordinary, jnp.sqrt(squares), combine(parts)), parts)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _of_one_leaf(leaf: jax.Array, rank: int) -> jax.Array:
-    # The partitioner of JAX 0.4.26 may shard a branch's vector of one element, and then gives NaN.
-    shape = leaf.shape[:rank]
-    return kernels.in_one_go(lambda: _with_second_pass([leaf], 2, [rank]).parts.reshape(shape))
+def _of_alike(leaves: list[jax.Array], rank: int) -> jax.Array:
+    if len(leaves) > 1:
+        leaves, rank = [jnp.stack(leaves)], rank + 1
+    return _with_second_pass(leaves, 2, [rank]).parts
 
 
 def _three_squares(leaf: jax.Array) -> list[jax.Array]:
@@ -264,8 +271,10 @@ def _local_norms(
     once = functools.partial(_in_one_pass, leaves, ranks)
     if p != 2:
         return twice()
+    if streaming and not summing.are_on_one_device(leaves):
+        return once()  # Each branch would need an all-reduce of its own.
     if streaming:
-        twice = functools.partial(_leaf_by_leaf, leaves, ranks)
+        twice = functools.partial(_piecemeal, leaves, ranks)
     return summing.fastest(leaves, one_sum=twice, several=once)
 
 

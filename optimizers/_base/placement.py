@@ -116,6 +116,20 @@ def sharded_like(leaf: jax.Array, model: Any) -> Any:
     return leaf if sharding.mesh.empty else reshard(leaf, sharding)
 
 
+def without(sharding: Any, axes: Axes, mesh: Any = None) -> Any:
+    """Takes some axes out of a named sharding, perhaps for another mesh. Anything else stays."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    spec = [
+        each
+        if each is PartitionSpec.UNCONSTRAINED
+        else tuple(axis for axis in as_axes(each) if axis not in axes) or None
+        for each in sharding.spec
+    ]
+    kind = sharding.memory_kind
+    return NamedSharding(mesh or sharding.mesh, PartitionSpec(*spec), memory_kind=kind)
+
+
 def size(mesh: Any, axes: Axes) -> int:
     """How many places these axes of a mesh have together."""
     return math.prod(mesh.shape[axis] for axis in axes)

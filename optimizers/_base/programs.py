@@ -57,6 +57,7 @@ class Program(Generic[R]):
     reads: Sequence[bool]
     """For each leaf of the arguments, whether the results depend on it."""
     _jaxpr: Any
+    """It takes the constants, and then the leaves that are read."""
     _constants: Sequence[Any]
     _structure: Any
 
@@ -64,27 +65,25 @@ class Program(Generic[R]):
     def of(function: Callable[..., R], *args: Tree) -> "Program[R]":
         """Traces `function`. The arguments may be shapes."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        wanted = [True] * len(traced.out_avals)
-        jaxpr, needed, reads = partial_eval.dce_jaxpr_consts(traced.jaxpr, wanted)
-        constants = list(itertools.compress(traced.consts, needed))
-        return Program(reads, jaxpr, constants, jax.tree.structure(shapes))
+        jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
+        whole: Program[R] = Program([True] * len(traced.in_avals), jaxpr, traced.consts, None)
+        return whole._pruned([True] * len(traced.out_avals), jax.tree.structure(shapes))
 
     def __call__(self, *args: Tree) -> R:
         read = itertools.compress(jax.tree.leaves(args), self.reads)
-        return self._unflattened(jax.core.eval_jaxpr(self._jaxpr, self._constants, *read))
+        return self._unflattened(jax.core.eval_jaxpr(self._jaxpr, (), *self._constants, *read))
 
     def only(self, positions: Sequence[int]) -> "Program[list[Any]]":
         """The part that computes these leaves of the results, whose positions must rise."""
         chosen = set(positions)
         wanted = [position in chosen for position in range(len(self._jaxpr.outvars))]
-        jaxpr, needed, reads = partial_eval.dce_jaxpr_consts(self._jaxpr, wanted)
-        still_read = iter(reads)
-        return Program(
-            [is_read and next(still_read) for is_read in self.reads],
-            jaxpr,
-            list(itertools.compress(self._constants, needed)),
-            jax.tree.structure(list(positions)),
-        )
+        return self._pruned(wanted, jax.tree.structure(list(positions)))
+
+    def _pruned(self, wanted: list[bool], structure: Any) -> "Program[Any]":
+        jaxpr, needed = partial_eval.dce_jaxpr(self._jaxpr, wanted)
+        still_read = iter(needed[len(self._constants) :])
+        reads = [is_read and next(still_read) for is_read in self.reads]
+        return Program(reads, jaxpr, list(itertools.compress(self._constants, needed)), structure)
 
     def with_constraints(self, change: Callable[[Any], Any]) -> "Program[R]":
         """A copy in which `change` has replaced the sharding of each constraint, at any depth."""
@@ -140,6 +139,8 @@ class Program(Generic[R]):
         def with_derivatives(constants: Sequence[Any], last: T, values: Tree) -> Tree:
             return values
 
+        bare = dataclasses.replace(self, _constants=())  # JAX keeps the rule beyond this trace.
+
         def rule(primals: Any, tangents: Any) -> Any:
             constants, last, _ = primals
             changes = {
@@ -150,7 +151,7 @@ class Program(Generic[R]):
 
             def call(varied: dict[int, Any]) -> Tree:
                 own = [varied.get(*pair) for pair in enumerate(constants)]
-                return trees.gradients(dataclasses.replace(self, _constants=own)(last))
+                return trees.gradients(dataclasses.replace(bare, _constants=own)(last))
 
             return jax.jvp(call, [{index: constants[index] for index in changes}], [changes])
 

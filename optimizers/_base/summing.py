@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -30,7 +30,7 @@ def fastest(
 
     Several sums cost an accelerator one read. A CPU reads once for each, except on JAX 0.4.
     """
-    if _has_old_cpu_compiler() and _are_on_one_device(leaves):
+    if _has_old_cpu_compiler() and are_on_one_device(leaves):
         return several()
     result: T = jax.lax.platform_dependent(cpu=one_sum, default=several)
     return result
@@ -44,14 +44,12 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
     alike: dict[tuple[Hashable, int], list[int]] = {}
     for index, (leaf, rank) in enumerate(zip(leaves, ranks, strict=True)):
         alike.setdefault(((leaf.shape, leaf.dtype), rank), []).append(index)
-    order = [index for own in alike.values() for index in own]
-    owners = np.repeat(order, [math.prod(leaves[i].shape[: ranks[i]]) for i in order])
 
     def by(method: Callable[[Terms, list[jax.Array], int], jax.Array]) -> jax.Array:
         found = [method(terms, [leaves[i] for i in own], rank) for (_, rank), own in alike.items()]
-        return jnp.concatenate(found, axis=1)[:, np.argsort(owners, kind="stable")]
+        return in_leaf_order(jnp.concatenate(found, axis=1), alike.values(), leaves, ranks)
 
-    if not _are_on_one_device(leaves):  # The other methods would move more than scalars.
+    if not are_on_one_device(leaves):  # The other methods would move more than scalars.
         return by(_plainly)
     methods = {"cuda": _on_gpu, "default": _plainly}
     methods |= {"cpu": _on_old_cpu} if _has_old_cpu_compiler() else {}
@@ -60,11 +58,21 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
     return result
 
 
+def in_leaf_order(
+    table: jax.Array, groups: Iterable[list[int]], leaves: Sequence[Any], ranks: Sequence[int]
+) -> jax.Array:
+    """Sorts columns, one for each layer, that stand in the order of these groups of leaves."""
+    order = [index for own in groups for index in own]
+    owners = np.repeat(order, [math.prod(jnp.shape(leaves[i])[: ranks[i]]) for i in order])
+    return table[..., np.argsort(owners, kind="stable")]
+
+
 def _has_old_cpu_compiler() -> bool:
     return bool(jax.__version_info__ < (0, 4, 31))
 
 
-def _are_on_one_device(leaves: Sequence[jax.Array]) -> bool:
+def are_on_one_device(leaves: Sequence[jax.Array]) -> bool:
+    """Whether it is certain that no leaf is sharded."""
     return jax.device_count() == 1 and not any(map(placement.is_on_mesh, leaves))
 
 

@@ -23,6 +23,9 @@ _RENAMED = {
     "pjit": "jit",
 }
 _INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
+CompilerError: type[Exception] = (
+    getattr(jax.errors, "JaxRuntimeError", None) or recent_jax.lib.xla_client.XlaRuntimeError
+)
 
 
 def name_of(equation: Any) -> str:
@@ -89,6 +92,37 @@ def as_traced(equation: Any, names: Any) -> Iterator[None]:
         yield
 
 
+def settings(equation: Any) -> tuple[Any, bool]:
+    """Those under which an equation was traced. Old JAX takes the ones that hold later."""
+    return getattr(equation, "ctx", None), jax.config.values["jax_threefry_partitionable"]
+
+
+class _OnMesh(NamedTuple):
+    """An equation's settings, with another mesh."""
+
+    settings: Any
+    mesh: Any
+
+    @property
+    @contextlib.contextmanager
+    def manager(self) -> Iterator[None]:
+        with self.settings.manager, recent_jax.sharding.use_abstract_mesh(self.mesh):
+            yield
+
+
+def within_shard(traced: Any) -> Any:
+    """Rewrites a type or an equation from outside the present `shard_map` for use inside it."""
+    mesh = recent_jax.sharding.get_abstract_mesh()
+
+    def rewritten(value: Any) -> Any:
+        return placement.without(value, mesh.manual_axes, mesh)
+
+    if hasattr(traced, "params"):
+        params = {key: rewritten(value) for key, value in traced.params.items()}
+        return traced.replace(params=params, ctx=_OnMesh(traced.ctx, mesh))
+    return traced.update(sharding=rewritten(traced.sharding))
+
+
 def frames(equation: Any) -> list[tuple[str, int]]:
     """The file and line of each call that led to an equation, from the innermost on."""
     traceback = equation.source_info.traceback
@@ -141,6 +175,7 @@ def threefry(*words: Any) -> Sequence[Any]:
     return hashed
 
 
+@functools.cache
 def is_threefry(dtype: Any) -> bool:
     """Whether keys of this dtype belong to JAX's default generator."""
     key = jax.eval_shape(functools.partial(jax.random.key, impl="threefry2x32"), 0)

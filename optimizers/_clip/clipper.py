@@ -11,7 +11,16 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from paxclip.optimizers._base import checks, kinds, known_norms, measuring, placement, stages, trees
+from paxclip.optimizers._base import (
+    checks,
+    kernels,
+    kinds,
+    known_norms,
+    measuring,
+    placement,
+    stages,
+    trees,
+)
 from paxclip.optimizers._base.known_norms import Known
 from paxclip.optimizers._base.stages import Record, StageState, counted
 from paxclip.optimizers._base.trees import Tree
@@ -80,9 +89,10 @@ def _factors(norm: jax.Array, max_norm: jax.Array) -> tuple[jax.Array, jax.Array
     ratio, root = max_norm / norm, jnp.sqrt(max_norm) / jnp.sqrt(norm)
     split = ratio < jnp.finfo(norm.dtype).tiny
     first, second = jnp.where(split, root, ratio), jnp.where(split, root, 1)
-    return jnp.where(within, 1, first), jnp.where(within, 1, second)
+    return kernels.apart((jnp.where(within, 1, first), jnp.where(within, 1, second)))
 
 
+@jax.jit  # So that variables of one shape share a trace.
 def _scale(leaf: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     return (trees.widen(leaf) * first * second).astype(jnp.result_type(leaf))
 

@@ -58,18 +58,22 @@ class Layout:
         index = jnp.asarray(index, jnp.int32)
         return jax.lax.axis_index(self.axes) * self.length + index if self.axes else index
 
+    def parts(self, number: Any) -> tuple[Any, Any]:
+        """The replica and the index that make up a sub-batch's number."""
+        return (0, number) if self.replicas == 1 else divmod(number, self.length)
+
     def local(self, tree: Any) -> Any:
         """Marks arrays as differing between the replicas."""
         return placement.make_varying(tree, self.axes)
 
     def take(self, whole: Any, cut: Cut, number: Any) -> Any:
         """One piece of the whole batch's array."""
-        return self.take_local(self.of_replica(whole, cut, number), cut, number % self.length)
+        return self.take_local(self.of_replica(whole, cut, number), cut, self.parts(number)[1])
 
     def of_replica(self, whole: Any, cut: Cut, number: Any) -> Any:
         """All of one replica's pieces."""
         turn = Cut(cut.dim, self._turn(whole.shape[cut.dim], cut))
-        return _pick(whole, turn, self.replicas, number // self.length)
+        return _pick(whole, turn, self.replicas, self.parts(number)[0])
 
     def take_local(self, own: Any, cut: Cut, index: Any) -> Any:
         """One piece of an array that holds only this replica's rows."""
@@ -85,12 +89,14 @@ class Layout:
 
     def in_whole(self, positions: Any, size: int, cut: Cut, number: Any) -> Any:
         """Maps positions along a piece's cut dimension to those in the whole, which has `size`."""
-        number = number.astype(positions.dtype)
+        replica, index = self.parts(number.astype(positions.dtype))
         for run, count, turn in (
-            (cut.run, self.length, number % self.length),
-            (self._turn(size, cut), self.replicas, number // self.length),
+            (cut.run, self.length, index),
+            (self._turn(size, cut), self.replicas, replica),
         ):
-            if count > 1:
+            if count > 1 and run == 1:  # Divisions are dear to compile, and dropout repeats them.
+                positions = positions * count + turn
+            elif count > 1:
                 positions = (positions // run * count + turn) * run + positions % run
         return positions
 

@@ -1,6 +1,7 @@
 """A split loss as one function that JAX can differentiate."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,27 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.passes import Passes, over_sub_batches
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.sweeps import State, Sweeps
 
 
-def call(sweeps: Sweeps, inputs: Sequence[Any]) -> list[Any]:
+def call(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     """Returns the function's outputs. Their derivative is made one sub-batch at a time too."""
-    return list(_Function(sweeps).differentiable()(*inputs))
+    return list(_function(plan).differentiable(*inputs))
+
+
+def passes(plan: Plan) -> int:
+    """How often the model runs forward for the gradient by its weights."""
+    return _function(plan).passes
+
+
+def _function(plan: Plan) -> "_Function":
+    if _Function not in plan.memo:
+        plan.memo[_Function] = _Function(plan)
+    function: _Function = plan.memo[_Function]
+    return function
 
 
 @jax.tree_util.register_static
@@ -26,18 +40,25 @@ class _Moving:
     positions: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
 class _Function:
-    sweeps: Sweeps
+    """Its parts are jitted, so that a later call outside `jit` does not compile them again."""
 
-    @property
-    def plan(self) -> Plan:
-        return self.sweeps.plan
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.sweeps = plan, Sweeps(plan)
+        self._values = jax.jit(self._forward_only)
+        self._values_and_gradient = jax.jit(self._with_gradient, static_argnums=0)
+        self._late_gradient = jax.jit(self._from_cotangents, static_argnums=(0, 1))
+        self.differentiable: Any = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
+        self.differentiable.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
-    def differentiable(self) -> Any:
-        function = jax.custom_vjp(lambda *inputs: self._forward_only(inputs)[0])
-        function.defvjp(self._forward, self._backward, symbolic_zeros=True)
-        return function
+    @functools.cached_property
+    def passes(self) -> int:
+        """See the function of this name."""
+        graph, weights = self.plan.traced.graph, self.plan.setting.weights
+        if not graph.outputs[0].is_float:
+            return 1
+        passes = Passes(self.sweeps, [at for at in range(len(graph.inputs)) if weights >> at & 1])
+        return passes.count({site for each in passes.slopes_read for site in each})
 
     def _forward_only(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Returns the outputs, and the totals of all sites."""
@@ -56,14 +77,23 @@ class _Function:
         pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
         moving = tuple(at for at, (each, var) in pairs if each.perturbed and var.is_float)
         if self._needs_cotangent(moving):
-            outputs, totals = self._forward_only(inputs)
+            outputs, totals = self._values(inputs)
             return outputs, (_Moving(moving), inputs, totals, None)
+        outputs, totals, grads = self._values_and_gradient(moving, inputs)
+        return outputs, (_Moving(moving), inputs, totals, grads)
+
+    def _with_gradient(self, moving: Sequence[int], inputs: Sequence[Any]) -> Any:
         passes = Passes(self.sweeps, moving)
-        read = {site for each in passes.slopes_read(inputs) for site in each}
+        read = {site for each in passes.slopes_read for site in each}
         state = passes.gathered(State(inputs, {}), passes.early(read))
         grads, state = self._gradient(passes, state, [1.0])
-        outputs, totals = self._outputs(state)
-        return outputs, (_Moving(moving), inputs, totals, grads)
+        return *self._outputs(state), grads
+
+    def _from_cotangents(
+        self, moving: Sequence[int], used: Sequence[int], inputs: Any, totals: Any, cotangents: Any
+    ) -> list[Any]:
+        state = State(inputs, dict(zip(self.sweeps.sites, totals, strict=True)))
+        return self._gradient(Passes(self.sweeps, moving, used), state, cotangents)[0]
 
     def _needs_cotangent(self, moving: Sequence[int]) -> bool:
         """Whether a gradient that is scaled afterwards would differ, as one in float16 would."""
@@ -86,9 +116,8 @@ class _Function:
         if grads is not None and used == [0]:
             grads = [each * cotangents[0].astype(each.dtype) for each in grads]
         elif used:
-            passes = Passes(self.sweeps, moving.positions, used)
-            state = State(inputs, dict(zip(self.sweeps.sites, totals, strict=True)))
-            grads, _ = self._gradient(passes, state, [cotangents[at] for at in used])
+            own = [cotangents[at] for at in used]
+            grads = self._late_gradient(moving.positions, tuple(used), inputs, totals, own)
         else:
             return (None,) * len(inputs)
         by_input = dict(zip(moving.positions, grads, strict=True))
@@ -116,7 +145,7 @@ class _Function:
         grads = dict(zip(summed, totals, strict=True))
         for at, stack in zip(stacked, each, strict=True):
             cut = cuts[at]
-            grads[at] = passes.layout.join(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
+            grads[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
         state = state._replace(totals=passes.merged(self.sweeps.sites, sums, stacks))
         for at, extra in passes.direct(state, cotangents).items():
             grads[at] = (jnp.maximum if at in largest else jnp.add)(grads[at], extra)

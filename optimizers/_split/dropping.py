@@ -7,16 +7,16 @@ from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import sizes
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Var
-from paxclip.optimizers._split.plan import Plan, Problem, bits
+from paxclip.optimizers._split.plan import Plan, Problem, Traced, bits
 from paxclip.optimizers._split.report import line_of
 
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
 
 
-def of_own_rows(problem: Problem, length: int) -> Plan:
-    """A first plan for the rows at hand. It refuses a loss that was written for a sub-batch."""
+def trace(problem: Problem, length: int) -> Traced:
+    """Traces the loss on the rows at hand. It refuses one that takes only a sub-batch's."""
     try:
-        traced = problem.trace(length)
+        return problem.trace(length)
     except Exception as error:
         if length > 1 and _for_a_sub_batch(problem, length):
             raise ValueError(
@@ -25,7 +25,11 @@ def of_own_rows(problem: Problem, length: int) -> Plan:
                 f"{INEXACT}."
             ) from error
         raise
-    plan = plans.make(problem, traced, Layout(length))
+
+
+def of_own_rows(problem: Problem, length: int, traced: Traced | None = None) -> Plan:
+    """A first plan for the rows at hand. It refuses a loss that was written for a sub-batch."""
+    plan = plans.make(problem, traced or trace(problem, length), Layout(length))
     read, line = _rows_read(plan)
     if length > 1 and read < problem.rows:
         each = _for_a_sub_batch(problem, length)

@@ -1,6 +1,7 @@
 """A traced program as the analysis reads it: calls inlined, and unused work removed."""
 
 import dataclasses
+import functools
 import math
 import pathlib
 import site
@@ -36,11 +37,11 @@ class Var:
     resized: Callable[[Any], Any] | None = None
     """For a constant that follows the number of rows, its value for a share of them."""
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.aval, "shape", ()))
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         """Whether it is real or complex."""
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
@@ -76,6 +77,12 @@ class Eqn:
     @property
     def has_effects(self) -> bool:
         return versions.has_effects(self.traced)
+
+    @functools.cached_property
+    def call(self) -> tuple[int, ...]:
+        """Equal for the operations of one inlined call, and empty for those of none."""
+        is_inlined = bool(self.callers) and versions.name_of(self.callers[-1]) in _CALLS
+        return tuple(map(id, self.callers)) if is_inlined else ()
 
     def line(self) -> str:
         """The user's file and line. That is a library's only where the whole loss is."""
@@ -119,6 +126,24 @@ class Graph:
         with versions.as_traced(within.traced, within.scopes):
             program = jax.make_jaxpr(function)(*(each.aval for each in inputs))
         return cls.of(program, (*within.callers, within.traced))
+
+    def rewritten(self, change: Callable[[Any], Any]) -> "Graph":
+        """A copy in which `change` has replaced each type and each of JAX's equations."""
+        twins: dict[Var, Var] = {}
+
+        def variables(own: list[Var], source: Eqn | None = None) -> list[Var]:
+            return [twins.setdefault(x, Var(change(x.aval), x.value, source)) for x in own]
+
+        def graphs(tree: Any) -> Any:
+            return jax.tree.map(lambda graph: graph.rewritten(change), tree)
+
+        inputs, eqns = variables(self.inputs), []
+        for eqn in self.eqns:
+            fields = {"graphs": graphs(eqn.graphs), "memo": graphs(eqn.memo)}
+            twin = dataclasses.replace(eqn, traced=change(eqn.traced), **fields)
+            twin.operands, twin.results = variables(eqn.operands), variables(eqn.results, twin)
+            eqns.append(twin)
+        return Graph(inputs, eqns, variables(self.outputs))
 
     def walk(self) -> Iterator[Eqn]:
         """All operations, including those inside others."""

@@ -57,15 +57,17 @@ class Passes:
 
         return dict(zip(self.active, Program.of(slopes)() if self.active else (), strict=True))
 
-    def slopes_read(self, inputs: Sequence[Any]) -> list[list[Site]]:
+    @functools.cached_property
+    def slopes_read(self) -> list[list[Site]]:
         """For each active site, the totals that its `end_slopes` depends on."""
-        outputs, types = self.plan.traced.graph.outputs, self.sweeps.totals
+        graph, types = self.plan.traced.graph, self.sweeps.totals
 
-        def slopes(totals: list[Any], cotangents: list[Any]) -> list[Any]:
+        def slopes(totals: list[Any], cotangents: list[Any], inputs: list[Any]) -> list[Any]:
             state = State(inputs, dict(zip(types, totals, strict=True)))
             return list(self.end_slopes(state, cotangents).values())
 
-        program = Program.of(slopes, list(types.values()), [outputs[at].aval for at in self.of])
+        cotangents = [graph.outputs[at].aval for at in self.of]
+        program = Program.of(slopes, list(types.values()), cotangents, self.plan.input_types())
         parts = [program.only([at]) for at in range(len(self.active))]
         return [list(itertools.compress(types, part.reads)) for part in parts]
 
@@ -189,20 +191,12 @@ class Passes:
         return max([1, depth, *(site.total.level.model + 1 for site in read)])
 
 
-def count_passes(sweeps: Sweeps, inputs: Sequence[Any]) -> int:
-    """How often the model runs forward for the gradient by its weights."""
-    plan = sweeps.plan
-    if not plan.traced.graph.outputs[0].is_float:
-        return 1
-    passes = Passes(sweeps, [at for at in range(len(inputs)) if plan.setting.weights >> at & 1])
-    return passes.count({site for each in passes.slopes_read(inputs) for site in each})
-
-
 def over_sub_batches(
     function: Callable[[Any], tuple[Any, Any]], length: int, kept: Any = None
 ) -> tuple[Any, Any]:
     """Sums a function's first result over the `kept` sub-batches, and stacks its second."""
-    program = Program.of(function, jnp.int32(0))
+    # Under `jit` it is one operation, which the scan need not trace again.
+    program = Program.of(jax.jit(function), jnp.int32(0))
 
     def step(sums: Any, index: Any) -> tuple[Any, Any]:
         terms, stacked = program(index)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._split.analysis import analyse
@@ -64,7 +65,7 @@ class Problem:
         placement.require_support(self.types)
         with PIECES.set(count):  # JAX's cache knows a function by identity, and not its closure.
             program = jax.make_jaxpr(lambda *inputs: self.function(*inputs))(*self.types)
-        lifted = [at for at, value in enumerate(program.consts) if trees.is_traced(value)]
+        lifted = [at for at, value in enumerate(program.consts) if _is_input(value)]
         graph = Graph.of(program, lifted=lifted)
         spreads.gather(graph, graph.outputs[:1])
         if count > 1:
@@ -72,8 +73,14 @@ class Problem:
         return Traced(graph, [program.consts[at] for at in lifted])
 
 
+def _is_input(constant: Any) -> bool:
+    """A key is new on every call, and its value does not bear on the plan."""
+    is_key = isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+    return is_key or trees.is_traced(constant)
+
+
 class Traced(NamedTuple):
-    """A graph, and the traced values that its function closes over, which are its last inputs."""
+    """A graph, and its last inputs: the traced values and keys that its function closes over."""
 
     graph: Graph
     closure: list[Any]
@@ -113,6 +120,8 @@ class Plan:
     """Whether it is known how the loss's constants follow the number of rows."""
     obstacle: str | None = None
     """Why a sub-batch cannot be left out, if it cannot."""
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
+    """What has been traced from it, for its next use."""
 
     @property
     def loss(self) -> Facts:
@@ -121,6 +130,15 @@ class Plan:
     @property
     def has_effects(self) -> bool:
         return any(eqn.has_effects for eqn in self.traced.graph.eqns)
+
+    def input_types(self) -> list[Any]:
+        """Those that one replica has."""
+        types = [var.aval for var in self.traced.graph.inputs]
+        for at in self.local:
+            cut = self.body.operands[at]
+            shape = cut.piece(types[at].shape, self.layout.replicas) if cut else types[at].shape
+            types[at] = versions.reshaped_type(types[at], shape)
+        return types
 
     def sites_of(self, reads: int) -> list[Site]:
         """The sites in a set."""
@@ -190,10 +208,10 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
     made: list[Plan] = []
     for size in [n for n in sizes if Cut(0, n).fits(aval, layout.count)] or [1]:
-        made.append(_in_groups(problem, traced, layout, size))
+        made.append(in_groups(problem, traced, layout, size))
         if (doubtful := _with_rows(made[-1])) != list(problem.doubtful):
             problem = dataclasses.replace(problem, doubtful=doubtful)
-            made = [_in_groups(problem, traced, layout, size)]
+            made = [in_groups(problem, traced, layout, size)]
         best = min(made, key=lambda each: each.memory.whole)
         # A cut that falls inside the loss's own groups makes fewer runs.
         if not best.joins() and min(best.groups(), default=rows) >= rows // size:
@@ -201,7 +219,8 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     return best
 
 
-def _in_groups(problem: Problem, traced: Traced, layout: Layout, size: int) -> Plan:
+def in_groups(problem: Problem, traced: Traced, layout: Layout, size: int) -> Plan:
+    """The plan that keeps each `size` adjacent rows together."""
     inputs, cut = traced.graph.inputs, Cut(0, size)
     closure = [at for at in range(len(problem.types), len(inputs)) if inputs[at].shape]
     setting = Setting(

@@ -1,9 +1,10 @@
 """What the analysis makes of a program: steps that run on one sub-batch's pieces."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -177,6 +178,18 @@ class Body:
             for body in step.recipe.bodies:
                 yield from body.walk(repeats * step.recipe.repeats)
 
+    @functools.cached_property
+    def _shared_in_calls(self) -> set[tuple[Hashable, Slot]]:
+        """The pieces that go into an inlined call and are read more than once there."""
+        uses = collections.Counter(
+            (step.eqn.call, (var, cut))
+            for step in self.steps
+            if step.eqn and step.eqn.call
+            for var, cut in step.operands
+            if cut and var.is_float and var.source and var.source.call != step.eqn.call
+        )
+        return {use for use, count in uses.items() if count > 1}
+
     def run(self, sweep: Sweep, arrays: Sequence[Any], given: Cuts | None = None) -> list[Any]:
         """Runs the steps. `given` says how the arrays are cut, if not as `inputs` has them."""
         known: dict[Slot, Any] = {}
@@ -192,10 +205,18 @@ class Body:
             )
             return sweep.take(jnp.asarray(value), cut) if cut else value
 
+        @functools.cache
+        def read_in(call: Hashable, slot: Slot) -> Any:
+            """A call sums its gradients of an operand before they join the others. A copy keeps
+            that order, without which XLA may fuse a deep model into far slower code."""
+            return jax.lax.copy_p.bind(read(slot))
+
         for eqn, recipe, operands, results, _ in self.steps:
             if eqn and not (results or eqn.graphs or sweep.is_loud):
                 continue
             with versions.as_traced(eqn.traced, eqn.scopes) if eqn else contextlib.nullcontext():
-                made = recipe.run(sweep, list(map(read, operands)))
+                uses = [(eqn and eqn.call, slot) for slot in operands]
+                xs = [read_in(*x) if x in self._shared_in_calls else read(x[1]) for x in uses]
+                made = recipe.run(sweep, xs)
             known.update(zip(results, made, strict=True))
         return list(map(read, self.outputs))

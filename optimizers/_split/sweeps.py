@@ -13,7 +13,7 @@ from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._split.facts import met
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.steps import Site, Sweep
+from paxclip.optimizers._split.steps import Body, Site, Sweep
 
 BySite = dict[Site, Any]
 """An array for each of some sites. Here and in lists, sites stand in the plan's order."""
@@ -46,9 +46,9 @@ class Sweeps:
         self.sites = plan.sites_of(-1 if plan.has_effects else met(body.facts).reads)
         """Those whose totals something needs."""
         pieces = [self._piece_type(var.aval, cut) for var, cut in body.inputs]
-        self._types = (self._local_type(jnp.int32(0)), jnp.ones(()), pieces)
-        totals = jax.make_jaxpr(self._alone)(*self._types).out_avals
-        self.totals: BySite = dict(zip(body.sites, totals, strict=True))
+        number, share = versions.types_of([jnp.int32(0), jnp.ones(())])
+        self._types = (self._local_type(number), share, pieces)
+        self.totals: BySite = dict(zip(body.sites, self._total_types(), strict=True))
         """The types of all totals."""
         self._part = functools.cache(self._traced(is_loud=False).only)
 
@@ -62,10 +62,18 @@ class Sweeps:
     def _local_type(self, aval: Any) -> Any:
         return jax.make_jaxpr(self.layout.local)(aval).out_avals[0] if self.layout.axes else aval
 
-    def _alone(self, number: Any, share: Any, pieces: list[Any]) -> list[Any]:
-        sweep = Sweep(self.layout, number)
-        self.plan.body.run(sweep, pieces)
-        return [s.alone(sweep.partials[s], self.layout.count) for s in self.plan.body.sites]
+    def _total_types(self) -> list[Any]:
+        """Traces the steps that have sites, and none of the model between them."""
+        steps = [step for step in self.plan.body.steps if step.recipe.sites]
+        slots = [slot for step in steps for slot in step.operands if slot[0].value is None]
+
+        def alone(number: Any, operands: list[Any]) -> list[Any]:
+            sweep = Sweep(self.layout, number)
+            Body(slots, steps, [], []).run(sweep, operands)
+            return [s.alone(sweep.partials[s], self.layout.count) for s in self.plan.body.sites]
+
+        types = [self._piece_type(var.aval, cut) for var, cut in slots]
+        return list(jax.make_jaxpr(alone)(self._types[0], types).out_avals)
 
     def _traced(self, *, is_loud: bool) -> Program[list[Any]]:
         sites = self.plan.body.sites

@@ -157,6 +157,7 @@ class Accumulator:
                 # No harm comes of a bad gradient here, but a stored state should hold no NaN.
                 share = verdict.presumed
                 pairs = [(old, jnp.where(jnp.isfinite(new), new, 0)) for old, new in pairs]
+            share = kernels.apart(share)
             flagged = zip(pairs, self.meter.are_overwritten(grads), strict=True)
             if term := sub_batch.term:
                 mean = [old + jnp.where(term.is_added, trees.widen(new), 0) for old, new in pairs]

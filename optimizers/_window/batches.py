@@ -9,6 +9,10 @@ import numpy as np
 from paxclip.optimizers._base.trees import Tree
 
 
+class IndivisibleError(ValueError):
+    """A batch's rows do not make the number of sub-batches that was asked for."""
+
+
 def is_array(leaf: Any) -> bool:
     """Whether a leaf is an array that JAX can take, or the description of one."""
     if isinstance(leaf, np.ndarray | np.generic):
@@ -36,7 +40,7 @@ def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1)
     if rows % unit or not rows:
         near = [n for n in (rows // unit * unit, (rows // unit + 1) * unit) if n]
         lengths = [k for k in range(1, rows + 1) if rows % (k * replicas * group_size) == 0]
-        raise ValueError(
+        raise IndivisibleError(
             f"A batch of {rows} rows does not divide into num_sub_batches={length}"
             + (f" of whole groups of group_size={group_size}" if group_size > 1 else "")
             + (f" on each of {replicas} replicas" if replicas > 1 else "")

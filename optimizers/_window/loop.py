@@ -78,8 +78,9 @@ class Summed(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    state: StageState
     mean: Tree
+    """XLA combines all-reduces in this order. So the gradients' share one, and their norms' too."""
+    state: StageState
     mutable: Tree
     sums: tuple[Tree, Tree]
     """Those of the kept passes, and those of all."""
@@ -236,7 +237,7 @@ class Loop:
             state = ledger.replace(position=0 * ledger.position).into(state, accumulator.rules.name)
 
         def body(carry: _Carry, index: jax.Array) -> tuple[_Carry, _Pass]:
-            state, mean, mutable, (of_kept, of_all) = carry
+            mean, state, mutable, (of_kept, of_all) = carry
             done = one_pass(index, mutable)
             if self.has_spares:
                 done = done._replace(is_repeated=index < ledger.position)
@@ -266,12 +267,12 @@ class Loop:
                 is_finite=jnp.isfinite(reading.norms.total),
             )
             stacked = kernels.for_stacking(stacked, accumulator.rules.ledger(state).position >= 0)
-            return _Carry(window.state, trees.gradients(window.mean), mutable, sums), stacked
+            return _Carry(trees.gradients(window.mean), window.state, mutable, sums), stacked
 
         zeros = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(params))))
 
         def scan(mutable: Tree) -> tuple[_Carry, _Pass]:
-            first = _Carry(state, zeros, mutable, (sums, sums))
+            first = _Carry(zeros, state, mutable, (sums, sums))
             return jax.lax.scan(body, first, jnp.arange(self.length))
 
         return self._summed(

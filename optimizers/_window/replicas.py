@@ -84,19 +84,9 @@ def within_one(function: Callable[[Tree], T], axes: Axes) -> Callable[[Tree], T]
     The model's own constraints split rows over them, and `over_replicas` has done that already.
     """
 
-    def without_axes(param: Any) -> Any:
-        if not isinstance(param, NamedSharding):
-            return param
-        spec = [
-            each
-            if each is PartitionSpec.UNCONSTRAINED
-            else tuple(axis for axis in placement.as_axes(each) if axis not in axes) or None
-            for each in param.spec
-        ]
-        return NamedSharding(param.mesh, PartitionSpec(*spec), memory_kind=param.memory_kind)
-
     def call(rows: Tree) -> T:
-        return Program.of(function, rows).with_constraints(without_axes)(rows)
+        program = Program.of(function, rows)
+        return program.with_constraints(lambda each: placement.without(each, axes))(rows)
 
     return call
 

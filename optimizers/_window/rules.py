@@ -48,6 +48,7 @@ class Share(NamedTuple):
         new = jnp.where(self.is_first, value, jnp.maximum(so_far, value))
         return jnp.where(self.kept, new, so_far).astype(so_far.dtype)
 
+    @jax.jit  # So that variables of one shape share a trace.
     def blend(self, mean: jax.Array, value: jax.Array) -> jax.Array:
         """Returns the window's weighted mean with this sub-batch's `value` in it.
 

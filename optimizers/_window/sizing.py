@@ -3,7 +3,6 @@
 The window's gradient needs none of them. Guards, thresholds and logs do.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,14 +36,12 @@ class Own(NamedTuple):
 class Sizing:
     """`axes` are the replicas'. They share one batch, unless the plan's layout leaves them out."""
 
-    def __init__(
-        self, passes: Passes, inputs: Sequence[Any], axes: Axes, *, has_weight: bool
-    ) -> None:
+    def __init__(self, passes: Passes, axes: Axes, *, has_weight: bool) -> None:
         self.passes, self._axes, sweeps, plan = passes, axes, passes.sweeps, passes.plan
         self.has_weight = has_weight
         self.apart = () if plan.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
-        each = passes.slopes_read(inputs)
+        each = passes.slopes_read
         self.read = {site for sites in each for site in sites}
         """The totals that the slopes depend on."""
         self._is_linear = not plan.joins() and not self.read.intersection(passes.active)

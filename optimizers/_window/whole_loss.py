@@ -16,6 +16,7 @@ from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.passes import Passes
 from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.sweeps import Sweeps
 from paxclip.optimizers._window import batches, reducers
 from paxclip.optimizers._window.exact import ExactWindow, Finished
@@ -114,13 +115,18 @@ class WholeLoss:
             group_size=self.loop.group_size,
         )
 
-    def _first_plan(self) -> Plan:
-        problem, length = self.problem(), self.loop.length
-        batches.check_rows(self.batch, length, group_size=self.loop.group_size)
+    def _first_plan(self, problem: Problem) -> Plan:
+        length = self.loop.length
         shared = Layout(length, self._replicas, self._axes)
         if self.is_folded:
             local = dict.fromkeys(problem.batch, 0)
             plan = dropping.of_own_rows(problem.resized(local, shared.replicas), shared.count)
+            if exchange := next(iter(replicas.exchanges(plan, self._axes)), None):
+                raise ValueError(
+                    f"sum_locally=True runs the loss on each replica, and what it does at "
+                    f"{exchange.line()} would then be summed over them, as a derivative by a "
+                    "constant is: leave sum_locally out."
+                )
             return dataclasses.replace(plan, layout=shared, local=local)
         plan = dropping.of_own_rows(problem, length)
         if not self._axes or self.is_apart:
@@ -133,9 +139,22 @@ class WholeLoss:
         local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
         return replicas.spanning(problem, local, shared)
 
-    def plan(self) -> Plan:
+    def plan(self, kept: Plans | None = None) -> Plan:
         """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
-        first = self._first_plan()
+        problem, length = self.problem(), self.loop.length
+        batches.check_rows(self.batch, length, group_size=self.loop.group_size)
+        if kept is None or self._axes:  # JAX keeps the trace of what runs on replicas.
+            return self._finished(self._first_plan(problem))
+        traced = dropping.trace(problem, length)
+        plan = kept.get(
+            problem,
+            traced,
+            (length, jax.tree.structure(self._positions)),
+            lambda: self._finished(dropping.of_own_rows(problem, length, traced)),
+        )
+        return dataclasses.replace(plan, traced=plan.traced._replace(closure=traced.closure))
+
+    def _finished(self, first: Plan) -> Plan:
         at: Outputs = self._positions
         guarded = [LOSS, WEIGHT, *jax.tree.leaves(at.mutable)]
         plan = dropping.finished(first, kept_apart=jax.tree.leaves(at.per_example), guarded=guarded)
@@ -156,9 +175,8 @@ class WholeLoss:
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""
         passes = Passes(Sweeps(plan), range(len(self._trained)))
-        inputs = [*self.arrays, *plan.traced.closure]
         has_weight = self._has_weight and bool(passes.active or not self.has_forced_weight)
-        return Sizing(passes, inputs, self._axes, has_weight=has_weight)
+        return Sizing(passes, self._axes, has_weight=has_weight)
 
     @property
     def _only_for_metrics(self) -> bool:

@@ -202,6 +202,13 @@ def _trace_halves(custom: _Call) -> _Halves:
     return _Halves(first, Graph.traced(backward, residuals + cotangents, eqn))
 
 
+def halves(eqn: Eqn) -> Sequence[Graph]:
+    """Traces both halves of a call's derivative by all its floats, if it has one."""
+    own = list(enumerate(eqn.operands))[eqn.params.get("num_consts", 0) :]
+    call = _Call(dataclasses.replace(eqn, memo={}), [at for at, var in own if var.is_float])
+    return call.traced(functools.partial(_trace_halves, call)) or ()
+
+
 def backward_rules(eqn: Eqn, twin: Eqn) -> Iterator[tuple[Graph, Graph | None]]:
     """The backward rules that the analysis has traced for `eqn`, each with that of its `twin`."""
     for moving, halves in eqn.memo.items():

@@ -1,16 +1,18 @@
 """Random numbers. A piece of a draw is made at the piece's size."""
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import placement, versions
-from paxclip.optimizers._split.asks import Ask, Match, every, table
+from paxclip.optimizers._split.asks import Ask, every, table
+from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.rules.elementwise import elementwise, leading
-from paxclip.optimizers._split.steps import Recipe, Sweep
+from paxclip.optimizers._split.steps import Recipe
 
 _WORD = 2**32
 
@@ -30,7 +32,8 @@ def _bits(ask: Ask) -> Recipe | None:
     else:
         sizes = [2 * math.prod(ask.shape[rank:]) + 1]
     if versions.is_threefry(key.aval.dtype) and len(ask.eqn.results) == 1 and max(sizes) < _WORD:
-        return found.running(lambda sweep, xs: [_threefry(found, sweep, xs[0], by_position)])
+        draw = _Draw(ask.eqn.results[0].aval, cut, by_position)
+        return found.running(lambda sweep, xs: [_threefry(draw, sweep.layout, xs[0], sweep.number)])
     return found.running(
         lambda sweep, xs: sweep.bind(ask.eqn, [folded(xs[0], sweep.number)], shape=shape[rank:]),
         is_fresh=True,
@@ -43,10 +46,18 @@ def folded(keys: Any, number: Any) -> Any:
     return fold(keys.reshape(-1), number).reshape(keys.shape)
 
 
-def _threefry(found: Match, sweep: Sweep, keys: Any, by_position: bool) -> Any:
-    result, cut, rank = found.eqn.results[0], found.cut, keys.ndim
-    whole, width = result.shape, found.eqn.params["bit_width"]
-    shape = cut.piece(whole, sweep.layout.count)
+class _Draw(NamedTuple):
+    """The type of a whole draw, its cut, and whether JAX's generator is the partitionable one."""
+
+    aval: Any
+    cut: Cut
+    by_position: bool
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # So that layers of one shape share a trace.
+def _threefry(draw: _Draw, layout: Layout, keys: Any, number: Any) -> Any:
+    (aval, cut, by_position), rank = draw, keys.ndim
+    whole, width, shape = aval.shape, 8 * aval.dtype.itemsize, cut.piece(aval.shape, layout.count)
 
     def flat(dims: range) -> Any:
         """Each element's position, counted over these dimensions alone."""
@@ -54,24 +65,26 @@ def _threefry(found: Match, sweep: Sweep, keys: Any, by_position: bool) -> Any:
         for dim in dims:
             own = jnp.arange(shape[dim], dtype=jnp.uint32)
             if dim == cut.dim:
-                own = sweep.layout.in_whole(own, whole[dim], cut, sweep.number)
+                own = layout.in_whole(own, whole[dim], cut, number)
             total = total * np.uint32(whole[dim]) + own.reshape(-1, *[1] * (len(shape) - dim - 1))
         return total
 
     def hashed(first: Any, second: Any) -> Any:
-        data = jax.random.key_data(keys).reshape(*keys.shape, *[1] * (len(shape) - rank), 2)
-        words = [jnp.broadcast_to(x, shape) for x in (data[..., 0], data[..., 1], first, second)]
+        data = jax.random.key_data(keys)
+        data = data.reshape(*keys.shape, *[1] * (len(shape) - rank), 2) if rank else data
+        counters = (jnp.broadcast_to(each, shape) for each in (first, second))
+        words = [data[..., 0], data[..., 1], *(versions.typed_like(x, aval) for x in counters)]
         axes = tuple({axis for each in words for axis in placement.varying_axes(each)})
-        return versions.threefry(
-            *(placement.make_varying(versions.typed_like(x, result.aval), axes) for x in words)
-        )
+        return versions.threefry(*placement.make_varying(words, axes))
 
-    dtype = result.aval.dtype
+    dtype = aval.dtype
     if by_position:
-        stride = math.prod(whole[cut.dim + 1 :])
-        high, low = _times(flat(range(rank, cut.dim + 1)), stride)
-        position = low + flat(range(cut.dim + 1, len(shape)))
-        first, second = hashed(high + (position < low), position)
+        if math.prod(whole[rank:]) <= _WORD:
+            first, second = hashed(np.uint32(0), flat(range(rank, len(shape))))
+        else:
+            high, low = _times(flat(range(rank, cut.dim + 1)), math.prod(whole[cut.dim + 1 :]))
+            position = low + flat(range(cut.dim + 1, len(shape)))
+            first, second = hashed(high + (position < low), position)
         if width < 64:
             return (first ^ second).astype(dtype)
     else:  # The words of the whole draw are hashed in pairs, one from each half.

@@ -1,0 +1,113 @@
+"""Choosing the number of sub-batches by what the compiler says of a step's memory."""
+
+import bisect
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from paxclip.optimizers._api import arguments
+from paxclip.optimizers._base import checks, versions
+from paxclip.optimizers._window.batches import IndivisibleError, first_dimension
+
+
+def choose_num_sub_batches(
+    make_step: Callable[[int], Any],
+    *args: Any,
+    memory_limit: float | None = None,
+    batch_argnums: int | Sequence[int] | None = None,
+) -> int:
+    """Finds the smallest number of sub-batches with which a step fits in memory.
+
+    It compiles the step for a few of the numbers that divide the batch's rows, and runs none. A
+    step's memory is that of its arguments, results and temporaries on one device. A donated
+    argument counts once. From 2 on, more sub-batches are taken to need no more memory.
+
+    Args:
+        make_step: Takes K, and returns the step under `jax.jit`, `nnx.jit` or `eqx.filter_jit`.
+        *args: The step's arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        memory_limit: The bytes that the step may take. The default is all that JAX may use of the
+            first device, or on a CPU all of the machine's. Give less if other arrays live there.
+        batch_argnums: The positions in `args` of the batch. The default is the last argument that
+            holds an array with rows.
+
+    Returns:
+        K.
+
+    Raises:
+        ValueError: No K fits, and the message gives the least that the step needs. Or an argument
+            is not valid, or this JAX does not report a step's memory.
+        TypeError: `make_step` returns a function that is not jitted.
+    """
+    if memory_limit is not None:
+        checks.between("memory_limit", memory_limit, 1)
+    limit = _capacity() if memory_limit is None else memory_limit
+    rows = _rows(args, batch_argnums)
+    candidates = [k for k in range(1, rows + 1) if rows % k == 0]
+    needs: dict[int, float] = {}
+    failures: list[Exception] = []
+
+    def fits(k: int) -> bool:
+        if k not in needs:
+            try:
+                needs[k] = _bytes(make_step(k), args)
+            except IndivisibleError:  # The step keeps groups of rows together, or shares them out.
+                candidates.remove(k)
+                raise
+            except versions.CompilerError as error:  # It may refuse what is far too large.
+                needs[k] = math.inf
+                failures.append(error)
+        return needs[k] <= limit
+
+    if fits(1):  # This needs no sum of gradients, so it may take less than 2 does.
+        return 1
+    place = _retried(functools.partial(bisect.bisect_left, candidates, True, lo=1, key=fits))
+    if place < len(candidates):
+        return candidates[place]
+    least = min(needs, key=needs.__getitem__)
+    if needs[least] == math.inf:
+        raise failures[-1]
+    raise ValueError(
+        f"The step does not fit in {limit:,.0f} bytes with any number of sub-batches of its {rows} "
+        f"rows. It needs at least {needs[least]:,} bytes, at num_sub_batches={least}: donate or "
+        "shard the weights and the optimizer's state, use jax.checkpoint, or shorten the rows."
+    )
+
+
+def _retried(search: Callable[[], int]) -> int:
+    while True:
+        try:
+            return search()
+        except IndivisibleError:
+            continue
+
+
+def _rows(args: Sequence[Any], argnums: int | Sequence[int] | None) -> int:
+    if argnums is not None:
+        chosen = arguments.positions(argnums, len(args))
+    else:
+        chosen = [at for at, x in enumerate(args) if any(map(first_dimension, arguments.leaves(x)))]
+        chosen = chosen[-1:]
+    return arguments.likely_rows([args[at] for at in chosen])[0]
+
+
+def _capacity() -> int:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _bytes(step: Any, args: Sequence[Any]) -> int:
+    if not hasattr(step, "lower"):
+        raise TypeError(f"make_step returned {step!r}, which is not jitted: return jax.jit(step).")
+    program = step.lower(*args).compile()
+    found = getattr(program, "compiled", program).memory_analysis()  # Equinox wraps JAX's.
+    if not (found and found.argument_size_in_bytes):
+        raise ValueError(
+            f"JAX {jax.__version__} does not report a step's memory on this device: upgrade it, or "
+            "choose num_sub_batches yourself."
+        )
+    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
+    return int(held + found.temp_size_in_bytes)

@@ -1,0 +1,121 @@
+"""A later call reuses the plan where it computes the same, and only there."""
+
+import functools
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import distance
+from splitting import normal
+
+from paxclip.optimizers import accumulate_value_and_grad, sub_batched
+from paxclip.optimizers._split import plan
+
+W, X = normal(0, 8, 8) / 3, normal(1, 16, 8)
+
+
+def by_sub_batched(loss_fn):
+    return jax.grad(sub_batched(loss_fn, num_sub_batches=4))
+
+
+def by_window(loss_fn):
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=4)
+    return lambda *args, **keywords: grad_fn(*args, **keywords).grads
+
+
+both = pytest.mark.parametrize("split", [by_sub_batched, by_window])
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, make = [], plan.make
+    monkeypatch.setattr(plan, "make", lambda *args: made.append(None) or make(*args))
+    return made
+
+
+def with_dropout(w, x, key):
+    h = jax.nn.relu(x @ w) * jax.random.bernoulli(key, 0.7, x.shape)
+    return jnp.mean(jax.nn.softmax(h * np.arange(8.0) / 8)[:, 1])
+
+
+@both
+def test_other_values_and_keys_share_a_plan_and_other_shapes_do_not(split, plans):
+    ours, theirs = split(with_dropout), jax.grad(with_dropout)
+    for seed, (rows, count) in enumerate([(16, 1), (16, 1), (8, 2), (16, 2)]):
+        given, key = (W + seed / 9, X[:rows] - seed / 9), jax.random.key(seed)
+        assert distance(ours(*given, key=key), theirs(*given, key)) < 1e-5
+        assert len(plans) == count
+
+
+@both
+def test_a_plan_from_one_trace_serves_the_next(split, plans):
+    ours, key = split(with_dropout), jax.random.key(0)
+    jax.eval_shape(lambda w, x, key: ours(w, x, key=key), W, X, key)
+    found = jax.jit(lambda w, x, key: ours(w, x, key=key))(W, X, key)
+    assert distance(found, jax.grad(with_dropout)(W, X, key)) < 1e-5
+    assert len(plans) == 1
+
+
+def test_a_second_call_outside_jit_compiles_nothing(caplog):
+    ours = by_sub_batched(with_dropout)
+    with jax.log_compiles():
+        ours(W, X, jax.random.key(0))
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        ours(W, X, jax.random.key(1))
+    assert "Compiling" not in caplog.text
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def reversing(gain, x):
+    return x
+
+
+reversing.defvjp(lambda gain, x: (x, None), lambda gain, _, slope: (-gain * slope,))
+TABLE = np.ones(8, np.float32)
+
+
+def in_place(h, number):
+    TABLE[0] = number
+    return h * TABLE
+
+
+CHANGES = {
+    "a number": lambda h, number: h * number,
+    "an array": lambda h, number: h * jnp.asarray(np.arange(8.0) ** number),
+    "a NumPy array in place": in_place,
+    "an operation": lambda h, number: [jnp.sin, jnp.cos][number - 1](h),
+    "a parameter": lambda h, number: h ** (number + 1),
+    "the order of operands": lambda h, number: jnp.subtract(*[h, jnp.sin(h)][:: 3 - 2 * number]),
+    "a loop's body": lambda h, number: jax.lax.map(lambda row: row * number, h),
+    "a derivative alone": lambda h, number: reversing(number, h),
+}
+
+
+@both
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_loss_that_has_changed_is_planned_again(split, change):
+    numbers = [1]
+
+    def loss_fn(w, x):
+        return jnp.mean(CHANGES[change](x @ w, numbers[-1]) * x)
+
+    ours = split(loss_fn)
+    first = ours(W, X)
+    numbers.append(2)
+    assert distance(ours(W, X), jax.grad(loss_fn)(W, X)) < 1e-5 < distance(first, ours(W, X))
+
+
+@both
+def test_a_kept_plan_holds_on_to_no_argument(split):
+    ours, x = split(lambda w, x: jnp.mean(x @ w)), X + 1
+    ours(W, x)
+    alive = weakref.ref(x)
+    del x
+    gc.collect()
+    assert alive() is None
+    with jax.checking_leaks():
+        jax.jit(ours)(W, X[:8])
