@@ -13,10 +13,11 @@ FORTUNES := .tools/debian/usr/share/games/fortunes
 DEMO_DIR ?= runs/demo
 OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # Only the core's environment runs these. On Pax's JAX, the Learner's tests run the same stages.
-CORE_ONLY := cli/test_commands.py optimizers/test_groups.py optimizers/test_guards.py \
-	optimizers/test_properties.py optimizers/test_sequences.py
+CORE_ONLY := cli/test_commands.py optimizers/clip optimizers/guards/test_guards.py \
+	optimizers/test_properties.py
 # These run a second time, with the branches and sums that a GPU gets.
-AS_GPU := $(addprefix tests/optimizers/test_,accumulate.py apply_gradients.py late_verdict.py norms.py)
+AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
+	norms/test_norms.py window/test_late_verdict.py)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .DELETE_ON_ERROR:
@@ -104,8 +105,9 @@ $(PAX)/.synced: uv.lock pyproject.toml | $(UV)
 	$(if $(HAS_PAX),,$(error This needs Pax, which installs on Linux x86-64 alone))
 	$(call sync,--python 3.10 --extra pax --group test --group lint)
 
-$(TPU)/.synced: uv.lock pyproject.toml | $(UV)
-	$(call sync,--python 3.12 --group tpu)
+$(TPU)/.synced: uv.lock pyproject.toml benchmarks/tpu-compiler.txt | $(UV)
+	$(call sync,--python 3.12)
+	$(UV) pip install --quiet --python $(TPU)/python -r benchmarks/tpu-compiler.txt
 
 $(GPU)/.synced: uv.lock pyproject.toml benchmarks/gpu-compiler.txt | $(UV)
 	$(call sync,--python 3.12)

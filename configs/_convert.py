@@ -23,7 +23,9 @@ from paxclip.configs._learner_configs import (
     without_accumulator,
 )
 from paxclip.configs._task import FitsWarmStarts, Task
-from paxclip.optimizers._pax import CLIP_FIELDS, ShardedStaticAccumulator, checks
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._pax.fields import CLIP_FIELDS
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 MODES = ("across_steps", "in_step", "whole_windows")
 Count = int | Mapping[int, int]

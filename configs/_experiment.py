@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from absl import flags, logging
-from paxml import base_experiment, executors, parameterized_experiment, programs
+from paxml import base_executor, base_experiment, executors, parameterized_experiment, programs
 
 from paxclip import learners
 from paxclip._run import files, history, lock
@@ -26,7 +26,15 @@ def _claimed(log_dir: Any) -> Iterator[None]:
         yield
 
 
-class _Executor(executors.DefaultExecutor):
+class _Checked(base_executor.BaseExecutor):
+    """Runs Pax's default executor, or one derived from it, with paxclip's checks around it."""
+
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_executor"), name)
+
     def setup(
         self,
         jax_task: Any,
@@ -45,7 +53,7 @@ class _Executor(executors.DefaultExecutor):
             if external := jax_task.train.external_checkpoint_path:
                 verifying.check_external(external)
                 restoring.fit_layout(checkpointer, jax_task, files.path(external))
-            super().setup(*given, train_input_p, *args, **kw)
+            self._executor.setup(*given, train_input_p, *args, **kw)
             return
         damage.check(folder)
         try:
@@ -54,7 +62,7 @@ class _Executor(executors.DefaultExecutor):
             damage.check_parts(folder)
             raise
         restoring.fit_layout(checkpointer, jax_task, folder)
-        super().setup(*given, train_input_p, *args, **kw)
+        self._executor.setup(*given, train_input_p, *args, **kw)
         fitting.check_length(jax_task, self._partitioned_train_state)
         self._place_input(folder, partitioner.preprocess_input_config(train_input_p))
 
@@ -62,7 +70,7 @@ class _Executor(executors.DefaultExecutor):
         if isinstance(self._train_program, learners.TrainProgram):
             self._log_before_preemption()
         with _claimed(self._job_log_dir):
-            super().start()
+            self._executor.start()
 
     def _place_input(self, folder: Any, config: Any) -> None:
         """Pax places deterministic SeqIO by its step, which need not count the batches."""
@@ -72,7 +80,7 @@ class _Executor(executors.DefaultExecutor):
             return
         if hasattr(config, "deterministic_input_start_index"):
             if number != self._checkpointer.step_to_restore:
-                self._train_input_pipeline, *_ = self._maybe_create_train_input(
+                self._executor._train_input_pipeline, *_ = self._maybe_create_train_input(
                     task, number, config
                 )
             if getattr(config, "deterministic_input", True):
@@ -124,15 +132,15 @@ class Supervised(base_experiment.BaseExperiment):
 
     def executor(self) -> Any:
         """The executor, with paxclip's checks added to one that derives from Pax's default."""
-        own = super().executor() or _Executor()
-        if not isinstance(own, executors.DefaultExecutor):
+        own = super().executor() or executors.DefaultExecutor()
+        if isinstance(own, executors.DefaultExecutor):
+            return _Checked(own)
+        if not isinstance(own, _Checked):
             logging.warning(
                 "paxclip: %s is no DefaultExecutor, so paxclip cannot check that a checkpoint fits "
                 "the config, or place deterministic SeqIO: derive it from that class.",
                 type(own).__name__,
             )
-        elif not isinstance(own, _Executor):
-            own.__class__ = type(type(own).__name__, (_Executor, type(own)), {})
         return own
 
 

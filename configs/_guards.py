@@ -6,7 +6,8 @@ import fiddle as fdl
 from praxis import pax_fiddle
 
 from paxclip import optimizers
-from paxclip.optimizers._pax import Stop, spikes
+from paxclip.optimizers._guards import spikes
+from paxclip.optimizers._guards.stop import Stop
 
 
 def add_stop(learner: Any, limit: int) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from praxis import base_input, py_utils
 
 from paxclip.configs import _text
-from paxclip.optimizers._pax import checks
+from paxclip.optimizers._base import checks
 
 VOCABULARY = 256
 _START = 0  # Text files hold no zero byte.

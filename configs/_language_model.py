@@ -15,7 +15,7 @@ from paxclip import learners, optimizers
 from paxclip.configs import _convert, _learner_configs
 from paxclip.configs._experiment import Experiment
 from paxclip.configs._input import VOCABULARY, TextInput
-from paxclip.optimizers._pax import checks
+from paxclip.optimizers._base import checks
 
 _AXES = ("replica", "data", "mdl")
 

@@ -6,7 +6,8 @@ import fiddle as fdl
 from praxis import optimizers as praxis_optimizers
 
 from paxclip import learners
-from paxclip.optimizers._pax import SHARED_FIELDS, ShardedStaticAccumulator
+from paxclip.optimizers._pax.fields import SHARED_FIELDS
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 
 def is_a(config: Any, cls: Any) -> bool:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from paxclip.learners._learner.reports import on_host
-from paxclip.optimizers._pax import Tree
+from paxclip.optimizers._base.trees import Tree
 
 
 def _is_stock_window(node: Any) -> bool:

@@ -9,10 +9,13 @@ from paxml import tasks_lib
 
 from paxclip.configs import _learner_configs, _stock_state
 from paxclip.learners._learner.reports import on_host
-from paxclip.optimizers._pax import Tree, layout, trees
+from paxclip.learners._learner.surroundings import RescalesStep
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import layout
 
 
-class FitsWarmStarts:
+class FitsWarmStarts(RescalesStep):
     """What `Task` adds. It is no dataclass, so a user's task keeps its own defaults under it."""
 
     def apply_init_checkpoint_rules(

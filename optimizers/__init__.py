@@ -7,14 +7,13 @@ from paxclip.optimizers._api.accumulate import accumulate, has_stepped, metrics
 from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
 from paxclip.optimizers._api.choosing import choose_num_sub_batches
 from paxclip.optimizers._api.explain import explain
+from paxclip.optimizers._api.frameworks.holders import apply_gradients, flush, update_train_state
 from paxclip.optimizers._api.grad_fn import WindowResult
-from paxclip.optimizers._api.holders import apply_gradients, flush, update_train_state
 from paxclip.optimizers._api.losses import Loss
 from paxclip.optimizers._api.row_wise import row_wise
 from paxclip.optimizers._api.sub_batched import sub_batched
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
 from paxclip.optimizers._base import stages as _stages
-from paxclip.optimizers._base.measuring import global_norm
 from paxclip.optimizers._clip.autoclip import autoclip
 from paxclip.optimizers._clip.groups import ClipGroup, clip_by_group
 from paxclip.optimizers._clip.whole import (
@@ -29,6 +28,7 @@ from paxclip.optimizers._guards.noise import noise_scale
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 from paxclip.optimizers._guards.spikes import skip_spikes
 from paxclip.optimizers._guards.stop import DeadRunError, raise_if_stopped, stop_after
+from paxclip.optimizers._norms.measuring import global_norm
 from paxclip.optimizers._split.report import Crossing, Explanation
 from paxclip.optimizers._window.parts import Parts
 
@@ -79,7 +79,8 @@ __all__ = [
     "zclip",
 ]
 
-# A pickled state or result names the modules of its classes. Released ones name these.
+# A pickled state or result names the modules of its classes, so none of those classes may move
+# without a line here. These are the modules of the first release.
 sys.modules[f"{__name__}._accumulate"] = sys.modules[accumulate.__module__]
 sys.modules[f"{__name__}._in_step"] = sys.modules[__name__]
 sys.modules[f"{__name__}._state"] = _stages

@@ -83,12 +83,11 @@ def finetune(monkeypatch, tmp_path):
 @in_core_environment
 @pytest.mark.parametrize("flags", [(), ("--lora-rank=2", "--dtype=float16")], ids=["full", "lora"])
 def test_fine_tuning_learns_and_resumes_exactly(finetune, flags, capsys):
-    flags += ("--num-sub-batches=4",)
-    straight = finetune.run("straight", 12, *flags)
+    straight = finetune.run("straight", 12, "--num-sub-batches=4", *flags)
     lines = capsys.readouterr().out.splitlines()[1:]
     assert float(lines[-1].split()[-1]) < float(lines[0].split()[-1]) - 0.2
-    finetune.run("resumed", 5, *flags)
-    resumed = finetune.run("resumed", 12, *flags)
+    finetune.run("resumed", 5, "--num-sub-batches=4", *flags)
+    resumed = finetune.run("resumed", 12, "--num-sub-batches=4", *flags)
     assert capsys.readouterr().out.count("gradient norm") == 12
     for ours, theirs in zip(*(jax.tree.leaves(each) for each in (straight, resumed)), strict=True):
         assert (ours == theirs).all()

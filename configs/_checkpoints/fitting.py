@@ -6,7 +6,10 @@ from paxclip import learners
 from paxclip.configs._checkpoints import contents
 from paxclip.learners._learner import settings
 from paxclip.learners._learner.reports import on_host
-from paxclip.optimizers._pax import Clipper, Ledger, layout, warn
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax.fields import warn
+from paxclip.optimizers._window.ledger import Ledger
 
 ACROSS_STEPS = (
     "give mode='across_steps', which is PAXCLIP_MODE on the mixin and --mode in paxclip train"
@@ -26,7 +29,7 @@ def require_fit(folder: Any, learner: Any) -> None:
             )
         return
     own = learner._settings
-    is_whole, has_buffer = own.whole_windows, own.mode is settings.Mode.ACROSS_STEPS
+    is_whole, has_buffer = (key in own.mode.STORES for key in (layout.WHOLE_KEY, layout.BUFFER_KEY))
     clipper = learner.clipper and Clipper.behind(learner.clipper)
     stages = [guard.name for guard in own.rules.guards if guard.init()]
     stages += [clipper.name] if clipper else []
@@ -64,7 +67,7 @@ def check_length(task: Any, state: Any) -> None:
     learner, train = task.learners[0], task.train
     if not isinstance(learner, learners.Learner):
         return
-    if (length := learner._settings.steps_per_window) == 1:
+    if (length := learner._settings.mode.steps_per_window) == 1:
         return
     stages, step = on_host((layout.load(state.opt_states[0])[1].state, state.step))
     ledger = learner._settings.rules.ledger(stages)

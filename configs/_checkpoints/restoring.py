@@ -16,7 +16,8 @@ from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs._checkpoints import contents
-from paxclip.optimizers._pax import Tree, layout
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import layout
 
 _TREES = {
     "unpadded_global_shapes": "create_train_state_unpadded_shapes",
@@ -33,9 +34,9 @@ def fit_layout(checkpointer: Any, task: Any, folder: Any) -> None:
     if not (saved and isinstance(learner, learners.Learner)):
         return
     own, restore = learner._settings, checkpointer.get_model_states
-    if own.whole_windows and saved.is_format_2:
+    if layout.WHOLE_KEY in own.mode.STORES and saved.is_format_2:
         checkpointer.get_model_states = functools.partial(_from_format_2, restore, task)
-    elif own.keeps_state and own.steps_per_window == 1 and not saved.holds(layout.KEY):
+    elif own.keeps_state and own.mode.steps_per_window == 1 and not saved.holds(layout.KEY):
         checkpointer.get_model_states = functools.partial(_from_stock, restore, task)
 
 

@@ -15,7 +15,7 @@ from paxml import checkpoints
 from paxclip._run import files
 from paxclip.configs._checkpoints import damage, digests
 from paxclip.configs._checkpoints.lazy import Lazy
-from paxclip.optimizers._pax import trees
+from paxclip.optimizers._base import trees
 
 Record = dict[str, dict[str, Any]]
 """The shape, the dtype and the digest of each array, by the name under which it is stored."""

@@ -11,31 +11,23 @@ from paxml import learners, sgf, tasks_lib
 from praxis import base_layer
 
 from paxclip.learners._learner import reports, settings, summaries, surroundings
-from paxclip.learners._learner.settings import Mode, Settings
-from paxclip.learners._modes import one_batch
-from paxclip.learners._modes.in_one_step import InOneStep, Split
-from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._learner.settings import Settings
+from paxclip.learners._modes.mode import Job
 from paxclip.learners._stock import forward_state, handover, sharding, train_step
-from paxclip.learners._stock.handover import Forward, Mailbox, NewWeights
-from paxclip.optimizers._pax import (
-    Accumulator,
-    BaseOptimizer,
-    Meter,
-    OptimizerStep,
-    SubBatch,
-    Summed,
-    Tree,
-    WholeClipper,
-    Window,
-    call_stack,
-    dtypes,
-    fields,
-    layout,
-    measuring,
-    roles,
-    transformation,
-    trees,
-)
+from paxclip.learners._stock.forward_state import Fate
+from paxclip.learners._stock.handover import Forward, Handover, NewWeights
+from paxclip.optimizers._base import dtypes, trees
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import WholeClipper
+from paxclip.optimizers._norms import measuring
+from paxclip.optimizers._pax import fields, layout, roles
+from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
+from paxclip.optimizers._pax.optimizer_step import OptimizerStep
+from paxclip.optimizers._pax.transformation import transformation
+from paxclip.optimizers._window.accumulator import Accumulator
+from paxclip.optimizers._window.loop import Summed
+from paxclip.optimizers._window.meter import Meter
 
 
 class Learner(learners.Learner):
@@ -82,10 +74,7 @@ class Learner(learners.Learner):
         self._get_grad_tx = settings.unwrapped(self.optimizer).get_grad_transformation
         self._settings = own = Settings.read(self)
         self.clipper = own.clipper
-        self._forward: Mailbox[Forward] = Mailbox()
-        self._new_weights: Mailbox[NewWeights] = Mailbox()
-        self._reports: Mailbox[reports.Report] = Mailbox()
-        self._has_program = False
+        self._handover = Handover()
         self._summary_sizes: dict[Any, int] = {}
         self.stochastic_gradient: Any = train_step.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
@@ -97,9 +86,7 @@ class Learner(learners.Learner):
         """Returns Pax's own transformation, with paxclip's state beside its own if there is any."""
         if not self._settings.keeps_state:
             return self._base_tx(var_weight_hparams)
-        step = self._optimizer_step(var_weight_hparams, None)
-        has_buffer = self._settings.mode is Mode.ACROSS_STEPS
-        return transformation(step, var_weight_hparams, has_buffer=has_buffer)
+        return transformation(self._optimizer_step(var_weight_hparams, None), var_weight_hparams)
 
     def get_grad_norm_valid_step(
         self, raw_grads: Tree, optimizer_name: str | None = None
@@ -141,7 +128,7 @@ class Learner(learners.Learner):
                 while accumulating across steps.
         """
         overrides_step = type(self).update_states is not Learner.update_states
-        if self._settings.mode is Mode.ACROSS_STEPS and overrides_step:
+        if self._settings.mode.steps_per_window > 1 and overrides_step:
             raise ValueError(
                 f"{type(self).__name__} has its own update_states, in which scale_gradients would "
                 "clip each sub-batch: call super().update_states, and put the rest in clipper."
@@ -171,9 +158,8 @@ class Learner(learners.Learner):
         self, grads: Tree, states: Tree, old_vars: Tree, var_weight_hparams: Tree
     ) -> tuple[Tree, Tree]:
         """Takes one Pax step's gradient, and returns the updates and the next optimizer state."""
-        own = self._settings
-        is_needed = self.exact and (own.whole_windows or own.rules.length != 1)
-        forward = handover.take_forward(self._forward, is_needed=is_needed)
+        own, mode, mail = self._settings, self._settings.mode, self._handover
+        forward = mail.take_forward(is_needed=self.exact and mode.accumulates)
         if self._scales_its_own_way:
             updates, states = super().update_states(grads, states, old_vars, var_weight_hparams)
             return updates, states
@@ -183,63 +169,38 @@ class Learner(learners.Learner):
         if own.keeps_state:
             base, entry = layout.load(states)
         else:  # Pax's state tree has no room for the entry, and a whole window needs none kept.
-            base, entry = states, step.first_entry(optimized(old_vars), states, has_buffer=False)
+            base, entry = states, step.first_entry(optimized(old_vars), states)
 
-        # Add this step's sub-batch, unless `grad_fn` has added all of them.
-        accumulator, trained = step.accumulator, step.trained(optimized(grads))
-        if summed := forward.summed:
-            window = Window(summed.state, trained, True, accumulator.meter.read(trained))
-            weight, group_norms = summed.weight, summed.group_norms
-            judged = reports.Judged(summed.causes, summed.norms, summed.losses, summed.part_norms)
-            parts = forward.parts
-        else:
-            sub_batch = SubBatch(accumulator.constrain(trained), forward.weight, forward.loss)
-            reading = accumulator.meter.read(sub_batch.grads)
-            window = Window(entry.state, entry.buffer)
-            window, verdict = accumulator.add(window, sub_batch, reading=reading)
-            loss = jnp.nan if forward.loss is None else forward.loss
-            found = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
-            judged = reports.Judged(*(jnp.asarray(each)[None] for each in found))
-            weight, group_norms = verdict.share.weight, verdict.group_norms
-            parts = reading.parts
-        closed = accumulator.close(window, clippers=entry.clip)
-        if own.mode is not Mode.ACROSS_STEPS:  # This batch is the window, and shares its fate.
-            weight = jnp.where(closed.step, weight, 0)
-
-        if self._has_program:
+        added = mode.add(step.accumulator, entry, step.trained(optimized(grads)), forward)
+        closed = step.accumulator.close(added.window, clippers=entry.clip)
+        fate = mode.fate(added.weight, closed.step)
+        if mail.is_report_wanted:
             before = entry.ledger
             if not own.keeps_state:
                 before = before.replace(optimizer_steps=layout.count_steps(base, jnp.int32(0)))
-            self._reports.post(reports.of_step(own.rules, before, closed, judged, parts))
+            mail.report.post(reports.of_step(own.rules, before, closed, added))
 
-        calls = own.rules.length_at(entry.state) if own.mode is Mode.ACROSS_STEPS else 1
-        fate = {"kept": weight != 0, "stepped": closed.step, "calls": calls}
-        variables, fp8 = self._untrained_variables(
-            forward, old_vars, grads, var_weight_hparams, **fate
-        )
-        if own.mode is Mode.ACROSS_STEPS and self.exact:  # The loss does not read these, then.
-            is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
-            so_far = trees.like_structure(roles.only_fp8(old_vars, var_weight_hparams), fp8)
-            fp8 = dtypes.select(is_open, jax.tree.map(jnp.maximum, so_far, fp8), fp8)
+        variables, fp8 = self._untrained(forward, old_vars, grads, var_weight_hparams, fate)
+        if self.exact:
+            fp8 = mode.next_scales(entry, roles.only_fp8(old_vars, var_weight_hparams), fp8)
         # Without a stored last window, the summaries describe this one even if it is skipped.
         arguments = (closed, base, entry, optimized(grads), optimized(variables))
         done = step.apply(*arguments, clip_always=not own.keeps_state)
         updates = trees.merge(done.updates, trees.merge(fp8, old_vars))
         if done.weights is not None:
             given = (old_vars, updates)
-            self._new_weights.post(NewWeights(given, done.weights, entry.last.weight_norm))
+            mail.new_weights.post(NewWeights(given, done.weights, entry.last.weight_norm))
 
         if base_layer.JaxContext.has_context():
-            dropped = done.entry.ledger.skipped_sub_batches - entry.ledger.skipped_sub_batches
+            summaries.learning(mode.summaries(entry, done.entry), always=True)
             step.base.write(done.entry.summaries, optimized(old_vars), base)
             summaries.step(
                 self,
                 own,
                 step,
                 done,
-                weight=weight,
-                group_norms=group_norms,
-                dropped=dropped if own.mode is Mode.IN_STEP else None,
+                weight=fate.weight,
+                group_norms=added.group_norms,
                 plot_rate=super().plot_learning_rate,
             )
         if own.keeps_state:
@@ -250,7 +211,7 @@ class Learner(learners.Learner):
         self, old_vars: Tree, transformed_grads: Tree, var_weight_hparams: Tree
     ) -> Tree:
         """Adds the updates to the weights, as Pax does, but costs nothing between windows."""
-        known = self._new_weights.take()
+        known = self._handover.new_weights.take()
         if known is None or not known.is_for(old_vars, transformed_grads):
             summaries.weights(self, old_vars, None)
             return self._add_updates(old_vars, transformed_grads, var_weight_hparams)
@@ -263,11 +224,6 @@ class Learner(learners.Learner):
         if self._settings.is_plain:
             super().plot_learning_rate(step)
 
-    def _join_program(self) -> Settings:
-        """Tells the learner that `TrainProgram` takes its reports."""
-        self._has_program = True
-        return self._settings
-
     def _grad_fn(
         self,
         gradient: Any,
@@ -279,40 +235,34 @@ class Learner(learners.Learner):
         """Takes the place of `gradient.grad_fn`, and hands its findings to `update_states`."""
         no_grad, inputs = mdl_vars_nograd_and_inputs
         call = train_step.GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
-        own, step = self._settings, call_stack.train_step()
+        own, step = self._settings, handover.train_step()
         if step is not None:
             surroundings.check(own, step, is_window=isinstance(inputs, train_step.Batches))
-        weighing, hparams = own.weighing.under(step and step.task), step and step.hparams
-        if own.mode is Mode.NONE:
-            result, forward = one_batch.plain(gradient, call, weighing)
-        elif own.mode is Mode.ACROSS_STEPS:
-            result, forward = one_batch.of_window(gradient, call, weighing, hparams)
-        elif own.keeps_state and step is None:
-            raise ValueError(
-                "With whole windows, a guard or a clipper, grad_fn needs the optimizer's state: "
-                "call it through paxml.trainer_lib.train_step_single_learner."
-            )
-        else:
-            state = layout.load(step.opt_state)[1].state if step and own.keeps_state else None
-            result, forward = self._in_one_step(gradient, call, weighing, hparams).run(state)
-        self._forward.post(forward)
+        result, forward = own.mode.gradient(self._job(gradient, call, step))
+        self._handover.forward.post(forward)
         return result
 
-    def _in_one_step(
-        self, gradient: Any, call: train_step.GradCall, weighing: Weighing, hparams: Tree
-    ) -> InOneStep:
-        """The loop over a batch's sub-batches, or over a whole window's batches."""
-        rules = self._settings.rules
-        accumulator = self._accumulator(hparams) if hparams else Accumulator(rules=rules)
-        if not self._settings.whole_windows:
-            return InOneStep(gradient._split(), accumulator, weighing, call, hparams)
-        if not isinstance(call.inputs, train_step.Batches):  # Auto-sharding traces one batch.
-            call = call._replace(inputs=train_step.Batches((call.inputs,)))
-        accumulator = accumulator.of_length(len(call.inputs.each))
-        return InOneStep(Split(gradient=gradient), accumulator, weighing, call, hparams)
+    def _job(
+        self, gradient: Any, call: train_step.GradCall, step: handover.TrainStep | None
+    ) -> Job:
+        own, hparams = self._settings, step and step.hparams
 
-    def _untrained_variables(
-        self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, **verdict: Any
+        def accumulator() -> Accumulator:
+            return self._accumulator(hparams) if hparams else Accumulator(rules=own.rules)
+
+        def state() -> StageState | None:
+            if own.keeps_state and step is None:
+                raise ValueError(
+                    "With whole windows, a guard or a clipper, grad_fn needs the optimizer's "
+                    "state: call it through paxml.trainer_lib.train_step_single_learner."
+                )
+            return layout.load(step.opt_state)[1].state if step and own.keeps_state else None
+
+        weighing = own.weighing.under(step and step.task)
+        return Job(gradient, call, weighing, hparams, accumulator, state)
+
+    def _untrained(
+        self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, fate: Fate
     ) -> tuple[Tree, Tree]:
         """Takes back what a skipped sub-batch did to counters, statistics and FP8 scales.
 
@@ -326,10 +276,10 @@ class Learner(learners.Learner):
             )
         if self._settings.is_plain:
             return old_vars, fp8
-        values = forward.settled(**verdict)
+        values = forward.settled(fate)
         forward.store(values)
         exposed = {k: v for k, v in values.items() if k == base_layer.NON_TRAINABLE}
-        fp8 = dtypes.select(verdict["kept"], fp8, roles.only_fp8(old_vars, hparams))
+        fp8 = dtypes.select(fate.weight != 0, fp8, roles.only_fp8(old_vars, hparams))
         return forward_state.placed(exposed, old_vars), fp8
 
     def _is_valid(
@@ -356,23 +306,21 @@ class Learner(learners.Learner):
     def _optimizer_step(self, var_weight_hparams: Tree, summed: Summed | None) -> OptimizerStep:
         """The clip and the optimizer for a model. `summed` is there if `grad_fn` ran the loop."""
         own, hparams = self._settings, roles.without_fp8(var_weight_hparams, var_weight_hparams)
-        accumulator, trained = self._accumulator(hparams), self._trained(hparams)
-        if own.mode is not Mode.ACROSS_STEPS:  # A whole gradient is a window by itself.
-            accumulator = accumulator.of_length(len(summed.kept) if summed else 1)
+        trained = self._trained(hparams)
         # Where every call makes a step, adding the updates early would only copy the weights.
         add_updates = None
-        if own.mode is Mode.ACROSS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
+        if own.mode.steps_per_window > 1 and type(self).apply_gradient is Learner.apply_gradient:
             add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
         get_tx = self._base_tx if own.keeps_state else self.get_grad_tx
         return OptimizerStep(
-            accumulator=accumulator,
+            accumulator=own.mode.sized(self._accumulator(hparams), summed),
             clipper=own.clipper or self._default_clipper(trained(hparams)),
             base=BaseOptimizer(get_tx(hparams), self._summary_sizes),
             trained=trained,
             norm_summaries=self.grad_norm_summary,
             common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
             add_updates=add_updates,
-            whole_windows=own.whole_windows,
+            stores=own.mode.STORES,
         )
 
     def _with(self, **changes: Any) -> "Learner":

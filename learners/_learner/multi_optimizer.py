@@ -8,16 +8,12 @@ from paxml import learners
 
 from paxclip.learners._learner import settings, summaries
 from paxclip.learners._learner.learner import Learner
-from paxclip.optimizers._pax import (
-    GroupClipper,
-    ShardedStaticAccumulator,
-    Tree,
-    checks,
-    fields,
-    roles,
-    trees,
-    warn,
-)
+from paxclip.optimizers._base import checks, trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.groups import GroupClipper
+from paxclip.optimizers._pax import fields, roles
+from paxclip.optimizers._pax.fields import warn
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 MAIN = "main"
 
@@ -117,7 +113,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         for where, optimizer in auxiliary:
             own = settings.window_length(optimizer, where)
             if isinstance(optimizer, ShardedStaticAccumulator) and (
-                self._settings.whole_windows or optimizer.whole_windows
+                settings.has_whole_windows(self) or optimizer.whole_windows
             ):
                 raise ValueError(
                     f"{where} is an accumulator, and whole windows are the main optimizer's alone: "

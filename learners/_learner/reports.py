@@ -9,16 +9,11 @@ import numpy as np
 from flax import struct
 from paxml import trainer_lib
 
-from paxclip.optimizers._pax import CAUSES, Closed, Ledger, Rules, stop
-
-
-class Judged(NamedTuple):
-    """The sub-batches of one step. Each array has a row for each."""
-
-    causes: jax.Array
-    norms: jax.Array
-    losses: jax.Array
-    part_norms: jax.Array
+from paxclip.learners._modes.mode import Added, Judged
+from paxclip.optimizers._guards import stop
+from paxclip.optimizers._window.accumulator import Closed
+from paxclip.optimizers._window.ledger import CAUSES, Ledger
+from paxclip.optimizers._window.rules import Rules
 
 
 class Status(NamedTuple):
@@ -72,11 +67,9 @@ def on_host(tree: Any) -> Any:
     return jax.tree.map(fetched, tree)
 
 
-def of_step(
-    rules: Rules, before: Ledger, closed: Closed, judged: Judged, parts: Sequence[Any]
-) -> Report:
+def of_step(rules: Rules, before: Ledger, closed: Closed, added: Added) -> Report:
     """Describes a step that began with the ledger `before`."""
-    after, norms = rules.ledger(closed.state), closed.known.norms
+    after, norms, judged = rules.ledger(closed.state), closed.known.norms, added.judged
     of_window = [  # An anomaly that no sub-batch accounts for is the window's.
         cause * (after.anomalies[key] - before.anomalies[key] - (judged.causes == cause).sum())
         for key, cause in ((key, int(cause)) for key, cause in CAUSES.items())
@@ -91,5 +84,5 @@ def of_step(
     )
     window = [jnp.nan if norms is None else norms.total, after.loss, after.weight]
     return Report(
-        jnp.array(status, jnp.int32), judged, jnp.array(window, jnp.float32), tuple(parts)
+        jnp.array(status, jnp.int32), judged, jnp.array(window, jnp.float32), tuple(added.parts)
     )

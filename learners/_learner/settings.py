@@ -1,35 +1,27 @@
 """A Learner's fields, read and checked once when it is built."""
 
 import dataclasses
-import enum
 from typing import Any
 
 import optax
+from paxml import learners
 from praxis import optimizers as praxis_optimizers
 
 from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
+from paxclip.learners._modes.across_steps import AcrossSteps
+from paxclip.learners._modes.looping import InStep, WholeWindows
+from paxclip.learners._modes.mode import Mode
+from paxclip.learners._modes.plain import Plain
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, private_accumulation
-from paxclip.optimizers._pax import (
-    CLIP_FIELDS,
-    Accumulator,
-    Loop,
-    Rules,
-    ShardedStaticAccumulator,
-    as_guards,
-    checks,
-    layout,
-    warn,
-)
-
-
-class Mode(enum.Enum):
-    """Where a learner accumulates."""
-
-    NONE = enum.auto()
-    ACROSS_STEPS = enum.auto()
-    IN_STEP = enum.auto()
-    WHOLE_WINDOWS = enum.auto()
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._guards.protocol import as_guards
+from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
+from paxclip.optimizers._window.accumulator import Accumulator
+from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.rules import Rules
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,38 +34,27 @@ class Settings:
     clipper: Any
     """The `clipper` field as one transformation, or `None` for the optimizers' thresholds."""
     weighing: Weighing
-    steps_per_window: int
-    """How many of Pax's steps make one optimizer step."""
 
     @classmethod
     def read(cls, learner: Any) -> "Settings":
         """Reads the fields, and refuses those that cannot work."""
-        steps, gradient = window_length(learner.optimizer), learner.stochastic_gradient
-        in_step, is_whole = isinstance(gradient, SubBatchGradient), has_whole_windows(learner)
-        is_across = steps > 1 or is_whole
-        if in_step and is_across:
-            raise ValueError(
-                "SubBatchGradient is paired with an accumulator of num_sub_batches="
-                f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one "
-                "of the two, and multiply the lengths."
-            )
-        if is_across and isinstance(gradient, DP_GRADIENTS):
-            raise ValueError(private_accumulation("An accumulator", "remove the accumulator"))
+        mode, gradient = _mode(learner), learner.stochastic_gradient
         checks.count("save_bad_batches", learner.save_bad_batches, least=0)
-        length = gradient.num_sub_batches if in_step else steps
         threshold = learner.skip_step_gradient_norm_value
         checks.threshold("skip_step_gradient_norm_value", threshold, off="0.0")
         rules = Rules(
-            length=length,
-            on_anomaly=learner.on_anomaly or ("replace" if is_across else "drop"),
+            length=mode.length,
+            on_anomaly=learner.on_anomaly or mode.ON_ANOMALY,
             max_norm=threshold or None,
             guards=as_guards(learner.guard),
             name=layout.ACCUMULATOR,
             judge=learner.check_valid_step,
             skip=learner.enable_skip_step_on_gradient_anomalies,
-            judges_loss=in_step or is_across,
+            judges_loss=not mode.IS_PAXS,
         )
-        if in_step:  # This refuses the rules that one step cannot keep.
+        if isinstance(
+            gradient, SubBatchGradient
+        ):  # This refuses the rules that one step cannot keep.
             Loop(accumulator=Accumulator(rules=rules), sum_locally=gradient.sum_locally)
         weighing = Weighing(
             loss_name=learner.loss_name,
@@ -81,33 +62,39 @@ class Settings:
             exact=learner.exact,
             max_passes=learner.max_passes,
         )
-        if in_step or is_across:
+        if not mode.IS_PAXS:
             _check_gradient(gradient, exact=weighing.exact)
-        _warn_of_idle_fields(learner, rules, accumulates=is_whole or length > 1)
-        mode = Mode.IN_STEP if in_step else Mode.ACROSS_STEPS if is_across else Mode.NONE
+        _warn_of_idle_fields(learner, rules, accumulates=mode.accumulates)
         return cls(
-            mode=Mode.WHOLE_WINDOWS if is_whole else mode,
-            rules=rules,
-            clipper=_read_clipper(learner.clipper),
-            weighing=weighing,
-            steps_per_window=steps,
+            mode=mode, rules=rules, clipper=_read_clipper(learner.clipper), weighing=weighing
         )
-
-    @property
-    def whole_windows(self) -> bool:
-        """Whether the train program gives each step a whole window of batches."""
-        return self.mode is Mode.WHOLE_WINDOWS
 
     @property
     def keeps_state(self) -> bool:
         """Whether the optimizer's state has paxclip's entry. Otherwise it is Pax's own tree."""
-        has_ledger = self.mode in (Mode.ACROSS_STEPS, Mode.WHOLE_WINDOWS)
-        return has_ledger or bool(self.rules.guards) or self.clipper is not None
+        return bool(self.mode.STORES or self.rules.guards) or self.clipper is not None
 
     @property
     def is_plain(self) -> bool:
         """Whether it uses none of paxclip's options, and so must behave as Pax's Learner does."""
-        return self.mode is Mode.NONE and not self.keeps_state
+        return self.mode.IS_PAXS and not self.keeps_state
+
+
+def _mode(learner: Any) -> Mode:
+    """Chooses the mode, from the optimizer and the stochastic gradient."""
+    steps, gradient = window_length(learner.optimizer), learner.stochastic_gradient
+    if steps == 1 and not has_whole_windows(learner):
+        is_split = isinstance(gradient, SubBatchGradient)
+        return InStep(gradient.num_sub_batches) if is_split else Plain()
+    if isinstance(gradient, SubBatchGradient):
+        raise ValueError(
+            "SubBatchGradient is paired with an accumulator of num_sub_batches="
+            f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one of "
+            "the two, and multiply the lengths."
+        )
+    if isinstance(gradient, DP_GRADIENTS):
+        raise ValueError(private_accumulation("An accumulator", "remove the accumulator"))
+    return AcrossSteps(steps) if steps > 1 else WholeWindows()
 
 
 def has_whole_windows(learner: Any) -> bool:
@@ -193,7 +180,8 @@ def check_overrides(cls: type, settings: Settings) -> bool:
 
     def overrides(method: str) -> bool:
         owner = next((each for each in cls.__mro__ if method in vars(each)), None)
-        return owner is not None and not owner.__module__.startswith(("paxclip.", "paxml.learners"))
+        is_ours = owner is not None and "_base_tx" in vars(owner)  # Both of paxclip's define it.
+        return not is_ours and owner not in (None, *learners.MultiOptimizerLearner.__mro__)
 
     scaling = list(filter(overrides, ("scale_gradients", "scale_gradients_by_optimizer")))
     if scaling and not settings.is_plain:

@@ -7,8 +7,13 @@ from paxml import sgf
 
 from paxclip.learners._modes.in_one_step import InOneStep, Split
 from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock import handover
 from paxclip.learners._stock.train_step import DP_GRADIENTS, GradCall, private_accumulation
-from paxclip.optimizers._pax import Accumulator, Rules, Tree, call_stack, checks, parts
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import parts
+from paxclip.optimizers._window.accumulator import Accumulator
+from paxclip.optimizers._window.rules import Rules
 
 
 class SubBatchGradient(sgf.BaseStochasticGradient):
@@ -62,7 +67,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         self, loss_fn: Any, mdl_vars_grad: Tree, mdl_vars_nograd_and_inputs: Any, prng_key: Any
     ) -> Any:
         """Returns the whole batch's loss, outputs and gradient, for use without a learner."""
-        step = call_stack.train_step()
+        step = handover.train_step()
         if step is not None:
             raise ValueError(
                 f"SubBatchGradient is used by {type(step.task.learners[0]).__qualname__}, which "

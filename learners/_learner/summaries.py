@@ -8,18 +8,14 @@ import jax.numpy as jnp
 from praxis import base_layer, py_utils
 
 from paxclip.learners._stock.handover import NewWeights
-from paxclip.optimizers._pax import (
-    Clipper,
-    GroupClipper,
-    OptimizerStep,
-    Record,
-    Stepped,
-    Tree,
-    layout,
-    measuring,
-    stages,
-    trees,
-)
+from paxclip.optimizers._base import stages, trees
+from paxclip.optimizers._base.stages import Record
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._clip.groups import GroupClipper
+from paxclip.optimizers._norms import measuring
+from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
 
 _CLIP_KEYS = {
     "norm": "raw_grad_norm",
@@ -114,7 +110,6 @@ def step(
     *,
     weight: jax.Array,
     group_norms: dict[str, jax.Array],
-    dropped: jax.Array | None,
     plot_rate: Callable[[jax.Array], None],
 ) -> None:
     """Writes what `update_states` did with this step's batch, and with the last window."""
@@ -129,8 +124,6 @@ def step(
     sub_batch(learner, ledger.sub_batch_norm, ledger.is_valid, None, always=not settings.is_plain)
     for name, norm in group_norms.items():
         sub_batch(learner, norm, ledger.is_valid | (norm < (threshold or jnp.inf)), name)
-    if dropped is not None:
-        learning({"dropped_sub_batches": dropped}, always=True)
     if threshold:
         learning({"skip_threshold": threshold})
     if settings.keeps_state:
@@ -171,8 +164,6 @@ def _clip(tx: Any, entry: layout.Entry, *, norms: bool, rate: bool) -> None:
 
 def _counts_and_guards(entry: layout.Entry) -> None:
     """Writes the running counts, and each guard's metrics."""
-    if entry.tokens:
-        learning({"tokens_seen": entry.tokens.millions * 1e6 + entry.tokens.rest}, always=True)
     for key, value in stages.metrics(entry.state).items():
         stage, metric = key.split("/", 1)
         if stage != layout.ACCUMULATOR:

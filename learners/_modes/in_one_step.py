@@ -14,23 +14,16 @@ from paxclip.learners._stock import forward_state, sharding, train_step
 from paxclip.learners._stock.forward_state import ForwardState, Merged
 from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.train_step import Batches, GradCall, Outputs
-from paxclip.optimizers._pax import (
-    Accumulator,
-    Loop,
-    Plan,
-    Reducer,
-    StageState,
-    SubBatch,
-    Summed,
-    Tree,
-    batches,
-    cuts,
-    replicas,
-    roles,
-    stacking,
-    trees,
-    whole_loss,
-)
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.stages import StageState
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import roles
+from paxclip.optimizers._split import cuts, stacking
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._window import batches, replicas, whole_loss
+from paxclip.optimizers._window.accumulator import Accumulator, SubBatch
+from paxclip.optimizers._window.loop import Loop, Summed
+from paxclip.optimizers._window.reducers import Reducer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

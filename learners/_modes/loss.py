@@ -14,17 +14,14 @@ from paxclip.learners._modes.weighing import Weighing, scalars_of
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.layers import Sized
 from paxclip.learners._stock.train_step import GradCall
-from paxclip.optimizers._pax import (
-    Loop,
-    Overwritten,
-    Parts,
-    Program,
-    Tree,
-    parts,
-    roles,
-    trees,
-    whole_loss,
-)
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import roles
+from paxclip.optimizers._window import parts, whole_loss
+from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.parts import Parts
 
 
 def with_rows(batch: Tree) -> list[Any]:

@@ -12,7 +12,10 @@ from praxis import base_layer
 
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.train_step import Outputs
-from paxclip.optimizers._pax import Reducer, Tree, batches, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import batches
+from paxclip.optimizers._window.reducers import Reducer
 
 
 class PassOutputs(NamedTuple):

@@ -9,31 +9,13 @@ from paxclip.learners._modes import loss
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.forward_state import ForwardState, Role
-from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.train_step import GradCall
-from paxclip.optimizers._pax import Accumulator, Loop, Rules, Tree, means, trees
-
-
-def plain(gradient: Any, call: GradCall, weighing: Weighing) -> tuple[Any, Forward]:
-    """Pax's `((loss, aux), grads)` without accumulation. The weight only informs the guards."""
-    (value, aux), grads = call.run(train_step.own_grad_fn(gradient))
-    # Weighing by the data would void DP-SGD's bound on what one example can change.
-    weight = None if isinstance(gradient, train_step.DP_GRADIENTS) else weighing.declared(aux)
-    if weight is not None:  # As in Pax, it decides nothing.
-        weight = jnp.where((weight > 0) & jnp.isfinite(weight), weight, 1)
-    return ((value, aux), grads), _forward(aux, weight, ForwardState.of(call))
-
-
-def of_window(
-    gradient: Any, call: GradCall, weighing: Weighing, hparams: Tree
-) -> tuple[Any, Forward]:
-    """The same for a batch that is one sub-batch of a window across steps."""
-    state = ForwardState.classified(call, hparams)
-    mean = mean_of(call, weighing, hparams)
-    if weighing.exact:
-        require_exact(mean, state, hparams)
-    (value, aux), grads, weight = weighed(gradient, call, weighing, mean)
-    return ((value, aux), grads), _forward(aux, weight, state)
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import means
+from paxclip.optimizers._window.accumulator import Accumulator
+from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.rules import Rules
 
 
 def weighed(
@@ -91,9 +73,3 @@ def require_exact(mean: means.Mean, state: ForwardState, hparams: Tree) -> None:
             "mode='whole_windows', which sees all batches at once. To take each batch by itself, "
             "give exact=False."
         )
-
-
-def _forward(aux: Any, weight: jax.Array | None, state: ForwardState) -> Forward:
-    if (outputs := train_step.outputs_of(aux)) is None:
-        return Forward(weight)
-    return Forward(weight, outputs.loss, state, outputs.updated_vars)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from paxml import base_metrics
 
 from paxclip.learners._stock import train_step
-from paxclip.optimizers._pax import checks, trees
+from paxclip.optimizers._base import checks, trees
 
 EQUAL = "equal"
 

@@ -23,17 +23,23 @@ class Handler(summary_utils.SummaryHandler):
     """Pax's handler, which leaves skipped steps out of means and takes counts as they stand."""
 
     _losses: list[Any]
-    _by_weight: bool
-    _reported_steps: float
 
-    @classmethod
-    def convert(cls, handler: Any, *, by_weight: bool) -> None:
-        """Changes the class of a handler that Pax has made, so that it keeps all its settings.
+    def __init__(self, paxs: Any, *, by_weight: bool) -> None:
+        """Takes over from a handler that Pax has made, with its settings.
 
         `by_weight` weighs the steps' losses, which is right where each step is a sub-batch.
         """
-        handler.__class__ = cls
-        handler._by_weight, handler._reported_steps = by_weight, 0
+        super().__init__(
+            paxs._summary_writer,
+            paxs._write_interval_steps,
+            accumulate_interval_steps=paxs._accumulate_interval_steps,
+            log_interval_steps=paxs._log_interval_steps,
+            is_async=paxs._summary_pool is not None,
+            name=paxs._name,
+            metrics_prefix=paxs._metrics_prefix,
+        )
+        paxs.close()
+        self._by_weight, self._reported_steps = by_weight, 0.0
 
     def _write(self) -> None:
         if weights := self._summary_tensors.get(f"learning/loss_weight{_SUFFIX}"):

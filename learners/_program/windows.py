@@ -11,7 +11,8 @@ from paxclip.learners._learner import summaries
 from paxclip.learners._learner.reports import Outputs, on_host
 from paxclip.learners._program.feed import Drawn
 from paxclip.learners._stock import train_step
-from paxclip.optimizers._pax import layout, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._pax import layout
 
 
 def check(window: Sequence[Drawn], *, exact: bool) -> None:

@@ -15,7 +15,9 @@ from praxis import base_layer
 
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.train_step import GradCall
-from paxclip.optimizers._pax import Program, Tree, dtypes, trees
+from paxclip.optimizers._base import dtypes, trees
+from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.trees import Tree
 
 COLLECTIONS = (base_layer.NON_TRAINABLE, *base_layer.NON_PAX_VAR_COLLECTION)
 
@@ -39,6 +41,16 @@ class Variable:
 
     role: Role
     feeds_loss: bool = False
+
+
+class Fate(NamedTuple):
+    """What has become of the batch of one of Pax's steps."""
+
+    weight: jax.Array
+    """What it counts for in its window, which is 0 if it was skipped."""
+    stepped: jax.Array
+    calls: int
+    """How many of Pax's steps make an optimizer step."""
 
 
 class Merged(NamedTuple):
@@ -100,19 +112,17 @@ class ForwardState:
         new = _updated(self.seen(merged), updated_vars)
         return Merged(self._map(merge, merged.values, self.start, new), merged.kept + 1)
 
-    def settle(
-        self, updated_vars: dict[str, Tree], *, kept: Any, stepped: Any, calls: Any
-    ) -> dict[str, Tree]:
-        """Returns the values to store after a Pax step, of which `calls` make an optimizer step.
+    def settle(self, updated_vars: dict[str, Tree], fate: Fate) -> dict[str, Tree]:
+        """Returns the values to store after one of Pax's steps.
 
         A checkpoint has no room for a window's pending statistics. Across steps they therefore
         move by a fraction of each change, which keeps their horizon the same in optimizer steps.
         """
 
         def choose(role: Role, old: jax.Array, new: jax.Array) -> jax.Array:
-            if role is Role.AVERAGE and (trees.is_traced(calls) or calls > 1):
-                new = _moved(old, _change(new, old) / calls, new)
-            return dtypes.select(stepped if role is Role.CLOCK else kept, new, old)
+            if role is Role.AVERAGE and fate.calls > 1:
+                new = _moved(old, _change(new, old) / fate.calls, new)
+            return dtypes.select(fate.stepped if role is Role.CLOCK else fate.weight != 0, new, old)
 
         return self._map(choose, self.start, _updated(self.start, updated_vars))
 

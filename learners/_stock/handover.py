@@ -1,18 +1,25 @@
-"""Passing values between the three calls of one Pax train step, which Pax does not connect.
+"""The one hand-over for all that Pax's train step does not pass on.
 
-`update_states` needs the loss weight, which only `grad_fn` sees. It also works out the new weights,
-which `apply_gradient` must return. Each value waits in a `Mailbox` on the Learner.
+Pax calls `grad_fn`, `update_states` and `apply_gradient`, and connects them by the gradient and the
+updates alone. Whatever else one of them works out waits for the next in the Learner's `Handover`.
+Nor does Pax show `grad_fn` the optimizer's state, which `train_step` reads from the call stack.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from flax.core import tracers
+from paxml import executors, programs, trainer_lib
 
-from paxclip.learners._stock.forward_state import ForwardState
-from paxclip.optimizers._pax import Summed, Tree, call_stack
+from paxclip.learners._stock.forward_state import Fate, ForwardState
+from paxclip.learners._stock.train_step import outputs_of
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import call_stack
+from paxclip.optimizers._window.loop import Summed
 
+_ARGUMENTS = ("jax_task", "states", "var_weight_hparams")
 T = TypeVar("T")
 
 
@@ -61,11 +68,18 @@ class Forward(NamedTuple):
     parts: Sequence[tuple[str, int | None]] = ()
     """The variable and the layer of each of that window's part norms."""
 
-    def settled(self, **verdict: Any) -> dict[str, Tree]:
-        """The values that these variables should get. `verdict` is as in `ForwardState.settle`."""
+    @classmethod
+    def of(cls, aux: Any, weight: jax.Array | None, state: ForwardState) -> "Forward":
+        """That of one batch's pass, which has returned `aux`."""
+        if (outputs := outputs_of(aux)) is None:
+            return cls(weight)
+        return cls(weight, outputs.loss, state, outputs.updated_vars)
+
+    def settled(self, fate: Fate) -> dict[str, Tree]:
+        """The values that these variables should get."""
         if self.state is None or not self.updated_vars:
             return {}
-        return self.state.settle(self.updated_vars, **verdict)
+        return self.state.settle(self.updated_vars, fate)
 
     def store(self, values: dict[str, Tree]) -> None:
         """Makes the train step store these values in place of those from the forward pass.
@@ -75,24 +89,6 @@ class Forward(NamedTuple):
         """
         if self.updated_vars:
             self.updated_vars.update(values)
-
-
-def take_forward(mailbox: Mailbox[Forward], *, is_needed: bool) -> Forward:
-    """Returns what `grad_fn` left. Where it `is_needed` and missing, this raises."""
-    is_stale, forward = mailbox.is_stale(), mailbox.take()
-    if is_needed and is_stale:
-        raise ValueError(
-            "grad_fn and update_states are compiled apart, so update_states does not learn the "
-            "loss weight or of dropped sub-batches: call both in one jit. To weigh all gradients "
-            "equally, give exact=False."
-        )
-    if is_needed and forward is None and call_stack.train_step() is not None:
-        raise ValueError(
-            "This train step does not call learner.stochastic_gradient.grad_fn, so its gradient "
-            "is neither weighted nor split into sub-batches: call it from your grad_fn. To take "
-            "the gradient as it is, give exact=False."
-        )
-    return forward or Forward()
 
 
 class NewWeights(NamedTuple):
@@ -108,3 +104,64 @@ class NewWeights(NamedTuple):
         """Whether the caller has passed those very arrays on."""
         own, given = (list(map(id, jax.tree.leaves(each))) for each in (self.arguments, arguments))
         return own == given
+
+
+class Handover:
+    """A Learner's mailboxes, in the order in which one step fills them."""
+
+    def __init__(self) -> None:
+        self.forward: Mailbox[Forward] = Mailbox()
+        self.new_weights: Mailbox[NewWeights] = Mailbox()
+        self.report: Mailbox[Any] = Mailbox()
+        self.is_report_wanted = False
+        """Whether paxclip's train program runs the step, and takes the report."""
+
+    def take_forward(self, *, is_needed: bool) -> Forward:
+        """Returns what `grad_fn` left. Where it `is_needed` and missing, this raises."""
+        is_stale, forward = self.forward.is_stale(), self.forward.take()
+        if is_needed and is_stale:
+            raise ValueError(
+                "grad_fn and update_states are compiled apart, so update_states does not learn the "
+                "loss weight or of dropped sub-batches: call both in one jit. To weigh all "
+                "gradients equally, give exact=False."
+            )
+        if is_needed and forward is None and train_step() is not None:
+            raise ValueError(
+                "This train step does not call learner.stochastic_gradient.grad_fn, so its "
+                "gradient is neither weighted nor split into sub-batches: call it from your "
+                "grad_fn. To take the gradient as it is, give exact=False."
+            )
+        return forward or Forward()
+
+
+class TrainStep(NamedTuple):
+    """The arguments of the train step that is running."""
+
+    task: Any
+    opt_state: Tree
+    hparams: Tree
+    """Pax's description of every variable."""
+    program: Any
+    """The launcher's train program, or `None` outside the launcher."""
+
+
+def train_step() -> TrainStep | None:
+    """Finds Pax's train step among the callers, or a user's that names its arguments alike."""
+    paxs = getattr(inspect.unwrap(trainer_lib.train_step_single_learner), "__code__", None)
+    for frame in call_stack.frames():
+        code = frame.f_code
+        if set(_ARGUMENTS) <= {*code.co_varnames, *code.co_cellvars}:
+            found: list[Any] = list(map(frame.f_locals.get, _ARGUMENTS))
+            task, states, hparams = found
+            if hasattr(states, "opt_states"):
+                # Auto-sharding traces the step while the executor is set up.
+                executor = call_stack.caller(executors.DefaultExecutor)
+                waiting = getattr(executor, "_train_program", None)
+                program = call_stack.caller(programs.Program) or waiting
+                return TrainStep(task, states.opt_states[0], hparams, program)
+        if code is paxs:
+            raise RuntimeError(
+                f"This Pax's train_step_single_learner lacks one of the arguments {_ARGUMENTS}, "
+                "which paxclip reads: use Pax 1.4.0."
+            )
+    return None

@@ -16,7 +16,7 @@ import flax.linen as nn
 import jax
 from praxis import base_layer, layers
 
-from paxclip.optimizers._pax import places
+from paxclip.optimizers._split import places
 
 _SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
 

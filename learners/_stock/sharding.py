@@ -13,7 +13,9 @@ from jax.interpreters import pxla
 from jax.sharding import Mesh
 from praxis import base_layer
 
-from paxclip.optimizers._pax import Tree, replicas, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window import replicas
 
 
 def current_mesh() -> Mesh:

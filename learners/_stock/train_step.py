@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from paxml import sgf
 from praxis import base_layer
 
-from paxclip.optimizers._pax import Tree, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
 
 DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
 NOT_PAXS_LOSS = (

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from paxclip.optimizers._api import extra_args, models
-from paxclip.optimizers._base import kinds, known_norms, placement, stages, trees
+from paxclip.optimizers._api import extra_args
+from paxclip.optimizers._api.frameworks import models
+from paxclip.optimizers._base import kinds, placement, stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard, as_guards
+from paxclip.optimizers._norms import known_norms
 from paxclip.optimizers._window.accumulator import (
     Accumulator,
     Closed,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._api import graphs
+from paxclip.optimizers._api.frameworks import graphs
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.batches import first_dimension
 

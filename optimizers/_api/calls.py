@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from paxclip.optimizers._api import arguments, graphs
+from paxclip.optimizers._api import arguments
+from paxclip.optimizers._api.frameworks import graphs
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._split import plan as plans

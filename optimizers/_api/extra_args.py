@@ -1,12 +1,15 @@
 """Giving the inner optimizer the window's values where a call brings a sub-batch's."""
 
+import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
@@ -14,17 +17,17 @@ from paxclip.optimizers._base.trees import Tree
 _FUNCTIONS = {"value_fn", "grad_fn", "obj_fn"}
 _LOSSES = ("loss", "value")
 _REFUSED = {
-    "LookaheadState": "optax.lookahead keeps two sets of weights for one gradient: put it outside, "
-    "with sync_period times num_sub_batches as its period",
-    "DifferentiallyPrivateAggregateState": "DP-SGD needs each example's gradient, and a window "
-    "keeps only their mean: use optax.microbatch, or another way to clip each example",
+    optax.LookaheadState: "optax.lookahead keeps two sets of weights for one gradient: put it "
+    "outside, with sync_period times num_sub_batches as its period",
+    optax.contrib.DifferentiallyPrivateAggregateState: "DP-SGD needs each example's gradient, and "
+    "a window keeps only their mean: use optax.microbatch, or another way to clip each example",
 }
 
 
 def check_inner(state: Tree) -> None:
     """Refuses the optimizers that cannot work on a window's mean, which their states show."""
-    for node in jax.tree.leaves(state, is_leaf=lambda each: type(each).__name__ in _REFUSED):
-        if reason := _REFUSED.get(type(node).__name__):
+    for node in jax.tree.leaves(state, is_leaf=lambda each: type(each) in _REFUSED):
+        if reason := _REFUSED.get(type(node)):
             raise ValueError(f"accumulate() cannot wrap this optimizer. {reason}.")
 
 
@@ -106,9 +109,20 @@ def call(update: Callable[..., Any], given: dict[str, Any], offered: dict[str, A
     try:
         return update(**offered, **given)
     except TypeError as error:
-        refused = [
-            name for name in offered if f"unexpected keyword argument '{name}'" in str(error)
-        ]
-        if not refused:
+        stand_ins = dict.fromkeys(offered, _Untouchable())
+        if not offered or not _fails_alike(error, update, stand_ins | given):
             raise
-    return call(update, given, {k: v for k, v in offered.items() if k not in refused})
+        for count in reversed(range(len(offered))):
+            for names in itertools.combinations(offered, count):
+                with contextlib.suppress(TypeError):
+                    return update(**{name: offered[name] for name in names}, **given)
+        raise
+
+
+def _fails_alike(error: TypeError, update: Callable[..., Any], keywords: dict[str, Any]) -> bool:
+    """An error that other values cause too is not about the values."""
+    try:
+        update(**keywords)
+    except Exception as other:
+        return other.args == error.args
+    return False

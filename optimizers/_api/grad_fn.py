@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from paxclip.optimizers._api.frameworks.models import Model
 from paxclip.optimizers._api.losses import Given, Losses, Mutable, joined_aux
-from paxclip.optimizers._api.models import Model
 from paxclip.optimizers._api.passes import Passes
 from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._api import arguments, graphs
-from paxclip.optimizers._api.models import Model
+from paxclip.optimizers._api import arguments
+from paxclip.optimizers._api.frameworks import graphs
+from paxclip.optimizers._api.frameworks.models import Model
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree

@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap  # type: ignore[attr-defined]
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, partial_eval
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._base.trees import Tree
 
 R = TypeVar("R")
@@ -30,10 +30,6 @@ def if_differentiated(value: Any, action: Callable[[], None]) -> None:
         probe = jax.custom_jvp(trees.unchanged)
         probe.defjvp(rule, symbolic_zeros=True)
         probe(value)
-
-
-def _is_named_axis(effect: Any) -> bool:
-    return type(effect).__name__ == "NamedAxisEffect"
 
 
 @custom_vmap
@@ -112,7 +108,7 @@ class Program(Generic[R]):
     @property
     def has_effects(self) -> bool:
         """Whether a run does more than return results, as a callback or a write to a `Ref` does."""
-        return not all(map(_is_named_axis, self._jaxpr.effects))
+        return not all(map(versions.is_named_axis, self._jaxpr.effects))
 
     def repeated(self, first: T, revise: Callable[[T, R], tuple[jax.Array, T]]) -> R:
         """Calls the program with `first`, and then as long as `revise` asks for another call.
@@ -127,7 +123,7 @@ class Program(Generic[R]):
             results = fixed(carry[1])
             again, argument = revise(carry[1], results)
             # Devices that exchange arrays in a call would wait for one that has left the loop.
-            axes = {each.name for each in self._jaxpr.effects if _is_named_axis(each)}
+            axes = {each.name for each in self._jaxpr.effects if versions.is_named_axis(each)}
             if axes:
                 again = jax.lax.pmax(again * 1, tuple(sorted(axes, key=str))) > 0
             return _for_any_of_batch(again), argument, results

@@ -64,10 +64,14 @@ def expansions(equation: Any) -> list[Any]:
         return []
 
 
+def is_named_axis(effect: Any) -> bool:
+    """Whether an effect only says that a named axis is used."""
+    return isinstance(effect, getattr(core, "NamedAxisEffect", ()))
+
+
 def has_effects(equation: Any) -> bool:
     """Whether an equation does more than compute its results, as a print does."""
-    harmless = getattr(core, "NamedAxisEffect", ())
-    return not all(isinstance(effect, harmless) for effect in equation.effects)
+    return not all(map(is_named_axis, equation.effects))
 
 
 def bind(equation: Any, operands: Sequence[Any], changes: dict[str, Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,19 +11,11 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from paxclip.optimizers._base import (
-    checks,
-    kernels,
-    kinds,
-    known_norms,
-    measuring,
-    placement,
-    stages,
-    trees,
-)
-from paxclip.optimizers._base.known_norms import Known
+from paxclip.optimizers._base import checks, kernels, kinds, placement, stages, trees
 from paxclip.optimizers._base.stages import Record, StageState, counted
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._norms import known_norms, measuring
+from paxclip.optimizers._norms.known_norms import Known
 
 Rule = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
 # A clipper that leaves less than this share of the norm has left almost nothing. A fixed threshold
@@ -227,7 +219,8 @@ class Clipper:
 
 
 def _is_placeholder(params: Tree) -> bool:
-    return type(params).__name__ == "_ParamsPlaceholder"
+    """Whether it is an empty node of a kind that no model has."""
+    return not jax.tree.leaves(params) and not isinstance(params, Collection | None)
 
 
 def unpacked(options: dict[str, Any]) -> dict[str, Any]:

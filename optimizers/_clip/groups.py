@@ -9,9 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._base import checks, measuring, trees
+from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._clip.clipper import Clipper, Limit, new_record, tally, unpacked
+from paxclip.optimizers._norms import measuring
 
 _RESERVED = {*"norm clipped_norm scale steps clipped_steps clip_rate variables".split()}
 

@@ -1,20 +1,21 @@
 """What runs once a window in Pax: the clip, the base optimizer, and the update of the weights."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._base import known_norms, measuring, stages, trees
-from paxclip.optimizers._base.known_norms import Known
+from paxclip.optimizers._base import stages, trees
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._norms import known_norms, measuring
+from paxclip.optimizers._norms.known_norms import Known
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
-from paxclip.optimizers._pax.layout import Entry, LastWindow, Tokens
+from paxclip.optimizers._pax.layout import BUFFER_KEY, WHOLE_KEY, Entry, LastWindow, Tokens
 from paxclip.optimizers._pax.roles import Trained
 from paxclip.optimizers._window.accumulator import (
     Accumulator,
@@ -58,9 +59,10 @@ class OptimizerStep:
     """Pax's global clip leaves all gradients in the widest dtype among them. True does so too."""
     add_updates: Callable[[Tree, Tree], Tree] | None = None
     """Adds updates to the trained weights. Done here, that costs nothing between windows."""
-    whole_windows: bool = False
+    stores: Collection[str] = ()
+    """The optional parts that the entry has."""
 
-    def first_entry(self, variables: Tree, base: Tree, *, has_buffer: bool) -> Entry:
+    def first_entry(self, variables: Tree, base: Tree) -> Entry:
         """Returns paxclip's entry before any gradient."""
         trained = self.trained(variables)
         last = LastWindow(
@@ -74,11 +76,11 @@ class OptimizerStep:
         num_summaries = max(self.base.count_summaries(variables, base), 1)
         return Entry(
             state=self.accumulator.init(trained),
-            buffer=empty_buffer(trained) if has_buffer else (),
+            buffer=empty_buffer(trained) if BUFFER_KEY in self.stores else (),
             clip=self.clipper.init(trained),
             last=last,
             summaries=jnp.zeros(num_summaries, jnp.float32),
-            tokens=Tokens(jnp.int32(0), jnp.float32(0)) if self.whole_windows else None,
+            tokens=Tokens(jnp.int32(0), jnp.float32(0)) if WHOLE_KEY in self.stores else None,
         )
 
     def apply(

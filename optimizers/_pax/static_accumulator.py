@@ -1,5 +1,6 @@
 """`ShardedStaticAccumulator`, which accumulates across Pax's steps."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from praxis import optimizers, pax_fiddle
 
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import WholeClipper
-from paxclip.optimizers._pax import call_stack, roles
+from paxclip.optimizers._pax import call_stack, layout, roles
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
 from paxclip.optimizers._pax.fields import SHARED_FIELDS, limit_of, warn
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep
@@ -117,7 +118,7 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
         self, var_weight_hparams: Tree = None, include_ema: bool = True
     ) -> Any:
         """Returns a transformation that judges, sums, clips and steps, with equal weights."""
-        if call_stack.is_called_by_stock_learner():
+        if call_stack.caller(getattr(sys.modules.get("paxml.learners"), "Learner", ())) is not None:
             raise ValueError(
                 "paxclip's ShardedStaticAccumulator is used by Pax's own Learner, which clips each "
                 "sub-batch: use paxclip.learners.Learner or MultiOptimizerLearner, or derive your "
@@ -132,8 +133,9 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
             base=BaseOptimizer(self.base_optimizer.get_grad_transformation(hparams, include_ema)),
             trained=roles.Trained.of(hparams),
             common_dtype=bool(self.clip_gradient_norm_to_value),
+            stores=[layout.BUFFER_KEY] * (self.num_sub_batches > 1),
         )
-        return transformation(step, var_weight_hparams, has_buffer=self.num_sub_batches > 1)
+        return transformation(step, var_weight_hparams)
 
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> Any:
         raise ValueError(

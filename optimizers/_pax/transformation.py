@@ -16,7 +16,7 @@ from paxclip.optimizers._pax.optimizer_step import OptimizerStep
 from paxclip.optimizers._window.accumulator import SubBatch, Window
 
 
-def transformation(step: OptimizerStep, hparams: Tree, *, has_buffer: bool) -> Any:
+def transformation(step: OptimizerStep, hparams: Tree) -> Any:
     """Returns `init`, `init_partition_spec`, and an `update` that weighs all gradients equally."""
     accumulator = step.accumulator
 
@@ -25,7 +25,7 @@ def transformation(step: OptimizerStep, hparams: Tree, *, has_buffer: bool) -> A
 
     def init(variables: Tree) -> Tree:
         base = step.base.tx.init(variables)
-        entry = step.first_entry(variables, base, has_buffer=has_buffer)
+        entry = step.first_entry(variables, base)
         return layout.attach(base, entry.stored())
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:

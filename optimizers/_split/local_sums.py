@@ -61,7 +61,6 @@ def _tried(function: Callable[[Any], list[Any]], inputs: Sequence[Any]) -> Any:
     try:
         jax.eval_shape(there_and_back)
     except Exception:
-
         return None
     return jitted
 

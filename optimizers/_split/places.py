@@ -57,7 +57,7 @@ def of_loss(graph: Graph) -> Iterator[Eqn]:
 
     def walk(eqns: list[Eqn]) -> Iterator[Eqn]:
         for eqn in eqns:
-            if FITTED not in str(eqn.scopes):
+            if all(scope.name != FITTED for scope in eqn.scopes.stack):
                 yield eqn
                 for inner in eqn.graphs:
                     yield from walk(inner.eqns)

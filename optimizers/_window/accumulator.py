@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from paxclip.optimizers._base import dtypes, kernels, placement, trees
-from paxclip.optimizers._base.known_norms import Known
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip import clipper
+from paxclip.optimizers._norms.known_norms import Known
 from paxclip.optimizers._window.meter import Meter, Reading
 from paxclip.optimizers._window.rules import Rules, Verdict
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, dtypes, kernels, placement, trees
-from paxclip.optimizers._base.measuring import Norms
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window, empty_buffer
 from paxclip.optimizers._window.meter import Reading

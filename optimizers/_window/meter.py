@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import checks, kernels, measuring, placement, trees
-from paxclip.optimizers._base.known_norms import Known
-from paxclip.optimizers._base.measuring import Norms
+from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Part
+from paxclip.optimizers._norms import measuring
+from paxclip.optimizers._norms.known_norms import Known
+from paxclip.optimizers._norms.measuring import Norms
 
 
 class Reading(NamedTuple):

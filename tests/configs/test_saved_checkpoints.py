@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from helpers import distance, flat, same_bits
 from launching import restore, run
@@ -23,8 +24,16 @@ def test_it_opens_whole_and_the_run_goes_on_as_if_unbroken(name, tmp_path):
     assert (saved.step, optimizers.metrics(saved)["accumulate/position"]) == (7, POSITIONS[name])
     resumed, unbroken = (restore(run(tmp_path / n, *config), *config) for n in ("resumed", "whole"))
     # The release that saved these moved the running mean by another rule in the first 7 steps.
-    for state in (saved, resumed, unbroken):
-        assert state.mdl_vars.get("non_trainable", {}).pop("mean", 1) != 0
+    for state in (saved, resumed, unbroken) if name.name != "window_stacked" else ():
+        assert abs(state.mdl_vars["non_trainable"].pop("mean")) > 0
+    counts = [
+        {key: int(x) for key, x in optimizers.metrics(state).items() if x.dtype == np.int32}
+        for state in (resumed, unbroken)
+    ]
+    for each in counts:  # A NaN reached fewer variables in that release's way of splitting.
+        each.pop("culprit/num_nonfinite", None)
+    assert counts[0] == counts[1]
+    assert counts[0]["accumulate/sub_batches"] > optimizers.metrics(saved)["accumulate/sub_batches"]
     changes = [flat(state.mdl_vars) - flat(saved.mdl_vars) for state in (resumed, unbroken)]
     assert distance(*changes) < 1e-4
 

@@ -1,5 +1,6 @@
 """What paxclip assumes of Pax's train step. If one of these fails, Pax has changed."""
 
+import functools
 import inspect
 
 import jax
@@ -86,6 +87,7 @@ def test_a_renamed_argument_fails_loudly(monkeypatch, name, expectation):
     )
     module = dict(vars(trainer_lib))
     exec("from __future__ import annotations\n" + source, module)
-    monkeypatch.setattr(trainer_lib, "train_step_single_learner", module[name])
+    step = functools.partial(module[name]) if name == "my_train_step" else module[name]
+    monkeypatch.setattr(trainer_lib, "train_step_single_learner", step)
     with expectation:
         Trainer(accumulating("in_step", 2, optimizer()), Config(Regression), BATCH).feed(BATCH)

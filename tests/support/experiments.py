@@ -105,7 +105,9 @@ def ours(num_sub_batches=4, mode="across_steps", stop_after=None, everything=Fal
     configs.adopt(config, scale_steps=False, **settings)
     if everything:
         own = config.task.train.learner
-        guards = [Config(optimizers.skip_spikes, history=4), Config(optimizers.noise_scale)]
+        # These are the settings of the release that wrote the stored checkpoints.
+        spikes = Config(optimizers.skip_spikes, history=4, strict=True, sigmas=6)
+        guards = [spikes, Config(optimizers.noise_scale)]
         own.guard = [*(own.guard or ()), *guards]
         own.clipper = [
             Config(optimizers.clip_by_group, [GROUP], rest="others"),

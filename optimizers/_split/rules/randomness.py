@@ -80,7 +80,8 @@ def _threefry(draw: _Draw, layout: Layout, keys: Any, number: Any) -> Any:
     dtype = aval.dtype
     if by_position:
         if math.prod(whole[rank:]) <= _WORD:
-            first, second = hashed(np.uint32(0), flat(range(rank, len(shape))))
+            position = flat(range(rank, len(shape)))
+            first, second = hashed(position & 0, position)  # `vmap` must batch both or neither.
         else:
             high, low = _times(flat(range(rank, cut.dim + 1)), math.prod(whole[cut.dim + 1 :]))
             position = low + flat(range(cut.dim + 1, len(shape)))

@@ -10,7 +10,7 @@ from paxml import sgf
 from paxclip import learners
 from paxclip._cli.probe import Reading
 from paxclip.configs import _learner_configs
-from paxclip.optimizers._pax import CLIP_FIELDS
+from paxclip.optimizers._pax.fields import CLIP_FIELDS
 
 _CONVERT = "convert the experiment to paxclip"
 _DECAY = (

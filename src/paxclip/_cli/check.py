@@ -14,7 +14,7 @@ from paxclip import learners, optimizers
 from paxclip._cli import causes, compare, describe, loading, mixin, probe
 from paxclip._cli.causes import Mismatch
 from paxclip.configs import _guards
-from paxclip.optimizers._pax import Tree
+from paxclip.optimizers._base.trees import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
 _MOST_WEIGHTS = 1e8

@@ -21,7 +21,8 @@ from paxclip._cli import loading
 from paxclip.configs import _convert, _learner_configs
 from paxclip.learners._learner import summaries
 from paxclip.learners._stock.train_step import Batches, have_rows
-from paxclip.optimizers._pax import SHARED_FIELDS, Tree
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax.fields import SHARED_FIELDS
 
 TOLERANCE = 1e-5
 

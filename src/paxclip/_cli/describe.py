@@ -12,7 +12,10 @@ from praxis import base_layer
 from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.learners._learner import summaries
-from paxclip.optimizers._pax import Clipper, Tree, fields, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._pax import fields
 
 _FOREVER = 2**30
 

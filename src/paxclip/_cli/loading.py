@@ -17,7 +17,7 @@ from paxml import base_experiment, trainer_lib
 from praxis import base_input, pax_fiddle
 
 from paxclip._cli import one_line
-from paxclip.optimizers._pax import Tree
+from paxclip.optimizers._base.trees import Tree
 
 _PREFIX = "paxclip: "
 

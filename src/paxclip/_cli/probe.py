@@ -12,10 +12,13 @@ from praxis import base_layer
 from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.learners._modes import one_batch
+from paxclip.learners._modes.looping import WholeWindows
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import ForwardState, Role
+from paxclip.learners._stock.handover import TrainStep
 from paxclip.learners._stock.train_step import Batches, GradCall
-from paxclip.optimizers._pax import Tree, report
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import report
 
 T = TypeVar("T")
 
@@ -46,9 +49,11 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
     unit = inside * getattr(gradient, "group_size", 1)
 
     def of_split_loss(call: GradCall) -> Reading:
-        if learner._settings.whole_windows:
+        mode = learner._settings.mode
+        if isinstance(mode, WholeWindows):
             call = call._replace(inputs=Batches((call.inputs,) * length))
-        whole, plan = learner._in_one_step(gradient, call, weighing, hparams).planned()
+        job = learner._job(gradient, call, TrainStep(task, None, hparams, None))
+        whole, plan = mode.loop(job).planned()
         window = whole.window(plan, weighing.max_passes)
         words = str(report.explanation(plan, window.passes.count(window.sizing.read)))
         return Reading(group_size=plan.setting.group_size, plan=words)
@@ -70,7 +75,7 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
             group_size=mean.group_size,
         )
 
-    is_split = is_ours and weighing.exact and learner._settings.steps_per_window == 1
+    is_split = is_ours and weighing.exact and learner._settings.mode.steps_per_window == 1
     try:
         return _traced(
             of_split_loss if is_split else of_mean, task, hparams, _divisible(batch, unit)

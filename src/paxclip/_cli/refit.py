@@ -12,7 +12,9 @@ from jax.interpreters import partial_eval
 from paxclip.configs import _learner_configs, _stock_state
 from paxclip.configs._checkpoints import fitting
 from paxclip.configs._checkpoints.lazy import Lazy
-from paxclip.optimizers._pax import Tree, layout, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import layout
 
 Arrays = dict[str, Any]
 

@@ -13,7 +13,7 @@ FILE = "anomalies.jsonl"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Line:
-    """One anomaly, or one window that was skipped without any. docs/long-runs.md has the fields."""
+    """One anomaly, or one window that was skipped without any. docs/runs.md has the fields."""
 
     step: int
     optimizer_step: int

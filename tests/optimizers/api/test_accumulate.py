@@ -293,7 +293,7 @@ def test_a_state_that_the_first_release_pickled_goes_on():
     tx = optimizers.accumulate(inner, num_sub_batches=2, guard=guards)
     # It holds one sub-batch, [8, 0] at weight 1. Its arrays are lists, which any NumPy reads.
     saved = pickle.loads(
-        (pathlib.Path(__file__).parents[1] / "checkpoints/optax/mid_window.pickle").read_bytes()
+        (pathlib.Path(__file__).parents[2] / "checkpoints/optax/mid_window.pickle").read_bytes()
     )
     fresh = tx.init({"w": jnp.zeros(2)})
     saved = saved._replace(inner=(saved.inner[0], fresh.inner[1]))

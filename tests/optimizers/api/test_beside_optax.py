@@ -129,7 +129,7 @@ def test_each_optimizer_gives_the_big_batch_or_says_why_not(name):
 
 
 def test_the_guide_lists_every_exception():
-    guide = pathlib.Path(__file__).parents[2] / "docs" / "optax.md"
+    guide = pathlib.Path(__file__).parents[3] / "docs" / "optax.md"
     missing = [
         n for n in (*REFUSED, *LINE_SEARCHES, *HESSIANS) if f"`{n}`" not in guide.read_text()
     ]

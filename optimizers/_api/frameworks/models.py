@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import optax
 
-from paxclip.optimizers._api import graphs
+from paxclip.optimizers._api.frameworks import graphs
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import jax
 
-from paxclip.optimizers._base import measuring
-from paxclip.optimizers._base.measuring import Norms
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._norms import measuring
+from paxclip.optimizers._norms.measuring import Norms
 
 
 class Known(NamedTuple):

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import checks, kernels, kinds, placement, summing, trees
+from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._norms import summing
 
 Reduce = Callable[[jax.Array], jax.Array]
 _SMALL = 2**12

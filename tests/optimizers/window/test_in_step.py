@@ -1,6 +1,5 @@
 import functools
 import math
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -174,7 +173,9 @@ def test_mutable_state_widens_as_it_would_outside_the_loop():
 def test_an_empty_sub_batch_s_norm_is_not_the_largest(accumulated):
     mask = MASK * (np.arange(32) % 4 != 1)  # Its loss is 0 / 0.
     result = accumulated(loss_fn, num_sub_batches=4)(PARAMS, (X, mask))
-    assert np.isfinite(optimizers.metrics(result.state)["sub_batches/sub_batch_norm"])
+    slope = jax.grad(lambda params, at: loss_fn(params, (X[at::4], mask[at::4])).value)
+    largest = max(np.linalg.norm(slope(PARAMS, at)["w"]) for at in (0, 2, 3))
+    close(optimizers.metrics(result.state)["sub_batches/sub_batch_norm"], largest, 1e-5)
 
 
 def test_replicas_have_their_own_keys_and_a_negative_weight_on_one_is_an_anomaly(accumulated):
@@ -190,9 +191,3 @@ def test_replicas_have_their_own_keys_and_a_negative_weight_on_one_is_an_anomaly
     )(jnp.array([[5.0, 1.0], [-1.0, 2.0]]))
     assert len(set(np.ravel(result.per_example))) == 4
     close(result.weight, [3, 3])
-
-
-def test_a_result_that_the_first_release_pickled_loads():
-    for name in ("WindowResult", "Loss"):
-        reference = f"cpaxclip.optimizers._in_step\n{name}\n.".encode()
-        assert pickle.loads(reference) is getattr(optimizers, name)

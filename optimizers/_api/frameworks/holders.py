@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import sys
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._api import graphs, models
 from paxclip.optimizers._api.accumulate import Adapter
+from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
@@ -180,7 +181,8 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
 
 def _stepped(old: Any, grads: Tree, extra_args: dict[str, Any]) -> Any:
     """What the train state's own `apply_gradients` gives. Flax's adds the updates and no more."""
-    is_flaxs = type(old).apply_gradients.__module__ == "flax.training.train_state"
+    flaxs: Any = getattr(sys.modules.get("flax.training.train_state"), "TrainState", None)
+    is_flaxs = flaxs and type(old).apply_gradients is flaxs.apply_gradients
     if is_flaxs and isinstance(old.tx.update, Adapter) and FLAX_COLLECTION not in grads:
         params, state = apply_gradients(old.tx, grads, old.opt_state, old.params, **extra_args)
         return old.replace(step=old.step + 1, params=params, opt_state=state)

@@ -249,7 +249,7 @@ def test_weights_whose_sum_would_overflow_are_anomalies():
 @pytest.mark.parametrize("past", ["noisy", "zeros"])
 def test_a_state_of_the_first_release_goes_on(name, past):
     """It has seen `noisy(300)`, or as many zeros, which had locked the clippers."""
-    file = pathlib.Path(__file__).parents[1] / "checkpoints/optax/adaptive_stages.json"
+    file = pathlib.Path(__file__).parents[2] / "checkpoints/optax/adaptive_stages.json"
     saved, tx = json.loads(file.read_text())[f"{name} {past}"], STAGES[name]
     state = jax.tree_util.tree_map_with_path(
         lambda path, leaf: jnp.asarray(saved.pop(jax.tree_util.keystr(path)), leaf.dtype),

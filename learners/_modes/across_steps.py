@@ -1,0 +1,47 @@
+"""Accumulation across Pax's steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.learners._modes import one_batch
+from paxclip.learners._modes.mode import Job, Mode
+from paxclip.learners._stock.forward_state import Fate, ForwardState
+from paxclip.learners._stock.handover import Forward
+from paxclip.optimizers._base import dtypes, trees
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import layout
+from paxclip.optimizers._window.accumulator import Accumulator
+from paxclip.optimizers._window.loop import Summed
+
+
+class AcrossSteps(Mode):
+    """Each batch is one sub-batch, and the open window is stored between the steps."""
+
+    ON_ANOMALY = "replace"
+    STORES = (layout.BUFFER_KEY,)
+
+    @property
+    def steps_per_window(self) -> int:
+        return self.length
+
+    def gradient(self, job: Job) -> tuple[Any, Forward]:
+        state = ForwardState.classified(job.call, job.hparams)
+        mean = one_batch.mean_of(job.call, job.weighing, job.hparams)
+        if job.weighing.exact:
+            one_batch.require_exact(mean, state, job.hparams)
+        (value, aux), grads, weight = one_batch.weighed(job.gradient, job.call, job.weighing, mean)
+        return ((value, aux), grads), Forward.of(aux, weight, state)
+
+    def sized(self, accumulator: Accumulator, summed: Summed | None) -> Accumulator:
+        return accumulator
+
+    def fate(self, weight: jax.Array, stepped: jax.Array) -> Fate:
+        return Fate(weight, stepped, calls=self.length)
+
+    def next_scales(self, entry: layout.Entry, old: Tree, new: Tree) -> Tree:
+        """The window's maximum. A loss that is exact here does not read the scales."""
+        is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
+        largest = jax.tree.map(jnp.maximum, trees.like_structure(old, new), new)
+        return dtypes.select(is_open, largest, new)

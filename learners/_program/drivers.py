@@ -1,0 +1,162 @@
+"""What the host does for one of Pax's steps, in each mode."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+from paxml import trainer_lib
+
+from paxclip.learners._learner import summaries
+from paxclip.learners._learner.learner import Learner
+from paxclip.learners._learner.reports import Outputs, on_host
+from paxclip.learners._modes.across_steps import AcrossSteps
+from paxclip.learners._modes.looping import WholeWindows
+from paxclip.learners._program import windows
+from paxclip.learners._program.feed import Drawn
+from paxclip.learners._program.journal import Journal
+from paxclip.learners._stock.train_step import Batches
+from paxclip.optimizers._guards.stop import Stop
+from paxclip.optimizers._pax import layout
+from paxclip.optimizers._window.ledger import Ledger
+
+# Even without `stop_after`, a step gives up after this many windows' worth of batches.
+_MOST_WINDOWS = 100
+_LAST_INT32 = 2**31 - 1
+
+
+class Host(NamedTuple):
+    """What the train program does for its driver."""
+
+    run_step: Callable[..., Any]
+    """Pax's own `train_step`."""
+    partition: Callable[[Any], Any]
+    """Makes a step for inputs of these shapes."""
+    drawn: Callable[[], Drawn]
+    """The last batch, as the input gave it."""
+    draw: Callable[[], Any]
+    """The next one, as it lies on the devices."""
+    writes_summaries: Callable[[int], bool]
+    on_alarms: Callable[[Any, int], None]
+    """Takes the state, and how many alarms it holds."""
+    give_up: Callable[[str], NoReturn]
+
+
+class Driver:
+    """One batch makes one step. `learner` is `None` where it is not paxclip's."""
+
+    def __init__(self, host: Host, learner: Any, journal: Any, key_generation: int) -> None:
+        self._host, self._learner, self._generation = host, learner, key_generation
+        self._journal: Journal = journal
+        self._has_begun = False
+
+    def begin(self, state: Any, number: int) -> Any:
+        """Takes up a state that has had the batches up to `number`, and returns it."""
+        self._has_begun = True
+        return state
+
+    def step(self, step: int, state: Any, *arguments: Any) -> tuple[Any, Outputs]:
+        """Returns the next state and the outputs."""
+        _, state, outputs = self._host.run_step(step, state, *arguments)
+        if self._has_begun and getattr(outputs, "report", None):
+            self._journal.add(step, [self._host.drawn()], outputs.report)
+        return state, outputs
+
+    def traced(self, task: Any, state: Any, key: Any, *arguments: Any) -> tuple[Any, Outputs]:
+        """Pax's step, with the Learner's report among its outputs."""
+        if self._generation:  # Pax folds its step into the key, and that repeats after a migration.
+            key = jax.random.fold_in(key, _LAST_INT32 - self._generation)
+        return _reporting(task, state, key, *arguments)
+
+
+class _OfSubBatches(Driver):
+    """One batch makes one of Pax's steps, and several of those a window."""
+
+    def begin(self, state: Any, number: int) -> Any:
+        replaces = self._learner._settings.rules.on_anomaly == "replace"
+        position = int(on_host(_ledger(state).position))
+        self._journal.reopen_window(number, position, replaces=replaces)
+        return super().begin(state, number)
+
+    def step(self, step: int, state: Any, *arguments: Any) -> tuple[Any, Outputs]:
+        state, outputs = super().step(step, state, *arguments)
+        if self._host.writes_summaries(step + 1):
+            self._journal.read()
+            if (loss := self._journal.window_loss) is not None:
+                outputs.summary_tensors[summaries.key("window_loss")] = np.float64(loss)
+        return state, outputs
+
+
+class _OfWindows(Driver):
+    """Several batches make one step."""
+
+    def __init__(self, *arguments: Any, rows: int) -> None:
+        super().__init__(*arguments)
+        self._lengths = self._learner.optimizer._lengths(rows)
+        self._steps: dict[int, Any] = {}
+        self._optimizer_steps = 0
+
+    def begin(self, state: Any, number: int) -> Any:
+        self._optimizer_steps = int(on_host(_ledger(state).optimizer_steps))
+        return windows.without_open_window(state)
+
+    def step(self, step: int, state: Any, *arguments: Any) -> tuple[Any, Outputs]:
+        """Runs windows until the optimizer steps. Fresh batches take the places of bad ones."""
+        (key, first, static_args), host, own = arguments, self._host, self._learner._settings
+        length = self._lengths(self._optimizer_steps)
+        window, all_valid, count = [(first, host.drawn())], True, 1
+        limits = [guard.limit + 1 for guard in own.rules.guards if isinstance(guard, Stop)]
+        most = max([_MOST_WINDOWS, *limits]) * max(self._lengths.counts)
+        while True:
+            count += length - len(window)
+            window += [(host.draw(), host.drawn()) for _ in range(length - len(window))]
+            given, drawn = zip(*window, strict=True)
+            windows.check(drawn, exact=own.weighing.exact)
+            if length not in self._steps:
+                self._steps[length], _ = host.partition(given)
+            state, outputs = self._steps[length](state, key, given, static_args)
+            self._journal.add(step, drawn, outputs.report)
+            (status,) = self._journal.read()
+            all_valid &= not status.num_anomalies
+            host.on_alarms(state, status.alarms)
+            if status.stepped:
+                self._optimizer_steps += 1
+                return state, windows.described(outputs, drawn[-1].number, all_valid=all_valid)
+            if count >= most:
+                host.give_up(f"{count} batches in a row have made no optimizer step")
+            is_sound = on_host(outputs.report.judged.causes) == 0
+            window = [] if status.ended else list(itertools.compress(window, is_sound))
+
+    def traced(self, task: Any, state: Any, key: Any, *arguments: Any) -> tuple[Any, Outputs]:
+        # Pax's step stands still where a window is run again, and the count of batches does not.
+        key = jax.random.fold_in(key, _LAST_INT32 - self._generation)
+        key = jax.random.fold_in(key, _ledger(state).sub_batches)
+        new, outputs = _reporting(task, state, key, Batches(arguments[0]), *arguments[1:])
+        if outputs.report is None:
+            raise ValueError(
+                f"{type(self._learner).__name__} does not run paxclip's update_states in the train "
+                "step itself, which whole windows need: call super().update_states there."
+            )
+        step = state.step + _ledger(new).stepped.astype(state.step.dtype)
+        return new.replace(step=step), outputs
+
+
+def choose(host: Host, learner: Any, journal: Any, key_generation: int, *, rows: int) -> Driver:
+    """The driver for a learner's mode. The input gives batches of so many `rows`."""
+    mode = learner and learner._settings.mode
+    if isinstance(mode, WholeWindows):
+        return _OfWindows(host, learner, journal, key_generation, rows=rows)
+    kind = _OfSubBatches if isinstance(mode, AcrossSteps) else Driver
+    return kind(host, learner, journal, key_generation)
+
+
+def _ledger(state: Any) -> Ledger:
+    return layout.load(state.opt_states[0])[1].ledger
+
+
+def _reporting(task: Any, *arguments: Any) -> tuple[Any, Outputs]:
+    new, outputs = trainer_lib.train_step_single_learner(task, *arguments)
+    learner = task.learners[0]
+    report = learner._handover.report.take() if isinstance(learner, Learner) else None
+    return new, Outputs(**vars(outputs), report=report)
