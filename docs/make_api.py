@@ -18,8 +18,8 @@ METHODS = {
 HEADER = """\
 # API reference
 
-These names, the [commands](commands.md) and the [summary keys](pax.md#summaries) are public, and
-stay compatible in later releases. Modules whose names start with `_` are not public.
+These names, the [commands](runs.md#commands) and the [summary keys](pax.md#summaries) are public,
+and stay compatible in later releases. Modules whose names start with `_` are not public.
 [How it works](how-it-works.md) explains the terms. This page is generated from the docstrings.
 """
 
