@@ -112,17 +112,19 @@ def head() -> None:
     def loss_of(head: Any, params: Any, ids: jax.Array, key: jax.Array) -> Any:
         return head(params["tokens"], models.features(params, ids[:, :-1], key), ids[:, 1:])
 
-    plain, own = (
-        big_batch(functools.partial(loss_of, each)).on(params, [batch])
-        for each in (
-            models.token_mean,
-            optimizers.sub_batched(models.token_mean, num_sub_batches=K),
-        )
-    )
+    heads = {
+        f"K={k}": optimizers.sub_batched(models.token_mean, num_sub_batches=k) for k in (8, 16)
+    }
+    contenders = {
+        name: big_batch(functools.partial(loss_of, each)).on(params, [batch])
+        for name, each in {"plain": models.token_mean, **heads}.items()
+    }
     title = f"A head of 32,000 words, on {len(batch) * LENGTH} tokens"
-    found = race(title, {"plain": plain, "split": own}, same_gradient(plain, own), rounds=7)
-    show("time / the plain step's", found["split"] / found["plain"], most=1.1)
-    show("temporaries / the plain step's", own.temporary_bytes / plain.temporary_bytes, most=1 / 3)
+    found = race(title, dict(contenders), same_gradient(*contenders.values()), rounds=5)
+    for name in heads:
+        memory = contenders[name].temporary_bytes / contenders["plain"].temporary_bytes
+        show(f"{name}: time / the plain step's", found[name] / found["plain"], most=1.1)
+        show(f"{name}: temporaries / the plain step's", memory, most=1 / 3)
 
 
 TERMS: dict[str, Callable[[jax.Array], Any]] = {

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import dtypes, placement, trees
+from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 
 T = TypeVar("T")
@@ -128,6 +129,15 @@ def apart(values: T) -> T:
         return values
     copies: T = placement.recent_jax.lax.optimization_barrier(values)
     return copies
+
+
+def in_one_go(function: Callable[[], T]) -> T:
+    """Returns `function()`. A CPU starts no other work between its operations.
+
+    XLA's CPU compiler interleaves all that can run, and each interleaved array takes memory.
+    """
+    program = Program.of(function)
+    return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())
 
 
 def for_stacking(outputs: T, true: jax.Array) -> T:

@@ -22,6 +22,8 @@ from paxclip.optimizers._norms import summing
 Reduce = Callable[[jax.Array], jax.Array]
 _SMALL = 2**12
 """Leaves of so few elements may wait in memory for each other."""
+_LARGE_SHARE = 1 / 32
+"""A leaf with more of the gradient is worth a further branch, which frees it sooner."""
 
 
 class Norms(NamedTuple):
@@ -224,18 +226,26 @@ def _piecemeal(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
     for at, leaf in enumerate(leaves):
         key = (leaf.shape, leaf.dtype, ranks[at]) if leaf.size <= _SMALL else at
         alike.setdefault(key, []).append(at)
-    found = [_of_alike([leaves[at] for at in own], ranks[own[0]]) for own in alike.values()]
+    large = sum(leaf.size for leaf in leaves) * _LARGE_SHARE
+    found = [
+        _of_alike([leaves[at] for at in own], ranks[own[0]], leaves[own[0]].size > large)
+        for own in alike.values()
+    ]
     parts = summing.in_leaf_order(_join(found), alike.values(), leaves, ranks)
     squares = jnp.sum(jnp.square(parts))
     ordinary = jnp.isfinite(squares) & (squares >= _smallest_exact_sum(leaves))
     return Norms(jnp.where(ordinary, jnp.sqrt(squares), combine(parts)), parts)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _of_alike(leaves: list[jax.Array], rank: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _of_alike(leaves: list[jax.Array], rank: int, is_large: bool) -> jax.Array:
     if len(leaves) > 1:
         leaves, rank = [jnp.stack(leaves)], rank + 1
-    return _with_second_pass(leaves, 2, [rank]).parts
+
+    def parts() -> jax.Array:
+        return _with_second_pass(leaves, 2, [rank]).parts
+
+    return kernels.in_one_go(parts) if is_large else parts()
 
 
 def _three_squares(leaf: jax.Array) -> list[jax.Array]:

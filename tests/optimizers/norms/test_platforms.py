@@ -43,6 +43,22 @@ def test_each_layer_s_norm_across_the_float_range(platform):
         close(optimizers.metrics(state)["accumulate/sub_batch_norm"], np.linalg.norm(wanted), 3e-6)
 
 
+def test_the_same_inside_one_step_where_each_variable_is_measured_as_it_comes():
+    units = {f"v{i}": np.full(shape, 2.0**i) for i, shape in enumerate(SHAPES)}
+    stacked, params = ["v1", "v2", "v5", "v7"], jax.tree.map(jnp.zeros_like, units)
+
+    def loss_fn(params, scales):
+        return sum(jnp.sum(params[name] * unit) for name, unit in units.items()) * scales.mean()
+
+    options = {"num_sub_batches": 2, "guard": Parts(), "stacked": stacked}
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, exact=False, **options)
+    step = jax.jit(lambda scales: grad_fn(params, scales, state=grad_fn.init(params)).state)
+    layers = [x for name, unit in units.items() for x in (unit if name in stacked else [unit])]
+    for scale in 2.0 ** np.array([-100, 0, 63, 105]):
+        found = step(np.full(2, scale, np.float32)).stages["guard"]["_norms"]
+        close(found, [np.linalg.norm(each) * scale for each in layers], 3e-6)
+
+
 @pytest.mark.parametrize("shape", [(2,), (70000,)])
 def test_many_alike_leaves_keep_their_order(shape):
     count = 34 if shape == (2,) else 10
