@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import jax
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import checks, versions
-from paxclip.optimizers._window.batches import IndivisibleError, first_dimension
+from paxclip.optimizers._window.batches import IndivisibleError, first_dimension, is_array
 
 
 def choose_num_sub_batches(
@@ -28,11 +29,12 @@ def choose_num_sub_batches(
 
     Args:
         make_step: Takes K, and returns the step under `jax.jit`, `nnx.jit` or `eqx.filter_jit`.
-        *args: The step's arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        *args: The step's arguments. Except with Equinox, a `jax.ShapeDtypeStruct` may stand for an
+            array.
         memory_limit: The bytes that the step may take. The default is all that JAX may use of the
             first device, or on a CPU all of the machine's. Give less if other arrays live there.
-        batch_argnums: The positions in `args` of the batch. The default is the last argument that
-            holds an array with rows.
+        batch_argnums: The positions in `args` of the batch. The default is the arrays that end
+            them, or else the last tree.
 
     Returns:
         K.
@@ -73,7 +75,8 @@ def choose_num_sub_batches(
     raise ValueError(
         f"The step does not fit in {limit:,.0f} bytes with any number of sub-batches of its {rows} "
         f"rows. It needs at least {needs[least]:,} bytes, at num_sub_batches={least}: donate or "
-        "shard the weights and the optimizer's state, use jax.checkpoint, or shorten the rows."
+        "shard the weights and the optimizer's state, use jax.checkpoint, or shorten the rows. "
+        f"If the batch does not have {rows} rows, give its position as batch_argnums."
     )
 
 
@@ -90,7 +93,8 @@ def _rows(args: Sequence[Any], argnums: int | Sequence[int] | None) -> int:
         chosen = arguments.positions(argnums, len(args))
     else:
         chosen = [at for at, x in enumerate(args) if any(map(first_dimension, arguments.leaves(x)))]
-        chosen = chosen[-1:]
+        arrays = list(itertools.takewhile(lambda at: at and is_array(args[at]), reversed(chosen)))
+        chosen = arrays or chosen[-1:]
     return arguments.likely_rows([args[at] for at in chosen])[0]
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.passes import Passes, over_sub_batches
 from paxclip.optimizers._split.plan import Plan
@@ -107,7 +108,8 @@ class _Function:
         is_narrow = any(jnp.finfo(dtype).nexp < 8 for dtype in dtypes)
         is_narrow |= any(eqn.params.get("exponent_bits", 8) < 8 for eqn in graph.walk())
         has_next_values = not set(self.plan.problem.overwritten).isdisjoint(moving)
-        return is_narrow or has_next_values or self.plan.loss.needs_scale
+        is_odd = is_narrow or has_next_values or self.plan.loss.needs_scale
+        return is_odd or replicas.mixes_cotangents(self.plan, moving)
 
     def _backward(self, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         moving, inputs, totals, grads = residuals

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement, trees, versions
@@ -94,7 +95,11 @@ def _meaning(graph: Graph) -> list[Any]:
         is_custom = eqn.name in ("call_hi_primitive", "custom_vjp_call")
         return [placement.varying_axes_of(var.aval) for var in eqn.operands if is_custom]
 
-    return [(eqn.name, types(eqn)) for eqn in graph.walk() if eqn.name != "pvary"]
+    values = [var.value for eqn in graph.walk() for var in eqn.operands if not var.shape]
+    numbers = [np.complex64(x) for x in values if x is not None and not isinstance(x, jax.Array)]
+    casts = ("convert_element_type", "pvary")  # These come and go with the types.
+    operations = [(eqn.name, types(eqn)) for eqn in graph.walk() if eqn.name not in casts]
+    return [operations, sorted(each.tobytes() for each in numbers)]
 
 
 def _common(value: Any, differing: Axes) -> Any:

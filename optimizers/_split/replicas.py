@@ -1,11 +1,14 @@
-"""Making a plan whose batch is the rows of all replicas."""
+"""What a loss exchanges between replicas, and a plan whose batch is the rows of them all."""
 
 import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement
+from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
@@ -30,11 +33,34 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
         inside = [each for graph in outer.graphs for each in graph.walk()]
         is_opaque = outer in reading and reading.isdisjoint(inside)
         for eqn in (outer, *inside):
-            named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
-            is_exchange = eqn.name != "pvary" and not set(axes).isdisjoint(named)
-            if is_exchange and (eqn in reading or is_opaque):
+            if not _own_axes(eqn).isdisjoint(axes) and (eqn in reading or is_opaque):
                 found[eqn] = is_needed
     return found
+
+
+def _own_axes(eqn: Eqn) -> set[Any]:
+    """The named axes over which an operation exchanges arrays."""
+    named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
+    return {x for x in named if not isinstance(x, numbers.Integral) and eqn.name != "pvary"}
+
+
+def _all_axes(eqn: Eqn) -> set[Any]:
+    """Also those of the operations inside it and in its derivative, less those that it binds."""
+    inner = [each for x in (*eqn.graphs, *jax.tree.leaves(eqn.memo)) for each in x.eqns]
+    bound = versions.Mapped.of(eqn.traced).axes if eqn.name == "shard_map" else ()
+    return _own_axes(eqn).union(*map(_all_axes, inner)).difference(bound)
+
+
+def mixes_cotangents(plan: Plan, moving: Sequence[int]) -> bool:
+    """Whether the way back adds up terms of replicas that may each scale their loss differently."""
+    graph, moved = plan.traced.graph, bits(moving)
+    inputs = [set(placement.varying_axes_of(var.aval)) for var in graph.inputs]
+    of_loss = set(placement.varying_axes_of(graph.outputs[0].aval))
+    if any(of_loss - inputs[at] for at in moving):
+        return True
+    are_equal = set().union(*inputs) - of_loss  # Only types can show that.
+    on_the_way = [x.eqn for x in plan.body.steps if x.eqn and any(r & moved for r in x.reads)]
+    return any(_all_axes(eqn) - are_equal for eqn in on_the_way)
 
 
 def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:

@@ -19,6 +19,8 @@ from paxclip.optimizers._split.rules import derivatives
 
 _KEPT = 8
 """For so many sets of shapes, the last plan is kept."""
+_DEEPEST = 3
+"""So many custom derivatives may call each other."""
 
 
 class Plans:
@@ -34,7 +36,8 @@ class Plans:
         fields = {k: v for k, v in vars(problem).items() if k != "function"}
         key = (how, *(v if isinstance(v, int) else tuple(v) for v in fields.values()))
         outline, kept = list(_outline(traced.graph)), self._kept.pop(key, None)
-        if kept is None or kept[0] != outline:
+        # A NumPy array that the kept plan holds may have been written to since.
+        if kept is None or not kept[0] == outline == list(_outline(kept[1].traced.graph)):
             kept = outline, _bare(make())
         self._kept = dict([*self._kept.items(), (key, kept)][-_KEPT:])
         return kept[1]
@@ -55,8 +58,11 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def _outline(graph: Graph, *, in_derivative: bool = False) -> Iterator[Any]:
-    """Items that are all equal for two graphs only if those compute the same."""
+def _outline(graph: Graph, around: tuple[Any, ...] | None = ()) -> Iterator[Any]:
+    """Items that are all equal for two graphs only if those compute the same.
+
+    `around` outlines the custom derivatives that the graph is a part of. `None` leaves its own out.
+    """
     numbers: dict[Var, int] = {}
 
     def named(variables: list[Var]) -> list[Any]:
@@ -69,19 +75,24 @@ def _outline(graph: Graph, *, in_derivative: bool = False) -> Iterator[Any]:
     for eqn in graph.eqns:
         yield eqn.name, named(eqn.operands), named(eqn.results), versions.settings(eqn.traced)
         for inner in eqn.graphs:
-            yield list(_outline(inner, in_derivative=in_derivative))
+            yield list(_outline(inner, around))
         if eqn.name not in derivatives.RULES or not eqn.graphs:
             yield {key: _parameter(eqn, value) for key, value in eqn.params.items()}
-        elif not in_derivative:  # A derivative may call its own function, without end.
-            yield _of_derivative(eqn)
+        elif around is not None:
+            yield _of_derivative(eqn, around)
     yield named(graph.outputs)
 
 
-def _of_derivative(eqn: Eqn) -> Any:
+def _of_derivative(eqn: Eqn, around: tuple[Any, ...]) -> Any:
     """A custom derivative is a new object on every trace, unless JAX has cached a call of it."""
     if eqn.call:
         return _Same(eqn.traced)
-    return [list(_outline(each, in_derivative=True)) for each in derivatives.halves(eqn)]
+    if len(around) > _DEEPEST or not (halves := derivatives.halves(eqn)):
+        return object()  # It is not known to equal anything.
+    own = [list(_outline(each, None)) for each in halves]
+    if own in around:  # A derivative may call its own function, without end.
+        return own
+    return [list(_outline(each, (*around, own))) for each in halves]
 
 
 def _parameter(eqn: Eqn, value: Any) -> Any:

@@ -157,16 +157,18 @@ def _agree(found: Sequence[Facts], expected: Sequence[Facts]) -> bool:
 
 
 def _jvp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
+    layout = sweep.layout  # JAX keeps the rule, which must not hold the sweep's tracers.
+
     @jax.custom_jvp
     def call(number: Any, xs: list[Any]) -> list[Any]:
-        return primal.run(Sweep(sweep.layout, number), xs)
+        return primal.run(Sweep(layout, number), xs)
 
     @call.defjvp
     def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         (number, xs), count = primals, len(primal.outputs)
         cuts = primal.operands + [primal.operands[at] for at in custom.moving]
         given = [*xs, *(tangents[1][at] for at in custom.moving)]
-        found = _derived(custom, derive).run(Sweep(sweep.layout, number), given, cuts)
+        found = _derived(custom, derive).run(Sweep(layout, number), given, cuts)
         moved = dict(zip(custom.floats, found[count:], strict=True))
         zeros = [np.zeros(np.shape(x), jax.dtypes.float0) for x in found[:count]]
         return found[:count], [moved.get(*each) for each in enumerate(zeros)]
@@ -271,23 +273,23 @@ def _with_vjp(custom: _Custom, primal: Body) -> _Halves | None:
 
 
 def _vjp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
-    count = len(primal.outputs)
+    count, layout = len(primal.outputs), sweep.layout
 
     @jax.custom_vjp
     def call(number: Any, xs: list[Any]) -> list[Any]:
-        return primal.run(Sweep(sweep.layout, number), xs)
+        return primal.run(Sweep(layout, number), xs)
 
     def forward(number: Any, xs: list[Any]) -> Any:
         half = _derived(custom, derive).forward
-        found = half.run(Sweep(sweep.layout, number), xs, primal.operands)
+        found = half.run(Sweep(layout, number), xs, primal.operands)
         return found[:count], (number, found[count:])
 
     def backward(saved: Any, cotangents: list[Any]) -> Any:
         halves, (number, residuals) = derive(), saved
         cuts = halves.forward.results[count:] + [primal.results[at] for at in custom.floats]
         given = [*residuals, *(cotangents[at] for at in custom.floats)]
-        found = halves.backward.run(Sweep(sweep.layout, number), given, cuts)
-        grads = dict(zip(custom.moving, sweep.layout.local(found), strict=True))
+        found = halves.backward.run(Sweep(layout, number), given, cuts)
+        grads = dict(zip(custom.moving, layout.local(found), strict=True))
         return None, [grads.get(at) for at in range(len(primal.inputs))]
 
     call.defvjp(forward, backward)

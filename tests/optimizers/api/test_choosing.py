@@ -69,6 +69,14 @@ def test_it_passes_over_numbers_that_the_step_refuses_and_takes_the_batch_s_posi
 
 
 @measured
+def test_a_vector_after_the_batch_is_not_taken_for_it():
+    def weighted(k):
+        return jax.jit(lambda w, x, _: make_step(k)(w, x), donate_argnums=0)
+
+    assert choose_num_sub_batches(weighted, W, X, jnp.ones(5), memory_limit=needs(2) + 99) == 2
+
+
+@measured
 def test_with_equinox_s_jit():
     import equinox as eqx
 

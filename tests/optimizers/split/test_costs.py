@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import NEW_JAX, close, collectives, distance, explicit_mesh, mesh
+from helpers import NEW_JAX, UNCHECKED, close, collectives, distance, explicit_mesh, mesh, shard_map
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from operations import clipped
@@ -131,6 +131,24 @@ def test_local_sums_refuse_a_derivative_that_the_replicas_would_add_up():
         jax.eval_shape(grad_fn, *placed(on))
 
 
+def unevenly(function):
+    """Each replica's loss counts for another share."""
+    return lambda *args: jax.lax.psum(function(*args) * (1 + jax.lax.axis_index("x")), "x")
+
+
+@pytest.mark.parametrize("checks", [UNCHECKED, {"check_vma": False}][: 1 + NEW_JAX])
+def test_replicas_may_weigh_a_loss_unevenly_that_gathers_its_weights(checks):
+    def loss_fn(shard, x):
+        return jnp.tanh(x @ jax.lax.all_gather(shard, "x", tiled=True)).mean()
+
+    def gradient(function):
+        specs = {"mesh": mesh((2,), "x"), "in_specs": P("x"), "out_specs": P("x")}
+        mapped = shard_map(jax.grad(unevenly(function)), **specs, **checks)
+        return jax.jit(mapped)(normal(0, 6, 3), normal(1, 8, 6))
+
+    assert distance(gradient(sub_batched(loss_fn, num_sub_batches=2)), gradient(loss_fn)) < 1e-5
+
+
 def own_rows(params, ids):
     return jax.lax.pmean(tokens(params, ids).mean(), "x") + jnp.square(params["bias"]).sum()
 
@@ -141,12 +159,24 @@ def adapted(params, ids):
     return own_rows(params | {"bias": params["bias"] - slope}, ids)
 
 
+def decayed(params, ids):
+    return tokens(params, ids).mean() + 0.1 * (params["bias"] ** 2).sum()
+
+
+def adapted_alone(params, ids):
+    slope = jax.grad(lambda bias: tokens(params | {"bias": bias}, ids).mean())(params["bias"])
+    return decayed(params | {"bias": params["bias"] - slope}, ids)
+
+
 @needs_types
-@pytest.mark.parametrize(("loss_fn", "is_once"), [(own_rows, True), (adapted, False)])
+@pytest.mark.parametrize(
+    ("loss_fn", "is_once"),
+    [(own_rows, True), (decayed, True), (adapted, False), (adapted_alone, False)],
+)
 def test_under_shard_map_the_gradient_is_all_reduced_once_where_that_is_right(loss_fn, is_once):
     def gradient(function):
         specs = {"mesh": mesh((2,), "x"), "in_specs": (P(), P("x")), "out_specs": P()}
-        return jax.jit(jax.shard_map(jax.value_and_grad(function), **specs))
+        return jax.jit(jax.shard_map(jax.value_and_grad(unevenly(function)), **specs))
 
     program = gradient(sub_batched(loss_fn, num_sub_batches=4)).lower(PARAMS, IDS).compile()
     for found, wanted in zip(program(PARAMS, IDS), gradient(loss_fn)(PARAMS, IDS), strict=True):

@@ -83,7 +83,21 @@ def in_place(h, number):
     return h * TABLE
 
 
+def by_its_first_operand(h, number):
+    @jax.custom_jvp
+    def product(x, y):
+        return x * y
+
+    def rule(primals, tangents):
+        assert isinstance(tangents[1], jax.custom_derivatives.SymbolicZero)
+        return primals[0] * primals[1], number * tangents[0] * primals[1]
+
+    product.defjvp(rule, symbolic_zeros=True)
+    return product(h, jnp.full(8, 2.0))
+
+
 CHANGES = {
+    "a derivative that only some operands have": by_its_first_operand,
     "a number": lambda h, number: h * number,
     "an array": lambda h, number: h * jnp.asarray(np.arange(8.0) ** number),
     "a NumPy array in place": in_place,
@@ -110,8 +124,39 @@ def test_a_loss_that_has_changed_is_planned_again(split, change):
 
 
 @both
+def test_a_write_to_an_array_that_only_the_kept_plan_holds_changes_nothing(split):
+    tables = [np.ones(8, np.float32)]
+    ours = split(lambda w, x: jnp.mean(jnp.tanh(x @ w) * tables[-1]))
+    first = np.array(ours(W, X))
+    tables.append(tables[0].copy())
+    tables[0] *= 5
+    assert distance(ours(W, X), first) < 1e-6
+
+
+def test_a_second_derivative_follows_a_rule_inside_a_rule():
+    gains = [1]
+
+    @jax.custom_vjp
+    def outer(x):
+        return x
+
+    outer.defvjp(lambda x: (x, None), lambda _, slope: (reversing(gains[-1], slope),))
+
+    def loss_fn(w, x):
+        return jnp.mean(jnp.sin(outer(x @ w)))
+
+    def second(gradient):
+        return jax.grad(lambda w: jnp.square(gradient(w, X)).sum())(W)
+
+    ours = by_sub_batched(loss_fn)
+    second(ours)
+    gains.append(-2)
+    assert distance(second(ours), second(jax.grad(loss_fn))) < 1e-5
+
+
+@both
 def test_a_kept_plan_holds_on_to_no_argument(split):
-    ours, x = split(lambda w, x: jnp.mean(x @ w)), X + 1
+    ours, x = split(lambda w, x: jnp.mean(reversing(1, jax.nn.relu(x @ w)))), X + 1
     ours(W, x)
     alive = weakref.ref(x)
     del x
