@@ -69,7 +69,9 @@ def test_type_zero_counts_tensors_and_scaling_keeps_the_count():
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("p", [0.5, 1, 2, "inf"])
 def test_non_finite_values_show_in_the_norm(p, bad):
-    close(optimizers.global_norm([jnp.array([1, bad]), jnp.ones(2)], norm_type=p), bad)
+    close(
+        optimizers.global_norm([jnp.array([1, bad]), jnp.ones(2)], norm_type=p), bad, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("scale", [1, 1e30])

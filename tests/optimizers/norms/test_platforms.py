@@ -70,7 +70,9 @@ def test_many_alike_leaves_keep_their_order(shape):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_non_finite_element_shows(bad):
-    close(optimizers.global_norm([jnp.array([1, bad]), jnp.full(2, 1e30)]), abs(bad))
+    close(
+        optimizers.global_norm([jnp.array([1, bad]), jnp.full(2, 1e30)]), abs(bad), equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("scale", [1, 1e15])
