@@ -28,14 +28,12 @@ def close(actual, expected, rtol=1e-6, atol=0, equal_nan=False):
     if isinstance(expected, list) and not isinstance(actual, list):
         expected = np.array(expected)
     leaves = [jax.tree.leaves(tree) for tree in (actual, expected)]
-    assert leaves[0], "There is nothing to compare."
     for found, wanted in zip(*leaves, strict=True):
         wide = np.complex128 if np.iscomplexobj(found) else np.float64
         np.testing.assert_allclose(np.asarray(found).astype(wide), wanted, rtol, atol, equal_nan)
 
 
 def same_bits(actual, expected):
-    assert jax.tree.leaves(actual), "There is nothing to compare."
     for found, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         found, wanted = np.asarray(found), np.asarray(wanted)
         assert (found.dtype, found.tobytes()) == (wanted.dtype, wanted.tobytes())

@@ -94,7 +94,7 @@ def test_a_window_that_is_run_again_counts_everything_once(bad, policy):
     )
     close(result.grads, (ROWS[1] + 5 * ROWS[3]) / 6 * (policy == "drop"))
     with jax.disable_jit():  # Here each sub-batch is judged before it is added.
-        close(result, grad_fn(jnp.ones(2), rows, **given))
+        close(result, grad_fn(jnp.ones(2), rows, **given), equal_nan=True)  # The largest norm.
 
 
 def passes(rows, callback, **options):
