@@ -13,7 +13,7 @@ FORTUNES := .tools/debian/usr/share/games/fortunes
 DEMO_DIR ?= runs/demo
 OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # Only the core's environment runs these. On Pax's JAX, the Learner's tests run the same stages.
-CORE_ONLY := cli/test_commands.py optimizers/clip optimizers/guards/test_guards.py \
+CORE_ONLY := cli/test_commands.py optimizers/clip optimizers/guards \
 	optimizers/test_properties.py
 # These run a second time, with the branches and sums that a GPU gets.
 AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
