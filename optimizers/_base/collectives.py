@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.interpreters import partial_eval
 
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 
@@ -40,7 +41,7 @@ def traffic(
     jaxpr = jax.make_jaxpr(function)(weights, data).jaxpr
     own = [frozenset([i if i < len(weights) else _DATA]) for i in range(len(jaxpr.invars))]
     jaxpr, _ = partial_eval.dce_jaxpr(
-        partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars), instantiate=True
+        versions.with_constants_first(jaxpr), [True] * len(jaxpr.outvars), instantiate=True
     )
     found = Traffic([], set())
     _follow(jaxpr, own, over, found)

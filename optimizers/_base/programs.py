@@ -61,7 +61,7 @@ class Program(Generic[R]):
     def of(function: Callable[..., R], *args: Tree) -> "Program[R]":
         """Traces `function`. The arguments may be shapes."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
+        jaxpr = versions.with_constants_first(traced.jaxpr)
         whole: Program[R] = Program([True] * len(traced.in_avals), jaxpr, traced.consts, None)
         return whole._pruned([True] * len(traced.out_avals), jax.tree.structure(shapes))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax._src import core, source_info_util
+from jax._src.interpreters import partial_eval
 from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement
@@ -44,6 +45,11 @@ def is_literal(atom: Any) -> bool:
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its constants. Old JAX keeps the two in a wrapper."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def with_constants_first(jaxpr: Any) -> Any:
+    """A jaxpr that takes its constants as its first arguments. Some releases do not export this."""
+    return partial_eval.convert_constvars_jaxpr(jaxpr)
 
 
 def inner_programs(equation: Any) -> list[Any]:
