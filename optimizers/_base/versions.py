@@ -24,6 +24,8 @@ _RENAMED = {
     "pjit": "jit",
 }
 _INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
+TRANSPOSES_TWICE = jax.__version_info__ >= (0, 7)
+"""Whether one trace of a `custom_vjp` may be differentiated more than once. JAX 0.6 asserts."""
 CompilerError: type[Exception] = (
     getattr(jax.errors, "JaxRuntimeError", None) or recent_jax.lib.xla_client.XlaRuntimeError
 )
@@ -104,7 +106,10 @@ def as_traced(equation: Any, names: Any) -> Iterator[None]:
 
 def settings(equation: Any) -> tuple[Any, bool]:
     """Those under which an equation was traced. Old JAX takes the ones that hold later."""
-    return getattr(equation, "ctx", None), jax.config.values["jax_threefry_partitionable"]
+    context = getattr(equation, "ctx", None)  # On some releases it compares by identity alone.
+    names = [*getattr(context, "__slots__", ()), *getattr(context, "__dict__", ())]
+    fields = [getattr(context, name, None) for name in names if name != "__weakref__"]
+    return fields, jax.config.values["jax_threefry_partitionable"]
 
 
 class _OnMesh(NamedTuple):

@@ -35,7 +35,7 @@ def _require(condition: Any) -> None:
 def attempt(plan: Plan, function: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
     """The outputs of the plan's `function`, or `None` to run the plan as it is."""
     rows = plan.problem.types[plan.problem.batch[0]]
-    if plan.problem.overwritten or plan.has_effects:
+    if plan.problem.overwritten or plan.has_effects or not versions.TRANSPOSES_TWICE:
         return None
     if placement.varying_axes_of(rows):
         local = _tried(functools.partial(_in_shard_map, plan, function), inputs)
