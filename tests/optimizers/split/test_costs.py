@@ -190,13 +190,24 @@ def test_with_sharded_weights_more_variables_take_no_more_collectives():
         on = mesh((4,), "x")
         params = [jax.device_put(normal(0, 80, 80), NamedSharding(on, P("x")))] * variables
         grad_fn = accumulate_value_and_grad(
-            lambda params, x: sum(jnp.mean(x * w * n) for n, w in enumerate(params, 1)),
+            lambda params, x: sum(jnp.mean(x * jnp.sin(w * n)) for n, w in enumerate(params, 1)),
             num_sub_batches=2,
         )
         program = jax.jit(grad_fn).lower(params, np.ones((4, 1, 1), np.float32)).compile()
         return len(collectives(program.as_text()))
 
     assert 0 < count(2) == count(6)
+
+
+def test_a_jitted_layer_keeps_its_order_of_adding_gradients():
+    """Only in that order do the two large terms cancel before they swallow the small one."""
+
+    def loss_fn(w, x):
+        h = w * x
+        return jnp.sum(jax.jit(lambda h: 1e9 * h - 1e9 * h)(h) + h * 1.0)
+
+    slope = jax.grad(sub_batched(loss_fn, num_sub_batches=2))(1.0, jnp.ones(4))
+    assert slope == jax.grad(loss_fn)(1.0, jnp.ones(4)) == 4
 
 
 @pytest.mark.parametrize("bad", [(), (1,), (0, 2), (0, 1, 3)])
