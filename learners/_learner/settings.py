@@ -52,9 +52,8 @@ class Settings:
             skip=learner.enable_skip_step_on_gradient_anomalies,
             judges_loss=not mode.IS_PAXS,
         )
-        if isinstance(
-            gradient, SubBatchGradient
-        ):  # This refuses the rules that one step cannot keep.
+        if isinstance(gradient, SubBatchGradient):
+            # This refuses the rules that one step cannot keep.
             Loop(accumulator=Accumulator(rules=rules), sum_locally=gradient.sum_locally)
         weighing = Weighing(
             loss_name=learner.loss_name,

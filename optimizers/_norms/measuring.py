@@ -104,13 +104,9 @@ def per_leaf(norms: Norms, leaves: Sequence[jax.Array], layer_ranks: Sequence[in
     """Folds 2-norms of layers into one for each leaf."""
     if not any(layer_ranks):
         return norms
-    ends = np.cumsum([_num_layers(*pair) for pair in zip(leaves, layer_ranks, strict=True)])
+    ends = np.cumsum([summing.num_layers(*pair) for pair in zip(leaves, layer_ranks, strict=True)])
     layers = jnp.split(norms.parts, ends[:-1])
     return Norms(norms.total, jnp.stack([x[0] if x.size == 1 else combine(x) for x in layers]))
-
-
-def _num_layers(leaf: jax.Array, rank: int) -> int:
-    return math.prod(jnp.shape(leaf)[:rank])
 
 
 def _careful_norm(values: jax.Array, p: float, add: Reduce, largest: Reduce) -> jax.Array:
@@ -201,7 +197,7 @@ def _rescaled_parts(
     scales = {exponent: scale(exponent) for exponent in set(exponents)}
     raised = zip(leaves, ranks, map(scales.get, exponents), strict=True)
     squares = jnp.concatenate([_power_sum(leaf, 2, rank, own) for leaf, rank, own in raised])
-    layers = [_num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
+    layers = [summing.num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
     again = jnp.sqrt(squares) / scale(np.repeat(exponents, layers))
     floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
     was_lost = jnp.where(is_small, sums < floors, jnp.isinf(sums))

@@ -58,12 +58,17 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
     return result
 
 
+def num_layers(leaf: jax.Array, rank: int) -> int:
+    """How many layers the leaf stacks in its first `rank` dimensions."""
+    return math.prod(jnp.shape(leaf)[:rank])
+
+
 def in_leaf_order(
     table: jax.Array, groups: Iterable[list[int]], leaves: Sequence[Any], ranks: Sequence[int]
 ) -> jax.Array:
     """Sorts columns, one for each layer, that stand in the order of these groups of leaves."""
     order = [index for own in groups for index in own]
-    owners = np.repeat(order, [math.prod(jnp.shape(leaves[i])[: ranks[i]]) for i in order])
+    owners = np.repeat(order, [num_layers(leaves[i], ranks[i]) for i in order])
     return table[..., np.argsort(owners, kind="stable")]
 
 
