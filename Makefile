@@ -1,6 +1,9 @@
 # Every target sets up what it needs, inside this folder.
 
 UV := .tools/uv/bin/uv
+MAMBA := $(shell command -v micromamba)
+# Without stored bytecode, each process would compile TensorFlow again.
+unexport PYTHONDONTWRITEBYTECODE
 PAX := .venv-pax/bin
 CORE := .venv-core/bin
 TPU := .venv-tpu/bin
@@ -96,29 +99,40 @@ $(UV):
 	python3 -m venv .tools/uv
 	.tools/uv/bin/python -m pip install --quiet "uv>=0.8"
 
-sync = UV_PROJECT_ENVIRONMENT=$(dir $(@D)) $(UV) sync --quiet --frozen $(1) && touch $@
+# conda-forge's Python runs the tests faster than one that pyenv has built. Without micromamba, uv
+# finds a Python.
+.tools/python%:
+	$(if $(MAMBA),$(MAMBA) create --quiet --yes --prefix "$(CURDIR)/$@" -c conda-forge python=$*,mkdir -p $@)
 
-$(CORE)/.synced: uv.lock pyproject.toml | $(UV)
-	$(call sync,--python 3.12 --extra report --group test --group models --group lint)
+python = --python $(if $(MAMBA),.tools/python$(1)/bin/python,$(1))
+sync = UV_PROJECT_ENVIRONMENT=$(dir $(@D)) $(UV) sync --quiet --frozen $(call python,$(1)) $(2)
 
-$(PAX)/.synced: uv.lock pyproject.toml | $(UV)
+$(CORE)/.synced: uv.lock pyproject.toml | $(UV) .tools/python3.12
+	$(call sync,3.12,--extra report --group test --group models --group lint)
+	touch $@
+
+$(PAX)/.synced: uv.lock pyproject.toml | $(UV) .tools/python3.10
 	$(if $(HAS_PAX),,$(error This needs Pax, which installs on Linux x86-64 alone))
-	$(call sync,--python 3.10 --extra pax --group test --group lint)
+	$(call sync,3.10,--extra pax --group test --group lint)
+	touch $@
 
-$(TPU)/.synced: uv.lock pyproject.toml benchmarks/tpu-compiler.txt | $(UV)
-	$(call sync,--python 3.12)
+$(TPU)/.synced: uv.lock pyproject.toml benchmarks/tpu-compiler.txt | $(UV) .tools/python3.12
+	$(call sync,3.12)
 	$(UV) pip install --quiet --python $(TPU)/python -r benchmarks/tpu-compiler.txt
+	touch $@
 
-$(GPU)/.synced: uv.lock pyproject.toml benchmarks/gpu-compiler.txt | $(UV)
-	$(call sync,--python 3.12)
+$(GPU)/.synced: uv.lock pyproject.toml benchmarks/gpu-compiler.txt | $(UV) .tools/python3.12
+	$(call sync,3.12)
 	$(UV) pip install --quiet --python $(GPU)/python -r benchmarks/gpu-compiler.txt
+	touch $@
 
-$(TRAINERS)/.synced: pyproject.toml tests/trainers/requirements.txt | $(UV)
-	$(UV) venv --quiet --clear --python 3.12 $(dir $(@D))
+$(TRAINERS)/.synced: pyproject.toml tests/trainers/requirements.txt | $(UV) .tools/python3.12
+	$(UV) venv --quiet --clear $(call python,3.12) $(dir $(@D))
 	$(UV) pip install --quiet --python $(TRAINERS)/python -e . -r tests/trainers/requirements.txt
 	touch $@
 
-$(CUDA)/.synced: uv.lock pyproject.toml | $(UV)
-	$(call sync,--python 3.12 --group models --group test)
+$(CUDA)/.synced: uv.lock pyproject.toml | $(UV) .tools/python3.12
+	$(call sync,3.12,--group models --group test)
 	$(UV) pip install --quiet --python $(CUDA)/python \
 		"jax[cuda12]==$$($(CUDA)/python -c 'import jax; print(jax.__version__)')"
+	touch $@

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import pathlib
 
 import pytest
 
@@ -11,6 +12,11 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"  # Accelerators default to less.
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle ones spin.
+# All processes share their compiled programs, and later runs find them too.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(".jax_cache").resolve()))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES"] = "-1"
 
 HAS_PAX = importlib.util.find_spec("paxml") is not None
 collect_ignore = [] if HAS_PAX else ["learners", "configs"]
@@ -29,9 +35,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    from helpers import hurry
+    import thrift
 
-    hurry()
+    thrift.begin()
 
 
 def pytest_terminal_summary(terminalreporter):

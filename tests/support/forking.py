@@ -19,11 +19,11 @@ _context.set_forkserver_preload(
 
 def _run(arguments, output, cwd, env, gloo):
     import jax
+    import thrift
     from absl import app
-    from helpers import hurry
     from paxml import main
 
-    hurry()
+    thrift.begin()
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     os.chdir(cwd)

@@ -1,9 +1,7 @@
 """Helpers for the tests that need no Pax."""
 
 import contextlib
-import gc
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -120,14 +118,6 @@ def count_sums(jaxpr, shape, skip=("cond",)):
         e.primitive.name == "reduce_sum" and e.invars[0].aval.shape == shape
         for e in equations(jaxpr, skip)
     )
-
-
-def hurry():
-    """Turns off bookkeeping that no test reads. Call it once the imports are done."""
-    gc.freeze()
-    gc.set_threshold(50_000)
-    if history := sys.modules.get("fiddle._src.history"):
-        history.set_tracking(enabled=False)
 
 
 def by_name(tree):

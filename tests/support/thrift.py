@@ -1,0 +1,38 @@
+"""Settings that save the tests' time, and change no result."""
+
+import contextlib
+import gc
+import importlib.util
+import os
+import pathlib
+import sys
+import threading
+import time
+
+
+def begin():
+    """Call this in each process, once its imports are done."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    if history := sys.modules.get("fiddle._src.history"):
+        history.set_tracking(enabled=False)
+    if importlib.util.find_spec("paxml"):
+        threading.Thread(target=_demote_spinning_threads, daemon=True).start()
+
+
+def _demote_spinning_threads():
+    """The TensorStore that Pax pins keeps a thread spinning for a while after each use.
+
+    That takes half the processors' time from the tests. Unlike the working threads of XLA and
+    TensorStore, this one has no name of its own.
+    """
+    tasks, seen = pathlib.Path("/proc/self/task"), set()
+    name = pathlib.Path("/proc/self/comm").read_text()
+    while True:
+        new = set(map(int, os.listdir(tasks))) - seen
+        time.sleep(0.1)  # A new thread needs a moment to name itself.
+        for thread in new - {each.native_id for each in threading.enumerate()}:
+            with contextlib.suppress(OSError):  # It may have ended.
+                if (tasks / str(thread) / "comm").read_text() == name:
+                    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        seen |= new
