@@ -34,7 +34,7 @@ py_library(
 
 py_binary(
     name = "cli",
-    srcs = ["src/paxclip/__main__.py"] + glob(["src/paxclip/_cli/*.py"]),
+    srcs = ["src/paxclip/__main__.py"] + glob(["src/paxclip/_cli/**/*.py"]),
     main = "src/paxclip/__main__.py",
     deps = [":configs_lib"],
 )

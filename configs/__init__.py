@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from paxclip._requirements import require_pax
 
 if TYPE_CHECKING:
-    from paxclip.configs._adopt import adopt
+    from paxclip.configs._adopt.fiddler import adopt
+    from paxclip.configs._adopt.mixin import PaxclipMixin
     from paxclip.configs._experiment import Experiment
     from paxclip.configs._input import TextInput
-    from paxclip.configs._mixin import PaxclipMixin
     from paxclip.configs._task import Task
 
 __all__ = ["Experiment", "PaxclipMixin", "Task", "TextInput", "adopt"]
@@ -17,10 +17,10 @@ __all__ = ["Experiment", "PaxclipMixin", "Task", "TextInput", "adopt"]
 # Loaded on first use, so that the command line can read text files without waiting for Pax.
 _MODULES = {
     "Experiment": "_experiment",
-    "PaxclipMixin": "_mixin",
+    "PaxclipMixin": "_adopt.mixin",
     "Task": "_task",
     "TextInput": "_input",
-    "adopt": "_adopt",
+    "adopt": "_adopt.fiddler",
 }
 
 

@@ -10,8 +10,8 @@ from paxml import base_executor, base_experiment, executors, parameterized_exper
 
 from paxclip import learners
 from paxclip._run import files, history, lock
+from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import damage, fitting, restoring, seams, verifying
-from paxclip.learners._learner import settings
 from paxclip.learners._program import feed
 
 _UNTIL_EXIT = contextlib.ExitStack()
@@ -85,7 +85,7 @@ class _Checked(base_executor.BaseExecutor):
                 )
             if getattr(config, "deterministic_input", True):
                 return
-        is_whole = settings.has_whole_windows(task.learners[0])
+        is_whole = _learner_configs.mode_of(task.hparams.train.learner).DRAWS_BATCHES
         if number and (is_whole or task.train.enable_input_checkpointing or past.rewinds):
             logging.warning(
                 "paxclip: %s holds no position of the input, which therefore starts anew, and "

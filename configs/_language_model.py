@@ -12,7 +12,8 @@ from praxis import optimizers as praxis_optimizers
 from praxis.base_layer import WeightInit
 
 from paxclip import learners, optimizers
-from paxclip.configs import _convert, _learner_configs
+from paxclip.configs import _learner_configs
+from paxclip.configs._adopt import convert
 from paxclip.configs._experiment import Experiment
 from paxclip.configs._input import VOCABULARY, TextInput
 from paxclip.optimizers._base import checks
@@ -71,7 +72,7 @@ def experiment(
     *,
     text_files: Sequence[str],
     steps: int,
-    num_sub_batches: _convert.Count,
+    num_sub_batches: convert.Count,
     sub_batch_size: int,
     sequence_length: int,
     mode: str | None,
@@ -118,7 +119,7 @@ def experiment(
         enable_input_checkpointing=True,
         random_seed=seed,
     )
-    _convert.convert(
+    convert.convert(
         task,
         num_sub_batches=num_sub_batches,
         mode=mode,
@@ -126,8 +127,8 @@ def experiment(
         stop_after=stop_after or None,
     )
     learner = task.train.learner
-    task.train.summary_interval_steps = summary_interval * _learner_configs.steps_per_window(
-        learner
+    task.train.summary_interval_steps = (
+        summary_interval * _learner_configs.mode_of(learner).steps_per_window
     )
     if mesh_shape is not None:
         shard(task, mesh_shape)
@@ -144,7 +145,7 @@ def experiment(
     text = pax_fiddle.Config(
         TextInput, text_files=files, sequence_length=sequence_length, input_random_seed=seed
     )
-    batch_size = rows * _learner_configs.sub_batches_per_step(learner)
+    batch_size = rows * _learner_configs.mode_of(learner).sub_batches_per_step
     return pax_fiddle.Config(
         Experiment,
         task=task,

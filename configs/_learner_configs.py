@@ -6,6 +6,8 @@ import fiddle as fdl
 from praxis import optimizers as praxis_optimizers
 
 from paxclip import learners
+from paxclip.learners._modes import choice
+from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._pax.fields import SHARED_FIELDS
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
@@ -26,26 +28,13 @@ def is_stock_accumulator(optimizer: Any) -> bool:
     return is_accumulator(optimizer) and not is_a(optimizer, ShardedStaticAccumulator)
 
 
-def steps_per_window(learner: Any) -> int:
-    """How many of Pax's steps make one of the optimizer's."""
-    is_across = is_accumulator(learner.optimizer) and not has_whole_windows(learner)
-    return int(learner.optimizer.num_sub_batches) if is_across else 1
-
-
-def has_whole_windows(learner: Any) -> bool:
-    """Whether each of Pax's steps takes a whole window of batches."""
-    return is_a(learner.optimizer, ShardedStaticAccumulator) and learner.optimizer.whole_windows
-
-
-def has_buffer(learner: Any) -> bool:
-    """Whether a window spans several of Pax's steps, so that its sum is stored."""
-    return steps_per_window(learner) > 1
-
-
-def sub_batches_per_step(learner: Any) -> int:
-    """How many sub-batches one of Pax's steps takes."""
-    gradient = learner.stochastic_gradient
-    return int(gradient.num_sub_batches) if is_a(gradient, learners.SubBatchGradient) else 1
+def mode_of(learner: Any) -> Mode:
+    """Where the learner accumulates. Praxis's accumulator does so across steps."""
+    optimizer, gradient = learner.optimizer, learner.stochastic_gradient
+    return choice.chosen(
+        optimizer if is_accumulator(optimizer) else None,
+        gradient if is_a(gradient, learners.SubBatchGradient) else None,
+    )
 
 
 def without_accumulator(optimizer: Any) -> Any:
@@ -73,5 +62,5 @@ def ignored_by_praxis(optimizer: Any) -> list[str]:
 def keeps_state(learner: Any) -> bool:
     """Whether the learner stores paxclip's entry in the optimizer's state."""
     return is_a(learner, learners.Learner) and bool(
-        has_buffer(learner) or has_whole_windows(learner) or learner.guard or learner.clipper
+        mode_of(learner).STORES or learner.guard or learner.clipper
     )

@@ -7,7 +7,8 @@ import numpy as np
 from absl import logging
 from paxml import tasks_lib
 
-from paxclip.configs import _learner_configs, _stock_state
+from paxclip.configs import _learner_configs
+from paxclip.configs._checkpoints import stock_state
 from paxclip.learners._learner.reports import on_host
 from paxclip.learners._learner.surroundings import RescalesStep
 from paxclip.optimizers._base import trees
@@ -68,13 +69,14 @@ def _stages(learner: Any) -> tuple[Any, ...] | None:
     """The settings that decide which arrays paxclip's entry has."""
     if not _learner_configs.keeps_state(learner):
         return None
-    mode = _learner_configs.has_buffer(learner), _learner_configs.has_whole_windows(learner)
-    return *mode, learner.guard, learner.clipper
+    return _learner_configs.mode_of(learner).STORES, learner.guard, learner.clipper
 
 
 def _rescaled_step(state: Any, rules: Any, learner: Any) -> jax.Array:
     """Turns the source's count of Pax's steps into this task's."""
-    before, after = map(_learner_configs.steps_per_window, (_source(rules), learner))
+    before, after = (
+        _learner_configs.mode_of(x).steps_per_window for x in (_source(rules), learner)
+    )
     base, entry = layout.detach(next(iter(state.opt_states), None))
     held = 0 if entry is None else int(np.max(on_host(layout.Entry.load(entry).ledger.position)))
     old = int(np.max(on_host(state.step)))
@@ -107,8 +109,8 @@ def _fit(loaded: Tree, source: Any, entry: Any) -> Tree:
     """Returns the loaded optimizer state in this task's layout."""
     loaded, loaded_entry = layout.detach(loaded)
     if _learner_configs.is_stock_accumulator(source.optimizer):
-        length = _learner_configs.steps_per_window(source)
-        loaded, _ = _stock_state.without_accumulator(loaded, length)
+        length = _learner_configs.mode_of(source).steps_per_window
+        loaded, _ = stock_state.without_accumulator(loaded, length)
     if entry is None:
         return loaded
     if loaded_entry is not None and _shapes(loaded_entry) == _shapes(entry):

@@ -29,7 +29,7 @@ def require_fit(folder: Any, learner: Any) -> None:
             )
         return
     own = learner._settings
-    is_whole, has_buffer = (key in own.mode.STORES for key in (layout.WHOLE_KEY, layout.BUFFER_KEY))
+    is_whole, has_buffer = own.mode.DRAWS_BATCHES, own.mode.SPANS_STEPS
     clipper = learner.clipper and Clipper.behind(learner.clipper)
     stages = [guard.name for guard in own.rules.guards if guard.init()]
     stages += [clipper.name] if clipper else []

@@ -34,9 +34,9 @@ def fit_layout(checkpointer: Any, task: Any, folder: Any) -> None:
     if not (saved and isinstance(learner, learners.Learner)):
         return
     own, restore = learner._settings, checkpointer.get_model_states
-    if layout.WHOLE_KEY in own.mode.STORES and saved.is_format_2:
+    if own.mode.DRAWS_BATCHES and saved.is_format_2:
         checkpointer.get_model_states = functools.partial(_from_format_2, restore, task)
-    elif own.keeps_state and own.mode.steps_per_window == 1 and not saved.holds(layout.KEY):
+    elif own.keeps_state and not own.mode.SPANS_STEPS and not saved.holds(layout.KEY):
         checkpointer.get_model_states = functools.partial(_from_stock, restore, task)
 
 

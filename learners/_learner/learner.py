@@ -128,7 +128,7 @@ class Learner(learners.Learner):
                 while accumulating across steps.
         """
         overrides_step = type(self).update_states is not Learner.update_states
-        if self._settings.mode.steps_per_window > 1 and overrides_step:
+        if self._settings.mode.SPANS_STEPS and overrides_step:
             raise ValueError(
                 f"{type(self).__name__} has its own update_states, in which scale_gradients would "
                 "clip each sub-batch: call super().update_states, and put the rest in clipper."
@@ -309,7 +309,7 @@ class Learner(learners.Learner):
         trained = self._trained(hparams)
         # Where every call makes a step, adding the updates early would only copy the weights.
         add_updates = None
-        if own.mode.steps_per_window > 1 and type(self).apply_gradient is Learner.apply_gradient:
+        if own.mode.SPANS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
             add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
         get_tx = self._base_tx if own.keeps_state else self.get_grad_tx
         return OptimizerStep(

@@ -109,20 +109,20 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
             for name in self.auxiliary_names:
                 checks.name(name, "auxiliary_names")
         (_, main), *auxiliary = self._optimizers().items()
-        length = settings.window_length(main)
+        shared = settings.mode_of(main)
         for where, optimizer in auxiliary:
-            own = settings.window_length(optimizer, where)
-            if isinstance(optimizer, ShardedStaticAccumulator) and (
-                settings.has_whole_windows(self) or optimizer.whole_windows
-            ):
+            own = settings.mode_of(optimizer, where)
+            is_accumulator = isinstance(optimizer, ShardedStaticAccumulator)
+            if is_accumulator and (shared.DRAWS_BATCHES or own.DRAWS_BATCHES):
                 raise ValueError(
                     f"{where} is an accumulator, and whole windows are the main optimizer's alone: "
                     "make it a plain optimizer, which shares them."
                 )
-            if isinstance(optimizer, ShardedStaticAccumulator) and own != length:
+            if is_accumulator and own != shared:
                 raise ValueError(
-                    f"{where} has num_sub_batches={own} and the main optimizer {length}, but all "
-                    f"share one window: set it to {length}, or make it a plain optimizer."
+                    f"{where} has num_sub_batches={own.length} and the main optimizer "
+                    f"{shared.length}, but all share one window: set it to {shared.length}, or "
+                    "make it a plain optimizer."
                 )
             if optimizer.ema_decay and optimizer.ema_decay != main.ema_decay:
                 warn(f"{where}.ema_decay has no effect: the main optimizer's covers all variables.")

@@ -8,17 +8,15 @@ from paxml import learners
 from praxis import optimizers as praxis_optimizers
 
 from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
-from paxclip.learners._modes.across_steps import AcrossSteps
-from paxclip.learners._modes.looping import InStep, WholeWindows
+from paxclip.learners._modes import choice
 from paxclip.learners._modes.mode import Mode
-from paxclip.learners._modes.plain import Plain
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, private_accumulation
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._guards.protocol import as_guards
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
+from paxclip.optimizers._window import parts
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.rules import Rules
@@ -46,7 +44,7 @@ class Settings:
             length=mode.length,
             on_anomaly=learner.on_anomaly or mode.ON_ANOMALY,
             max_norm=threshold or None,
-            guards=as_guards(learner.guard),
+            guards=learner.guard,
             name=layout.ACCUMULATOR,
             judge=learner.check_valid_step,
             skip=learner.enable_skip_step_on_gradient_anomalies,
@@ -80,12 +78,12 @@ class Settings:
 
 
 def _mode(learner: Any) -> Mode:
-    """Chooses the mode, from the optimizer and the stochastic gradient."""
-    steps, gradient = window_length(learner.optimizer), learner.stochastic_gradient
-    if steps == 1 and not has_whole_windows(learner):
-        is_split = isinstance(gradient, SubBatchGradient)
-        return InStep(gradient.num_sub_batches) if is_split else Plain()
-    if isinstance(gradient, SubBatchGradient):
+    """Reads the mode from the optimizer and the stochastic gradient, which must not both ask."""
+    mode, gradient = mode_of(learner.optimizer), learner.stochastic_gradient
+    is_split = isinstance(gradient, SubBatchGradient)
+    if mode.IS_PAXS:
+        return choice.chosen(None, gradient if is_split else None)
+    if is_split:
         raise ValueError(
             "SubBatchGradient is paired with an accumulator of num_sub_batches="
             f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one of "
@@ -93,23 +91,14 @@ def _mode(learner: Any) -> Mode:
         )
     if isinstance(gradient, DP_GRADIENTS):
         raise ValueError(private_accumulation("An accumulator", "remove the accumulator"))
-    return AcrossSteps(steps) if steps > 1 else WholeWindows()
-
-
-def has_whole_windows(learner: Any) -> bool:
-    """Whether its accumulator asks for them."""
-    return bool(getattr(learner.optimizer, "whole_windows", False))
+    return mode
 
 
 def _check_gradient(gradient: Any, *, exact: bool) -> None:
     field, own = "stochastic_gradient", gradient
     if isinstance(gradient, SubBatchGradient):
         field, own = "per_sub_batch", gradient.per_sub_batch
-        if gradient.combine is not None and not exact:
-            raise ValueError(
-                "combine makes one loss of the whole batch, and exact=False takes each sub-batch "
-                "for a batch of its own: leave one of the two out."
-            )
+        parts.check_combine(gradient.combine, exact=exact)
     if exact and own is not None and not is_standard(own):
         raise ValueError(
             f"{field} is {type(own).__name__}, whose grad_fn would see one sub-batch at a time, "
@@ -118,19 +107,17 @@ def _check_gradient(gradient: Any, *, exact: bool) -> None:
         )
 
 
-def window_length(optimizer: Any, where: str = "optimizer") -> int:
-    """How many Pax steps make one of this optimizer's."""
-    if not isinstance(optimizer, praxis_optimizers.ShardedStaticAccumulator):
-        return 1
-    if getattr(optimizer, "whole_windows", False):
-        return 1
-    if optimizer.num_sub_batches > 1 and not isinstance(optimizer, ShardedStaticAccumulator):
+def mode_of(optimizer: Any, where: str = "optimizer") -> Mode:
+    """The mode that an optimizer asks for."""
+    is_accumulator = isinstance(optimizer, praxis_optimizers.ShardedStaticAccumulator)
+    mode = choice.chosen(optimizer if is_accumulator else None, None)
+    if mode.accumulates and not isinstance(optimizer, ShardedStaticAccumulator):
         raise ValueError(
             f"{where} is Praxis's ShardedStaticAccumulator, which repeats decay and EMA and "
             "cannot clip the whole batch: use paxclip.optimizers.ShardedStaticAccumulator, "
             "which has the same fields."
         )
-    return int(optimizer.num_sub_batches)
+    return mode
 
 
 def unwrapped(optimizer: Any) -> Any:

@@ -1,9 +1,8 @@
 """Warnings about a train program or a task that leaves one of the Learner's options unserved."""
 
 from paxclip.learners._learner.settings import Settings
-from paxclip.learners._modes.looping import WholeWindows
+from paxclip.learners._modes import choice
 from paxclip.learners._stock.handover import TrainStep
-from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._pax.fields import warn
 
 _USE_OUR_PROGRAM = (
@@ -23,7 +22,7 @@ class RescalesStep:
 def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
     """Refuses, or warns of, what this train step's program and task will not do."""
     train, steps = step.task.train, settings.mode.steps_per_window
-    needs_windows = isinstance(settings.mode, WholeWindows)
+    needs_windows = settings.mode.DRAWS_BATCHES
     if needs_windows and not (step.program or is_window):
         raise ValueError(
             "Whole windows need several batches for each step, and this step has one: "
@@ -35,7 +34,7 @@ def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
                 "This train program would count each batch as a step, where whole windows need "
                 f"several for each: {_USE_OUR_PROGRAM}"
             )
-        if any(isinstance(guard, Stop) for guard in settings.rules.guards):
+        if settings.rules.stop_limits:
             warn(
                 "stop_after cannot stop this run, because its train program does not look at the "
                 f"alarm: {_USE_OUR_PROGRAM}"
@@ -49,8 +48,8 @@ def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
         return
     for rules in (train.init_from_checkpoint_rules or {}).values():
         optimizer = rules.task_p.train.learner.optimizer
-        is_whole = getattr(optimizer, "whole_windows", False)
-        source = 1 if is_whole else getattr(optimizer, "num_sub_batches", 1)
+        is_accumulator = hasattr(optimizer, "num_sub_batches")
+        source = choice.chosen(optimizer if is_accumulator else None, None).steps_per_window
         if rules.load_step and source != steps:
             warn(
                 f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "

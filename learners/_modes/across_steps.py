@@ -19,6 +19,8 @@ from paxclip.optimizers._window.loop import Summed
 class AcrossSteps(Mode):
     """Each batch is one sub-batch, and the open window is stored between the steps."""
 
+    NAME = "across_steps"
+    SPANS_STEPS = True
     ON_ANOMALY = "replace"
     STORES = (layout.BUFFER_KEY,)
 

@@ -14,13 +14,11 @@ from paxclip.learners._stock import forward_state, sharding, train_step
 from paxclip.learners._stock.forward_state import ForwardState, Merged
 from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.train_step import Batches, GradCall, Outputs
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import roles
-from paxclip.optimizers._split import cuts, stacking
-from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._window import batches, replicas, whole_loss
+from paxclip.optimizers._window import replicas, whole_loss
 from paxclip.optimizers._window.accumulator import Accumulator, SubBatch
 from paxclip.optimizers._window.loop import Loop, Summed
 from paxclip.optimizers._window.reducers import Reducer
@@ -84,48 +82,37 @@ class InOneStep:
         )
         return ((summed.loss, aux), grads), forward
 
-    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Plan]:
+    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Any]:
         """The big batch's loss, and its plan. `inputs` are one replica's, under `sum_locally`."""
         loop, rows = self._loop(), train_step.rows_of(self._call.inputs)
         given = (self._call, self._weighing, self._own_hparams)
         if not self._batches:
             batch = loss.with_rows(self._call.inputs if inputs is None else inputs)
-            own = batches.check_rows(batch, loop.length, group_size=loop.group_size)
             whole = loss.whole(
                 *given,
-                sub_batch_rows=own // loop.length,
+                sub_batch_rows=loop.rows_of(batch),
                 loop=loop,
                 batch=list(map(jnp.asarray, batch)),
                 is_folded=self._is_folded,
             )
             return whole, whole.plan()
 
-        stacks = [jnp.stack(x, -1) for x in zip(*map(loss.with_rows, self._batches), strict=True)]
-        made = {}
-
-        def plan_in_groups(size: int) -> Plan:
+        def in_runs(batch: list[Any], size: int) -> whole_loss.WholeLoss:
             own = dataclasses.replace(loop, group_size=size)
-            whole = loss.whole(*given, sub_batch_rows=rows, run=size, loop=own, batch=joined(size))
-            made[plan := whole.plan()] = whole
-            return plan
+            return loss.whole(*given, sub_batch_rows=rows, run=size, loop=own, batch=batch)
 
-        def joined(size: int) -> list[jax.Array]:
-            return [cuts.interleaved(stack, cuts.Cut(0, size)) for stack in stacks]
-
-        plan = stacking.plan_for(loop.length, plan_in_groups)
-        made[plan].batch = joined(plan.setting.group_size)
-        return made[plan], plan
+        return whole_loss.stacked(list(map(loss.with_rows, self._batches)), in_runs)
 
     def _loop(self) -> Loop:
-        return Loop(
+        loop = Loop(
             accumulator=self._accumulator,
             # Under pmap, Pax sums the replicas' gradients itself.
-            axis_name=replicas.AXIS if self._is_folded else train_step.replica_axis(),
+            axes=placement.as_axes(replicas.AXIS if self._is_folded else train_step.replica_axis()),
             sum_locally=self._split.sum_locally,
             group_size=self._split.group_size,
-            shows_skipped=not self._batches,
             has_spares=bool(self._batches),
         )
+        return loop.with_rules(shows_skipped=not self._batches)
 
     def _on_replicas(self, function: Callable[[Tree], tuple[Summed, Tree]]) -> tuple[Summed, Tree]:
         """Sums on each replica of a mesh, and all-reduces the gradient once at the end.
@@ -198,7 +185,7 @@ class InOneStep:
 
         def add_up(inputs: Tree) -> tuple[Summed, Tree]:
             # Under pmap, Pax has scaled each replica's loss to a partial one already.
-            pass_fn = replicas.as_partial(one_pass, replicas.AXIS) if self._is_folded else one_pass
+            pass_fn = replicas.as_partial(one_pass, loop.axes) if self._is_folded else one_pass
             merged = Merged(variables.start, kept=jnp.zeros((), jnp.int32))
             summed = loop(
                 pass_fn, inputs, params=self._weights, state=state, key=call.key, mutable=merged
@@ -219,9 +206,7 @@ class InOneStep:
         rows = (
             train_step.rows_of(call.inputs) * max(len(self._batches), 1) * train_step.num_replicas()
         )
-        outputs, fp8 = merge.reduced(
-            stacked, summed.kept, rows, loop.group_size, self._split.counts
-        )
+        outputs, fp8 = merge.reduced(stacked, summed.kept, rows, loop, self._split.counts)
         others = call.with_grad if fp8 is None else trees.merge(fp8, call.with_grad)
         return _Done(
             summed,

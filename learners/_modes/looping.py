@@ -35,6 +35,12 @@ class Looping(Mode):
 class InStep(Looping):
     """Each batch is split into sub-batches."""
 
+    NAME = "in_step"
+
+    @property
+    def sub_batches_per_step(self) -> int:
+        return self.length
+
     def loop(self, job: Job) -> InOneStep:
         split = job.gradient._split()
         return InOneStep(split, job.accumulator(), job.weighing, job.call, job.hparams)
@@ -47,6 +53,8 @@ class InStep(Looping):
 class WholeWindows(Looping):
     """The train program gives each step several batches, and so decides the window's length."""
 
+    NAME = "whole_windows"
+    DRAWS_BATCHES = True
     ON_ANOMALY = "replace"
     STORES = (layout.WHOLE_KEY,)
 

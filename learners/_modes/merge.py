@@ -1,6 +1,5 @@
 """Merging the outputs of sub-batches that were each taken for a batch of its own."""
 
-import functools
 import math
 import re
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from paxclip.learners._stock import train_step
 from paxclip.learners._stock.train_step import Outputs
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import batches
+from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.reducers import Reducer
 
 
@@ -28,13 +27,12 @@ class PassOutputs(NamedTuple):
 
 
 def reduced(
-    stacked: PassOutputs, kept: jax.Array, rows: int, group_size: int, counts: Sequence[str]
+    stacked: PassOutputs, kept: jax.Array, rows: int, loop: Loop, counts: Sequence[str]
 ) -> tuple[Outputs, Tree]:
     """Returns the batch's outputs and FP8 scales, from ones stacked as (K,) or (replicas, K).
 
     Dropped sub-batches count for nothing, except that their per-example rows stay in place.
-    Scalars and summaries whose names match one of the `counts` are summed. `group_size` is the one
-    by which the rows were split.
+    Scalars and summaries whose names match one of the `counts` are summed.
     """
     lead = stacked.weight.shape
     kept = jnp.broadcast_to(kept, lead).reshape(-1)
@@ -66,11 +64,11 @@ def reduced(
         return of_kept.mean(values, weights)
 
     def per_example(values: jax.Array) -> Any:
-        for unit in {1, group_size}:  # There may be a row for each group.
-            if values.shape[1:2] == (rows // (math.prod(lead) * unit),):
-                by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
-                order = functools.partial(batches.in_row_order, group_size=group_size // unit)
-                return jax.vmap(order)(by_replica).reshape(rows // unit, *values.shape[2:])
+        own = rows // math.prod(lead)
+        if values.shape[1:2] in ((own,), (own // loop.group_size,)):
+            by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
+            joined = jax.vmap(lambda each: loop.in_row_order(each, own))(by_replica)
+            return joined.reshape(-1, *values.shape[2:])
         if trees.is_gradient(values):
             return of_kept.mean(values, weights).astype(values.dtype)
         return of_kept.first(values)

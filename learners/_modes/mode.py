@@ -60,6 +60,12 @@ class Mode:
     length: int = 1
     """The number of sub-batches in a window, where that is fixed."""
 
+    NAME: ClassVar[str] = "none"
+    """What `adopt` and `paxclip check` call it."""
+    SPANS_STEPS: ClassVar[bool] = False
+    """Whether a window takes several of Pax's steps, so that its sum must be stored."""
+    DRAWS_BATCHES: ClassVar[bool] = False
+    """Whether the train program must give each step a whole window's batches."""
     ON_ANOMALY: ClassVar[str] = "drop"
     """What the Learner's `on_anomaly=None` means."""
     IS_PAXS: ClassVar[bool] = False
@@ -75,6 +81,11 @@ class Mode:
     @property
     def steps_per_window(self) -> int:
         """How many of Pax's steps make one optimizer step."""
+        return 1
+
+    @property
+    def sub_batches_per_step(self) -> int:
+        """Into how many sub-batches each of the input's batches is split."""
         return 1
 
     def gradient(self, job: Job) -> tuple[Any, Forward]:

@@ -47,7 +47,7 @@ def mean_of(call: GradCall, weighing: Weighing, hparams: Tree) -> means.Mean:
         loop=Loop(accumulator=Accumulator(rules=Rules(length=1, on_anomaly="drop"))),
         batch=list(map(jnp.asarray, loss.with_rows(call.inputs))),
     )
-    return means.of(whole.problem(), whole.arrays, is_replicated=train_step.num_replicas() > 1)
+    return whole.mean(is_replicated=train_step.num_replicas() > 1)
 
 
 def flaw_of(mean: means.Mean, state: ForwardState) -> str | None:

@@ -14,10 +14,9 @@ from paxclip.learners._learner.reports import Outputs, on_host
 from paxclip.learners._modes.across_steps import AcrossSteps
 from paxclip.learners._modes.looping import WholeWindows
 from paxclip.learners._program import windows
-from paxclip.learners._program.feed import Drawn
+from paxclip.learners._program.feed import Feed
 from paxclip.learners._program.journal import Journal
 from paxclip.learners._stock.train_step import Batches
-from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._window.ledger import Ledger
 
@@ -33,8 +32,8 @@ class Host(NamedTuple):
     """Pax's own `train_step`."""
     partition: Callable[[Any], Any]
     """Makes a step for inputs of these shapes."""
-    drawn: Callable[[], Drawn]
-    """The last batch, as the input gave it."""
+    rows: int
+    """Those of one batch, over all hosts."""
     draw: Callable[[], Any]
     """The next one, as it lies on the devices."""
     writes_summaries: Callable[[int], bool]
@@ -49,18 +48,18 @@ class Driver:
     def __init__(self, host: Host, learner: Any, journal: Any, key_generation: int) -> None:
         self._host, self._learner, self._generation = host, learner, key_generation
         self._journal: Journal = journal
-        self._has_begun = False
+        self._feed: Any = None
 
-    def begin(self, state: Any, number: int) -> Any:
-        """Takes up a state that has had the batches up to `number`, and returns it."""
-        self._has_begun = True
+    def begin(self, state: Any, feed: Feed) -> Any:
+        """Takes up a state that has had the feed's batches so far, and returns it."""
+        self._feed = feed
         return state
 
     def step(self, step: int, state: Any, *arguments: Any) -> tuple[Any, Outputs]:
         """Returns the next state and the outputs."""
         _, state, outputs = self._host.run_step(step, state, *arguments)
-        if self._has_begun and getattr(outputs, "report", None):
-            self._journal.add(step, [self._host.drawn()], outputs.report)
+        if self._feed and getattr(outputs, "report", None):
+            self._journal.add(step, [self._feed.drawn], outputs.report)
         return state, outputs
 
     def traced(self, task: Any, state: Any, key: Any, *arguments: Any) -> tuple[Any, Outputs]:
@@ -73,11 +72,11 @@ class Driver:
 class _OfSubBatches(Driver):
     """One batch makes one of Pax's steps, and several of those a window."""
 
-    def begin(self, state: Any, number: int) -> Any:
+    def begin(self, state: Any, feed: Feed) -> Any:
         replaces = self._learner._settings.rules.on_anomaly == "replace"
         position = int(on_host(_ledger(state).position))
-        self._journal.reopen_window(number, position, replaces=replaces)
-        return super().begin(state, number)
+        self._journal.reopen_window(feed.number, position, replaces=replaces)
+        return super().begin(state, feed)
 
     def step(self, step: int, state: Any, *arguments: Any) -> tuple[Any, Outputs]:
         state, outputs = super().step(step, state, *arguments)
@@ -91,26 +90,26 @@ class _OfSubBatches(Driver):
 class _OfWindows(Driver):
     """Several batches make one step."""
 
-    def __init__(self, *arguments: Any, rows: int) -> None:
+    def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._lengths = self._learner.optimizer._lengths(rows)
+        self._lengths = self._learner.optimizer._lengths(self._host.rows)
         self._steps: dict[int, Any] = {}
         self._optimizer_steps = 0
 
-    def begin(self, state: Any, number: int) -> Any:
+    def begin(self, state: Any, feed: Feed) -> Any:
         self._optimizer_steps = int(on_host(_ledger(state).optimizer_steps))
-        return windows.without_open_window(state)
+        return super().begin(windows.without_open_window(state), feed)
 
     def step(self, step: int, state: Any, *arguments: Any) -> tuple[Any, Outputs]:
         """Runs windows until the optimizer steps. Fresh batches take the places of bad ones."""
         (key, first, static_args), host, own = arguments, self._host, self._learner._settings
         length = self._lengths(self._optimizer_steps)
-        window, all_valid, count = [(first, host.drawn())], True, 1
-        limits = [guard.limit + 1 for guard in own.rules.guards if isinstance(guard, Stop)]
+        window, all_valid, count = [(first, self._feed.drawn)], True, 1
+        limits = [limit + 1 for limit in own.rules.stop_limits]
         most = max([_MOST_WINDOWS, *limits]) * max(self._lengths.counts)
         while True:
             count += length - len(window)
-            window += [(host.draw(), host.drawn()) for _ in range(length - len(window))]
+            window += [(host.draw(), self._feed.drawn) for _ in range(length - len(window))]
             given, drawn = zip(*window, strict=True)
             windows.check(drawn, exact=own.weighing.exact)
             if length not in self._steps:
@@ -142,12 +141,10 @@ class _OfWindows(Driver):
         return new.replace(step=step), outputs
 
 
-def choose(host: Host, learner: Any, journal: Any, key_generation: int, *, rows: int) -> Driver:
-    """The driver for a learner's mode. The input gives batches of so many `rows`."""
-    mode = learner and learner._settings.mode
-    if isinstance(mode, WholeWindows):
-        return _OfWindows(host, learner, journal, key_generation, rows=rows)
-    kind = _OfSubBatches if isinstance(mode, AcrossSteps) else Driver
+def choose(host: Host, learner: Any, journal: Any, key_generation: int) -> Driver:
+    """The driver for a learner's mode."""
+    kinds: dict[type, type[Driver]] = {AcrossSteps: _OfSubBatches, WholeWindows: _OfWindows}
+    kind = kinds.get(type(learner and learner._settings.mode), Driver)
     return kind(host, learner, journal, key_generation)
 
 

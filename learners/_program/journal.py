@@ -11,8 +11,8 @@ from paxclip._run import anomalies, files
 from paxclip._run.anomalies import Line
 from paxclip.learners._learner.reports import Report, Status, on_host
 from paxclip.learners._program.feed import Drawn
+from paxclip.optimizers import Cause
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._guards.protocol import Cause
 
 BATCHES = "bad_batches"
 

@@ -16,10 +16,9 @@ from paxclip.learners._learner.settings import Settings
 from paxclip.learners._learner.surroundings import ServesLearner
 from paxclip.learners._program import drivers, feed, intervals
 from paxclip.learners._program.journal import Journal
-from paxclip.optimizers import DeadRunError
+from paxclip.optimizers import Anomaly, DeadRunError, last_anomaly
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._guards import stop
-from paxclip.optimizers._guards.culprit import Anomaly, last_anomaly
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._window.ledger import Ledger
 
@@ -81,20 +80,19 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
                 num_to_save=learner.save_bad_batches,
             )
         if task.train.summary_accumulate_interval_steps:
-            by_weight = bool(self._settings and self._settings.mode.steps_per_window > 1)
+            by_weight = bool(self._settings and self._settings.mode.SPANS_STEPS)
             paxs = self._train_summary_handler
             self._train_summary_handler = intervals.Handler(paxs, by_weight=by_weight)
         host = drivers.Host(
             run_step=super().train_step,
             partition=self._partition,
-            drawn=lambda: self._train_input.drawn,
+            rows=self.train_unpadded_global_batch_size,
             draw=self._draw,
             writes_summaries=self._train_summary_handler.should_write,
             on_alarms=self._on_alarms,
             give_up=self._give_up,
         )
-        given = (host, learner, self._journal, self._history.key_generation)
-        self._driver = drivers.choose(*given, rows=self.train_unpadded_global_batch_size)
+        self._driver = drivers.choose(host, learner, self._journal, self._history.key_generation)
 
     def run(self, state: Any, step: int) -> Any:
         """One step, and now and then a look at the guards."""
@@ -138,7 +136,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         if self._history.to_pass_over and jax.process_index() == 0:
             history.write(self._log_dir)
         self._train_input = feed.Feed(self._train_input, history, used)
-        return self._driver.begin(state, number)
+        return self._driver.begin(state, self._train_input)
 
     def _get_train_step(self, inputs: Any) -> Any:
         """With whole windows this only serves to shard one batch, and is never compiled."""

@@ -16,7 +16,7 @@ import flax.linen as nn
 import jax
 from praxis import base_layer, layers
 
-from paxclip.optimizers._split import places
+from paxclip.optimizers._window import whole_loss
 
 _SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
 
@@ -43,7 +43,7 @@ class Sized:
         is_special = is_pipeline or isinstance(layer, layers.TransformerFeedForwardMoe)
         if context.method_name != "__call__" or self._is_fitted or not is_special:
             return call(*args, **kwargs)
-        with _changed(self, _is_fitted=True), jax.named_scope(places.FITTED):
+        with _changed(self, _is_fitted=True), whole_loss.fitted():
             if is_pipeline:
                 return self._pipeline(layer, call, args, kwargs)
             with _changed(layer, **self._groups(layer, args[0] if args else kwargs["inputs"])):

@@ -14,7 +14,7 @@ from paxclip.optimizers._base import kinds, placement, stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._guards.protocol import Guard, as_guards
+from paxclip.optimizers._guards.protocol import Guard
 from paxclip.optimizers._norms import known_norms
 from paxclip.optimizers._window.accumulator import (
     Accumulator,
@@ -124,10 +124,8 @@ class Adapter:
             if is_bare_flush:
                 offered |= {name: window_loss for name in ("loss", "value") if name not in own}
             axes = dict(zip(trees.names(mean), closed.known.axes, strict=True))
-            with (
-                known_norms.under(known_norms.Roles(axes, self.overwritten)),
-                known_norms.offering(trees.gradients(mean), closed.known),
-            ):
+            offer = known_norms.Offer(trees.gradients(mean), closed.known, axes, self.overwritten)
+            with known_norms.offering(offer):
                 update = functools.partial(self.inner.update, mean, inner, params)
                 if loss_weight is None:
                     extra_args.require_use(lambda **kw: extra_args.call(update, kw, offered), own)
@@ -200,7 +198,7 @@ def accumulate(
         length=num_sub_batches,
         on_anomaly=on_anomaly,
         max_norm=max_sub_batch_norm,
-        guards=as_guards(guard),
+        guards=guard,
         name=name,
     )
     picked = Overwritten(overwritten)

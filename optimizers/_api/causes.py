@@ -32,7 +32,7 @@ def of_split_loss(sizing: Sizing) -> Finding:
     return Finding("rounding", why, "training needs no change; to compare, use float64")
 
 
-def of_mean(sizing: Sizing, *, has_combine: bool, has_state: bool) -> Finding:
+def of_mean(sizing: Sizing, *, has_state: bool) -> Finding:
     """The likeliest of the causes that the plan shows. Those that are certain come first."""
     passes, plan = sizing.passes, sizing.passes.plan
     if (size := plan.setting.group_size) > plan.problem.group_size:
@@ -40,10 +40,8 @@ def of_mean(sizing: Sizing, *, has_combine: bool, has_state: bool) -> Finding:
         return Finding("split groups", why, f"{_EXACT}, or give group_size={size}")
     fed_back = plan.sites_of(met(site.partial for site in passes.active).reads)
     mixing = [site for site in fed_back if site.total.level.model]
-    if not has_combine:
-        mixing += plan.joins() + [
-            s for s in plan.body.sites if s in sizing.read and s.total.level.model
-        ]
+    mixing += plan.joins()
+    mixing += [site for site in plan.body.sites if site in sizing.read and site.total.level.model]
     if mixing:
         return _mixed(report.line_of(mixing[0]))
     if draws := [eqn for eqn in plan.traced.graph.walk() if eqn.name == "random_bits"]:
@@ -52,22 +50,17 @@ def of_mean(sizing: Sizing, *, has_combine: bool, has_state: bool) -> Finding:
         return _mixed(report.line_of(fed_back[0]))
     line = report.line_of((sizing.counts or passes.active or plan.body.sites)[0])
     is_divided = bool(sizing.counts) or passes.sweeps.reads([LOSS], passes.active).share
-    if not has_combine and not is_divided:
+    if not is_divided:
         why = f"the loss is a sum over examples at {line}, and sub-batches are averaged"
         return Finding(
             "summed loss", why, f"{_EXACT}, or divide it and return the divisor as its weight"
         )
-    if not has_combine and not sizing.has_one_divisor:
+    if not sizing.has_one_divisor:
         why = f"the loss has terms with different divisors, one of them at {line}"
         return Finding("several terms", why, _EXACT)
-    if has_state and (has_combine or bool(sizing.counts) == sizing.has_weight):
+    if has_state and bool(sizing.counts) == sizing.has_weight:
         why = "the loss may read mutable state, which each sub-batch changes"
         return Finding("moving state", why, _EXACT)
-    if has_combine:
-        why = "the sub-batches' parts do not add up to the big batch's"
-        return Finding(
-            "not a sum", why, f"{_EXACT}, or put totals in Parts.sums and divide in combine"
-        )
     if sizing.counts:
         why = f"the loss is divided by the count at {line}, which is not its weight"
         return Finding(

@@ -34,7 +34,7 @@ class AccumulationCheck:
         tolerance: 1e-5, or 0.02 for a loss that computes in half precision.
         cause: `None` for a match. Otherwise it is `"anomaly"`, `"randomness"`, `"mixed examples"`
             or `"rounding"`. Under `exact=False` it may also be `"split groups"`, `"wrong weight"`,
-            `"summed loss"`, `"several terms"`, `"not a sum"` or `"moving state"`.
+            `"summed loss"`, `"several terms"` or `"moving state"`.
         why: What the loss's plan shows, with the file and line.
         remedy: What to do about it.
     """
@@ -170,8 +170,7 @@ def _from_plan(grad_fn: GradFn, params: Tree, given: Given, key: Any, mutable: M
     sizing = whole.sizing(whole.plan())
     if grad_fn.exact:
         return causes.of_split_loss(sizing)
-    has_state = bool(jax.tree.leaves(mutable))
-    return causes.of_mean(sizing, has_combine=losses.combine is not None, has_state=has_state)
+    return causes.of_mean(sizing, has_state=bool(jax.tree.leaves(mutable)))
 
 
 def _vector(grads: Tree) -> jax.Array:

@@ -12,20 +12,28 @@ from jax.sharding import Mesh
 
 from paxclip.optimizers._api.frameworks.models import Model
 from paxclip.optimizers._api.losses import Given, Losses, Mutable, joined_aux
-from paxclip.optimizers._api.passes import Passes
-from paxclip.optimizers._base import collectives, kernels, kinds, placement, trees, versions
+from paxclip.optimizers._api.weighted import WeightedWindow
+from paxclip.optimizers._base import (
+    collectives,
+    exchange,
+    kernels,
+    kinds,
+    placement,
+    trees,
+    versions,
+)
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._window import batches, reducers, replicas, spread
+from paxclip.optimizers._window import batches, replicas, spread
 from paxclip.optimizers._window.accumulator import Window
 from paxclip.optimizers._window.loop import Loop, Summed, moved_on
 from paxclip.optimizers._window.scaling import Scaler
 from paxclip.optimizers._window.sizing import LOSS
 from paxclip.optimizers._window.spread import Spread
-from paxclip.optimizers._window.two_passes import TwoPasses
+from paxclip.optimizers._window.whole_loss import Outputs
 
 _NO_BATCH = object()
 
@@ -60,7 +68,6 @@ class _Shared(NamedTuple):
     """The arguments of a call that are the same on all replicas."""
 
     weights: Tree
-    key: jax.Array | None
     mutable: Mutable
     state: StageState
 
@@ -154,7 +161,7 @@ class GradFn:
         placement.require_support(versions.types_of(trees.gradients((weights, batch))))
         self.overwritten.check(weights)
         reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(weights)]
-        shared = _Shared(placement.plain(weights), losses.key, mutable, state)
+        shared = _Shared(placement.plain(weights), mutable, state)
         opened, per_example = self._on_replicas(losses, batch, shared, reduced)
         return self._close(opened, shared)._replace(per_example=per_example)
 
@@ -162,45 +169,38 @@ class GradFn:
         self, losses: Losses, batch: Tree, shared: _Shared, reduced: list[Axes]
     ) -> tuple[_Open, Tree]:
         """Sums the window in the way that the placement calls for."""
-        loop, axes = self.loop, placement.as_axes(self.loop.axis_name)
+        loop, axes = self.loop, self.loop.axes
         mesh: Any = self.mesh or getattr(jax.sharding, "get_abstract_mesh", lambda: None)()
-        is_explicit = bool(set(axes) & set(getattr(mesh, "explicit_axes", ())))
+        is_explicit = replicas.are_explicit(mesh, axes)
         if any(reduced) and (is_explicit or not axes):
             return self._sum(self._for_reduced(shared.weights, reduced), losses, batch, shared)
-        if is_explicit and loop.sum_locally:
-            batches.check_rows(batch, loop.length, replicas.count(mesh, axes), loop.group_size)
-
-            def one_replica(rows: Tree, own: tuple[_Shared, Tree]) -> tuple[_Open, Tree]:
-                model = losses.model.with_arrays(own[1])
-                own_losses = dataclasses.replace(losses, model=model, key=own[0].key)
-                return self._sum(loop, own_losses, rows, own[0], is_folded=True)
-
-            # `shard_map` cannot close over an array that has an explicit sharding.
-            given = (shared, losses.model.arrays())
-            opened, rows = replicas.over_explicit_replicas(one_replica, batch, given, mesh, axes)
-            grads = jax.tree.map(placement.sharded_like, opened.result.grads, shared.weights)
-            return opened._replace(result=opened.result._replace(grads=grads)), rows
-        if is_explicit:
+        if is_explicit and not loop.sum_locally:
             raise ValueError(
-                f"axis_name={self.loop.axis_name!r} only serves sum_locally=True under jit: leave "
-                "out both or none."
+                f"axis_name={axes!r} only serves sum_locally=True under jit: leave out both or "
+                "none."
             )
-        if self.mesh is not None:
-            constrain = replicas.kept_on_replica(mesh)
-            accumulator = dataclasses.replace(loop.accumulator, constrain=constrain)
-            loop = dataclasses.replace(loop, accumulator=accumulator, axis_name=replicas.AXIS)
-            own_sum = functools.partial(self._sum, loop, losses, shared=shared, is_folded=True)
-            opened, own = replicas.over_replicas(
-                replicas.within_one(own_sum, axes),
-                batch,
-                mesh,
-                axes,
-                loop,
-            )
-            return opened, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), own)
+        if is_explicit or self.mesh is not None:
+            return self._shared_out(mesh, losses, batch, shared)
         if axes:
             loop = dataclasses.replace(loop, spread=self._spread(losses, batch, shared, axes))
         return self._sum(loop, losses, batch, shared)
+
+    def _shared_out(
+        self, mesh: Mesh, losses: Losses, batch: Tree, shared: _Shared
+    ) -> tuple[_Open, Tree]:
+        """Under `jit`, gives each replica of the mesh its rows, so that it can sum them locally."""
+
+        def one_replica(loop: Loop, rows: Tree, given: Any) -> tuple[_Open, Tree]:
+            shared, key, arrays = given
+            own = dataclasses.replace(losses, model=losses.model.with_arrays(arrays), key=key)
+            return self._sum(loop, own, rows, shared, is_folded=True)
+
+        given = (shared, losses.key, losses.model.arrays())
+        opened, rows = replicas.shared_out(one_replica, self.loop, batch, given, mesh)
+        if replicas.are_explicit(mesh, self.loop.axes):
+            grads = jax.tree.map(placement.sharded_like, opened.result.grads, shared.weights)
+            opened = opened._replace(result=opened.result._replace(grads=grads))
+        return opened, rows
 
     def _for_reduced(self, weights: Tree, reduced: list[Axes]) -> Loop:
         """The loop for weights that are typed `reduced`, which asks for one all-reduce a window."""
@@ -212,7 +212,7 @@ class GradFn:
         pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
         reduced = [() if is_overwritten else own for own, is_overwritten in pairs]
         return dataclasses.replace(
-            self.loop, axis_name=None, sum_locally=True, spread=Spread(reduced=reduced)
+            self.loop, axes=(), sum_locally=True, spread=Spread(reduced=reduced)
         )
 
     def _spread(self, losses: Losses, batch: Tree, shared: _Shared, axes: Axes) -> Spread:
@@ -225,7 +225,7 @@ class GradFn:
         def trace() -> collectives.Traffic:
             length = 1 if self.exact else self.loop.length
             rows = batches.take(batches.split(batch, length, self.loop.group_size), 0)
-            data = (rows, shared.key, shared.mutable)
+            data = (rows, losses.key, shared.mutable)
             return collectives.traffic(forward, trees.gradients(shared.weights), data, axes)
 
         return spread.decided(shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace)
@@ -235,59 +235,21 @@ class GradFn:
     ) -> tuple[_Open, Tree]:
         """Returns the open window, and this replica's per-example outputs."""
         scale = self.scaler.scale(shared.state) if self.scaler else None
-        if not self.exact:
-            return self._weighted(loop, losses, batch, shared, scale)
-        whole = losses.whole(
-            shared.mutable,
-            loop=loop,
-            weights=shared.weights,
-            batch=batch,
-            overwritten=self.overwritten,
-            is_folded=is_folded,
-        )
-        if whole.is_needless(plan := whole.plan(self.plans)):
-            return self._weighted(loop, losses, batch, shared._replace(key=None), scale)
-        window = whole.window(plan, self.max_passes, self.ways, scale)
-        if losses.combine is not None:
-            loop.placed.check_combine(shared.weights, window.passes.sweeps.reads([LOSS]).inputs)
-        done = window(shared.state)
-        outputs = whole.outputs(window, done)
-        aux = joined_aux(outputs.aux, outputs.reported)
-        result = _result(done.summed._replace(mutable=outputs.mutable), aux, loop, shared)
-        return _Open(result, done.next_values, done.summed.overflowed), outputs.per_example
-
-    def _weighted(
-        self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared, scale: jax.Array | None
-    ) -> tuple[_Open, Tree]:
-        """The same where each sub-batch is a batch of its own."""
-        weights, key, mutable, state = shared
-        passes = Passes(
-            losses=losses,
-            weights=weights,
-            spread=loop.placed,
-            overwritten=self.overwritten,
-            scale=scale,
-            is_a_part=not self.exact,
-        )
-        if losses.combine is None:
-            summed = loop(
-                passes.of_mean, batch, params=weights, state=state, key=key, mutable=mutable
-            )
-            per_example, reported = self._in_row_order(summed.outputs.per_example, batch), None
-        else:
-            summed, per_example, reported = TwoPasses(
-                loop=loop,
-                parts_fn=passes.of_parts,
-                combine=losses.combined,
-                params=weights,
-                batch=batch,
-                key=key,
-            )(state, mutable)
-        reducer, outputs = reducers.Reducer(summed.kept, loop.axis_name), summed.outputs
-        aux = reducers.reduced(outputs.aux, self.ways, reducer, outputs.weight)
-        result = _result(summed, joined_aux(aux, reported), loop, shared)
-        next_values = [reducer.by("max", each, outputs.weight) for each in outputs.next_values]
-        return _Open(result, next_values, summed.overflowed), per_example
+        fields: Any = {"loop": loop, "weights": shared.weights, "overwritten": self.overwritten}
+        if self.exact:
+            whole = losses.whole(shared.mutable, batch=batch, is_folded=is_folded, **fields)
+            plan = whole.plan(self.plans)
+            if losses.combine is not None or not whole.is_needless(plan):
+                window = whole.window(plan, self.max_passes, self.ways, scale)
+                if losses.combine is not None:
+                    read = window.passes.sweeps.reads([LOSS]).inputs
+                    loop.placed.check_combine(shared.weights, read)
+                done = window(shared.state)
+                return _opened(
+                    done.summed, whole.outputs(window, done), done.next_values, loop, shared
+                )
+        weighted = WeightedWindow(losses=losses, scale=scale, is_exact=self.exact, **fields)
+        return _opened(*weighted(batch, shared.mutable, shared.state, self.ways), loop, shared)
 
     def _close(self, opened: _Open, shared: _Shared) -> WindowResult:
         """Decides whether the window makes a step."""
@@ -309,27 +271,23 @@ class GradFn:
             result = result._replace(mutable=moved_on(step, result.mutable, shared.mutable))
         return result._replace(grads=grads, weight=jnp.where(step, result.weight, 0), state=state)
 
-    def _in_row_order(self, stacked: Tree, batch: Tree) -> Tree:
-        """Orders outputs that have a row for each of a sub-batch's rows, or for each group."""
-        rows, size = batches.check_rows(batch, 1) // self.loop.length, self.loop.group_size
-        return jax.tree.map(
-            lambda x: batches.in_row_order(x, size if x.shape[1] == rows else 1), stacked
-        )
 
-
-def _result(summed: Summed, aux: Tree, loop: Loop, shared: _Shared) -> WindowResult:
+def _opened(
+    summed: Summed, outputs: Outputs, next_values: list[jax.Array], loop: Loop, shared: _Shared
+) -> tuple[_Open, Tree]:
     """Makes the gradient and the mutable state those of all replicas."""
     zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), shared.weights)
-    mutable = trees.like_structure(summed.mutable, shared.mutable)
-    return WindowResult(
+    mutable = trees.like_structure(outputs.mutable, shared.mutable)
+    result = WindowResult(
         loss=summed.loss,
         grads=trees.with_gradients(zeros, loop.placed.total(summed.mean)),
         weight=summed.weight,
-        aux=aux,
+        aux=joined_aux(outputs.aux, outputs.reported),
         per_example=None,
         mutable=jax.tree.map(functools.partial(_agreed, loop.placed), mutable, shared.mutable),
         state=summed.state,
     )
+    return _Open(result, next_values, summed.overflowed), outputs.per_example
 
 
 def _is_key(value: Any) -> bool:
@@ -346,6 +304,4 @@ def _agreed(placed: Spread, state: jax.Array, before: Any) -> Any:
                 "copy: give every replica the whole of it, with PartitionSpec() in in_specs."
             )
         axes = tuple(axis for axis in axes if axis not in differed)  # It is a shard too.
-    if not axes:
-        return state
-    return jax.lax.pmean(state, axes) if trees.is_gradient(state) else jax.lax.pmax(state, axes)
+    return exchange.agreed(state, axes)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.frameworks import graphs
 from paxclip.optimizers._api.frameworks.models import Model
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import batches, parts
@@ -108,8 +108,7 @@ class Losses:
 
         Each replica over `axes` draws random numbers of its own.
         """
-        if key is None and self.key is not None:
-            key = jax.random.fold_in(self.key, jax.lax.axis_index(axes)) if axes else self.key
+        key = exchange.own_key(self.key, axes) if key is None else key
         given = {k: v for k, v in (("key", key), ("mutable", mutable.given)) if v is not None}
         result, in_modules = self.model.call(
             lambda params, *unsplit: self.loss_fn(params, rows, *unsplit, **given),
@@ -153,7 +152,7 @@ class Losses:
             changed = dict(zip(arrays, further, strict=True))
             model = self.model.with_unsplit([[changed.get(*x) for x in enumerate(rest)]])
             own = dataclasses.replace(self, model=model)
-            return own._outputs(weights, own.call(weights, list(rows), None, mutable, axes))
+            return own._outputs(weights, own.call(weights, list(rows), None, mutable, axes), axes)
 
         return WholeLoss(
             loss_fn=loss_fn,
@@ -162,11 +161,13 @@ class Losses:
             **fields,
         )
 
-    def _outputs(self, weights: Tree, own: Loss | Parts) -> Outputs:
+    def _outputs(self, weights: Tree, own: Loss | Parts, axes: Axes) -> Outputs:
+        """Over `axes`, the plan sees one replica's rows, and `combine` must still get all."""
         if isinstance(own, Loss):
             value, reported, per_example = own.value, None, own.per_example
         else:
-            (value, reported), per_example = self.combined(weights, parts.checked(own)), own.rows
+            whole = parts.of_all_replicas(parts.checked(own), axes)
+            (value, reported), per_example = self.combined(weights, whole), own.rows
         if not isinstance(value, jax.Array | float):
             raise TypeError(f"loss_fn's loss is a {type(value).__name__}: give a real scalar.")
         if jnp.ndim(value) or not trees.is_gradient(value):

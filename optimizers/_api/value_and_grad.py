@@ -11,7 +11,7 @@ from paxclip.optimizers._api.losses import Loss
 from paxclip.optimizers._base import checks, placement
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._guards.protocol import Guard, as_guards
+from paxclip.optimizers._guards.protocol import Guard
 from paxclip.optimizers._window import parts, reducers
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
@@ -67,8 +67,7 @@ def accumulate_value_and_grad(
             mutable state that the last kept one left.
         max_passes: As in `sub_batched`.
         combine: Takes `(params, parts)`, where `parts` are those of the whole batch. Returns the
-            loss, or `Loss(value, aux=...)`. With `exact=False`, it lets the loss span the batch
-            while the model sees one sub-batch at a time.
+            loss, or `Loss(value, aux=...)`. The two functions are split as one loss.
         group_size: The least number of adjacent rows that stay in one sub-batch. Sub-batch i then
             holds groups i, i + K, i + 2K and so on.
         wrt: Picks the weights that are trained. The others have no gradient, no buffer and no part
@@ -106,11 +105,11 @@ def accumulate_value_and_grad(
         scale need `state`, and `grad_fn.init(params)` gives the first one.
 
     Raises:
-        ValueError: An argument is not valid, or `sum_locally` is paired with a threshold or a guard
-            that needs sub-batch norms. `grad_fn` also raises it where the rows do not divide into
-            K sub-batches, where `state` is missing, where the loss needs more than `max_passes` or
-            was written for one sub-batch, where parts have the wrong shape, or where it cannot tell
-            which weights are shards.
+        ValueError: An argument is not valid, `combine` is paired with `exact=False`, or
+            `sum_locally` with a threshold or a guard that needs sub-batch norms. `grad_fn` also
+            raises it where the rows do not divide into K sub-batches, where `state` is missing,
+            where the loss needs more than `max_passes` or was written for one sub-batch, or where
+            it cannot tell which weights are shards.
         TypeError: `guard` is no guard, or `combine` is no function. `grad_fn` also raises it where
             `loss_fn` or `combine` returns the wrong kind of value.
     """
@@ -122,16 +121,16 @@ def accumulate_value_and_grad(
         length=num_sub_batches,
         on_anomaly=on_anomaly,
         max_norm=max_sub_batch_norm,
-        guards=as_guards(guard),
+        guards=guard,
         name=name,
     )
-    parts.check_combine(combine)
     checks.flag("exact", exact)
+    parts.check_combine(combine, exact=exact)
     checks.count("max_passes", max_passes)
     meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over)
     loop = Loop(
         accumulator=Accumulator(rules=rules, meter=meter),
-        axis_name=placement.as_axes(axis_name) or None,
+        axes=placement.as_axes(axis_name),
         sum_locally=sum_locally,
         group_size=group_size,
         is_scaled=loss_scale is not None,

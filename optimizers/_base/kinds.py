@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.trees import Tree
 
 
@@ -30,7 +30,7 @@ def _fault(leaf: Any) -> str | None:
     if isinstance(leaf, numbers.Number | np.generic):
         return None
     if not isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        if hasattr(leaf, "__jax_array__") or type(leaf).__module__.startswith("jax._src.literals"):
+        if hasattr(leaf, "__jax_array__") or versions.is_constant(leaf):
             return None
         return (
             f"is a {type(leaf).__name__}, whose norm cannot be measured: give a dense array, or "

@@ -74,6 +74,11 @@ class TypedRecord:
         return {name: "_" * (name in cls.MEMORY) + name for name in names}
 
     @classmethod
+    def describes(cls, record: Any) -> bool:
+        """Whether `record` is a stored record of this type."""
+        return isinstance(record, dict) and record.keys() == set(cls.stored_keys().values())
+
+    @classmethod
     def load(cls: type[R], record: Record) -> R:
         """Reads a stored record."""
         return cls(**{name: record[key] for name, key in cls.stored_keys().items()})
@@ -89,8 +94,7 @@ class TypedRecord:
     @classmethod
     def find(cls: type[R], state: optax.OptState) -> dict[str, R]:
         """The records of this type by stage name, in a state of any nesting."""
-        keys = set(cls.stored_keys().values())
-        own = {name: record for name, record in records(state).items() if set(record) == keys}
+        own = {name: record for name, record in records(state).items() if cls.describes(record)}
         return {name: cls.load(_unboxed(record)) for name, record in own.items()}
 
 

@@ -34,6 +34,15 @@ def with_gradients(tree: Tree, values: Sequence[Any]) -> Tree:
     return jax.tree.map(lambda x: next(remaining) if is_gradient(x) else x, tree)
 
 
+def where_gradient(model: Tree, tree: Tree) -> list[Any]:
+    """The leaves of `tree` where `model` has real or complex ones.
+
+    Some optimizers give an integer variable a float for its update.
+    """
+    pairs = zip(jax.tree.leaves(model), jax.tree.leaves(tree), strict=True)
+    return [leaf for own, leaf in pairs if is_gradient(own)]
+
+
 def path_name(path: Sequence[Any]) -> str:
     """Joins a key path with slashes: `encoder/layers/0/kernel`."""
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):

@@ -44,6 +44,11 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
+def is_constant(value: Any) -> bool:
+    """Whether it is an array of a type in which some releases keep a trace's constants."""
+    return bool(core.valid_jaxtype(value)) and isinstance(types_of([value])[0], core.ShapedArray)
+
+
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its constants. Old JAX keeps the two in a wrapper."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())

@@ -11,16 +11,13 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from paxclip.optimizers._base import checks, kernels, kinds, placement, stages, trees
+from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
 from paxclip.optimizers._base.stages import Record, StageState, counted
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._norms import known_norms, measuring
 from paxclip.optimizers._norms.known_norms import Known
 
 Rule = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
-# A clipper that leaves less than this share of the norm has left almost nothing. A fixed threshold
-# gets more room, because some runs use it to normalize every step.
-_NOTHING_ADAPTIVE, _NOTHING_FIXED = 1e-3, 1e-6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,20 +106,6 @@ def tally(record: Record, norm: jax.Array, clipped_norm: jax.Array, scale: jax.A
     }
 
 
-def has_clipped_away(state: optax.OptState) -> jax.Array | bool:
-    """Whether a clipper in `state` has scaled its last gradient to almost nothing."""
-    found: jax.Array | bool = False
-    for _, record in stages.named_records(state):
-        if {"clipped_steps", "clipped_norm"} <= record.keys():
-            memory = record.get("_memory")
-            is_fixed: Any = memory is None
-            if isinstance(memory, dict) and memory.keys() == {"count", "mean", "variance"}:
-                is_fixed = record["max_norm"] < memory["mean"] / 2  # Only ZClip's cap is so low.
-            share = jnp.where(is_fixed, _NOTHING_FIXED, _NOTHING_ADAPTIVE)
-            found |= jnp.any(record["clipped_norm"] < share * record["norm"])
-    return found
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Clipper:
     """What all clippers share. A subclass says which leaves get which `Limit`."""
@@ -177,7 +160,7 @@ class Clipper:
         """Measures and clips, with optax's signature."""
         del params, extra_args
         kinds.check_gradient(updates)
-        return self.clip(updates, state, known_norms.recall(trees.gradients(updates)))
+        return self.clip(updates, state, known_norms.offered().recall(trees.gradients(updates)))
 
     def clip(
         self, updates: Tree, state: StageState, known: Known | None = None
@@ -185,12 +168,12 @@ class Clipper:
         """Clips. `known` is what an earlier stage found out about these same arrays."""
         leaves, names = trees.gradients(updates), trees.names(updates)
         axes = placement.shard_axes(updates, self.sharded_over)
-        roles = known_norms.roles()
+        offer = known_norms.offered()
         if self.sharded_over is None:
-            by_name = [roles.axes.get(*pair) for pair in zip(names, axes, strict=True)]
+            by_name = [offer.axes.get(*pair) for pair in zip(names, axes, strict=True)]
             axes = by_name if known is None else list(known.axes)
-        is_overwritten = roles.overwritten.flags(updates)
-        measured = trees.gradients(roles.overwritten.hidden(updates))
+        is_overwritten = offer.overwritten.flags(updates)
+        measured = trees.gradients(offer.overwritten.hidden(updates))
 
         def measure(own: list[int], norm_type: float) -> measuring.Norms:
             raw, own_axes = [measured[i] for i in own], [axes[i] for i in own]

@@ -8,14 +8,28 @@ import jax.numpy as jnp
 import optax
 
 from paxclip.optimizers._base import checks, trees
-from paxclip.optimizers._base.stages import Record
+from paxclip.optimizers._base.stages import Record, TypedRecord
 from paxclip.optimizers._clip.whole import clip_by_rule
 
 _EPSILON = 1e-6
 
 
+@dataclasses.dataclass(frozen=True)
+class Memory(TypedRecord):
+    """What ZClip keeps between steps."""
+
+    count: jax.Array
+    """First it counts the warm-up. Beyond that it is the pressure of spikes."""
+    mean: jax.Array
+    variance: jax.Array
+
+    def is_cap(self, threshold: jax.Array) -> jax.Array:
+        """Whether the last threshold was `max_norm`. The rule's own is never so low."""
+        return threshold < self.mean / 2
+
+
 def _first_memory() -> Record:
-    return {"count": jnp.zeros((), jnp.int32), "mean": jnp.zeros(()), "variance": jnp.zeros(())}
+    return Memory(jnp.zeros((), jnp.int32), jnp.zeros(()), jnp.zeros(())).stored()
 
 
 def _as_variance(deviation: jax.Array) -> jax.Array:
@@ -29,8 +43,6 @@ def _as_deviation(variance: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Rule:
-    """The memory's `count` first counts the warm-up. Beyond that it is the pressure of spikes."""
-
     z_threshold: float
     decay: float
     warmup_steps: int
@@ -39,7 +51,8 @@ class _Rule:
     published: bool
 
     def __call__(self, memory: Record, norm: jax.Array) -> tuple[jax.Array, Record]:
-        count, mean, deviation = memory["count"], memory["mean"], _as_deviation(memory["variance"])
+        old = Memory.load(memory)
+        count, mean, deviation = old.count, old.mean, _as_deviation(old.variance)
         if not self.published:  # A mean of 0 has learned nothing.
             count = jnp.where(mean > 0, count, 0)
         warm = count >= self.warmup_steps
@@ -61,13 +74,13 @@ class _Rule:
         pressure = jnp.clip(count - self.warmup_steps, 0, 4 * self.accept_after)
         pressure = jnp.maximum(pressure + jnp.where(spike, 4, -1), 0) * (not self.published)
         moved = pressure >= 4 * self.accept_after
-        new = {
-            "count": jnp.where(warm, self.warmup_steps + jnp.where(moved, 0, pressure), count + 1),
-            "mean": jnp.where(moved, norm, new_mean),
-            "variance": _as_variance(
+        new = Memory(
+            count=jnp.where(warm, self.warmup_steps + jnp.where(moved, 0, pressure), count + 1),
+            mean=jnp.where(moved, norm, new_mean),
+            variance=_as_variance(
                 jnp.where(moved, jnp.minimum(deviation / mean, 1) * norm, new_deviation)
             ),
-        }
+        ).stored()
         if self.max_norm is not None:
             threshold = jnp.minimum(threshold, self.max_norm)
         return threshold, trees.select((norm > 0) | self.published, new, memory)

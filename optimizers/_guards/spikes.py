@@ -26,7 +26,7 @@ _BURST = 3
 # The least deviations, as shares of the median. In a very steady run a harmless ripple would
 # otherwise be a spike.
 _LEAST_OF_NORM, _LEAST_OF_LOSS = 0.05, 1e-3
-ACCEPT_AFTER = 48
+_ACCEPT_AFTER = 48
 """The most that `accept_after` is by default. The shipped experiments stop after 100 anomalies."""
 
 
@@ -199,7 +199,7 @@ def skip_spikes(
     if warmup is None:
         warmup = history // 2 if published_rule else min(history // 2, 16)
     if accept_after is None:
-        accept_after = min(max(3 * history // 8, 2), ACCEPT_AFTER)
+        accept_after = min(max(3 * history // 8, 2), _ACCEPT_AFTER)
     checks.between("sigmas", sigmas, 0)
     checks.count("warmup", warmup, least=2, most=histories.LONGEST)
     checks.count("accept_after", accept_after)

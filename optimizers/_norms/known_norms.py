@@ -10,6 +10,7 @@ a norm, namely which leaves are shards or no gradients at all, is offered by the
 import contextlib
 import contextvars
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -44,53 +45,40 @@ class Known(NamedTuple):
         return measuring.of_subset(self.norms, leaves, self.positions)
 
 
-_offer: contextvars.ContextVar[tuple[Sequence[jax.Array], Known] | None]
-_offer = contextvars.ContextVar("known_norms", default=None)
+class Offer(NamedTuple):
+    """What the accumulator tells the clippers inside its optimizer."""
+
+    leaves: Sequence[jax.Array] = ()
+    known: Known | None = None
+    """What it knows about those very arrays."""
+    axes: Mapping[str, Axes] = MappingProxyType({})
+    """By a variable's name, the axes over which it is a shard."""
+    overwritten: Overwritten = Overwritten()
+
+    def recall(self, leaves: Sequence[jax.Array]) -> Known | None:
+        """What is on offer for these arrays, or `None` unless all of them are on offer."""
+        ours, given = list(map(id, self.leaves)), list(map(id, leaves))
+        if self.known is None or ours == given:  # One array may stand in two places.
+            return self.known
+        indices = {each: index for index, each in enumerate(ours)}
+        is_offered = indices.keys() >= set(given)
+        return self.known.subset([indices[each] for each in given]) if is_offered else None
+
+
+_NOTHING = Offer()
+_offer = contextvars.ContextVar("offer", default=_NOTHING)
 
 
 @contextlib.contextmanager
-def offering(leaves: Sequence[jax.Array], known: Known) -> Iterator[None]:
-    """Lets the clippers that run inside the `with` block recall `known` for these very arrays."""
-    token = _offer.set((leaves, known))
+def offering(offer: Offer) -> Iterator[None]:
+    """Makes an offer to the clippers that run inside the `with` block."""
+    token = _offer.set(offer)
     try:
         yield
     finally:
         _offer.reset(token)
 
 
-class Roles(NamedTuple):
-    """What `accumulate` was told about the variables."""
-
-    axes: Mapping[str, Axes]
-    overwritten: Overwritten
-
-
-_NO_ROLES = Roles({}, Overwritten())
-_roles = contextvars.ContextVar("roles", default=_NO_ROLES)
-
-
-@contextlib.contextmanager
-def under(roles: Roles) -> Iterator[None]:
-    """Gives these roles to the clippers that run inside the `with` block."""
-    token = _roles.set(roles)
-    try:
-        yield
-    finally:
-        _roles.reset(token)
-
-
-def roles() -> Roles:
-    """The roles that hold here."""
-    return _roles.get()
-
-
-def recall(leaves: Sequence[jax.Array]) -> Known | None:
-    """What is on offer for these arrays, or `None` unless all of them are on offer."""
-    if (offer := _offer.get()) is None:
-        return None
-    if list(map(id, leaves)) == list(map(id, offer[0])):  # One array may stand in two places.
-        return offer[1]
-    indices = {id(leaf): index for index, leaf in enumerate(offer[0])}
-    if any(id(leaf) not in indices for leaf in leaves):
-        return None
-    return offer[1].subset([indices[id(leaf)] for leaf in leaves])
+def offered() -> Offer:
+    """The offer that holds here."""
+    return _offer.get()

@@ -79,20 +79,19 @@ def measure(
     axes = axes or [()] * len(leaves)
     ranks = layer_ranks or [0] * len(leaves)
 
-    together: dict[tuple[Axes, Hashable], list[int]] = {}
-    for index, leaf in enumerate(leaves):
-        together.setdefault((axes[index], placement.home(leaf)), []).append(index)
-    measured = []
-    for (over, _), members in together.items():
-        own = ([leaves[i] for i in members], p, tuple(ranks[i] for i in members))
-        local = _of_traced_type(*own) if trees.is_traced(p) else _local_norms(*own, streaming)
-        norms = Norms(*map(placement.detach, local))
-        if not over and len(together) == 1:
-            return norms
-        measured.append(_across_shards(norms.parts, p, over) if over else norms.parts)
+    def local(own: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
+        given = (list(own), p, tuple(ranks))
+        norms = _of_traced_type(*given) if trees.is_traced(p) else _local_norms(*given, streaming)
+        return Norms(*map(placement.detach, norms))
 
-    parts = summing.in_leaf_order(jnp.concatenate(measured), together.values(), leaves, ranks)
-    return _from_parts(parts, p)
+    def parts(place: tuple[Axes, Hashable], own: list[jax.Array], ranks: list[int]) -> jax.Array:
+        found = local(own, ranks).parts
+        return _across_shards(found, p, place[0]) if place[0] else found
+
+    places = list(zip(axes, map(placement.home, leaves), strict=True))
+    if len(set(places)) == 1 and not axes[0]:
+        return local(leaves, ranks)
+    return _from_parts(summing.in_groups(parts, places, leaves, ranks), p)
 
 
 def combine(parts: jax.Array, p: float = 2) -> jax.Array:
@@ -218,16 +217,14 @@ def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int
 
 def _piecemeal(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
     """A branch for each large leaf, so that none waits for another. Small ones of a shape share."""
-    alike: dict[Hashable, list[int]] = {}
-    for at, leaf in enumerate(leaves):
-        key = (leaf.shape, leaf.dtype, ranks[at]) if leaf.size <= _SMALL else at
-        alike.setdefault(key, []).append(at)
-    large = sum(leaf.size for leaf in leaves) * _LARGE_SHARE
-    found = [
-        _of_alike([leaves[at] for at in own], ranks[own[0]], leaves[own[0]].size > large)
-        for own in alike.values()
+    kinds = [
+        (leaf.shape, leaf.dtype, ranks[at]) if leaf.size <= _SMALL else at
+        for at, leaf in enumerate(leaves)
     ]
-    parts = summing.in_leaf_order(_join(found), alike.values(), leaves, ranks)
+    large = sum(leaf.size for leaf in leaves) * _LARGE_SHARE
+    parts = summing.in_groups(
+        lambda _, alike, own: _of_alike(alike, own[0], alike[0].size > large), kinds, leaves, ranks
+    )
     squares = jnp.sum(jnp.square(parts))
     ordinary = jnp.isfinite(squares) & (squares >= _smallest_exact_sum(leaves))
     return Norms(jnp.where(ordinary, jnp.sqrt(squares), combine(parts)), parts)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -41,13 +41,10 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
 
     The result has a row for each kind of term, and a column for each layer of each leaf.
     """
-    alike: dict[tuple[Hashable, int], list[int]] = {}
-    for index, (leaf, rank) in enumerate(zip(leaves, ranks, strict=True)):
-        alike.setdefault(((leaf.shape, leaf.dtype), rank), []).append(index)
+    kinds = [(leaf.shape, leaf.dtype, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
 
     def by(method: Callable[[Terms, list[jax.Array], int], jax.Array]) -> jax.Array:
-        found = [method(terms, [leaves[i] for i in own], rank) for (_, rank), own in alike.items()]
-        return in_leaf_order(jnp.concatenate(found, axis=1), alike.values(), leaves, ranks)
+        return in_groups(lambda _, alike, own: method(terms, alike, own[0]), kinds, leaves, ranks)
 
     if not are_on_one_device(leaves):  # The other methods would move more than scalars.
         return by(_plainly)
@@ -63,13 +60,26 @@ def num_layers(leaf: jax.Array, rank: int) -> int:
     return math.prod(jnp.shape(leaf)[:rank])
 
 
-def in_leaf_order(
-    table: jax.Array, groups: Iterable[list[int]], leaves: Sequence[Any], ranks: Sequence[int]
+def in_groups(
+    function: Callable[[Any, list[jax.Array], list[int]], jax.Array],
+    kinds: Sequence[Hashable],
+    leaves: Sequence[jax.Array],
+    ranks: Sequence[int],
 ) -> jax.Array:
-    """Sorts columns, one for each layer, that stand in the order of these groups of leaves."""
-    order = [index for own in groups for index in own]
+    """Calls `function` with each kind, the leaves of that kind, and their ranks.
+
+    It must return a column for each layer. The result has them all, in the order of the leaves.
+    """
+    groups: dict[Hashable, list[int]] = {}
+    for index, kind in enumerate(kinds):
+        groups.setdefault(kind, []).append(index)
+    found = [
+        function(kind, [leaves[i] for i in own], [ranks[i] for i in own])
+        for kind, own in groups.items()
+    ]
+    order = [index for own in groups.values() for index in own]
     owners = np.repeat(order, [num_layers(leaves[i], ranks[i]) for i in order])
-    return table[..., np.argsort(owners, kind="stable")]
+    return jnp.concatenate(found, axis=-1)[..., np.argsort(owners, kind="stable")]
 
 
 def _has_old_cpu_compiler() -> bool:

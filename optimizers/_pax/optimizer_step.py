@@ -150,7 +150,7 @@ class OptimizerStep:
         if clipper is not None:
             clipped, state = clipper.clip(mean, carried.clip, known)
         else:
-            with known_norms.offering(leaves, known):
+            with known_norms.offering(known_norms.Offer(leaves, known)):
                 clipped, state = self.clipper.update(mean, carried.clip, weights)
         last = LastWindow.load(carried.last).replace(
             raw_norm=norms.total, variable_norms=norms.parts

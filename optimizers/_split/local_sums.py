@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base import exchange, placement, trees, versions
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._split import differentiable
 from paxclip.optimizers._split import plan as plans
@@ -105,9 +105,7 @@ def _meaning(graph: Graph) -> list[Any]:
 def _common(value: Any, differing: Axes) -> Any:
     """Types a value as equal on all replicas, as it is except over the `differing` axes."""
     axes = tuple(axis for axis in placement.varying_axes(value) if axis not in differing)
-    if not axes:
-        return value
-    return jax.lax.pmean(value, axes) if trees.is_gradient(value) else jax.lax.pmax(value, axes)
+    return exchange.agreed(value, axes)
 
 
 def _on_mesh(plan: Plan, inputs: Sequence[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, placement, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._split.facts import met
 from paxclip.optimizers._split.plan import bits
@@ -111,10 +111,7 @@ class Passes:
 
     def of_all_replicas(self, terms: Any) -> Any:
         """Sums a tree over the replicas that share the batch."""
-        layout = self.layout
-        return (
-            layout.local(jax.lax.psum(layout.local(terms), layout.axes)) if layout.axes else terms
-        )
+        return self.layout.local(exchange.total(terms, self.layout.axes))
 
     def slopes(self, state: State, at_end: BySite, kept: Any = None) -> tuple[BySite, list[Any]]:
         """Completes the slopes of the totals that go back into the model, from the last one on.

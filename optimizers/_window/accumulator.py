@@ -14,7 +14,7 @@ import optax
 from paxclip.optimizers._base import dtypes, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip import clipper
+from paxclip.optimizers._clip import starving
 from paxclip.optimizers._norms.known_norms import Known
 from paxclip.optimizers._window.meter import Meter, Reading
 from paxclip.optimizers._window.rules import Rules, Verdict
@@ -122,7 +122,7 @@ class Accumulator:
         *,
         reading: Reading | None = None,
         flush: Any = False,
-        hopeful: bool | None = None,
+        hopeful: bool = False,
     ) -> tuple[Window, Verdict]:
         """Judges a sub-batch, and blends it into the mean if it is kept.
 
@@ -130,7 +130,7 @@ class Accumulator:
         the gradient. `flush` marks a call that ends the window early.
 
         `hopeful` blends the gradient while it is measured, and not afterwards. The mean is then
-        wrong unless the verdict's share is the presumed one. The default is to do so where nothing
+        wrong unless the verdict's share is the presumed one. That is always done where nothing
         would read a wrong mean.
         """
         grads, weight, loss, *_ = sub_batch
@@ -153,7 +153,7 @@ class Accumulator:
             pairs, share = _paired(window.mean, grads), verdict.share
             if hopeful:
                 share = verdict.presumed
-            elif hopeful is None and self.rules.discards_anomalous_windows:
+            elif self.rules.discards_anomalous_windows:
                 # No harm comes of a bad gradient here, but a stored state should hold no NaN.
                 share = verdict.presumed
                 pairs = [(old, jnp.where(jnp.isfinite(new), new, 0)) for old, new in pairs]
@@ -179,7 +179,7 @@ class Accumulator:
             ends,
             reading or self.meter.blank(window.mean),
             has_loss=window.has_loss,
-            clipped_away=clipper.has_clipped_away(clippers),
+            clipped_away=starving.has_clipped_away(clippers),
         )
         step = self.rules.ledger(state).stepped
         return Closed(state, window.mean, step, self.meter.known(window.mean, reading))
@@ -197,7 +197,7 @@ class Accumulator:
         def run(carry: tuple[Tree, Tree], params: Tree) -> tuple[Tree, Tree]:
             nonlocal update_template
             updates, inner = update(trees.like(carry[0], template), carry[1], params)
-            updates = _filled(template, _where_gradient(template, updates))
+            updates = _filled(template, trees.where_gradient(template, updates))
             update_template = dtypes.widest(updates, template)
             return updates, inner
 
@@ -270,12 +270,6 @@ def _template(grads: Tree, params: Tree) -> Tree:
 
     weights = weights if len(weights) == len(leaves) else leaves
     return jax.tree.unflatten(structure, map(describe, leaves, weights))
-
-
-def _where_gradient(template: Tree, updates: Tree) -> list[jax.Array]:
-    """The updates of the real and complex variables. Some optimizers make floats of the others."""
-    pairs = zip(jax.tree.leaves(template), jax.tree.leaves(updates), strict=True)
-    return [update for model, update in pairs if trees.is_gradient(model)]
 
 
 def _filled(template: Tree, values: Sequence[jax.Array]) -> Tree:

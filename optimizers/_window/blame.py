@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._guards.protocol import Cause
 from paxclip.optimizers._split.plan import Plan
@@ -25,7 +25,7 @@ def cause_in(arrays: Sequence[Any], axes: Axes = ()) -> jax.Array:
 def causes_in(stages: Sequence[Sequence[Any]], axes: Axes = ()) -> jax.Array:
     """The same for each of several lists of arrays, in one exchange."""
     found = [[any_of(map(test, arrays)) for arrays in stages] for test in (jnp.isnan, jnp.isinf)]
-    has_nan, has_inf = anywhere(found, axes)
+    has_nan, has_inf = exchange.anywhere(found, axes)
     return jnp.asarray(jnp.where(has_nan, int(Cause.NAN), has_inf * int(Cause.INF)), jnp.int32)
 
 
@@ -34,13 +34,7 @@ def any_of(flags: Iterable[Any]) -> Any:
     return functools.reduce(operator.or_, map(jnp.any, flags), jnp.array(False))
 
 
-def anywhere(flag: Any, axes: Axes) -> Any:
-    """Whether each flag holds on any replica."""
-    flag = jnp.asarray(flag)
-    return jax.lax.psum(placement.make_varying(flag * 1, axes), axes) > 0 if axes else flag
-
-
-def worst(summed: Summed, suspects: jax.Array) -> jax.Array:
+def _worst(summed: Summed, suspects: jax.Array) -> jax.Array:
     """The suspects to leave out of the next attempt.
 
     An outlier distorts the slopes of all sub-batches. So only those go whose norm is at least half
@@ -56,8 +50,8 @@ def differ(arrays: Sequence[Any], axes: Axes) -> Any:
     if not arrays:
         return False
     sums = jnp.stack([jnp.abs(each).sum(dtype=jnp.float32) for each in arrays])
-    sums = placement.make_varying(jax.lax.stop_gradient(sums), axes)
-    return (jax.lax.pmax(sums, axes) > jax.lax.pmin(sums, axes)).any()
+    sums = jax.lax.stop_gradient(sums)
+    return (exchange.largest(sums, axes) > exchange.smallest(sums, axes)).any()
 
 
 def flaws(plan: Plan, partials: BySite, sizes: Sequence[Any], axes: Axes) -> jax.Array:
@@ -92,4 +86,4 @@ def culprits(summed: Summed, found: jax.Array, has_finite_loss: Any, are_apart: 
     first = found[:, jnp.argmax(found.any(0))]
     if are_apart:
         return jnp.where(first != 0, first, summed.causes * (is_new & ~is_broken))
-    return jnp.where(first.any(), first, summed.causes * worst(summed, is_new))
+    return jnp.where(first.any(), first, summed.causes * _worst(summed, is_new))

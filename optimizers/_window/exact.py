@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
-from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Cause
+from paxclip.optimizers._split import report
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.passes import Passes
 from paxclip.optimizers._split.sweeps import State
@@ -76,23 +76,23 @@ class ExactWindow:
         loop, rules = self.loop, self.loop.accumulator.rules
         if self.passes.plan.obstacle and rules.on_anomaly == "drop":
             loop = loop.with_rules(on_anomaly="skip_window")
-        none = jnp.zeros(loop.length, jnp.int32)
-        program = Program.of(lambda rejected: self._attempt(loop, state, rejected), none)
-        if not rules.skips:
-            return self._finish(program(none)[0])
         # Where no verdict depends on another, a window that is given up needs no second look.
         is_final = self.sizing.is_plain and loop.discards_anomalous_windows
 
-        def revise(rejected: jax.Array, done: tuple[Summed, Any]) -> tuple[jax.Array, jax.Array]:
+        def culprits(done: tuple[Summed, Any]) -> Any:
             causes = blame.culprits(done[0], done[0].outputs.flaws, done[1], self.sizing.is_plain)
-            again = (causes != 0) & ((causes != done[0].causes) | (not is_final))
-            return again.any(), jnp.where(causes != 0, causes, rejected)
+            return causes * ((causes != 0) & ((causes != done[0].causes) | (not is_final))).any()
 
-        return self._finish(program.repeated(none, revise)[0])
+        program = loop.traced(lambda rejected: self._attempt(loop, state, rejected))
+        return self._finish(loop.settled(program, culprits if rules.skips else None)[0])
+
+    def explanation(self) -> report.Explanation:
+        """The plan in words."""
+        return report.explanation(self.passes.plan, self.passes.count(self.sizing.read))
 
     @property
     def _axes(self) -> placement.Axes:
-        return self.loop.placed.axes
+        return self.loop.axes
 
     @property
     def _has_direct_terms(self) -> bool:
@@ -206,7 +206,7 @@ class ExactWindow:
         if not self._axes:
             return value
         term = jnp.where(fraction != 0, trees.widen(value) * fraction, 0)
-        total: jax.Array = jax.lax.psum(placement.make_varying(term, self._axes), self._axes)
+        total: jax.Array = exchange.total(term, self._axes)
         return total.astype(value.dtype)
 
     def _finish(self, summed: Summed) -> Finished:
@@ -220,7 +220,7 @@ class ExactWindow:
         for at, cut, stack in zip(sweeps.apart, cuts, stacked.pieces, strict=True):
             outputs[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut)
 
-        reducer, mean = Reducer(summed.was_added, self.loop.axis_name), list(summed.mean)
+        reducer, mean = Reducer(summed.was_added, self._axes), list(summed.mean)
         ones = jnp.ones(self.loop.length)
         next_values = [reducer.by("max", each, ones) for each in stacked.next_values]
         direct = {} if self._has_direct_terms else self._direct(state, fraction, sound)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window
 from paxclip.optimizers._window.meter import Reading
 from paxclip.optimizers._window.spread import Spread
 
+R = TypeVar("R")
 PassFn = Callable[[Tree, jax.Array | None, Tree], SubBatch]
 """One forward and backward pass. It takes a sub-batch's rows, its key and the mutable state."""
 
@@ -40,11 +41,6 @@ def moved_on(kept: jax.Array, new: Tree, old: Tree) -> Tree:
         trees.like_structure(new, old),
         is_leaf=is_counters,
     )
-
-
-def next_mutable(kept: jax.Array, new: Tree, old: Tree) -> Tree:
-    """The same, as the carry of a loop under `dtypes.widening`."""
-    return dtypes.fit(moved_on(kept, new, old), old)
 
 
 class Summed(NamedTuple):
@@ -108,8 +104,8 @@ class Loop:
     """Calls the accumulator's `add` for each sub-batch of a batch."""
 
     accumulator: Accumulator
-    axis_name: str | Axes | None = None
-    """The axis of the replicas. Each pass must then return its replica's partial gradient."""
+    axes: Axes = ()
+    """Those of the replicas. Each pass must then return its replica's partial gradient."""
     sum_locally: bool = False
     group_size: int = 1
     """How many adjacent rows stay in one sub-batch."""
@@ -117,8 +113,6 @@ class Loop:
     """Where the weights lie. The default is that every replica holds them whole."""
     is_scaled: bool = False
     """Whether the passes use a loss scale."""
-    shows_skipped: bool = False
-    """Whether the caller reads the mean even of a window that an anomaly has cost its step."""
     has_spares: bool = False
     """Whether the caller runs the window again, with other sub-batches for those to be replaced.
 
@@ -153,20 +147,28 @@ class Loop:
     @property
     def placed(self) -> Spread:
         """`spread`, or its default."""
-        return self.spread or Spread(placement.as_axes(self.axis_name))
+        return self.spread or Spread(self.axes)
 
     @property
     def discards_anomalous_windows(self) -> bool:
         """Whether nothing reads the mean of a window that holds an anomaly."""
         rules = self.accumulator.rules
         is_run_again = rules.on_anomaly == "replace" and rules.skips
-        return is_run_again or (rules.discards_anomalous_windows and not self.shows_skipped)
+        return is_run_again or rules.discards_anomalous_windows
 
     def in_need_of_norms(self) -> list[str]:
         """Names the settings that cannot do without each sub-batch's norm."""
         rules = self.accumulator.rules
         needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
         return needy + ["a threshold on sub-batch norms"] * (rules.max_norm is not None)
+
+    def rows_of(self, batch: Tree) -> int:
+        """How many rows each of a batch's sub-batches has. It refuses rows that do not divide."""
+        return batches.check_rows(batch, self.length, group_size=self.group_size) // self.length
+
+    def in_row_order(self, stacked: jax.Array, rows: int) -> jax.Array:
+        """Joins outputs that have a row for each of a sub-batch's `rows`, or for each group."""
+        return batches.in_row_order(stacked, self.group_size if stacked.shape[1] == rows else 1)
 
     def with_rules(self, **changes: Any) -> "Loop":
         """Returns a copy whose rules have these fields changed."""
@@ -184,7 +186,11 @@ class Loop:
         key: jax.Array | None,
         mutable: Tree,
     ) -> Summed:
-        """Runs the passes and adds them up. `params` gives the mean its shapes."""
+        """Runs the passes and adds them up. `params` gives the mean its shapes.
+
+        It adds each gradient without waiting for its verdict, so that no whole gradient is in
+        memory beside the mean. Verdicts do not depend on the mean, so two attempts are the most.
+        """
         arranged = batches.split(batch, self.length, self.group_size)
 
         def one_pass(index: jax.Array, mutable: Tree) -> SubBatch:
@@ -193,28 +199,33 @@ class Loop:
         def attempt(rejected: jax.Array | None) -> Summed:
             return self.attempt(one_pass, rejected, params=params, state=state, mutable=mutable)
 
-        return self._settled(attempt)
-
-    def _settled(self, attempt: Callable[[jax.Array | None], Summed]) -> Summed:
-        """Adds each gradient without waiting for its verdict, and starts again if that was wrong.
-
-        No whole gradient is then in memory beside the mean. Verdicts do not depend on the mean, so
-        the second attempt knows them all. It starts from the same state, and nothing counts twice.
-        """
         if self.length == 1 or jax.config.values["jax_disable_jit"]:
             return attempt(None)
-        none = jnp.zeros(self.length, jnp.int32)
-        program = Program.of(attempt, none)
-        if program.has_effects:  # They must not happen twice.
+        if (program := self.traced(attempt)).has_effects:  # They must not happen twice.
             return attempt(None)
-        if self.discards_anomalous_windows:
-            return program(none)
 
-        def revise(rejected: jax.Array, done: Summed) -> tuple[jax.Array, jax.Array]:
-            was_wrong = done.was_added & ~done.kept
-            return was_wrong.any(), jnp.where(was_wrong, done.causes, rejected)
+        def culprits(done: Summed) -> jax.Array:
+            return done.causes * (done.was_added & ~done.kept)
 
-        return program.repeated(none, revise)
+        return self.settled(program, None if self.discards_anomalous_windows else culprits)
+
+    def traced(self, attempt: Callable[[jax.Array], R]) -> Program[R]:
+        """Traces an attempt at the window, as a function of the causes of the known anomalies."""
+        return Program.of(attempt, jnp.zeros(self.length, jnp.int32))
+
+    def settled(self, attempt: Program[R], culprits: Callable[[R], jax.Array] | None) -> R:
+        """Repeats an attempt, each time without the sub-batches to which `culprits` gives a cause.
+
+        All attempts start from the same state, so nothing counts twice.
+        """
+
+        def revise(rejected: jax.Array, done: R) -> tuple[jax.Array, jax.Array]:
+            assert culprits is not None
+            causes = culprits(done)
+            return causes.any(), jnp.where(causes != 0, causes, rejected)
+
+        none = jnp.zeros(self.length, jnp.int32)
+        return attempt(none) if culprits is None else attempt.repeated(none, revise)
 
     def attempt(
         self,
@@ -242,8 +253,7 @@ class Loop:
             if self.has_spares:
                 done = done._replace(is_repeated=index < ledger.position)
             if rejected is not None:
-                known = rejected[index]
-                done = done._replace(cause=jnp.where(known != 0, known, done.cause))
+                done = done._replace(cause=rejected[index])
             reading = self._read(jax.lax.stop_gradient(done.grads), streaming=is_hopeful)
             reading = reading.times(done.term.factor) if done.term else reading
             if self.is_scaled:
@@ -252,9 +262,10 @@ class Loop:
                 Window(state, mean), done, reading=reading, hopeful=is_hopeful
             )
             kept = verdict.share.kept
-            mutable = next_mutable(kept, done.mutable, mutable)
+            mutable = dtypes.fit(moved_on(kept, done.mutable, mutable), mutable)
             more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
-            sums = (trees.select(done.term.is_added if done.term else kept, more, of_kept), of_all)
+            was_added = done.term.is_added if done.term else verdict.presumed.kept
+            sums = (trees.select(was_added, more, of_kept), of_all)
             norms = (reading.norms, reading.group_norms)
             stacked = _Pass(
                 outputs=done.outputs,
@@ -263,7 +274,7 @@ class Loop:
                 cause=verdict.cause,
                 norms=jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms),
                 overflowed=done.overflowed,
-                was_added=done.term.is_added if done.term else verdict.presumed.kept,
+                was_added=was_added,
                 is_finite=jnp.isfinite(reading.norms.total),
             )
             stacked = kernels.for_stacking(stacked, accumulator.rules.ledger(state).position >= 0)

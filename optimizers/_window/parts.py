@@ -1,4 +1,4 @@
-"""The parts of a loss, and how those of the sub-batches become those of the whole batch."""
+"""The parts of a loss that is written as two functions, of which the second is `combine`."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 
@@ -23,8 +23,7 @@ class Parts(NamedTuple):
         rows: A tree of arrays with one row for each row, or for each group of rows. They are joined
             in the batch's order.
         weight: The size by which guards compare a sub-batch with others. It does not scale the
-            gradient. Under `exact=False`, a sub-batch of weight 0 is left out of all sums, so give
-            0 only to one that holds nothing but padding.
+            gradient.
         aux: As in `Loss`.
         mutable: The next mutable state.
     """
@@ -55,22 +54,16 @@ def checked(parts: Parts) -> Parts:
     return Parts(sums, jax.tree.map(jnp.asarray, parts.rows), trees.widen(parts.weight * 1.0))
 
 
-def check_sizes(parts: Parts, rows: int, group_size: int) -> None:
-    """Requires one row for each of a sub-batch's `rows`, or for each of its groups."""
-    sizes = sorted({rows, rows // group_size})
-    for name, leaf in trees.by_name({"rows": parts.rows}).items():
-        if not jnp.ndim(leaf) or leaf.shape[0] not in sizes:
-            raise ValueError(
-                f"Parts.{name} has shape {jnp.shape(leaf)}, and the sub-batch has {rows} rows: "
-                f"give it a first dimension of {' or '.join(map(str, sizes))}. A sum over the rows "
-                "belongs in Parts.sums, and one row for each group of rows needs group_size=."
-            )
-
-
-def check_combine(combine: Any) -> None:
-    """Requires a function or `None`."""
+def check_combine(combine: Any, *, exact: bool = True) -> None:
+    """Requires `None`, or a function for a loss that is exact."""
     if combine is not None and not callable(combine):
         raise TypeError(f"combine={combine!r} is not valid: give a function of (params, parts).")
+    if combine is not None and not exact:
+        raise ValueError(
+            "combine makes one loss of the whole batch, and exact=False takes each sub-batch for a "
+            "batch of its own: leave one of the two out. For ghost batch norm under a loss of the "
+            "whole batch, vmap the model over groups of rows."
+        )
 
 
 def checked_loss(loss: Any) -> jax.Array:
@@ -101,49 +94,16 @@ def summable(leaf: Any) -> jax.Array:
     return jnp.asarray(leaf, jnp.int32)
 
 
-def flaws(parts: Parts) -> Parts:
-    """Marks the elements that no loss can use. A row may hold minus infinity, which is a mask."""
-    sums = jax.tree.map(lambda x: ~jnp.isfinite(x), parts.sums)
-    rows = jax.tree.map(lambda x: ~jnp.isfinite(x) & (x != -jnp.inf), parts.rows)
-    return Parts(sums, rows, ~jnp.isfinite(parts.weight))
-
-
-def mended(parts: Parts, where: Any = True) -> Parts:
-    """Puts ones in place of the flaws, so that one sub-batch's NaN does not reach the others."""
-    fixed: Parts = jax.tree.map(
-        lambda x, flaw: jnp.where(flaw & where, jnp.ones_like(x), x), parts, flaws(parts)
-    )
-    return fixed
-
-
-def addends(parts: Parts, counts: Any) -> Parts:
-    """Returns the sums and the weight where the scalar `counts` holds, and else zeros."""
-    selected: Parts = jax.tree.map(
-        lambda x: jnp.where(counts, x, jnp.zeros_like(x)), parts._replace(rows=None)
-    )
-    return selected
-
-
-def of_all_replicas(own: Parts, axis_name: str | Axes | None) -> Parts:
+def of_all_replicas(own: Parts, axes: Axes) -> Parts:
     """Adds the replicas' sums and weights, and joins their rows."""
-    if axis_name is None:
+    if not axes:
         return own
-    own = placement.make_varying(own, axis_name)
-    replicas, index = jax.lax.psum(1, axis_name), jax.lax.axis_index(axis_name)
 
     def joined(rows: jax.Array) -> Any:
-        # Unlike the result of `all_gather`, that of `psum` is known to be equal on all replicas.
-        is_own = (jnp.arange(replicas) == index).reshape(-1, *[1] * rows.ndim)
-        placed = jnp.where(is_own, rows, jnp.zeros_like(rows))
-        return jax.lax.psum(placed, axis_name).astype(rows.dtype).reshape(-1, *rows.shape[1:])
+        # Unlike the result of `all_gather`, that of a sum is known to be equal on all replicas.
+        is_own = jnp.arange(exchange.count(axes)) == jax.lax.axis_index(axes)
+        placed = jnp.where(is_own.reshape(-1, *[1] * rows.ndim), rows, jnp.zeros_like(rows))
+        return exchange.total(placed, axes).astype(rows.dtype).reshape(-1, *rows.shape[1:])
 
-    sums, weight = jax.lax.psum((own.sums, own.weight), axis_name)
+    sums, weight = exchange.total((own.sums, own.weight), axes)
     return Parts(sums, jax.tree.map(joined, own.rows), weight)
-
-
-def own_rows(rows: Tree, axis_name: str | Axes | None) -> Tree:
-    """Returns this replica's part of rows that `of_all_replicas` has joined."""
-    if axis_name is None:
-        return rows
-    replicas, index = jax.lax.psum(1, axis_name), jax.lax.axis_index(axis_name)
-    return jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[1:])[index], rows)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, placement, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import parts
@@ -20,13 +20,12 @@ class Reducer:
     """Reduces arrays whose first axis counts sub-batches. Those not kept may hold anything."""
 
     kept: jax.Array
-    axis_name: str | Axes | None = None
-    """The axis of the replicas, where `total` and `mean` are to span them too."""
+    axes: Axes = ()
+    """The replicas' axes, where `total`, `mean` and `by` are to span them too."""
 
     def total(self, values: jax.Array) -> Any:
         """The sum, in float32 or wider."""
-        total = self._masked(trees.widen(values), 0).sum(0)
-        return total if self.axis_name is None else jax.lax.psum(total, self.axis_name)
+        return exchange.total(self._masked(trees.widen(values), 0).sum(0), self.axes)
 
     def mean(self, values: jax.Array, weights: jax.Array) -> Any:
         """The weighted mean, or 0 where there is no weight. Values of weight 0 may be NaN."""
@@ -39,24 +38,22 @@ class Reducer:
         """The largest value."""
         return self._masked(values, -jnp.inf).max(0)
 
-    def by(self, way: str, values: jax.Array, weights: jax.Array, *, otherwise: Any = 0) -> Any:
+    def by(self, way: str, values: jax.Array, weights: jax.Array) -> Any:
         """Reduces in one of `WAYS` over the sub-batches that have weight. Integers stay exact."""
         if way == "mean":
             return self.mean(values, weights)
-        axes, values = placement.as_axes(self.axis_name), parts.summable(values)
-        values, weights = placement.make_varying((values, weights), axes)
+        values, weights = placement.make_varying((parts.summable(values), weights), self.axes)
         counts = _expanded(self.kept & (weights != 0), values.ndim)
         if way == "sum":
-            total = jnp.where(counts, values, 0).sum(0)
-            return jax.lax.psum(total, axes) if axes else total
+            return exchange.total(jnp.where(counts, values, 0).sum(0), self.axes)
         limits: Any = (jnp.finfo if trees.is_gradient(values) else jnp.iinfo)(values.dtype)
-        is_max, found = way == "max", counts.any()
-        neutral = jnp.asarray(limits.min if is_max else limits.max, values.dtype)
-        best = (jnp.max if is_max else jnp.min)(jnp.where(counts, values, neutral), axis=0)
-        if axes:
-            best = jax.lax.pmax(best, axes) if is_max else jax.lax.pmin(best, axes)
-            found = jax.lax.psum(found * 1, axes) > 0
-        return jnp.where(found, best, otherwise)
+        neutral = jnp.asarray(limits.min if way == "max" else limits.max, values.dtype)
+        values = jnp.where(counts, values, neutral)
+        if way == "max":
+            best = exchange.largest(values.max(0), self.axes)
+        else:
+            best = exchange.smallest(values.min(0), self.axes)
+        return jnp.where(exchange.anywhere(counts.any(), self.axes), best, 0)
 
     def first(self, values: jax.Array) -> Any:
         """The first kept sub-batch's value, for things that have no mean."""

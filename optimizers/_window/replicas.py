@@ -4,14 +4,16 @@ Each replica then holds a partial gradient: its own rows' gradient, times the fr
 that those rows have. The partial gradients of all replicas add up to the sub-batch's gradient.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, placement, trees
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
@@ -19,15 +21,14 @@ from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import SubBatch
 from paxclip.optimizers._window.loop import Loop, PassFn
 
-T = TypeVar("T")
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `over_replicas`."""
 
 
-def weights(own: jax.Array, axes: str | Axes) -> tuple[jax.Array, jax.Array]:
+def weights(own: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
     """Returns this replica's weight and that of all. A negative one must not hide in the sum."""
     own = placement.make_varying(own, axes)
-    return own, jax.lax.psum(jnp.where(own < 0, jnp.nan, own), axes)
+    return own, exchange.total(jnp.where(own < 0, jnp.nan, own), axes)
 
 
 def partial(value: jax.Array, own: jax.Array, total: jax.Array) -> jax.Array:
@@ -43,18 +44,51 @@ def without_empty(grads: Tree, is_empty: Any) -> Tree:
     )
 
 
-def as_partial(pass_fn: PassFn, axis_name: str) -> PassFn:
+def as_partial(pass_fn: PassFn, axes: Axes) -> PassFn:
     """Makes a pass return its replica's partial gradient, and all replicas' loss and weight."""
 
     def partial_pass(rows: Tree, key: jax.Array | None, mutable: Tree) -> SubBatch:
-        done = pass_fn(rows, batches.fold_in(key, jax.lax.axis_index(axis_name)), mutable)
-        own, total = weights(done.weight, axis_name)
+        done = pass_fn(rows, exchange.own_key(key, axes), mutable)
+        own, total = weights(done.weight, axes)
         leaves = [partial(leaf, own, total) for leaf in trees.gradients(done.grads)]
-        loss = jax.lax.psum(partial(done.loss, own, total), axis_name)
+        loss = exchange.total(partial(done.loss, own, total), axes)
         grads = trees.with_gradients(done.grads, leaves)
         return done._replace(loss=loss, weight=total, grads=grads)
 
     return partial_pass
+
+
+def are_explicit(mesh: Any, axes: Axes) -> bool:
+    """Whether arrays' types name these axes of the mesh."""
+    return bool(set(axes) & set(getattr(mesh, "explicit_axes", ())))
+
+
+def shared_out(
+    function: Callable[[Loop, Tree, Tree], tuple[Tree, Tree]],
+    loop: Loop,
+    batch: Tree,
+    given: Tree,
+    mesh: Mesh,
+) -> Any:
+    """Runs `function(loop, rows, given)` for each replica along the loop's axes of the mesh.
+
+    `function` returns what is the same on all replicas, and rows, which are joined. It must take
+    its arrays from `given`, because `shard_map` cannot close over one with an explicit sharding.
+    """
+    axes = loop.axes
+    if are_explicit(mesh, axes):  # JAX cannot lower the `psum` of `over_replicas` there.
+        batches.check_rows(batch, loop.length, _count(mesh, axes), loop.group_size)
+        return _in_shard_map(functools.partial(function, loop), batch, given, mesh, axes)
+    accumulator = dataclasses.replace(loop.accumulator, constrain=_kept_on_replica(mesh))
+    own_loop = dataclasses.replace(loop, accumulator=accumulator, axes=(AXIS,))
+
+    def one_replica(rows: Tree) -> tuple[Tree, Tree]:
+        # The model's own constraints split rows over the axes, and that is done already.
+        program = Program.of(lambda own: function(own_loop, own, given), rows)
+        return program.with_constraints(lambda each: placement.without(each, axes))(rows)
+
+    shared, rows = over_replicas(one_replica, batch, mesh, axes, loop)
+    return shared, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows)
 
 
 def over_replicas(
@@ -65,7 +99,7 @@ def over_replicas(
     `function` returns a pair: what is the same on all replicas, and what each has of its own. The
     latter gains a first axis. A `psum` over `AXIS` becomes an all-reduce over the mesh's `axis`.
     """
-    replicas = count(mesh, placement.as_axes(axis))
+    replicas = _count(mesh, placement.as_axes(axis))
     rows = batches.check_rows(batch, loop.length, replicas, loop.group_size)
     folded = batches.fold(batch, (replicas, rows // replicas))
     shared, own = jax.vmap(
@@ -78,31 +112,13 @@ def over_replicas(
     return shared, own
 
 
-def within_one(function: Callable[[Tree], T], axes: Axes) -> Callable[[Tree], T]:
-    """Takes `axes` out of a function's sharding constraints, for use under `over_replicas`.
-
-    The model's own constraints split rows over them, and `over_replicas` has done that already.
-    """
-
-    def call(rows: Tree) -> T:
-        program = Program.of(function, rows)
-        return program.with_constraints(lambda each: placement.without(each, axes))(rows)
-
-    return call
-
-
-def over_explicit_replicas(
+def _in_shard_map(
     function: Callable[[Tree, Tree], tuple[Tree, Tree]],
     batch: Tree,
     shared: Tree,
     mesh: Mesh,
     axes: Axes,
 ) -> Any:
-    """Runs `function(rows, shared)` on each replica, under the mesh's own explicit `axes`.
-
-    JAX cannot lower the `psum` of `over_replicas` there. `function` returns what is the same on all
-    replicas, and rows, which are joined.
-    """
     specs = jax.tree.map(lambda x: PartitionSpec(axes) if jnp.ndim(x) else PartitionSpec(), batch)
 
     def placed(leaf: Any, first: Axes = ()) -> Any:
@@ -120,7 +136,7 @@ def over_explicit_replicas(
     )(jax.tree.map(lambda x: placed(x, axes), batch), jax.tree.map(placed, shared))
 
 
-def count(mesh: Mesh, axes: Axes) -> int:
+def _count(mesh: Mesh, axes: Axes) -> int:
     """How many replicas these axes of the mesh make."""
     for axis in axes:
         if axis not in mesh.shape:
@@ -128,7 +144,7 @@ def count(mesh: Mesh, axes: Axes) -> int:
     return placement.size(mesh, axes)
 
 
-def kept_on_replica(mesh: Mesh) -> Callable[[Tree], Tree]:
+def _kept_on_replica(mesh: Mesh) -> Callable[[Tree], Tree]:
     """Returns a constraint that, under `over_replicas`, keeps each replica's sum on its devices."""
 
     def constrain(x: jax.Array) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState, counted
-from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
+from paxclip.optimizers._guards.protocol import Cause, Guard, Sample, as_guards
 from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Reading
@@ -83,7 +83,8 @@ class Rules:
     length: int | Callable[[jax.Array], Any]
     on_anomaly: str
     max_norm: float | None = None
-    guards: tuple[Guard, ...] = ()
+    guards: Any = ()
+    """A `guard` argument, which is kept as a tuple."""
     name: str = "accumulate"
     judge: bool = True
     """False finds no anomalies. It stands for Pax's `check_valid_step`."""
@@ -91,8 +92,11 @@ class Rules:
     """False counts anomalies and sums them all the same. Pax has a switch for this too."""
     judges_loss: bool = True
     """False goes by the gradient alone, as Pax does."""
+    shows_skipped: bool = False
+    """Whether the caller reads the mean even of a window that an anomaly has cost its step."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "guards", as_guards(self.guards))
         if not callable(self.length):
             checks.count("num_sub_batches", self.length)
             object.__setattr__(self, "length", int(self.length))
@@ -110,6 +114,11 @@ class Rules:
         return any(guard.needs_window_norms for guard in self.guards)
 
     @property
+    def stop_limits(self) -> list[int]:
+        """The limit of each `stop_after` among the guards."""
+        return [guard.limit for guard in self.guards if isinstance(guard, Stop)]
+
+    @property
     def skips(self) -> bool:
         """Whether an anomaly stays out of the mean."""
         return self.judge and self.skip
@@ -117,7 +126,8 @@ class Rules:
     @property
     def discards_anomalous_windows(self) -> bool:
         """Whether nothing reads the mean of a window that holds an anomaly."""
-        return self.on_anomaly == "skip_window" and self.skips and not self.needs_window_norms
+        is_read = self.needs_window_norms or self.shows_skipped
+        return self.on_anomaly == "skip_window" and self.skips and not is_read
 
     def init(self, dtype: Any) -> StageState:
         """Returns the state before any sub-batch. `dtype` is that of norms."""

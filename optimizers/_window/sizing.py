@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split.passes import Passes
 from paxclip.optimizers._split.steps import Site
@@ -127,24 +127,19 @@ class Sizing:
         if self._is_linear and not self.is_plain:
             term = sum(jnp.sum(slopes[s] * alone.totals[s]).real for s in passes.active)
             loss = factor * self._mean(jnp.asarray(term, jnp.float32))
-            loss *= jax.lax.psum(1, self.apart) if self.apart else 1
+            loss *= exchange.count(self.apart)
 
         terms = [jnp.isfinite(partials[site]) & (partials[site] != 0) for site in passes.active]
         counts = [partials[site] != 0 for site in self.counts] + [not self._is_counted]
         flags = list(map(blame.any_of, (terms, counts, [replica_weight < 0])))
-        has_terms, has_counts, is_negative = blame.anywhere(flags, self._axes)
+        has_terms, has_counts, is_negative = exchange.anywhere(flags, self._axes)
         # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
         weight = jnp.where(has_terms, jnp.where(weight == 0, 1, weight), weight * has_counts)
         weight = jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
         return Own(weight, loss, jax.lax.stop_gradient(factor), replica_weight)
 
     def _mean(self, value: Any) -> Any:
-        value = trees.widen(value)
-        return (
-            jax.lax.pmean(placement.make_varying(value, self._axes), self._axes)
-            if self._axes
-            else value
-        )
+        return exchange.agreed(trees.widen(value), self._axes)
 
 
 def _is_count(passes: Passes, site: Site) -> bool:

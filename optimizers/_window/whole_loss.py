@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base import exchange, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import dropping, replicas, report
+from paxclip.optimizers._split import cuts, dropping, means, places, replicas, report, stacking
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.passes import Passes
@@ -61,8 +61,8 @@ class WholeLoss:
     """Whether every loss must return a weight. One that learns nothing may then return anything."""
 
     def __post_init__(self) -> None:
-        self._axes = self.loop.placed.axes
-        self._replicas: int = jax.lax.psum(1, self._axes) if self._axes else 1
+        self._axes = self.loop.axes
+        self._replicas = exchange.count(self._axes)
         trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
         self._trained = trees.gradients(trained)
         self._apart: Axes = self._axes if self.is_apart else ()
@@ -121,10 +121,10 @@ class WholeLoss:
         if self.is_folded:
             local = dict.fromkeys(problem.batch, 0)
             plan = dropping.of_own_rows(problem.resized(local, shared.replicas), shared.count)
-            if exchange := next(iter(replicas.exchanges(plan, self._axes)), None):
+            if found := next(iter(replicas.exchanges(plan, self._axes)), None):
                 raise ValueError(
                     f"sum_locally=True runs the loss on each replica, and what it does at "
-                    f"{exchange.line()} would then be summed over them, as a derivative by a "
+                    f"{found.line()} would then be summed over them, as a derivative by a "
                     "constant is: leave sum_locally out."
                 )
             return dataclasses.replace(plan, layout=shared, local=local)
@@ -142,7 +142,7 @@ class WholeLoss:
     def plan(self, kept: Plans | None = None) -> Plan:
         """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
         problem, length = self.problem(), self.loop.length
-        batches.check_rows(self.batch, length, group_size=self.loop.group_size)
+        self.loop.rows_of(self.batch)
         if kept is None or self._axes:  # JAX keeps the trace of what runs on replicas.
             return self._finished(self._first_plan(problem))
         traced = dropping.trace(problem, length)
@@ -171,6 +171,10 @@ class WholeLoss:
                 f"leave sum_locally out, or {dropping.INEXACT}."
             )
         return plan
+
+    def mean(self, *, is_replicated: bool) -> means.Mean:
+        """What the loss of this one batch is a mean over. See `means.of`."""
+        return means.of(self.problem(), self.arrays, is_replicated=is_replicated)
 
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""
@@ -243,7 +247,7 @@ class WholeLoss:
     def outputs(self, window: ExactWindow, done: Finished) -> Outputs:
         """The same, with this replica's rows, and with all else the same on all replicas."""
         stacked, plan = done.summed.outputs, window.passes.plan
-        reducer = reducers.Reducer(done.summed.kept, self.loop.axis_name)
+        reducer = reducers.Reducer(done.summed.kept, self._axes)
         own = dict(zip(self._ways, stacked.own, strict=True))
 
         def agreed(at: int) -> Any:
@@ -252,7 +256,7 @@ class WholeLoss:
                 return reducer.by(self._ways[at], own[at], stacked.weight)
             if not self._axes or trees.is_gradient(value) or self._apart:
                 return window.averaged(value * 1.0 if self._apart else value, done.fraction)
-            return jax.lax.pmax(placement.make_varying(value, self._axes), self._axes)
+            return exchange.largest(value, self._axes)
 
         def own_rows(at: int) -> Any:
             value, layout = done.outputs[at], plan.layout
@@ -268,3 +272,30 @@ class WholeLoss:
             reported=jax.tree.map(agreed, at.reported),
             per_example=jax.tree.map(own_rows, at.per_example),
         )
+
+
+def stacked(
+    batches: Sequence[Sequence[Any]], make: Callable[[list[Any], int], WholeLoss]
+) -> tuple[WholeLoss, Plan]:
+    """Plans one big batch whose sub-batches are these, each given as its arrays with rows.
+
+    `make` takes the big batch's arrays, and how many adjacent rows come from one batch.
+    """
+    stacks, made = [jnp.stack(each, -1) for each in zip(*batches, strict=True)], {}
+
+    def joined(size: int) -> list[jax.Array]:
+        return [cuts.interleaved(stack, Cut(0, size)) for stack in stacks]
+
+    def plan_in_groups(size: int) -> Plan:
+        whole = make(joined(size), size)
+        made[plan := whole.plan()] = whole
+        return plan
+
+    plan = stacking.plan_for(len(batches), plan_in_groups)
+    made[plan].batch = joined(plan.setting.group_size)
+    return made[plan], plan
+
+
+def fitted() -> Any:
+    """The scope for a layer that the caller has fitted to such a big batch, and vouches for."""
+    return jax.named_scope(places.FITTED)

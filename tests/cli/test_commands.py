@@ -10,7 +10,9 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import paxclip
-from paxclip._cli import events, main, picture, resuming
+from paxclip._cli import events, main
+from paxclip._cli.report import picture
+from paxclip._cli.train import resuming
 from paxclip._run import anomalies, files
 from paxclip._run.history import History
 

@@ -14,7 +14,7 @@ from praxis import pax_fiddle
 from training import Config, optimizer, stock_accumulator, stock_learner
 
 from paxclip import configs, learners, optimizers
-from paxclip.configs import _step_fields
+from paxclip.configs._adopt import step_fields
 
 UNSAVED = "--noenable_checkpoint_saving"
 
@@ -50,7 +50,7 @@ def test_every_setting_is_kept_and_step_counts_are_scaled():
     assert isinstance(pax_fiddle.build(config).train_programs()[0], learners.TrainProgram)
 
 
-def step_fields(cls, prefix=""):
+def named_steps(cls, prefix=""):
     """The fields of one of Pax's config classes that speak of steps, in name or in docstring."""
     names = cls._fields if issubclass(cls, tuple) else [f.name for f in dataclasses.fields(cls)]
     described = dict(re.findall(r"^ +(\w+): (.*(?:\n +(?!\w+: ).+)*)", cls.__doc__ or "", re.M))
@@ -61,14 +61,14 @@ def step_fields(cls, prefix=""):
 
 def test_every_step_field_of_pax_s_task_is_classified():
     task = tasks_lib.SingleTask
-    found = step_fields(task) | step_fields(
+    found = named_steps(task) | named_steps(
         tasks_lib.CheckpointLoadingRules, "train.init_from_checkpoint_rules."
     )
     prefixes = {"VariationalNoise": "vn", "InferWriter": "infer_writer"}
     for name, cls in vars(task).items():
         if isinstance(cls, type) and dataclasses.is_dataclass(cls):
-            found |= step_fields(cls, prefixes.get(name, name.lower()) + ".")
-    assert found == {*_step_fields.SCALED, *_step_fields.UNSCALED}
+            found |= named_steps(cls, prefixes.get(name, name.lower()) + ".")
+    assert found == {*step_fields.SCALED, *step_fields.UNSCALED}
 
 
 def test_the_scaled_fields_keep_their_meaning_in_optimizer_steps():

@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from paxclip import optimizers
 from paxclip.optimizers._norms import summing
 
 NEW_JAX = hasattr(jax, "shard_map")
@@ -44,6 +45,17 @@ def flat(tree):
 def distance(actual, expected):
     """The norm of the difference, as a share of the expected tree's."""
     return np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected))
+
+
+def anomalies(result):
+    """How many of each cause a window's result has counted."""
+    metrics = optimizers.metrics(result.state).items()
+    return {k.split("/")[-1]: int(v) for k, v in metrics if "anomalies" in k and v}
+
+
+def assert_no_step(result):
+    assert result.weight == 0
+    assert not np.any(flat(result.grads))
 
 
 def feed(tx, gradients, weights=None, losses=None, params=None, state=None, jit=True):

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from helpers import close, distance
 from splitting import integers, normal
 
 ROWS, LENGTH, WORDS, WIDTH = 16, 6, 11, 8
@@ -193,3 +195,19 @@ CASES = {
     "as many tiles as rows": Case(tiles, joins=True, batch=_with_tiles(ROWS)),
     "the worst row": Case(worst_row, 3),
 }
+
+
+def spoiled(rows, field="x", value=np.nan, batch=BATCH):
+    return batch | {field: batch[field].at[np.array(rows)].multiply(value)}
+
+
+def without(*sub_batches, group_size=1, batch=BATCH):
+    return {
+        k: x[~np.isin(np.arange(len(x)) // group_size % 4, sub_batches)] for k, x in batch.items()
+    }
+
+
+def assert_big_batch(result, loss_fn, batch):
+    loss, grads = jax.jit(jax.value_and_grad(loss_fn))(PARAMS, batch)
+    assert distance(result.grads, grads) < 1e-5
+    close(result.loss, loss, 1e-5)

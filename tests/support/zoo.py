@@ -21,7 +21,8 @@ from praxis import pax_fiddle
 from zoo_models import ZOO
 
 from paxclip import configs
-from paxclip._cli import compare, loading, probe
+from paxclip._cli import loading
+from paxclip._cli.check import compare, probe
 from paxclip.learners._stock.train_step import Batches
 
 K, WINDOWS, TOLERANCE, DRAWS = 4, 2, 1e-5, 256

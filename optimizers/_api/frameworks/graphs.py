@@ -56,7 +56,7 @@ class Graph:
         self._values, self._roles = trees.by_name(self._rest), trees.by_name(roles)
         self._changed: set[str] = set()
         flat = nnx().to_flat_state(self._trained)
-        if any(type(variable).__name__ == FLAX_COLLECTION for _, variable in flat):
+        if any(_is_fp8(variable) for _, variable in flat):
             raise ValueError(
                 f"wrt={wrt!r} picks FP8 scales, which an NNX optimizer would take for weights: "
                 "leave them out, or train the Linen layer with Flax's TrainState."
@@ -177,10 +177,15 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
+def _is_fp8(variable: Any) -> bool:
+    """NNX makes a type of variable for each collection of a Linen layer that it wraps."""
+    return isinstance(variable, nnx().variable_type_from_name(FLAX_COLLECTION, allow_register=True))
+
+
 def _is_weight(_: Any, variable: Any) -> bool:
     """`jax.grad` takes any float for a weight. This leaves out those that NNX calls state."""
     state = nnx().BatchStat | nnx().Cache | nnx().Intermediate | nnx().metrics.MetricState
-    if isinstance(variable, state) or type(variable).__name__ == FLAX_COLLECTION:
+    if isinstance(variable, state) or _is_fp8(variable):
         return False
     leaves = jax.tree.leaves(variable)
     is_float = all(hasattr(leaf, "dtype") and trees.is_gradient(leaf) for leaf in leaves)

@@ -28,9 +28,8 @@ def weights_of(params: Tree) -> Tree:
 
 
 def updated(weights: Tree, updates: Tree) -> Tree:
-    """Adds updates to the real and complex weights. Some optimizers make floats of the others."""
-    pairs = zip(jax.tree.leaves(weights), jax.tree.leaves(updates), strict=True)
-    new = [optax.apply_updates(*pair) for pair in pairs if trees.is_gradient(pair[0])]
+    """Adds updates to the real and complex weights."""
+    new = optax.apply_updates(trees.gradients(weights), trees.where_gradient(weights, updates))
     return trees.with_gradients(weights, new)
 
 

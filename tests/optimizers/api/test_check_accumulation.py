@@ -1,10 +1,10 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from whole_losses import BATCH, CASES, PARAMS, errors, hidden, pairs, spoiled
+from whole_losses import BATCH, CASES, PARAMS, errors, pairs, spoiled
 
 from paxclip import optimizers
-from paxclip.optimizers import Loss, Parts
+from paxclip.optimizers import Loss
 
 
 def check(loss_fn, batch=BATCH, params=PARAMS, **options):
@@ -52,7 +52,7 @@ def test_it_names_the_cause(loss_fn, cause, remedy):
 
 def test_the_remedies_work():
     assert check(pairs, group_size=2).matches
-    assert check(CASES["InfoNCE"].parts, combine=CASES["InfoNCE"].combine).matches
+    assert check(CASES["InfoNCE"].parts, combine=CASES["InfoNCE"].combine, exact=True).matches
 
 
 def test_randomness_and_state():
@@ -64,23 +64,6 @@ def test_randomness_and_state():
 
     assert check(weighted(noisy), key=jax.random.key(0)).cause == "randomness"
     assert check(counting, mutable=jnp.ones(())).cause == "moving state"
-
-
-def test_it_names_what_is_wrong_with_parts():
-    def centred(params, batch):
-        rows = hidden(params, batch)[:, 0]
-        return Parts(rows={"centred": rows - rows.mean(0)})
-
-    def squares(params, parts):
-        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves((parts.sums, parts.rows)))
-
-    result = check(lambda p, b: Parts({"mean": by_tokens(p, b)}), combine=squares)
-    assert result.cause == "not a sum"
-    result = check(centred, combine=squares)
-    assert (result.cause, f"{__file__}:{centred.__code__.co_firstlineno + 2}" in result.why) == (
-        "mixed examples",
-        True,
-    )
 
 
 def test_a_sub_batch_that_divides_by_zero_and_a_bad_big_batch():

@@ -10,7 +10,7 @@ from helpers import close, distance, equations, explicit_mesh, mesh, put, same_b
 from jax.sharding import PartitionSpec as P
 
 from paxclip import optimizers
-from paxclip.optimizers import Loss, Parts, accumulate, accumulate_value_and_grad
+from paxclip.optimizers import Loss, accumulate, accumulate_value_and_grad
 
 eqx = pytest.importorskip("equinox", reason="The core environment runs this.")
 nnx = pytest.importorskip("flax.nnx")
@@ -81,16 +81,8 @@ def test_a_window_of_one_that_is_rejected_leaves_the_statistics_alone():
     optimizers.apply_gradients(optimizer, result.grads, model, loss_weight=result.weight)
 
 
-@pytest.mark.parametrize("with_combine", [False, True])
-def test_taken_one_by_one_streams_and_statistics_move_as_in_a_plain_loop(with_combine):
-    def parts_fn(model, batch):
-        value, count = loss_fn(model, batch)[:2]
-        return Parts((value * count, count))
-
-    options = {"combine": lambda _, parts: parts.sums[0] / parts.sums[1]} if with_combine else {}
-    options["exact"] = False
-    function = parts_fn if with_combine else loss_fn
-    grad_fn = accumulate_value_and_grad(function, num_sub_batches=4, wrt=nnx.Param, **options)
+def test_taken_one_by_one_streams_and_statistics_move_as_in_a_plain_loop():
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=4, wrt=nnx.Param, exact=False)
     ours, plain = noisy(), noisy()
     step, plain_step = nnx.jit(grad_fn), nnx.jit(nnx.grad(lambda *given: loss_fn(*given).value))
     for _ in range(2):

@@ -9,6 +9,8 @@ import pytest
 from helpers import (
     NEW_JAX,
     UNCHECKED,
+    anomalies,
+    assert_no_step,
     close,
     devices,
     distance,
@@ -20,41 +22,27 @@ from helpers import (
 from jax.experimental import checkify
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from usual_losses import BATCH, CASES, PARAMS, hidden, row_mean, scores, token_mean, token_sum
+from usual_losses import (
+    BATCH,
+    CASES,
+    PARAMS,
+    assert_big_batch,
+    hidden,
+    row_mean,
+    scores,
+    spoiled,
+    token_mean,
+    token_sum,
+    without,
+)
 
 from paxclip import optimizers
 from paxclip.optimizers import Guard, Loss, accumulate_value_and_grad
 
 
-def spoiled(rows, field="x", value=np.nan, batch=BATCH):
-    return batch | {field: batch[field].at[np.array(rows)].multiply(value)}
-
-
-def without(*sub_batches, group_size=1, batch=BATCH):
-    return {
-        k: x[~np.isin(np.arange(len(x)) // group_size % 4, sub_batches)] for k, x in batch.items()
-    }
-
-
-def counts(result):
-    metrics = optimizers.metrics(result.state).items()
-    return {k.split("/")[-1]: int(v) for k, v in metrics if "anomalies" in k and v}
-
-
 def run(loss_fn, batch, **options):
     grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=4, **options)
     return jax.jit(lambda batch: grad_fn(PARAMS, batch, state=grad_fn.init(PARAMS)))(batch)
-
-
-def assert_big_batch(result, loss_fn, batch):
-    loss, grads = jax.jit(jax.value_and_grad(loss_fn))(PARAMS, batch)
-    assert distance(result.grads, grads) < 1e-5
-    close(result.loss, loss, 1e-5)
-
-
-def assert_no_step(result):
-    assert result.weight == 0
-    assert not any(leaf.any() for leaf in jax.tree.leaves(result.grads))
 
 
 def by_ones(p, b):
@@ -72,17 +60,11 @@ def in_a_scan(p, b):
     ].sum()
 
 
-DROPPABLE = {name: case for name, case in CASES.items() if not case.joins}
-for name in ("dropout", "dropout from the batch's key", "diffusion", "tiles"):
-    del DROPPABLE[name]  # Fewer rows would draw other numbers, or need other tiles.
-DROPPABLE |= {f.__name__: CASES["PPO"]._replace(loss=f) for f in (by_ones, by_python, in_a_scan)}
-
-
-@pytest.mark.parametrize("case", DROPPABLE.values(), ids=DROPPABLE)
-def test_a_dropped_sub_batch_never_happened(case):
-    result = run(case.loss, spoiled([case.group_size], batch=case.batch))
-    assert_big_batch(result, case.loss, without(1, group_size=case.group_size, batch=case.batch))
-    assert counts(result) == {"nan": 1}
+@pytest.mark.parametrize("loss_fn", [by_ones, by_python, in_a_scan])
+def test_the_number_of_rows_shrinks_however_the_loss_comes_by_it(loss_fn):
+    result = run(loss_fn, spoiled([1]))
+    assert_big_batch(result, loss_fn, without(1))
+    assert anomalies(result) == {"nan": 1}
 
 
 @pytest.mark.parametrize(
@@ -91,7 +73,7 @@ def test_a_dropped_sub_batch_never_happened(case):
 def test_a_nan_that_reaches_every_sub_batch_is_blamed_on_its_own(name, field):
     result = run(CASES[name].loss, spoiled([1, 6], field), guard=optimizers.name_culprit())
     assert_big_batch(result, CASES[name].loss, without(1, 2))
-    assert sum(counts(result).values()) == 2
+    assert sum(anomalies(result).values()) == 2
     assert optimizers.last_anomaly(result.state).sub_batch == 3
 
 
@@ -102,14 +84,14 @@ def test_a_nan_on_the_way_back_through_batch_norm_is_blamed_on_its_own():
 
     result = run(loss_fn, spoiled([2], "reward", 0))
     assert_big_batch(result, loss_fn, without(2))
-    assert counts(result) == {"nan": 1}
+    assert anomalies(result) == {"nan": 1}
 
 
 def test_an_outlier_is_dropped_by_its_norm():
     loss_fn = CASES["two terms"].loss
     result = run(loss_fn, spoiled([3], "reward", 1e5), max_sub_batch_norm=99)
     assert_big_batch(result, loss_fn, without(3))
-    assert counts(result) == {"threshold": 1}
+    assert anomalies(result) == {"threshold": 1}
 
 
 def test_rows_keep_their_numbers_and_their_draws():
@@ -160,7 +142,7 @@ def test_where_rows_cannot_be_left_out_an_anomaly_costs_the_step(loss_fn, why):
     grad_fn = jax.jit(accumulate_value_and_grad(loss_fn, num_sub_batches=4))
     assert_big_batch(grad_fn(PARAMS, BATCH), loss_fn, BATCH)
     assert_no_step(result := grad_fn(PARAMS, spoiled([1])))
-    assert (counts(result), np.isnan(result.loss)) == ({"nan": 1}, True)
+    assert (anomalies(result), np.isnan(result.loss)) == ({"nan": 1}, True)
 
 
 def test_tiles_are_not_dropped_from_under_their_labels():
@@ -185,12 +167,12 @@ def test_padding_is_no_anomaly_whatever_it_holds_and_a_row_without_tokens_still_
     empty = spoiled(range(1, 16, 4), "mask", 0)
     result = run(token_mean, spoiled([1], batch=empty))
     assert_big_batch(result, token_mean, without(1))
-    assert (counts(result), result.weight) == ({}, empty["mask"].sum())
+    assert (anomalies(result), result.weight) == ({}, empty["mask"].sum())
     both = CASES["two terms"].loss
     assert_big_batch(run(lambda p, b: Loss(both(p, b), b["mask"].sum()), empty), both, empty)
     result = run(token_mean, spoiled(range(16), "mask", 0))
     assert_no_step(result)
-    assert counts(result) == {}
+    assert anomalies(result) == {}
 
 
 def test_padding_that_holds_a_nan_costs_the_step_where_rows_cannot_be_left_out():
@@ -199,7 +181,7 @@ def test_padding_that_holds_a_nan_costs_the_step_where_rows_cannot_be_left_out()
 
     result = run(loss_fn, spoiled([1], batch=spoiled(range(1, 16, 4), "mask", 0)))
     assert_no_step(result)
-    assert counts(result) == {"nan": 1}
+    assert anomalies(result) == {"nan": 1}
 
 
 class Log(Guard):

@@ -3,9 +3,19 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import NEW_JAX, close, distance, equations
+from helpers import NEW_JAX, anomalies, close, distance, equations
 from splitting import assert_same
-from usual_losses import BATCH, CASES, PARAMS, scores, token_mean, two_terms
+from usual_losses import (
+    BATCH,
+    CASES,
+    PARAMS,
+    assert_big_batch,
+    scores,
+    spoiled,
+    token_mean,
+    two_terms,
+    without,
+)
 
 from paxclip import optimizers
 from paxclip.optimizers import Loss, accumulate_value_and_grad, sub_batched
@@ -13,17 +23,21 @@ from paxclip.optimizers import Loss, accumulate_value_and_grad, sub_batched
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-@each_case
-def test_sub_batched(case):
+# Fewer rows would draw other numbers, or need other tiles.
+NEED_ALL_ROWS = ("dropout", "dropout from the batch's key", "diffusion", "tiles")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_entry_points_give_the_big_batch_and_a_dropped_sub_batch_never_happened(name):
+    case = CASES[name]
     assert_same(case.loss, PARAMS, case.batch)
-
-
-@each_case
-def test_accumulate_value_and_grad(case):
-    result = jax.jit(accumulate_value_and_grad(case.loss, num_sub_batches=4))(PARAMS, case.batch)
-    loss, grads = jax.jit(jax.value_and_grad(case.loss))(PARAMS, case.batch)
-    assert distance(result.grads, grads) < 1e-5
-    close(result.loss, loss, 1e-5)
+    step = jax.jit(accumulate_value_and_grad(case.loss, num_sub_batches=4))
+    assert_big_batch(step(PARAMS, case.batch), case.loss, case.batch)
+    if not case.joins and name not in NEED_ALL_ROWS:
+        result = step(PARAMS, spoiled([case.group_size], batch=case.batch))
+        kept = without(1, group_size=case.group_size, batch=case.batch)
+        assert_big_batch(result, case.loss, kept)
+        assert anomalies(result) == {"nan": 1}
 
 
 @each_case

@@ -1,6 +1,4 @@
-"""`Parts` and `combine`, mostly where each sub-batch is a batch of its own."""
-
-import functools
+"""A loss that is written as `Parts` and `combine`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +7,8 @@ import pytest
 from helpers import (
     NEW_JAX,
     UNCHECKED,
+    anomalies,
+    assert_no_step,
     close,
     devices,
     distance,
@@ -19,13 +19,12 @@ from helpers import (
     shard_map,
 )
 from jax.sharding import PartitionSpec as P
-from whole_losses import BATCH, CASES, PARAMS, errors, pairs, spoiled, towers, without
+from whole_losses import BATCH, CASES, PARAMS, errors, info_nce_of, pairs, spoiled, towers, without
 
 from paxclip import optimizers
 from paxclip.optimizers import Loss, Parts
 
-accumulate = functools.partial(optimizers.accumulate_value_and_grad, exact=False)
-both_ways = pytest.mark.parametrize("exact", [True, False])
+accumulate = optimizers.accumulate_value_and_grad
 
 
 def accumulated(name, **options):
@@ -39,38 +38,33 @@ def assert_big_batch(result, whole, batch=BATCH):
     close(result.loss, loss, 1e-5)
 
 
-def counts(result):
-    metrics = optimizers.metrics(result.state).items()
-    return {k.split("/")[-1]: int(v) for k, v in metrics if "anomalies" in k and v}
-
-
-def assert_no_step(result):
-    assert result.weight == 0
-    assert not any(leaf.any() for leaf in jax.tree.leaves(result.grads))
-
-
 @pytest.mark.parametrize("name", CASES)
-@both_ways
-def test_it_is_the_big_batch_where_weighting_is_not(exact, name):
-    assert_big_batch(jax.jit(accumulated(name, exact=exact))(PARAMS, BATCH), CASES[name].whole)
-    weighted = accumulate(
-        lambda p, b: Loss(CASES[name].whole(p, b), b["mask"].sum()), num_sub_batches=4
-    )
+def test_it_is_the_big_batch_where_weighting_is_not(name):
+    assert_big_batch(jax.jit(accumulated(name))(PARAMS, BATCH), CASES[name].whole)
+
+    def whole(params, batch):
+        return Loss(CASES[name].whole(params, batch), batch["mask"].sum())
+
+    weighted = accumulate(whole, num_sub_batches=4, exact=False)
     big = jax.grad(CASES[name].whole)(PARAMS, BATCH)
     assert distance(jax.jit(weighted)(PARAMS, BATCH).grads, big) > 1e-2
+
+
+def on_replicas(how, grad_fn, batch):
+    if how == "pmap":
+        split = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), batch)
+        result = jax.pmap(grad_fn, "x", in_axes=(None, 0), devices=devices(4))(PARAMS, split)
+        return jax.tree.map(lambda x: np.asarray(x)[3], result)
+    specs = optimizers.WindowResult(P(), P(), P(), P(), P("x"), P(), P())
+    on = mesh((4,), ("x",))
+    mapped = shard_map(grad_fn, mesh=on, in_specs=(P(), P("x")), out_specs=specs, **UNCHECKED)
+    return jax.jit(mapped)(PARAMS, batch)
 
 
 def run_on(layout, name, batch):
     if layout in ("pmap", "shard_map", "shard_map, summed locally"):
         grad_fn = accumulated(name, axis_name="x", sum_locally="locally" in layout)
-        if layout == "pmap":
-            split = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), batch)
-            result = jax.pmap(grad_fn, "x", in_axes=(None, 0), devices=devices(4))(PARAMS, split)
-            return jax.tree.map(lambda x: np.asarray(x)[3], result)._replace(per_example=None)
-        specs = optimizers.WindowResult(P(), P(), P(), P(), P("x"), P(), P())
-        on = mesh((4,), ("x",))
-        mapped = shard_map(grad_fn, mesh=on, in_specs=(P(), P("x")), out_specs=specs, **UNCHECKED)
-        return jax.jit(mapped)(PARAMS, batch)
+        return on_replicas(layout, grad_fn, batch)
     on = (explicit_mesh if layout == "explicit" else mesh)((4, 2), ("x", "y"))
     local = {"axis_name": "x", "sum_locally": True, "mesh": on} if "locally" in layout else {}
     params = {key: put(value, on) for key, value in PARAMS.items()}
@@ -81,41 +75,79 @@ def run_on(layout, name, batch):
         return jax.device_get(jax.jit(accumulated(name, **local))(params, batch))
 
 
-LAYOUTS = ["pmap", "shard_map", "shard_map, summed locally", "automatic", "automatic, locally"]
-LAYOUTS += ["explicit"] * NEW_JAX
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", CASES if NEW_JAX else ["load balancing", "InfoNCE"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("two means", "pmap"),
+        ("InfoNCE", "shard_map"),
+        ("load balancing", "shard_map, summed locally"),
+        ("ratio of sums", "automatic"),
+        ("InfoNCE", "automatic, locally"),
+    ]
+    + [("InfoNCE", "explicit")] * NEW_JAX,
+)
 def test_on_several_devices(name, layout):
     if name == "InfoNCE":
         result = run_on(layout, name, BATCH)
         assert_big_batch(result, CASES[name].whole)
-        if layout != "pmap":
-            close(result.per_example, towers(PARAMS, BATCH), 1e-5, 1e-6)
+        close(result.per_example, towers(PARAMS, BATCH), 1e-5, 1e-6)
     else:  # One replica alone sees the NaN.
         assert_big_batch(run_on(layout, name, spoiled([9])), CASES[name].whole, without(1))
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "how"),
+    [("InfoNCE", 4, "shard_map"), ("InfoNCE", 1, "pmap"), ("load balancing", 2, "pmap")],
+)
+def test_parts_span_the_replicas_though_the_model_has_a_collective_of_its_own(name, length, how):
+    def centred(batch, mean):
+        return batch | {"x": batch["x"] - mean(batch["x"].mean(0))}
+
+    def parts_fn(params, batch):
+        return CASES[name].parts(params, centred(batch, lambda x: jax.lax.pmean(x, "x")))
+
+    options = {"num_sub_batches": length, "combine": CASES[name].combine, "axis_name": "x"}
+    result = on_replicas(how, accumulate(parts_fn, **options), BATCH)
+    assert_big_batch(result, lambda p, b: CASES[name].whole(p, centred(b, lambda x: x)))
+
+
+@pytest.mark.parametrize("name", ["InfoNCE", "ratio of sums"])
+def test_one_sub_batch(name):
+    assert_big_batch(
+        jax.jit(accumulated(name, num_sub_batches=1))(PARAMS, BATCH), CASES[name].whole
+    )
+
+
+def test_ghost_batch_norm_under_a_loss_of_the_whole_batch_takes_two_passes():
+    def loss_fn(params, batch):
+        def ghost(x):
+            return jax.nn.standardize(jnp.tanh(jax.nn.standardize(x, 0) @ params["w"]), 0)
+
+        y = jax.vmap(ghost)(batch["x"].reshape(-1, 4, 5, 6)).reshape(-1, 5, 8)
+        return info_nce_of(params, y[:, 0], y[:, 1])
+
+    result = jax.jit(accumulate(loss_fn, num_sub_batches=4, max_passes=2))(PARAMS, BATCH)
+    assert_big_batch(result, loss_fn)
+    assert optimizers.explain(loss_fn, PARAMS, BATCH, num_sub_batches=4).group_size == 4
+
+
 @pytest.mark.parametrize(("name", "passes"), [("two means", 1), ("ratio of sums", 2)])
 @pytest.mark.parametrize("on_anomaly", ["drop", "skip_window"])
-@both_ways
-def test_slopes_that_depend_on_counts_need_no_second_forward_pass(exact, name, passes, on_anomaly):
+def test_slopes_that_depend_on_counts_need_no_second_forward_pass(name, passes, on_anomaly):
     def products(function):
         found = equations(jax.make_jaxpr(function)(PARAMS, BATCH))
         return sum(each.primitive.name == "tanh" for each in found)
 
-    assert products(accumulated(name, exact=exact, on_anomaly=on_anomaly)) == passes * products(
+    assert products(accumulated(name, on_anomaly=on_anomaly)) == passes * products(
         CASES[name].whole
     )
 
 
-@both_ways
-def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once(exact):
+def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once():
     def combine(params, parts):
         return CASES["two means"].combine(params, parts) * jnp.exp(params["log_scale"])
 
-    grad_fn = accumulated("two means", combine=combine, exact=exact)
+    grad_fn = accumulated("two means", combine=combine)
     assert_big_batch(
         grad_fn(PARAMS, BATCH),
         lambda p, b: CASES["two means"].whole(p, b) * jnp.exp(p["log_scale"]),
@@ -124,20 +156,19 @@ def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once(exact)
 
 
 @pytest.mark.parametrize("name", ["two means", "load balancing", "ratio of sums"])
-@both_ways
-def test_with_sums_a_rejected_sub_batch_never_happened(exact, name):
+def test_with_sums_a_rejected_sub_batch_never_happened(name):
     guards = [optimizers.stop_after(9), optimizers.name_culprit()]
-    grad_fn = accumulated(name, guard=guards, exact=exact)
+    grad_fn = accumulated(name, guard=guards)
     step = jax.jit(lambda batch: grad_fn(PARAMS, batch, state=grad_fn.init(PARAMS)))
     result = step(spoiled([1, 6]))
     assert_big_batch(result, CASES[name].whole, without(1, 2))
-    assert counts(result) == {"nan": 2}
+    assert anomalies(result) == {"nan": 2}
     assert optimizers.metrics(result.state)["sub_batches/sub_batches"] == 4
     assert optimizers.last_anomaly(result.state).sub_batch == 3
     dead = step(spoiled([0, 1, 2, 3]))
     assert_no_step(dead)
     assert np.isnan(dead.loss)
-    assert counts(dead) == {"nan": 4}
+    assert anomalies(dead) == {"nan": 4}
 
 
 def squared_mean(**options):
@@ -149,22 +180,19 @@ def squared_mean(**options):
     )
 
 
-@both_ways
-def test_an_outlier_that_distorts_the_slopes_takes_no_good_sub_batch_with_it(exact):
+def test_an_outlier_that_distorts_the_slopes_takes_no_good_sub_batch_with_it():
     """With the outlier in the mean, all four norms are above the threshold."""
-    result = squared_mean(max_sub_batch_norm=50, exact=exact)(1.0, jnp.array([1.0, 2.0, 1e4, 3.0]))
+    result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 2.0, 1e4, 3.0]))
     close([result.loss, result.grads, result.weight], [4, 8, 3])
-    assert counts(result) == {"threshold": 1}
+    assert anomalies(result) == {"threshold": 1}
 
 
-@both_ways
-def test_a_sub_batch_stays_rejected_though_it_would_pass_without_itself(exact):
-    result = squared_mean(max_sub_batch_norm=50, exact=exact)(1.0, jnp.array([1.0, 1.0, 10.0, 1.0]))
+def test_a_sub_batch_stays_rejected_though_it_would_pass_without_itself():
+    result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 1.0, 10.0, 1.0]))
     close([result.loss, result.grads], [1, 2])
 
 
-@both_ways
-def test_guards_see_the_norms_that_plain_weighting_gives(exact):
+def test_guards_see_the_norms_that_plain_weighting_gives():
     def plain(params, batch):
         return Loss(errors(params, batch).sum() / batch["mask"].sum(), batch["mask"].sum())
 
@@ -175,85 +203,64 @@ def test_guards_see_the_norms_that_plain_weighting_gives(exact):
     by_parts = seen(
         lambda p, b: Parts(errors(p, b).sum(), weight=b["mask"].sum()),
         combine=lambda _, parts: parts.sums / parts.weight,
-        exact=exact,
     )
     close(by_parts, seen(plain), 1e-4)
 
 
-@both_ways
-def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is(exact):
+def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is():
     grad_fn = accumulate(
         lambda w, x: Parts(sums=jnp.sum(w + x)),
         combine=lambda w, p: p.sums,
         num_sub_batches=3,
-        exact=exact,
     )
     result = grad_fn(1.0, jnp.array([1.0, np.inf, 2.0]))
     close([result.loss, result.grads], [5, 2])
-    assert counts(result) == {"inf": 1}
+    assert anomalies(result) == {"inf": 1}
 
 
 @pytest.mark.parametrize(
     ("name", "options"), [("InfoNCE", {}), ("ratio of sums", {"on_anomaly": "skip_window"})]
 )
-@both_ways
-def test_with_rows_or_on_request_an_anomaly_costs_the_step_and_only_it_is_counted(
-    exact, name, options
-):
-    result = jax.jit(accumulated(name, exact=exact, **options))(PARAMS, spoiled([6]))
+def test_with_rows_or_on_request_an_anomaly_costs_the_step_and_only_it_is_counted(name, options):
+    result = jax.jit(accumulated(name, **options))(PARAMS, spoiled([6]))
     assert_no_step(result)
     assert np.isnan(result.loss)
-    assert counts(result) == {"nan": 1}
+    assert anomalies(result) == {"nan": 1}
 
 
-@both_ways
-def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step(exact):
+def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step():
     def combine(params, parts):
         return CASES["two means"].combine(params, parts) + jnp.sqrt(0 * params["log_scale"])
 
-    result = accumulated("two means", combine=combine, exact=exact)(PARAMS, BATCH)
+    result = accumulated("two means", combine=combine)(PARAMS, BATCH)
     assert_no_step(result)
-    assert counts(result) == {"nan": 1}
+    assert anomalies(result) == {"nan": 1}
 
 
-@both_ways
-def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds(exact):
+def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds():
     batch = spoiled(slice(1, None, 4))
     batch["mask"][1::4] = 0
-    result = accumulated("load balancing", exact=exact)(PARAMS, batch)
+    result = accumulated("load balancing")(PARAMS, batch)
     assert_big_batch(result, CASES["load balancing"].whole, without(1))
-    assert counts(result) == {}
+    assert anomalies(result) == {}
 
 
-@pytest.mark.parametrize("padding", [5.0, np.nan])
-@pytest.mark.parametrize("is_masked", [True, False])
-def test_rows_of_weight_zero_must_not_reach_the_loss(is_masked, padding):
+def test_rows_of_padding_that_combine_masks_are_an_anomaly_only_if_they_spoil_the_big_batch():
     def combine(w, parts):
         scores, real = parts.rows
-        return jax.nn.logsumexp(jnp.where(real | (not is_masked), scores, -jnp.inf))
+        return jax.nn.logsumexp(jnp.where(real, scores, -jnp.inf))
 
     grad_fn = accumulate(
         lambda w, b: Parts(rows=(w * b[0], b[1]), weight=b[1].sum()),
         combine=combine,
         num_sub_batches=3,
     )
-    result = grad_fn(1.0, (jnp.array([2.0, padding, 2.0]), jnp.array([True, False, True])))
-    assert counts(result) == ({} if is_masked else {"weight": 1})
-    close(result.grads, 2 * is_masked)
-
-
-def test_both_passes_see_the_same_keys_and_state_and_a_rejected_one_leaves_none():
-    def parts_fn(w, x, key, mutable):
-        noise = jax.random.uniform(key)
-        return Parts(sums=w * noise * mutable * x[0], aux=noise, mutable=mutable + 1)
-
-    grad_fn = accumulate(parts_fn, combine=lambda w, parts: parts.sums**2, num_sub_batches=3)
-    key = jax.random.key(0)
-    result = grad_fn(1.0, jnp.array([np.nan, 3.0, 5.0]), key=key, mutable=jnp.ones(()))
-    first, second = (jax.random.uniform(jax.random.fold_in(key, index)) for index in (1, 2))
-    total = first * 3 + second * 2 * 5
-    found = [result.loss, result.grads, result.mutable, result.aux]
-    close(found, [total**2, 2 * total**2, 3, (first + second) / 2])
+    real = jnp.array([True, False, True])
+    result = grad_fn(1.0, (jnp.array([2.0, 5.0, 2.0]), real))
+    assert anomalies(result) == {}
+    close(result.grads, 2)
+    spoiled = grad_fn(1.0, (jnp.array([2.0, np.nan, 2.0]), real))
+    assert_no_step(spoiled)
 
 
 def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
@@ -261,7 +268,7 @@ def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
         return Loss(parts.sums["value"], aux={"count": parts.sums["count"]})
 
     def parts_fn(w, x):
-        sums = {"value": (w * x).sum(), "count": jnp.int8(100)}
+        sums = {"value": (w * x).sum(), "count": jnp.sum(100 * (x > 0))}
         return Parts(sums, aux={"mean": x.mean()})
 
     grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=512)
@@ -291,7 +298,8 @@ def test_groups_stay_together(axis_name):
 
     def run(**options):
         on = {"sum_locally": True, "mesh": mesh((2,), ("x",))} if axis_name else {}
-        grad_fn = accumulate(loss_fn, num_sub_batches=4, axis_name=axis_name, **on, **options)
+        options |= {"num_sub_batches": 4, "exact": False, "axis_name": axis_name}
+        grad_fn = accumulate(loss_fn, **on, **options)
         return jax.jit(grad_fn)(PARAMS, BATCH)
 
     assert_big_batch(result := run(group_size=2), pairs)
@@ -299,8 +307,7 @@ def test_groups_stay_together(axis_name):
     assert distance(run().grads, result.grads) > 0.5
 
 
-@both_ways
-def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group(exact):
+def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group():
     def parts_fn(params, batch):
         scores = errors(params, batch).sum(-1)
         return Parts(rows=(scores, scores[::2] * scores[1::2]))
@@ -308,7 +315,7 @@ def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group(exact)
     def combine(params, parts):
         return sum(jnp.square(jnp.cumsum(rows)).sum() for rows in parts.rows)
 
-    grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=4, group_size=2, exact=exact)
+    grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=4, group_size=2)
     assert_big_batch(grad_fn(PARAMS, BATCH), lambda p, b: combine(p, parts_fn(p, b)))
 
 
@@ -324,10 +331,9 @@ def total(w, parts):
         (lambda y: Loss(y.sum()), {}, "returned a Loss, and combine needs parts"),
         (lambda y: Parts(), {}, "The Parts are empty"),
         (lambda y: Parts({"a": "text"}), {}, "Parts.sums/a is a str"),
-        (lambda y: Parts(y.sum(), weight=y), {}, r"Parts.weight has shape \(4,\)"),
-        (lambda y: Parts(rows={"a": y.sum()}), {}, r"Parts.rows/a has shape \(\).* Parts.sums"),
-        (lambda y: Parts(rows=y[:2]), {}, "first dimension of 4.* group_size="),
-        (lambda y: Parts(y), {}, r"combine returned a float32 array of shape \(4,\)"),
+        (lambda y: Parts(y.sum(), weight=y), {}, r"Parts.weight has shape \(8,\)"),
+        (lambda y: Parts(y.sum()), {"exact": False}, "leave one of the two out.*vmap"),
+        (lambda y: Parts(y), {}, r"combine returned a float32 array of shape \(8,\)"),
         (lambda y: Parts((y.sum(), 1)), {}, "combine returned a tuple"),
         (lambda y: Parts(len(y)), {}, "combine returned a int32 array"),
         (lambda y: Parts(y.sum()), {"combine": "sum"}, "combine='sum' is not valid"),
@@ -346,8 +352,7 @@ def test_refusals(returned, options, message):
         accumulate(lambda w, x: returned(w * x), **options)(1.0, jnp.ones(8))
 
 
-@both_ways
-def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch(exact):
+def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch():
     def moments(w, x):
         return optimizers.Parts(((w * x).sum(), jnp.square(w * x).sum(), len(x)))
 
@@ -355,7 +360,7 @@ def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch(exact):
         first, second, count = parts.sums
         return jnp.sqrt(second / count - (first / count) ** 2)
 
-    grad_fn = accumulate(moments, num_sub_batches=4, combine=deviation, exact=exact)
+    grad_fn = accumulate(moments, num_sub_batches=4, combine=deviation)
     result = grad_fn(1.0, jnp.arange(8.0).at[1].set(1e20))
     close(result.grads, np.std([0, 2, 3, 4, 6, 7]), rtol=1e-5)
     assert optimizers.metrics(result.state)["sub_batches/skipped_sub_batches"] == 1
@@ -366,4 +371,4 @@ def test_a_weight_that_has_a_gradient_warns():
         return optimizers.Loss(jnp.sum(w * x) / jnp.exp(w * x).sum(), jnp.exp(w * x).sum())
 
     with pytest.warns(UserWarning, match="the loss is a ratio"):
-        accumulate(ratio, num_sub_batches=2)(1.0, jnp.arange(4.0))
+        accumulate(ratio, num_sub_batches=2, exact=False)(1.0, jnp.arange(4.0))

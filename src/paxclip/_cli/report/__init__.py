@@ -5,7 +5,8 @@ import io
 
 import numpy as np
 
-from paxclip._cli import events, picture
+from paxclip._cli import events
+from paxclip._cli.report import picture
 from paxclip._run import files, rejections
 
 _PERCENTILES = (10, 50, 90, 99, 100)

@@ -12,13 +12,11 @@ from praxis import base_layer
 from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.learners._modes import one_batch
-from paxclip.learners._modes.looping import WholeWindows
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.handover import TrainStep
 from paxclip.learners._stock.train_step import Batches, GradCall
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import report
 
 T = TypeVar("T")
 
@@ -42,7 +40,10 @@ class Reading(NamedTuple):
 
 def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Reading:
     """Reads the loss of a run whose windows take `length` batches of these shapes."""
-    learner, inside = task.learners[0], _learner_configs.sub_batches_per_step(config.train.learner)
+    learner, inside = (
+        task.learners[0],
+        _learner_configs.mode_of(config.train.learner).sub_batches_per_step,
+    )
     is_ours = isinstance(learner, learners.Learner)
     weighing = learner._settings.weighing if is_ours else Weighing(loss_name=learner.loss_name)
     weighing, gradient = weighing.under(task), learner.stochastic_gradient
@@ -50,12 +51,11 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
 
     def of_split_loss(call: GradCall) -> Reading:
         mode = learner._settings.mode
-        if isinstance(mode, WholeWindows):
+        if mode.DRAWS_BATCHES:
             call = call._replace(inputs=Batches((call.inputs,) * length))
         job = learner._job(gradient, call, TrainStep(task, None, hparams, None))
         whole, plan = mode.loop(job).planned()
-        window = whole.window(plan, weighing.max_passes)
-        words = str(report.explanation(plan, window.passes.count(window.sizing.read)))
+        words = str(whole.window(plan, weighing.max_passes).explanation())
         return Reading(group_size=plan.setting.group_size, plan=words)
 
     def of_mean(call: GradCall) -> Reading:
@@ -75,7 +75,7 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
             group_size=mean.group_size,
         )
 
-    is_split = is_ours and weighing.exact and learner._settings.mode.steps_per_window == 1
+    is_split = is_ours and weighing.exact and not learner._settings.mode.SPANS_STEPS
     try:
         return _traced(
             of_split_loss if is_split else of_mean, task, hparams, _divisible(batch, unit)

@@ -8,7 +8,7 @@ from typing import Any
 from paxml import sgf
 
 from paxclip import learners
-from paxclip._cli.probe import Reading
+from paxclip._cli.check.probe import Reading
 from paxclip.configs import _learner_configs
 from paxclip.optimizers._pax.fields import CLIP_FIELDS
 
@@ -39,7 +39,7 @@ def of_stock_optimizer(learner: Any) -> Iterator[Mismatch]:
     """What makes Praxis's accumulator differ from the big batch, now or later in the run."""
     if _learner_configs.is_a(learner, learners.Learner):
         return
-    optimizer, length = learner.optimizer, _learner_configs.steps_per_window(learner)
+    optimizer, length = learner.optimizer, _learner_configs.mode_of(learner).steps_per_window
     for each in getattr(learner, "auxiliary_optimizers", ()):
         own = each.num_sub_batches if _learner_configs.is_accumulator(each) else 1
         if own != length:

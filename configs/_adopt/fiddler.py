@@ -11,15 +11,16 @@ from paxml import base_experiment, parameterized_experiment, programs
 from praxis import pax_fiddle
 
 from paxclip import learners
-from paxclip.configs import _convert, _learner_configs
+from paxclip.configs import _learner_configs
+from paxclip.configs._adopt import convert
 from paxclip.configs._experiment import Experiment, Supervised
 
 
 def adopt(
     config: Any,
     *,
-    num_sub_batches: _convert.Count | None = None,
-    global_batch_size: _convert.Count | None = None,
+    num_sub_batches: convert.Count | None = None,
+    global_batch_size: convert.Count | None = None,
     mode: str | None = None,
     clip_norm: float | None = None,
     steps: int | None = None,
@@ -111,7 +112,7 @@ def converted(experiment: Callable[[], Any], task: Any, options: dict[str, Any])
             for each in own.train_programs()
         )
 
-    return tuple(_convert.convert(task, draws_windows=draws_windows, **options))
+    return tuple(convert.convert(task, draws_windows=draws_windows, **options))
 
 
 @functools.lru_cache(maxsize=1)  # The launcher asks for the task several times.

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from paxclip.configs import _learner_configs, _stock_state
-from paxclip.configs._checkpoints import fitting
+from paxclip.configs import _learner_configs
+from paxclip.configs._checkpoints import fitting, stock_state
 from paxclip.configs._checkpoints.lazy import Lazy
+from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
@@ -27,9 +28,14 @@ class Side(NamedTuple):
     hparams: Tree
 
     @property
+    def mode(self) -> Mode:
+        """Where it accumulates."""
+        return _learner_configs.mode_of(self.config.train.learner)
+
+    @property
     def length(self) -> int:
         """How many of Pax's steps make one of the optimizer's."""
-        return _learner_configs.steps_per_window(self.config.train.learner)
+        return self.mode.steps_per_window
 
     @property
     def has_mesh(self) -> bool:
@@ -51,7 +57,7 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     base_tree, entry_tree = layout.detach(state.opt_states[0])
     held = 0
     if _learner_configs.is_stock_accumulator(source.config.train.learner.optimizer):
-        base_tree, held = _stock_state.without_accumulator(base_tree, source.length)
+        base_tree, held = stock_state.without_accumulator(base_tree, source.length)
     base, entry = trees.by_name(base_tree), trees.by_name(entry_tree)
     new_base, new_entry = map(trees.by_name, layout.detach(shapes.opt_states[0]))
     variables = [trees.by_name(each.mdl_vars) for each in (state, shapes)]
@@ -59,14 +65,13 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     _require_room("The checkpoint", variables[1], variables[0])
 
     held = int(entry.get(layout.ledger_path("position"), held))
-    has_buffers = all(_learner_configs.has_buffer(s.config.train.learner) for s in (source, target))
-    keeps_window = bool(entry) and has_buffers
+    keeps_window = bool(entry) and source.mode.SPANS_STEPS and target.mode.SPANS_STEPS
     steps, step = int(layout.count_steps(base_tree, state.step)), int(state.step)
     is_aligned = source.length == target.length and (keeps_window or not held)
-    if keeps_window and target.length > 1:
+    if keeps_window:
         ledger = layout.load(state.opt_states[0])[1].ledger
         is_aligned &= step in fitting.steps_that_fit(ledger, target.length)
-    elif _learner_configs.has_buffer(learner) or _learner_configs.has_whole_windows(learner):
+    elif target.mode.STORES:
         is_aligned = False  # The source's step has counted its skips, and nothing else has.
     new_step = step if is_aligned else steps * target.length
     if not is_aligned and keeps_window:  # A window that is too long ends with its next sub-batch.
@@ -75,7 +80,8 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     kept.pop("format", None)
     kept.setdefault(layout.ledger_path("optimizer_steps"), steps)
     kept.setdefault(
-        layout.ledger_path("sub_batches"), new_step * _learner_configs.sub_batches_per_step(learner)
+        layout.ledger_path("sub_batches"),
+        new_step * target.mode.sub_batches_per_step,
     )
 
     mdl_vars = trees.like_structure(state.mdl_vars, shapes.mdl_vars)

@@ -15,8 +15,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paxclip._cli import resuming, rewind
-from paxclip._cli.progress import Progress
+from paxclip._cli import rewind
+from paxclip._cli.train import resuming
+from paxclip._cli.train.progress import Progress
 from paxclip._run import files, lock
 from paxclip._run.history import History
 from paxclip.configs import _text

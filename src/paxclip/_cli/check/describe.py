@@ -55,22 +55,18 @@ def describe(
     `global_rows` are those of a batch over all hosts. A ramp is described at its last length.
     """
     learner, settings = task.learners[0], config.train.learner
-    across, inside = (
-        _learner_configs.steps_per_window(settings),
-        _learner_configs.sub_batches_per_step(settings),
-    )
+    mode = _learner_configs.mode_of(settings)
+    across, inside = mode.steps_per_window, mode.sub_batches_per_step
     frozen = tasks_lib.get_excluded_var_mask_for_grad_or_opt(hparams, learner, True, True)
     trained = tasks_lib.filter_vars_for_grad_or_opt(hparams, frozen)
     rows = jax.tree.leaves(batch)[0].shape[0]
     buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
     optimizers = _optimizers(learner, settings, trained)
-    mode = "across_steps" if across > 1 else "in_step" if inside > 1 else "none"
-    steps, length = int(config.train.num_train_steps), across
-    if _learner_configs.has_whole_windows(settings):
-        mode, length = "whole_windows", learner.optimizer._lengths(global_rows).counts[-1]
+    steps = int(config.train.num_train_steps)
+    length = learner.optimizer._lengths(global_rows).counts[-1] if mode.DRAWS_BATCHES else across
     return Description(
         learner=_class_name(type(learner)),
-        mode=mode,
+        mode=mode.NAME if mode.accumulates else "none",
         num_sub_batches=length * inside,
         batches_per_window=length,
         sub_batch_rows=rows // inside,

@@ -18,7 +18,8 @@ from praxis import base_layer, layers, optimizers, pax_fiddle, schedules
 
 from paxclip import learners
 from paxclip._cli import loading
-from paxclip.configs import _convert, _learner_configs
+from paxclip.configs import _learner_configs
+from paxclip.configs._adopt import convert
 from paxclip.learners._learner import summaries
 from paxclip.learners._stock.train_step import Batches, have_rows
 from paxclip.optimizers._base.trees import Tree
@@ -125,7 +126,7 @@ def big_batch(config: Any, length: int) -> Any:
         )
     if _learner_configs.is_a(learner.stochastic_gradient, learners.SubBatchGradient):
         learner.stochastic_gradient = learner.stochastic_gradient.per_sub_batch
-    stock = {ours: theirs for theirs, ours in _convert.LEARNERS.items()}
+    stock = {ours: theirs for theirs, ours in convert.LEARNERS.items()}
     if learner.cls in stock and learner.clipper is None:
         fdl.update_callable(learner, stock[learner.cls], drop_invalid_args=True)
     return config
@@ -210,7 +211,7 @@ def compare(
     A window takes `length` batches, and `group_size` is as in `joined`.
     """
     learner = config.train.learner
-    is_whole = _learner_configs.has_whole_windows(learner)
+    is_whole = _learner_configs.mode_of(learner).DRAWS_BATCHES
     source = pax_fiddle.build(loading.train_input(experiment))
     data = [[source.get_next() for _ in range(length)] for _ in range(windows)]
     ours = Runner(config, data[0][0])

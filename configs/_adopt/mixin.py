@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from paxclip import learners
-from paxclip.configs import _convert
-from paxclip.configs._adopt import converted, say
+from paxclip.configs._adopt import convert
+from paxclip.configs._adopt.fiddler import converted, say
 from paxclip.configs._experiment import Supervised
 from paxclip.configs._learner_configs import is_a
 
@@ -19,7 +19,7 @@ _EQUIPMENT = {
     "exact": None,
     "max_passes": None,
 }
-"""The options that `_convert.equip` takes, each turned off."""
+"""The options that `convert.equip` takes, each turned off."""
 
 
 class PaxclipMixin(Supervised):
@@ -35,8 +35,8 @@ class PaxclipMixin(Supervised):
             attribute that starts with `PAXCLIP_` is unknown.
     """
 
-    PAXCLIP_NUM_SUB_BATCHES: _convert.Count | None = None
-    PAXCLIP_GLOBAL_BATCH_SIZE: _convert.Count | None = None
+    PAXCLIP_NUM_SUB_BATCHES: convert.Count | None = None
+    PAXCLIP_GLOBAL_BATCH_SIZE: convert.Count | None = None
     PAXCLIP_MODE: str | None = None
     PAXCLIP_CLIP_NORM: float | None = None
     PAXCLIP_STEPS: int | None = None
@@ -67,10 +67,10 @@ class PaxclipMixin(Supervised):
         """The experiment's task, with all that leaves its optimizer and its step counts plain."""
         task, options = super().task().clone(), _options(self)
         if options["mode"] == "in_step":  # This mode wraps no optimizer, and scales no count.
-            self._paxclip_notes = _convert.convert(task, **options)
+            self._paxclip_notes = convert.convert(task, **options)
             return task
         equipment = {name: options[name] for name in _EQUIPMENT}
-        self._paxclip_notes = _convert.equip(task.train.learner, **equipment)
+        self._paxclip_notes = convert.equip(task.train.learner, **equipment)
         if options["steps"] is not None:
             task.train.num_train_steps = options["steps"]
         return task

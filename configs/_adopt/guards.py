@@ -6,7 +6,6 @@ import fiddle as fdl
 from praxis import pax_fiddle
 
 from paxclip import optimizers
-from paxclip.optimizers._guards import spikes
 from paxclip.optimizers._guards.stop import Stop
 
 
@@ -27,7 +26,8 @@ def add_spikes(learner: Any) -> list[str]:
         )
     # A lasting change must be accepted well before it stops the run.
     limits = [guard.limit for guard in _built(learner) if isinstance(guard, Stop)]
-    accept_after = max(min([spikes.ACCEPT_AFTER, *(limit // 2 for limit in limits)]), 1)
+    default: Any = optimizers.skip_spikes()
+    accept_after = max(min([default.accept_after, *(limit // 2 for limit in limits)]), 1)
     guard = pax_fiddle.Config(optimizers.skip_spikes, accept_after=accept_after)
     if getattr(learner.stochastic_gradient, "sum_locally", False):
         guard.level = "window"

@@ -14,10 +14,10 @@ from paxml import (
 from paxml.checkpoint_types import CheckpointType
 
 from paxclip import learners
-from paxclip._cli import arrays, loading, one_line, refit
+from paxclip._cli import loading, one_line
+from paxclip._cli.migrate import arrays, refit
 from paxclip._run import files, lock
 from paxclip._run.history import MIGRATING, History, require_finished
-from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import contents, damage, fitting, restoring, seams
 from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.learners._program import feed
@@ -79,7 +79,7 @@ def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
     """The train state. Its large arrays stay on disk until they are read."""
     damage.check_parts(checkpoint.path)
     shapes, saved = of.shapes(), contents.of(checkpoint.path)
-    if saved and _learner_configs.has_whole_windows(of.config.train.learner):
+    if saved and of.mode.DRAWS_BATCHES:
         if saved.is_across_steps:
             raise ValueError(
                 f"{checkpoint.path} counts sub-batches as steps, and --from has whole windows: in "
@@ -162,8 +162,8 @@ def run(arguments: argparse.Namespace) -> int:
         experiment = loading.load(config, arguments.fiddler, arguments.overrides)
         new, before = side(experiment), restore(checkpoint, old)
         state, done = refit.refit(before, old, new)
-        modes = {_learner_configs.has_whole_windows(s.config.train.learner) for s in (old, new)}
-        new_keys = int(state.step) != checkpoint.step or len(modes) > 1
+        is_other_kind = old.mode.DRAWS_BATCHES != new.mode.DRAWS_BATCHES
+        new_keys = int(state.step) != checkpoint.step or is_other_kind
         history = history.migrated(*map(feed.batches_used, (before, state)), new_keys=new_keys)
         with lock.held(destination, lock.LAUNCHER):
             written = _write(state, new, checkpoint, destination)

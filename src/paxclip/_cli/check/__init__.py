@@ -11,9 +11,10 @@ import tqdm
 from paxml.parameterized_experiment import ParameterizedExperiment
 
 from paxclip import learners, optimizers
-from paxclip._cli import causes, compare, describe, loading, mixin, probe
-from paxclip._cli.causes import Mismatch
-from paxclip.configs import _guards
+from paxclip._cli import loading
+from paxclip._cli.check import causes, compare, describe, mixin, probe
+from paxclip._cli.check.causes import Mismatch
+from paxclip.configs._adopt import guards
 from paxclip.optimizers._base.trees import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
@@ -69,7 +70,7 @@ def _lacks_guard(config: Any, learner: Any) -> bool:
     """Whether paxclip's learner has neither a skip threshold nor the spike guard."""
     if not isinstance(learner, learners.Learner) or learner._settings.rules.max_norm is not None:
         return False
-    return not _guards.has(config.train.learner, optimizers.skip_spikes())
+    return not guards.has(config.train.learner, optimizers.skip_spikes())
 
 
 def findings(arguments: argparse.Namespace) -> dict[str, Any]:

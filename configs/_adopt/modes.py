@@ -1,0 +1,178 @@
+"""Putting a learner's config into one of the three modes. Each function says what it changed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import fiddle as fdl
+from paxml import sgf
+from praxis import optimizers as praxis_optimizers
+from praxis import pax_fiddle
+
+from paxclip import learners
+from paxclip.configs._learner_configs import (
+    ignored_by_praxis,
+    is_a,
+    is_accumulator,
+    is_stock_accumulator,
+    mode_of,
+    without_accumulator,
+)
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
+
+
+class Size(NamedTuple):
+    """A window's `num_sub_batches` or its `global_batch_size`. Either may be a ramp."""
+
+    length: Any
+    rows: Any
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is one number of sub-batches."""
+        return self.rows is None and not isinstance(self.length, Mapping)
+
+    def fixed(self, mode: str) -> int:
+        """That number, for a mode that can follow nothing else."""
+        if not self.is_fixed:
+            raise ValueError(
+                f"mode={mode!r} cannot follow a ramp or a global_batch_size: use "
+                "mode='whole_windows', or give one number as num_sub_batches."
+            )
+        checks.count("num_sub_batches", self.length)
+        return int(self.length)
+
+
+def enter(
+    learner: Any, mode: str | None, size: Size, draws_windows: Callable[[], bool]
+) -> list[str]:
+    """Where `mode` or `size` is not given, the learner keeps its own."""
+    old = mode_of(learner)
+    if size == (None, None):
+        size = Size(old.length, None)
+        if old.DRAWS_BATCHES:
+            size = Size(learner.optimizer.num_sub_batches, learner.optimizer.global_batch_size)
+    if mode is None:
+        is_new = old.IS_PAXS and not is_accumulator(learner.optimizer) and size.length != 1
+        if not size.is_fixed or (is_new and draws_windows()):
+            mode = "whole_windows"
+        else:
+            mode = "across_steps" if old.IS_PAXS else old.NAME
+    if mode not in _MODES:
+        raise ValueError(f"mode={mode!r} is not valid: use one of {tuple(_MODES)}.")
+    return _one_accumulator(learner) + _MODES[mode](learner, size)
+
+
+def _across_steps(learner: Any, size: Size) -> list[str]:
+    length, old = size.fixed("across_steps"), mode_of(learner)
+    if length == 1:
+        return _unwrap(learner) + _unsplit(learner) + _takes(1, old.steps_per_window)
+    notes = ["The auxiliary optimizers share the main one's window."] * bool(_auxiliary(learner))
+    if not (is_a(learner.optimizer, ShardedStaticAccumulator) and old.steps_per_window == length):
+        if old.DRAWS_BATCHES:
+            learner.optimizer.set(whole_windows=False, global_batch_size=None)
+        _wrap(learner).num_sub_batches = length
+        notes.append(f"paxclip's ShardedStaticAccumulator now sums {length} sub-batches.")
+    return notes + _unsplit(learner) + _takes(length, old.steps_per_window)
+
+
+def _in_step(learner: Any, size: Size) -> list[str]:
+    length, before = size.fixed("in_step"), mode_of(learner).steps_per_window
+    return _unwrap(learner) + _split(learner, length) + _takes(1, before)
+
+
+def _whole_windows(learner: Any, size: Size) -> list[str]:
+    if is_stock_accumulator(learner.optimizer):
+        _unwrap(learner)
+    length = 1 if size.length is None else size.length
+    _wrap(learner).set(whole_windows=True, num_sub_batches=length, global_batch_size=size.rows)
+    taken = f"{length} of the input's batches" if size.rows is None else f"{size.rows} rows"
+    return [*_unsplit(learner), f"Each of Pax's steps is now an optimizer step on {taken}."]
+
+
+_MODES = {"across_steps": _across_steps, "in_step": _in_step, "whole_windows": _whole_windows}
+
+
+def _takes(batches: int, before: int) -> list[str]:
+    note = f"An optimizer step now takes {batches} of the input's batches, not {before}."
+    return [note] * (batches != before)
+
+
+def _auxiliary(learner: Any) -> list[Any]:
+    return list(getattr(learner, "auxiliary_optimizers", ()))
+
+
+def _one_accumulator(learner: Any) -> list[str]:
+    """Makes the auxiliary optimizers plain, because they will share the main one's window."""
+    auxiliary, length, notes = _auxiliary(learner), mode_of(learner).steps_per_window, []
+    for optimizer in filter(is_accumulator, [learner.optimizer, *auxiliary]):
+        cls = fdl.get_callable(optimizer)
+        if (
+            is_stock_accumulator(optimizer)
+            and cls is not praxis_optimizers.ShardedStaticAccumulator
+        ):
+            raise ValueError(
+                f"The accumulator is {cls.__module__}.{cls.__qualname__}, whose own behaviour "
+                "would be lost: derive it from paxclip.optimizers.ShardedStaticAccumulator."
+            )
+        for field in ignored_by_praxis(optimizer):
+            if field != "lr_schedule":
+                notes.append(f"optimizer_tpl.{field}, which Praxis ignored, now takes effect.")
+    for optimizer in filter(is_accumulator, auxiliary):
+        if optimizer.num_sub_batches != length:
+            raise ValueError(
+                f"An auxiliary optimizer has num_sub_batches={optimizer.num_sub_batches} and the "
+                f"main one {length}, but all share one window: make them equal."
+            )
+    if auxiliary:
+        learner.auxiliary_optimizers = list(map(without_accumulator, auxiliary))
+    return notes
+
+
+def _wrap(learner: Any) -> Any:
+    """Makes the learner's optimizer paxclip's accumulator, and returns it."""
+    optimizer = learner.optimizer
+    if not is_accumulator(optimizer):
+        optimizer = pax_fiddle.Config(ShardedStaticAccumulator, optimizer_tpl=optimizer)
+    elif not is_a(optimizer, ShardedStaticAccumulator):
+        pax_fiddle.update_callable(optimizer, ShardedStaticAccumulator)
+    if not optimizer.ema_decay:  # Pax looks for it on the outer config alone.
+        optimizer.ema_decay = optimizer.optimizer_tpl.ema_decay
+    learner.optimizer = optimizer
+    return learner.optimizer
+
+
+def _unwrap(learner: Any) -> list[str]:
+    notes = ["The accumulator is removed."] * is_accumulator(learner.optimizer)
+    learner.optimizer = without_accumulator(learner.optimizer)
+    return notes
+
+
+def _unsplit(learner: Any) -> list[str]:
+    gradient = learner.stochastic_gradient
+    if not is_a(gradient, learners.SubBatchGradient):
+        return []
+    if gradient.combine is not None:
+        raise ValueError(
+            "SubBatchGradient has a combine, which only works inside one step: use "
+            "mode='in_step', or remove combine to train on the model's own loss."
+        )
+    learner.stochastic_gradient = gradient.per_sub_batch
+    return ["SubBatchGradient is removed."]
+
+
+def _split(learner: Any, length: int) -> list[str]:
+    gradient = learner.stochastic_gradient
+    in_step = is_a(gradient, learners.SubBatchGradient)
+    if in_step and gradient.num_sub_batches == length:
+        return []
+    if not in_step:
+        standard = gradient is None or fdl.get_callable(gradient) is sgf.StandardGradient
+        own = None if standard else gradient
+        gradient = pax_fiddle.Config(learners.SubBatchGradient, per_sub_batch=own)
+    learner.stochastic_gradient = gradient.set(num_sub_batches=length)
+    notes = [f"Each batch is now split into {length} sub-batches within the step."]
+    if learner.on_anomaly == "replace":
+        learner.on_anomaly = "drop"
+        notes.append("on_anomaly is now 'drop', because one step has no spare sub-batch.")
+    return notes
