@@ -13,12 +13,15 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"  # Accelerators default to less.
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle ones spin.
-# All processes share their compiled programs, and later runs find them too.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(".jax_cache").resolve()))
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-os.environ["JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES"] = "-1"
 
 HAS_PAX = importlib.util.find_spec("paxml") is not None
+# All processes share their compiled programs, and later runs find them too. Pax's JAX crashes on a
+# stored program for several CPU devices.
+if not HAS_PAX:
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(".jax_cache").resolve()))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES"] = "-1"
+
 collect_ignore = [] if HAS_PAX else ["learners", "configs"]
 collect_ignore += [] if importlib.util.find_spec("tunix") else ["trainers"]
 collect_ignore_glob = [] if HAS_PAX else ["*_pax.py"]

@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and the reference is whole."""
 
+import ast
 import doctest
 import importlib
 import importlib.util
@@ -71,8 +72,14 @@ def test_every_function_describes_its_arguments_and_its_result(reference):
         assert ("returns" in sections) == (str(function.returns) != "None"), function.name
 
 
-def test_the_map_names_files_that_exist():
+def test_the_map_names_files_and_functions_that_exist():
     text = (ROOT / "docs" / "contributing.md").read_text()
     paths = re.findall(r"`((?:optimizers|learners|configs|tests)/[\w/.]*)`", text)
     assert len(paths) > 20
     assert [path for path in paths if not (ROOT / path).exists()] == []
+    steps = re.findall(r"^\| \d+ \| `(\w+)\.(\w+)` \| `(.*?)`", text, re.MULTILINE)
+    assert len(steps) > 10
+    for owner, method, path in steps:
+        classes = ast.parse((ROOT / path).read_text()).body
+        (found,) = [each for each in classes if getattr(each, "name", None) == owner]
+        assert method in [getattr(each, "name", None) for each in found.body], (owner, method)

@@ -12,7 +12,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 import paxclip
 from paxclip._cli import events, main
 from paxclip._cli.report import picture
-from paxclip._cli.train import resuming
 from paxclip._run import anomalies, files
 from paxclip._run.history import History
 
@@ -108,21 +107,6 @@ def test_a_path_becomes_absolute_and_a_bucket_stays_one(tmp_path, monkeypatch):
     assert str(files.path("gs://bucket/run")) == "gs://bucket/run"
 
 
-@pytest.mark.parametrize("start", [0, 48])
-def test_only_settings_that_have_trained_bind_a_folder(tmp_path, start):
-    def save(name):
-        (tmp_path / "checkpoints" / f"checkpoint_{name}").mkdir(parents=True)
-
-    save(start)
-    resuming.require_same_run(tmp_path, {"--sub-batches": 3})()
-    save("00000050.orbax-checkpoint-tmp-1")
-    resuming.require_same_run(tmp_path, {"--sub-batches": 4})()
-    save("00000050")
-    resuming.require_same_run(tmp_path, {"--sub-batches": 4})()
-    with pytest.raises(ValueError, match="started with --sub-batches 4"):
-        resuming.require_same_run(tmp_path, {"--sub-batches": 3})
-
-
 def test_the_report_overlays_our_run_and_a_stock_one(tmp_path, capsys):
     ours, stock = tmp_path / "ours $x^$", tmp_path / "stock"
     write_events(
@@ -177,10 +161,3 @@ def test_a_damaged_event_file_is_named(tmp_path, capsys):
     path.write_bytes(data[:100] + b"\xff" * 8 + data[108:])
     assert len(events.read_run(tmp_path).loss().steps) < 6
     assert f"{path} is damaged" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("text", ["", "[]", '{"start": 0'])
-def test_a_damaged_record_is_named(tmp_path, text):
-    (tmp_path / "paxclip_train.json").write_text(text)
-    with pytest.raises(ValueError, match=r"paxclip_train\.json is damaged"):
-        resuming.require_same_run(tmp_path, {})

@@ -14,6 +14,7 @@ from forking import Forked
 from launching import environment, last, run
 
 from paxclip._cli import _parser, main, train
+from paxclip._cli.train import resuming
 from paxclip._run.history import History
 from paxclip.configs import byte_lm
 
@@ -179,3 +180,25 @@ if not os.path.exists("run/paxclip_history.json"):
     assert next(histories, None) is None
     assert "Waiting for the first host" in capsys.readouterr().err
     assert not (tmp_path / "run" / "paxclip_train.json").exists()
+
+
+@pytest.mark.parametrize("start", [0, 48])
+def test_only_settings_that_have_trained_bind_a_folder(tmp_path, start):
+    def save(name):
+        (tmp_path / "checkpoints" / f"checkpoint_{name}").mkdir(parents=True)
+
+    save(start)
+    resuming.require_same_run(tmp_path, {"--sub-batches": 3})()
+    save("00000050.orbax-checkpoint-tmp-1")
+    resuming.require_same_run(tmp_path, {"--sub-batches": 4})()
+    save("00000050")
+    resuming.require_same_run(tmp_path, {"--sub-batches": 4})()
+    with pytest.raises(ValueError, match="started with --sub-batches 4"):
+        resuming.require_same_run(tmp_path, {"--sub-batches": 3})
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"start": 0'])
+def test_a_damaged_record_is_named(tmp_path, text):
+    (tmp_path / "paxclip_train.json").write_text(text)
+    with pytest.raises(ValueError, match=r"paxclip_train\.json is damaged"):
+        resuming.require_same_run(tmp_path, {})
