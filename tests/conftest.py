@@ -1,10 +1,12 @@
 import contextlib
 import functools
+import gc
 import importlib.util
 import os
 import pathlib
 
 import pytest
+import sampling
 
 # Set before JAX loads. Compiling without optimization halves the suite's time.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -30,11 +32,19 @@ collect_ignore_glob = [] if HAS_PAX else ["*_pax.py"]
 def pytest_addoption(parser):
     parser.addoption("--require-pax", action="store_true", help="fail where Pax is missing")
     parser.addoption("--as-gpu", action="store_true", help="run the GPU's kernels on the CPU")
+    parser.addoption(
+        "--cases", choices=["all", "some", "one"], default="all", help="see sampling.py"
+    )
 
 
 def pytest_configure(config):
     if config.getoption("--require-pax") and not HAS_PAX:
         raise pytest.UsageError("Pax is not installed.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    items[:] = sampling.chosen(items, config.getoption("--cases"))
 
 
 def pytest_collection_finish():
@@ -46,6 +56,13 @@ def pytest_collection_finish():
 def pytest_terminal_summary(terminalreporter):
     if not HAS_PAX:
         terminalreporter.write_line("The Pax half of the tests did not run in this environment.")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Spares the garbage collector all that JAX has cached for earlier files."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -79,6 +79,7 @@ def finetune(monkeypatch, tmp_path):
     return types.SimpleNamespace(run=run, example=example, weights=weights)
 
 
+@pytest.mark.sample("lora")
 @pytest.mark.slow
 @in_core_environment
 @pytest.mark.parametrize("flags", [(), ("--lora-rank=2", "--dtype=float16")], ids=["full", "lora"])

@@ -1,7 +1,7 @@
+import contextlib
 import inspect
 import os
 import pathlib
-import select
 import shlex
 import signal
 import subprocess
@@ -139,14 +139,21 @@ def test_the_launcher_ends_with_the_command_and_a_second_is_refused(tmp_path, nu
         assert (tmp_path / "run" / "paxclip_train.json").read_text() == record
         if number == signal.SIGKILL:  # Stopped, it cannot end on finding that nobody reads its log.
             os.kill(int(launcher), signal.SIGSTOP)
-        handle = os.pidfd_open(int(launcher))
         front.send_signal(number)
         assert ("resumes from step 0" in front.stderr.read()) == (number == signal.SIGTERM)
     assert front.returncode == (130 if number == signal.SIGTERM else -number)
-    has_ended = select.select([handle], [], [], 60)[0]
-    if not has_ended:
-        signal.pidfd_send_signal(handle, signal.SIGKILL)
-    assert has_ended
+    deadline = time.monotonic() + 60
+    while (goes_on := is_alive(launcher)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if goes_on:
+        os.kill(int(launcher), signal.SIGKILL)
+    assert not goes_on
+
+
+def is_alive(process):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return "(zombie)" not in pathlib.Path(f"/proc/{process}/status").read_text()
+    return False
 
 
 def as_host(monkeypatch, tmp_path, index, body):

@@ -13,6 +13,7 @@ import time
 def begin():
     """Call this in each process, once its imports are done."""
     gc.freeze()
+    gc.unfreeze = lambda: None  # After Pax has called it, each run would scan all of the imports.
     gc.set_threshold(50_000)
     if history := sys.modules.get("fiddle._src.history"):
         history.set_tracking(enabled=False)

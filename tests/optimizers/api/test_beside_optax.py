@@ -107,6 +107,19 @@ def trained(name, tx, cuts):
     return jax.jit(lambda params: jax.lax.scan(window, (params, tx.init(params)), X)[1])(PARAMS)
 
 
+@pytest.mark.sample(
+    "adamw",
+    "MultiSteps",
+    "inject_hyperparams",
+    "muon",
+    "momo",
+    "reduce_on_plateau",
+    "sam",
+    "lookahead",
+    "dpsgd",
+    "lbfgs",
+    "sophia",
+)
 @pytest.mark.skipif(not NEW_JAX, reason="The table is that of the newest optax.")
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("name", sorted(FACTORIES))

@@ -58,17 +58,18 @@ STRICT = stage(guard=skip_spikes(strict=True))
 STRICT_AND_QUICK = stage(guard=skip_spikes(strict=True, accept_after=13))
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("tx", [STRICT, stage(guard=skip_spikes(strict=True, level="window"))])
-def test_faults_are_caught_and_good_norms_are_not(tx):
-    generator = np.random.default_rng(1)
-    for scale in SCALES:
-        for rate in (0.0, 0.02, 0.05, 0.1):
-            for factor in (5, 8, 1000, 5 * 10 ** generator.uniform(0, 3, 2000)):
-                bad = generator.random(2000) < rate
-                norms = noisy(seed=generator.integers(99)) * np.where(bad, factor, 1) * scale
-                kept, bad = passed(tx, norms)[0][64:] > 0, bad[64:]
-                assert kept[bad].sum() <= 0.02 * bad.sum()
-                assert (~kept[~bad]).mean() < 0.005
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("rate", [0.0, 0.02, 0.05, 0.1])
+def test_faults_are_caught_and_good_norms_are_not(tx, scale, rate):
+    generator = np.random.default_rng([SCALES.index(scale), int(100 * rate)])
+    for factor in (5, 8, 1000, 5 * 10 ** generator.uniform(0, 3, 2000)):
+        bad = generator.random(2000) < rate
+        norms = noisy(seed=generator.integers(99)) * np.where(bad, factor, 1) * scale
+        kept, bad = passed(tx, norms)[0][64:] > 0, bad[64:]
+        assert kept[bad].sum() <= 0.02 * bad.sum()
+        assert (~kept[~bad]).mean() < 0.005
 
 
 @pytest.mark.parametrize("power", [0, -0.25, -0.5])
@@ -91,6 +92,7 @@ def test_a_burst_does_not_hide_the_lone_faults_after_it(burst):
     assert list(rejected) == [*range(200, 200 + min(burst, 13)), *lone]
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("tx", "delay"),
     [
@@ -112,6 +114,7 @@ def test_a_lasting_rise_is_accepted_when_the_user_says(tx, delay, factor):
     optimizers.raise_if_stopped(state)
 
 
+@pytest.mark.sample
 @every_stage
 @pytest.mark.parametrize("factor", [1.5, 2, 3])
 def test_a_small_rise_is_accepted_too(tx, factor):
@@ -138,9 +141,11 @@ def stretch(generator, level):
     ][generator.integers(8)]
 
 
+@pytest.mark.sample("0-spikes", "5-window", "10-zclip", "15-autoclip")
 @every_stage
-def test_a_stage_recovers_from_anything_at_any_scale(tx):
-    for seed in range(40):
+@pytest.mark.parametrize("first_seed", range(0, 40, 5))
+def test_a_stage_recovers_from_anything_at_any_scale(tx, first_seed):
+    for seed in range(first_seed, first_seed + 5):
         generator, level, parts = np.random.default_rng(seed), 1.0, []
         for _ in range(4):
             norms, level = stretch(generator, level)
@@ -157,6 +162,7 @@ def test_a_stage_recovers_from_anything_at_any_scale(tx):
             close(passed(tx, norms * scale)[0], shares, 1e-3)
 
 
+@pytest.mark.sample
 @every_stage
 @pytest.mark.parametrize("scale", [1e-30, *SCALES, 1e35])
 def test_the_scale_does_not_matter(tx, scale):
@@ -166,6 +172,7 @@ def test_the_scale_does_not_matter(tx, scale):
     assert shares[96::97].max() < 0.25
 
 
+@pytest.mark.sample
 @every_stage
 @pytest.mark.parametrize("low", [0.0, 1e-12])
 @pytest.mark.parametrize("where", [np.arange(2000) < 25, np.arange(2000) % 5 == 0])
@@ -174,6 +181,7 @@ def test_vanishing_gradients_do_not_take_the_others_with_them(tx, low, where):
     assert shares[~where][30 if low else 0 :].min() > 0.5
 
 
+@pytest.mark.sample
 @every_stage
 @pytest.mark.parametrize(("period", "high"), [(2, 1), (3, 1), (5, 2), (20, 19)])
 def test_a_lasting_mixture_of_two_levels_trains(tx, period, high):
@@ -191,6 +199,7 @@ def test_zclip_takes_its_deviation_along_to_a_new_level():
     assert passed(STAGES["zclip"], norms)[0][325] == 1
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("clip", "norms"),
     [

@@ -42,6 +42,7 @@ def some(share, block=1):
     return np.repeat(marks, block)
 
 
+@pytest.mark.sample("0.1-100", "0.01-1-10-tx6")
 @pytest.mark.parametrize(
     ("share", "block", "factor", "tx"),
     [
@@ -90,6 +91,7 @@ TOKENS = {
 }
 
 
+@pytest.mark.sample("256-over six", "1000000.0-rarely")
 @pytest.mark.parametrize("tokens", TOKENS.values(), ids=TOKENS)
 @pytest.mark.parametrize("noise_batch", [256, 1e6])
 def test_one_source_is_kept_at_any_token_counts(tokens, noise_batch):
@@ -99,6 +101,7 @@ def test_one_source_is_kept_at_any_token_counts(tokens, noise_batch):
     assert lost[tokens <= np.quantile(tokens, 0.005)].mean() < 0.01
 
 
+@pytest.mark.sample("bad1-100-tx0", "bad3-1000000.0-tx1")
 @pytest.mark.parametrize("tx", [DEFAULT, STRICT])
 @pytest.mark.parametrize(
     ("bad", "factor"),

@@ -298,6 +298,7 @@ def on_replicas(layout, loss_fn, batch):
 LAYOUTS = ["pmap", "shard_map", "automatic", "automatic, locally"] + ["explicit, locally"] * NEW_JAX
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["batch norm", "PPO", "adjacent pairs", "the worst row"])
 def test_totals_span_the_replicas(name, layout):
@@ -306,6 +307,7 @@ def test_totals_span_the_replicas(name, layout):
     assert_big_batch(result, case.loss, without(1, group_size=case.group_size))
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["CLIP", "dropout", "mixup", "fancy indexing"])
 def test_joins_and_draws_span_the_replicas(name, layout):

@@ -50,6 +50,7 @@ def test_the_plan(case):
     assert plan.whole_share < (0.45 if case.joins else 0.05)
 
 
+@pytest.mark.sample("two terms", "CLIP", "batch norm")
 @pytest.mark.slow
 @pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 reports no temporaries on CPU.")
 @each_case

@@ -109,6 +109,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sample
 @both
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_loss_that_has_changed_is_planned_again(split, change):

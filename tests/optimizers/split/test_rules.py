@@ -1,12 +1,12 @@
 """Each rule gives the whole batch's value and gradient, and declines where it must."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import NEW_JAX, equations
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 from operations import JOINED, KEY, SPLIT, W, X
 from splitting import assert_same, joins, normal, plan_of
@@ -76,6 +76,7 @@ def test_what_needs_no_data_is_made_at_a_piece_s_size(name):
     assert not [each for each in made if {16, 384} & set(each.outvars[0].aval.shape)]
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("by_position", [False, True])
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
 def test_draws_are_the_big_batch_s_to_the_bit(dtype, by_position):
@@ -213,12 +214,13 @@ SMOOTH = {
 }
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
-@given(
-    st.lists(st.tuples(st.sampled_from(sorted(SMOOTH)), st.integers(0, 3)), min_size=2, max_size=4),
-    st.sampled_from([2, 4, 8, 16]),
-)
-def test_random_programs(program, length):
+@pytest.mark.sample("0", "1", "2", "3")
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs(seed):
+    draw = random.Random(seed)
+    program = [(draw.choice(sorted(SMOOTH)), draw.randrange(4)) for _ in range(draw.randint(2, 4))]
+    length = draw.choice([2, 4, 8, 16])
+
     def operation(x):
         values = [x]
         for name, skip in program:

@@ -248,7 +248,7 @@ def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds():
 def test_rows_of_padding_that_combine_masks_are_an_anomaly_only_if_they_spoil_the_big_batch():
     def combine(w, parts):
         scores, real = parts.rows
-        return jax.nn.logsumexp(jnp.where(real, scores, -jnp.inf))
+        return jnp.sort(jnp.where(real, scores, -jnp.inf))[1:].mean()
 
     grad_fn = accumulate(
         lambda w, b: Parts(rows=(w * b[0], b[1]), weight=b[1].sum()),

@@ -52,6 +52,7 @@ def accumulated(request):
     return functools.partial(optimizers.accumulate_value_and_grad, exact=request.param)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("length", [1, 4, 32])
 def test_uneven_padding_gives_the_whole_batch(accumulated, length):
     result = jax.jit(accumulated(loss_fn, num_sub_batches=length))(PARAMS, (X, MASK))
@@ -101,6 +102,7 @@ def test_keys_differ_and_mutable_state_skips_bad_sub_batches():
     assert (result.grads["w"], result.grads["count"]) == (2.5, 0)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("sum_locally", [False, True])
 @pytest.mark.parametrize("how", ["pmap", "shard_map"])
 def test_replicas_share_one_verdict(accumulated, how, sum_locally):
@@ -119,6 +121,7 @@ def test_replicas_share_one_verdict(accumulated, how, sum_locally):
     assert optimizers.metrics(result.state)["sub_batches/anomalies/nan"] == 1
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("sum_locally", [False, True])
 @pytest.mark.parametrize("explicit", [False, True] if NEW_JAX else [False])
 def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, sum_locally):

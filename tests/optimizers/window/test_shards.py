@@ -69,6 +69,7 @@ def gathering(axes):
     return lambda *given: loss_fn(*given, lambda w: jax.lax.all_gather(w, axes, tiled=True))
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("how", ["plain", "sum_locally", "combine", "weighted"])
 @pytest.mark.parametrize(("rows", "shards"), [("x", "x"), (("x", "y"), "y"), (("x", "y"),) * 2])
 def test_any_mix_of_shards_and_copies(rows, shards, how):
