@@ -15,16 +15,20 @@ BENCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA),$(CORE))
 FORTUNES := .tools/debian/usr/share/games/fortunes
 DEMO_DIR ?= runs/demo
 OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
-# Only the core's environment runs these. On Pax's JAX, the Learner's tests run the same stages.
-CORE_ONLY := cli/test_commands.py optimizers/clip optimizers/guards \
-	optimizers/test_properties.py
+# The Learner's tests run the core on Pax's old JAX. So do these, which depend most on JAX's version.
+ON_OLD_JAX := $(addprefix tests/optimizers/,base norms split/test_rules.py \
+	split/test_sub_batched.py test_pickles.py)
 # These run a second time, with the branches and sums that a GPU gets.
 AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
 	norms/test_norms.py window/test_late_verdict.py)
-PYTEST := -m pytest -q -n 2 --dist worksteal
+# XLA compiles faster with this allocator.
+FAST = LD_PRELOAD="$$(find "$$PWD/.tools" -maxdepth 3 -name libtcmalloc_minimal.so -print -quit)"
+CASES := some
+PYTEST = -m pytest -q -n 2 --dist worksteal --cases $(CASES) $(PYTEST_ARGS)
 
 .DELETE_ON_ERROR:
-.PHONY: demo test quick test-core test-pax test-trainers lint bazel bench bench-stability gpu-check tpu-check zoo api
+.PHONY: demo test test-all quick test-core test-pax test-trainers lint bazel bench bench-stability \
+	gpu-check tpu-check zoo api
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --skip-spikes --log-dir "$(DEMO_DIR)"
@@ -32,23 +36,27 @@ demo: $(PAX)/.synced
 
 test: test-core test-pax
 
+test-all:
+	$(MAKE) test CASES=all ON_OLD_JAX=tests/optimizers
+
 quick:
-	$(MAKE) test PYTEST_ARGS='-m "not slow"'
+	$(MAKE) test CASES=one PYTEST_ARGS='-m "not slow"' AS_GPU= ON_OLD_JAX=
 
 test-core: $(CORE)/.synced
-	$(CORE)/python $(PYTEST) $(PYTEST_ARGS)
-	$(CORE)/python $(PYTEST) --as-gpu $(AS_GPU) $(PYTEST_ARGS)
+	$(FAST) $(CORE)/python $(PYTEST)
+	$(if $(AS_GPU),$(FAST) $(CORE)/python $(PYTEST) --as-gpu $(AS_GPU))
 
 ifdef HAS_PAX
 test-pax: $(PAX)/.synced
-	$(PAX)/python $(PYTEST) --require-pax $(addprefix --ignore=tests/,$(CORE_ONLY)) $(PYTEST_ARGS)
+	$(FAST) $(PAX)/python $(PYTEST) --require-pax tests/cli/*_pax.py tests/configs tests/learners \
+		tests/test_docs.py $(ON_OLD_JAX)
 else
 test-pax:
 	@echo "The Pax half of the tests did NOT run: Pax installs on Linux x86-64 alone."
 endif
 
 test-trainers: $(TRAINERS)/.synced
-	$(TRAINERS)/python $(PYTEST) tests/trainers/test_trainers.py
+	$(FAST) $(TRAINERS)/python $(PYTEST) -n 0 tests/trainers/test_trainers.py
 
 lint: $(CORE)/.synced $(if $(HAS_PAX),$(PAX)/.synced)
 	$(CORE)/ruff check .
@@ -86,7 +94,7 @@ zoo: $(PAX)/.synced
 
 gpu-check: $(GPU)/.synced $(PAX)/.synced
 	JAX_PLATFORMS=cpu $(PAX)/python benchmarks/export_learner.py .tools/lowered
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 timeout 30m \
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(FAST) timeout 30m \
 		$(GPU)/python benchmarks/gpu_check.py .tools/lowered $(SECTIONS)
 
 # libtpu asks a cloud metadata server unless told not to, so it runs with no network at all.
@@ -102,7 +110,8 @@ $(UV):
 # conda-forge's Python runs the tests faster than one that pyenv has built. Without micromamba, uv
 # finds a Python.
 .tools/python%:
-	$(if $(MAMBA),$(MAMBA) create --quiet --yes --prefix "$(CURDIR)/$@" -c conda-forge python=$*,mkdir -p $@)
+	$(if $(MAMBA),$(MAMBA) create --quiet --yes --prefix "$(CURDIR)/$@" -c conda-forge \
+		python=$* gperftools,mkdir -p $@)
 
 python = --python $(if $(MAMBA),.tools/python$(1)/bin/python,$(1))
 sync = UV_PROJECT_ENVIRONMENT=$(dir $(@D)) $(UV) sync --quiet --frozen $(call python,$(1)) $(2)

@@ -7,7 +7,9 @@ import pathlib
 
 import pytest
 import sampling
+import thrift
 
+thrift.take_own_processors()
 # Set before JAX loads. Compiling without optimization halves the suite's time.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
@@ -48,8 +50,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    import thrift
-
     thrift.begin()
 
 
@@ -78,6 +78,14 @@ def _platform(request):
 
     with kernels_for("cuda") if request.config.getoption("--as-gpu") else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture
+def some(request):
+    """Thins a test's own list of cases out to so many, unless all cases are to run."""
+    if request.config.getoption("--cases") == "all":
+        return lambda cases, _: list(cases)
+    return sampling.evenly
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ def check(capsys):
     return run
 
 
+@pytest.mark.sample("arguments1", "arguments2")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "causes"),
@@ -121,6 +122,7 @@ def test_what_a_run_cannot_show(check, changes, verdict, causes):
     )
 
 
+@pytest.mark.sample("whole_windows'-None-always", "in_step", "refused-never", "the loss-always")
 @pytest.mark.parametrize("run", ["never", "always"])
 @pytest.mark.parametrize(
     ("options", "cause"),

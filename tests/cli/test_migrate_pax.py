@@ -17,6 +17,9 @@ def named(state, *parts):
     return [x for name, x in by_name(state.opt_states).items() if set(parts) & set(name.split("/"))]
 
 
+@pytest.mark.sample(
+    "Discarded", "from 10 to 2", "ours(2, 'whole_windows', steps=3)", "Kept", "Dropped"
+)
 @pytest.mark.parametrize(
     ("source", "target", "steps", "step", "said"),
     [
@@ -104,6 +107,7 @@ def test_ocdbt_under_pmap(tmp_path):
     assert restore(run(new, target, tensorstore_use_ocdbt=True), target).step == 12
 
 
+@pytest.mark.sample("True")
 @pytest.mark.parametrize("ocdbt", [False, True])
 def test_large_variables_that_the_mesh_does_not_divide(tmp_path, ocdbt):
     old, new, source = tmp_path / "old", tmp_path / "new", "experiments.uneven"

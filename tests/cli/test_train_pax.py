@@ -124,6 +124,7 @@ def test_a_run_rewinds_by_itself_a_bounded_number_of_times(tmp_path, capsys):
     assert list(tmp_path.glob("run/checkpoints/*5/state/manifest.ocdbt"))
 
 
+@pytest.mark.sample("SIGKILL")
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_launcher_ends_with_the_command_and_a_second_is_refused(tmp_path, number, capsys):

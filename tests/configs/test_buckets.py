@@ -29,7 +29,7 @@ def bucket(tmp_path, monkeypatch):
     return Bucket(tmp_path / "bucket", monkeypatch)
 
 
-def test_a_run_that_stops_at_any_write_resumes_as_if_unbroken(bucket):
+def test_a_run_that_stops_at_any_write_resumes_as_if_unbroken(bucket, some):
     with bucket.stopped_at_every_write(folder := bucket.root / "run") as stopped:
         run(folder, CONFIG)
 
@@ -40,14 +40,14 @@ def test_a_run_that_stops_at_any_write_resumes_as_if_unbroken(bucket):
 
     distinct = {what_a_resume_reads(each): each for each in stopped}
     assert len(distinct) > 8
-    for each in (folder, *distinct.values()):
+    for each in some([*distinct.values(), folder], 3):
         close(weights(run(each, CONFIG), CONFIG), big_batches(SEEDS)[0], 1e-5)
         assert [line.batch for line in anomalies.read(each)] == [2, 7]
         saved = sorted((each / "bad_batches").iterdir())
         assert [np.isnan(np.load(file)["x"]).sum() for file in saved] == [3, 3]
 
 
-def test_a_rewind_that_stops_at_any_write_loses_nothing(bucket):
+def test_a_rewind_that_stops_at_any_write_loses_nothing(bucket, some):
     folder = run(bucket.root / "run", CONFIG)
     before = objects(folder / "checkpoints")
     with bucket.stopped_at_every_write(folder) as stopped:
@@ -56,7 +56,7 @@ def test_a_rewind_that_stops_at_any_write_loses_nothing(bucket):
     assert len(stopped) > len(before)
     with pytest.raises(ValueError, match="`paxclip rewind` has not finished"):
         run(stopped[len(stopped) // 2], CONFIG)
-    for each in stopped[:-1]:
+    for each in some(stopped[:-1], 6):
         for step, path in files.checkpoints(each, finished=False).items():
             if step not in files.checkpoints(each):  # Orbax does this when any job starts.
                 shutil.rmtree(path)
@@ -67,7 +67,7 @@ def test_a_rewind_that_stops_at_any_write_loses_nothing(bucket):
     assert anomalies.read(folder) == []
 
 
-def test_a_migration_that_stops_at_any_write_shows_no_partial_checkpoint(bucket):
+def test_a_migration_that_stops_at_any_write_shows_no_partial_checkpoint(bucket, some):
     old, new = run(bucket.root / "old", CONFIG), bucket.root / "new"
     with bucket.stopped_at_every_write(new) as stopped:
         assert main(["migrate", str(old), str(new), "--from", CONFIG]) == 0
@@ -80,7 +80,7 @@ def test_a_migration_that_stops_at_any_write_shows_no_partial_checkpoint(bucket)
         (bool(objects(x / "checkpoints")), bool(files.checkpoints(x)), len(objects(x)) // 16): x
         for x in stopped
     }
-    for each in phases.values():
+    for each in some(phases.values(), 3):
         assert main(["migrate", str(old), str(each), "--from", CONFIG]) == 0
         assert objects(each / "checkpoints").keys() == whole.keys()
         assert not (each / "checkpoints.partial").exists()

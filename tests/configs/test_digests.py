@@ -103,6 +103,7 @@ def test_every_way_in_refuses_one_flipped_bit(tmp_path, finished_run, capsys, co
     assert f"because {W} is not what was saved" in capsys.readouterr().err
 
 
+@pytest.mark.sample("False")
 @pytest.mark.slow
 @pytest.mark.parametrize("has_digests", [True, False])
 def test_every_way_in_names_a_missing_chunk(tmp_path, finished_run, has_digests):

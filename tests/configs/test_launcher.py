@@ -60,6 +60,7 @@ def test_sigkill_in_mid_window_and_while_saving(tmp_path):
     same_bits(restore(killed, config()), restore(unbroken, config()))
 
 
+@pytest.mark.sample("whole_windows")
 @pytest.mark.parametrize("mode", ["across_steps", "in_step", "whole_windows"])
 def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     config = f"experiments.ours(mode={mode!r}, bad=[2], stop_after=5)"
@@ -73,6 +74,7 @@ def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     assert [line.batch for line in events.read_run(tmp_path / "two").skips] == [3]
 
 
+@pytest.mark.sample("pmap")
 @pytest.mark.parametrize("layout", ["one device", "pmap", "mesh", "two hosts"])
 def test_losses_of_one_s_own_give_stock_pax_s_big_batch(tmp_path, layout):
     def change(mode):
@@ -125,6 +127,7 @@ def test_another_window_length_on_resume(tmp_path):
     assert list(events.read_run(tmp_path).get("optimizer_steps").values[-4:]) == [1, 2, 2, 3]
 
 
+@pytest.mark.sample("False")
 @pytest.mark.parametrize("pmap", [False, True])
 def test_checkpoints_pass_both_ways_without_accumulation(tmp_path, finished_run, pmap):
     shutil.copytree(

@@ -13,6 +13,7 @@ from praxis import py_utils
 from paxclip.configs import pods
 
 
+@pytest.mark.sample("pod_13b")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "chips", "billions"), [("slice_1b", 16, 1.0), ("pod_13b", 256, 12.6)]

@@ -43,6 +43,7 @@ def test_load_step_leaves_the_optimizer_steps_that_remain(tmp_path, source):
     assert last(tmp_path, "learning/optimizer_steps") == 2
 
 
+@pytest.mark.sample("partial_load_opt_states-12", "pmap", "load_opt_states-8-2", "in_step")
 @pytest.mark.parametrize(
     ("old", "new", "options", "step", "position"),
     [

@@ -59,6 +59,7 @@ def test_the_drill(tmp_path):
     assert last(folder, "learning/tokens_seen") == tokens
 
 
+@pytest.mark.sample("True")
 @pytest.mark.parametrize("pmap", [False, True])
 def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, caplog):
     config = sgd(steps=10, bad=[1, 6, 7], pmap=pmap, adopt={"num_sub_batches": {0: 4, 8: 1}})
@@ -174,6 +175,7 @@ class StockHandler(ocp.CheckpointHandler):
         )
 
 
+@pytest.mark.sample("False")
 @pytest.mark.parametrize("pmap", [False, True])
 def test_a_stock_checkpoint_loads_as_the_external_one(tmp_path, pmap):
     stock = sgd(mode=None, steps=2, pmap=pmap, adopt={"num_sub_batches": 1})
@@ -200,6 +202,7 @@ def test_a_window_that_is_given_up_is_drawn_again(tmp_path):
     ]
 
 
+@pytest.mark.sample("empty")
 @pytest.mark.parametrize("kind", ["bad", "empty"])
 def test_a_stream_of_nothing_useful_ends(tmp_path, kind):
     config = sgd(source={kind: tuple(range(200))}, adopt={"num_sub_batches": 1})

@@ -59,6 +59,7 @@ def poisoned(batch):
     return bad, jax.tree.map(lambda x: x[np.arange(32) % 4 != 1], batch)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("mode", "layout"), EVERYWHERE)
 @pytest.mark.parametrize("second", ["labelled", "contrastive", "balance"])
 def test_a_second_term(second, mode, layout):
@@ -259,6 +260,7 @@ class Pipelined(Regression):
         return super().compute_predictions(batch) + self.pipeline(batch.x).sum(-1)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("mode", [*MODES, "across_steps"])
 @pytest.mark.parametrize(
     ("of_big_batch", "of_one"),

@@ -96,6 +96,7 @@ def test_a_bfloat16_weight_takes_small_steps(length):
     close(run.variables.w, [0.9], 1e-3)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("length", [1, 2])
 @pytest.mark.parametrize(
     "main",

@@ -46,6 +46,7 @@ class Scheduled(Regression):
         return super().compute_predictions(batch) * (1 + steps)
 
 
+@pytest.mark.sample("across_steps-4", "whole_windows-None", "in_step_locally")
 @pytest.mark.parametrize(
     ("mode", "layout"),
     [(mode, layout) for mode in MODES for layout in (None, 4)] + [("in_step_locally", (2, 2, 1))],
@@ -66,6 +67,7 @@ def test_a_counter_ticks_once_and_a_total_adds_up(mode, layout):
     close(state["mean"], whole.variables["non_trainable"]["mean"], 1e-5)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("policy", "steps"), [("drop", 1), ("skip_window", 0)])
 def test_a_counter_follows_the_optimizer_through_an_anomaly(mode, policy, steps):

@@ -31,6 +31,7 @@ def whole():
     return run
 
 
+@pytest.mark.sample("across_steps-fsdp", "whole_windows-mixed", "in_step-pmap")
 @pytest.mark.parametrize(
     ("mode", "layout"),
     [(mode, layout) for layout in LAYOUTS for mode in ("across_steps", "whole_windows")]

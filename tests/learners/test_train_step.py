@@ -208,6 +208,7 @@ class WithCluLoss(Regression):
         return {"total_loss": loss}, {}
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("layout", [None, 4])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_clu_loss_that_is_zero_over_zero_on_one_replica(mode, layout):

@@ -6,6 +6,7 @@ import zoo
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.sample("GLaM", "SmallMlp", "FP8")
 @pytest.mark.parametrize(
     ("name", "modes"),
     [

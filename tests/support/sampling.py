@@ -24,6 +24,11 @@ def chosen(items, how_many):
     return [item for item in items if item in kept]
 
 
+def evenly(cases, count):
+    cases = list(cases)
+    return [cases[len(cases) * (2 * at + 1) // (2 * count)] for at in range(count)]
+
+
 def _sample(cases):
     marker = cases[0].get_closest_marker("sample")
     if marker is None or len(cases) == 1:

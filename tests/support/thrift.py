@@ -10,6 +10,14 @@ import threading
 import time
 
 
+def take_own_processors():
+    """Gives each of xdist's workers its share, so that one's idle threads do not slow another."""
+    if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        count, processors = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), os.sched_getaffinity(0)
+        own = sorted(processors)[int(name.removeprefix("gw")) % count :: count]
+        os.sched_setaffinity(0, own or processors)
+
+
 def begin():
     """Call this in each process, once its imports are done."""
     gc.freeze()
