@@ -93,7 +93,8 @@ zoo: $(PAX)/.synced
 	$(OFFLINE) $(PAX)/python tests/support/zoo.py
 
 gpu-check: $(GPU)/.synced $(PAX)/.synced
-	JAX_PLATFORMS=cpu $(PAX)/python benchmarks/export_learner.py .tools/lowered
+	$(if $(filter learner,$(or $(SECTIONS),learner)), \
+		JAX_PLATFORMS=cpu $(PAX)/python benchmarks/export_learner.py .tools/lowered)
 	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(FAST) timeout 30m \
 		$(GPU)/python benchmarks/gpu_check.py .tools/lowered $(SECTIONS)
 

@@ -1,7 +1,6 @@
 """Two models in plain JAX, as shapes and a loss, for the benchmarks that time or count steps."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -93,4 +92,4 @@ def token_mean(table: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
     return xent.mean(where=labels != 0)
 
 
-GPT2 = transformer(768, int(os.environ.get("BENCH_LAYERS", "12")), 50257, 1024)
+GPT2 = transformer(768, 12, 50257, 1024)

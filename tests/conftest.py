@@ -46,7 +46,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = sampling.chosen(items, config.getoption("--cases"))
+    kept = sampling.chosen(items, config.getoption("--cases"))
+    config.hook.pytest_deselected(items=list(set(items).difference(kept)))
+    items[:] = kept
 
 
 def pytest_collection_finish():

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -21,4 +23,4 @@ jobs:
           python-version: |
             3.12
             3.10
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && 'all' || '' }}

@@ -69,6 +69,7 @@ def assert_same_run(ours, theirs, changes):
     close({key: ours.summaries[key] for key in theirs.summaries}, theirs.summaries, 1e-4, 1e-6)
 
 
+@pytest.mark.sample("sgd", "adam", "lion", "sharded_adafactor", "optax")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_window_equals_the_whole_batch(name):
@@ -82,6 +83,7 @@ def test_a_window_equals_the_whole_batch(name):
     close({key: ours.summaries[key] for key in own}, own, 1e-4, 1e-6)
 
 
+@pytest.mark.sample
 @pytest.mark.slow
 @pytest.mark.parametrize("separate", [False, True])
 @pytest.mark.parametrize("length", [1, K])

@@ -99,6 +99,7 @@ def test_pax_s_switches_let_an_anomaly_through(switch):
     assert np.isnan(ours.change["w"]).all()
 
 
+@pytest.mark.sample("neighbours", "hidden halves", "signs")
 @pytest.mark.parametrize(
     "term", ["neighbours", "halves", "hidden neighbours", "hidden halves", "signs"]
 )
@@ -110,6 +111,7 @@ def test_rows_that_a_batch_pairs_stay_paired(term):
     assert distance(ours.feed(Batches(tuple(parts))).change, whole.change) < 1e-5
 
 
+@pytest.mark.sample("fours-12", "table", "hardest")
 @pytest.mark.parametrize(
     ("term", "size"),
     [

@@ -69,6 +69,7 @@ def collectives_of_update(config, model):
     return {(kind, size) for kind, size, _ in collectives(compiled.as_text())}
 
 
+@pytest.mark.sample("True")
 @pytest.mark.parametrize("guarded", [False, True])
 def test_guard_and_clip_add_only_scalar_collectives(guarded):
     guards = [Config(optimizers.skip_spikes), Config(optimizers.name_culprit)] * guarded
@@ -89,6 +90,7 @@ def test_guard_and_clip_add_only_scalar_collectives(guarded):
     assert found - baseline == {("all-reduce", 1)} | per_layer
 
 
+@pytest.mark.sample("locally")
 @pytest.mark.parametrize("mode", ["in_step", "in_step_locally"])
 def test_rows_stay_and_local_summing_reduces_gradients_after_the_loop(mode):
     run = Trainer(accumulating(mode, 4, MAIN), transformer(), BATCHES[0], (4, 1, 1))

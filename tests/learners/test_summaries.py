@@ -28,6 +28,7 @@ def test_skips_are_seen_at_verbosity_zero(mode):
     assert "learning/raw_grad_norm" not in summaries
 
 
+@pytest.mark.sample("2")
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "layout"), [("in_step", None), ("in_step", 2)])
 def test_a_language_model_s_scalars_and_summaries_are_the_big_batch_s(mode, layout):

@@ -87,6 +87,7 @@ def test_the_stock_accumulator_ignores_the_weights():
     assert distance(run.change, whole.change) > 0.05
 
 
+@pytest.mark.sample("across_steps-4", "in_step-None", "whole_windows-layout", "in_step_locally-4")
 @pytest.mark.parametrize(("mode", "layout"), EVERYWHERE)
 def test_a_nan_on_one_device_leaves_no_trace(mode, layout):
     guards = [Config(optimizers.name_culprit), Config(optimizers.stop_after, 5)]

@@ -84,6 +84,7 @@ def computed(function):
     return loss_fn
 
 
+@pytest.mark.sample("DPO", "GRPO by tokens")
 @pytest.mark.parametrize("name", CASES)
 def test_tunix(name):
     theirs, args, kwargs = CASES[name]()

@@ -6,6 +6,8 @@ from whole_losses import BATCH, CASES, PARAMS, errors, pairs, spoiled
 from paxclip import optimizers
 from paxclip.optimizers import Loss
 
+pytestmark = pytest.mark.slow
+
 
 def check(loss_fn, batch=BATCH, params=PARAMS, **options):
     options = {"num_sub_batches": 4, "exact": False} | options

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from paxclip import optimizers
 from paxclip.optimizers import Loss, accumulate, accumulate_value_and_grad
 
+pytestmark = pytest.mark.slow
 eqx = pytest.importorskip("equinox", reason="The core environment runs this.")
 nnx = pytest.importorskip("flax.nnx")
 

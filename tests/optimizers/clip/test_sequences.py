@@ -14,6 +14,7 @@ from helpers import close, feed
 from paxclip import optimizers
 from paxclip.optimizers import autoclip, skip_spikes, zclip
 
+pytestmark = pytest.mark.slow
 SCALES = [1e-25, 1e-8, 1.0, 1e20]
 LAST = 2**31 - 1
 
@@ -228,6 +229,7 @@ def test_the_published_autoclip_counts_zeros():
     close(shares[-1] * 100, 0.5)
 
 
+@pytest.mark.sample("spikes", "autoclip")
 @every_stage
 def test_counters_at_the_end_of_int32(tx):
     def near_the_end(path, leaf):

@@ -10,6 +10,7 @@ import pytest
 
 from paxclip import optimizers
 
+pytestmark = pytest.mark.slow
 COUNT, UNDER_WAY = 24_000, 4000
 
 

@@ -12,6 +12,7 @@ from splitting import assert_same, integers, normal
 from paxclip import optimizers
 from paxclip.optimizers import accumulate_value_and_grad
 
+pytestmark = pytest.mark.slow
 W, X, Y = normal(0, 3, 16), normal(1, 16, 3), normal(2, 16)
 BAD, KEPT = X.at[1].set(np.nan), np.arange(16) % 4 != 1
 

@@ -39,6 +39,8 @@ from usual_losses import (
 from paxclip import optimizers
 from paxclip.optimizers import Guard, Loss, accumulate_value_and_grad
 
+pytestmark = pytest.mark.slow
+
 
 def run(loss_fn, batch, **options):
     grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=4, **options)

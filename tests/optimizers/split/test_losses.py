@@ -27,6 +27,20 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 NEED_ALL_ROWS = ("dropout", "dropout from the batch's key", "diffusion", "tiles")
 
 
+@pytest.mark.sample(
+    "two terms",
+    "weight decay",
+    "fancy",
+    "adjacent pairs",
+    "halves",
+    "groups of",
+    "PPO",
+    "CLIP",
+    "balance",
+    "dropout",
+    "diffusion",
+    "tiles",
+)
 @pytest.mark.parametrize("name", CASES)
 def test_both_entry_points_give_the_big_batch_and_a_dropped_sub_batch_never_happened(name):
     case = CASES[name]

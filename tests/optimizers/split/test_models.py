@@ -10,6 +10,7 @@ from splitting import assert_same, integers, normal
 
 from paxclip.optimizers import accumulate_value_and_grad, explain, sub_batched
 
+pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 BATCH = {"x": normal(0, 8, 6, 4), "lengths": 1 + integers(1, 6, 8), "labels": integers(2, 3, 8)}
 

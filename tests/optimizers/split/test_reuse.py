@@ -14,6 +14,7 @@ from splitting import normal
 from paxclip.optimizers import accumulate_value_and_grad, sub_batched
 from paxclip.optimizers._split import plan
 
+pytestmark = pytest.mark.slow
 W, X = normal(0, 8, 8) / 3, normal(1, 16, 8)
 
 

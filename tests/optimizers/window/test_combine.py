@@ -24,6 +24,7 @@ from whole_losses import BATCH, CASES, PARAMS, errors, info_nce_of, pairs, spoil
 from paxclip import optimizers
 from paxclip.optimizers import Loss, Parts
 
+pytestmark = pytest.mark.slow
 accumulate = optimizers.accumulate_value_and_grad
 
 
@@ -38,6 +39,7 @@ def assert_big_batch(result, whole, batch=BATCH):
     close(result.loss, loss, 1e-5)
 
 
+@pytest.mark.sample("two means", "InfoNCE")
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_the_big_batch_where_weighting_is_not(name):
     assert_big_batch(jax.jit(accumulated(name))(PARAMS, BATCH), CASES[name].whole)
@@ -75,6 +77,7 @@ def run_on(layout, name, batch):
         return jax.device_get(jax.jit(accumulated(name, **local))(params, batch))
 
 
+@pytest.mark.sample("pmap", "locally")
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

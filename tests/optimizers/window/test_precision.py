@@ -12,6 +12,7 @@ from helpers import close, devices, distance, feed, same_bits
 from paxclip import optimizers
 from paxclip.optimizers import Parts, accumulate, accumulate_value_and_grad, metrics
 
+pytestmark = pytest.mark.slow
 W = jnp.ones(2)
 
 

@@ -22,6 +22,7 @@ from jax.sharding import PartitionSpec as P
 from paxclip import optimizers
 from paxclip.optimizers import Loss, Parts, accumulate_value_and_grad
 
+pytestmark = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
 PARAMS = {
     "w": np.float32(RANDOM.normal(size=(2, 8, 8)) / 3),
