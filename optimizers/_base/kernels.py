@@ -131,6 +131,14 @@ def apart(values: T) -> T:
     return copies
 
 
+def on_one_copy(function: Callable[[jax.Array], T], array: jax.Array) -> T:
+    """Returns `function(array)`, whose kernels all read the same stored bits of `array`."""
+    if _HAS_BARRIER:
+        return function(apart(array))
+    unforeseen = jnp.isnan(array[(slice(1),) * array.ndim]).any()
+    return _branch(unforeseen, function, function, array)
+
+
 def in_one_go(function: Callable[[], T]) -> T:
     """Returns `function()`. A CPU starts no other work between its operations.
 

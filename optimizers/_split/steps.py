@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._split import ties
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.facts import Facts
 from paxclip.optimizers._split.graph import Eqn, Var
@@ -100,6 +101,8 @@ class Sweep:
         axes = set(self.layout.axes)
         if axes and any(axes.intersection(placement.varying_axes(x)) for x in operands):
             operands = self.layout.local(list(operands))
+        if ties.has_ties(eqn):
+            return [ties.bind(eqn, *operands)]
         return versions.bind(eqn.traced, operands, changes)
 
 

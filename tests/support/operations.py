@@ -95,6 +95,10 @@ def drawn(function, *args, **options):
     return lambda x: x * function(KEY, *args, shape=x.shape, **options)
 
 
+def pooled(x, start, combine):
+    return lax.reduce_window(x, start, combine, (1, 2, 1), (1, 2, 1), "VALID")
+
+
 def gram(x):
     return x @ x.swapaxes(1, 2) + 3 * jnp.eye(4)
 
@@ -149,6 +153,32 @@ SPLIT = {
     "a kernel's gradient": lambda x: jax.grad(lambda k: jnp.sin(convolved(x, k)).sum())(KERNEL),
     "linear algebra": lambda x: jax.scipy.linalg.solve_triangular(
         jnp.linalg.cholesky(gram(x)), x, lower=True
+    ),
+    "decompositions": lambda x: (
+        jnp.linalg.eigvalsh(gram(x)) * jnp.linalg.svd(x, compute_uv=False) / 99
+        + jnp.linalg.qr(gram(x))[1][:, 0] / 9
+        + lax.linalg.lu(gram(x) + 30 * jnp.eye(4))[0][:, 3] / 9
+    ),
+    "pivots": lambda x: x[..., 0] * lax.linalg.lu_pivots_to_permutation(ids(x)[:, None], 4),
+    "running maxima": lambda x: (
+        lax.cummax(x, 1) * lax.cummin(x, 2) + lax.cumlogsumexp(x, 1) + lax.cumprod(x / 9, 2)
+    ),
+    "other reductions": lambda x: (
+        lax.reduce(x, 0.0, lambda a, b: a + b, (1,))[:, :2]
+        * lax.approx_max_k(x[:, 0], 2)[0]
+        * lax.reduce(x[:, 0] > 0, False, lax.bitwise_xor, (1,))[:, None]
+    ),
+    "other pooling": lambda x: (
+        pooled(x, jnp.inf, lax.min)
+        * pooled(lax.stop_gradient(x), 1.0, lambda a, b: a * b)
+        * jax.grad(lambda y: jnp.sin(pooled(y, -jnp.inf, lax.max)).sum())(x)[:, ::2]
+        + jax.jvp(lambda y: pooled(y, -jnp.inf, lax.max), [x], [x * x])[1]
+    ),
+    "other writes": lambda x: (
+        x.at[:, IDS[:1] % 4]
+        .multiply(W[0], unique_indices=True)
+        .at[:, IDS[:2] % 4]
+        .min(x[:, :2] / 2)
     ),
     "fft": lambda x: jnp.abs(jnp.fft.rfft(x) + 9),
     "dynamic slice": lambda x: lax.dynamic_slice(x, (IDS[0], IDS[1], 0), (16, 2, 6)),
@@ -243,6 +273,11 @@ SPLIT = {
 if NEW_JAX:
     SPLIT |= {
         "unstack": lambda x: jnp.multiply(*jnp.unstack(x, axis=1)[:2]),
+        "subtracted writes": lambda x: x.at[:, IDS[:2] % 4].subtract(x[:, :2] ** 2),
+        "shards' extremes": on_mesh(
+            lambda x: x * lax.pmax(lax.stop_gradient(x), "y") + lax.pmin(lax.stop_gradient(x), "y"),
+            P("x", "y"),
+        ),
         "barrier": lambda x: jnp.multiply(*lax.optimization_barrier((x, W[0]))),
     }
 

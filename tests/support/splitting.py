@@ -29,16 +29,17 @@ def joins(function, *args, length=4, **kwargs):
     return {site.eqn.name for site in plan.joins()}
 
 
-def assert_same(function, *args, length=4, argnums=0, tolerance=1e-5, **options):
+def assert_same(
+    function, *args, length=4, argnums=0, tolerance=1e-5, is_reference_eager=False, **options
+):
     """Compares the value and the gradient, each by itself."""
     split = optimizers.sub_batched(function, num_sub_batches=length, **options)
     has_aux = options.get("has_aux", False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "paxclip: the result is right")
-        found, wanted = (
-            jax.jit(jax.value_and_grad(each, argnums, has_aux=has_aux))(*args)
-            for each in (split, function)
-        )
+        found = jax.jit(jax.value_and_grad(split, argnums, has_aux=has_aux))(*args)
+    reference = jax.value_and_grad(function, argnums, has_aux=has_aux)
+    wanted = (reference if is_reference_eager else jax.jit(reference))(*args)
     assert jax.tree.structure(found) == jax.tree.structure(wanted)
     for ours, theirs in zip(found, wanted, strict=True):
         assert distance(ours, theirs) < tolerance

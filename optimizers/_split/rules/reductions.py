@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from paxclip.optimizers._split import ties
 from paxclip.optimizers._split.asks import Ask, Match, every, table
 from paxclip.optimizers._split.steps import Recipe, Site, Sweep, widened
 
@@ -28,7 +29,7 @@ def _reduce(ask: Ask) -> Recipe | None:
     fill = neutral(eqn.name, eqn.results[0].aval.dtype)
     if fill is None:
         return None
-    if eqn.results[0].is_float and eqn.name != "reduce_prod":
+    if ties.has_ties(eqn):
         return _extreme(found, fill)
     site, dtype = Site(eqn, fill), eqn.results[0].aval.dtype
 
@@ -55,11 +56,11 @@ def neutral(name: str, dtype: Any) -> Any:
 def _extreme(found: Match, fill: float) -> Recipe:
     """JAX shares the derivative of a maximum equally among ties, so each sub-batch counts its."""
     eqn, axes = found.eqn, tuple(found.eqn.params["axes"])
-    values, ties = Site(eqn, fill), Site(eqn, 0)
+    values, tied = Site(eqn, fill), Site(eqn, 0)
 
     def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
         (own,) = sweep.bind(eqn, xs)
-        counts = sweep.total(ties, (xs[0] == jnp.expand_dims(own, axes)).sum(axes))
+        counts = sweep.total(tied, ties.of(eqn, xs[0]).sum(axes))
         stack = sweep.total(values, own)
         fixed = jax.lax.stop_gradient(stack)
         best = _OF_STACK[eqn.name](fixed, axis=-1)
@@ -68,7 +69,7 @@ def _extreme(found: Match, fill: float) -> Recipe:
         zeros = jnp.where(jnp.isfinite(fixed), stack - fixed, 0)
         return [best + (zeros * shares).sum(-1)]
 
-    return found.running(run, sites=[values, ties])
+    return found.running(run, sites=[values, tied])
 
 
 def _elsewhere(ask: Ask) -> Recipe | None:
