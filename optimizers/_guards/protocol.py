@@ -1,11 +1,13 @@
 """What a guard sees and what it may do."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.stages import Record
 
 
@@ -44,8 +46,8 @@ class Sample(NamedTuple):
         norm: The 2-norm of its gradient, before any clipping.
         weight: Its loss weight. For a window, this is the sum over the kept sub-batches.
         loss: Its loss, or `None` where `update` was given no `loss=`. Pax's train step and
-            `accumulate_value_and_grad` give one, but a sub-batch has none where the loss has
-            several terms or a `combine`.
+            `accumulate_value_and_grad` give one, but a sub-batch has none where the loss is no
+            sum of means, as a contrastive loss is not.
         cause: A `Cause`, as an array. The `reject_` methods see the result of the built-in
             checks. The `record_` methods see the final verdict, after all guards.
         spoiled: Whether this is a window that `on_anomaly="skip_window"` gave up on.
@@ -111,6 +113,25 @@ class Guard:
     def record_window(self, state: Record, sample: Sample) -> Record:
         """Returns the state after this window. It runs for every window that is not empty."""
         return state
+
+
+def check_record(guard: Guard, old: Record, new: Record) -> None:
+    """Refuses a next state that has other keys or shapes, or a float where an integer was."""
+    if not isinstance(new, Mapping) or new.keys() != old.keys():
+        given = sorted(new) if isinstance(new, Mapping) else new
+        raise ValueError(
+            f"The guard {guard.name!r} returned {given!r} for a state with the keys {sorted(old)}: "
+            "return a dictionary with all of them, as in `state | {key: value}`."
+        )
+    for key in old:
+        for before, after in zip(*map(jax.tree.leaves, (old[key], new[key])), strict=False):
+            was, has = (jnp.asarray(each) for each in (before, after))
+            is_rounded = trees.is_gradient(has) and not trees.is_gradient(was)
+            if is_rounded or has.shape not in ((), was.shape):
+                raise ValueError(
+                    f"The guard {guard.name!r} returned {has.dtype}{list(has.shape)} for {key!r}, "
+                    f"which was {was.dtype}{list(was.shape)}: make `init` return that type."
+                )
 
 
 def as_guards(guard: Guard | Sequence[Guard] | None) -> tuple[Guard, ...]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState, counted
-from paxclip.optimizers._guards.protocol import Cause, Guard, Sample, as_guards
+from paxclip.optimizers._guards.protocol import Cause, Guard, Sample, as_guards, check_record
 from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Reading
@@ -302,6 +302,7 @@ class Rules:
             cause = jnp.where(may_reject & rejected & (cause == 0), int(Cause.SPIKE), cause)
         for guard in guards:
             record = hooks.record(guard)(records[guard.name], sample._replace(cause=cause))
+            check_record(guard, records[guard.name], record)
             records[guard.name] = trees.select(seen, record, records[guard.name])
         return StageState(records), cause
 

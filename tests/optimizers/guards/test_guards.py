@@ -257,3 +257,26 @@ def test_a_user_s_guard_may_have_any_keys():
     _, state = feed(tx, [[1.0]])
     optimizers.raise_if_stopped(state)
     assert optimizers.last_anomaly(state) is None
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"count": 1}, r"\['count'\] for a state with the keys \['count', 'sum'\]"),
+        (None, "None for a state"),
+        ({"count": 0.5, "sum": 0.5}, r"float32\[\] for 'count', which was int32\[\]"),
+        ({"count": 1, "sum": np.ones(2, "float32")}, r"float32\[2\] for 'sum'"),
+    ],
+)
+def test_a_guard_whose_state_changes_its_form_is_named(record, cause):
+    class Careless(optimizers.Guard):
+        name = "careless"
+
+        def init(self):
+            return {"count": jnp.array(0), "sum": jnp.array(0.0)}
+
+        def record_sub_batch(self, state, sample):
+            return record
+
+    with pytest.raises(ValueError, match=f"The guard 'careless' returned {cause}"):
+        scan(guarded(Careless()), [1.0])
