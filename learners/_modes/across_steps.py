@@ -30,7 +30,7 @@ class AcrossSteps(Mode):
 
     def gradient(self, job: Job) -> tuple[Any, Forward]:
         state = ForwardState.classified(job.call, job.hparams)
-        mean = one_batch.mean_of(job.call, job.weighing, job.hparams)
+        mean = one_batch.mean_of(job.call, job.weighing, job.hparams, self.length)
         if job.weighing.exact:
             one_batch.require_exact(mean, state, job.hparams)
         (value, aux), grads, weight = one_batch.weighed(job.gradient, job.call, job.weighing, mean)

@@ -13,7 +13,7 @@ from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import forward_state, sharding, train_step
 from paxclip.learners._stock.forward_state import ForwardState, Merged
 from paxclip.learners._stock.handover import Forward
-from paxclip.learners._stock.train_step import Batches, GradCall, Outputs
+from paxclip.learners._stock.train_step import GradCall, Outputs
 from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
@@ -45,7 +45,7 @@ class _Done(NamedTuple):
 
 
 class InOneStep:
-    """One call of `grad_fn`. `hparams` describes the variables, where that is known."""
+    """One call of `grad_fn` on one batch. `hparams` describes the variables, if that is known."""
 
     def __init__(
         self,
@@ -56,8 +56,6 @@ class InOneStep:
         hparams: Tree,
     ) -> None:
         self._split, self._accumulator, self._weighing = split, accumulator, weighing
-        self._batches = call.inputs.each if isinstance(call.inputs, Batches) else ()
-        call = call._replace(inputs=self._batches[0]) if self._batches else call
         if split.combine is not None:
             call = loss.combined(call, split.combine, weighing.loss_keys())
         self._call, self._hparams = call, hparams
@@ -84,35 +82,37 @@ class InOneStep:
 
     def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Any]:
         """The big batch's loss, and its plan. `inputs` are one replica's, under `sum_locally`."""
-        loop, rows = self._loop(), train_step.rows_of(self._call.inputs)
-        given = (self._call, self._weighing, self._own_hparams)
-        if not self._batches:
-            batch = loss.with_rows(self._call.inputs if inputs is None else inputs)
-            whole = loss.whole(
-                *given,
-                sub_batch_rows=loop.rows_of(batch),
-                loop=loop,
-                batch=list(map(jnp.asarray, batch)),
-                is_folded=self._is_folded,
-            )
-            return whole, whole.plan()
+        loop = self._loop()
+        batch = loss.with_rows(self._call.inputs if inputs is None else inputs)
+        whole = loss.whole(
+            self._call,
+            self._weighing,
+            self._own_hparams,
+            sub_batch_rows=loop.rows_of(batch),
+            loop=loop,
+            batch=list(map(jnp.asarray, batch)),
+            is_folded=self._is_folded,
+        )
+        return whole, whole.plan()
 
-        def in_runs(batch: list[Any], size: int) -> whole_loss.WholeLoss:
-            own = dataclasses.replace(loop, group_size=size)
-            return loss.whole(*given, sub_batch_rows=rows, run=size, loop=own, batch=batch)
-
-        return whole_loss.stacked(list(map(loss.with_rows, self._batches)), in_runs)
-
-    def _loop(self) -> Loop:
+    def _loop(self, *, has_spares: bool = False) -> Loop:
         loop = Loop(
             accumulator=self._accumulator,
             # Under pmap, Pax sums the replicas' gradients itself.
             axes=placement.as_axes(replicas.AXIS if self._is_folded else train_step.replica_axis()),
             sum_locally=self._split.sum_locally,
             group_size=self._split.group_size,
-            has_spares=bool(self._batches),
+            has_spares=has_spares,
         )
-        return loop.with_rules(shows_skipped=not self._batches)
+        return loop.with_rules(shows_skipped=not has_spares)
+
+    def _to_cut(self) -> tuple[Tree, int]:
+        """What the loop cuts into sub-batches under `exact=False`, and how many rows that holds."""
+        return self._call.inputs, train_step.rows_of(self._call.inputs)
+
+    def _as_batch(self, piece: Tree) -> Tree:
+        """One piece of that, as the model takes it."""
+        return piece
 
     def _on_replicas(self, function: Callable[[Tree], tuple[Summed, Tree]]) -> tuple[Summed, Tree]:
         """Sums on each replica of a mesh, and all-reduces the gradient once at the end.
@@ -167,10 +167,9 @@ class InOneStep:
         )
 
         def one_pass(inputs: Tree, key: jax.Array | None, merged: Merged) -> SubBatch:
-            inputs = jax.tree.map(lambda x: x[0], inputs) if self._batches else inputs
             no_grad = forward_state.placed(variables.seen(merged), call.no_grad)
-            own = call._replace(no_grad=no_grad, inputs=inputs, key=key)
-            mean = one_batch.mean_of(own, self._weighing, self._hparams)
+            own = call._replace(no_grad=no_grad, inputs=self._as_batch(inputs), key=key)
+            mean = one_batch.mean_of(own, self._weighing, self._hparams, loop.length)
             gradient = self._split.gradient
             (_, aux), grads, weight = one_batch.weighed(gradient, own, self._weighing, mean)
             outputs = train_step.required_outputs(aux)
@@ -192,20 +191,14 @@ class InOneStep:
             )
             return summed, (summed.mutable.values, summed.outputs)
 
+        to_cut, rows = self._to_cut()
         if self._is_folded:
             summed, (values, stacked) = self._on_replicas(add_up)
             flags = self._hparams and {name: self._hparams[name] for name in values}
             values = merge.replica_states(values, variables.start, flags)
-        elif self._batches:  # Each batch stands as one row, so that its arrays may have any shapes.
-            summed, (values, stacked) = add_up(
-                jax.tree.map(lambda *x: jnp.stack(x), *self._batches)
-            )
         else:
-            summed, (values, stacked) = add_up(call.inputs)
-        # Under pmap, Pax has gathered all replicas' per-example outputs.
-        rows = (
-            train_step.rows_of(call.inputs) * max(len(self._batches), 1) * train_step.num_replicas()
-        )
+            summed, (values, stacked) = add_up(to_cut)
+        rows *= train_step.num_replicas()  # Pax has gathered all replicas' per-example outputs.
         outputs, fp8 = merge.reduced(stacked, summed.kept, rows, loop, self._split.counts)
         others = call.with_grad if fp8 is None else trees.merge(fp8, call.with_grad)
         return _Done(
@@ -214,3 +207,41 @@ class InOneStep:
             trees.merge(trees.with_gradients(self._weights, summed.mean), others),
             self._accumulator.meter.blank(self._weights).parts,
         )
+
+
+class OfBatches(InOneStep):
+    """The same where the call's inputs are several batches, each of which is a sub-batch."""
+
+    def __init__(
+        self,
+        split: Split,
+        accumulator: Accumulator,
+        weighing: Weighing,
+        call: GradCall,
+        hparams: Tree,
+    ) -> None:
+        self._batches = call.inputs.each
+        super().__init__(
+            split, accumulator, weighing, call._replace(inputs=self._batches[0]), hparams
+        )
+
+    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Any]:
+        loop, rows = self._loop(), train_step.rows_of(self._call.inputs)
+        given = (self._call, self._weighing, self._own_hparams)
+
+        def in_runs(batch: list[Any], size: int) -> whole_loss.WholeLoss:
+            own = dataclasses.replace(loop, group_size=size)
+            return loss.whole(*given, sub_batch_rows=rows, run=size, loop=own, batch=batch)
+
+        return whole_loss.stacked(list(map(loss.with_rows, self._batches)), in_runs)
+
+    def _loop(self, *, has_spares: bool = True) -> Loop:
+        return super()._loop(has_spares=has_spares)
+
+    def _to_cut(self) -> tuple[Tree, int]:
+        """Each batch stands as one row, so that its arrays may have any shapes."""
+        rows = train_step.rows_of(self._call.inputs) * len(self._batches)
+        return jax.tree.map(lambda *x: jnp.stack(x), *self._batches), rows
+
+    def _as_batch(self, piece: Tree) -> Tree:
+        return jax.tree.map(lambda x: x[0], piece)

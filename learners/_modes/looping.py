@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paxclip.learners._modes.in_one_step import InOneStep, Split
+from paxclip.learners._modes.in_one_step import InOneStep, OfBatches, Split
 from paxclip.learners._modes.mode import Added, Job, Judged, Mode
 from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.train_step import Batches
@@ -67,7 +67,7 @@ class WholeWindows(Looping):
         if not isinstance(call.inputs, Batches):  # Auto-sharding traces one batch.
             call = call._replace(inputs=Batches((call.inputs,)))
         accumulator = job.accumulator().of_length(len(call.inputs.each))
-        return InOneStep(Split(gradient=job.gradient), accumulator, job.weighing, call, job.hparams)
+        return OfBatches(Split(gradient=job.gradient), accumulator, job.weighing, call, job.hparams)
 
     def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, Any]:
         assert after.tokens

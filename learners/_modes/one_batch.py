@@ -35,8 +35,8 @@ def weighed(
     return (value, aux), grads, jnp.ones(()) if weight is None else weight
 
 
-def mean_of(call: GradCall, weighing: Weighing, hparams: Tree) -> means.Mean:
-    """Reads what the loss of one batch is a mean over."""
+def mean_of(call: GradCall, weighing: Weighing, hparams: Tree, length: int) -> means.Mean:
+    """Reads what the loss of one batch, in a window of `length`, is a mean over."""
     if not (rows := train_step.rows_of(call.inputs)):
         return means.Mean(None, None)
     whole = loss.whole(
@@ -47,7 +47,7 @@ def mean_of(call: GradCall, weighing: Weighing, hparams: Tree) -> means.Mean:
         loop=Loop(accumulator=Accumulator(rules=Rules(length=1, on_anomaly="drop"))),
         batch=list(map(jnp.asarray, loss.with_rows(call.inputs))),
     )
-    return whole.mean(is_replicated=train_step.num_replicas() > 1)
+    return whole.mean(length, is_replicated=train_step.num_replicas() > 1)
 
 
 def flaw_of(mean: means.Mean, state: ForwardState) -> str | None:
@@ -70,6 +70,6 @@ def require_exact(mean: means.Mean, state: ForwardState, hparams: Tree) -> None:
     if flaw := flaw_of(mean, state):
         raise ValueError(
             f"Across steps this loss would not give the big batch's result, because {flaw}. Use "
-            "mode='whole_windows', which sees all batches at once. To take each batch by itself, "
-            "give exact=False."
+            "mode='whole_windows', which sees all batches at once, or 'in_step', which splits one. "
+            "To take each batch by itself, give exact=False."
         )

@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import sizes
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.plan import Plan, Problem, Traced, bits
 from paxclip.optimizers._split.report import line_of
+from paxclip.optimizers._split.sizes import brief
 
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
 
@@ -39,12 +40,6 @@ def of_own_rows(problem: Problem, length: int, traced: Traced | None = None) -> 
                 f"read all of a sub-batch's: write it for the whole batch, or {INEXACT}."
             )
     return plan
-
-
-def brief(error: Exception) -> str:
-    """The start of an error of the user's, for a message of ours."""
-    first, _, _ = str(error).strip().partition("\n")
-    return f"{type(error).__name__}: {first[:200]}"
 
 
 def _for_a_sub_batch(problem: Problem, length: int) -> Plan | None:
@@ -91,16 +86,16 @@ def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int])
     given = {*problem.doubtful, *problem.others, *plan.local}
     cuts = {at: cut for at, cut in taken.items() if at in given} | dict(plan.cuts)
     dims = {at: cut.dim for at, cut in taken.items() if at < len(problem.types)}
+
+    def traced(times: int, over: int) -> Graph:
+        count = plan.layout.count * min(times, over) // over
+        return problem.resized(dims, times, over).trace(count).graph
+
     obstacle = None
     try:
-        doubled = problem.resized(dims, 2).trace(plan.layout.count)
-    except Exception as error:
-        obstacle = f"the loss takes no other number of rows ({brief(error)})"
-    else:
-        try:
-            sizes.annotate(plan.traced.graph, doubled.graph, problem.rows)
-        except sizes.UnclearError as error:
-            obstacle = str(error)
+        sizes.annotate(plan.traced.graph, problem.rows, plan.layout.length, traced)
+    except sizes.UnclearError as error:
+        obstacle = str(error)
     body = plans.steps(plan.setting, plan.traced.graph, cuts, kept_apart)
     plan = dataclasses.replace(plan, cuts=cuts, body=body, is_sized=not obstacle)
     if set(plan.local) - {at for at, cut in enumerate(plan.body.operands) if cut}:

@@ -15,12 +15,12 @@ import numpy as np
 
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split import plan as plans
-from paxclip.optimizers._split import sizes
+from paxclip.optimizers._split import sizes, stacking
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.dropping import brief
 from paxclip.optimizers._split.facts import SUMS
 from paxclip.optimizers._split.forms import ONE, ROWS, SCALE, Factor, Form, Terms, product
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.places import Twins
 from paxclip.optimizers._split.plan import Plan, Problem, bits
 from paxclip.optimizers._split.report import line_of
 
@@ -50,29 +50,39 @@ class Mean(NamedTuple):
     """Whether this batch's count is above 0 and below the floor that the loss puts on it."""
 
 
-def of(problem: Problem, arrays: Sequence[Any], *, is_replicated: bool) -> Mean:
-    """Reads a loss on one batch. Its second output is the weight that it declares.
+def of(problem: Problem, arrays: Sequence[Any], length: int, *, is_replicated: bool) -> Mean:
+    """Reads a loss on one batch, beside the big one that `length` such batches make.
 
-    `is_replicated` says that the replicas' gradients will be added before they are weighed.
+    The loss's second output is the weight that it declares. `is_replicated` says that the replicas'
+    gradients will be added before they are weighed.
     """
-    # A trace on one row or one pair lacks some operations, so the next size may have to serve.
-    traces, rows = [problem.trace(1)], dict.fromkeys(problem.batch, 0)
-    for times in (1, 2):
-        doubled = problem.resized(rows, 2 * times)
-        try:
-            traces.append(doubled.trace(2))
-        except Exception as error:
-            return Mean(None, f"it cannot be read on more rows ({brief(error)})")
-        own, traced = traces[-2:]
-        if not (odd := sizes.difference(own.graph, traced.graph)):
-            break
-    if odd:
+    rows, length, times = dict.fromkeys(problem.batch, 0), max(length, 2), 1
+    own = first = problem.trace(1)
+    try:
+        traced = (big := problem.resized(rows, length)).trace(length)
+        # A trace on one row or one pair lacks some operations, so the next size may have to serve.
+        if odd := sizes.difference(own.graph, traced.graph):
+            own, times = problem.resized(rows, 2).trace(1), 2
+            traced = (big := problem.resized(rows, 2 * length)).trace(length)
+    except Exception as error:
+        return Mean(None, f"it cannot be read on more rows ({sizes.brief(error)})")
+    pairs = [
+        pair
+        for eqn, twin in zip(own.graph.walk(), traced.graph.walk(), strict=False)
+        for pair in zip(
+            (*eqn.operands, *eqn.results), (*twin.operands, *twin.results), strict=False
+        )
+    ]
+    if odd and (sizes.difference(own.graph, traced.graph) or sizes.least(pairs) > 2):
         return Mean(None, f"it changes with the number of rows at {odd.line()}")
-    for eqn, twin in zip(own.graph.walk(), traced.graph.walk(), strict=True):
-        for var, other in zip(twin.results, eqn.results, strict=True):
-            var.grows = sizes.growing(var, other)  # So that a sum over noise crosses rows too.
+    for var, twin in pairs:
+        if twin.source:
+            twin.grows = sizes.growing(var, twin)  # So that a sum over noise crosses rows too.
 
-    plan = plans.make(doubled, traced, Layout(2))
+    def in_groups(size: int) -> Plan:
+        return plans.make(dataclasses.replace(big, group_size=size), traced, Layout(length))
+
+    plan = in_groups(big.group_size)
     reader = _Reader(plan)
     inputs = [reader.opaque(var)._replace(is_known=True) for var in own.graph.inputs]
     for at in problem.overwritten:
@@ -97,6 +107,9 @@ def of(problem: Problem, arrays: Sequence[Any], *, is_replicated: bool) -> Mean:
         flaw = f"it uses a result of the whole batch at {loss.flaw.line()}"
     elif plan.loss.needs_scale:
         flaw = "it has a custom derivative that is not linear, and must see the whole batch's scale"
+    elif not flaw:
+        found = stacking.in_fitting_groups(Twins.paired(plan, own.graph), length, in_groups)
+        plan, flaw = (plan, f"it {found}") if isinstance(found, str) else (found, None)
     count: Any = None
     is_floored: Any = False
     if divisor is ROWS:
@@ -106,15 +119,15 @@ def of(problem: Problem, arrays: Sequence[Any], *, is_replicated: bool) -> Mean:
     elif divisor:
         marks = sorted((x for x in loss.marks if x.floor is not None), key=lambda x: x.order)
         needs = [divisor.last, *(each.eqn for each in marks)]
-        twins = [_twin(eqn, own.graph, traces[0].graph) for eqn in needs if eqn]
+        twins = [_twin(eqn, own.graph, first.graph) for eqn in needs if eqn]
         if not all(twins):
             return Mean(None, f"its count at {divisor.line} changes with the number of rows")
-        given = traces[0].graph, [*arrays, *traces[0].closure]
+        given = first.graph, [*arrays, *first.closure]
         last, *floors = filter(None, twins)
         count = _computed(last.results[0], *given)
         for mark, eqn in zip(marks, floors, strict=True):
-            first, second = (_computed(var, *given) for var in eqn.operands)
-            raw, floor = (first, second) if mark.floor == 1 else (second, first)
+            left, right = (_computed(var, *given) for var in eqn.operands)
+            raw, floor = (left, right) if mark.floor == 1 else (right, left)
             is_floored |= (raw > 0) & (raw < floor)
     elif not flaw:
         count = 1.0
@@ -185,7 +198,7 @@ def _divisor(
 
 @dataclasses.dataclass
 class _Reader:
-    """Reads a loss beside its `plan` for twice the rows, which shows what follows their number."""
+    """Reads a loss beside its `plan` for more rows, which shows what follows their number."""
 
     plan: Plan
 
@@ -207,7 +220,7 @@ class _Reader:
     def _factor(self, key: Hashable, **fields: Any) -> Factor:
         return self._factors.setdefault(key, Factor(order=len(self._factors), **fields))
 
-    def read(self, graph: Graph, doubled: Graph, inputs: Sequence[Form]) -> list[Form]:
+    def read(self, graph: Graph, big: Graph, inputs: Sequence[Form]) -> list[Form]:
         """The forms of a graph's outputs."""
         known = dict(zip(graph.inputs, inputs, strict=True))
 
@@ -215,13 +228,13 @@ class _Reader:
             pairs = zip(ours, theirs, strict=True)
             return [known[x] if x.value is None else self._constant(x, twin) for x, twin in pairs]
 
-        for eqn, twin in zip(graph.eqns, doubled.eqns, strict=True):
+        for eqn, twin in zip(graph.eqns, big.eqns, strict=True):
             operands = forms(eqn.operands, twin.operands)
             results = (self._nested if eqn.graphs else self._results)(eqn, twin, operands)
             for term in Form.met(results).terms:
                 self.made_at.setdefault(term, eqn)
             known.update(zip(eqn.results, results, strict=True))
-        return forms(graph.outputs, doubled.outputs)
+        return forms(graph.outputs, big.outputs)
 
     def _constant(self, var: Var, twin: Var) -> Form:
         is_number = not var.shape and isinstance(var.value, int | float | np.generic | np.ndarray)
@@ -231,8 +244,9 @@ class _Reader:
         form = self.opaque(("number", value))._replace(is_known=True)
         if value == other or math.isnan(value):
             return form._replace(terms=ONE if value else frozenset(), value=value)
+        tolerance = max(float(jnp.finfo(var.aval.dtype).eps) * 2 if var.is_float else 0, 1e-6)
         for power in (1, -1):
-            if math.isclose(value * 2**power, other, rel_tol=1e-6):
+            if math.isclose(value * self.plan.layout.length**power, other, rel_tol=tolerance):
                 return form._replace(terms=Form.of(ROWS, power).terms, rows=value**power)
         return form._replace(terms=Form.of(self._factor(var, is_odd=True)).terms)
 
@@ -338,8 +352,8 @@ class _Reader:
                 results[at] = results[at]._replace(terms=total.terms)
         return results
 
-    def _in_isolation(self, graph: Graph, doubled: Graph) -> list[Form]:
-        return self.read(graph, doubled, list(map(self.opaque, graph.inputs)))
+    def _in_isolation(self, graph: Graph, big: Graph) -> list[Form]:
+        return self.read(graph, big, list(map(self.opaque, graph.inputs)))
 
     def _scan(self, eqn: Eqn, graphs: tuple[Graph, Graph], operands: list[Form]) -> list[Form]:
         """The carry's terms are those of all turns, unless they keep growing."""

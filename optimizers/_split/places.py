@@ -39,9 +39,14 @@ class Twins(NamedTuple):
             except Exception:
                 continue
             if not sizes.difference(graph, other):
-                pairs = zip(_variables(graph), _variables(other), strict=True)
-                return cls(plan, other, dict(pairs))
+                return cls.paired(plan, other)
         return None
+
+    @classmethod
+    def paired(cls, plan: Plan, other: Graph) -> "Twins":
+        """Compares with a trace that has the same operations."""
+        pairs = zip(_variables(plan.traced.graph), _variables(other), strict=True)
+        return cls(plan, other, dict(pairs))
 
     def grows(self, var: Var) -> tuple[int, ...]:
         """The dimensions that follow the number of rows."""

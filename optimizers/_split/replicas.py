@@ -12,9 +12,10 @@ from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.dropping import INEXACT, brief
+from paxclip.optimizers._split.dropping import INEXACT
 from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.plan import Plan, Problem, bits
+from paxclip.optimizers._split.sizes import brief
 from paxclip.optimizers._split.sweeps import Sweeps
 
 

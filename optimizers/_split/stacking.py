@@ -34,11 +34,22 @@ def plan_for(length: int, plan_in_groups: Callable[[int], Plan]) -> Plan:
             f"The loss may depend on its rows' places, and {plan.obstacle or 'it cannot be read'}, "
             f"so it may not hold for a window of {length} batches. {_WAYS_ON}."
         )
+    found = in_fitting_groups(twins, length, plan_in_groups)
+    if isinstance(found, str):
+        raise ValueError(f"The loss {found}. {_WAYS_ON}.")
+    return found
+
+
+def in_fitting_groups(
+    twins: Twins, length: int, plan_in_groups: Callable[[int], Plan]
+) -> Plan | str:
+    """The plan with the smallest groups that keep the loss's meaning, or else why none does."""
+    plan = twins.plan
     found = Places(plan.traced.graph, twins.grows)
     if eqn := _data_as_row_numbers(twins, found):
-        raise ValueError(
-            f"The loss takes numbers from the batch for row numbers at {eqn.line()}, and those "
-            f"would name other rows in a window of {length} batches. {_WAYS_ON}."
+        return (
+            f"takes numbers from the batch for row numbers at {eqn.line()}, and those would name "
+            f"other rows in a window of {length} batches"
         )
     rows, least = plan.problem.rows // length, plan.setting.group_size
     for size in (each for each in range(least, rows + 1, least) if rows % each == 0):
@@ -46,9 +57,9 @@ def plan_for(length: int, plan_in_groups: Callable[[int], Plan]) -> Plan:
         if not (misfit := _rearrangement(twins, own, found) or found.misfit(own, twins)):
             return own
         eqn = eqn or misfit
-    raise ValueError(
-        f"The loss depends on its rows' places at {eqn.line() if eqn else 'its end'}, and no order "
-        f"of a window's {length} batches keeps what that means in each. {_WAYS_ON}."
+    return (
+        f"depends on its rows' places at {eqn.line() if eqn else 'its end'}, and no order of a "
+        f"window's {length} batches keeps what that means in each"
     )
 
 

@@ -172,9 +172,9 @@ class WholeLoss:
             )
         return plan
 
-    def mean(self, *, is_replicated: bool) -> means.Mean:
+    def mean(self, length: int, *, is_replicated: bool) -> means.Mean:
         """What the loss of this one batch is a mean over. See `means.of`."""
-        return means.of(self.problem(), self.arrays, is_replicated=is_replicated)
+        return means.of(self.problem(), self.arrays, length, is_replicated=is_replicated)
 
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""

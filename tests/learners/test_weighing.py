@@ -51,6 +51,13 @@ def test_a_batch_of_one_row(term):
     assert off(ACROSS, own_losses.model(term), batch=examples(4, seed=3)) < 1e-5
 
 
+def test_weights_by_place_that_repeat_in_each_batch_are_exact():
+    model, parts = own_losses.model("signs"), [slice(at, at + 8) for at in range(0, 32, 8)]
+    batches = [jax.tree.map(lambda x, rows=rows: x[rows], BATCH) for rows in parts]
+    whole = Trainer(stock_learner(optimizer()), model, BATCH).feed(BATCH)
+    assert distance(Trainer(ACROSS, model, BATCH).feed(*batches).change, whole.change) < 1e-5
+
+
 def line_of(term):
     lines, first = inspect.getsourcelines(own_losses.Own)
     return first + next(at for at, line in enumerate(lines) if f'"{term}": lambda' in line)
@@ -76,6 +83,10 @@ def line_of(term):
         (("balanced",), "a result of the whole batch"),
         (("focal",), "is not multiplied by the mask that its divisor counts"),
         (("rows", "decay by rows"), "is no sum over rows divided by one count"),
+        (("capped",), "is no sum over rows divided by one count"),
+        (("only if large",), "changes with the number of rows"),
+        (("ramp",), "depends on its rows' places"),
+        (("ramp of a table",), "depends on its rows' places"),
     ],
 )
 def test_any_other_loss_is_refused_with_its_line_and_the_ways_on(terms, cause):
@@ -86,6 +97,16 @@ def test_any_other_loss_is_refused_with_its_line_and_the_ways_on(terms, cause):
     assert lines
     assert terms[-1] in ("contrastive", "balance") or line_of(terms[-1]) in lines
     assert traced_warnings(ACROSS.clone().set(exact=False), model, BATCH) == []
+
+
+def test_a_number_of_rows_that_bfloat16_rounds_is_still_one():
+    class Halved(Regression):
+        def compute_loss(self, predictions, batch):
+            loss = predictions.astype(jnp.bfloat16).sum() * (1 / len(predictions))
+            return {"total_loss": (loss.astype(jnp.float32), 1.0)}, {}
+
+    config = accumulating("across_steps", 3, optimizer())
+    assert traced_warnings(config, Config(Halved), rows(10)) == []
 
 
 def test_one_row_less_is_told_from_the_rows_in_a_batch_of_any_size():

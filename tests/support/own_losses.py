@@ -78,6 +78,8 @@ class Own(base_model.BaseModel):
             "balanced": lambda: xent.mean() * jax.lax.stop_gradient(errors.mean() / xent.mean()),
             "focal": lambda: xent.sum() / jnp.maximum(batch.is_labelled.sum(), 1),
             "decay by rows": lambda: jnp.square(self.theta.w).sum() / rows,
+            "capped": lambda: xent.sum() / min(rows, 64),
+            "only if large": lambda: xent.mean() + (errors.mean() if rows > 32 else 0),
             # These pair rows in ways that no slice shows.
             "hidden neighbours": lambda: contrastive(
                 pooled, logits @ self.theta.head.T, places ^ 1
@@ -101,6 +103,7 @@ class Own(base_model.BaseModel):
             "next": lambda: jnp.square(xent - jnp.roll(xent, -1)).mean(),
             "first four": lambda: xent[:4].mean() + errors[4:].mean(),
             "ramp": lambda: jnp.mean(xent * places),
+            "ramp of a table": lambda: jnp.mean(xent * np.linspace(0, 1, rows, dtype="float32")),
             "wrapped partners": lambda: jnp.square(pooled - pooled[batch.partner % rows]).mean(),
             "float partners": lambda: jnp.mean(pooled[jnp.int32(batch.x[:, 0, 0])] * pooled),
             "partners": lambda: jnp.square(pooled - pooled[batch.partner]).mean(),

@@ -137,6 +137,11 @@ def test_metrics_and_state_are_those_of_the_kept_rows_and_a_skip_leaves_the_stat
         (lambda p, b: scores(p, b).sum() / np.log(len(b["x"])), "not clear at .*test_dropping.py"),
         (lambda p, b: scores(p, b) @ np.full(len(b["x"]), 1 / len(b["x"]), "float32"), "not clear"),
         (lambda p, b: scores(p, b).sum() / jnp.eye(len(b["x"])).sum(), "counts on all rows"),
+        # Twice the rows do not show what these do with fewer.
+        (lambda p, b: scores(p, b).sum() / min(len(b["x"]), 16), "not clear"),
+        (lambda p, b: scores(p, b).sum() / max(len(b["x"]), 16), "not clear"),
+        (lambda p, b: scores(p, b).sum() / (len(b["x"]) // 8), "not clear"),
+        (lambda p, b: row_mean(p, b) + (token_mean(p, b) if len(b["x"]) > 9 else 0), "not clear"),
     ],
 )
 def test_where_rows_cannot_be_left_out_an_anomaly_costs_the_step(loss_fn, why):
@@ -145,6 +150,24 @@ def test_where_rows_cannot_be_left_out_an_anomaly_costs_the_step(loss_fn, why):
     assert_big_batch(grad_fn(PARAMS, BATCH), loss_fn, BATCH)
     assert_no_step(result := grad_fn(PARAMS, spoiled([1])))
     assert (anomalies(result), np.isnan(result.loss)) == ({"nan": 1}, True)
+
+
+def test_a_metric_that_needs_more_rows_than_a_sub_batch_has_is_no_obstacle():
+    def loss_fn(p, b):
+        return Loss(row_mean(p, b), aux=jax.lax.top_k(scores(p, b), 5)[0])
+
+    assert_big_batch(run(loss_fn, spoiled([1])), row_mean, without(1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("rows", "length"), [(2, 2), (6, 6), (21, 7), (3000, 3), (3000, 1000)])
+def test_usual_constants_hold_on_fewer_rows(rows, length, dtype):
+    def loss_fn(w, x):
+        y, n = x * w, len(x)
+        return y.mean() + y.var(ddof=1) + y.sum() * (1 / n) + y.sum() / n**0.5
+
+    x = jnp.ones((rows, 3), dtype)
+    assert not optimizers.explain(loss_fn, x[0], x, num_sub_batches=length).cannot_drop
 
 
 def test_tiles_are_not_dropped_from_under_their_labels():

@@ -63,7 +63,7 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
             inputs=jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
         )
         mean, state = (
-            one_batch.mean_of(call, weighing, hparams),
+            one_batch.mean_of(call, weighing, hparams, length * inside),
             ForwardState.classified(call, hparams),
         )
         if is_ours and weighing.exact:
