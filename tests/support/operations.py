@@ -285,6 +285,9 @@ JOINED = {
     "an unknown primitive": lambda x: x * called_back(x),
     "sorted rows": lambda x: jnp.sort(x, 0),
     "a running sum": lambda x: x.cumsum(0),
+    "running maxima of rows": lambda x: (
+        lax.cummax(x, 0) * lax.cummin(x, 0) + lax.cumlogsumexp(x, 0) + lax.cumprod(1 + x / 9, 0)
+    ),
     "reversed rows": lambda x: x[::-1],
     "neighbours": lambda x: x[1:] * x[:-1],
     "a slice out of turn": lambda x: x[2:10] * x[:8],
