@@ -84,7 +84,7 @@ def compiling() -> None:
 
 
 def planning() -> None:
-    """`explain` traces the loss at two sizes and plans it, from shapes alone."""
+    """`explain` traces the loss at three sizes and plans it, from shapes alone."""
     print("\nPlanning")
     seconds = {}
     for name, model in {
