@@ -30,7 +30,6 @@ from paxclip.optimizers._guards.spikes import skip_spikes
 from paxclip.optimizers._guards.stop import DeadRunError, raise_if_stopped, stop_after
 from paxclip.optimizers._norms.measuring import global_norm
 from paxclip.optimizers._split.report import Crossing, Explanation
-from paxclip.optimizers._window.parts import Parts
 
 if TYPE_CHECKING:
     from paxclip.optimizers._pax.static_accumulator import (
@@ -48,7 +47,6 @@ __all__ = [
     "Explanation",
     "Guard",
     "Loss",
-    "Parts",
     "Sample",
     "WindowResult",
     "accumulate",

@@ -152,11 +152,6 @@ def _unsplit(learner: Any) -> list[str]:
     gradient = learner.stochastic_gradient
     if not is_a(gradient, learners.SubBatchGradient):
         return []
-    if gradient.combine is not None:
-        raise ValueError(
-            "SubBatchGradient has a combine, which only works inside one step: use "
-            "mode='in_step', or remove combine to train on the model's own loss."
-        )
     learner.stochastic_gradient = gradient.per_sub_batch
     return ["SubBatchGradient is removed."]
 

@@ -13,7 +13,7 @@ from paxclip.learners._modes.mode import Added, Judged
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._window.accumulator import Closed
 from paxclip.optimizers._window.ledger import CAUSES, Ledger
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.verdicts import Rules
 
 
 class Status(NamedTuple):

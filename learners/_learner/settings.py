@@ -16,10 +16,9 @@ from paxclip.optimizers._base import checks
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
-from paxclip.optimizers._window import parts
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.verdicts import Rules
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,7 +97,6 @@ def _check_gradient(gradient: Any, *, exact: bool) -> None:
     field, own = "stochastic_gradient", gradient
     if isinstance(gradient, SubBatchGradient):
         field, own = "per_sub_batch", gradient.per_sub_batch
-        parts.check_combine(gradient.combine, exact=exact)
     if exact and own is not None and not is_standard(own):
         raise ValueError(
             f"{field} is {type(own).__name__}, whose grad_fn would see one sub-batch at a time, "

@@ -11,9 +11,8 @@ from paxclip.learners._stock import handover
 from paxclip.learners._stock.train_step import DP_GRADIENTS, GradCall, private_accumulation
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import parts
 from paxclip.optimizers._window.accumulator import Accumulator
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.verdicts import Rules
 
 
 class SubBatchGradient(sgf.BaseStochasticGradient):
@@ -35,15 +34,11 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
             that count something. Those are summed over the sub-batches, and all others averaged.
         group_size: The least number of adjacent rows that stay in one sub-batch. Sub-batch i then
             holds groups i, i + K, i + 2K and so on.
-        combine: A function `(params, parts)` that returns the whole batch's loss, in place of the
-            model's. `parts.sums` maps the name of each of the model's scalars to the pair of its
-            value times its weight, and its weight. `parts.rows` holds the per-example outputs.
 
     Raises:
         ValueError: `num_sub_batches` or `group_size` is not a positive integer, or `per_sub_batch`
             is DP-SGD. The train step raises it where the rows do not divide into K sub-batches, or
             where the learner is Pax's own.
-        TypeError: `combine` is no function. The train step raises it where that returns no scalar.
     """
 
     num_sub_batches: int = 1
@@ -52,13 +47,11 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
     per_sub_batch: Any = None
     counts: Sequence[str] = Split.counts
     group_size: int = 1
-    combine: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.count("num_sub_batches", self.num_sub_batches)
         checks.count("group_size", self.group_size)
-        parts.check_combine(self.combine)
         self.counts = checks.patterns("counts", self.counts)
         if isinstance(self.per_sub_batch, DP_GRADIENTS):
             raise ValueError(private_accumulation("SubBatchGradient", "leave it out"))
@@ -87,5 +80,4 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
             replica_axis=self.replica_axis,
             counts=self.counts,
             group_size=self.group_size,
-            combine=self.combine,
         )

@@ -33,7 +33,6 @@ class Split:
     replica_axis: str = "replica"
     counts: Sequence[str] = ("(^|/)num_",)
     group_size: int = 1
-    combine: Any = None
 
 
 class _Done(NamedTuple):
@@ -56,8 +55,6 @@ class InOneStep:
         hparams: Tree,
     ) -> None:
         self._split, self._accumulator, self._weighing = split, accumulator, weighing
-        if split.combine is not None:
-            call = loss.combined(call, split.combine, weighing.loss_keys())
         self._call, self._hparams = call, hparams
         self._own_hparams = hparams and trees.restrict(hparams, call.with_grad)
         self._weights = roles.without_fp8(call.with_grad, self._own_hparams)

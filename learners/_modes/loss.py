@@ -2,26 +2,22 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from praxis import base_layer
 
-from paxclip.learners._modes.weighing import Weighing, scalars_of
+from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.layers import Sized
 from paxclip.learners._stock.train_step import GradCall
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.overwritten import Overwritten
-from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import roles
-from paxclip.optimizers._window import parts, whole_loss
+from paxclip.optimizers._window import whole_loss
 from paxclip.optimizers._window.loop import Loop
-from paxclip.optimizers._window.parts import Parts
 
 
 def with_rows(batch: Tree) -> list[Any]:
@@ -74,33 +70,3 @@ def whole(
         has_forced_weight=True,
         **fields,
     )
-
-
-def combined(call: GradCall, combine: Callable[..., Any], keys: Sequence[str]) -> GradCall:
-    """Returns a call whose loss is that of `combine`. `keys` name the model's own."""
-
-    def loss_fn(with_grad: Tree, rest: Any, key: Any) -> Any:
-        _, aux = call.loss_fn(with_grad, rest, key)
-        outputs = train_step.required_outputs(aux)
-        params = call._replace(with_grad=with_grad, no_grad=rest[0]).variables(base_layer.PARAMS)
-        sums = {name: _as_sum(*pair) for name, pair in scalars_of(aux).items()}
-        offered = Parts(sums, outputs.per_example, jnp.ones(()))
-        program = Program.of(lambda each: parts.checked_loss(combine(params, each)), offered)
-        if not any(program.reads[:-1]):
-            raise ValueError(
-                "combine reads nothing that the model returns, so the data would have no effect: "
-                f"use parts.sums, which holds {trees.listing(sorted(sums))}, or parts.rows."
-            )
-        loss, scalars = program(offered), outputs.scalars.copy()
-        if len(keys) == 1 and keys[0] in scalars:
-            scalars[keys[0]] = (loss, scalars[keys[0]][1])
-        info = tuple(outputs._replace(loss=loss, scalars=scalars))
-        return loss / train_step.num_replicas(), aux.replace(aux_info=info, loss_weight=None)
-
-    return call._replace(loss_fn=loss_fn)
-
-
-def _as_sum(value: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
-    """Turns a mean and its weight into a total and that weight. A mean of nothing may be NaN."""
-    weight = trees.widen(weight * 1.0)
-    return jnp.where(weight != 0, trees.widen(value) * weight, 0), weight

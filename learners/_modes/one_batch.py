@@ -12,10 +12,10 @@ from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.train_step import GradCall
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import means
+from paxclip.optimizers._split.sizes import means
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.verdicts import Rules
 
 
 def weighed(

@@ -27,7 +27,7 @@ from paxclip.optimizers._window.accumulator import (
 )
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Meter, stacked_by
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.verdicts import Rules
 
 
 class AccumulateState(NamedTuple):

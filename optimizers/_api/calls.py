@@ -83,8 +83,8 @@ class Call:
             function=self.flat,
             types=versions.types_of(self.arrays),
             batch=batch,
-            doubtful=[at for at in with_rows if at not in batch],
-            others=[at for at in data if at not in with_rows],
+            maybe_batched=[at for at in with_rows if at not in batch],
+            unbatched_data=[at for at in data if at not in with_rows],
             weights=[at for at in range(len(self.arrays)) if at not in plain],
             overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
         )

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from paxclip.optimizers._split import report
-from paxclip.optimizers._split.facts import met
 from paxclip.optimizers._split.rules.remat import RowWise
+from paxclip.optimizers._split.values import met
 from paxclip.optimizers._window.sizing import LOSS, Sizing
 
 _EXACT = "leave exact=False out"
@@ -38,18 +38,22 @@ def of_mean(sizing: Sizing, *, has_state: bool) -> Finding:
     if (size := plan.setting.group_size) > plan.problem.group_size:
         why = f"the loss couples each {size} adjacent rows, which sub-batches pull apart"
         return Finding("split groups", why, f"{_EXACT}, or give group_size={size}")
-    fed_back = plan.sites_of(met(site.partial for site in passes.active).reads)
-    mixing = [site for site in fed_back if site.total.level.model]
+    fed_back = plan.crossings_of(met(crossing.partial for crossing in passes.active).depends_on)
+    mixing = [crossing for crossing in fed_back if crossing.total.level.model]
     mixing += plan.joins()
-    mixing += [site for site in plan.body.sites if site in sizing.read and site.total.level.model]
+    mixing += [
+        crossing
+        for crossing in plan.body.crossings
+        if crossing in sizing.read and crossing.total.level.model
+    ]
     if mixing:
         return _mixed(report.line_of(mixing[0]))
     if draws := [eqn for eqn in plan.traced.graph.walk() if eqn.name == "random_bits"]:
         return _random(draws[0].line())
     if fed_back:
         return _mixed(report.line_of(fed_back[0]))
-    line = report.line_of((sizing.counts or passes.active or plan.body.sites)[0])
-    is_divided = bool(sizing.counts) or passes.sweeps.reads([LOSS], passes.active).share
+    line = report.line_of((sizing.counts or passes.active or plan.body.crossings)[0])
+    is_divided = bool(sizing.counts) or passes.piece_program.reads([LOSS], passes.active).share
     if not is_divided:
         why = f"the loss is a sum over examples at {line}, and sub-batches are averaged"
         return Finding(

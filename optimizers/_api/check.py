@@ -17,7 +17,7 @@ from paxclip.optimizers._base import stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.graph import Graph
-from paxclip.optimizers._window import batches, parts
+from paxclip.optimizers._window import batches
 
 _TOLERANCE = 1e-5
 # bfloat16 has 8 bits, and a gradient is rounded several times on its way.
@@ -61,7 +61,6 @@ def check_accumulation(
     num_sub_batches: int,
     exact: bool = True,
     max_passes: int = 4,
-    combine: Callable[..., Any] | None = None,
     group_size: int = 1,
     wrt: Any = None,
     key: jax.Array | None = None,
@@ -89,7 +88,6 @@ def check_accumulation(
         num_sub_batches: As in `accumulate_value_and_grad`.
         exact: As in `accumulate_value_and_grad`.
         max_passes: As in `accumulate_value_and_grad`.
-        combine: As in `accumulate_value_and_grad`.
         group_size: As in `accumulate_value_and_grad`.
         wrt: As in `accumulate_value_and_grad`.
         key: A random key, if `loss_fn` takes one.
@@ -108,7 +106,6 @@ def check_accumulation(
         num_sub_batches=num_sub_batches,
         exact=exact,
         max_passes=max_passes,
-        combine=combine,
         group_size=group_size,
         wrt=wrt,
     )
@@ -147,8 +144,7 @@ def _big_batch(losses: Losses, batch: Tree, mutable: Mutable) -> tuple[Any, floa
 
     def loss(leaves: list[jax.Array], batch: Tree) -> Any:
         own_weights = trees.with_gradients(weights, leaves)
-        own = losses.call(own_weights, batch, None, mutable)
-        return losses.combined(own_weights, parts.checked(own))[0] if losses.combine else own.value
+        return losses.call(own_weights, batch, None, mutable).value
 
     value, backward = jax.vjp(lambda leaves: jax.jit(loss)(leaves, batch), trees.gradients(weights))
     # Only the way back to the weights counts. A mask in half precision rounds nothing.

@@ -5,8 +5,10 @@ from typing import Any
 
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._split import differentiable, dropping, report
+from paxclip.optimizers._split import report
 from paxclip.optimizers._split.report import Explanation
+from paxclip.optimizers._split.run import differentiable
+from paxclip.optimizers._split.sizes import dropping
 
 
 def explain(

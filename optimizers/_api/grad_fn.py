@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from paxclip.optimizers._api.frameworks.models import Model
-from paxclip.optimizers._api.losses import Given, Losses, Mutable, joined_aux
+from paxclip.optimizers._api.losses import Given, Losses, Mutable
 from paxclip.optimizers._api.weighted import WeightedWindow
 from paxclip.optimizers._base import (
     collectives,
@@ -27,12 +27,11 @@ from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._window import batches, replicas, spread
+from paxclip.optimizers._window import batches, replicas, sharding
 from paxclip.optimizers._window.accumulator import Window
 from paxclip.optimizers._window.loop import Loop, Summed, moved_on
 from paxclip.optimizers._window.scaling import Scaler
-from paxclip.optimizers._window.sizing import LOSS
-from paxclip.optimizers._window.spread import Spread
+from paxclip.optimizers._window.sharding import WeightSharding
 from paxclip.optimizers._window.whole_loss import Outputs
 
 _NO_BATCH = object()
@@ -47,8 +46,8 @@ class WindowResult(NamedTuple):
         weight: The weight of the kept rows, or 0 where the window must make no step. It is the
             weight that the loss declares, or else the one count that divides the loss, or else the
             number of kept sub-batches. Pass it to the optimizer as `loss_weight`.
-        aux: The `aux` of `loss_fn` for the kept rows, and that of `combine`.
-        per_example: `Loss.per_example` or `Parts.rows`, in the batch's order, even where dropped.
+        aux: The `aux` of `loss_fn` for the kept rows.
+        per_example: `Loss.per_example`, in the batch's order, even where dropped.
         mutable: The next mutable state, from the kept rows. It is the old one where the window must
             make no step, except under `exact=False`.
         state: The counters, the guards' records and the loss scale, for `metrics` and for the next
@@ -85,7 +84,6 @@ class GradFn:
     """Takes a batch's gradient one sub-batch at a time."""
 
     loss_fn: Callable[..., Any]
-    combine: Callable[..., Any] | None
     wrt: Any
     ways: Mapping[str, str]
     scaler: Scaler | None
@@ -133,9 +131,7 @@ class GradFn:
         """Returns the loss with all that stays whole, and the batch."""
         if self.exact:
             unit = self.loop.length * self.loop.group_size
-            losses, batch = Losses.of_call(
-                self.loss_fn, self.combine, params, given, wrt=self.wrt, unit=unit
-            )
+            losses, batch = Losses.of_call(self.loss_fn, params, given, wrt=self.wrt, unit=unit)
             return dataclasses.replace(losses, key=key), batch
         if not given.args:
             raise TypeError("Under exact=False, the batch is the argument after the weights.")
@@ -150,7 +146,7 @@ class GradFn:
             return self.loss_fn(params, rows, *args, **keywords, **more)
 
         model = Model(params, (given.args[1:], given.keywords), self.wrt)
-        return Losses(loss_fn, self.combine, model, key), given.args[0]
+        return Losses(loss_fn, model, key), given.args[0]
 
     def window(
         self, losses: Losses, batch: Tree, mutable: Mutable, state: StageState
@@ -212,10 +208,10 @@ class GradFn:
         pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
         reduced = [() if is_overwritten else own for own, is_overwritten in pairs]
         return dataclasses.replace(
-            self.loop, axes=(), sum_locally=True, spread=Spread(reduced=reduced)
+            self.loop, axes=(), sum_locally=True, spread=WeightSharding(reduced=reduced)
         )
 
-    def _spread(self, losses: Losses, batch: Tree, shared: _Shared, axes: Axes) -> Spread:
+    def _spread(self, losses: Losses, batch: Tree, shared: _Shared, axes: Axes) -> WeightSharding:
         """Finds out which weights are sharded over the replicas."""
 
         def forward(leaves: Any, data: tuple[Tree, Any, Mutable]) -> Any:
@@ -228,7 +224,9 @@ class GradFn:
             data = (rows, losses.key, shared.mutable)
             return collectives.traffic(forward, trees.gradients(shared.weights), data, axes)
 
-        return spread.decided(shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace)
+        return sharding.decided(
+            shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace
+        )
 
     def _sum(
         self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared, *, is_folded: bool = False
@@ -239,11 +237,8 @@ class GradFn:
         if self.exact:
             whole = losses.whole(shared.mutable, batch=batch, is_folded=is_folded, **fields)
             plan = whole.plan(self.plans)
-            if losses.combine is not None or not whole.is_needless(plan):
+            if not whole.is_needless(plan):
                 window = whole.window(plan, self.max_passes, self.ways, scale)
-                if losses.combine is not None:
-                    read = window.passes.sweeps.reads([LOSS]).inputs
-                    loop.placed.check_combine(shared.weights, read)
                 done = window(shared.state)
                 return _opened(
                     done.summed, whole.outputs(window, done), done.next_values, loop, shared
@@ -282,7 +277,7 @@ def _opened(
         loss=summed.loss,
         grads=trees.with_gradients(zeros, loop.placed.total(summed.mean)),
         weight=summed.weight,
-        aux=joined_aux(outputs.aux, outputs.reported),
+        aux=outputs.aux,
         per_example=None,
         mutable=jax.tree.map(functools.partial(_agreed, loop.placed), mutable, shared.mutable),
         state=summed.state,
@@ -294,7 +289,7 @@ def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _agreed(placed: Spread, state: jax.Array, before: Any) -> Any:
+def _agreed(placed: WeightSharding, state: jax.Array, before: Any) -> Any:
     """Returns the replicas' mean of a float, and their largest value of a counter."""
     axes = placed.axes
     if differed := set(placement.varying_axes(before)) & set(axes):

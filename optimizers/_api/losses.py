@@ -1,4 +1,4 @@
-"""Calling a user's `loss_fn` and `combine`, and checking what they return."""
+"""Calling a user's `loss_fn`, and checking what it returns."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -13,8 +13,7 @@ from paxclip.optimizers._api.frameworks.models import Model
 from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import batches, parts
-from paxclip.optimizers._window.parts import Parts
+from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.whole_loss import Outputs, WholeLoss
 
 
@@ -57,10 +56,9 @@ class Given(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Losses:
-    """The two functions, and their model. `combine` is `None` where `loss_fn` returns the loss."""
+    """The loss function, and its model."""
 
     loss_fn: Callable[..., Any]
-    combine: Callable[[Tree, Parts], Any] | None
     model: Model
     key: jax.Array | None = None
     """The whole batch's key, for calls that are given none of their own."""
@@ -69,7 +67,7 @@ class Losses:
 
     @classmethod
     def of_call(
-        cls, function: Any, combine: Any, params: Tree, given: Given, *, wrt: Any, unit: int
+        cls, function: Any, params: Tree, given: Given, *, wrt: Any, unit: int
     ) -> tuple["Losses", list[Any]]:
         """Takes a call apart into the batch's arrays with rows, and all else.
 
@@ -98,13 +96,13 @@ class Losses:
             return Loss(result[0], aux=result[1]) if is_pair else result
 
         rest = [None if at in batch else leaf for at, leaf in enumerate(leaves)]
-        losses = cls(loss_fn, combine, Model(params, [rest], wrt), in_batch=in_batch)
+        losses = cls(loss_fn, Model(params, [rest], wrt), in_batch=in_batch)
         return losses, [leaves[at] for at in batch]
 
     def call(
         self, weights: Tree, rows: Tree, key: jax.Array | None, mutable: Mutable, axes: Axes = ()
     ) -> Any:
-        """Returns the `Parts` of these rows where there is a `combine`, and else their `Loss`.
+        """Returns the `Loss` of these rows.
 
         Each replica over `axes` draws random numbers of its own.
         """
@@ -116,15 +114,7 @@ class Losses:
             mutable.in_modules,
             axes,
         )
-        kind = type(result).__name__ if isinstance(result, tuple | dict) else "value"
-        if self.combine is not None and not isinstance(result, Parts):
-            raise TypeError(
-                f"loss_fn returned a {kind}, and combine needs parts: return Parts(sums=..., "
-                "rows=...), or leave combine out."
-            )
-        if self.combine is None and isinstance(result, Parts):
-            raise TypeError("loss_fn returned Parts: give combine=, which makes a loss of them.")
-        if not isinstance(result, Parts | Loss | jax.Array):
+        if not isinstance(result, Loss | jax.Array):
             raise TypeError(
                 f"loss_fn returned a {type(result).__name__}: return a scalar, or "
                 "Loss(value, weight, aux=...)."
@@ -132,16 +122,6 @@ class Losses:
         result = Loss(result) if isinstance(result, jax.Array) else result
         changed = mutable.given if result.mutable is None else result.mutable
         return result._replace(mutable=Mutable(changed, in_modules))
-
-    def combined(self, weights: Tree, whole: Parts) -> tuple[jax.Array, Tree]:
-        """Returns the loss of the whole batch, and the `aux` that came with it."""
-        combine = self.combine
-        assert combine is not None
-        result, _ = self.model.call(
-            lambda params, *_: combine(params, whole), weights, self.model.carried()
-        )
-        loss = result if isinstance(result, Loss) else Loss(result)
-        return parts.checked_loss(loss.value), loss.aux
 
     def whole(self, mutable: Mutable, **fields: Any) -> WholeLoss:
         """The loss of the whole batch, ready to be planned. `fields` are the others of that."""
@@ -152,7 +132,7 @@ class Losses:
             changed = dict(zip(arrays, further, strict=True))
             model = self.model.with_unsplit([[changed.get(*x) for x in enumerate(rest)]])
             own = dataclasses.replace(self, model=model)
-            return own._outputs(weights, own.call(weights, list(rows), None, mutable, axes), axes)
+            return own._outputs(own.call(weights, list(rows), None, mutable, axes))
 
         return WholeLoss(
             loss_fn=loss_fn,
@@ -161,13 +141,8 @@ class Losses:
             **fields,
         )
 
-    def _outputs(self, weights: Tree, own: Loss | Parts, axes: Axes) -> Outputs:
-        """Over `axes`, the plan sees one replica's rows, and `combine` must still get all."""
-        if isinstance(own, Loss):
-            value, reported, per_example = own.value, None, own.per_example
-        else:
-            whole = parts.of_all_replicas(parts.checked(own), axes)
-            (value, reported), per_example = self.combined(weights, whole), own.rows
+    def _outputs(self, own: Loss) -> Outputs:
+        value = own.value
         if not isinstance(value, jax.Array | float):
             raise TypeError(f"loss_fn's loss is a {type(value).__name__}: give a real scalar.")
         if jnp.ndim(value) or not trees.is_gradient(value):
@@ -180,17 +155,4 @@ class Losses:
                 f"The loss's weight has shape {jnp.shape(own.weight)}: give one scalar."
             )
         weight = None if isinstance(own.weight, float) and own.weight == 1 else own.weight
-        return Outputs(value, weight, own.aux, own.mutable, reported, per_example)
-
-
-def joined_aux(of_parts: Tree, of_combine: Tree) -> Tree:
-    """Returns the result's `aux`, from that of the sub-batches and that of `combine`."""
-    if of_parts is None or of_combine is None:
-        return of_combine if of_parts is None else of_parts
-    are_dicts = isinstance(of_parts, dict) and isinstance(of_combine, dict)
-    if not are_dicts or of_parts.keys() & of_combine.keys():
-        raise ValueError(
-            "Both loss_fn and combine return an aux, and the result has room for one: make them "
-            "dictionaries with different keys, which are then merged."
-        )
-    return of_parts | of_combine
+        return Outputs(value, weight, own.aux, own.mutable, own.per_example)

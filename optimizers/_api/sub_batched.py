@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._split import differentiable, local_sums, report
+from paxclip.optimizers._split import report
 from paxclip.optimizers._split.reuse import Plans
+from paxclip.optimizers._split.run import differentiable, local_sums
 
 P = ParamSpec("P")
 R = TypeVar("R")

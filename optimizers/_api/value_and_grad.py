@@ -12,22 +12,20 @@ from paxclip.optimizers._base import checks, placement
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard
-from paxclip.optimizers._window import parts, reducers
+from paxclip.optimizers._window import reducers
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.meter import Meter, stacked_by
-from paxclip.optimizers._window.parts import Parts
-from paxclip.optimizers._window.rules import Rules
 from paxclip.optimizers._window.scaling import Scaler
+from paxclip.optimizers._window.verdicts import Rules
 
 
 def accumulate_value_and_grad(
-    loss_fn: Callable[..., jax.Array | Loss | Parts],
+    loss_fn: Callable[..., jax.Array | Loss],
     *,
     num_sub_batches: int,
     exact: bool = True,
     max_passes: int = 4,
-    combine: Callable[[Tree, Parts], jax.Array | Loss] | None = None,
     group_size: int = 1,
     wrt: Any = None,
     reduce: str | Mapping[str, Any] = "mean",
@@ -59,15 +57,13 @@ def accumulate_value_and_grad(
 
     Args:
         loss_fn: Takes the weights, and then what `grad_fn` is given, except `state`. Returns the
-            loss, a pair of the loss and its `aux`, a `Loss`, or `Parts` for `combine`.
+            loss, a pair of the loss and its `aux`, or a `Loss`.
         num_sub_batches: K, which must divide the number of rows.
         exact: False takes each sub-batch for a batch of its own, as ghost batch norm does. The
             result is then the mean of their losses, by the weights that they declare. Only the
             argument after the weights is split. Each sub-batch gets a `key` of its own, and the
             mutable state that the last kept one left.
         max_passes: As in `sub_batched`.
-        combine: Takes `(params, parts)`, where `parts` are those of the whole batch. Returns the
-            loss, or `Loss(value, aux=...)`. The two functions are split as one loss.
         group_size: The least number of adjacent rows that stay in one sub-batch. Sub-batch i then
             holds groups i, i + K, i + 2K and so on.
         wrt: Picks the weights that are trained. The others have no gradient, no buffer and no part
@@ -105,13 +101,12 @@ def accumulate_value_and_grad(
         scale need `state`, and `grad_fn.init(params)` gives the first one.
 
     Raises:
-        ValueError: An argument is not valid, `combine` is paired with `exact=False`, or
-            `sum_locally` with a threshold or a guard that needs sub-batch norms. `grad_fn` also
-            raises it where the rows do not divide into K sub-batches, where `state` is missing,
-            where the loss needs more than `max_passes` or was written for one sub-batch, or where
-            it cannot tell which weights are shards.
-        TypeError: `guard` is no guard, or `combine` is no function. `grad_fn` also raises it where
-            `loss_fn` or `combine` returns the wrong kind of value.
+        ValueError: An argument is not valid, or `sum_locally` is paired with a threshold or a guard
+            that needs sub-batch norms. `grad_fn` also raises it where the rows do not divide into K
+            sub-batches, where `state` is missing, where the loss needs more than `max_passes`, or
+            where it cannot tell which weights are shards.
+        TypeError: `loss_fn` is no function, or `guard` is no guard. `grad_fn` also raises it where
+            `loss_fn` returns the wrong kind of value.
     """
     if sum_locally and axis_name is None:
         raise ValueError("sum_locally=True needs the replica axis: give axis_name=.")
@@ -125,7 +120,6 @@ def accumulate_value_and_grad(
         name=name,
     )
     checks.flag("exact", exact)
-    parts.check_combine(combine, exact=exact)
     checks.count("max_passes", max_passes)
     meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over)
     loop = Loop(
@@ -138,7 +132,6 @@ def accumulate_value_and_grad(
     scale_name = "loss_scale" if name == "sub_batches" else f"{name}_loss_scale"
     return GradFn(
         loss_fn=loss_fn,
-        combine=combine,
         wrt=wrt,
         ways=reducers.checked_ways(reduce),
         scaler=None if loss_scale is None else Scaler(loss_scale, scale_name),

@@ -8,7 +8,7 @@ import contextvars
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax._src import core, source_info_util
@@ -17,6 +17,12 @@ from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement
 from paxclip.optimizers._base.placement import Axes, recent_jax
+
+Aval: TypeAlias = core.ShapedArray
+"""The type of an array: its shape, its dtype and, on recent JAX, its sharding."""
+Jaxpr: TypeAlias = core.Jaxpr
+ClosedJaxpr: TypeAlias = "core.ClosedJaxpr"  # The newest JAX calls this a Jaxpr too.
+JaxprEqn: TypeAlias = core.JaxprEqn
 
 _RENAMED = {
     "checkpoint": "remat2",

@@ -17,7 +17,7 @@ from paxclip.optimizers._pax.optimizer_step import OptimizerStep
 from paxclip.optimizers._pax.ramp import Ramp
 from paxclip.optimizers._pax.transformation import transformation
 from paxclip.optimizers._window.accumulator import Accumulator
-from paxclip.optimizers._window.rules import Rules
+from paxclip.optimizers._window.verdicts import Rules
 
 
 class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):

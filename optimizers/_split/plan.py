@@ -10,17 +10,17 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._split.analysis import analyse
-from paxclip.optimizers._split.asks import Setting
+from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
-from paxclip.optimizers._split.facts import Facts, met
 from paxclip.optimizers._split.graph import Eqn, Graph
-from paxclip.optimizers._split.rules import spreads
+from paxclip.optimizers._split.rules import squares
 from paxclip.optimizers._split.rules.remat import PIECES, RowWise
-from paxclip.optimizers._split.steps import Body, Site
+from paxclip.optimizers._split.steps import Body, Crossing, Join
+from paxclip.optimizers._split.values import ValueInfo, met
 
 
 def bits(positions: Collection[int]) -> int:
-    """The set of the inputs at these positions, as `Facts` holds it."""
+    """The set of the inputs at these positions, as `ValueInfo` holds it."""
     return sum(1 << position for position in set(positions))
 
 
@@ -33,9 +33,9 @@ class Problem:
     """Those of its inputs. The fields below hold positions among them."""
     batch: Sequence[int]
     """The inputs whose first dimension counts the rows."""
-    doubtful: Sequence[int] = ()
+    maybe_batched: Sequence[int] = ()
     """Those that have a first dimension of that size, which may be chance."""
-    others: Sequence[int] = ()
+    unbatched_data: Sequence[int] = ()
     """The rest of the batch's arrays."""
     weights: Sequence[int] = ()
     overwritten: Sequence[int] = ()
@@ -46,7 +46,7 @@ class Problem:
     @property
     def data(self) -> list[int]:
         """The positions of all of the batch's arrays."""
-        return [*self.batch, *self.doubtful, *self.others]
+        return [*self.batch, *self.maybe_batched, *self.unbatched_data]
 
     @property
     def rows(self) -> int:
@@ -67,7 +67,7 @@ class Problem:
             program = jax.make_jaxpr(lambda *inputs: self.function(*inputs))(*self.types)
         lifted = [at for at, value in enumerate(program.consts) if _is_input(value)]
         graph = Graph.of(program, lifted=lifted)
-        spreads.gather(graph, graph.outputs[:1])
+        squares.gather(graph, graph.outputs[:1])
         if count > 1:
             _check_effects(graph)
         return Traced(graph, [program.consts[at] for at in lifted])
@@ -124,8 +124,8 @@ class Plan:
     """What has been traced from it, for its next use."""
 
     @property
-    def loss(self) -> Facts:
-        return self.body.facts[0]
+    def loss(self) -> ValueInfo:
+        return self.body.infos[0]
 
     @property
     def has_effects(self) -> bool:
@@ -140,14 +140,14 @@ class Plan:
             types[at] = versions.reshaped_type(types[at], shape)
         return types
 
-    def sites_of(self, reads: int) -> list[Site]:
-        """The sites in a set."""
-        return [site for site in self.body.sites if site.bit & reads]
+    def crossings_of(self, reads: int) -> list[Crossing]:
+        """The crossings in a set."""
+        return [crossing for crossing in self.body.crossings if crossing.bit & reads]
 
-    def joins(self, outputs: Sequence[int] = (0,)) -> list[Site]:
+    def joins(self, outputs: Sequence[int] = (0,)) -> list[Join]:
         """The joins that these outputs depend on."""
-        reads = met(self.body.facts[at] for at in outputs).reads
-        return [site for site in self.sites_of(reads) if site.joins]
+        reads = met(self.body.infos[at] for at in outputs).depends_on
+        return [crossing for crossing in self.crossings_of(reads) if isinstance(crossing, Join)]
 
     @functools.cached_property
     def memory(self) -> "Memory":
@@ -195,7 +195,7 @@ def steps(
 ) -> Body:
     """Analyses a whole loss. The outputs `apart` stay in pieces, if they are in pieces."""
     inputs = [
-        Facts(cuts.get(at), reads=1 << at, moves=var.is_float << at)
+        ValueInfo(cuts.get(at), depends_on=1 << at, perturbed_by=var.is_float << at)
         for at, var in enumerate(graph.inputs)
     ]
     wanted = [... if at in apart else None for at in range(len(graph.outputs))]
@@ -209,8 +209,8 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     made: list[Plan] = []
     for size in [n for n in sizes if Cut(0, n).fits(aval, layout.count)] or [1]:
         made.append(in_groups(problem, traced, layout, size))
-        if (doubtful := _with_rows(made[-1])) != list(problem.doubtful):
-            problem = dataclasses.replace(problem, doubtful=doubtful)
+        if (maybe_batched := _with_rows(made[-1])) != list(problem.maybe_batched):
+            problem = dataclasses.replace(problem, maybe_batched=maybe_batched)
             made = [in_groups(problem, traced, layout, size)]
         best = min(made, key=lambda each: each.memory.whole)
         # A cut that falls inside the loss's own groups makes fewer runs.
@@ -233,7 +233,7 @@ def in_groups(problem: Problem, traced: Traced, layout: Layout, size: int) -> Pl
         bits={at: 1 << at for at in range(len(inputs))},
         analyse=analyse,
     )
-    with_rows = [*problem.batch, *problem.doubtful]
+    with_rows = [*problem.batch, *problem.maybe_batched]
     cuts = {at: cut for at in with_rows if cut.fits(inputs[at].aval, layout.count)}
     body = steps(setting, traced.graph, cuts)
     return Plan(
@@ -248,13 +248,19 @@ def _with_rows(plan: Plan) -> list[int]:
     loss fails where it grows with them, as a frozen matrix does and a second tower's output not.
     """
     problem, batch, tables, clashing = plan.problem, bits(plan.problem.batch), 0, 0
-    meet_rows = {step.eqn for step, _ in plan.body.walk() if any(x & batch for x in step.reads)}
-    for site in plan.body.sites:
-        if site.joins and site.eqn and not site.partial.reads & (batch | plan.setting.weights):
-            is_table = site.eqn.name == "gather" and site.joins is site.eqn.operands[0]
-            tables |= site.partial.reads * is_table
-            clashing |= site.partial.reads * (site.eqn in meet_rows)
-    rest = [at for at in problem.doubtful if not tables >> at & 1]
+    meet_rows = {
+        step.eqn for step, _ in plan.body.walk() if any(x & batch for x in step.depends_on)
+    }
+    for crossing in plan.body.crossings:
+        if (
+            isinstance(crossing, Join)
+            and crossing.eqn
+            and not crossing.partial.depends_on & (batch | plan.setting.weights)
+        ):
+            is_table = crossing.eqn.name == "gather" and crossing.var is crossing.eqn.operands[0]
+            tables |= crossing.partial.depends_on * is_table
+            clashing |= crossing.partial.depends_on * (crossing.eqn in meet_rows)
+    rest = [at for at in problem.maybe_batched if not tables >> at & 1]
     if clashing & bits(rest):
         try:
             problem.resized(dict.fromkeys([*problem.batch, *rest], 0), 2).trace(plan.layout.count)

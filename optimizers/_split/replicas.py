@@ -12,11 +12,11 @@ from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.dropping import INEXACT
 from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.plan import Plan, Problem, bits
-from paxclip.optimizers._split.sizes import brief
-from paxclip.optimizers._split.sweeps import Sweeps
+from paxclip.optimizers._split.run.pieces import PieceProgram
+from paxclip.optimizers._split.sizes.dropping import INEXACT
+from paxclip.optimizers._split.sizes.twins import brief
 
 
 def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
@@ -25,7 +25,7 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
     Each comes with whether the loss needs it. The others serve only a metric or the state.
     """
     data = bits(plan.problem.data)
-    reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.reads)}
+    reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.depends_on)}
     needed: set[Var] = {plan.traced.graph.outputs[0]}
     found = {}
     for outer in reversed(plan.traced.graph.eqns):
@@ -60,14 +60,16 @@ def mixes_cotangents(plan: Plan, moving: Sequence[int]) -> bool:
     if any(of_loss - inputs[at] for at in moving):
         return True
     are_equal = set().union(*inputs) - of_loss  # Only types can show that.
-    on_the_way = [x.eqn for x in plan.body.steps if x.eqn and any(r & moved for r in x.reads)]
+    on_the_way = [x.eqn for x in plan.body.steps if x.eqn and any(r & moved for r in x.depends_on)]
     return any(_all_axes(eqn) - are_equal for eqn in on_the_way)
 
 
 def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
     """A first plan for the rows of all replicas. `local` has the dimension of each input's rows."""
-    doubtful = [at for at in problem.doubtful if at in local]
-    whole = dataclasses.replace(problem.resized(local, layout.replicas), doubtful=doubtful)
+    maybe_batched = [at for at in problem.maybe_batched if at in local]
+    whole = dataclasses.replace(
+        problem.resized(local, layout.replicas), maybe_batched=maybe_batched
+    )
     try:
         traced = whole.trace(layout.count)
     except Exception as error:
@@ -79,16 +81,16 @@ def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
     return dataclasses.replace(plans.make(whole, traced, layout), local=local)
 
 
-def common_inputs(sweeps: Sweeps) -> list[int]:
+def common_inputs(piece_program: PieceProgram) -> list[int]:
     """The inputs that one batch has one value of, so that the replicas must agree on them.
 
     Those are all that meet the totals, and any real scalar. It raises where they may be a second
     set of rows, or are known to differ. The caller must compare the others when they have values.
     """
-    plan, problem = sweeps.plan, sweeps.plan.problem
-    at_end, inputs = set(sweeps.reads([0]).inputs), plan.traced.graph.inputs
+    plan, problem = piece_program.plan, piece_program.plan.problem
+    at_end, inputs = set(piece_program.reads([0]).inputs), plan.traced.graph.inputs
     scalars = {at for at, var in enumerate(inputs) if var.is_float and not var.shape}
-    read = at_end | {at for at in scalars if plan.loss.reads >> at & 1}
+    read = at_end | {at for at in scalars if plan.loss.depends_on >> at & 1}
     common = sorted(at for at in read - set(problem.whole) if not plan.body.operands[at])
     for at in common:
         differs = set(placement.varying_axes_of(inputs[at].aval)) & set(plan.layout.axes)

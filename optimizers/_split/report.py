@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Sequence
 
 from paxclip.optimizers._base import trees
+from paxclip.optimizers._split import steps
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.steps import Site
 
 # Below this many bytes, only a model that runs whole is worth a warning.
 _SMALL = 2**20
@@ -79,23 +79,29 @@ class Explanation:
         return "\n".join(lines)
 
 
-def line_of(site: Site) -> str:
-    """Where a site is."""
-    return site.eqn.line() if site.eqn else "the loss's result"
+def line_of(crossing: steps.Crossing) -> str:
+    """Where a crossing is."""
+    return crossing.eqn.line() if crossing.eqn else "the loss's result"
+
+
+def _shape(crossing: steps.Crossing) -> tuple[int, ...]:
+    if isinstance(crossing, steps.Join):
+        return crossing.var.shape
+    return crossing.eqn.results[0].shape if crossing.eqn else ()
 
 
 def explanation(plan: Plan, passes: int) -> Explanation:
     """Describes a plan."""
     crossings = [
         Crossing(
-            line=line_of(site),
-            operation=site.eqn.name if site.eqn else "return",
-            is_join=bool(site.joins),
-            shape=site.joins.shape if site.joins else site.eqn.results[0].shape if site.eqn else (),
-            is_needed=bool(site.bit & plan.loss.reads),
-            after_passes=site.total.level.model,
+            line=line_of(crossing),
+            operation=crossing.eqn.name if crossing.eqn else "return",
+            is_join=isinstance(crossing, steps.Join),
+            shape=_shape(crossing),
+            is_needed=bool(crossing.bit & plan.loss.depends_on),
+            after_passes=crossing.total.level.model,
         )
-        for site in sorted(plan.body.sites, key=lambda each: each.total.level)
+        for crossing in sorted(plan.body.crossings, key=lambda each: each.total.level)
     ]
     return Explanation(
         rows=plan.problem.rows,
@@ -114,9 +120,9 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
     `inexact` says how the caller's user can have each sub-batch taken for a batch of its own.
     """
     if passes > max_passes:
-        sites = plan.sites_of(plan.loss.reads)
-        waits = [s for s in sites if s.partial.reads & plan.setting.weights]
-        lines = _lines([site for site in waits if site.total.level.model < passes])
+        crossings = plan.crossings_of(plan.loss.depends_on)
+        waits = [s for s in crossings if s.partial.depends_on & plan.setting.weights]
+        lines = _lines([crossing for crossing in waits if crossing.total.level.model < passes])
         raise ValueError(
             f"The loss needs {passes} passes through the model, and max_passes={max_passes}. Each "
             f"pass waits for a result of the whole batch, as batch norm does, at {lines}. Give "
@@ -125,11 +131,15 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
         )
     whole, _, unsplit = plan.memory
     if plan.layout.count > 1 and plan.memory.whole_share > 0.5 and (unsplit or whole > _SMALL):
-        joins = sorted(plan.joins(range(len(plan.body.facts))), key=lambda site: site.total.level)
+        joins = sorted(
+            plan.joins(range(len(plan.body.infos))), key=lambda crossing: crossing.total.level
+        )
         if joins and joins[0].eqn:
             cause = f"the rows are joined for {joins[0].eqn.name} at {line_of(joins[0])}"
         else:
-            cause = f"the work at {unsplit.line() if unsplit else _lines(plan.body.sites)} is whole"
+            cause = (
+                f"the work at {unsplit.line() if unsplit else _lines(plan.body.crossings)} is whole"
+            )
         warnings.warn(
             f"paxclip: the result is right, but {plan.memory.whole_share:.0%} of the loss's "
             f"memory is not split, because {cause}. If that code treats each row by itself, wrap "
@@ -138,5 +148,5 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
         )
 
 
-def _lines(sites: Sequence[Site]) -> str:
-    return trees.listing(list(dict.fromkeys(map(line_of, sites))), 3)
+def _lines(crossings: Sequence[steps.Crossing]) -> str:
+    return trees.listing(list(dict.fromkeys(map(line_of, crossings))), 3)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._split import ties
 from paxclip.optimizers._split.cuts import Cut, Layout
-from paxclip.optimizers._split.facts import Facts
 from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.values import ValueInfo
 
 Cuts = Sequence[Cut | None]
 Slot = tuple[Var, Cut | None]
@@ -27,58 +27,87 @@ def widened(array: Any) -> Any:
 
 
 @dataclasses.dataclass(eq=False)
-class Site:
+class Crossing:
     """A place where the loss crosses rows. Each sub-batch gives it a partial result."""
 
     eqn: Eqn | None
     """The operation that is the cause. There is none where an input is returned as it is."""
-    fill: Any = None
-    """`None` where the total is the partials' sum. Otherwise the total is their stack on a last
-    axis, and this value stands in for a sub-batch that is left out."""
-    joins: Var | None = None
-    """The variable whose rows it joins, if it does."""
-    partial: Facts = Facts()  # noqa: RUF009
-    total: Facts = Facts()  # noqa: RUF009
+    _: dataclasses.KW_ONLY
+    partial: ValueInfo = ValueInfo()  # noqa: RUF009
+    total: ValueInfo = ValueInfo()  # noqa: RUF009
     bit: int = 0
-    """Its member of the sets in `Facts`."""
+    """Its member of the sets in `ValueInfo`."""
 
-    def alone(self, partial: Any, count: int) -> Any:
+    def alone(self, partial: jax.Array, count: int) -> jax.Array:
         """The total of a batch that has no other sub-batch."""
-        if self.fill is None:
-            return partial
-        stack = jnp.broadcast_to(partial[..., None], (*partial.shape, count))
-        return stack if self.joins else self.without(stack, jnp.arange(count) == 0)
+        raise NotImplementedError
 
-    def without(self, stack: Any, kept: Any) -> Any:
+
+class Sum(Crossing):
+    """A crossing whose total is the sum of the partials."""
+
+    def alone(self, partial: jax.Array, count: int) -> jax.Array:
+        return partial
+
+
+@dataclasses.dataclass(eq=False)
+class Stack(Crossing):
+    """A crossing whose total is the partials' stack on a last axis, as for a maximum."""
+
+    fill: float
+    """What stands in for a sub-batch that is left out."""
+
+    def alone(self, partial: jax.Array, count: int) -> jax.Array:
+        return self.without(_repeated(partial, count), jnp.arange(count) == 0)
+
+    def without(self, stack: jax.Array, kept: jax.Array) -> jax.Array:
         """Leaves the sub-batches that are not `kept` out of a stack."""
         if jnp.issubdtype(stack.dtype, jax.dtypes.extended):
             return stack
         return jnp.where(kept, stack, jnp.asarray(self.fill, stack.dtype))
 
 
+@dataclasses.dataclass(eq=False)
+class Join(Stack):
+    """A stack of the pieces of `var`, from which the whole is put together."""
+
+    var: Var
+
+    def alone(self, partial: jax.Array, count: int) -> jax.Array:
+        return _repeated(partial, count)
+
+
+def _repeated(partial: jax.Array, count: int) -> jax.Array:
+    return jnp.broadcast_to(partial[..., None], (*partial.shape, count))
+
+
 @dataclasses.dataclass(frozen=True)
-class Sweep:
+class PieceContext:
     """One run of the steps, for one sub-batch."""
 
     layout: Layout
     number: Any
-    totals: dict[Site, Any] | None = None
+    totals: dict[Crossing, Any] | None = None
     """`None` takes the sub-batch for the only one."""
     share: Any = None
     """The share of the rows that the totals hold. `None` means all."""
     is_loud: bool = False
     """Whether side effects such as prints happen. Only one sweep of a call is loud."""
-    partials: dict[Site, Any] = dataclasses.field(default_factory=dict)
+    partials: dict[Crossing, Any] = dataclasses.field(default_factory=dict)
 
-    def total(self, site: Site, partial: Any) -> Any:
+    def total(self, crossing: Crossing, partial: Any) -> Any:
         """Hands in this sub-batch's partial result, and returns the total of an earlier pass."""
-        self.partials[site] = partial
-        return site.alone(partial, self.layout.count) if self.totals is None else self.totals[site]
+        self.partials[crossing] = partial
+        return (
+            crossing.alone(partial, self.layout.count)
+            if self.totals is None
+            else self.totals[crossing]
+        )
 
-    def summed(self, sites: Mapping[int, Site], results: Sequence[Any]) -> list[Any]:
-        """Replaces the results at the sites' positions by their sums, which are rounded once."""
+    def summed(self, crossings: Mapping[int, Crossing], results: Sequence[Any]) -> list[Any]:
+        """Replaces the results at these positions by their sums, which are rounded once."""
         return [
-            self.total(sites[at], widened(each)).astype(each.dtype) if at in sites else each
+            self.total(crossings[at], widened(each)).astype(each.dtype) if at in crossings else each
             for at, each in enumerate(results)
         ]
 
@@ -86,13 +115,13 @@ class Sweep:
         """This sub-batch's piece."""
         return self.layout.take(whole, cut, self.number)
 
-    def given(self, sites: Sequence[Site]) -> list[Any] | None:
+    def given(self, crossings: Sequence[Crossing]) -> list[Any] | None:
         """The totals to pass into a loop or a call."""
-        return None if self.totals is None else [self.totals[site] for site in sites]
+        return None if self.totals is None else [self.totals[crossing] for crossing in crossings]
 
-    def inside(self, sites: Sequence[Site], totals: Sequence[Any] | None) -> "Sweep":
+    def inside(self, crossings: Sequence[Crossing], totals: Sequence[Any] | None) -> "PieceContext":
         """The sweep inside that loop or call."""
-        own = None if totals is None else dict(zip(sites, totals, strict=True))
+        own = None if totals is None else dict(zip(crossings, totals, strict=True))
         return dataclasses.replace(self, totals=own, partials={})
 
     def bind(self, eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -106,7 +135,7 @@ class Sweep:
         return versions.bind(eqn.traced, operands, changes)
 
 
-Run = Callable[[Sweep, list[Any]], Sequence[Any]]
+Run = Callable[[PieceContext, list[Any]], Sequence[Any]]
 
 
 class Recipe(NamedTuple):
@@ -115,12 +144,12 @@ class Recipe(NamedTuple):
     operands: Cuts
     results: Cuts
     run: Run
-    sites: Sequence[Site] = ()
+    crossings: Sequence[Crossing] = ()
     late: Sequence[int] = ()
     """The operands that no partial result reads."""
-    facts: Sequence[Facts] | None = None
+    infos: Sequence[ValueInfo] | None = None
     """Those of the results. The default is that each depends on all operands, and each whole one
-    on the sites."""
+    on the crossings."""
     bodies: Sequence["Body"] = ()
     repeats: int = 1
     """How often the bodies run."""
@@ -135,7 +164,7 @@ class Step(NamedTuple):
     recipe: Recipe
     operands: list[Slot]
     results: list[Slot]
-    reads: Sequence[int] = ()
+    depends_on: Sequence[int] = ()
     """For each operand, the set of what it depends on."""
 
     @classmethod
@@ -147,7 +176,7 @@ class Step(NamedTuple):
     @classmethod
     def taking(cls, var: Var, cut: Cut) -> "Step":
         """The step that takes a piece out of a whole value."""
-        recipe = Recipe([None], [cut], lambda sweep, xs: [sweep.take(xs[0], cut)])
+        recipe = Recipe([None], [cut], lambda piece, xs: [piece.take(xs[0], cut)])
         return cls(None, recipe, [(var, None)], [(var, cut)])
 
 
@@ -159,7 +188,7 @@ class Body:
     """A whole input of which only a piece is read is listed as that piece."""
     steps: list[Step]
     outputs: list[Slot]
-    facts: list[Facts]
+    infos: list[ValueInfo]
     """Those of the outputs."""
 
     @property
@@ -171,8 +200,12 @@ class Body:
         return [cut for _, cut in self.outputs]
 
     @functools.cached_property
-    def sites(self) -> list[Site]:
-        return [site for step in self.steps for site in step.recipe.sites]
+    def crossings(self) -> list[Crossing]:
+        return [crossing for step in self.steps for crossing in step.recipe.crossings]
+
+    @property
+    def joins(self) -> list[Join]:
+        return [crossing for crossing in self.crossings if isinstance(crossing, Join)]
 
     def walk(self, repeats: int = 1) -> Iterator[tuple[Step, int]]:
         """All steps, including those inside others, and how often each runs."""
@@ -193,20 +226,22 @@ class Body:
         )
         return {use for use, count in uses.items() if count > 1}
 
-    def run(self, sweep: Sweep, arrays: Sequence[Any], given: Cuts | None = None) -> list[Any]:
+    def run(
+        self, piece: PieceContext, arrays: Sequence[Any], given: Cuts | None = None
+    ) -> list[Any]:
         """Runs the steps. `given` says how the arrays are cut, if not as `inputs` has them."""
         known: dict[Slot, Any] = {}
         for slot, array, cut in zip(self.inputs, arrays, given or self.operands, strict=True):
-            known[slot] = sweep.take(array, slot[1]) if slot[1] and not cut else array
+            known[slot] = piece.take(array, slot[1]) if slot[1] and not cut else array
 
         def read(slot: Slot) -> Any:
             var, cut = slot
             if var.value is None:
-                return sweep.layout.local(known[slot]) if cut else known[slot]
+                return piece.layout.local(known[slot]) if cut else known[slot]
             value = (
-                var.resized(sweep.share) if var.resized and sweep.share is not None else var.value
+                var.resized(piece.share) if var.resized and piece.share is not None else var.value
             )
-            return sweep.take(jnp.asarray(value), cut) if cut else value
+            return piece.take(jnp.asarray(value), cut) if cut else value
 
         @functools.cache
         def read_in(call: Hashable, slot: Slot) -> Any:
@@ -215,11 +250,11 @@ class Body:
             return jax.lax.copy_p.bind(read(slot))
 
         for eqn, recipe, operands, results, _ in self.steps:
-            if eqn and not (results or eqn.graphs or sweep.is_loud):
+            if eqn and not (results or eqn.graphs or piece.is_loud):
                 continue
             with versions.as_traced(eqn.traced, eqn.scopes) if eqn else contextlib.nullcontext():
                 uses = [(eqn and eqn.call, slot) for slot in operands]
                 xs = [read_in(*x) if x in self._shared_in_calls else read(x[1]) for x in uses]
-                made = recipe.run(sweep, xs)
+                made = recipe.run(piece, xs)
             known.update(zip(results, made, strict=True))
         return list(map(read, self.outputs))

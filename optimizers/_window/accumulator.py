@@ -17,7 +17,7 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip import starving
 from paxclip.optimizers._norms.known_norms import Known
 from paxclip.optimizers._window.meter import Meter, Reading
-from paxclip.optimizers._window.rules import Rules, Verdict
+from paxclip.optimizers._window.verdicts import Rules, Verdict
 
 # Negative zero is the one number that, added to any weight, changes no bit of it.
 _NO_CHANGE = -0.0

@@ -12,8 +12,8 @@ from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._guards.protocol import Cause
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.steps import Site
-from paxclip.optimizers._split.sweeps import BySite
+from paxclip.optimizers._split.run.pieces import ByCrossing
+from paxclip.optimizers._split.steps import Crossing, Join, Stack
 from paxclip.optimizers._window.loop import Summed
 
 
@@ -54,20 +54,27 @@ def differ(arrays: Sequence[Any], axes: Axes) -> Any:
     return (exchange.largest(sums, axes) > exchange.smallest(sums, axes)).any()
 
 
-def flaws(plan: Plan, partials: BySite, sizes: Sequence[Any], axes: Axes) -> jax.Array:
+def flaws(plan: Plan, partials: ByCrossing, sizes: Sequence[Any], axes: Axes) -> jax.Array:
     """The anomaly in a sub-batch's results of each pass, in the order of the passes.
 
     `sizes` are those of its terms of the slopes. The last place is left for its gradient.
     """
 
-    def judged(site: Site) -> Any:
+    def judged(crossing: Crossing) -> Any:
         """Minus infinity in a joined row is a mask, and an empty maximum is infinite too."""
-        allowed = -jnp.inf if site.joins else site.fill or 0
-        return jnp.where(partials[site] == allowed, 0, partials[site])
+        allowed = crossing.fill if isinstance(crossing, Stack) else 0
+        allowed = -jnp.inf if isinstance(crossing, Join) else allowed
+        return jnp.where(partials[crossing] == allowed, 0, partials[crossing])
 
-    floats = [site for site in plan.sites_of(plan.loss.reads) if trees.is_gradient(partials[site])]
-    levels = sorted({site.total.level for site in floats})
-    stages = [[judged(site) for site in floats if site.total.level == each] for each in levels]
+    floats = [
+        crossing
+        for crossing in plan.crossings_of(plan.loss.depends_on)
+        if trees.is_gradient(partials[crossing])
+    ]
+    levels = sorted({crossing.total.level for crossing in floats})
+    stages = [
+        [judged(crossing) for crossing in floats if crossing.total.level == each] for each in levels
+    ]
     return causes_in([*stages, *([size] for size in sizes), []], axes)
 
 

@@ -20,8 +20,9 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Cause
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.cuts import interleaved
-from paxclip.optimizers._split.passes import Passes
-from paxclip.optimizers._split.sweeps import State
+from paxclip.optimizers._split.run.passes import Passes
+from paxclip.optimizers._split.run.pieces import State
+from paxclip.optimizers._split.steps import Join
 from paxclip.optimizers._window import blame, replicas
 from paxclip.optimizers._window.accumulator import SubBatch, Term
 from paxclip.optimizers._window.loop import Loop, Summed
@@ -101,9 +102,11 @@ class ExactWindow:
 
     def _attempt(self, loop: Loop, state: StageState, rejected: jax.Array) -> tuple[Summed, Any]:
         """Returns the window, and whether its loss is finite."""
-        passes, sweeps, kept = self.passes, self.passes.sweeps, rejected == 0
+        passes, piece_program, kept = self.passes, self.passes.piece_program, rejected == 0
         count, sound = kept.sum() * 1.0, jnp.argmax(kept)
-        read = self.sizing.early.union(sweeps.reads([LOSS]).sites if self._has_direct_terms else ())
+        read = self.sizing.early.union(
+            piece_program.reads([LOSS]).crossings if self._has_direct_terms else ()
+        )
         start = State(self.inputs, {}, count / loop.length)
         known = passes.gathered(start, passes.early(read), kept)
         fraction, scale = self.sizing.fraction(known, sound), self._scale
@@ -136,7 +139,7 @@ class ExactWindow:
             alone = self.sizing.alone(known, pulled.partials, 1)
             outputs = Stacked(
                 weight=own.replica_weight,
-                own=sweeps.end(alone, self.by_sub_batch, index),
+                own=piece_program.end(alone, self.by_sub_batch, index),
                 pieces=pulled.outputs,
                 partials=stacks,
                 next_values=self.overwritten.picked(grads),
@@ -154,7 +157,13 @@ class ExactWindow:
             )
 
         sums, _ = passes.by_kind(
-            dict(zip(sweeps.sites, sweeps.known(start, sweeps.sites), strict=True))
+            dict(
+                zip(
+                    piece_program.crossings,
+                    piece_program.known(start, piece_program.crossings),
+                    strict=True,
+                )
+            )
         )
         summed = loop.attempt(one_pass, rejected, params=self.weights, state=state, sums=sums)
         return summed, jnp.isfinite(self._ended(summed)[2]) | (summed.weight == 0)
@@ -193,12 +202,16 @@ class ExactWindow:
         """
         passes, ledger = self.passes, self.loop.accumulator.rules.ledger(summed.state)
         kept = summed.was_added | (ledger.weight == 0) | ledger.spoiled
-        sites, stacks = passes.sweeps.sites, summed.outputs.partials
-        totals = passes.merged(sites, summed.sums, stacks, kept)
-        totals |= {s: x for s, x in passes.merged(sites, summed.sums, stacks).items() if s.joins}
+        crossings, stacks = passes.piece_program.crossings, summed.outputs.partials
+        totals = passes.merged(crossings, summed.sums, stacks, kept)
+        totals |= {
+            s: x
+            for s, x in passes.merged(crossings, summed.sums, stacks).items()
+            if isinstance(s, Join)
+        }
         state = State(self.inputs, totals, kept.sum() / self.loop.length)
         fraction = self.sizing.fraction(state, jnp.argmax(kept))
-        loss = trees.widen(passes.sweeps.end(state, [LOSS], jnp.argmax(kept))[0])
+        loss = trees.widen(passes.piece_program.end(state, [LOSS], jnp.argmax(kept))[0])
         return state, fraction, self.averaged(loss, fraction)
 
     def averaged(self, value: jax.Array, fraction: Any) -> jax.Array:
@@ -210,14 +223,18 @@ class ExactWindow:
         return total.astype(value.dtype)
 
     def _finish(self, summed: Summed) -> Finished:
-        sweeps, rules, stacked = self.passes.sweeps, self.loop.accumulator.rules, summed.outputs
+        piece_program, rules, stacked = (
+            self.passes.piece_program,
+            self.loop.accumulator.rules,
+            summed.outputs,
+        )
         (state, fraction, loss), sound = self._ended(summed), jnp.argmax(summed.was_added)
-        sweeps.side_effects(state)
-        body = sweeps.plan.body
+        piece_program.side_effects(state)
+        body = piece_program.plan.body
         whole = [at for at, cut in enumerate(body.results) if not cut]
-        outputs = dict(zip(whole, sweeps.end(state, whole, sound), strict=True))
+        outputs = dict(zip(whole, piece_program.end(state, whole, sound), strict=True))
         cuts = filter(None, body.results)
-        for at, cut, stack in zip(sweeps.apart, cuts, stacked.pieces, strict=True):
+        for at, cut, stack in zip(piece_program.apart, cuts, stacked.pieces, strict=True):
             outputs[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut)
 
         reducer, mean = Reducer(summed.was_added, self._axes), list(summed.mean)
@@ -235,7 +252,7 @@ class ExactWindow:
         if self.scale is not None:
             overflowed |= (of_loss == 0) & (of_direct != 0)
         cause = jnp.where((of_loss != 0) | overflowed, of_loss, of_direct)
-        if sweeps.plan.obstacle:  # Even a sub-batch of weight 0 cannot be left out then.
+        if piece_program.plan.obstacle:  # Even a sub-batch of weight 0 cannot be left out then.
             cause = jnp.where((cause == 0) & ~summed.was_added.all(), int(Cause.NAN), cause)
         cause = jnp.where(blame.differ(self.common, self._axes), int(Cause.WEIGHT), cause)
 

@@ -16,7 +16,7 @@ from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window, empty_buffer
 from paxclip.optimizers._window.meter import Reading
-from paxclip.optimizers._window.spread import Spread
+from paxclip.optimizers._window.sharding import WeightSharding
 
 R = TypeVar("R")
 PassFn = Callable[[Tree, jax.Array | None, Tree], SubBatch]
@@ -109,7 +109,7 @@ class Loop:
     sum_locally: bool = False
     group_size: int = 1
     """How many adjacent rows stay in one sub-batch."""
-    spread: Spread | None = None
+    spread: WeightSharding | None = None
     """Where the weights lie. The default is that every replica holds them whole."""
     is_scaled: bool = False
     """Whether the passes use a loss scale."""
@@ -145,9 +145,9 @@ class Loop:
         return self.accumulator.rules.length
 
     @property
-    def placed(self) -> Spread:
+    def placed(self) -> WeightSharding:
         """`spread`, or its default."""
-        return self.spread or Spread(self.axes)
+        return self.spread or WeightSharding(self.axes)
 
     @property
     def discards_anomalous_windows(self) -> bool:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import exchange, placement, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import parts
 
 WAYS = ("mean", "sum", "max", "min")
 
@@ -42,7 +41,7 @@ class Reducer:
         """Reduces in one of `WAYS` over the sub-batches that have weight. Integers stay exact."""
         if way == "mean":
             return self.mean(values, weights)
-        values, weights = placement.make_varying((parts.summable(values), weights), self.axes)
+        values, weights = placement.make_varying((_summable(values), weights), self.axes)
         counts = _expanded(self.kept & (weights != 0), values.ndim)
         if way == "sum":
             return exchange.total(jnp.where(counts, values, 0).sum(0), self.axes)
@@ -93,6 +92,13 @@ def reduced(aux: Tree, ways: Mapping[str, str], reducer: Reducer, weights: jax.A
     """Reduces each leaf in its way, or else to its mean."""
     pairs = zip(chosen(aux, ways), jax.tree.leaves(aux), strict=True)
     return trees.like_structure([reducer.by(way or "mean", x, weights) for way, x in pairs], aux)
+
+
+def _summable(values: jax.Array) -> jax.Array:
+    """Returns `values` in 32 bits or more. An integer stays one, so that a count stays exact."""
+    if trees.is_gradient(values) or values.dtype.itemsize >= 4:
+        return trees.widen(values)
+    return values.astype(jnp.int32)
 
 
 def _expanded(array: jax.Array, ndim: int) -> jax.Array:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
-from paxclip.optimizers._split.passes import Passes
-from paxclip.optimizers._split.steps import Site
-from paxclip.optimizers._split.sweeps import BySite, State
+from paxclip.optimizers._split.run.passes import Passes
+from paxclip.optimizers._split.run.pieces import ByCrossing, State
+from paxclip.optimizers._split.steps import Crossing, Stack, Sum
 from paxclip.optimizers._window import blame, replicas
 
 LOSS, WEIGHT = 0, 1
@@ -37,18 +37,25 @@ class Sizing:
     """`axes` are the replicas'. They share one batch, unless the plan's layout leaves them out."""
 
     def __init__(self, passes: Passes, axes: Axes, *, has_weight: bool) -> None:
-        self.passes, self._axes, sweeps, plan = passes, axes, passes.sweeps, passes.plan
+        self.passes, self._axes, piece_program, plan = (
+            passes,
+            axes,
+            passes.piece_program,
+            passes.plan,
+        )
         self.has_weight = has_weight
         self.apart = () if plan.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
         each = passes.slopes_read
-        self.read = {site for sites in each for site in sites}
+        self.read = {crossing for crossings in each for crossing in crossings}
         """The totals that the slopes depend on."""
         self._is_linear = not plan.joins() and not self.read.intersection(passes.active)
-        self.counts = [s for s in sweeps.sites if s in self.read and _is_count(passes, s)]
-        at_end = sweeps.reads([LOSS])
+        self.counts = [
+            s for s in piece_program.crossings if s in self.read and _is_count(passes, s)
+        ]
+        at_end = piece_program.reads([LOSS])
         divisors = {
-            tuple(own) for s, own in zip(passes.active, each, strict=True) if s in at_end.sites
+            tuple(own) for s, own in zip(passes.active, each, strict=True) if s in at_end.crossings
         }
         self.has_one_divisor = len(divisors) < 2 and len(self.read) == len(self.counts) < 2
         self._is_counted = all(set(own) & set(self.counts) for own in divisors) and bool(divisors)
@@ -56,8 +63,10 @@ class Sizing:
         is_one_term = (
             self._is_linear
             and self.has_one_divisor
-            and not any(plan.sites_of(site.partial.reads) for site in passes.active)
-            and not sweeps.reads((), passes.active).share
+            and not any(
+                plan.crossings_of(crossing.partial.depends_on) for crossing in passes.active
+            )
+            and not piece_program.reads((), passes.active).share
         )
         self.is_one_mean = is_one_term and bool(self.counts or at_end.share)
         self.is_plain = is_one_term and plan.is_sized and not self.apart
@@ -65,12 +74,14 @@ class Sizing:
         is_counted = self._is_linear and self.has_one_divisor and not has_weight
         self.count = self.counts[0] if is_counted and self.counts else None
         """The one count that divides a loss which declares no weight. It serves as the weight."""
-        reads = sweeps.reads([WEIGHT] * self.has_weight)
-        self._is_fixed = not (self.count or reads.share or reads.sites)
-        self._sites = [self.count] if self.count else reads.sites
-        is_free = not any(site.total.level.model for site in set(self._sites) - self.read)
+        reads = piece_program.reads([WEIGHT] * self.has_weight)
+        self._is_fixed = not (self.count or reads.share or reads.crossings)
+        self._crossings = [self.count] if self.count else reads.crossings
+        is_free = not any(
+            crossing.total.level.model for crossing in set(self._crossings) - self.read
+        )
         self._is_known = is_free or bool(self.apart)
-        self.early = self.read.union(self._sites if self._is_known else ())
+        self.early = self.read.union(self._crossings if self._is_known else ())
         """The totals to gather before the last pass."""
 
     def _weight(self, state: State, index: Any) -> Any:
@@ -78,7 +89,7 @@ class Sizing:
             return jnp.abs(state.totals[self.count].reshape(())).astype(jnp.float32)
         if not self.has_weight:
             return jnp.ones(())
-        weight: jax.Array = self.passes.sweeps.end(state, [WEIGHT], index)[0]
+        weight: jax.Array = self.passes.piece_program.end(state, [WEIGHT], index)[0]
         return jax.lax.stop_gradient(weight)
 
     def fraction(self, state: State, index: Any) -> Any:
@@ -99,17 +110,21 @@ class Sizing:
             return weight
         return replicas.weights(weight, self._axes)[1] / self.passes.layout.replicas
 
-    def alone(self, state: State, partials: BySite, replicas: int) -> State:
+    def alone(self, state: State, partials: ByCrossing, replicas: int) -> State:
         """The state of a batch that holds only these partials, which are those of `replicas`."""
         layout = self.passes.layout
-        totals = {site: site.alone(each, layout.count) for site, each in partials.items()}
+        totals = {
+            crossing: crossing.alone(each, layout.count) for crossing, each in partials.items()
+        }
         return State(state.inputs, totals, replicas / layout.count)
 
-    def own(self, state: State, index: Any, partials: BySite, slopes: BySite, kept: Any) -> Own:
+    def own(
+        self, state: State, index: Any, partials: ByCrossing, slopes: ByCrossing, kept: Any
+    ) -> Own:
         """`slopes` are the window's, from the end of the loss alone. `kept` counts sub-batches."""
         passes = self.passes
-        partials = {site: jax.lax.stop_gradient(each) for site, each in partials.items()}
-        sums = {site: each for site, each in partials.items() if site.fill is None}
+        partials = {crossing: jax.lax.stop_gradient(each) for crossing, each in partials.items()}
+        sums = {crossing: each for crossing, each in partials.items() if isinstance(crossing, Sum)}
         together = dict(zip(sums, passes.of_all_replicas(list(sums.values())), strict=True))
         alone = self.alone(state, partials | together, passes.layout.replicas)
         replica_weight = self._weight(self.alone(state, partials, 1), index)
@@ -118,7 +133,7 @@ class Sizing:
         if self.is_plain:
             own_slopes = passes.end_slopes(alone, [1.0], index)
             factor = self._mean(_size(own_slopes) / _size(slopes))
-            loss = self._mean(passes.sweeps.end(alone, [LOSS], index)[0])
+            loss = self._mean(passes.piece_program.end(alone, [LOSS], index)[0])
         else:
             is_weighed = self._is_known and not self._is_fixed
             factor = self._agreed(self._weight(state, index)) / weight if is_weighed else kept
@@ -129,8 +144,11 @@ class Sizing:
             loss = factor * self._mean(jnp.asarray(term, jnp.float32))
             loss *= exchange.count(self.apart)
 
-        terms = [jnp.isfinite(partials[site]) & (partials[site] != 0) for site in passes.active]
-        counts = [partials[site] != 0 for site in self.counts] + [not self._is_counted]
+        terms = [
+            jnp.isfinite(partials[crossing]) & (partials[crossing] != 0)
+            for crossing in passes.active
+        ]
+        counts = [partials[crossing] != 0 for crossing in self.counts] + [not self._is_counted]
         flags = list(map(blame.any_of, (terms, counts, [replica_weight < 0])))
         has_terms, has_counts, is_negative = exchange.anywhere(flags, self._axes)
         # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
@@ -142,11 +160,15 @@ class Sizing:
         return exchange.agreed(trees.widen(value), self._axes)
 
 
-def _is_count(passes: Passes, site: Site) -> bool:
+def _is_count(passes: Passes, crossing: Crossing) -> bool:
     """Whether it is a scalar sum without a slope that the loss divides by, perhaps with a floor."""
-    if passes.sweeps.totals[site].size != 1 or site.fill is not None or site in passes.active:
+    if (
+        passes.piece_program.totals[crossing].size != 1
+        or isinstance(crossing, Stack)
+        or crossing in passes.active
+    ):
         return False
-    forms = set(site.eqn.results if site.eqn else ())
+    forms = set(crossing.eqn.results if crossing.eqn else ())
     for eqn in passes.plan.traced.graph.eqns:
         if eqn.name == "div" and eqn.operands[1] in forms:
             return True
@@ -155,5 +177,5 @@ def _is_count(passes: Passes, site: Site) -> bool:
     return False
 
 
-def _size(slopes: BySite) -> Any:
+def _size(slopes: ByCrossing) -> Any:
     return sum((jnp.abs(each).sum() for each in slopes.values()), jnp.zeros(()))

@@ -11,13 +11,14 @@ from paxclip.optimizers._base import exchange, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import cuts, dropping, means, places, replicas, report, stacking
+from paxclip.optimizers._split import cuts, replicas, report
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn
-from paxclip.optimizers._split.passes import Passes
 from paxclip.optimizers._split.plan import Plan, Problem
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._split.sweeps import Sweeps
+from paxclip.optimizers._split.run.passes import Passes
+from paxclip.optimizers._split.run.pieces import PieceProgram
+from paxclip.optimizers._split.sizes import dropping, means, places, stacking
 from paxclip.optimizers._window import batches, reducers
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
@@ -32,8 +33,6 @@ class Outputs(NamedTuple):
     """`None` where the loss declares none."""
     aux: Tree
     mutable: Tree
-    reported: Tree = None
-    """The `aux` of `combine`."""
     per_example: Tree = None
 
 
@@ -98,15 +97,19 @@ class WholeLoss:
         batch = range(count, count + len(self.batch))
         rows = types[count].shape[0] * (self._replicas if self.is_folded else 1)
         further = range(batch.stop, len(types))
-        doubtful = [at for at in further if batches.first_dimension(self.arrays[at]) == rows]
-        others = [at for at in further if at - batch.stop in self.in_batch and at not in doubtful]
-        frozen = [at for at in further if at not in (*doubtful, *others) and types[at].ndim > 1]
+        maybe_batched = [at for at in further if batches.first_dimension(self.arrays[at]) == rows]
+        others = [
+            at for at in further if at - batch.stop in self.in_batch and at not in maybe_batched
+        ]
+        frozen = [
+            at for at in further if at not in (*maybe_batched, *others) and types[at].ndim > 1
+        ]
         return Problem(
             function=self._function,
             types=types,
             batch=batch,
-            doubtful=doubtful,
-            others=others,
+            maybe_batched=maybe_batched,
+            unbatched_data=others,
             weights=[*range(count), *frozen],
             whole=range(count),
             overwritten=[
@@ -145,7 +148,7 @@ class WholeLoss:
         self.loop.rows_of(self.batch)
         if kept is None or self._axes:  # JAX keeps the trace of what runs on replicas.
             return self._finished(self._first_plan(problem))
-        traced = dropping.trace(problem, length)
+        traced = problem.trace(length)
         plan = kept.get(
             problem,
             traced,
@@ -158,7 +161,7 @@ class WholeLoss:
         at: Outputs = self._positions
         guarded = [LOSS, WEIGHT, *jax.tree.leaves(at.mutable)]
         plan = dropping.finished(first, kept_apart=jax.tree.leaves(at.per_example), guarded=guarded)
-        is_ordered = any(site.joins for site in plan.body.sites) or any(plan.body.results)
+        is_ordered = plan.body.joins or any(plan.body.results)
         groups = plan.problem.rows // plan.setting.group_size
         if (
             self.is_folded
@@ -178,7 +181,7 @@ class WholeLoss:
 
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""
-        passes = Passes(Sweeps(plan), range(len(self._trained)))
+        passes = Passes(PieceProgram(plan), range(len(self._trained)))
         has_weight = self._has_weight and bool(passes.active or not self.has_forced_weight)
         return Sizing(passes, self._axes, has_weight=has_weight)
 
@@ -215,7 +218,7 @@ class WholeLoss:
             report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
-        common = replicas.common_inputs(passes.sweeps) if is_spanning else []
+        common = replicas.common_inputs(passes.piece_program) if is_spanning else []
         chosen = zip(
             jax.tree.leaves(self._positions.aux),
             reducers.chosen(self._positions.aux, ways or {}),
@@ -269,7 +272,6 @@ class WholeLoss:
         at: Outputs = self._positions
         return self.own_outputs(done)._replace(
             aux=jax.tree.map(agreed, at.aux),
-            reported=jax.tree.map(agreed, at.reported),
             per_example=jax.tree.map(own_rows, at.per_example),
         )
 

@@ -14,7 +14,6 @@ RELEASED = {
     type(STATE.ledger): ("_state", "_base.stages"),
     optimizers.WindowResult: ("_in_step", "_api.grad_fn"),
     optimizers.Loss: ("_in_step", "_api.losses"),
-    optimizers.Parts: ("_window.parts",),
 }
 
 

@@ -26,7 +26,7 @@ def plan_of(function, *args, length=4, **kwargs):
 def joins(function, *args, length=4, **kwargs):
     """The operations for which the rows are joined."""
     plan = plan_of(function, *args, length=length, **kwargs)
-    return {site.eqn.name for site in plan.joins()}
+    return {crossing.eqn.name for crossing in plan.joins()}
 
 
 def assert_same(

@@ -11,7 +11,7 @@ from paxclip.optimizers._split.rules import (
     reductions,
     remat,
     shapes,
-    spreads,
+    squares,
 )
 
 _FAMILIES = (
@@ -25,6 +25,6 @@ _FAMILIES = (
     reductions,
     remat,
     shapes,
-    spreads,
+    squares,
 )
 RULES = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

@@ -7,62 +7,62 @@ import jax
 from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement, versions
-from paxclip.optimizers._split.asks import Ask, at_least, every, table
+from paxclip.optimizers._split.context import RuleContext, at_least, every, table
 from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.rules.elementwise import side_by_side
-from paxclip.optimizers._split.steps import Body, Recipe, Sweep
+from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
 
 
-def _over_devices(ask: Ask) -> Recipe | None:
+def _over_devices(ctx: RuleContext) -> Recipe | None:
     """Under `vmap`, a `psum` may also name dimensions of its operands."""
     return (
-        None if any(isinstance(x, int) for x in ask.params.get("axes", ())) else side_by_side(ask)
+        None if any(isinstance(x, int) for x in ctx.params.get("axes", ())) else side_by_side(ctx)
     )
 
 
-def _gather_or_scatter(ask: Ask) -> Recipe | None:
+def _gather_or_scatter(ctx: RuleContext) -> Recipe | None:
     """A tiled one along the cut is a concatenation or a split, of whole turns."""
-    operand, result = every(ask.shapes[0]), every(ask.shape)
+    operand, result = every(ctx.shapes[0]), every(ctx.shape)
     if len(result) > len(operand):
         result = [*operand]
-        result.insert(ask.params["all_gather_dimension"], None)
+        result.insert(ctx.params["all_gather_dimension"], None)
     elif len(result) < len(operand):
         operand = [*result]
-        operand.insert(ask.params["scatter_dimension"], None)
-    return ask.along([operand], [result])
+        operand.insert(ctx.params["scatter_dimension"], None)
+    return ctx.along([operand], [result])
 
 
-def _all_to_all(ask: Ask) -> Recipe | None:
-    is_tiled = ask.params.get("tiled", True) and len(ask.shapes[0]) == len(ask.shape)
-    along = [ask.params["split_axis"], ask.params["concat_axis"]]
-    labels = every(ask.shape, but=along if along[0] == along[1] else [])
-    return ask.along([labels], [labels]) if is_tiled else None
+def _all_to_all(ctx: RuleContext) -> Recipe | None:
+    is_tiled = ctx.params.get("tiled", True) and len(ctx.shapes[0]) == len(ctx.shape)
+    along = [ctx.params["split_axis"], ctx.params["concat_axis"]]
+    labels = every(ctx.shape, but=along if along[0] == along[1] else [])
+    return ctx.along([labels], [labels]) if is_tiled else None
 
 
-def _shard_map(ask: Ask) -> Recipe | None:
+def _shard_map(ctx: RuleContext) -> Recipe | None:
     """A shard that holds whole turns of all pieces has the cut of its array."""
-    (graph,), mapped = ask.eqn.graphs, versions.Mapped.of(ask.eqn.traced)
-    pairs = zip([*graph.inputs, *graph.outputs], [*ask.cuts, *ask.wanted], strict=True)
-    if not all(cut.fits(var.aval, ask.count) for var, cut in pairs if cut):
+    (graph,), mapped = ctx.eqn.graphs, versions.Mapped.of(ctx.eqn.traced)
+    pairs = zip([*graph.inputs, *graph.outputs], [*ctx.cuts, *ctx.wanted], strict=True)
+    if not all(cut.fits(var.aval, ctx.count) for var, cut in pairs if cut):
         return None
     bodies: list[Body] = []
 
     def analyse() -> tuple[()]:  # Tracing a custom derivative needs the axes.
-        bodies.append(ask.setting.body(graph, ask.facts, at_least(ask.wanted)))
+        bodies.append(ctx.setting.body(graph, ctx.infos, at_least(ctx.wanted)))
         return ()
 
     jax.eval_shape(lambda: mapped.call(analyse, (), ()))
     (body,) = bodies
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
         # Each device has partials and totals of its own, which stand on a new first dimension.
-        specs = [PartitionSpec(mapped.axes)] * len(body.sites)
+        specs = [PartitionSpec(mapped.axes)] * len(body.crossings)
 
         def call(number: Any, share: Any, arrays: list[Any], totals: list[Any] | None) -> Any:
-            inner = sweep.inside(body.sites, totals and [total[0] for total in totals])
+            inner = piece.inside(body.crossings, totals and [total[0] for total in totals])
             inner = dataclasses.replace(inner, number=number, share=share)
             outputs = body.run(inner, arrays)
-            partials = [inner.partials[site] for site in body.sites]
+            partials = [inner.partials[crossing] for crossing in body.crossings]
             if mapped.is_typed:
                 varying = [placement.varying_axes(each) for each in partials]
                 specs[:] = [PartitionSpec(tuple(a for a in mapped.axes if a in v)) for v in varying]
@@ -72,16 +72,16 @@ def _shard_map(ask: Ask) -> Recipe | None:
             own = None if totals is None else [*specs]
             in_specs = (PartitionSpec(), PartitionSpec(), list(mapped.in_specs), own)
             out_specs = (list(mapped.out_specs), [*specs])
-            return mapped.call(call, in_specs, out_specs, sweep.number, sweep.share, xs, totals)
+            return mapped.call(call, in_specs, out_specs, piece.number, piece.share, xs, totals)
 
-        if mapped.is_typed and body.sites:
+        if mapped.is_typed and body.crossings:
             jax.eval_shape(lambda: apply(None))  # This finds out over which axes they vary.
-        outputs, partials = apply(sweep.given(body.sites))
-        sweep.partials.update(zip(body.sites, partials, strict=True))
+        outputs, partials = apply(piece.given(body.crossings))
+        piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
 
-    found = ask.checked(body.operands, body.results)
-    return found.running(run, **nested([body], facts=body.facts)) if found else None
+    found = ctx.checked(body.operands, body.results)
+    return found.running(run, **nested([body], infos=body.infos)) if found else None
 
 
 RULES = table(

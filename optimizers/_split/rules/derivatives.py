@@ -9,11 +9,17 @@ import jax
 import numpy as np
 
 from paxclip.optimizers._base import versions
-from paxclip.optimizers._split.asks import Ask, Forms, Match, at_least, table
-from paxclip.optimizers._split.facts import Degree, Facts, met
+from paxclip.optimizers._split.context import Match, RuleContext, Wanted, at_least, table
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules.control import nested
-from paxclip.optimizers._split.steps import Body, Cuts, Recipe, Site, Sweep
+from paxclip.optimizers._split.steps import (
+    Body,
+    Cuts,
+    PieceContext,
+    Recipe,
+    Sum,
+)
+from paxclip.optimizers._split.values import Degree, ValueInfo, met
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,67 +60,71 @@ class _Call:
 class _Custom(_Call):
     """Such a call in the analysis."""
 
-    ask: Ask
+    ctx: RuleContext
 
     @classmethod
-    def of(cls, ask: Ask) -> "_Custom":
+    def of(cls, ctx: RuleContext) -> "_Custom":
         """JAX takes no derivative by the operands that the function closes over."""
-        pairs = list(enumerate(zip(ask.eqn.operands, ask.facts, strict=True)))
-        own, is_unknown = pairs[ask.params.get("num_consts", 0) :], ask.setting.in_derivative
+        pairs = list(enumerate(zip(ctx.eqn.operands, ctx.infos, strict=True)))
+        own, is_unknown = pairs[ctx.params.get("num_consts", 0) :], ctx.setting.in_derivative
         return cls(
-            ask.eqn, [at for at, (x, f) in own if x.is_float and (f.moves or is_unknown)], ask
+            ctx.eqn,
+            [at for at, (x, f) in own if x.is_float and (f.perturbed_by or is_unknown)],
+            ctx,
         )
 
-    def body(self, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None = None) -> Body:
+    def body(self, graph: Graph, inputs: Sequence[ValueInfo], wanted: Wanted | None = None) -> Body:
         """Analyses a part of the derivative."""
-        setting = dataclasses.replace(self.ask.setting, in_derivative=True, floor=Facts())
+        setting = dataclasses.replace(self.ctx.setting, in_derivative=True, floor=ValueInfo())
         return setting.body(graph, inputs, wanted)
 
 
-def _fixed(cuts: Cuts) -> list[Facts]:
-    return [Facts(cut) for cut in cuts]
+def _fixed(cuts: Cuts) -> list[ValueInfo]:
+    return [ValueInfo(cut) for cut in cuts]
 
 
-def _custom(ask: Ask) -> Recipe | None:
-    custom, eqn, is_vjp = _Custom.of(ask), ask.eqn, ask.eqn.name != "custom_jvp_call"
+def _custom(ctx: RuleContext) -> Recipe | None:
+    custom, eqn, is_vjp = _Custom.of(ctx), ctx.eqn, ctx.eqn.name != "custom_jvp_call"
     if not eqn.graphs:
         return None
-    each = met([ask.setting.floor, *ask.facts])
+    each = met([ctx.setting.floor, *ctx.infos])
     each = each._replace(degree=Degree.OTHER if each.degree > Degree.FIXED else Degree.FIXED)
-    is_checked = bool(custom.moving) and not ask.setting.in_derivative
+    is_checked = bool(custom.moving) and not ctx.setting.in_derivative
     is_odd = is_vjp and is_checked and not _is_linear(custom)
     each = each._replace(needs_scale=each.needs_scale or is_odd)
-    if not any([*ask.cuts, *ask.wanted]):
-        facts = [each._replace(held_by=eqn) if is_odd else each] * len(eqn.results)
-        return Match(eqn, ask.cuts, ask.wanted).bound()._replace(facts=facts)
+    if not any([*ctx.cuts, *ctx.wanted]):
+        infos = [each._replace(held_by=eqn) if is_odd else each] * len(eqn.results)
+        return Match(eqn, ctx.cuts, ctx.wanted).bound()._replace(infos=infos)
 
-    own = [Facts(x.cut, moves=x.moves) for x in ask.facts]
-    primal = custom.body(eqn.graphs[0], own, at_least(ask.wanted))
+    own = [ValueInfo(x.cut, perturbed_by=x.perturbed_by) for x in ctx.infos]
+    primal = custom.body(eqn.graphs[0], own, at_least(ctx.wanted))
     # A result may be a sum over the rows, as that of a fused loss is.
-    pairs = zip(primal.facts, primal.results, strict=True)
-    sites = {at: Site(eqn) for at, (x, cut) in enumerate(pairs) if x.degree > Degree.FIXED}
-    if any(primal.facts[at].degree != Degree.LINEAR or primal.results[at] for at in sites):
-        ask.blame(primal)
+    pairs = zip(primal.infos, primal.results, strict=True)
+    crossings = {at: Sum(eqn) for at, (x, cut) in enumerate(pairs) if x.degree > Degree.FIXED}
+    if any(primal.infos[at].degree != Degree.LINEAR or primal.results[at] for at in crossings):
+        ctx.blame(primal)
         return None
     derive = functools.cache(lambda: (_with_vjp if is_vjp else _with_jvp)(custom, primal))
     if is_checked and derive() is None:
         return None
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
         call = (_vjp_call if is_vjp else _jvp_call) if custom.moving else _plain_call
-        alone = Sweep(sweep.layout, sweep.number)
-        return sweep.summed(sites, call(custom, primal, derive, alone, sweep.layout.local(xs)))
+        alone = PieceContext(piece.layout, piece.number)
+        return piece.summed(crossings, call(custom, primal, derive, alone, piece.layout.local(xs)))
 
-    facts = [
-        ask.setting.settle(sites[at], (eqn, at), each, each) if at in sites else each
+    infos = [
+        ctx.setting.settle(crossings[at], (eqn, at), each, each) if at in crossings else each
         for at in range(len(eqn.results))
     ]
-    fields = nested([primal], sites=list(sites.values()), facts=facts)
+    fields = nested([primal], crossings=list(crossings.values()), infos=infos)
     return Recipe(primal.operands, primal.results, run, **fields)
 
 
-def _plain_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
-    return primal.run(sweep, xs)
+def _plain_call(
+    custom: _Custom, primal: Body, derive: Any, piece: PieceContext, xs: list[Any]
+) -> Any:
+    return primal.run(piece, xs)
 
 
 def _derived(custom: _Custom, derive: Callable[[], Any]) -> Any:
@@ -144,36 +154,38 @@ def _with_jvp(custom: _Custom, primal: Body) -> Body | None:
     cuts = primal.operands + [primal.operands[at] for at in moving]
     positions = [*range(len(eqn.results)), *custom.floats]
     body = custom.body(graph, _fixed(cuts), [primal.results[at] for at in positions])
-    if _agree(body.facts, [primal.facts[at] for at in positions]):
+    if _agree(body.infos, [primal.infos[at] for at in positions]):
         return body
-    custom.ask.blame(body)
+    custom.ctx.blame(body)
     return None
 
 
-def _agree(found: Sequence[Facts], expected: Sequence[Facts]) -> bool:
+def _agree(found: Sequence[ValueInfo], expected: Sequence[ValueInfo]) -> bool:
     """Whether the same results are sums over the rows, and the others read no such sum."""
     pairs = zip(found, expected, strict=True)
     return all(x.degree in (Degree.ZERO, max(y.degree, Degree.FIXED)) for x, y in pairs)
 
 
-def _jvp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
-    layout = sweep.layout  # JAX keeps the rule, which must not hold the sweep's tracers.
+def _jvp_call(
+    custom: _Custom, primal: Body, derive: Any, piece: PieceContext, xs: list[Any]
+) -> Any:
+    layout = piece.layout  # JAX keeps the rule, which must not hold the sweep's tracers.
 
     @jax.custom_jvp
     def call(number: Any, xs: list[Any]) -> list[Any]:
-        return primal.run(Sweep(layout, number), xs)
+        return primal.run(PieceContext(layout, number), xs)
 
     @call.defjvp
     def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         (number, xs), count = primals, len(primal.outputs)
         cuts = primal.operands + [primal.operands[at] for at in custom.moving]
         given = [*xs, *(tangents[1][at] for at in custom.moving)]
-        found = _derived(custom, derive).run(Sweep(layout, number), given, cuts)
+        found = _derived(custom, derive).run(PieceContext(layout, number), given, cuts)
         moved = dict(zip(custom.floats, found[count:], strict=True))
         zeros = [np.zeros(np.shape(x), jax.dtypes.float0) for x in found[:count]]
         return found[:count], [moved.get(*each) for each in enumerate(zeros)]
 
-    return call(sweep.number, xs)
+    return call(piece.number, xs)
 
 
 class _Halves(NamedTuple):
@@ -222,17 +234,17 @@ def backward_rules(eqn: Eqn, twin: Eqn) -> Iterator[tuple[Graph, Graph | None]]:
 
 def _is_next_value(custom: _Custom, at: int) -> bool:
     """Whether an operand's cotangent is a next value, which is merged by its maximum."""
-    reads = custom.ask.facts[at].moves
-    return bool(reads) and not reads & ~custom.ask.setting.overwritten
+    reads = custom.ctx.infos[at].perturbed_by
+    return bool(reads) and not reads & ~custom.ctx.setting.overwritten
 
 
 def _is_linear(custom: _Custom) -> bool:
     """Whether the gradients are linear in the cotangents. One that clips them is not."""
     if not (halves := custom.traced(lambda: _trace_halves(custom))):
         return True
-    linear = [Facts(degree=Degree.LINEAR)] * len(custom.floats)
-    inputs = [Facts()] * (len(halves.backward.inputs) - len(linear)) + linear
-    pairs = zip(custom.moving, custom.body(halves.backward, inputs).facts, strict=True)
+    linear = [ValueInfo(degree=Degree.LINEAR)] * len(custom.floats)
+    inputs = [ValueInfo()] * (len(halves.backward.inputs) - len(linear)) + linear
+    pairs = zip(custom.moving, custom.body(halves.backward, inputs).infos, strict=True)
     allowed = (Degree.ZERO, Degree.LINEAR)
     return all(x.degree in allowed or _is_next_value(custom, at) for at, x in pairs)
 
@@ -250,50 +262,52 @@ def _with_vjp(custom: _Custom, primal: Body) -> _Halves | None:
         halves.forward, _fixed(primal.operands), [*primal.results, *[...] * extra]
     )
     cuts = forward.results
-    if not _agree(forward.facts[:count], primal.facts):
-        custom.ask.blame(forward)
+    if not _agree(forward.infos[:count], primal.infos):
+        custom.ctx.blame(forward)
         return None
 
-    def cotangent(at: int) -> Facts:
-        is_own_term = not cuts[at] and primal.facts[at].degree <= Degree.FIXED
-        return Facts(cuts[at], degree=Degree.LINEAR if is_own_term else Degree.FIXED)
+    def cotangent(at: int) -> ValueInfo:
+        is_own_term = not cuts[at] and primal.infos[at].degree <= Degree.FIXED
+        return ValueInfo(cuts[at], degree=Degree.LINEAR if is_own_term else Degree.FIXED)
 
     wanted = [primal.operands[at] for at in custom.moving]
-    saved = [Facts(each.cut, degree=each.degree) for each in forward.facts[count:]]
+    saved = [ValueInfo(each.cut, degree=each.degree) for each in forward.infos[count:]]
     inputs = saved + list(map(cotangent, custom.floats))
     backward = custom.body(halves.backward, inputs, wanted)
-    has_joins = any(site.joins for site in forward.sites + backward.sites)
-    for at, cut, found in zip(custom.moving, wanted, backward.facts, strict=True):
+    has_joins = bool(forward.joins or backward.joins)
+    for at, cut, found in zip(custom.moving, wanted, backward.infos, strict=True):
         is_right = found.degree in (Degree.ZERO, Degree.FIXED if cut else Degree.LINEAR)
         if not is_right and (cut or has_joins or not _is_next_value(custom, at)):
-            custom.ask.blame(forward)
-            custom.ask.blame(backward)
+            custom.ctx.blame(forward)
+            custom.ctx.blame(backward)
             return None
     return _Halves(forward, backward)
 
 
-def _vjp_call(custom: _Custom, primal: Body, derive: Any, sweep: Sweep, xs: list[Any]) -> Any:
-    count, layout = len(primal.outputs), sweep.layout
+def _vjp_call(
+    custom: _Custom, primal: Body, derive: Any, piece: PieceContext, xs: list[Any]
+) -> Any:
+    count, layout = len(primal.outputs), piece.layout
 
     @jax.custom_vjp
     def call(number: Any, xs: list[Any]) -> list[Any]:
-        return primal.run(Sweep(layout, number), xs)
+        return primal.run(PieceContext(layout, number), xs)
 
     def forward(number: Any, xs: list[Any]) -> Any:
         half = _derived(custom, derive).forward
-        found = half.run(Sweep(layout, number), xs, primal.operands)
+        found = half.run(PieceContext(layout, number), xs, primal.operands)
         return found[:count], (number, found[count:])
 
     def backward(saved: Any, cotangents: list[Any]) -> Any:
         halves, (number, residuals) = derive(), saved
         cuts = halves.forward.results[count:] + [primal.results[at] for at in custom.floats]
         given = [*residuals, *(cotangents[at] for at in custom.floats)]
-        found = halves.backward.run(Sweep(layout, number), given, cuts)
+        found = halves.backward.run(PieceContext(layout, number), given, cuts)
         grads = dict(zip(custom.moving, layout.local(found), strict=True))
         return None, [grads.get(at) for at in range(len(primal.inputs))]
 
     call.defvjp(forward, backward)
-    return call(sweep.number, xs)
+    return call(piece.number, xs)
 
 
 RULES = table(("call_hi_primitive custom_jvp_call custom_vjp_call", _custom))

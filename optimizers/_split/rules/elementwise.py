@@ -1,6 +1,6 @@
 """Operations that treat each element by itself."""
 
-from paxclip.optimizers._split.asks import Ask, Labels, every, table
+from paxclip.optimizers._split.context import Labels, RuleContext, every, table
 from paxclip.optimizers._split.steps import Recipe
 
 _ELEMENTWISE = """
@@ -21,25 +21,25 @@ def broadcast_to(shape: tuple[int, ...], result: tuple[int, ...]) -> Labels:
     return [dim if size == result[dim] else None for dim, size in enumerate(shape)]
 
 
-def elementwise(ask: Ask) -> Recipe | None:
+def elementwise(ctx: RuleContext) -> Recipe | None:
     """Each element of the results depends on the same element of the operands."""
-    operands = [broadcast_to(shape, ask.shape) for shape in ask.shapes]
-    return ask.along(operands, [every(ask.shape)] * len(ask.eqn.results))
+    operands = [broadcast_to(shape, ctx.shape) for shape in ctx.shapes]
+    return ctx.along(operands, [every(ctx.shape)] * len(ctx.eqn.results))
 
 
-def leading(ask: Ask) -> Recipe | None:
+def leading(ctx: RuleContext) -> Recipe | None:
     """The result has the operand's dimensions, give or take some at the end."""
-    shared = range(min(len(ask.shape), len(ask.shapes[0])))
+    shared = range(min(len(ctx.shape), len(ctx.shapes[0])))
     operand, result = (
-        [d if d in shared else None for d in every(s)] for s in (ask.shapes[0], ask.shape)
+        [d if d in shared else None for d in every(s)] for s in (ctx.shapes[0], ctx.shape)
     )
-    return ask.along([operand], [result] * len(ask.eqn.results))
+    return ctx.along([operand], [result] * len(ctx.eqn.results))
 
 
-def side_by_side(ask: Ask) -> Recipe | None:
+def side_by_side(ctx: RuleContext) -> Recipe | None:
     """Each result comes from the operand at its own position."""
-    cuts = [given or wanted for given, wanted in zip(ask.cuts, ask.wanted, strict=True)]
-    found = ask.checked(cuts, cuts)
+    cuts = [given or wanted for given, wanted in zip(ctx.cuts, ctx.wanted, strict=True)]
+    found = ctx.checked(cuts, cuts)
     return found.bound() if found else None
 
 

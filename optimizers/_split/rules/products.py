@@ -5,8 +5,8 @@ from collections.abc import Hashable
 import jax
 
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._split.asks import Ask, Labels, Match, every, table
-from paxclip.optimizers._split.steps import Recipe, Site
+from paxclip.optimizers._split.context import Labels, Match, RuleContext, every, table
+from paxclip.optimizers._split.steps import Recipe, Sum
 
 
 def _product(found: Match | None) -> Recipe | None:
@@ -16,70 +16,71 @@ def _product(found: Match | None) -> Recipe | None:
     result = found.eqn.results[0]
     if not result.is_float:
         is_sum = result.aval.dtype != bool
-        return found.summed(lambda sweep, xs: sweep.bind(found.eqn, xs)[0]) if is_sum else None
+        return found.summed(lambda piece, xs: piece.bind(found.eqn, xs)[0]) if is_sum else None
     dtype = jax.dtypes.canonicalize_dtype(trees.wide_dtype(result.aval.dtype))
     return found.summed(
-        lambda sweep, xs: sweep.bind(
+        lambda piece, xs: piece.bind(
             found.eqn, [x.astype(dtype) for x in xs], preferred_element_type=dtype
         )[0]
     )
 
 
-def _dot(ask: Ask) -> Recipe | None:
-    contracted, batched = ask.params["dimension_numbers"]
+def _dot(ctx: RuleContext) -> Recipe | None:
+    contracted, batched = ctx.params["dimension_numbers"]
     sides: list[list[Hashable]] = []
     free: list[Hashable] = []
-    for side, shape in enumerate(ask.shapes):
+    for side, shape in enumerate(ctx.shapes):
         shared = {dim: ("summed", at) for at, dim in enumerate(contracted[side])}
         shared |= {dim: ("batch", at) for at, dim in enumerate(batched[side])}
         sides.append([shared.get(dim, (side, dim)) for dim in range(len(shape))])
         free += [(side, dim) for dim in range(len(shape)) if dim not in shared]
-    return _product(ask.match(sides, [[("batch", at) for at in range(len(batched[0]))] + free]))
+    return _product(ctx.match(sides, [[("batch", at) for at in range(len(batched[0]))] + free]))
 
 
-def _convolution(ask: Ask) -> Recipe | None:
+def _convolution(ctx: RuleContext) -> Recipe | None:
     """In the gradient of a kernel, which a loss may hold, the rows stand as input features."""
-    if ask.params["batch_group_count"] != 1:
+    if ctx.params["batch_group_count"] != 1:
         return None
-    is_dense = ask.params["feature_group_count"] == 1
+    is_dense = ctx.params["feature_group_count"] == 1
     inputs, outputs = ("inputs", "outputs") if is_dense else (None, None)
     names = (("rows", inputs), (outputs, inputs), ("rows", outputs))
     image, kernel, result = (
         [dict(zip(spec, own, strict=False)).get(dim) for dim in range(len(spec))]
-        for spec, own in zip(ask.params["dimension_numbers"], names, strict=True)
+        for spec, own in zip(ctx.params["dimension_numbers"], names, strict=True)
     )
-    return _product(ask.match([image, kernel], [result]))
+    return _product(ctx.match([image, kernel], [result]))
 
 
-def _attention(ask: Ask) -> Recipe | None:
+def _attention(ctx: RuleContext) -> Recipe | None:
     """The cuDNN kernels, unless they pack or page sequences, or would repeat their own dropout."""
     # The offsets and page tables follow the six usual operands. An unused one is empty.
-    is_packed = any(len(shape) < 3 and all(shape) for shape in ask.shapes[6:])
-    if is_packed or ask.params["dropout_rate"] or ask.params.get("score_mod"):
+    is_packed = any(len(shape) < 3 and all(shape) for shape in ctx.shapes[6:])
+    if is_packed or ctx.params["dropout_rate"] or ctx.params.get("score_mod"):
         return None
 
     def labels(shape: tuple[int, ...]) -> Labels:
-        return ["rows" if at == (0, ask.shapes[0][0]) else None for at in enumerate(shape)]
+        return ["rows" if at == (0, ctx.shapes[0][0]) else None for at in enumerate(shape)]
 
-    results = [labels(each.shape) for each in ask.eqn.results]
-    if not (found := ask.match(list(map(labels, ask.shapes)), results)):
+    results = [labels(each.shape) for each in ctx.eqn.results]
+    if not (found := ctx.match(list(map(labels, ctx.shapes)), results)):
         return None
     # The gradient of a bias that all rows share is their sum.
-    sites = {at: Site(ask.eqn) for at, cut in enumerate(found.results) if not cut}
+    crossings = {at: Sum(ctx.eqn) for at, cut in enumerate(found.results) if not cut}
     return found.running(
-        lambda sweep, xs: sweep.summed(sites, sweep.bind(ask.eqn, xs)), sites=list(sites.values())
+        lambda piece, xs: piece.summed(crossings, piece.bind(ctx.eqn, xs)),
+        crossings=list(crossings.values()),
     )
 
 
-def _matrices(ask: Ask) -> Recipe | None:
+def _matrices(ctx: RuleContext) -> Recipe | None:
     """An operation on the last dimensions of each array, for any number of leading ones."""
-    own = {"fft": len(ask.params.get("fft_lengths", ())), "lu_pivots_to_permutation": 1}
-    leading = len(ask.shapes[0]) - own.get(ask.eqn.name, 2)
+    own = {"fft": len(ctx.params.get("fft_lengths", ())), "lu_pivots_to_permutation": 1}
+    leading = len(ctx.shapes[0]) - own.get(ctx.eqn.name, 2)
     operands, results = (
         [every(var.shape, but=range(leading, len(var.shape))) for var in side]
-        for side in (ask.eqn.operands, ask.eqn.results)
+        for side in (ctx.eqn.operands, ctx.eqn.results)
     )
-    return ask.along(operands, results)
+    return ctx.along(operands, results)
 
 
 RULES = table(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import placement, versions
-from paxclip.optimizers._split.asks import Ask, every, table
+from paxclip.optimizers._split.context import RuleContext, every, table
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.rules.elementwise import elementwise, leading
 from paxclip.optimizers._split.steps import Recipe
@@ -17,25 +17,25 @@ from paxclip.optimizers._split.steps import Recipe
 _WORD = 2**32
 
 
-def _bits(ask: Ask) -> Recipe | None:
+def _bits(ctx: RuleContext) -> Recipe | None:
     """Threefry hashes each element's position, so a piece can get the whole draw's own bits."""
-    key, rank = ask.eqn.operands[0], len(ask.shapes[0])
-    labels = every(ask.shape)
-    found = ask.match([labels[:rank]], [labels] * len(ask.eqn.results))
+    key, rank = ctx.eqn.operands[0], len(ctx.shapes[0])
+    labels = every(ctx.shape)
+    found = ctx.match([labels[:rank]], [labels] * len(ctx.eqn.results))
     if not found or found.operands[0]:
         return found.bound() if found else None
-    cut, shape = found.cut, found.cut.piece(ask.shape, ask.count)
-    with versions.as_traced(ask.eqn.traced, ask.eqn.scopes):
+    cut, shape = found.cut, found.cut.piece(ctx.shape, ctx.count)
+    with versions.as_traced(ctx.eqn.traced, ctx.eqn.scopes):
         by_position = bool(jax.config.values["jax_threefry_partitionable"])
     if by_position:
-        sizes = [math.prod(ask.shape[rank : cut.dim + 1]), math.prod(ask.shape[cut.dim + 1 :])]
+        sizes = [math.prod(ctx.shape[rank : cut.dim + 1]), math.prod(ctx.shape[cut.dim + 1 :])]
     else:
-        sizes = [2 * math.prod(ask.shape[rank:]) + 1]
-    if versions.is_threefry(key.aval.dtype) and len(ask.eqn.results) == 1 and max(sizes) < _WORD:
-        draw = _Draw(ask.eqn.results[0].aval, cut, by_position)
-        return found.running(lambda sweep, xs: [_threefry(draw, sweep.layout, xs[0], sweep.number)])
+        sizes = [2 * math.prod(ctx.shape[rank:]) + 1]
+    if versions.is_threefry(key.aval.dtype) and len(ctx.eqn.results) == 1 and max(sizes) < _WORD:
+        draw = _Draw(ctx.eqn.results[0].aval, cut, by_position)
+        return found.running(lambda piece, xs: [_threefry(draw, piece.layout, xs[0], piece.number)])
     return found.running(
-        lambda sweep, xs: sweep.bind(ask.eqn, [folded(xs[0], sweep.number)], shape=shape[rank:]),
+        lambda piece, xs: piece.bind(ctx.eqn, [folded(xs[0], piece.number)], shape=shape[rank:]),
         is_fresh=True,
     )
 

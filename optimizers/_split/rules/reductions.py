@@ -7,8 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._split import ties
-from paxclip.optimizers._split.asks import Ask, Match, every, table
-from paxclip.optimizers._split.steps import Recipe, Site, Sweep, widened
+from paxclip.optimizers._split.context import Match, RuleContext, every, table
+from paxclip.optimizers._split.steps import (
+    PieceContext,
+    Recipe,
+    Stack,
+    widened,
+)
 
 _OF_STACK: dict[str, Callable[..., Any]] = {
     "reduce_and": jnp.all,
@@ -19,25 +24,25 @@ _OF_STACK: dict[str, Callable[..., Any]] = {
 }
 
 
-def _reduce(ask: Ask) -> Recipe | None:
-    eqn, operand = ask.eqn, every(ask.shapes[0])
-    found = ask.match([operand], [[dim for dim in operand if dim not in ask.params["axes"]]])
+def _reduce(ctx: RuleContext) -> Recipe | None:
+    eqn, operand = ctx.eqn, every(ctx.shapes[0])
+    found = ctx.match([operand], [[dim for dim in operand if dim not in ctx.params["axes"]]])
     if not found or found.results[0]:
         return found.bound() if found else None
     if eqn.name == "reduce_sum":
-        return found.summed(lambda sweep, xs: sweep.bind(eqn, [widened(xs[0])])[0])
+        return found.summed(lambda piece, xs: piece.bind(eqn, [widened(xs[0])])[0])
     fill = neutral(eqn.name, eqn.results[0].aval.dtype)
     if fill is None:
         return None
     if ties.has_ties(eqn):
         return _extreme(found, fill)
-    site, dtype = Site(eqn, fill), eqn.results[0].aval.dtype
+    crossing, dtype = Stack(eqn, fill), eqn.results[0].aval.dtype
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
-        stack = sweep.total(site, sweep.bind(eqn, [widened(xs[0])])[0])
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+        stack = piece.total(crossing, piece.bind(eqn, [widened(xs[0])])[0])
         return [_OF_STACK[eqn.name](stack, axis=-1).astype(dtype)]
 
-    return found.running(run, sites=[site])
+    return found.running(run, crossings=[crossing])
 
 
 def neutral(name: str, dtype: Any) -> Any:
@@ -56,12 +61,12 @@ def neutral(name: str, dtype: Any) -> Any:
 def _extreme(found: Match, fill: float) -> Recipe:
     """JAX shares the derivative of a maximum equally among ties, so each sub-batch counts its."""
     eqn, axes = found.eqn, tuple(found.eqn.params["axes"])
-    values, tied = Site(eqn, fill), Site(eqn, 0)
+    values, tied = Stack(eqn, fill), Stack(eqn, 0)
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
-        (own,) = sweep.bind(eqn, xs)
-        counts = sweep.total(tied, ties.of(eqn, xs[0]).sum(axes))
-        stack = sweep.total(values, own)
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+        (own,) = piece.bind(eqn, xs)
+        counts = piece.total(tied, ties.of(eqn, xs[0]).sum(axes))
+        stack = piece.total(values, own)
         fixed = jax.lax.stop_gradient(stack)
         best = _OF_STACK[eqn.name](fixed, axis=-1)
         counts = jnp.where(fixed == best[..., None], counts, 0)
@@ -69,34 +74,34 @@ def _extreme(found: Match, fill: float) -> Recipe:
         zeros = jnp.where(jnp.isfinite(fixed), stack - fixed, 0)
         return [best + (zeros * shares).sum(-1)]
 
-    return found.running(run, sites=[values, tied])
+    return found.running(run, crossings=[values, tied])
 
 
-def _elsewhere(ask: Ask) -> Recipe | None:
+def _elsewhere(ctx: RuleContext) -> Recipe | None:
     """A reduction that can be cut only along the dimensions that it keeps."""
-    gone = ask.params["axes" if "axes" in ask.params else "dimensions"]
-    operands = [every(shape, but=gone) for shape in ask.shapes]
+    gone = ctx.params["axes" if "axes" in ctx.params else "dimensions"]
+    operands = [every(shape, but=gone) for shape in ctx.shapes]
     result = [dim for dim in operands[0] if dim is not None]
-    return ask.along(operands, [result] * len(ask.eqn.results))
+    return ctx.along(operands, [result] * len(ctx.eqn.results))
 
 
-def _along_one(ask: Ask) -> Recipe | None:
+def _along_one(ctx: RuleContext) -> Recipe | None:
     """An operation that works along one dimension, and keeps the rank."""
-    keys = [key for key in ("axis", "dimension", "reduction_dimension") if key in ask.params]
-    labels = every(ask.shape, but=[(ask.params[keys[0]] if keys else -1) % len(ask.shape)])
-    return ask.along([labels] * len(ask.shapes), [labels] * len(ask.eqn.results))
+    keys = [key for key in ("axis", "dimension", "reduction_dimension") if key in ctx.params]
+    labels = every(ctx.shape, but=[(ctx.params[keys[0]] if keys else -1) % len(ctx.shape)])
+    return ctx.along([labels] * len(ctx.shapes), [labels] * len(ctx.eqn.results))
 
 
-def _window(ask: Ask) -> Recipe | None:
+def _window(ctx: RuleContext) -> Recipe | None:
     keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
-    spans = [ask.params[key] for key in keys if key in ask.params]
+    spans = [ctx.params[key] for key in keys if key in ctx.params]
     moving = [
         dim
-        for dim, padding in enumerate(ask.params["padding"])
+        for dim, padding in enumerate(ctx.params["padding"])
         if any(padding) or any(each[dim] != 1 for each in spans)
     ]
-    operands = [every(shape, but=moving) for shape in ask.shapes]
-    return ask.along(operands, [every(ask.shape, but=moving)] * len(ask.eqn.results))
+    operands = [every(shape, but=moving) for shape in ctx.shapes]
+    return ctx.along(operands, [every(ctx.shape, but=moving)] * len(ctx.eqn.results))
 
 
 RULES = table(

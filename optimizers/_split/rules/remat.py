@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.placement import recent_jax
-from paxclip.optimizers._split.asks import Ask, at_least, table
+from paxclip.optimizers._split.context import RuleContext, at_least, table
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Graph, Var
 from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.rules.randomness import folded
-from paxclip.optimizers._split.steps import Recipe, Sweep
+from paxclip.optimizers._split.steps import PieceContext, Recipe
 
 PIECES = versions.TraceSetting()
 """The number of pieces, while a loss is traced to be split."""
@@ -35,60 +35,62 @@ class RowWise:
         return True
 
 
-def _remat(ask: Ask) -> Recipe | None:
-    policy, variables = ask.params["policy"], [*ask.eqn.operands, *ask.eqn.results]
+def _remat(ctx: RuleContext) -> Recipe | None:
+    policy, variables = ctx.params["policy"], [*ctx.eqn.operands, *ctx.eqn.results]
     is_marked = isinstance(policy, RowWise) and policy.shapes == [x.shape for x in variables]
-    if is_marked and any([*ask.cuts, *ask.wanted]) and (recipe := _row_wise(ask, policy.small)):
+    if is_marked and any([*ctx.cuts, *ctx.wanted]) and (recipe := _row_wise(ctx, policy.small)):
         return recipe
-    body = ask.setting.body(ask.eqn.graphs[0], ask.facts, at_least(ask.wanted))
+    body = ctx.setting.body(ctx.eqn.graphs[0], ctx.infos, at_least(ctx.wanted))
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
         def call(arrays: list[Any], totals: list[Any] | None) -> Any:
-            inner = sweep.inside(body.sites, totals)
-            return body.run(inner, arrays), [inner.partials[site] for site in body.sites]
+            inner = piece.inside(body.crossings, totals)
+            return body.run(inner, arrays), [
+                inner.partials[crossing] for crossing in body.crossings
+            ]
 
-        prevent_cse = any(jax.tree.leaves(ask.params["prevent_cse"]))
+        prevent_cse = any(jax.tree.leaves(ctx.params["prevent_cse"]))
         if not isinstance(policy, RowWise):
             call = recent_jax.checkpoint(call, prevent_cse=prevent_cse, policy=policy)
-        outputs, partials = call(xs, sweep.given(body.sites))
-        sweep.partials.update(zip(body.sites, partials, strict=True))
+        outputs, partials = call(xs, piece.given(body.crossings))
+        piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
 
-    return Recipe(body.operands, body.results, run, **nested([body], facts=body.facts))
+    return Recipe(body.operands, body.results, run, **nested([body], infos=body.infos))
 
 
-def _row_wise(ask: Ask, small: Any) -> Recipe | None:
+def _row_wise(ctx: RuleContext, small: Any) -> Recipe | None:
     """The dimensions that are smaller in the small trace are the rows."""
 
     def labels(var: Var, aval: Any) -> list[str | None]:
         pairs = zip(var.shape, aval.shape, strict=True)
-        return [None if n == own else "rows" if n == own * ask.count else "odd" for n, own in pairs]
+        return [None if n == own else "rows" if n == own * ctx.count else "odd" for n, own in pairs]
 
-    variables, avals = [*ask.eqn.operands, *ask.eqn.results], [*small.in_avals, *small.out_avals]
+    variables, avals = [*ctx.eqn.operands, *ctx.eqn.results], [*small.in_avals, *small.out_avals]
     if any(len(x.shape) != aval.ndim for x, aval in zip(variables, avals, strict=True)):
         return None
     named = list(map(labels, variables, avals))
-    operands, results = named[: len(ask.shapes)], named[len(ask.shapes) :]
+    operands, results = named[: len(ctx.shapes)], named[len(ctx.shapes) :]
     if any("odd" in x or x.count("rows") > 1 for x in named) or not all(
         "rows" in x for x in results
     ):
         return None
     given = [
-        (var, cut) for var, cut in zip(variables, [*ask.cuts, *ask.wanted], strict=True) if cut
+        (var, cut) for var, cut in zip(variables, [*ctx.cuts, *ctx.wanted], strict=True) if cut
     ]
     groups = given[0][0].shape[given[0][1].dim] // given[0][1].run
     dims = [each.index("rows") if "rows" in each else None for each in named]
     sizes = [0 if dim is None else x.shape[dim] for x, dim in zip(variables, dims, strict=True)]
     cuts = [None if d is None else Cut(d, n // groups) for d, n in zip(dims, sizes, strict=True)]
-    pairs = zip([*ask.cuts, *ask.wanted], cuts, strict=True)
+    pairs = zip([*ctx.cuts, *ctx.wanted], cuts, strict=True)
     if any(size % groups for size in sizes) or any(own and own != cut for own, cut in pairs):
         return None
-    found = ask.checked(cuts[: len(operands)], cuts[len(operands) :])
+    found = ctx.checked(cuts[: len(operands)], cuts[len(operands) :])
     draws = any(eqn.name == "random_bits" for eqn in Graph.of(small).walk())
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
         if draws:
-            xs = [x if cut else _own_key(x, sweep.number) for x, cut in zip(xs, cuts, strict=False)]
+            xs = [x if cut else _own_key(x, piece.number) for x, cut in zip(xs, cuts, strict=False)]
         return list(jax.core.eval_jaxpr(*versions.opened(small), *xs))
 
     return found.running(run, is_fresh=draws) if found else None

@@ -149,25 +149,7 @@ def test_a_batch_of_keywords_alone():
     assert distance(result.grads, jax.grad(token_mean)(PARAMS, BATCH)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "message"),
-    [
-        (
-            lambda w, x: w * x[0] - w * x[1],
-            r"reads 2 of the batch's 8 rows at .*test_losses.py:\d+",
-        ),
-        (lambda w, x: (w * x).reshape(2).sum(), "fails on the batch's 8 rows .* a sub-batch's 2"),
-    ],
-)
-def test_a_loss_that_was_written_for_a_sub_batch_is_refused(loss_fn, message):
-    with pytest.raises(ValueError, match=f"{message}.*exact=False"):
-        accumulate_value_and_grad(loss_fn, num_sub_batches=4)(1.0, jnp.arange(8.0))
-    assert accumulate_value_and_grad(loss_fn, num_sub_batches=4, exact=False)(
-        1.0, jnp.arange(8.0)
-    ).grads
-
-
-def test_a_loss_that_leaves_rows_unread_at_any_size_is_not():
+def test_a_loss_may_leave_rows_unread():
     def first_half(w, x):
         return jnp.sum(w * x[: len(x) // 2])
 

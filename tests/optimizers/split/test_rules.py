@@ -15,7 +15,7 @@ from splitting import assert_same, joins, normal, plan_of
 from paxclip import optimizers
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.rules import RULES
-from paxclip.optimizers._split.sweeps import State, Sweeps
+from paxclip.optimizers._split.run.pieces import PieceProgram, State
 
 
 def as_loss(operation):
@@ -143,8 +143,10 @@ def test_one_row_of_a_draw_with_more_than_2_to_the_32_elements(row):
 
     x = jnp.zeros(rows, jnp.uint32)
     with jax.threefry_partitionable(True):
-        sweeps = Sweeps(plan_of(draw, KEY, x, length=rows))
-    (found,) = sweeps.run(State([x, KEY], {}), row, sites=sweeps.sites)[1].values()
+        piece_program = PieceProgram(plan_of(draw, KEY, x, length=rows))
+    (found,) = piece_program.run(State([x, KEY], {}), row, crossings=piece_program.crossings)[
+        1
+    ].values()
     counters = map(np.uint32, divmod(row * width + np.arange(width), 2**32))
     words = (jnp.full(width, each) for each in jax.random.key_data(KEY))
     np.testing.assert_array_equal(found[0], np.bitwise_xor(*versions.threefry(*words, *counters)))

@@ -36,11 +36,6 @@ _ADD_GUARD = (
     "A clip bounds a step's length, but one huge sub-batch would still set its direction. Add "
     "the spike guard, with adopt(skip_spikes=True) or PAXCLIP_SKIP_SPIKES = True."
 )
-_OTHER_LOSS = Mismatch(
-    "combine",
-    "its gradient is not that of the model's own loss on the big batch",
-    "make the two compute the same loss, from means with their true weights and from rows",
-)
 _UNEXPLAINED = Mismatch(
     "the learner",
     "the plan shows no cause, so the difference arises in the learner or in a row_wise function",
@@ -48,15 +43,13 @@ _UNEXPLAINED = Mismatch(
 )
 
 
-def _after_running(
-    found: list[Mismatch], result: compare.Comparison, learner: Any
-) -> list[Mismatch]:
+def _after_running(found: list[Mismatch], result: compare.Comparison) -> list[Mismatch]:
     """The causes, given those that the config and the plan show, and how the runs compare."""
     if not result.uneven_weights and result.matches:
         found = [each for each in found if each is not causes.UNEVEN_PADDING]
     if found or result.matches or result.random:
         return found
-    return [_OTHER_LOSS if getattr(learner.stochastic_gradient, "combine", None) else _UNEXPLAINED]
+    return [_UNEXPLAINED]
 
 
 def _fits(description: describe.Description, batch: Tree) -> bool:
@@ -109,7 +102,7 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
             except compare.NothingToCompareError as error:
                 notes.append(str(error))
     if result:
-        found = _after_running(found, result, learner)
+        found = _after_running(found, result)
         warnings += [_ALIKE] * result.equal_sub_batches
         notes += [_RANDOM] * (result.random and not result.matches)
     is_class = not isinstance(experiment, ParameterizedExperiment)

@@ -52,7 +52,7 @@ def product(left: Terms, right: Terms) -> Terms:
     return frozenset(products)
 
 
-class Form(NamedTuple):
+class Polynomial(NamedTuple):
     """What is known of one array."""
 
     terms: Terms
@@ -76,12 +76,12 @@ class Form(NamedTuple):
     """The bags that make it 0 where they are all 0."""
 
     @classmethod
-    def of(cls, factor: Factor, power: int = 1) -> "Form":
+    def of(cls, factor: Factor, power: int = 1) -> "Polynomial":
         """The form of one factor."""
         return cls(frozenset([frozenset([(factor, power)])]))
 
     @classmethod
-    def met(cls, forms: Sequence["Form"]) -> "Form":
+    def met(cls, forms: Sequence["Polynomial"]) -> "Polynomial":
         """The form of a sum of these."""
         return cls(
             frozenset().union(*(each.terms for each in forms)),
@@ -120,18 +120,18 @@ class Form(NamedTuple):
             return None
         return frozenset(frozenset((x, -power) for x, power in term) for term in self.terms)
 
-    def as_index(self) -> "Form":
+    def as_index(self) -> "Polynomial":
         """Its form in arithmetic on indices, where the number of rows is only a bound."""
         factors = [factor for term in self.terms for factor, _ in term]
         if factors and all(each is ROWS or each.is_odd for each in factors):
             return self._replace(terms=ONE, rows=0)
         return self
 
-    def flawed(self, eqn: Eqn) -> "Form":
+    def flawed(self, eqn: Eqn) -> "Polynomial":
         """Notes that this operation uses a total in a way that is not linear."""
         return self._replace(terms=ONE, flaw=self.flaw or eqn, value=None)
 
-    def with_terms_of(self, forms: Sequence["Form"]) -> "Form":
+    def with_terms_of(self, forms: Sequence["Polynomial"]) -> "Polynomial":
         """The same array, as a sum of these."""
-        total = Form.met(forms)
+        total = Polynomial.met(forms)
         return self._replace(terms=total.terms, flaw=total.flaw, rows=total.rows, marks=total.marks)

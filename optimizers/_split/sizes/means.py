@@ -15,14 +15,24 @@ import numpy as np
 
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split import plan as plans
-from paxclip.optimizers._split import sizes, stacking
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.facts import SUMS
-from paxclip.optimizers._split.forms import ONE, ROWS, SCALE, Factor, Form, Terms, product
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.places import Twins
 from paxclip.optimizers._split.plan import Plan, Problem, bits
 from paxclip.optimizers._split.report import line_of
+from paxclip.optimizers._split.sizes import stacking
+from paxclip.optimizers._split.sizes import twins as sizes
+from paxclip.optimizers._split.sizes.places import Twins
+from paxclip.optimizers._split.sizes.polynomials import (
+    ONE,
+    ROWS,
+    SCALE,
+    Factor,
+    Polynomial,
+    Terms,
+    product,
+)
+from paxclip.optimizers._split.steps import Join, Stack
+from paxclip.optimizers._split.values import SUMS
 
 _SAME_SUM = frozenset(
     """broadcast_in_dim convert_element_type copy name reduce_sum reshape sharding_constraint
@@ -114,7 +124,9 @@ def of(problem: Problem, arrays: Sequence[Any], length: int, *, is_replicated: b
     is_floored: Any = False
     if divisor is ROWS:
         count = (
-            None if weight.terms == Form.of(ROWS).terms and not weight.flaw else loss.rows / times
+            None
+            if weight.terms == Polynomial.of(ROWS).terms and not weight.flaw
+            else loss.rows / times
         )
     elif divisor:
         marks = sorted((x for x in loss.marks if x.floor is not None), key=lambda x: x.order)
@@ -140,7 +152,7 @@ def _twin(eqn: Eqn, graph: Graph, other: Graph) -> Eqn | None:
     return theirs[ours.index(eqn)] if len(ours) == len(theirs) else None
 
 
-def _unmasked(loss: Form, divisor: Factor | None) -> Factor | None:
+def _unmasked(loss: Polynomial, divisor: Factor | None) -> Factor | None:
     """A sum that need not be 0 where the count is, in a loss that provides for a count of 0."""
     if divisor is None or not loss.marks:
         return None
@@ -203,16 +215,20 @@ class _Reader:
     plan: Plan
 
     def __post_init__(self) -> None:
-        self._sites = {site.eqn: site for site in self.plan.body.sites if not site.joins}
+        self._crossings = {
+            crossing.eqn: crossing
+            for crossing in self.plan.body.crossings
+            if not isinstance(crossing, Join)
+        }
         self._numbers: dict[Hashable, int] = {}
         self._factors: dict[Hashable, Factor] = {}
         self.made_at: dict[Any, Eqn] = {}
         """Where each product first appears."""
 
-    def opaque(self, key: Hashable) -> Form:
+    def opaque(self, key: Hashable) -> Polynomial:
         """A value of which only its identity is known."""
         number = self._number(key)
-        return Form(ONE, number, number, masks=frozenset([number]))
+        return Polynomial(ONE, number, number, masks=frozenset([number]))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -220,23 +236,23 @@ class _Reader:
     def _factor(self, key: Hashable, **fields: Any) -> Factor:
         return self._factors.setdefault(key, Factor(order=len(self._factors), **fields))
 
-    def read(self, graph: Graph, big: Graph, inputs: Sequence[Form]) -> list[Form]:
+    def read(self, graph: Graph, big: Graph, inputs: Sequence[Polynomial]) -> list[Polynomial]:
         """The forms of a graph's outputs."""
         known = dict(zip(graph.inputs, inputs, strict=True))
 
-        def forms(ours: list[Var], theirs: list[Var]) -> list[Form]:
+        def forms(ours: list[Var], theirs: list[Var]) -> list[Polynomial]:
             pairs = zip(ours, theirs, strict=True)
             return [known[x] if x.value is None else self._constant(x, twin) for x, twin in pairs]
 
         for eqn, twin in zip(graph.eqns, big.eqns, strict=True):
             operands = forms(eqn.operands, twin.operands)
             results = (self._nested if eqn.graphs else self._results)(eqn, twin, operands)
-            for term in Form.met(results).terms:
+            for term in Polynomial.met(results).terms:
                 self.made_at.setdefault(term, eqn)
             known.update(zip(eqn.results, results, strict=True))
         return forms(graph.outputs, big.outputs)
 
-    def _constant(self, var: Var, twin: Var) -> Form:
+    def _constant(self, var: Var, twin: Var) -> Polynomial:
         is_number = not var.shape and isinstance(var.value, int | float | np.generic | np.ndarray)
         if not (is_number or (var.is_float and not var.shape and not trees.is_traced(var.value))):
             return self.opaque(id(var.value))._replace(is_known=True)
@@ -247,17 +263,17 @@ class _Reader:
         tolerance = max(float(jnp.finfo(var.aval.dtype).eps) * 2 if var.is_float else 0, 1e-6)
         for power in (1, -1):
             if math.isclose(value * self.plan.layout.length**power, other, rel_tol=tolerance):
-                return form._replace(terms=Form.of(ROWS, power).terms, rows=value**power)
-        return form._replace(terms=Form.of(self._factor(var, is_odd=True)).terms)
+                return form._replace(terms=Polynomial.of(ROWS, power).terms, rows=value**power)
+        return form._replace(terms=Polynomial.of(self._factor(var, is_odd=True)).terms)
 
-    def _results(self, eqn: Eqn, twin: Eqn, operands: list[Form]) -> list[Form]:
+    def _results(self, eqn: Eqn, twin: Eqn, operands: list[Polynomial]) -> list[Polynomial]:
         if not eqn.results:
             return []
         if not any(var.is_float for var in eqn.results) and eqn.name not in _SAME_SUM:
             operands = [each.as_index() for each in operands]
         params = tuple(x if isinstance(x, Hashable) else eqn for x in eqn.params.values())
         key = self._number((eqn.name, params, *(each.key for each in operands)))
-        form = Form.met(operands)._replace(key=key, bag=key)
+        form = Polynomial.met(operands)._replace(key=key, bag=key)
         varying = [each for each in operands if each.value is None]
         is_rounded = eqn.name == "convert_element_type" and _rounds(eqn)
         if (eqn.name in _SAME_SUM and not is_rounded) or (eqn.name == "mul" and len(varying) == 1):
@@ -279,7 +295,7 @@ class _Reader:
             return [self._summed(eqn, twin, operands, form)]
         return [form._replace(key=(own := self._number(var)), bag=own) for var in eqn.results]
 
-    def _terms(self, eqn: Eqn, operands: list[Form]) -> Terms | None:
+    def _terms(self, eqn: Eqn, operands: list[Polynomial]) -> Terms | None:
         """`None` where the operation is not linear in a value that holds sums over rows."""
         if eqn.name == "stop_gradient" and not operands[0].holds_only_counts:
             return None  # It has the value of a sum, and would cancel one that has a derivative.
@@ -296,7 +312,7 @@ class _Reader:
             return guarded
         if eqn.name == "psum" and (count := operands[0].as_count) and count is not ROWS:
             fields = {"eqn": count.eqn, "last": count.last, "is_count": True, "is_shared": True}
-            return Form.of(self._factor(("shared", count), bag=count.bag, **fields)).terms
+            return Polynomial.of(self._factor(("shared", count), bag=count.bag, **fields)).terms
         if eqn.name not in SUMS and eqn.name not in _SAME_SUM:
             return None
         first = int(eqn.name == "select_n")
@@ -307,28 +323,36 @@ class _Reader:
             return None
         return frozenset().union(*(each.terms for each in values))
 
-    def _summed(self, eqn: Eqn, twin: Eqn, operands: list[Form], form: Form) -> Form:
+    def _summed(
+        self, eqn: Eqn, twin: Eqn, operands: list[Polynomial], form: Polynomial
+    ) -> Polynomial:
         """Takes in a sum over rows, if the operation makes one."""
-        site = self._sites.get(twin)
-        if site and eqn.name == "reduce_sum" and operands[0].value is not None:  # `ones(n).sum()`
-            return form._replace(terms=Form.of(ROWS).terms, rows=math.prod(eqn.operands[0].shape))
-        if site and site.fill is not None:
+        crossing = self._crossings.get(twin)
+        if (
+            crossing and eqn.name == "reduce_sum" and operands[0].value is not None
+        ):  # `ones(n).sum()`
+            return form._replace(
+                terms=Polynomial.of(ROWS).terms, rows=math.prod(eqn.operands[0].shape)
+            )
+        if crossing and isinstance(crossing, Stack):
             return form.flawed(eqn)
-        if site:
-            moves = site.partial.moves & bits(self.plan.problem.whole)
-            is_count = eqn.name == "reduce_sum" and form.is_plain and form.is_known and not moves
+        if crossing:
+            perturbed_by = crossing.partial.perturbed_by & bits(self.plan.problem.whole)
+            is_count = (
+                eqn.name == "reduce_sum" and form.is_plain and form.is_known and not perturbed_by
+            )
             factor = self._factor(("sum", form.bag) if is_count else eqn, eqn=eqn, masks=form.masks)
-            form = form._replace(terms=product(form.terms or ONE, Form.of(factor).terms))
+            form = form._replace(terms=product(form.terms or ONE, Polynomial.of(factor).terms))
         alone, is_scalar = form.factor, math.prod(twin.results[0].shape) == 1
         is_whole = alone and alone is self._factors.get(("sum", form.bag))
         if alone and is_whole and is_scalar and eqn.name == "reduce_sum":
             count = self._factor(
                 ("count", form.bag), eqn=alone.eqn, last=eqn, is_count=True, bag=form.bag
             )
-            return form._replace(terms=Form.of(count).terms)
+            return form._replace(terms=Polynomial.of(count).terms)
         return form
 
-    def _nested(self, eqn: Eqn, twin: Eqn, operands: list[Form]) -> list[Form]:
+    def _nested(self, eqn: Eqn, twin: Eqn, operands: list[Polynomial]) -> list[Polynomial]:
         graphs = list(zip(eqn.graphs, twin.graphs, strict=True))
         inner = graphs[0][0].inputs
         if eqn.name in _CALLS and len(inner) == len(operands):
@@ -339,23 +363,25 @@ class _Reader:
         if eqn.name == "scan" and eqn.params["length"] == twin.params["length"]:
             return self._scan(eqn, graphs[0], operands)
         outputs = [x for ours, theirs in graphs for x in self._in_isolation(ours, theirs)]
-        form = Form.met([*operands, *outputs])
+        form = Polynomial.met([*operands, *outputs])
         is_plain = all(each.as_index().is_plain for each in [*operands, *outputs])
         # A loop that has more turns for more rows hands its state from row to row.
-        if eqn.name == "scan" and twin not in self._sites:
+        if eqn.name == "scan" and twin not in self._crossings:
             is_plain &= not versions.scan_arity(eqn.traced)[1]
         form = form._replace(terms=ONE) if is_plain else form.flawed(eqn)
         results = [form._replace(key=self._number(x), bag=self._number(x)) for x in eqn.results]
-        if twin in self._sites:  # A scan over the rows carries sums.
+        if twin in self._crossings:  # A scan over the rows carries sums.
             for at in range(versions.scan_arity(eqn.traced)[1] if eqn.name == "scan" else 0):
-                total = Form.of(self._factor((eqn, at), eqn=eqn))
+                total = Polynomial.of(self._factor((eqn, at), eqn=eqn))
                 results[at] = results[at]._replace(terms=total.terms)
         return results
 
-    def _in_isolation(self, graph: Graph, big: Graph) -> list[Form]:
+    def _in_isolation(self, graph: Graph, big: Graph) -> list[Polynomial]:
         return self.read(graph, big, list(map(self.opaque, graph.inputs)))
 
-    def _scan(self, eqn: Eqn, graphs: tuple[Graph, Graph], operands: list[Form]) -> list[Form]:
+    def _scan(
+        self, eqn: Eqn, graphs: tuple[Graph, Graph], operands: list[Polynomial]
+    ) -> list[Polynomial]:
         """The carry's terms are those of all turns, unless they keep growing."""
         (fixed, carried), inner = versions.scan_arity(eqn.traced), graphs[0].inputs
         pairs = zip(inner[fixed:], operands[fixed:], strict=True)
@@ -380,9 +406,9 @@ def _rounds(conversion: Eqn) -> bool:
     return bool(new.aval.dtype == bool or (old.is_float and not new.is_float))
 
 
-def _masks(eqn: Eqn, operands: list[Form]) -> frozenset[int]:
+def _masks(eqn: Eqn, operands: list[Polynomial]) -> frozenset[int]:
     """The bags that make an operation's result 0 where they are all 0."""
-    first, *others = operands or [Form(ONE)]
+    first, *others = operands or [Polynomial(ONE)]
     is_positive = eqn.name in ("gt", "ne") and others[0].value == 0
     if eqn.name in (*_PRODUCTS, "and"):
         return first.masks | others[0].masks
@@ -396,7 +422,7 @@ def _masks(eqn: Eqn, operands: list[Form]) -> frozenset[int]:
     return frozenset.intersection(*terms) if terms else frozenset()
 
 
-def _without_guard(eqn: Eqn, operands: list[Form]) -> Terms | None:
+def _without_guard(eqn: Eqn, operands: list[Polynomial]) -> Terms | None:
     """Sees through what keeps a count from 0: an epsilon, a floor, or a test of the count."""
     varying = [each for each in operands if each.value is None]
     if eqn.name == "select_n" and operands[0].is_test and len(varying) == 2:

@@ -11,9 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
-from paxclip.optimizers._split.passes import Passes, over_sub_batches
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.sweeps import State, Sweeps
+from paxclip.optimizers._split.run.passes import Passes, over_sub_batches
+from paxclip.optimizers._split.run.pieces import PieceProgram, State
 
 
 def call(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
@@ -45,7 +45,7 @@ class _Function:
     """Its parts are jitted, so that a later call outside `jit` does not compile them again."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.sweeps = plan, Sweeps(plan)
+        self.plan, self.piece_program = plan, PieceProgram(plan)
         self._values = jax.jit(self._forward_only)
         self._values_and_gradient = jax.jit(self._with_gradient, static_argnums=0)
         self._late_gradient = jax.jit(self._from_cotangents, static_argnums=(0, 1))
@@ -58,19 +58,25 @@ class _Function:
         graph, weights = self.plan.traced.graph, self.plan.setting.weights
         if not graph.outputs[0].is_float:
             return 1
-        passes = Passes(self.sweeps, [at for at in range(len(graph.inputs)) if weights >> at & 1])
-        return passes.count({site for each in passes.slopes_read for site in each})
+        passes = Passes(
+            self.piece_program, [at for at in range(len(graph.inputs)) if weights >> at & 1]
+        )
+        return passes.count({crossing for each in passes.slopes_read for crossing in each})
 
     def _forward_only(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Returns the outputs, and the totals of all sites."""
+        """Returns the outputs, and the totals of all crossings."""
         return self._outputs(
-            Passes(self.sweeps, (), ()).gathered(State(inputs, {}), self.sweeps.sites)
+            Passes(self.piece_program, (), ()).gathered(
+                State(inputs, {}), self.piece_program.crossings
+            )
         )
 
     def _outputs(self, state: State) -> tuple[list[Any], list[Any]]:
-        self.sweeps.side_effects(state)
-        outputs = self.sweeps.end(state, range(len(self.plan.body.outputs)))
-        return list(map(jnp.asarray, outputs)), [state.totals[site] for site in self.sweeps.sites]
+        self.piece_program.side_effects(state)
+        outputs = self.piece_program.end(state, range(len(self.plan.body.outputs)))
+        return list(map(jnp.asarray, outputs)), [
+            state.totals[crossing] for crossing in self.piece_program.crossings
+        ]
 
     def _forward(self, *primals: Any) -> Any:
         """Makes the loss's gradient at once where it can, which saves a pass through the model."""
@@ -84,8 +90,8 @@ class _Function:
         return outputs, (_Moving(moving), inputs, totals, grads)
 
     def _with_gradient(self, moving: Sequence[int], inputs: Sequence[Any]) -> Any:
-        passes = Passes(self.sweeps, moving)
-        read = {site for each in passes.slopes_read for site in each}
+        passes = Passes(self.piece_program, moving)
+        read = {crossing for each in passes.slopes_read for crossing in each}
         state = passes.gathered(State(inputs, {}), passes.early(read))
         grads, state = self._gradient(passes, state, [1.0])
         return *self._outputs(state), grads
@@ -93,8 +99,8 @@ class _Function:
     def _from_cotangents(
         self, moving: Sequence[int], used: Sequence[int], inputs: Any, totals: Any, cotangents: Any
     ) -> list[Any]:
-        state = State(inputs, dict(zip(self.sweeps.sites, totals, strict=True)))
-        return self._gradient(Passes(self.sweeps, moving, used), state, cotangents)[0]
+        state = State(inputs, dict(zip(self.piece_program.crossings, totals, strict=True)))
+        return self._gradient(Passes(self.piece_program, moving, used), state, cotangents)[0]
 
     def _needs_cotangent(self, moving: Sequence[int]) -> bool:
         """Whether a gradient that is scaled afterwards would differ, as one in float16 would."""
@@ -148,7 +154,7 @@ class _Function:
         for at, stack in zip(stacked, each, strict=True):
             cut = cuts[at]
             grads[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
-        state = state._replace(totals=passes.merged(self.sweeps.sites, sums, stacks))
+        state = state._replace(totals=passes.merged(self.piece_program.crossings, sums, stacks))
         for at, extra in passes.direct(state, cotangents).items():
             grads[at] = (jnp.maximum if at in largest else jnp.add)(grads[at], extra)
         return [grads[at] for at in passes.moving], state

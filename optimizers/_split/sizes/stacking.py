@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 
-from paxclip.optimizers._split import places, sizes
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.places import Places, Twins
 from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.sizes import places
+from paxclip.optimizers._split.sizes import twins as sizes
+from paxclip.optimizers._split.sizes.places import Places, Twins
 
 _WAYS_ON = (
     "To split one batch and join none, use mode='in_step'. To take each batch by itself, give "

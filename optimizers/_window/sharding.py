@@ -5,7 +5,7 @@ weight that is sharded over the replicas gets its shard's whole gradient from th
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ _SAY = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class WeightSharding:
     """Each sequence has an entry for each gradient leaf, or is empty where all would be."""
 
     axes: Axes = ()
@@ -48,15 +48,6 @@ class Spread:
                 "name it if the batch's rows are split over it, and otherwise end the loss with "
                 "a pmean over it."
             )
-
-    def check_combine(self, weights: Tree, read: Collection[int]) -> None:
-        """Every replica runs `combine`, so it must not `read` a leaf that is a shard."""
-        for position, name in enumerate(trees.names(weights)):
-            if position in read and self.is_shard(position):
-                raise ValueError(
-                    f"combine reads {name}, which is sharded over the replicas: give every replica "
-                    "the whole of it, or use it in loss_fn alone."
-                )
 
     def local(self, weights: Tree) -> Tree:
         """Marks the weights so that the backward pass does not sum over the replicas."""
@@ -116,7 +107,9 @@ def _zero_terms(zeros: jax.Array, axes: Axes) -> Any:
     return recent_jax.numpy.zeros((*zeros.shape, replicas), zeros.dtype, out_sharding=wider)
 
 
-def decided(weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], Traffic]) -> Spread:
+def decided(
+    weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], Traffic]
+) -> WeightSharding:
     """Finds the shards from `sharded_over`, or else from the types and what the loss exchanges."""
     names, is_typed = trees.names(weights), placement.is_typed(axes)
     varying = [_among(placement.varying_axes(leaf), axes) for leaf in trees.gradients(weights)]
@@ -128,9 +121,9 @@ def decided(weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], T
                 f"sharded_over calls {trees.listing(whole, 3)} a shard, and shard_map gives it "
                 "whole to every replica: give the same specs to both."
             )
-        return Spread(axes, shards)
+        return WeightSharding(axes, shards)
     if is_typed and not any(varying):
-        return Spread(axes)
+        return WeightSharding(axes)
 
     exchanges, visited = trace()
     gathers = [each for each in exchanges if each.kind.startswith("all_gather")]
@@ -150,7 +143,9 @@ def decided(weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], T
         raise ValueError(
             f"{trees.listing(unknown, 3)} {doubt}, so it may be a shard or a copy: {_SAY}."
         )
-    return Spread(axes, [_among(own, can) for own, can in zip(gathered, varying, strict=True)])
+    return WeightSharding(
+        axes, [_among(own, can) for own, can in zip(gathered, varying, strict=True)]
+    )
 
 
 def _among(found: Sequence[str], axes: Axes) -> Axes:

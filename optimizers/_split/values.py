@@ -34,14 +34,14 @@ class Level(NamedTuple):
     """Those after the last of them, which read only the batch."""
 
 
-class Facts(NamedTuple):
-    """The two sets have a bit for each input of the loss, and for each site."""
+class ValueInfo(NamedTuple):
+    """The two sets have a bit for each input of the loss, and for each crossing."""
 
     cut: Cut | None = None
     level: Level = Level()
-    reads: int = 0
+    depends_on: int = 0
     """What it depends on."""
-    moves: int = 0
+    perturbed_by: int = 0
     """What it has a derivative by."""
     degree: Degree = Degree.FIXED
     is_joined: bool = False
@@ -51,27 +51,27 @@ class Facts(NamedTuple):
     held_by: Eqn | None = None
     """Such a derivative of a whole value. It must see the gradient of all rows at once."""
 
-    def meet(self, other: "Facts") -> "Facts":
+    def meet(self, other: "ValueInfo") -> "ValueInfo":
         """The facts of a value that may be either, or their sum."""
-        return Facts(
+        return ValueInfo(
             self.cut or other.cut,
             max(self.level, other.level),
-            self.reads | other.reads,
-            self.moves | other.moves,
+            self.depends_on | other.depends_on,
+            self.perturbed_by | other.perturbed_by,
             self.degree.plus(other.degree),
             self.is_joined or other.is_joined,
             self.needs_scale or other.needs_scale,
             self.held_by or other.held_by,
         )
 
-    def without_derivative(self) -> "Facts":
+    def without_derivative(self) -> "ValueInfo":
         """The facts behind a `stop_gradient`."""
-        return self._replace(moves=0, needs_scale=False, held_by=None)
+        return self._replace(perturbed_by=0, needs_scale=False, held_by=None)
 
 
-def met(facts: Iterable[Facts]) -> Facts:
+def met(infos: Iterable[ValueInfo]) -> ValueInfo:
     """The facts of a whole value that depends on all of these."""
-    return functools.reduce(Facts.meet, facts, Facts(degree=Degree.ZERO))._replace(cut=None)
+    return functools.reduce(ValueInfo.meet, infos, ValueInfo(degree=Degree.ZERO))._replace(cut=None)
 
 
 SUMS = frozenset(
@@ -87,7 +87,7 @@ _PRODUCTS = frozenset(
 )
 
 
-def degree_of(eqn: Eqn, operands: Sequence[Facts]) -> Degree:
+def degree_of(eqn: Eqn, operands: Sequence[ValueInfo]) -> Degree:
     """The degree of an operation's results."""
     degrees = [each.degree for each in operands]
     floats = [d for d, var in zip(degrees, eqn.operands, strict=True) if var.is_float]

@@ -18,49 +18,53 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import exchange, placement, trees
 from paxclip.optimizers._base.programs import Program
-from paxclip.optimizers._split.facts import met
 from paxclip.optimizers._split.plan import bits
-from paxclip.optimizers._split.steps import Site
-from paxclip.optimizers._split.sweeps import BySite, State, Sweeps
+from paxclip.optimizers._split.run.pieces import ByCrossing, PieceProgram, State
+from paxclip.optimizers._split.steps import Crossing, Stack, Sum
+from paxclip.optimizers._split.values import met
 
 
 class Pulled(NamedTuple):
     """One sub-batch's way forward, and a function for its way back."""
 
-    partials: BySite
+    partials: ByCrossing
     outputs: list[Any]
     """Those that the plan keeps apart."""
-    back: Callable[[BySite], list[Any]]
+    back: Callable[[ByCrossing], list[Any]]
     """Maps the slopes to the gradients of the inputs that move. A cut one gets its piece's."""
 
 
 class Passes:
     """The passes that differentiate the outputs `of` by the inputs at the positions `moving`."""
 
-    def __init__(self, sweeps: Sweeps, moving: Sequence[int], of: Sequence[int] = (0,)) -> None:
-        self.sweeps, self.moving, self.of = sweeps, moving, of
-        self.plan, self.layout = sweeps.plan, sweeps.layout
-        candidates = self.plan.sites_of(met(self.plan.body.facts[at] for at in of).moves)
-        floats = [s for s in candidates if trees.is_gradient(sweeps.totals[s])]
-        self.active = [site for site in floats if site.partial.moves & bits(moving)]
-        """The sites that have a slope."""
+    def __init__(
+        self, piece_program: PieceProgram, moving: Sequence[int], of: Sequence[int] = (0,)
+    ) -> None:
+        self.piece_program, self.moving, self.of = piece_program, moving, of
+        self.plan, self.layout = piece_program.plan, piece_program.layout
+        candidates = self.plan.crossings_of(met(self.plan.body.infos[at] for at in of).perturbed_by)
+        floats = [s for s in candidates if trees.is_gradient(piece_program.totals[s])]
+        self.active = [
+            crossing for crossing in floats if crossing.partial.perturbed_by & bits(moving)
+        ]
+        """The crossings that have a slope."""
 
-    def end_slopes(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> BySite:
+    def end_slopes(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> ByCrossing:
         """The derivative of the end of the loss by each active total."""
 
         def end(totals: list[Any]) -> list[Any]:
             known = state.totals | dict(zip(self.active, totals, strict=True))
-            return self.sweeps.end(state._replace(totals=known), self.of, index)
+            return self.piece_program.end(state._replace(totals=known), self.of, index)
 
         def slopes() -> list[Any]:
-            return _pulled(end, self.sweeps.known(state, self.active), cotangents)
+            return _pulled(end, self.piece_program.known(state, self.active), cotangents)
 
         return dict(zip(self.active, Program.of(slopes)() if self.active else (), strict=True))
 
     @functools.cached_property
-    def slopes_read(self) -> list[list[Site]]:
-        """For each active site, the totals that its `end_slopes` depends on."""
-        graph, types = self.plan.traced.graph, self.sweeps.totals
+    def slopes_read(self) -> list[list[Crossing]]:
+        """For each active crossing, the totals that its `end_slopes` depends on."""
+        graph, types = self.plan.traced.graph, self.piece_program.totals
 
         def slopes(totals: list[Any], cotangents: list[Any], inputs: list[Any]) -> list[Any]:
             state = State(inputs, dict(zip(types, totals, strict=True)))
@@ -71,121 +75,143 @@ class Passes:
         parts = [program.only([at]) for at in range(len(self.active))]
         return [list(itertools.compress(types, part.reads)) for part in parts]
 
-    def early(self, read: Collection[Site]) -> list[Site]:
+    def early(self, read: Collection[Crossing]) -> list[Crossing]:
         """The totals to gather before the last pass: these, and those that go back into a sweep."""
-        sites, facts = self.sweeps.sites, self.plan.body.facts
-        fed_back = met([site.partial for site in sites] + [facts[at] for at in self.sweeps.apart])
-        return [site for site in sites if site in read or site.bit & fed_back.reads]
+        crossings, infos = self.piece_program.crossings, self.plan.body.infos
+        fed_back = met(
+            [crossing.partial for crossing in crossings]
+            + [infos[at] for at in self.piece_program.apart]
+        )
+        return [
+            crossing
+            for crossing in crossings
+            if crossing in read or crossing.bit & fed_back.depends_on
+        ]
 
-    def gathered(self, state: State, sites: Sequence[Site], kept: Any = None) -> State:
-        """Adds the totals of these sites, over the sub-batches that are `kept`."""
-        for level in sorted({site.total.level for site in sites}):
-            own = [site for site in sites if site.total.level == level]
+    def gathered(self, state: State, crossings: Sequence[Crossing], kept: Any = None) -> State:
+        """Adds the totals of these crossings, over the sub-batches that are `kept`."""
+        for level in sorted({crossing.total.level for crossing in crossings}):
+            own = [crossing for crossing in crossings if crossing.total.level == level]
 
-            def one(index: Any, state: State = state, own: list[Site] = own) -> Any:
-                return self.by_kind(self.sweeps.run(state, index, sites=own)[1])
+            def one(index: Any, state: State = state, own: list[Crossing] = own) -> Any:
+                return self.by_kind(self.piece_program.run(state, index, crossings=own)[1])
 
             totals = self.merged(own, *over_sub_batches(one, self.layout.length, kept), kept)
             state = state._replace(totals=state.totals | totals)
         return state
 
-    def by_kind(self, partials: BySite) -> tuple[list[Any], list[Any]]:
+    def by_kind(self, partials: ByCrossing) -> tuple[list[Any], list[Any]]:
         """The partials that are to be summed, and those that are to be stacked."""
-        sums = [each for site, each in partials.items() if site.fill is None]
-        return sums, [each for site, each in partials.items() if site.fill is not None]
+        sums = [each for crossing, each in partials.items() if isinstance(crossing, Sum)]
+        return sums, [each for crossing, each in partials.items() if isinstance(crossing, Stack)]
 
-    def merged(self, sites: Sequence[Site], sums: Any, stacks: Any, kept: Any = None) -> BySite:
+    def merged(
+        self, crossings: Sequence[Crossing], sums: Any, stacks: Any, kept: Any = None
+    ) -> ByCrossing:
         """The totals over all replicas, from this replica's sums and stacks."""
         layout, totals = self.layout, {}
         sums, stacks = iter(self.of_all_replicas(list(sums))), iter(stacks)
-        for site in sites:
-            if site.fill is None:
-                totals[site] = next(sums)
+        for crossing in crossings:
+            if not isinstance(crossing, Stack):
+                totals[crossing] = next(sums)
                 continue
             stack = jnp.moveaxis(next(stacks), 0, -1)
-            stack = stack if kept is None else site.without(stack, kept)
+            stack = stack if kept is None else crossing.without(stack, kept)
             if layout.axes:
                 stack = jax.lax.all_gather(stack, layout.axes, axis=stack.ndim - 1, tiled=True)
-            totals[site] = stack
+            totals[crossing] = stack
         return totals
 
     def of_all_replicas(self, terms: Any) -> Any:
         """Sums a tree over the replicas that share the batch."""
         return self.layout.local(exchange.total(terms, self.layout.axes))
 
-    def slopes(self, state: State, at_end: BySite, kept: Any = None) -> tuple[BySite, list[Any]]:
+    def slopes(
+        self, state: State, at_end: ByCrossing, kept: Any = None
+    ) -> tuple[ByCrossing, list[Any]]:
         """Completes the slopes of the totals that go back into the model, from the last one on.
 
         The second result has, for each of those passes, the size of each sub-batch's terms.
         """
         slopes = dict(zip(at_end, self.of_all_replicas(list(at_end.values())), strict=True))
-        fed_back = met(site.partial for site in self.active).moves
-        inner, sizes = [site for site in self.active if site.bit & fed_back], []
-        for level in sorted({site.total.level for site in inner}, reverse=True):
-            own = [site for site in inner if site.total.level == level]
+        fed_back = met(crossing.partial for crossing in self.active).perturbed_by
+        inner, sizes = [crossing for crossing in self.active if crossing.bit & fed_back], []
+        for level in sorted({crossing.total.level for crossing in inner}, reverse=True):
+            own = [crossing for crossing in inner if crossing.total.level == level]
             one = functools.partial(self._slope_terms, state, slopes, own)
             terms, size = over_sub_batches(one, self.layout.length, kept)
-            for site, term in zip(own, self.of_all_replicas(terms), strict=True):
-                slopes[site] += term.astype(slopes[site].dtype)
+            for crossing, term in zip(own, self.of_all_replicas(terms), strict=True):
+                slopes[crossing] += term.astype(slopes[crossing].dtype)
             sizes.append(size)
         return slopes, sizes
 
-    def _slope_terms(self, state: State, slopes: BySite, sites: list[Site], index: Any) -> Any:
+    def _slope_terms(
+        self, state: State, slopes: ByCrossing, crossings: list[Crossing], index: Any
+    ) -> Any:
         """What one sub-batch adds to the slopes of one pass's totals, through all later ones."""
-        later = [site for site in self.active if site.total.level > sites[0].total.level]
+        later = [
+            crossing for crossing in self.active if crossing.total.level > crossings[0].total.level
+        ]
 
         def partials(totals: list[Any]) -> list[Any]:
-            own = state._replace(totals=state.totals | dict(zip(sites, totals, strict=True)))
-            return list(self.sweeps.run(own, index, sites=later)[1].values())
+            own = state._replace(totals=state.totals | dict(zip(crossings, totals, strict=True)))
+            return list(self.piece_program.run(own, index, crossings=later)[1].values())
 
-        point = [state.totals[site] for site in sites]
+        point = [state.totals[crossing] for crossing in crossings]
         terms = _pulled(partials, point, self._own(slopes, later, index))
         return terms, sum(jnp.abs(term).max(initial=0) for term in terms)
 
-    def _own(self, slopes: BySite, sites: Sequence[Site], index: Any) -> list[Any]:
+    def _own(self, slopes: ByCrossing, crossings: Sequence[Crossing], index: Any) -> list[Any]:
         """The slopes of one sub-batch's partials."""
         number = self.layout.number(index)
         return [
-            slopes[site]
-            if site.fill is None
-            else jax.lax.dynamic_index_in_dim(slopes[site], number, slopes[site].ndim - 1, False)
-            for site in sites
+            slopes[crossing]
+            if isinstance(crossing, Sum)
+            else jax.lax.dynamic_index_in_dim(
+                slopes[crossing], number, slopes[crossing].ndim - 1, False
+            )
+            for crossing in crossings
         ]
 
     def pull(self, state: State, index: Any) -> Pulled:
         """Runs one sub-batch forward, in the last pass."""
-        sweeps = self.sweeps
-        pieces = sweeps.pieces(state.inputs, index, range(len(state.inputs)))
+        piece_program = self.piece_program
+        pieces = piece_program.pieces(state.inputs, index, range(len(state.inputs)))
 
         def forward(moved: list[Any]) -> tuple[list[Any], Any]:
             own = state._replace(inputs=_placed(pieces, self.moving, moved))
-            outputs, partials = sweeps.run(own, index, sweeps.apart, sweeps.sites, is_cut=True)
-            return [partials[site] for site in self.active], (outputs, list(partials.values()))
+            outputs, partials = piece_program.run(
+                own, index, piece_program.apart, piece_program.crossings, is_cut=True
+            )
+            return [partials[crossing] for crossing in self.active], (
+                outputs,
+                list(partials.values()),
+            )
 
         moved = [pieces[at] for at in self.moving]
         _, pullback, (outputs, partials) = jax.vjp(forward, moved, has_aux=True)
         return Pulled(
-            dict(zip(sweeps.sites, partials, strict=True)),
+            dict(zip(piece_program.crossings, partials, strict=True)),
             outputs,
             lambda slopes: pullback(self._own(slopes, self.active, index))[0],
         )
 
     def direct(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> Mapping[int, Any]:
         """The gradient that passes through no total, for the inputs that have one."""
-        cuts, read = self.plan.body.operands, set(self.sweeps.reads(self.of).inputs)
+        cuts, read = self.plan.body.operands, set(self.piece_program.reads(self.of).inputs)
         used = [at for at in self.moving if at in read and not cuts[at]]
 
         def end(moved: list[Any]) -> list[Any]:
             own = state._replace(inputs=_placed(state.inputs, used, moved))
-            return self.sweeps.end(own, self.of, index)
+            return self.piece_program.end(own, self.of, index)
 
         grads = _pulled(end, [state.inputs[at] for at in used], cotangents) if used else []
         return dict(zip(used, grads, strict=True))
 
-    def count(self, read: Collection[Site]) -> int:
+    def count(self, read: Collection[Crossing]) -> int:
         """How often the model runs forward for the loss, if the slopes `read` these totals."""
-        depth = max(self.plan.body.facts[at].level.model for at in self.of)
-        return max([1, depth, *(site.total.level.model + 1 for site in read)])
+        depth = max(self.plan.body.infos[at].level.model for at in self.of)
+        return max([1, depth, *(crossing.total.level.model + 1 for crossing in read)])
 
 
 def over_sub_batches(

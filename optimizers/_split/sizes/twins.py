@@ -17,7 +17,7 @@ import numpy as np
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import derivatives
-from paxclip.optimizers._split.steps import Body
+from paxclip.optimizers._split.steps import Body, Join
 
 _CUSTOM = ("call_hi_primitive", "custom_jvp_call", "custom_vjp_call")
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
@@ -176,10 +176,10 @@ def _resized(var: Var, law: _Law, share: Any) -> Any:
 
 def misfit(body: Body) -> Eqn | None:
     """An operation that would still count rows which have been left out, if there is one."""
-    joined = sum({site.bit for site in body.sites if site.joins})
+    joined = sum({crossing.bit for crossing in body.crossings if isinstance(crossing, Join)})
     for step, _ in body.walk():
         eqn, slots = step.eqn, [*step.operands, *step.results]
-        if not eqn or eqn.graphs or any(reads & joined for reads in step.reads):
+        if not eqn or eqn.graphs or any(reads & joined for reads in step.depends_on):
             continue
         if any(
             cut and (var.grows, var.is_proportional) != ((cut.dim,), True) for var, cut in slots

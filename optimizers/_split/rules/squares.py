@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import trees, versions
-from paxclip.optimizers._split.asks import Ask, every, table
+from paxclip.optimizers._split.context import RuleContext, every, table
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
-from paxclip.optimizers._split.steps import Recipe, Site, Sweep
+from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack
 
 _NAME = "squares_around"
 
@@ -65,23 +65,23 @@ def _as_one(eqn: Eqn, operands: list[Var]) -> Eqn:
     return dataclasses.replace(eqn, name=_NAME, operands=operands, traced=program.jaxpr.eqns[-1])
 
 
-def _squares(ask: Ask) -> Recipe | None:
-    full = ask.shapes[0]
-    labels = [every(x, but=[dim for dim, n in enumerate(x) if n != full[dim]]) for x in ask.shapes]
-    if not (found := ask.match(labels, [[]])):
+def _squares(ctx: RuleContext) -> Recipe | None:
+    full = ctx.shapes[0]
+    labels = [every(x, but=[dim for dim, n in enumerate(x) if n != full[dim]]) for x in ctx.shapes]
+    if not (found := ctx.match(labels, [[]])):
         return None
-    site, dtype = Site(ask.eqn, fill=0), ask.eqn.results[0].aval.dtype
+    crossing, dtype = Stack(ctx.eqn, fill=0), ctx.eqn.results[0].aval.dtype
 
-    def run(sweep: Sweep, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
         x, centre, *mask = map(trees.widen, xs)
         weights = jnp.broadcast_to(jnp.square(mask[0]) if mask else jnp.ones((), x.dtype), x.shape)
         count = weights.sum()
         mean = (x * weights).sum() / jnp.where(count > 0, count, 1)
         own = jnp.stack([count, mean, (jnp.square(x - mean) * weights).sum()])
-        counts, means, squares = sweep.total(site, own)
+        counts, means, squares = piece.total(crossing, own)
         return [(squares + counts * jnp.square(means - centre)).sum().astype(dtype)]
 
-    return found.running(run, sites=[site], late=[1])
+    return found.running(run, crossings=[crossing], late=[1])
 
 
 RULES = table((_NAME, _squares))

@@ -16,11 +16,11 @@ from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import exchange, placement, trees, versions
 from paxclip.optimizers._base.placement import Axes, recent_jax
-from paxclip.optimizers._split import differentiable
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.plan import Plan, Traced
+from paxclip.optimizers._split.run import differentiable
 
 
 class _UnfitError(Exception):
@@ -131,9 +131,9 @@ def _on_mesh(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
         shared = plans.in_groups(whole, traced, layout, plan.setting.group_size)
         shared = dataclasses.replace(shared, local=local)
         _require(all(shared.body.operands[at] for at in local) and len(shared.groups()) < 2)
-        _require(not any(site.joins for site in shared.body.sites))
+        _require(not shared.body.joins)
         # A custom derivative that clips would notice that it has only a share.
-        _require(not any(each.needs_scale for each in shared.body.facts))
+        _require(not any(each.needs_scale for each in shared.body.infos))
         return differentiable.call(shared, own)
 
     return list(

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from paxclip.optimizers._base import trees, versions
-from paxclip.optimizers._split import sizes
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.sizes import twins as sizes
 
 FITTED = "paxclip_fitted"
 """The profiler's scope around a layer that has been fitted to the big batch, such as a pipeline."""

@@ -6,11 +6,20 @@ from types import EllipsisType
 from typing import Any
 
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.facts import Degree, Facts, Level
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.steps import Body, Cuts, Recipe, Run, Site, Sweep
+from paxclip.optimizers._split.steps import (
+    Body,
+    Crossing,
+    Cuts,
+    Join,
+    PieceContext,
+    Recipe,
+    Run,
+    Sum,
+)
+from paxclip.optimizers._split.values import Degree, Level, ValueInfo
 
-Forms = Sequence[Cut | EllipsisType | None]
+Wanted = Sequence[Cut | EllipsisType | None]
 """For each output, a cut, `None` for whole, or `...` for the form that it happens to have."""
 Labels = Sequence[Hashable]
 """A name for each dimension of an array, as in einsum. One named `None` cannot be cut."""
@@ -31,42 +40,46 @@ class Setting:
     whole: Collection[Var]
     """The inputs that the steps must take whole."""
     bits: dict[Hashable, int]
-    """The member of those sets that stands for each input and each site."""
-    analyse: Callable[["Setting", Graph, Sequence[Facts], Forms | None], Body]
-    floor: Facts = Facts()  # noqa: RUF009
+    """The member of those sets that stands for each input and each crossing."""
+    analyse: Callable[["Setting", Graph, Sequence[ValueInfo], Wanted | None], Body]
+    floor: ValueInfo = ValueInfo()  # noqa: RUF009
     """What every value depends on, as all values in a branch do on its condition."""
     in_derivative: bool = False
     """Whether the graph is a custom derivative, which may call the function that it belongs to."""
 
-    def body(self, graph: Graph, inputs: Sequence[Facts], wanted: Forms | None = None) -> Body:
+    def body(self, graph: Graph, inputs: Sequence[ValueInfo], wanted: Wanted | None = None) -> Body:
         """Analyses a graph, so that its outputs come in the `wanted` forms."""
         return self.analyse(self, graph, inputs, wanted)
 
-    def settle(self, site: Site, key: Hashable, partial: Facts, total: Facts) -> Facts:
-        """Enters a site's facts, and returns those of its total."""
+    def settle(
+        self, crossing: Crossing, key: Hashable, partial: ValueInfo, total: ValueInfo
+    ) -> ValueInfo:
+        """Enters a crossing's facts, and returns those of its total."""
         model, data = partial.level
-        is_model = bool(partial.reads & self.weights)
-        site.bit = self.bits.setdefault(key, 1 << len(self.bits))
-        site.partial, site.total = (
+        is_model = bool(partial.depends_on & self.weights)
+        crossing.bit = self.bits.setdefault(key, 1 << len(self.bits))
+        crossing.partial, crossing.total = (
             partial,
             total._replace(
                 cut=None,
                 level=max(total.level, Level(model + 1, 0) if is_model else Level(model, data + 1)),
-                reads=total.reads | site.bit,
-                moves=total.moves | (site.bit if partial.moves else 0),
-                degree=Degree.LINEAR if site.fill is None and partial.degree < 2 else Degree.OTHER,
-                is_joined=bool(site.joins) and is_model,
+                depends_on=total.depends_on | crossing.bit,
+                perturbed_by=total.perturbed_by | (crossing.bit if partial.perturbed_by else 0),
+                degree=Degree.LINEAR
+                if isinstance(crossing, Sum) and partial.degree < 2
+                else Degree.OTHER,
+                is_joined=isinstance(crossing, Join) and is_model,
             ),
         )
-        return site.total
+        return crossing.total
 
 
 @dataclasses.dataclass(frozen=True)
-class Ask:
+class RuleContext:
     """Can `eqn` run on pieces, given these operands, or so as to give the `wanted` results?"""
 
     eqn: Eqn
-    facts: Sequence[Facts]
+    infos: Sequence[ValueInfo]
     wanted: Cuts
     setting: Setting
     culprits: list[Eqn] = dataclasses.field(default_factory=list)
@@ -75,7 +88,7 @@ class Ask:
     @property
     def cuts(self) -> list[Cut | None]:
         """Those of the operands."""
-        return [each.cut for each in self.facts]
+        return [each.cut for each in self.infos]
 
     @property
     def params(self) -> dict[str, Any]:
@@ -120,9 +133,9 @@ class Ask:
         return found.bound() if found and all(found.results) else None
 
     def blame(self, body: Body) -> None:
-        """Notes the first site of a body as the cause of declining, and a join before any other."""
-        sites = sorted(body.sites, key=lambda site: not site.joins)
-        self.culprits.extend(site.eqn for site in sites if site.eqn)
+        """Notes a body's crossings as the cause of declining, and a join before any other."""
+        crossings = sorted(body.crossings, key=lambda crossing: not isinstance(crossing, Join))
+        self.culprits.extend(crossing.eqn for crossing in crossings if crossing.eqn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,22 +158,23 @@ class Match:
 
     def bound(self, **changes: Any) -> Recipe:
         """The recipe that runs the primitive itself, with these parameters changed."""
-        return self.running(lambda sweep, xs: sweep.bind(self.eqn, xs, **changes))
+        return self.running(lambda piece, xs: piece.bind(self.eqn, xs, **changes))
 
-    def summed(self, partial: Callable[[Sweep, list[Any]], Any]) -> Recipe:
+    def summed(self, partial: Callable[[PieceContext, list[Any]], Any]) -> Recipe:
         """The recipe whose one result is the sum of the partials, rounded once."""
-        site, dtype = Site(self.eqn), self.eqn.results[0].aval.dtype
+        crossing, dtype = Sum(self.eqn), self.eqn.results[0].aval.dtype
         return self.running(
-            lambda sweep, xs: [sweep.total(site, partial(sweep, xs)).astype(dtype)], sites=[site]
+            lambda piece, xs: [piece.total(crossing, partial(piece, xs)).astype(dtype)],
+            crossings=[crossing],
         )
 
 
-def at_least(cuts: Cuts) -> Forms:
+def at_least(cuts: Cuts) -> Wanted:
     """Asks for these cuts, and leaves the other outputs as they come."""
     return [cut or ... for cut in cuts]
 
 
-Rule = Callable[[Ask], Recipe | None]
+Rule = Callable[[RuleContext], Recipe | None]
 
 
 def table(*entries: tuple[str, Rule]) -> dict[str, Rule]:

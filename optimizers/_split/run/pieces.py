@@ -11,19 +11,19 @@ from jax.interpreters import ad
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.programs import Program
-from paxclip.optimizers._split.facts import met
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.steps import Body, Site, Sweep
+from paxclip.optimizers._split.steps import Body, Crossing, PieceContext
+from paxclip.optimizers._split.values import met
 
-BySite = dict[Site, Any]
-"""An array for each of some sites. Here and in lists, sites stand in the plan's order."""
+ByCrossing = dict[Crossing, Any]
+"""An array for each of some crossings. Here and in lists, crossings stand in the plan's order."""
 
 
 class State(NamedTuple):
     """All that a sweep reads, except the number of its sub-batch."""
 
     inputs: Sequence[Any]
-    totals: BySite
+    totals: ByCrossing
     share: Any = 1.0
     """The share of the rows that the totals hold."""
 
@@ -33,22 +33,22 @@ class Reads(NamedTuple):
 
     share: bool
     inputs: list[int]
-    sites: list[Site]
+    crossings: list[Crossing]
 
 
-class Sweeps:
+class PieceProgram:
     """The traced steps. They return the outputs, and then the partials."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.layout, body = plan, plan.layout, plan.body
         self.apart = [at for at, cut in enumerate(body.results) if cut]
         """The outputs that are in pieces."""
-        self.sites = plan.sites_of(-1 if plan.has_effects else met(body.facts).reads)
+        self.crossings = plan.crossings_of(-1 if plan.has_effects else met(body.infos).depends_on)
         """Those whose totals something needs."""
         pieces = [self._piece_type(var.aval, cut) for var, cut in body.inputs]
         number, share = versions.types_of([jnp.int32(0), jnp.ones(())])
         self._types = (self._local_type(number), share, pieces)
-        self.totals: BySite = dict(zip(body.sites, self._total_types(), strict=True))
+        self.totals: ByCrossing = dict(zip(body.crossings, self._total_types(), strict=True))
         """The types of all totals."""
         self._part = functools.cache(self._traced(is_loud=False).only)
 
@@ -63,34 +63,37 @@ class Sweeps:
         return jax.make_jaxpr(self.layout.local)(aval).out_avals[0] if self.layout.axes else aval
 
     def _total_types(self) -> list[Any]:
-        """Traces the steps that have sites, and none of the model between them."""
-        steps = [step for step in self.plan.body.steps if step.recipe.sites]
+        """Traces the steps that have crossings, and none of the model between them."""
+        steps = [step for step in self.plan.body.steps if step.recipe.crossings]
         slots = [slot for step in steps for slot in step.operands if slot[0].value is None]
 
         def alone(number: Any, operands: list[Any]) -> list[Any]:
-            sweep = Sweep(self.layout, number)
-            Body(slots, steps, [], []).run(sweep, operands)
-            return [s.alone(sweep.partials[s], self.layout.count) for s in self.plan.body.sites]
+            piece = PieceContext(self.layout, number)
+            Body(slots, steps, [], []).run(piece, operands)
+            return [s.alone(piece.partials[s], self.layout.count) for s in self.plan.body.crossings]
 
         types = [self._piece_type(var.aval, cut) for var, cut in slots]
         return list(jax.make_jaxpr(alone)(self._types[0], types).out_avals)
 
     def _traced(self, *, is_loud: bool) -> Program[list[Any]]:
-        sites = self.plan.body.sites
+        crossings = self.plan.body.crossings
 
         def run(number: Any, share: Any, pieces: list[Any], totals: list[Any]) -> list[Any]:
-            sweep = Sweep(
-                self.layout, number, dict(zip(sites, totals, strict=True)), share, is_loud
+            piece = PieceContext(
+                self.layout, number, dict(zip(crossings, totals, strict=True)), share, is_loud
             )
-            return self.plan.body.run(sweep, pieces) + [sweep.partials[site] for site in sites]
+            return self.plan.body.run(piece, pieces) + [
+                piece.partials[crossing] for crossing in crossings
+            ]
 
         return Program.of(run, *self._types, list(self.totals.values()))
 
-    def known(self, state: State, sites: Sequence[Site]) -> list[Any]:
+    def known(self, state: State, crossings: Sequence[Crossing]) -> list[Any]:
         """These totals, with zeros for those that have not been gathered."""
         types = self.totals
         return [
-            state.totals[s] if s in state.totals else ad.zeros_like_aval(types[s]) for s in sites
+            state.totals[s] if s in state.totals else ad.zeros_like_aval(types[s])
+            for s in crossings
         ]
 
     def pieces(self, inputs: Sequence[Any], index: Any, read: Collection[int]) -> list[Any]:
@@ -104,25 +107,27 @@ class Sweeps:
                 pieces[at] = layout.local(layout.take_local(own, cut, index))
         return pieces
 
-    def _of(self, outputs: Collection[int], sites: Collection[Site]) -> Program[list[Any]]:
-        numbered = enumerate(self.plan.body.sites, len(self.plan.body.outputs))
-        return self._part((*sorted(set(outputs)), *(at for at, s in numbered if s in sites)))
+    def _of(self, outputs: Collection[int], crossings: Collection[Crossing]) -> Program[list[Any]]:
+        numbered = enumerate(self.plan.body.crossings, len(self.plan.body.outputs))
+        return self._part((*sorted(set(outputs)), *(at for at, s in numbered if s in crossings)))
 
     def _reads(self, part: Program[Any]) -> Reads:
         _, share, *rest = part.reads
         count = len(self.plan.body.inputs)
         inputs = [at for at in range(count) if rest[at]]
-        return Reads(share, inputs, list(itertools.compress(self.plan.body.sites, rest[count:])))
+        return Reads(
+            share, inputs, list(itertools.compress(self.plan.body.crossings, rest[count:]))
+        )
 
-    def reads(self, outputs: Collection[int], sites: Collection[Site] = ()) -> Reads:
+    def reads(self, outputs: Collection[int], crossings: Collection[Crossing] = ()) -> Reads:
         """What some outputs and partials read themselves, and not through a total."""
-        return self._reads(self._of(outputs, sites))
+        return self._reads(self._of(outputs, crossings))
 
     def _call(self, part: Program[Any], state: State, index: Any, *, is_cut: bool) -> list[Any]:
         reads = self._reads(part)
         pieces = self.pieces(state.inputs, index, () if is_cut else set(reads.inputs))
-        totals = dict(zip(reads.sites, self.known(state, reads.sites), strict=True))
-        unread = [totals.get(site, 0) for site in self.plan.body.sites]
+        totals = dict(zip(reads.crossings, self.known(state, reads.crossings), strict=True))
+        unread = [totals.get(crossing, 0) for crossing in self.plan.body.crossings]
         share = jnp.asarray(state.share, jnp.result_type(float))
         results: list[Any] = part(self.layout.number(index), share, pieces, unread)
         return results
@@ -132,16 +137,16 @@ class Sweeps:
         state: State,
         index: Any,
         outputs: Sequence[int] = (),
-        sites: Sequence[Site] = (),
+        crossings: Sequence[Crossing] = (),
         *,
         is_cut: bool = False,
-    ) -> tuple[list[Any], BySite]:
+    ) -> tuple[list[Any], ByCrossing]:
         """Some outputs and partials of one sub-batch. `is_cut` says that `state` has its pieces."""
         found, order = (
-            self._call(self._of(outputs, sites), state, index, is_cut=is_cut),
+            self._call(self._of(outputs, crossings), state, index, is_cut=is_cut),
             sorted(set(outputs)),
         )
-        partials = dict(zip(sites, found[len(order) :], strict=True))
+        partials = dict(zip(crossings, found[len(order) :], strict=True))
         return [found[order.index(at)] for at in outputs], partials
 
     def end(self, state: State, outputs: Sequence[int], index: Any = 0) -> list[Any]:
