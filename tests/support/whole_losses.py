@@ -1,18 +1,9 @@
-"""Losses that are no weighted mean of the sub-batches' losses, each written in two ways.
-
-`whole` is the loss as its authors would write it for the big batch. `parts` and `combine` are the
-same loss for paxclip.
-"""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""Losses that are no weighted mean of the sub-batches' losses."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-
-from paxclip.optimizers import Parts
 
 generator = np.random.default_rng(0)
 ROWS, LENGTH, EXPERTS = 32, 5, 4
@@ -25,12 +16,6 @@ BATCH = {
     "x": np.float32(generator.normal(size=(ROWS, LENGTH, 6)) + generator.normal(size=(ROWS, 1, 6))),
     "mask": np.float32(np.arange(LENGTH) < generator.integers(1, LENGTH + 1, (ROWS, 1))),
 }
-
-
-class Case(NamedTuple):
-    whole: Callable
-    parts: Callable
-    combine: Callable
 
 
 def hidden(params, batch):
@@ -46,17 +31,6 @@ def two_means(params, batch):
     return errors(params, batch).sum() / batch["mask"].sum() + first.mean()
 
 
-def two_means_parts(params, batch):
-    first = jnp.sin(hidden(params, batch)[:, 0]).sum(-1)
-    tokens = {"error": errors(params, batch).sum(), "tokens": batch["mask"].sum()}
-    return Parts(sums=tokens | {"first": first.sum(), "rows": len(first)})
-
-
-def two_means_combine(params, parts):
-    sums = parts.sums
-    return sums["error"] / sums["tokens"] + sums["first"] / sums["rows"]
-
-
 def routed(params, batch):
     gates = jax.nn.softmax(hidden(params, batch) @ params["router"])
     chosen = gates == gates.max(-1, keepdims=True)
@@ -66,16 +40,6 @@ def routed(params, batch):
 def balance(params, batch):
     gates, chosen = (x.sum((0, 1)) / batch["mask"].sum() for x in routed(params, batch))
     return EXPERTS * jnp.sum(gates * chosen)
-
-
-def balance_parts(params, batch):
-    gates, chosen = routed(params, batch)
-    sums = {"gates": gates.sum((0, 1)), "chosen": chosen.sum((0, 1))}
-    return Parts(sums=sums, weight=batch["mask"].sum())
-
-
-def balance_combine(params, parts):
-    return EXPERTS * jnp.sum(parts.sums["gates"] * parts.sums["chosen"]) / parts.weight**2
 
 
 def towers(params, batch):
@@ -107,18 +71,10 @@ def dice(params, batch):
 
 
 CASES = {
-    "two means": Case(two_means, two_means_parts, two_means_combine),
-    "load balancing": Case(balance, balance_parts, balance_combine),
-    "InfoNCE": Case(
-        lambda params, batch: info_nce_of(params, *towers(params, batch)),
-        lambda params, batch: Parts(rows=towers(params, batch)),
-        lambda params, parts: info_nce_of(params, *parts.rows),
-    ),
-    "ratio of sums": Case(
-        dice,
-        lambda params, batch: Parts(sums=overlap(params, batch)),
-        lambda params, parts: 1 - 2 * parts.sums[0] / parts.sums[1],
-    ),
+    "two means": two_means,
+    "load balancing": balance,
+    "InfoNCE": lambda params, batch: info_nce_of(params, *towers(params, batch)),
+    "ratio of sums": dice,
 }
 
 

@@ -39,9 +39,9 @@ def test_a_loss_that_computes_in_half_precision_gets_room_for_its_rounding():
         (by_tokens, "wrong weight", "Loss(value, weight)"),
         (weighted(lambda p, b: errors(p, b).mean()), "wrong weight", "without a weight"),
         (lambda p, b: errors(p, b).sum(), "summed loss", "divide it"),
-        (weighted(CASES["two means"].whole), "several terms", "exact=False out"),
-        (weighted(CASES["load balancing"].whole), "mixed examples", "exact=False out"),
-        (CASES["InfoNCE"].whole, "mixed examples", "exact=False out"),
+        (weighted(CASES["two means"]), "several terms", "exact=False out"),
+        (weighted(CASES["load balancing"]), "mixed examples", "exact=False out"),
+        (CASES["InfoNCE"], "mixed examples", "exact=False out"),
         (pairs, "split groups", "group_size=2"),
     ],
 )
@@ -52,9 +52,8 @@ def test_it_names_the_cause(loss_fn, cause, remedy):
     assert check(loss_fn, exact=True).matches
 
 
-def test_the_remedies_work():
+def test_groups_mend_a_loss_over_pairs():
     assert check(pairs, group_size=2).matches
-    assert check(CASES["InfoNCE"].parts, combine=CASES["InfoNCE"].combine, exact=True).matches
 
 
 def test_randomness_and_state():

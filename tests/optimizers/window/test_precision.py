@@ -10,7 +10,7 @@ from flax.training import train_state
 from helpers import close, devices, distance, feed, same_bits
 
 from paxclip import optimizers
-from paxclip.optimizers import Parts, accumulate, accumulate_value_and_grad, metrics
+from paxclip.optimizers import accumulate, accumulate_value_and_grad, metrics
 
 pytestmark = pytest.mark.slow
 W = jnp.ones(2)
@@ -51,14 +51,9 @@ def test_float16_weights_get_a_float32_gradient():
     close(result.grads, [1.5e-8] * 2, rtol=1e-3)
 
 
-@pytest.mark.parametrize("with_combine", [False, True])
-def test_the_scale_settles_with_no_anomaly_and_no_partial_window(with_combine):
-    function = (lambda w, x: Parts(half(w, x) * len(x), weight=len(x))) if with_combine else half
-    combine = (lambda _, parts: parts.sums / parts.weight) if with_combine else None
+def test_the_scale_settles_with_no_anomaly_and_no_partial_window():
     guards = [optimizers.stop_after(2), optimizers.name_culprit()]
-    state, (grads, weights, found) = run(
-        scaled(function, combine=combine, guard=guards), rows(1, 100), 1100
-    )
+    state, (grads, weights, found) = run(scaled(guard=guards), rows(1, 100), 1100)
     # 100 times 2^9 is the largest product that float16 holds. Each rise overflows once.
     assert np.flatnonzero(weights == 0).tolist() == [0, 1, 2, 3, 4, 5, 506, 1007]
     assert set(np.asarray(grads).tolist()) == {0, 50.5}

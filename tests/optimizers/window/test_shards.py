@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from paxclip import optimizers
-from paxclip.optimizers import Loss, Parts, accumulate_value_and_grad
+from paxclip.optimizers import Loss, accumulate_value_and_grad
 
 pytestmark = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
@@ -47,14 +47,6 @@ def whole(batch=BATCH):
     return jax.grad(lambda params: loss_fn(params, batch).value)(PARAMS)
 
 
-def as_parts(function):
-    def parts_fn(*given):
-        value, count = function(*given)[:2]
-        return Parts((value * count, count))
-
-    return parts_fn, lambda _, parts: parts.sums[0] / parts.sums[1]
-
-
 def mapped(function, specs, axes, batch=BATCH, unchecked=UNCHECKED, **options):
     grad_fn = accumulate_value_and_grad(function, num_sub_batches=2, axis_name=axes, **options)
 
@@ -71,17 +63,14 @@ def gathering(axes):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("how", ["plain", "sum_locally", "combine", "weighted"])
+@pytest.mark.parametrize("how", ["plain", "sum_locally", "weighted"])
 @pytest.mark.parametrize(("rows", "shards"), [("x", "x"), (("x", "y"), "y"), (("x", "y"),) * 2])
 def test_any_mix_of_shards_and_copies(rows, shards, how):
     specs = {"w": P(None, shards), "b": P()}
-    function, combine = (
-        as_parts(gathering(shards)) if how == "combine" else (gathering(shards), None)
-    )
     told = {} if NEW_JAX else {"sharded_over": specs}
-    options = {"combine": combine, "sum_locally": how == "sum_locally"} | told
+    options = {"sum_locally": how == "sum_locally"} | told
     options["exact"] = how != "weighted"
-    grads, found = mapped(function, specs, rows, **options)
+    grads, found = mapped(gathering(shards), specs, rows, **options)
     assert distance(grads, whole()) < 1e-5
     if how in ("plain", "weighted"):
         each = [whole(jax.tree.map(lambda x, i=i: x[i::2], BATCH)) for i in range(2)]
@@ -133,9 +122,6 @@ def test_placements_that_cannot_be_decided():
         mapped(gathering("x"), SHARDS, "x", sharded_over="x")
     with pytest.raises(ValueError, match="may differ over the axis 'y'"):
         mapped(own, {"w": P(None, "y"), "b": P()}, "x")
-    function, combine = as_parts(gathering("x"))
-    with pytest.raises(ValueError, match="combine reads w"):
-        mapped(function, SHARDS, "x", combine=lambda w, parts: combine(w, parts) + w["w"].sum())
 
 
 def large_collectives(step, *given):
@@ -160,18 +146,16 @@ def test_one_all_reduce_on_an_explicit_mesh(spec):
 
 
 @new_jax
-@pytest.mark.parametrize("with_combine", [False, True])
-def test_weights_typed_reduced(with_combine):
+def test_weights_typed_reduced():
     def unrolled(params, batch):
         y = jnp.tanh(jnp.tanh(batch["x"] @ params["w"][0]) @ params["w"][1]) + params["b"]
         count = batch["mask"].sum()
         return Loss(jnp.sum(jnp.square(y).sum(1) * batch["mask"]) / count, count)
 
-    function, combine = as_parts(unrolled) if with_combine else (unrolled, None)
     on = explicit_mesh((4,), ("x",))
     typed = jax.device_put(PARAMS["w"], NamedSharding(on, P(reduced={"x"})))
     params = {"w": typed, "b": put(PARAMS["b"], on)}
-    step = jax.jit(accumulate_value_and_grad(function, num_sub_batches=2, combine=combine))
+    step = jax.jit(accumulate_value_and_grad(unrolled, num_sub_batches=2))
     bad = BATCH | {"x": np.where(np.arange(16)[:, None] == 5, np.nan, BATCH["x"])}
     batch, bad = jax.tree.map(lambda x: put(x, on, "x"), (BATCH, bad))
     with jax.set_mesh(on):
@@ -194,15 +178,14 @@ def test_weights_typed_reduced(with_combine):
 
 
 @new_jax
-def test_combine_s_own_use_of_a_reduced_weight_counts_once():
-    def parts_fn(w, x):
-        return Parts((x @ w).sum())
+def test_a_use_of_a_reduced_weight_that_meets_no_rows_counts_once():
+    def penalised(w, x):
+        return (x @ w).sum() + w.sum()
 
     on = explicit_mesh((4,), ("x",))
     typed = jax.device_put(PARAMS["w"][0], NamedSharding(on, P(reduced={"x"})))
-    options = {"num_sub_batches": 2, "combine": lambda w, parts: parts.sums + w.sum()}
     with jax.set_mesh(on):
-        result = jax.jit(accumulate_value_and_grad(parts_fn, **options))(
+        result = jax.jit(accumulate_value_and_grad(penalised, num_sub_batches=2))(
             typed, put(BATCH["x"], on, "x")
         )
     close(result.grads, np.ones((8, 8)) + BATCH["x"].sum(0)[:, None], 1e-5, 1e-5)

@@ -1,4 +1,4 @@
-"""A loss that is written as `Parts` and `combine`."""
+"""Windows of losses that couple their rows, through totals or by joining them."""
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +22,14 @@ from jax.sharding import PartitionSpec as P
 from whole_losses import BATCH, CASES, PARAMS, errors, info_nce_of, pairs, spoiled, towers, without
 
 from paxclip import optimizers
-from paxclip.optimizers import Loss, Parts
+from paxclip.optimizers import Loss
 
 pytestmark = pytest.mark.slow
 accumulate = optimizers.accumulate_value_and_grad
 
 
 def accumulated(name, **options):
-    options = {"num_sub_batches": 4, "combine": CASES[name].combine} | options
-    return accumulate(CASES[name].parts, **options)
+    return accumulate(CASES[name], **({"num_sub_batches": 4} | options))
 
 
 def assert_big_batch(result, whole, batch=BATCH):
@@ -42,13 +41,13 @@ def assert_big_batch(result, whole, batch=BATCH):
 @pytest.mark.sample("two means", "InfoNCE")
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_the_big_batch_where_weighting_is_not(name):
-    assert_big_batch(jax.jit(accumulated(name))(PARAMS, BATCH), CASES[name].whole)
+    assert_big_batch(jax.jit(accumulated(name))(PARAMS, BATCH), CASES[name])
 
     def whole(params, batch):
-        return Loss(CASES[name].whole(params, batch), batch["mask"].sum())
+        return Loss(CASES[name](params, batch), batch["mask"].sum())
 
     weighted = accumulate(whole, num_sub_batches=4, exact=False)
-    big = jax.grad(CASES[name].whole)(PARAMS, BATCH)
+    big = jax.grad(CASES[name])(PARAMS, BATCH)
     assert distance(jax.jit(weighted)(PARAMS, BATCH).grads, big) > 1e-2
 
 
@@ -64,17 +63,21 @@ def on_replicas(how, grad_fn, batch):
 
 
 def run_on(layout, name, batch):
+    def loss_fn(params, batch):
+        return Loss(CASES[name](params, batch), per_example=towers(params, batch))
+
     if layout in ("pmap", "shard_map", "shard_map, summed locally"):
-        grad_fn = accumulated(name, axis_name="x", sum_locally="locally" in layout)
-        return on_replicas(layout, grad_fn, batch)
+        options = {"axis_name": "x", "sum_locally": "locally" in layout}
+        return on_replicas(layout, accumulate(loss_fn, num_sub_batches=4, **options), batch)
     on = (explicit_mesh if layout == "explicit" else mesh)((4, 2), ("x", "y"))
     local = {"axis_name": "x", "sum_locally": True, "mesh": on} if "locally" in layout else {}
     params = {key: put(value, on) for key, value in PARAMS.items()}
     if layout != "explicit":
         params["w"] = put(PARAMS["w"], on, None, "y")
     batch = {key: put(value, on, "x") for key, value in batch.items()}
+    step = jax.jit(accumulate(loss_fn, num_sub_batches=4, **local))
     with jax.set_mesh(on) if NEW_JAX else on:
-        return jax.device_get(jax.jit(accumulated(name, **local))(params, batch))
+        return jax.device_get(step(params, batch))
 
 
 @pytest.mark.sample("pmap", "locally")
@@ -92,33 +95,15 @@ def run_on(layout, name, batch):
 def test_on_several_devices(name, layout):
     if name == "InfoNCE":
         result = run_on(layout, name, BATCH)
-        assert_big_batch(result, CASES[name].whole)
+        assert_big_batch(result, CASES[name])
         close(result.per_example, towers(PARAMS, BATCH), 1e-5, 1e-6)
     else:  # One replica alone sees the NaN.
-        assert_big_batch(run_on(layout, name, spoiled([9])), CASES[name].whole, without(1))
-
-
-@pytest.mark.parametrize(
-    ("name", "length", "how"),
-    [("InfoNCE", 4, "shard_map"), ("InfoNCE", 1, "pmap"), ("load balancing", 2, "pmap")],
-)
-def test_parts_span_the_replicas_though_the_model_has_a_collective_of_its_own(name, length, how):
-    def centred(batch, mean):
-        return batch | {"x": batch["x"] - mean(batch["x"].mean(0))}
-
-    def parts_fn(params, batch):
-        return CASES[name].parts(params, centred(batch, lambda x: jax.lax.pmean(x, "x")))
-
-    options = {"num_sub_batches": length, "combine": CASES[name].combine, "axis_name": "x"}
-    result = on_replicas(how, accumulate(parts_fn, **options), BATCH)
-    assert_big_batch(result, lambda p, b: CASES[name].whole(p, centred(b, lambda x: x)))
+        assert_big_batch(run_on(layout, name, spoiled([9])), CASES[name], without(1))
 
 
 @pytest.mark.parametrize("name", ["InfoNCE", "ratio of sums"])
 def test_one_sub_batch(name):
-    assert_big_batch(
-        jax.jit(accumulated(name, num_sub_batches=1))(PARAMS, BATCH), CASES[name].whole
-    )
+    assert_big_batch(jax.jit(accumulated(name, num_sub_batches=1))(PARAMS, BATCH), CASES[name])
 
 
 def test_ghost_batch_norm_under_a_loss_of_the_whole_batch_takes_two_passes():
@@ -136,25 +121,20 @@ def test_ghost_batch_norm_under_a_loss_of_the_whole_batch_takes_two_passes():
 
 @pytest.mark.parametrize(("name", "passes"), [("two means", 1), ("ratio of sums", 2)])
 @pytest.mark.parametrize("on_anomaly", ["drop", "skip_window"])
-def test_slopes_that_depend_on_counts_need_no_second_forward_pass(name, passes, on_anomaly):
+def test_cotangents_that_depend_on_counts_need_no_second_forward_pass(name, passes, on_anomaly):
     def products(function):
         found = equations(jax.make_jaxpr(function)(PARAMS, BATCH))
         return sum(each.primitive.name == "tanh" for each in found)
 
-    assert products(accumulated(name, on_anomaly=on_anomaly)) == passes * products(
-        CASES[name].whole
-    )
+    assert products(accumulated(name, on_anomaly=on_anomaly)) == passes * products(CASES[name])
 
 
-def test_a_weight_that_combine_uses_costs_no_forward_pass_and_counts_once():
-    def combine(params, parts):
-        return CASES["two means"].combine(params, parts) * jnp.exp(params["log_scale"])
+def test_a_weight_that_scales_the_totals_costs_no_forward_pass_and_counts_once():
+    def loss_fn(params, batch):
+        return CASES["two means"](params, batch) * jnp.exp(params["log_scale"])
 
-    grad_fn = accumulated("two means", combine=combine)
-    assert_big_batch(
-        grad_fn(PARAMS, BATCH),
-        lambda p, b: CASES["two means"].whole(p, b) * jnp.exp(p["log_scale"]),
-    )
+    grad_fn = accumulate(loss_fn, num_sub_batches=4)
+    assert_big_batch(grad_fn(PARAMS, BATCH), loss_fn)
     assert str(jax.make_jaxpr(grad_fn)(PARAMS, BATCH)).count("tanh") == 2
 
 
@@ -164,7 +144,7 @@ def test_with_sums_a_rejected_sub_batch_never_happened(name):
     grad_fn = accumulated(name, guard=guards)
     step = jax.jit(lambda batch: grad_fn(PARAMS, batch, state=grad_fn.init(PARAMS)))
     result = step(spoiled([1, 6]))
-    assert_big_batch(result, CASES[name].whole, without(1, 2))
+    assert_big_batch(result, CASES[name], without(1, 2))
     assert anomalies(result) == {"nan": 2}
     assert optimizers.metrics(result.state)["sub_batches/sub_batches"] == 4
     assert optimizers.last_anomaly(result.state).sub_batch == 3
@@ -175,15 +155,10 @@ def test_with_sums_a_rejected_sub_batch_never_happened(name):
 
 
 def squared_mean(**options):
-    return accumulate(
-        lambda w, x: Parts(sums=jnp.sum(w * x), weight=len(x)),
-        combine=lambda w, parts: (parts.sums / parts.weight) ** 2,
-        num_sub_batches=4,
-        **options,
-    )
+    return accumulate(lambda w, x: Loss(jnp.mean(w * x) ** 2, len(x)), num_sub_batches=4, **options)
 
 
-def test_an_outlier_that_distorts_the_slopes_takes_no_good_sub_batch_with_it():
+def test_an_outlier_that_distorts_the_cotangents_takes_no_good_sub_batch_with_it():
     """With the outlier in the mean, all four norms are above the threshold."""
     result = squared_mean(max_sub_batch_norm=50)(1.0, jnp.array([1.0, 2.0, 1e4, 3.0]))
     close([result.loss, result.grads, result.weight], [4, 8, 3])
@@ -195,27 +170,8 @@ def test_a_sub_batch_stays_rejected_though_it_would_pass_without_itself():
     close([result.loss, result.grads], [1, 2])
 
 
-def test_guards_see_the_norms_that_plain_weighting_gives():
-    def plain(params, batch):
-        return Loss(errors(params, batch).sum() / batch["mask"].sum(), batch["mask"].sum())
-
-    def seen(loss_fn, **options):
-        grad_fn = accumulate(loss_fn, num_sub_batches=4, guard=optimizers.noise_scale(), **options)
-        return optimizers.metrics(grad_fn(PARAMS, BATCH, state=grad_fn.init(PARAMS)).state)
-
-    by_parts = seen(
-        lambda p, b: Parts(errors(p, b).sum(), weight=b["mask"].sum()),
-        combine=lambda _, parts: parts.sums / parts.weight,
-    )
-    close(by_parts, seen(plain), 1e-4)
-
-
-def test_a_part_that_is_not_finite_is_an_anomaly_though_its_gradient_is():
-    grad_fn = accumulate(
-        lambda w, x: Parts(sums=jnp.sum(w + x)),
-        combine=lambda w, p: p.sums,
-        num_sub_batches=3,
-    )
+def test_a_term_that_is_not_finite_is_an_anomaly_though_its_gradient_is():
+    grad_fn = accumulate(lambda w, x: jnp.sum(w + x), num_sub_batches=3)
     result = grad_fn(1.0, jnp.array([1.0, np.inf, 2.0]))
     close([result.loss, result.grads], [5, 2])
     assert anomalies(result) == {"inf": 1}
@@ -231,11 +187,11 @@ def test_with_rows_or_on_request_an_anomaly_costs_the_step_and_only_it_is_counte
     assert anomalies(result) == {"nan": 1}
 
 
-def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step():
-    def combine(params, parts):
-        return CASES["two means"].combine(params, parts) + jnp.sqrt(0 * params["log_scale"])
+def test_a_nan_in_a_gradient_that_passes_through_no_rows_costs_the_step():
+    def loss_fn(params, batch):
+        return CASES["two means"](params, batch) + jnp.sqrt(0 * params["log_scale"])
 
-    result = accumulated("two means", combine=combine)(PARAMS, BATCH)
+    result = accumulate(loss_fn, num_sub_batches=4)(PARAMS, BATCH)
     assert_no_step(result)
     assert anomalies(result) == {"nan": 1}
 
@@ -243,38 +199,33 @@ def test_a_nan_in_the_gradient_of_combine_alone_costs_the_step():
 def test_a_sub_batch_of_weight_zero_adds_nothing_whatever_it_holds():
     batch = spoiled(slice(1, None, 4))
     batch["mask"][1::4] = 0
-    result = accumulated("load balancing")(PARAMS, batch)
-    assert_big_batch(result, CASES["load balancing"].whole, without(1))
+
+    def loss_fn(params, batch):
+        return Loss(CASES["load balancing"](params, batch), batch["mask"].sum())
+
+    result = accumulate(loss_fn, num_sub_batches=4)(PARAMS, batch)
+    assert_big_batch(result, CASES["load balancing"], without(1))
     assert anomalies(result) == {}
 
 
-def test_rows_of_padding_that_combine_masks_are_an_anomaly_only_if_they_spoil_the_big_batch():
-    def combine(w, parts):
-        scores, real = parts.rows
-        return jnp.sort(jnp.where(real, scores, -jnp.inf))[1:].mean()
+def test_rows_that_are_masked_after_a_join_are_an_anomaly_only_if_they_spoil_the_big_batch():
+    def loss_fn(w, x, real):
+        return Loss(jnp.sort(jnp.where(real, w * x, -jnp.inf))[1:].mean(), real.sum())
 
-    grad_fn = accumulate(
-        lambda w, b: Parts(rows=(w * b[0], b[1]), weight=b[1].sum()),
-        combine=combine,
-        num_sub_batches=3,
-    )
+    grad_fn = accumulate(loss_fn, num_sub_batches=3)
     real = jnp.array([True, False, True])
-    result = grad_fn(1.0, (jnp.array([2.0, 5.0, 2.0]), real))
+    result = grad_fn(1.0, jnp.array([2.0, 5.0, 2.0]), real)
     assert anomalies(result) == {}
     close(result.grads, 2)
-    spoiled = grad_fn(1.0, (jnp.array([2.0, np.nan, 2.0]), real))
+    spoiled = grad_fn(1.0, jnp.array([2.0, np.nan, 2.0]), real)
     assert_no_step(spoiled)
 
 
 def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
-    def combine(w, parts):
-        return Loss(parts.sums["value"], aux={"count": parts.sums["count"]})
+    def loss_fn(w, x):
+        return (w * x).sum(), {"count": jnp.sum(100 * (x > 0)), "mean": x.mean()}
 
-    def parts_fn(w, x):
-        sums = {"value": (w * x).sum(), "count": jnp.sum(100 * (x > 0))}
-        return Parts(sums, aux={"mean": x.mean()})
-
-    grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=512)
+    grad_fn = accumulate(loss_fn, num_sub_batches=512)
     result = grad_fn(jnp.bfloat16(1), jnp.ones(512, jnp.bfloat16))
     assert (result.loss, result.grads, result.aux) == (512, 512, {"count": 51200, "mean": 1})
 
@@ -282,11 +233,7 @@ def test_counts_stay_exact_and_half_precision_sums_are_added_in_float32():
 @pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 reports no temporaries on CPU.")
 def test_sums_are_not_kept_for_each_sub_batch():
     def temporaries(length):
-        grad_fn = accumulate(
-            lambda w, x: Parts(sums=(x * w).T @ x),
-            combine=lambda w, parts: jnp.square(parts.sums).sum(),
-            num_sub_batches=length,
-        )
+        grad_fn = accumulate(lambda w, x: jnp.square((x * w).T @ x).sum(), num_sub_batches=length)
         compiled = jax.jit(grad_fn).lower(1.0, jnp.ones((length, 256))).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
@@ -311,60 +258,34 @@ def test_groups_stay_together(axis_name):
 
 
 def test_rows_are_joined_in_order_with_one_for_each_row_or_for_each_group():
-    def parts_fn(params, batch):
+    def loss_fn(params, batch):
         scores = errors(params, batch).sum(-1)
-        return Parts(rows=(scores, scores[::2] * scores[1::2]))
+        return sum(jnp.square(jnp.cumsum(x)).sum() for x in (scores, scores[::2] * scores[1::2]))
 
-    def combine(params, parts):
-        return sum(jnp.square(jnp.cumsum(rows)).sum() for rows in parts.rows)
-
-    grad_fn = accumulate(parts_fn, combine=combine, num_sub_batches=4, group_size=2)
-    assert_big_batch(grad_fn(PARAMS, BATCH), lambda p, b: combine(p, parts_fn(p, b)))
-
-
-def total(w, parts):
-    return parts.sums
+    assert_big_batch(accumulate(loss_fn, num_sub_batches=4, group_size=2)(PARAMS, BATCH), loss_fn)
 
 
 @pytest.mark.parametrize(
     ("returned", "options", "message"),
     [
-        (lambda y: Parts(y.sum()), {"combine": None}, "returned Parts: give combine="),
-        (lambda y: y.sum(), {}, "combine needs parts"),
-        (lambda y: Loss(y.sum()), {}, "returned a Loss, and combine needs parts"),
-        (lambda y: Parts(), {}, "The Parts are empty"),
-        (lambda y: Parts({"a": "text"}), {}, "Parts.sums/a is a str"),
-        (lambda y: Parts(y.sum(), weight=y), {}, r"Parts.weight has shape \(8,\)"),
-        (lambda y: Parts(y.sum()), {"exact": False}, "leave one of the two out.*vmap"),
-        (lambda y: Parts(y), {}, r"combine returned a float32 array of shape \(8,\)"),
-        (lambda y: Parts((y.sum(), 1)), {}, "combine returned a tuple"),
-        (lambda y: Parts(len(y)), {}, "combine returned a int32 array"),
-        (lambda y: Parts(y.sum()), {"combine": "sum"}, "combine='sum' is not valid"),
-        (lambda y: Parts(y.sum()), {"group_size": 0}, "group_size=0 is not valid"),
-        (lambda y: Parts(y.sum()), {"group_size": 3}, "group_size=3: use 6 or 12 rows"),
-        (
-            lambda y: Parts(y.sum(), aux=y.mean()),
-            {"combine": lambda w, parts: Loss(parts.sums, aux=w)},
-            "dictionaries with different keys",
-        ),
+        (lambda y: {"loss": y.sum()}, {}, "loss_fn returned a dict"),
+        (lambda y: Loss(y.sum(), weight=y), {}, r"weight has shape \(8,\)"),
+        (lambda y: y, {}, r"returned a float32 array of shape \(8,\)"),
+        (lambda y: jnp.sum(y > 0), {}, "returned a int32 array"),
+        (lambda y: y.sum(), {"group_size": 0}, "group_size=0 is not valid"),
+        (lambda y: y.sum(), {"group_size": 3}, "group_size=3: use 6 or 12 rows"),
     ],
 )
 def test_refusals(returned, options, message):
-    options = {"num_sub_batches": 2, "combine": total} | options
     with pytest.raises((TypeError, ValueError), match=message):
-        accumulate(lambda w, x: returned(w * x), **options)(1.0, jnp.ones(8))
+        accumulate(lambda w, x: returned(w * x), num_sub_batches=2, **options)(1.0, jnp.ones(8))
 
 
-def test_parts_that_ruin_the_slopes_cost_only_their_sub_batch():
-    def moments(w, x):
-        return optimizers.Parts(((w * x).sum(), jnp.square(w * x).sum(), len(x)))
+def test_terms_that_ruin_the_cotangents_cost_only_their_sub_batch():
+    def deviation(w, x):
+        return jnp.sqrt(jnp.square(w * x).mean() - (w * x).mean() ** 2)
 
-    def deviation(_, parts):
-        first, second, count = parts.sums
-        return jnp.sqrt(second / count - (first / count) ** 2)
-
-    grad_fn = accumulate(moments, num_sub_batches=4, combine=deviation)
-    result = grad_fn(1.0, jnp.arange(8.0).at[1].set(1e20))
+    result = accumulate(deviation, num_sub_batches=4)(1.0, jnp.arange(8.0).at[1].set(1e20))
     close(result.grads, np.std([0, 2, 3, 4, 6, 7]), rtol=1e-5)
     assert optimizers.metrics(result.state)["sub_batches/skipped_sub_batches"] == 1
 
