@@ -173,11 +173,6 @@ def test_experts_are_a_cause_across_steps_alone(check):
     assert "divided by different numbers" in found["causes"]["refused"]
 
 
-@pytest.mark.parametrize(("power", "causes"), [(0.5, []), (2, ["combine"])])
-def test_a_combine_is_compared_with_the_model(check, power, causes):
-    assert list(check(f"own_losses.combined({power})", "--windows", "1")["causes"]) == causes
-
-
 def test_a_class_that_is_converted_needs_no_mixin(check):
     assert check("experiments.Mixed", "--run", "never")["mixin"] is None
     assert "PAXCLIP_NUM_SUB_BATCHES = 8" in check("experiments.SmallCloudPmap")["mixin"]

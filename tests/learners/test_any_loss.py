@@ -305,26 +305,15 @@ def test_batch_norm_is_exact_within_max_passes(mode):
     close(ours.variables["non_trainable"], whole.variables["non_trainable"], 1e-5, 1e-8)
 
 
-def with_combine(combine, mode="in_step", **fields):
-    config = accumulating(mode, 4, SGD, **fields)
-    config.stochastic_gradient.combine = combine
-    return config
-
-
-def root(params, parts):
-    total, count = parts.sums["error"]
-    return jnp.sqrt(total / count) + parts.rows.logits.max() + 0.1 * jnp.square(params["w"]).sum()
-
-
 @pytest.mark.parametrize(
     ("mode", "layout"), [("in_step", None), ("in_step", 2), ("in_step_locally", (2, 2, 1))]
 )
-def test_combine_takes_the_place_of_the_model_s_loss(mode, layout):
-    ours = Trainer(with_combine(root, mode), own_losses.model("tokens"), BATCH, layout).feed(BATCH)
-    whole = big_of(("root", "largest", "decay"), None)
+def test_a_loss_may_mix_a_root_a_maximum_and_the_weights(mode, layout):
+    terms = ("root", "largest", "decay")
+    ours, whole = step(mode, own_losses.model(*terms), layout=layout), big_of(terms, layout)
     assert distance(ours.change, whole.change) < 1e-5
-    found = [ours.output.loss, ours.output.weighted_scalars["total_loss"][0]]
-    close(found, [whole.output.loss] * 2, 1e-5)
+    losses = [ours.output.loss, ours.output.weighted_scalars["total_loss"][0]]
+    close(losses, [whole.output.loss] * 2, 1e-5)
 
 
 class Signs(sgf.StandardGradient):
@@ -348,10 +337,6 @@ def test_a_gradient_of_one_s_own_needs_exact_false(mode):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (with_combine("contrastive"), "give a function"),
-        (with_combine(lambda params, parts: parts.rows.logits), r"shape \(32, 4\)"),
-        (with_combine(lambda params, parts: params["w"].sum()), "holds error, num_tokens"),
-        (with_combine(root, exact=False), "leave one of the two out"),
         (accumulating("in_step", 3, SGD), "use 30 or 33 rows"),
         (accumulating("in_step", 2, SGD, exact="no"), "exact='no'"),
         (accumulating("in_step", 2, SGD, max_passes=0), "max_passes=0"),
@@ -362,10 +347,7 @@ def test_refusals(config, message):
         traced_warnings(config, own_losses.model("tokens"), BATCH)
 
 
-def test_adopt_does_not_lose_a_combine():
-    config = own_losses.combined(0.5)
-    combine = config.task.train.learner.stochastic_gradient.combine
-    configs.adopt(config, num_sub_batches=8)
-    assert pax_fiddle.build(config.task.train.learner.stochastic_gradient).combine is combine
-    with pytest.raises(ValueError, match="only works inside one step"):
-        configs.adopt(config, mode="across_steps")
+def test_a_config_that_sets_combine_is_told_of_the_field():
+    gradient = accumulating("in_step", 4, SGD).stochastic_gradient
+    with pytest.raises((AttributeError, TypeError), match="No parameter named 'combine'"):
+        gradient.combine = print

@@ -154,16 +154,6 @@ def experiment(*terms, mode=None, pmap=False, **options):
     return _adopted(task, mode, options, batch_size=8 * times // jax.process_count(), times=times)
 
 
-def combined(power):
-    def combine(params, parts):
-        total, tokens = parts.sums["error"]
-        return (total / tokens) ** power
-
-    config = experiment("root", mode="in_step")
-    config.task.train.learner.stochastic_gradient.combine = combine
-    return config
-
-
 def from_zoo(name, mode="whole_windows"):
     return _adopted(zoo_models.ZOO[name].task(), mode, {}, batch_size=8, text=True)
 
