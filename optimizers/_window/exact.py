@@ -111,9 +111,9 @@ class ExactWindow:
         known = passes.gathered(start, passes.early(read), kept)
         fraction, scale = self.sizing.fraction(known, sound), self._scale
         before, after = self._cotangent(fraction)
-        at_end = passes.end_slopes(known, [before], sound)
+        at_end = passes.end_cotangents(known, [before], sound)
         at_end = {s: replicas.without_empty(x * after, fraction == 0) for s, x in at_end.items()}
-        slopes, sizes = passes.slopes(known, at_end, kept)
+        slopes, sizes = passes.cotangents(known, at_end, kept)
         # Under a loss scale, what goes wrong on the way back is an overflow.
         sizes = sizes if self.scale is None else []
         of_end = passes.of_all_replicas([each / scale for each in at_end.values()])

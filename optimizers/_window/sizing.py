@@ -46,7 +46,7 @@ class Sizing:
         self.has_weight = has_weight
         self.apart = () if plan.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
-        each = passes.slopes_read
+        each = passes.cotangents_read
         self.read = {crossing for crossings in each for crossing in crossings}
         """The totals that the slopes depend on."""
         self._is_linear = not plan.joins() and not self.read.intersection(passes.active)
@@ -131,7 +131,7 @@ class Sizing:
         weight = self._agreed(self._weight(alone, index))
 
         if self.is_plain:
-            own_slopes = passes.end_slopes(alone, [1.0], index)
+            own_slopes = passes.end_cotangents(alone, [1.0], index)
             factor = self._mean(_size(own_slopes) / _size(slopes))
             loss = self._mean(passes.piece_program.end(alone, [LOSS], index)[0])
         else:

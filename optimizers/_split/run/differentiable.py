@@ -61,7 +61,7 @@ class _Function:
         passes = Passes(
             self.piece_program, [at for at in range(len(graph.inputs)) if weights >> at & 1]
         )
-        return passes.count({crossing for each in passes.slopes_read for crossing in each})
+        return passes.count({crossing for each in passes.cotangents_read for crossing in each})
 
     def _forward_only(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Returns the outputs, and the totals of all crossings."""
@@ -91,7 +91,7 @@ class _Function:
 
     def _with_gradient(self, moving: Sequence[int], inputs: Sequence[Any]) -> Any:
         passes = Passes(self.piece_program, moving)
-        read = {crossing for each in passes.slopes_read for crossing in each}
+        read = {crossing for each in passes.cotangents_read for crossing in each}
         state = passes.gathered(State(inputs, {}), passes.early(read))
         grads, state = self._gradient(passes, state, [1.0])
         return *self._outputs(state), grads
@@ -138,7 +138,7 @@ class _Function:
         self, passes: Passes, state: State, cotangents: Sequence[Any]
     ) -> tuple[list[Any], State]:
         """Runs the last pass. Returns the gradient, and the state with all totals."""
-        slopes, _ = passes.slopes(state, passes.end_slopes(state, cotangents))
+        slopes, _ = passes.cotangents(state, passes.end_cotangents(state, cotangents))
         cuts, largest = self.plan.body.operands, self.plan.problem.overwritten
         stacked = [at for at in passes.moving if cuts[at] or at in largest]
         summed = [at for at in passes.moving if at not in stacked]

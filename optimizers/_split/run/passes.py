@@ -49,7 +49,7 @@ class Passes:
         ]
         """The crossings that have a slope."""
 
-    def end_slopes(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> ByCrossing:
+    def end_cotangents(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> ByCrossing:
         """The derivative of the end of the loss by each active total."""
 
         def end(totals: list[Any]) -> list[Any]:
@@ -62,13 +62,13 @@ class Passes:
         return dict(zip(self.active, Program.of(slopes)() if self.active else (), strict=True))
 
     @functools.cached_property
-    def slopes_read(self) -> list[list[Crossing]]:
-        """For each active crossing, the totals that its `end_slopes` depends on."""
+    def cotangents_read(self) -> list[list[Crossing]]:
+        """For each active crossing, the totals that its `end_cotangents` depends on."""
         graph, types = self.plan.traced.graph, self.piece_program.totals
 
         def slopes(totals: list[Any], cotangents: list[Any], inputs: list[Any]) -> list[Any]:
             state = State(inputs, dict(zip(types, totals, strict=True)))
-            return list(self.end_slopes(state, cotangents).values())
+            return list(self.end_cotangents(state, cotangents).values())
 
         cotangents = [graph.outputs[at].aval for at in self.of]
         program = Program.of(slopes, list(types.values()), cotangents, self.plan.input_types())
@@ -126,7 +126,7 @@ class Passes:
         """Sums a tree over the replicas that share the batch."""
         return self.layout.local(exchange.total(terms, self.layout.axes))
 
-    def slopes(
+    def cotangents(
         self, state: State, at_end: ByCrossing, kept: Any = None
     ) -> tuple[ByCrossing, list[Any]]:
         """Completes the slopes of the totals that go back into the model, from the last one on.
