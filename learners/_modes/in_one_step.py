@@ -134,7 +134,7 @@ class InOneStep:
         def add_up(inputs: Tree) -> tuple[Summed, Tree]:
             whole, plan = self.planned(inputs)
             done = whole.window(plan, self._weighing.max_passes)(state)
-            summed, found = done.summed, whole.own_outputs(done)
+            summed, found = done.summed, whole.own_outputs(plan, done)
             if found.aux is None:
                 raise ValueError(train_step.NOT_PAXS_LOSS)
             parts.extend(whole.loop.accumulator.meter.blank(whole.weights).parts)

@@ -12,11 +12,11 @@ from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
-from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._window import batches
 
-_ARRAY = object()
 _GUESSES = 3
 
 
@@ -45,9 +45,8 @@ class Call:
         self._positions = [at for at, x in enumerate(self._leaves) if _is_input(x, self._rows[0])]
         self._paths = [named[at][0] for at in self._positions]
         self.arrays = [self._leaves[at] for at in self._positions] + self._modules.arrays
-        self._results: Any = None
-        self.closure: list[Any] = []
-        """The further inputs of the last `plan`."""
+        self.traced: Traced
+        """The trace of the last `plan`."""
 
     def plan(self, least: int, kept: Plans | None = None) -> Plan:
         """Splits the rows into `least` sub-batches, or else the next number that divides them.
@@ -62,13 +61,13 @@ class Call:
             traced = problem.trace(length)
             make = functools.partial(plans.make, problem, traced, Layout(length))
             plan = kept.get(problem, traced, length, make) if kept else make()
-            made[plan] = traced.closure
+            made[plan] = traced
             if plan.memory.whole_share < 0.1 and length >= least:
                 break
         plan = min(
             made, key=lambda each: each.memory.whole + each.memory.pieces / each.layout.count
         )
-        self.closure = made[plan]
+        self.traced = made[plan]
         return plan
 
     def _problem(self, rows: int) -> Problem:
@@ -89,8 +88,8 @@ class Call:
             overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
         )
 
-    def flat(self, *arrays: Any) -> list[Any]:
-        """Calls the function with these in place of `arrays`, and returns its results' arrays."""
+    def flat(self, *arrays: Any) -> Any:
+        """Calls the function with these in place of `arrays`, for its results and its changes."""
         own = dict(zip(self._positions, arrays, strict=False))
         opened = self._modules.opened(arrays[len(own) :])
         modules = iter(opened)
@@ -108,18 +107,13 @@ class Call:
                 f"loss_fn returned a {type(result).__name__}, and has_aux=True: return a pair of "
                 "the loss and the rest."
             )
-        leaves, structure = jax.tree.flatten((result, self._modules.changes(opened)))
-        if not any(isinstance(leaf, jax.Array) for leaf in leaves):
+        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
             raise TypeError(f"loss_fn returned {result!r}: return the loss as an array of JAX's.")
-        self._results = structure, [_ARRAY if isinstance(x, jax.Array) else x for x in leaves]
-        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        return result, self._modules.changes(opened)
 
     def result(self, arrays: Sequence[Any]) -> Any:
         """Returns what the function would, and updates its modules as it would."""
-        (structure, leaves), remaining = self._results, iter(arrays)
-        result, changes = structure.unflatten(
-            [next(remaining) if x is _ARRAY else x for x in leaves]
-        )
+        result, changes = self.traced.results.filled(arrays)
         self._modules.write(changes)
         return result
 

@@ -70,7 +70,7 @@ def sub_batched(
             return loss_fn(*args, **kwargs)
         inexact = "use accumulate_value_and_grad with exact=False"
         report.check(plan, differentiable.passes(plan), max_passes, inexact)
-        inputs = [*arrays, *call.closure]
+        inputs = [*arrays, *call.traced.closure]
         outputs = local_sums.attempt(plan, call.flat, inputs) or differentiable.call(plan, inputs)
         result: R = call.result(outputs)
         return result

@@ -2,19 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.analysis import analyse
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
-from paxclip.optimizers._split.rules import squares
-from paxclip.optimizers._split.rules.remat import PIECES, RowWise
+from paxclip.optimizers._split.problem import Failure, Problem, Traced
 from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
 
@@ -22,84 +18,6 @@ from paxclip.optimizers._split.values import ValueInfo, met
 def bits(positions: Collection[int]) -> int:
     """The set of the inputs at these positions, as `ValueInfo` holds it."""
     return sum(1 << position for position in set(positions))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem:
-    """A function from arrays to a list of arrays, of which the first is the loss."""
-
-    function: Callable[..., list[Any]]
-    types: Sequence[Any]
-    """Those of its inputs. The fields below hold positions among them."""
-    batch: Sequence[int]
-    """The inputs whose first dimension counts the rows."""
-    maybe_batched: Sequence[int] = ()
-    """Those that have a first dimension of that size, which may be chance."""
-    unbatched_data: Sequence[int] = ()
-    """The rest of the batch's arrays."""
-    weights: Sequence[int] = ()
-    overwritten: Sequence[int] = ()
-    whole: Sequence[int] = ()
-    """Those that the steps must take whole, even if they read only pieces."""
-    group_size: int = 1
-
-    @property
-    def data(self) -> list[int]:
-        """The positions of all of the batch's arrays."""
-        return [*self.batch, *self.maybe_batched, *self.unbatched_data]
-
-    @property
-    def rows(self) -> int:
-        return int(self.types[self.batch[0]].shape[0])
-
-    def resized(self, dims: Mapping[int, int], times: int, over: int = 1) -> "Problem":
-        """The same with another number of rows. `dims` has their dimension for each input."""
-        types = list(self.types)
-        for at, dim in dims.items():
-            shape = [n * times // over if d == dim else n for d, n in enumerate(types[at].shape)]
-            types[at] = versions.reshaped_type(types[at], shape)
-        return dataclasses.replace(self, types=types)
-
-    def trace(self, count: int) -> "Traced":
-        """Traces the function, which is to run in `count` pieces."""
-        placement.require_support(self.types)
-        with PIECES.set(count):  # JAX's cache knows a function by identity, and not its closure.
-            program = jax.make_jaxpr(lambda *inputs: self.function(*inputs))(*self.types)
-        lifted = [at for at, value in enumerate(program.consts) if _is_input(value)]
-        graph = Graph.of(program, lifted=lifted)
-        squares.gather(graph, graph.outputs[:1])
-        if count > 1:
-            _check_effects(graph)
-        return Traced(graph, [program.consts[at] for at in lifted])
-
-
-def _is_input(constant: Any) -> bool:
-    """A key is new on every call, and its value does not bear on the plan."""
-    is_key = isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-    return is_key or trees.is_traced(constant)
-
-
-class Traced(NamedTuple):
-    """A graph, and its last inputs: the traced values and keys that its function closes over."""
-
-    graph: Graph
-    closure: list[Any]
-
-
-def _check_effects(graph: Graph) -> None:
-    """Passes repeat operations and change their order, which only a pure one allows."""
-    for eqn in filter(lambda each: each.has_effects, graph.eqns):
-        if isinstance(eqn.params.get("policy"), RowWise):
-            continue
-        for inner in eqn.graphs:
-            _check_effects(inner)
-        has_reference = any(hasattr(var.aval, "inner_aval") for var in eqn.operands)
-        if not eqn.graphs and (eqn.results or has_reference):
-            raise ValueError(
-                f"The loss depends on a side effect ({eqn.name}) at {eqn.line()}, which cannot be "
-                "repeated in each pass: move it out of the loss, mark it with row_wise if it may "
-                "run more than once for a row, or give accumulate_value_and_grad exact=False."
-            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -120,6 +38,8 @@ class Plan:
     """Whether it is known how the loss's constants follow the number of rows."""
     obstacle: str | None = None
     """Why a sub-batch cannot be left out, if it cannot."""
+    fewest: int = 1
+    """Otherwise, how many sub-batches must be kept for the result to be proved."""
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
     """What has been traced from it, for its next use."""
 
@@ -262,8 +182,7 @@ def _with_rows(plan: Plan) -> list[int]:
             clashing |= crossing.partial.depends_on * (crossing.eqn in meet_rows)
     rest = [at for at in problem.maybe_batched if not tables >> at & 1]
     if clashing & bits(rest):
-        try:
-            problem.resized(dict.fromkeys([*problem.batch, *rest], 0), 2).trace(plan.layout.count)
-        except Exception:
+        doubled = problem.resized(dict.fromkeys([*problem.batch, *rest], 0), 2)
+        if isinstance(doubled.attempt(plan.layout.count), Failure):
             return [at for at in rest if not clashing >> at & 1]
     return rest

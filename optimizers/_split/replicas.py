@@ -13,10 +13,10 @@ from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Var
-from paxclip.optimizers._split.plan import Plan, Problem, bits
+from paxclip.optimizers._split.plan import Plan, bits
+from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.run.pieces import PieceProgram
 from paxclip.optimizers._split.sizes.dropping import INEXACT
-from paxclip.optimizers._split.sizes.twins import brief
 
 
 def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
@@ -24,6 +24,8 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
 
     Each comes with whether the loss needs it. The others serve only a metric or the state.
     """
+    if not axes:
+        return {}
     data = bits(plan.problem.data)
     reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.depends_on)}
     needed: set[Var] = {plan.traced.graph.outputs[0]}
@@ -70,14 +72,13 @@ def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
     whole = dataclasses.replace(
         problem.resized(local, layout.replicas), maybe_batched=maybe_batched
     )
-    try:
-        traced = whole.trace(layout.count)
-    except Exception as error:
+    traced = whole.attempt(layout.count)
+    if isinstance(traced, Failure):
         raise ValueError(
             f"The loss fails on all {whole.rows} rows of the {layout.replicas} replicas "
-            f"({brief(error)}): let it take any number of rows, and pass every array with rows "
+            f"({traced.error}): let it take any number of rows, and pass every array with rows "
             f"in the batch, even if it is state. Or {INEXACT}."
-        ) from error
+        )
     return dataclasses.replace(plans.make(whole, traced, layout), local=local)
 
 

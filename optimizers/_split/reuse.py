@@ -14,7 +14,8 @@ import numpy as np
 
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.plan import Plan, Problem, Traced
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.rules import derivatives
 
 _KEPT = 8
@@ -32,8 +33,11 @@ class Plans:
     def get(
         self, problem: Problem, traced: Traced, how: Hashable, make: Callable[[], Plan]
     ) -> Plan:
-        """The plan of `make`, less the function and its closure. `how` is all else it reads."""
-        fields = {k: v for k, v in vars(problem).items() if k != "function"}
+        """The plan of `make`, less the function and its trace's closure and results.
+
+        `how` is all else it reads.
+        """
+        fields = {k: v for k, v in vars(problem).items() if k not in ("function", "traces")}
         key = (how, *(v if isinstance(v, int) else tuple(v) for v in fields.values()))
         outline, kept = list(_outline(traced.graph)), self._kept.pop(key, None)
         # A NumPy array that the kept plan holds may have been written to since.
@@ -44,8 +48,10 @@ class Plans:
 
 
 def _bare(plan: Plan) -> Plan:
-    problem = dataclasses.replace(plan.problem, function=NotImplemented)
-    return dataclasses.replace(plan, problem=problem, traced=Traced(plan.traced.graph, []))
+    problem = dataclasses.replace(plan.problem, function=NotImplemented, traces={})
+    return dataclasses.replace(
+        plan, problem=problem, traced=Traced(plan.traced.graph, [], NotImplemented)
+    )
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,6 +1,7 @@
 """Planning one window's loss, and reading its outputs back. The core and Pax both come here."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import cuts, replicas, report
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn
-from paxclip.optimizers._split.plan import Plan, Problem
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram
@@ -22,7 +24,7 @@ from paxclip.optimizers._split.sizes import dropping, means, places, stacking
 from paxclip.optimizers._window import batches, reducers
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
-from paxclip.optimizers._window.sizing import LOSS, WEIGHT, Sizing
+from paxclip.optimizers._window.sizing import Sizing
 
 
 class Outputs(NamedTuple):
@@ -64,32 +66,29 @@ class WholeLoss:
         self._replicas = exchange.count(self._axes)
         trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
         self._trained = trees.gradients(trained)
-        self._apart: Axes = self._axes if self.is_apart else ()
-        self._positions: Any = None
-        self._has_weight = False
         self._ways: dict[int, str] = {}
-        self._exchanges: dict[Eqn, bool] = {}
 
     @property
     def arrays(self) -> list[Any]:
         """The inputs of the `problem`."""
         return [*self._trained, *self.batch, *self.further]
 
-    def _function(self, *inputs: Any) -> list[Any]:
+    def _function(self, apart: Axes, *inputs: jax.Array) -> Outputs:
         count = len(self._trained)
         weights = trees.with_gradients(self.weights, inputs[:count])
         rows, further = inputs[count : count + len(self.batch)], inputs[count + len(self.batch) :]
-        outputs = self.loss_fn(weights, rows, further, self._apart)
-        self._has_weight = outputs.weight is not None
+        outputs = self.loss_fn(weights, rows, further, apart)
         self.loop.placed.check_loss(outputs.loss)
-        leaves, structure = jax.tree.flatten(
-            outputs._replace(
-                loss=placement.make_varying(placement.plain(outputs.loss), self._axes),
-                weight=trees.widen(outputs.weight * 1.0 if self._has_weight else 1.0),
-            )
+        weight = outputs.weight
+        outputs = outputs._replace(
+            loss=placement.make_varying(placement.plain(outputs.loss), self._axes),
+            weight=None if weight is None else trees.widen(weight * 1.0),
         )
-        self._positions = structure.unflatten(range(len(leaves)))
-        return list(map(jnp.asarray, leaves))
+        # A number such as `len(batch)` becomes an array, so that it shrinks with the rows.
+        numeric: Outputs = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf) if trees.is_numeric(leaf) else leaf, outputs
+        )
+        return numeric
 
     def problem(self) -> Problem:
         """The loss as a function of arrays."""
@@ -105,7 +104,7 @@ class WholeLoss:
             at for at in further if at not in (*maybe_batched, *others) and types[at].ndim > 1
         ]
         return Problem(
-            function=self._function,
+            function=functools.partial(self._function, self._axes if self.is_apart else ()),
             types=types,
             batch=batch,
             maybe_batched=maybe_batched,
@@ -134,10 +133,11 @@ class WholeLoss:
         plan = dropping.of_own_rows(problem, length)
         if not self._axes or self.is_apart:
             return plan
-        self._exchanges = replicas.exchanges(plan, self._axes)
-        if self._exchanges:
-            self._apart = self._axes
-            return dropping.of_own_rows(problem, length)  # Now with the replica's own keys.
+        if replicas.exchanges(plan, self._axes):
+            with_own_keys = functools.partial(self._function, self._axes)
+            return dropping.of_own_rows(
+                dataclasses.replace(problem, function=with_own_keys), length
+            )
         taken = plan.taken().items()
         local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
         return replicas.spanning(problem, local, shared)
@@ -152,14 +152,14 @@ class WholeLoss:
         plan = kept.get(
             problem,
             traced,
-            (length, jax.tree.structure(self._positions)),
+            (length, jax.tree.structure(traced.results.positions)),
             lambda: self._finished(dropping.of_own_rows(problem, length, traced)),
         )
-        return dataclasses.replace(plan, traced=plan.traced._replace(closure=traced.closure))
+        return dataclasses.replace(plan, traced=traced._replace(graph=plan.traced.graph))
 
     def _finished(self, first: Plan) -> Plan:
-        at: Outputs = self._positions
-        guarded = [LOSS, WEIGHT, *jax.tree.leaves(at.mutable)]
+        at: Outputs = first.traced.results.positions
+        guarded = jax.tree.leaves((at.loss, at.weight, at.mutable))
         plan = dropping.finished(first, kept_apart=jax.tree.leaves(at.per_example), guarded=guarded)
         is_ordered = plan.body.joins or any(plan.body.results)
         groups = plan.problem.rows // plan.setting.group_size
@@ -182,27 +182,28 @@ class WholeLoss:
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""
         passes = Passes(PieceProgram(plan), range(len(self._trained)))
-        has_weight = self._has_weight and bool(passes.active or not self.has_forced_weight)
+        has_weight = _has_weight(plan) and bool(passes.active or not self.has_forced_weight)
         return Sizing(passes, self._axes, has_weight=has_weight)
 
-    @property
-    def _only_for_metrics(self) -> bool:
-        """Whether the function has collectives of its own, of which the loss needs none."""
-        return bool(self._exchanges) and not any(self._exchanges.values())
+    def _only_for_metrics(self, plan: Plan) -> Eqn | None:
+        """A collective of the function's own, if it has some and the loss needs none."""
+        found = {} if self.is_apart else replicas.exchanges(plan, self._axes)
+        return None if any(found.values()) else next(iter(found), None)
 
     def is_needless(self, plan: Plan) -> bool:
         """Whether one plain pass over the batch does as well as the plan."""
         if plan.layout.count > 1:
             return False
-        if (self._has_weight or plan.has_effects) and not self._only_for_metrics:
+        if (_has_weight(plan) or plan.has_effects) and not self._only_for_metrics(plan):
             return True
         sizing = self._checked(self.sizing(plan))  # It serves only to find the loss's count.
         return not (sizing.count and (sizing.is_plain or sizing.apart))
 
     def _checked(self, sizing: Sizing) -> Sizing:
-        if self._only_for_metrics and not sizing.is_one_mean:
+        collective = self._only_for_metrics(sizing.passes.plan)
+        if collective and not sizing.is_one_mean:
             raise ValueError(
-                f"The collective at {next(iter(self._exchanges)).line()} serves only a metric or "
+                f"The collective at {collective.line()} serves only a metric or "
                 "the state, and keeps the loss from spanning the replicas: remove it, as those "
                 f"span them too. Or {dropping.INEXACT}."
             )
@@ -219,9 +220,10 @@ class WholeLoss:
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
+        aux = plan.traced.results.positions.aux
         chosen = zip(
-            jax.tree.leaves(self._positions.aux),
-            reducers.chosen(self._positions.aux, ways or {}),
+            jax.tree.leaves(aux),
+            reducers.chosen(aux, ways or {}),
             strict=True,
         )
         self._ways = {at: way for at, way in chosen if way and not plan.joins([at])}
@@ -242,9 +244,9 @@ class WholeLoss:
             by_sub_batch=list(self._ways),
         )
 
-    def own_outputs(self, done: Finished) -> Outputs:
+    def own_outputs(self, plan: Plan, done: Finished) -> Outputs:
         """The outputs in their trees, as this replica's loss has them."""
-        outputs: Outputs = jax.tree.map(done.outputs.__getitem__, self._positions)
+        outputs: Outputs = plan.traced.results.filled(done.outputs)
         return outputs
 
     def outputs(self, window: ExactWindow, done: Finished) -> Outputs:
@@ -253,12 +255,14 @@ class WholeLoss:
         reducer = reducers.Reducer(done.summed.kept, self._axes)
         own = dict(zip(self._ways, stacked.own, strict=True))
 
+        is_apart = bool(window.sizing.apart)
+
         def agreed(at: int) -> Any:
             value = done.outputs[at]
             if at in own:
                 return reducer.by(self._ways[at], own[at], stacked.weight)
-            if not self._axes or trees.is_gradient(value) or self._apart:
-                return window.averaged(value * 1.0 if self._apart else value, done.fraction)
+            if not self._axes or trees.is_gradient(value) or is_apart:
+                return window.averaged(value * 1.0 if is_apart else value, done.fraction)
             return exchange.largest(value, self._axes)
 
         def own_rows(at: int) -> Any:
@@ -269,11 +273,17 @@ class WholeLoss:
             cut = Cut(0, max(value.shape[0] // groups, 1))
             return layout.local(layout.of_replica(value, cut, layout.number(0)))
 
-        at: Outputs = self._positions
-        return self.own_outputs(done)._replace(
-            aux=jax.tree.map(agreed, at.aux),
-            per_example=jax.tree.map(own_rows, at.per_example),
+        at: Outputs = plan.traced.results.positions
+        changed = {position: agreed(position) for position in jax.tree.leaves(at.aux)}
+        changed |= {position: own_rows(position) for position in jax.tree.leaves(at.per_example)}
+        outputs: Outputs = plan.traced.results.filled(
+            changed.get(*pair) for pair in enumerate(done.outputs)
         )
+        return outputs
+
+
+def _has_weight(plan: Plan) -> bool:
+    return plan.traced.results.positions.weight is not None
 
 
 def stacked(

@@ -19,7 +19,7 @@ from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
-from paxclip.optimizers._split.plan import Plan, Traced
+from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.run import differentiable
 
 
@@ -114,7 +114,7 @@ def _on_mesh(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     Its derivative gives each replica an equal share of the cotangent, and sums their gradients.
     """
     problem, graph, local = plan.problem, plan.traced.graph, dict.fromkeys(plan.cuts, 0)
-    sharding = problem.types[problem.batch[0]].sharding
+    sharding = graph.inputs[problem.batch[0]].aval.sharding
     axes = placement.as_axes(sharding.spec[0])
     layout = Layout(plan.layout.length, placement.size(sharding.mesh, axes), axes)
     for at, var in enumerate([*graph.inputs, *graph.outputs]):
@@ -126,7 +126,7 @@ def _on_mesh(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     _require(all(eqn.name != "shard_map" for eqn in graph.walk()))
 
     def one_replica(*own: Any) -> list[Any]:
-        traced = Traced(graph.rewritten(versions.within_shard), [])
+        traced = plan.traced._replace(graph=graph.rewritten(versions.within_shard))
         whole = dataclasses.replace(problem, whole=sorted({*range(len(own))} - {*local}))
         shared = plans.in_groups(whole, traced, layout, plan.setting.group_size)
         shared = dataclasses.replace(shared, local=local)

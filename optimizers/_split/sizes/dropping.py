@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from fractions import Fraction
 
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
-from paxclip.optimizers._split.plan import Plan, Problem, Traced, bits
+from paxclip.optimizers._split.plan import Plan, bits
+from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.report import line_of
 from paxclip.optimizers._split.sizes import twins as sizes
 
@@ -27,7 +29,7 @@ def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int])
 
     def traced(times: int, over: int) -> Graph:
         count = plan.layout.count * min(times, over) // over
-        return problem.resized(dims, times, over).trace(count).graph
+        return problem.resized(dims, Fraction(times, over)).trace(count).graph
 
     obstacle = None
     try:

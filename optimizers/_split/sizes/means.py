@@ -17,7 +17,8 @@ from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.plan import Plan, Problem, bits
+from paxclip.optimizers._split.plan import Plan, bits
+from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.report import line_of
 from paxclip.optimizers._split.sizes import stacking
 from paxclip.optimizers._split.sizes import twins as sizes
@@ -97,7 +98,8 @@ def of(problem: Problem, arrays: Sequence[Any], length: int, *, is_replicated: b
     inputs = [reader.opaque(var)._replace(is_known=True) for var in own.graph.inputs]
     for at in problem.overwritten:
         inputs[at] = inputs[at]._replace(marks=frozenset([SCALE]))
-    loss, weight, *_ = reader.read(own.graph, plan.traced.graph, inputs)
+    loss, *rest = reader.read(own.graph, plan.traced.graph, inputs)
+    weight = rest[0] if own.results.positions.weight else Polynomial(ONE)
     divisor, flaw = _divisor(loss.terms, reader.made_at, is_replicated)
     if joins := plan.joins():
         flaw = f"it joins rows at {line_of(joins[0])}"

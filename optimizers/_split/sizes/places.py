@@ -7,6 +7,7 @@ name the rows that the small one names.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +36,7 @@ class Twins(NamedTuple):
         graph, rows = plan.traced.graph, dict.fromkeys(plan.problem.batch, 0)
         for times, over in ((1, length), (2, 1)):
             try:
-                other = plan.problem.resized(rows, times, over).trace(1).graph
+                other = plan.problem.resized(rows, Fraction(times, over)).trace(1).graph
             except Exception:
                 continue
             if not sizes.difference(graph, other):

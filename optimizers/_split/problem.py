@@ -1,0 +1,153 @@
+"""A loss as a function of arrays, and its traces for each number of rows."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+
+from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.versions import Aval
+from paxclip.optimizers._split.graph import Graph
+from paxclip.optimizers._split.rules import squares
+from paxclip.optimizers._split.rules.remat import PIECES, RowWise
+
+_ARRAY = object()
+
+
+class Results(NamedTuple):
+    """What a function returns, less its arrays."""
+
+    structure: PyTreeDef
+    leaves: tuple[object, ...]
+
+    def filled(self, arrays: Iterable[object]) -> Tree:
+        """The results, with these in the places of their arrays."""
+        remaining = iter(arrays)
+        return self.structure.unflatten(
+            [next(remaining) if x is _ARRAY else x for x in self.leaves]
+        )
+
+    @property
+    def positions(self) -> Tree:
+        """The results' tree, with each array's place among the arrays, and `None` for the rest."""
+        places = iter(range(len(self.leaves)))
+        return self.structure.unflatten(
+            [next(places) if x is _ARRAY else None for x in self.leaves]
+        )
+
+
+class Traced(NamedTuple):
+    """One trace of a function."""
+
+    graph: Graph
+    closure: list[jax.Array]
+    """The graph's last inputs: the traced values and the keys that the function closes over."""
+    results: Results
+
+
+class Failure(NamedTuple):
+    """The start of the error that a function has raised."""
+
+    error: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A function of arrays. It returns any tree, whose first array is the loss."""
+
+    function: Callable[..., Tree]
+    types: Sequence[Aval]
+    """Those of its inputs. The fields below hold positions among them."""
+    batch: Sequence[int]
+    """The inputs whose first dimension counts the rows."""
+    maybe_batched: Sequence[int] = ()
+    """Those that have a first dimension of that size, which may be chance."""
+    unbatched_data: Sequence[int] = ()
+    """The rest of the batch's arrays."""
+    weights: Sequence[int] = ()
+    overwritten: Sequence[int] = ()
+    whole: Sequence[int] = ()
+    """Those that the steps must take whole, even if they read only pieces."""
+    group_size: int = 1
+    traces: dict[Hashable, Traced] = dataclasses.field(default_factory=dict, compare=False)
+    """The traces so far. All copies of a problem share them, so no size is traced twice."""
+
+    @property
+    def data(self) -> list[int]:
+        """The positions of all of the batch's arrays."""
+        return [*self.batch, *self.maybe_batched, *self.unbatched_data]
+
+    @property
+    def rows(self) -> int:
+        return int(self.types[self.batch[0]].shape[0])
+
+    def resized(self, dims: Mapping[int, int], ratio: Fraction | int) -> "Problem":
+        """The same with `ratio` times the rows. `dims` has their dimension for each input."""
+        types = list(self.types)
+        for at, dim in dims.items():
+            shape = [int(n * ratio) if d == dim else n for d, n in enumerate(types[at].shape)]
+            types[at] = versions.reshaped_type(types[at], shape)
+        return dataclasses.replace(self, types=types)
+
+    def trace(self, count: int = 1) -> Traced:
+        """Traces the function, which is to run in `count` pieces."""
+        key = (self.function, *self.types)
+        if key not in self.traces:
+            placement.require_support(self.types)
+            with PIECES.set(count):
+                self.traces[key] = _trace(self.function, self.types)
+        if count > 1:
+            _check_effects(self.traces[key].graph)
+        return self.traces[key]
+
+    def attempt(self, count: int = 1) -> Traced | Failure:
+        """The same at a size that the user has not asked for, where the function may fail."""
+        try:
+            return self.trace(count)
+        except Exception as error:
+            first_line, _, _ = str(error).strip().partition("\n")
+            return Failure(f"{type(error).__name__}: {first_line[:200]}")
+
+
+def _trace(function: Callable[..., Tree], types: Sequence[Aval]) -> Traced:
+    outlines: list[Results] = []
+
+    # This is a new function each time, because JAX's cache would not notice a changed closure.
+    def arrays(*inputs: jax.Array) -> list[jax.Array]:
+        leaves, structure = jax.tree.flatten(function(*inputs))
+        kept = tuple(_ARRAY if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+        outlines.append(Results(structure, kept))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    program = jax.make_jaxpr(arrays)(*types)
+    lifted = [at for at, value in enumerate(program.consts) if _is_input(value)]
+    graph = Graph.of(program, lifted=lifted)
+    squares.gather(graph, graph.outputs[:1])
+    return Traced(graph, [program.consts[at] for at in lifted], outlines[0])
+
+
+def _is_input(constant: object) -> bool:
+    """A key is new on every call, and its value does not bear on the plan."""
+    is_key = isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+    return is_key or trees.is_traced(constant)
+
+
+def _check_effects(graph: Graph) -> None:
+    """Passes repeat operations and change their order, which only a pure one allows."""
+    for eqn in filter(lambda each: each.has_effects, graph.eqns):
+        if isinstance(eqn.params.get("policy"), RowWise):
+            continue
+        for inner in eqn.graphs:
+            _check_effects(inner)
+        has_reference = any(hasattr(var.aval, "inner_aval") for var in eqn.operands)
+        if not eqn.graphs and (eqn.results or has_reference):
+            raise ValueError(
+                f"The loss depends on a side effect ({eqn.name}) at {eqn.line()}, which cannot be "
+                "repeated in each pass: move it out of the loss, mark it with row_wise if it may "
+                "run more than once for a row, or give accumulate_value_and_grad exact=False."
+            )
