@@ -6,7 +6,12 @@ from typing import Any
 
 import jax
 from absl import flags, logging
+from etils import epath
 from paxml import base_executor, base_experiment, executors, parameterized_experiment, programs
+from paxml.checkpoints import TrainingCheckpointer
+from paxml.partitioning import Partitioner
+from paxml.tasks_lib import SingleTask
+from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip._run import files, history, lock
@@ -18,7 +23,7 @@ _UNTIL_EXIT = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def _claimed(log_dir: Any) -> Iterator[None]:
+def _claimed(log_dir: epath.PathLike) -> Iterator[None]:
     """The first host holds the lock for all."""
     with contextlib.ExitStack() as stack:
         if jax.process_index() == 0:
@@ -29,7 +34,7 @@ def _claimed(log_dir: Any) -> Iterator[None]:
 class _Checked(base_executor.BaseExecutor):
     """Runs Pax's default executor, or one derived from it, with paxclip's checks around it."""
 
-    def __init__(self, executor: Any) -> None:
+    def __init__(self, executor: executors.DefaultExecutor) -> None:
         self._executor = executor
 
     def __getattr__(self, name: str) -> Any:
@@ -37,14 +42,14 @@ class _Checked(base_executor.BaseExecutor):
 
     def setup(
         self,
-        jax_task: Any,
-        job_log_dir: Any,
-        checkpointer: Any,
-        partitioner: Any,
-        input_specs_provider: Any,
-        train_input_p: Any,
-        *args: Any,
-        **kw: Any,
+        jax_task: SingleTask,
+        job_log_dir: epath.Path,
+        checkpointer: TrainingCheckpointer,
+        partitioner: Partitioner,
+        input_specs_provider: object,
+        train_input_p: pax_fiddle.Config,
+        *args: object,
+        **kw: object,
     ) -> None:
         given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
         history.require_finished(job_log_dir)
@@ -72,7 +77,7 @@ class _Checked(base_executor.BaseExecutor):
         with _claimed(self._job_log_dir):
             self._executor.start()
 
-    def _place_input(self, folder: Any, config: Any) -> None:
+    def _place_input(self, folder: epath.Path, config: pax_fiddle.Config) -> None:
         """Pax places deterministic SeqIO by its step, which need not count the batches."""
         task, past = self._task, history.History.read(self._job_log_dir)
         number = past.number(feed.batches_used(self._partitioned_train_state))
@@ -97,7 +102,7 @@ class _Checked(base_executor.BaseExecutor):
         """A preemption saves a checkpoint at any step, and the anomaly log must reach that far."""
         checkpointer, save = self._checkpointer, self._checkpointer.save_if_needed
 
-        def save_if_needed(step: int, *args: Any, **kwargs: Any) -> None:
+        def save_if_needed(step: int, *args: object, **kwargs: object) -> None:
             if checkpointer.reached_preemption(step):
                 self._train_program.write_anomalies()
             save(step, *args, **kwargs)
@@ -108,10 +113,10 @@ class _Checked(base_executor.BaseExecutor):
 class Supervised(base_experiment.BaseExperiment):
     """Swaps Pax's default train program and executor for paxclip's, and keeps custom ones."""
 
-    def datasets(self) -> Any:
+    def datasets(self) -> list[pax_fiddle.Config]:
         """A job that is called without the launcher asks for these before it opens a checkpoint."""
         seams.install()
-        return super().datasets()
+        return list(super().datasets())
 
     def validate(self) -> None:
         """Claims the launcher's log folder, before Pax removes unfinished checkpoints from it."""
@@ -123,25 +128,25 @@ class Supervised(base_experiment.BaseExperiment):
             _UNTIL_EXIT.enter_context(_claimed(log_dir))
             damage.check_metadata(log_dir)
 
-    def train_programs(self) -> list[Any]:
+    def train_programs(self) -> list[programs.Program]:
         """The programs, with `learners.TrainProgram` in place of Pax's own."""
         return [
-            learners.TrainProgram() if type(each) is programs.SingleTaskTrainProgram else each
-            for each in super().train_programs()
+            learners.TrainProgram() if type(train) is programs.SingleTaskTrainProgram else train
+            for train in super().train_programs()
         ]
 
-    def executor(self) -> Any:
+    def executor(self) -> base_executor.BaseExecutor:
         """The executor, with paxclip's checks added to one that derives from Pax's default."""
-        own = super().executor() or executors.DefaultExecutor()
-        if isinstance(own, executors.DefaultExecutor):
-            return _Checked(own)
-        if not isinstance(own, _Checked):
+        given = super().executor() or executors.DefaultExecutor()
+        if isinstance(given, executors.DefaultExecutor):
+            return _Checked(given)
+        if not isinstance(given, _Checked):
             logging.warning(
                 "paxclip: %s is no DefaultExecutor, so paxclip cannot check that a checkpoint fits "
                 "the config, or place deterministic SeqIO: derive it from that class.",
-                type(own).__name__,
+                type(given).__name__,
             )
-        return own
+        return given
 
 
 class Experiment(Supervised, parameterized_experiment.ParameterizedExperiment):

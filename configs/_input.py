@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from praxis import base_input, py_utils
@@ -40,7 +39,7 @@ class TextInput(base_input.BaseInput):
         self._documents = training if self.is_training else held_out
         self._step = 0
 
-    def get_next(self) -> Any:
+    def get_next(self) -> py_utils.NestedMap:
         """The next batch."""
         rows, count = self.batch_size * self.num_infeed_hosts, len(self._documents)
         if self.is_training:
@@ -52,15 +51,15 @@ class TextInput(base_input.BaseInput):
             chosen = self._step * rows + np.arange(rows)
             chosen = chosen if self.reset_for_eval else chosen % count
         self._step += 1
-        own = chosen.reshape(self.num_infeed_hosts, -1)[self.infeed_host_index]
-        return self._batch([self._documents[i] if i < count else b"" for i in own])
+        of_host = chosen.reshape(self.num_infeed_hosts, -1)[self.infeed_host_index]
+        return self._batch([self._documents[i] if i < count else b"" for i in of_host])
 
     def reset(self) -> None:
         """Starts again from the first batch."""
         super().reset()
         self._step = 0
 
-    def _batch(self, documents: list[bytes]) -> Any:
+    def _batch(self, documents: list[bytes]) -> py_utils.NestedMap:
         padded = b"".join(document.ljust(self.sequence_length, b"\0") for document in documents)
         labels = np.frombuffer(padded, np.uint8).reshape(len(documents), -1).astype(np.int32)
         weights = (labels != 0).astype(np.float32)

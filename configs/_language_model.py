@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from praxis.base_layer import WeightInit
 from paxclip import learners, optimizers
 from paxclip.configs import _learner_configs
 from paxclip.configs._adopt import convert
+from paxclip.configs._adopt.modes import Count
 from paxclip.configs._experiment import Experiment
 from paxclip.configs._input import VOCABULARY, TextInput
 from paxclip.optimizers._base import checks
@@ -21,7 +21,7 @@ from paxclip.optimizers._base import checks
 _AXES = ("replica", "data", "mdl")
 
 
-def model(*, width: int, depth: int, head_size: int) -> Any:
+def model(*, width: int, depth: int, head_size: int) -> pax_fiddle.Config:
     """A byte-level decoder with stacked layers and rotary positions."""
     if width % head_size:
         raise ValueError(f"width={width} is not valid: use a multiple of {head_size}.")
@@ -47,7 +47,7 @@ def model(*, width: int, depth: int, head_size: int) -> Any:
     return pax_fiddle.Config(layers.LanguageModel, name="lm", lm_tpl=lm, fprop_dtype=jnp.float32)
 
 
-def shard(task: Any, mesh_shape: Sequence[int]) -> None:
+def shard(task: pax_fiddle.Config, mesh_shape: Sequence[int]) -> None:
     """Puts the task on a mesh of replicas, weight shards and tensor shards."""
     if len(mesh_shape) != len(_AXES):
         raise ValueError(f"mesh_shape={mesh_shape} is not valid: give the sizes of {_AXES}.")
@@ -68,11 +68,11 @@ def shard(task: Any, mesh_shape: Sequence[int]) -> None:
 
 
 def experiment(
-    model_config: Any,
+    model_config: pax_fiddle.Config,
     *,
     text_files: Sequence[str],
     steps: int,
-    num_sub_batches: convert.Count,
+    num_sub_batches: Count,
     sub_batch_size: int,
     sequence_length: int,
     mode: str | None,
@@ -83,7 +83,7 @@ def experiment(
     save_interval: int,
     summary_interval: int,
     stop_after: int = 100,
-) -> Any:
+) -> pax_fiddle.Config:
     """AdamW with warm-up and cosine decay. All step counts are the optimizer's."""
     checks.count("steps", steps)
     warmup = steps // 20

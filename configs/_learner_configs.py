@@ -1,9 +1,8 @@
 """Reading a learner's config, whether it is stock Pax's or paxclip's."""
 
-from typing import Any
-
 import fiddle as fdl
 from praxis import optimizers as praxis_optimizers
+from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.learners._modes import choice
@@ -12,23 +11,23 @@ from paxclip.optimizers._pax.fields import SHARED_FIELDS
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 
-def is_a(config: Any, cls: Any) -> bool:
+def is_a(config: object, cls: type) -> bool:
     """Whether `config` builds an instance of `cls`."""
     target = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
     return isinstance(target, type) and issubclass(target, cls)
 
 
-def is_accumulator(optimizer: Any) -> bool:
+def is_accumulator(optimizer: pax_fiddle.Config) -> bool:
     """Whether this config builds Praxis's accumulator or paxclip's."""
     return is_a(optimizer, praxis_optimizers.ShardedStaticAccumulator)
 
 
-def is_stock_accumulator(optimizer: Any) -> bool:
+def is_stock_accumulator(optimizer: pax_fiddle.Config) -> bool:
     """Whether this config builds an accumulator that is not paxclip's."""
     return is_accumulator(optimizer) and not is_a(optimizer, ShardedStaticAccumulator)
 
 
-def mode_of(learner: Any) -> Mode:
+def mode_of(learner: pax_fiddle.Config) -> Mode:
     """Where the learner accumulates. Praxis's accumulator does so across steps."""
     optimizer, gradient = learner.optimizer, learner.stochastic_gradient
     return choice.chosen(
@@ -37,7 +36,7 @@ def mode_of(learner: Any) -> Mode:
     )
 
 
-def without_accumulator(optimizer: Any) -> Any:
+def without_accumulator(optimizer: pax_fiddle.Config) -> pax_fiddle.Config:
     """The wrapped optimizer's config, with the fields that were set on the accumulator."""
     if not is_accumulator(optimizer):
         return optimizer
@@ -48,7 +47,7 @@ def without_accumulator(optimizer: Any) -> Any:
     return plain
 
 
-def ignored_by_praxis(optimizer: Any) -> list[str]:
+def ignored_by_praxis(optimizer: pax_fiddle.Config) -> list[str]:
     """Fields on the wrapped optimizer that Praxis's own accumulator leaves without effect."""
     if not is_stock_accumulator(optimizer):
         return []
@@ -57,10 +56,3 @@ def ignored_by_praxis(optimizer: Any) -> list[str]:
         for field, default in SHARED_FIELDS.items()
         if getattr(optimizer, field) == default != getattr(optimizer.optimizer_tpl, field)
     ]
-
-
-def keeps_state(learner: Any) -> bool:
-    """Whether the learner stores paxclip's entry in the optimizer's state."""
-    return is_a(learner, learners.Learner) and bool(
-        mode_of(learner).STORES or learner.guard or learner.clipper
-    )

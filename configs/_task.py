@@ -1,17 +1,19 @@
 """A task that can warm-start from a run with another way of accumulating."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from absl import logging
 from paxml import tasks_lib
+from paxml.train_states import TrainState
+from praxis import pax_fiddle
 
+from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import stock_state
 from paxclip.learners._learner.reports import on_host
 from paxclip.learners._learner.surroundings import RescalesStep
 from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
@@ -20,8 +22,12 @@ class FitsWarmStarts(RescalesStep):
     """What `Task` adds. It is no dataclass, so a user's task keeps its own defaults under it."""
 
     def apply_init_checkpoint_rules(
-        self, train_state: Any, train_state_provenance: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        train_state: TrainState,
+        train_state_provenance: object,
+        *args: object,
+        **kwargs: object,
+    ) -> tuple[Tree, ...]:
         """Runs Pax's warm start, and fits the loaded step and optimizer state to this task."""
         train = self.train  # type: ignore[attr-defined]
         all_rules = list((train.init_from_checkpoint_rules or {}).values())
@@ -40,7 +46,7 @@ class FitsWarmStarts(RescalesStep):
 
         if whole and has_state:
             state = state.replace(opt_states=[_fit(state.opt_states[0], _source(whole[0]), entry)])
-        elif hides:
+        elif hides and entry:
             state = state.replace(opt_states=[layout.attach(state.opt_states[0], entry)])
         if rules := next((r for r in all_rules if r.load_step), None):
             state = state.replace(step=_rescaled_step(state, rules, train.learner))
@@ -61,32 +67,30 @@ class Task(FitsWarmStarts, tasks_lib.SingleTask):
     optimizer_steps: int | None = None
 
 
-def _source(rules: Any) -> Any:
+def _source(rules: tasks_lib.CheckpointLoadingRules) -> pax_fiddle.Config:
     return rules.task_p.train.learner
 
 
-def _stages(learner: Any) -> tuple[Any, ...] | None:
-    """The settings that decide which arrays paxclip's entry has."""
-    if not _learner_configs.keeps_state(learner):
+def _stages(learner: pax_fiddle.Config) -> tuple[object, ...] | None:
+    """The settings that decide which arrays paxclip's entry has, if there is one."""
+    if not _learner_configs.is_a(learner, learners.Learner):
         return None
-    return _learner_configs.mode_of(learner).STORES, learner.guard, learner.clipper
+    stages = (_learner_configs.mode_of(learner).STORES, learner.guard, learner.clipper)
+    return stages if any(stages) else None
 
 
-def _rescaled_step(state: Any, rules: Any, learner: Any) -> jax.Array:
+def _rescaled_step(
+    state: TrainState, rules: tasks_lib.CheckpointLoadingRules, learner: pax_fiddle.Config
+) -> jax.Array:
     """Turns the source's count of Pax's steps into this task's."""
-    before, after = (
-        _learner_configs.mode_of(x).steps_per_window for x in (_source(rules), learner)
-    )
+    before = _learner_configs.mode_of(_source(rules)).steps_per_window
+    after = _learner_configs.mode_of(learner).steps_per_window
     base, entry = layout.detach(next(iter(state.opt_states), None))
     held = 0 if entry is None else int(np.max(on_host(layout.Entry.load(entry).ledger.position)))
     old = int(np.max(on_host(state.step)))
     steps = old // before
-    if (
-        before > 1
-        and base is not None
-        and rules.load_opt_states
-        and not rules.partial_load_opt_states
-    ):
+    loads_all = rules.load_opt_states and not rules.partial_load_opt_states
+    if before > 1 and base is not None and loads_all:
         steps = int(jax.jit(layout.count_steps)(base, steps))  # Pax's step has counted skips too.
     # A window that is too long for this task ends with its next sub-batch.
     new = steps * after + min(held, after - 1)
@@ -95,17 +99,17 @@ def _rescaled_step(state: Any, rules: Any, learner: Any) -> jax.Array:
     return _filled(state.step, new)
 
 
-def _filled(like: jax.Array, value: Any) -> jax.Array:
+def _filled(like: jax.Array, value: int) -> jax.Array:
     """`value` on the devices of `like`, which may belong to several hosts."""
     filled: jax.Array = jax.jit(lambda x: x * 0 + value)(like)
     return filled
 
 
-def _shapes(tree: Tree) -> dict[str, Any]:
+def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
     return {name: leaf.shape for name, leaf in trees.by_name(tree).items()}
 
 
-def _fit(loaded: Tree, source: Any, entry: Any) -> Tree:
+def _fit(loaded: Tree, source: pax_fiddle.Config, entry: Record | None) -> Tree:
     """Returns the loaded optimizer state in this task's layout."""
     loaded, loaded_entry = layout.detach(loaded)
     if _learner_configs.is_stock_accumulator(source.optimizer):
@@ -120,7 +124,7 @@ def _fit(loaded: Tree, source: Any, entry: Any) -> Tree:
             "paxclip: The source has other guards, clippers or accumulation, so these start anew. "
             "`paxclip migrate` keeps those that both have."
         )
-    own = layout.Entry.load(entry)
-    steps = int(jax.jit(layout.count_steps)(loaded, own.ledger.optimizer_steps))
-    ledger = own.ledger.replace(optimizer_steps=_filled(own.ledger.optimizer_steps, steps))
+    fresh = layout.Entry.load(entry)
+    steps = int(jax.jit(layout.count_steps)(loaded, fresh.ledger.optimizer_steps))
+    ledger = fresh.ledger.replace(optimizer_steps=_filled(fresh.ledger.optimizer_steps, steps))
     return layout.attach(loaded, layout.with_ledger(entry, ledger))

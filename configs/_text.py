@@ -22,17 +22,17 @@ def read_text(path: str) -> str:
         data = pathlib.Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"Cannot read {path!r} ({error.strerror}): name a text file.") from None
-    found = chardet.detect(data, max_bytes=len(data) + 1, compat_names=False)
-    encoding, fix = found["encoding"], "name a text file, or save this one as UTF-8"
+    guess = chardet.detect(data, max_bytes=len(data) + 1, compat_names=False)
+    encoding, fix = guess["encoding"], "name a text file, or save this one as UTF-8"
     if encoding is None:
         raise ValueError(
-            f"{path!r} looks like {found['mime_type']} and not like text: {fix} with a byte-order "
+            f"{path!r} looks like {guess['mime_type']} and not like text: {fix} with a byte-order "
             "mark."
         )
-    if data and found["confidence"] < chardet.MINIMUM_THRESHOLD:
+    if data and guess["confidence"] < chardet.MINIMUM_THRESHOLD:
         raise ValueError(
             f"The encoding of {path!r} is unclear. The best guess is {encoding}, at a confidence "
-            f"of {found['confidence']:.0%}, so it may be UTF-8 with a stray byte: {fix}."
+            f"of {guess['confidence']:.0%}, so it may be UTF-8 with a stray byte: {fix}."
         )
     try:
         text = data.decode(encoding)

@@ -4,10 +4,9 @@ python -m paxml.main --fdl_config=paxclip.configs.byte_lm.experiment --job_log_d
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
-from praxis import layers
+from praxis import layers, pax_fiddle
 
 from paxclip.configs import _language_model
 
@@ -29,7 +28,7 @@ def experiment(
     pmap: bool = False,
     seed: int = 0,
     stop_after: int = 100,
-) -> Any:
+) -> pax_fiddle.Config:
     """Configures a small transformer that predicts the bytes of a text.
 
     Args:

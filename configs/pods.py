@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from praxis import pax_fiddle
 
 from paxclip.configs import _language_model
 
@@ -16,7 +17,7 @@ def slice_1b(
     steps: int = 20_000,
     num_sub_batches: int | Mapping[int, int] = 8,
     mode: str | None = None,
-) -> Any:
+) -> pax_fiddle.Config:
     """Configures a model of 1.0B weights, sharded over 16 chips, with sub-batches of 64 rows.
 
     Args:
@@ -49,7 +50,7 @@ def pod_13b(
     steps: int = 100_000,
     num_sub_batches: int | Mapping[int, int] = 8,
     mode: str | None = None,
-) -> Any:
+) -> pax_fiddle.Config:
     """Configures a model of 12.6B weights, sharded over 256 chips, with sub-batches of 256 rows.
 
     Args:
@@ -76,7 +77,7 @@ def pod_13b(
     )
 
 
-def _experiment(model: Any, **settings: Any) -> Any:
+def _experiment(model: pax_fiddle.Config, **settings: Any) -> pax_fiddle.Config:
     return _language_model.experiment(
         model.set(fprop_dtype=jnp.bfloat16),
         sequence_length=2048,

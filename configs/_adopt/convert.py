@@ -1,8 +1,7 @@
 """Rewriting a task's config to use paxclip's classes."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import fiddle as fdl
 from paxml import learners as pax_learners
@@ -11,13 +10,12 @@ from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs._adopt import guards, modes, step_fields
+from paxclip.configs._adopt.modes import Count
 from paxclip.configs._learner_configs import is_a, is_accumulator, mode_of
 from paxclip.configs._task import FitsWarmStarts, Task
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._pax.fields import CLIP_FIELDS
 
-Count = int | Mapping[int, int]
-"""A number, or a ramp of numbers by optimizer step."""
 LEARNERS = {
     pax_learners.Learner: learners.Learner,
     pax_learners.MultiOptimizerLearner: learners.MultiOptimizerLearner,
@@ -25,7 +23,7 @@ LEARNERS = {
 
 
 def convert(
-    task: Any,
+    task: pax_fiddle.Config,
     *,
     num_sub_batches: Count | None = None,
     global_batch_size: Count | None = None,
@@ -83,7 +81,7 @@ def convert(
 
 
 def equip(
-    learner: Any,
+    learner: pax_fiddle.Config,
     *,
     clip_norm: float | None,
     stop_after: int | None,
@@ -107,7 +105,7 @@ def equip(
     return notes
 
 
-def _swap_learner(learner: Any) -> list[str]:
+def _swap_learner(learner: pax_fiddle.Config) -> list[str]:
     if is_a(learner, learners.Learner):
         return []
     cls = fdl.get_callable(learner)
@@ -120,20 +118,21 @@ def _swap_learner(learner: Any) -> list[str]:
     return [f"The learner is now paxclip.learners.{cls.__name__}."]
 
 
-def _set_threshold(learner: Any, clip_norm: float) -> list[str]:
+def _set_threshold(learner: pax_fiddle.Config, clip_norm: float) -> list[str]:
     checks.threshold("clip_norm", clip_norm, off="0")
     if learner.clipper is not None:
         raise ValueError(f"clip_norm={clip_norm} has no effect beside a clipper: change that one.")
     optimizer = learner.optimizer
-    for each in [optimizer, optimizer.optimizer_tpl] if is_accumulator(optimizer) else [optimizer]:
-        each.set(**dict.fromkeys(CLIP_FIELDS, 0.0))
-    optimizer.clip_gradient_norm_to_value = clip_norm
+    unclipped = dict.fromkeys(CLIP_FIELDS, 0.0)
+    if is_accumulator(optimizer):
+        optimizer.optimizer_tpl.set(**unclipped)
+    optimizer.set(**unclipped).clip_gradient_norm_to_value = clip_norm
     separate = getattr(learner, "apply_separate_scaling", False)
     whose = "The main optimizer's" if separate else "The whole batch's"
     return [f"{whose} norm is now {f'clipped to {clip_norm}' if clip_norm else 'not clipped'}."]
 
 
-def _swap_task(task: Any) -> None:
+def _swap_task(task: pax_fiddle.Config) -> None:
     cls = fdl.get_callable(task)
     if cls is tasks_lib.SingleTask:
         pax_fiddle.update_callable(task, Task)

@@ -7,20 +7,22 @@ from typing import Any
 
 import fiddle as fdl
 from absl import logging
-from paxml import base_experiment, parameterized_experiment, programs
+from paxml import parameterized_experiment, programs
+from paxml.base_experiment import BaseExperiment
 from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.configs._adopt import convert
+from paxclip.configs._adopt.modes import Count
 from paxclip.configs._experiment import Experiment, Supervised
 
 
 def adopt(
-    config: Any,
+    config: pax_fiddle.Config,
     *,
-    num_sub_batches: convert.Count | None = None,
-    global_batch_size: convert.Count | None = None,
+    num_sub_batches: Count | None = None,
+    global_batch_size: Count | None = None,
     mode: str | None = None,
     clip_norm: float | None = None,
     steps: int | None = None,
@@ -61,7 +63,7 @@ def adopt(
         ValueError: `config` is no experiment, an argument is not valid, or the experiment has a
             custom learner or accumulator whose behaviour would be lost.
     """
-    if not _learner_configs.is_a(config, base_experiment.BaseExperiment):
+    if not _learner_configs.is_a(config, BaseExperiment):
         raise ValueError(
             f"adopt was given {type(config).__name__}, which is no experiment's config: name a "
             "function that returns a pax_fiddle.Config of a ParameterizedExperiment."
@@ -78,7 +80,7 @@ def adopt(
         "exact": exact,
         "max_passes": max_passes,
     }
-    cls: Any = fdl.get_callable(config)
+    cls = fdl.get_callable(config)
     if "task" not in fdl.ordered_arguments(config):  # The class makes its task when it is asked.
         cls = _converting(cls, options)
     else:
@@ -90,26 +92,28 @@ def adopt(
     pax_fiddle.update_callable(config, cls)
 
 
-def _converting(cls: Any, options: dict[str, Any]) -> Any:
-    def task(self: Any) -> Any:
-        own = cls.task(self).clone()
-        say(converted(lambda: self, own, options))
-        return own
+def _converting(cls: type[BaseExperiment], options: dict[str, Any]) -> type:
+    def task(self: BaseExperiment) -> pax_fiddle.Config:
+        config = cls.task(self).clone()
+        say(converted(lambda: self, config, options))
+        return config
 
     bases = (cls,) if issubclass(cls, Supervised) else (Supervised, cls)
     members = {"task": task, "adopted_with": options, "__module__": cls.__module__}
     return type(cls.__name__, bases, members)
 
 
-def converted(experiment: Callable[[], Any], task: Any, options: dict[str, Any]) -> tuple[str, ...]:
+def converted(
+    experiment: Callable[[], BaseExperiment], task: pax_fiddle.Config, options: dict[str, Any]
+) -> tuple[str, ...]:
     """Converts the task of the experiment that the function returns, and says what changed."""
 
     def draws_windows() -> bool:
-        own = copy.copy(experiment())
-        vars(own)["task"] = lambda: task  # Its train_programs may ask for it.
+        trial = copy.copy(experiment())
+        vars(trial)["task"] = lambda: task  # Its train_programs may ask for it.
         return all(
-            type(each) is programs.SingleTaskTrainProgram or isinstance(each, learners.TrainProgram)
-            for each in own.train_programs()
+            type(x) is programs.SingleTaskTrainProgram or isinstance(x, learners.TrainProgram)
+            for x in trial.train_programs()
         )
 
     return tuple(convert.convert(task, draws_windows=draws_windows, **options))

@@ -9,7 +9,7 @@ from paxclip import optimizers
 from paxclip.optimizers._guards.stop import Stop
 
 
-def add_stop(learner: Any, limit: int) -> list[str]:
+def add_stop(learner: pax_fiddle.Config, limit: int) -> list[str]:
     """Adds `stop_after` and `name_culprit`, and returns what changed."""
     if not _skips(learner):
         return ["The run is not stopped on anomalies, because the learner does not skip them."]
@@ -17,7 +17,7 @@ def add_stop(learner: Any, limit: int) -> list[str]:
     return _add(learner, stop) + _add(learner, pax_fiddle.Config(optimizers.name_culprit))
 
 
-def add_spikes(learner: Any) -> list[str]:
+def add_spikes(learner: pax_fiddle.Config) -> list[str]:
     """Adds `skip_spikes`, and returns what changed."""
     if not _skips(learner):
         raise ValueError(
@@ -34,25 +34,25 @@ def add_spikes(learner: Any) -> list[str]:
     return _add(learner, guard)
 
 
-def has(learner: Any, wanted: optimizers.Guard) -> bool:
+def has(learner: pax_fiddle.Config, wanted: optimizers.Guard) -> bool:
     """Whether the learner's config has a guard of this kind."""
     return type(wanted) in map(type, _built(learner))
 
 
-def _skips(learner: Any) -> bool:
+def _skips(learner: pax_fiddle.Config) -> bool:
     return bool(learner.check_valid_step and learner.enable_skip_step_on_gradient_anomalies)
 
 
-def _listed(learner: Any) -> list[Any]:
+def _listed(learner: pax_fiddle.Config) -> list[pax_fiddle.Config | optimizers.Guard]:
     guard = getattr(learner, "guard", None)
     return [g for g in (guard if isinstance(guard, list | tuple) else [guard]) if g is not None]
 
 
-def _built(learner: Any) -> list[Any]:
+def _built(learner: pax_fiddle.Config) -> list[optimizers.Guard]:
     return list(pax_fiddle.build(_listed(learner)))
 
 
-def _add(learner: Any, guard: Any) -> list[str]:
+def _add(learner: pax_fiddle.Config, guard: pax_fiddle.Config) -> list[str]:
     if has(learner, fdl.build(guard)):
         return []
     learner.guard = [*_listed(learner), guard]

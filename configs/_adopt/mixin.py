@@ -5,9 +5,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from praxis import pax_fiddle
+
 from paxclip import learners
 from paxclip.configs._adopt import convert
 from paxclip.configs._adopt.fiddler import converted, say
+from paxclip.configs._adopt.modes import Count
 from paxclip.configs._experiment import Supervised
 from paxclip.configs._learner_configs import is_a
 
@@ -35,8 +38,8 @@ class PaxclipMixin(Supervised):
             attribute that starts with `PAXCLIP_` is unknown.
     """
 
-    PAXCLIP_NUM_SUB_BATCHES: convert.Count | None = None
-    PAXCLIP_GLOBAL_BATCH_SIZE: convert.Count | None = None
+    PAXCLIP_NUM_SUB_BATCHES: Count | None = None
+    PAXCLIP_GLOBAL_BATCH_SIZE: Count | None = None
     PAXCLIP_MODE: str | None = None
     PAXCLIP_CLIP_NORM: float | None = None
     PAXCLIP_STEPS: int | None = None
@@ -49,12 +52,8 @@ class PaxclipMixin(Supervised):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         _check_names(cls)
-        bases = [
-            each
-            for each in cls.__mro__
-            if each is PaxclipMixin or not issubclass(each, PaxclipMixin)
-        ]
-        makers = [each for each in bases if "task" in vars(each)]
+        bases = [x for x in cls.__mro__ if x is PaxclipMixin or not issubclass(x, PaxclipMixin)]
+        makers = [base for base in bases if "task" in vars(base)]
         if len(makers) > 2 and makers[-2] is PaxclipMixin:  # The last is Pax's abstract one.
             raise TypeError(
                 f"{cls.__name__} would not be converted: list PaxclipMixin first among its "
@@ -63,7 +62,7 @@ class PaxclipMixin(Supervised):
         if _is_users(cls):
             cls.task = _converting_last(cls)  # type: ignore[method-assign, assignment]
 
-    def task(self) -> Any:
+    def task(self) -> pax_fiddle.Config:
         """The experiment's task, with all that leaves its optimizer and its step counts plain."""
         task, options = super().task().clone(), _options(self)
         if options["mode"] == "in_step":  # This mode wraps no optimizer, and scales no count.
@@ -81,31 +80,29 @@ def _is_users(cls: type) -> bool:
     return "adopted_with" not in vars(cls)
 
 
-def _converting_last(cls: Any) -> Callable[[Any], Any]:
+def _converting_last(cls: Any) -> Callable[[PaxclipMixin], pax_fiddle.Config]:
     """The `task` of a derived class. That of the most derived one finishes the conversion."""
-    own = vars(cls).get("task") or (lambda self: super(cls, self).task())
+    original = vars(cls).get("task") or (lambda self: super(cls, self).task())
 
     @functools.wraps(cls.task)
-    def task(self: Any) -> Any:
+    def task(self: PaxclipMixin) -> pax_fiddle.Config:
         is_last = next(filter(_is_users, type(self).__mro__)) is cls
-        return _finished(self, own(self)) if is_last else own(self)
+        return _finished(self, original(self)) if is_last else original(self)
 
     return task
 
 
-def _finished(experiment: Any, task: Any) -> Any:
+def _finished(experiment: PaxclipMixin, task: pax_fiddle.Config) -> pax_fiddle.Config:
     """Converts what the derived classes have left. Their edits hold."""
     task, options = task.clone(), _options(experiment)
-    earlier = vars(experiment).pop("_paxclip_notes", None)  # A `task` need not call its base's.
+    earlier = experiment.__dict__.pop("_paxclip_notes", None)  # A `task` need not call its base's.
     notes = list(earlier or ())
     if earlier is not None and options["steps"] not in (None, task.train.num_train_steps):
         notes.append("A derived class has set num_train_steps, so PAXCLIP_STEPS has no effect.")
         options["steps"] = None
     if is_a(task.train.learner, learners.Learner) and earlier is not None:
-        if options["clip_norm"] not in (
-            None,
-            task.train.learner.optimizer.clip_gradient_norm_to_value,
-        ):
+        threshold = task.train.learner.optimizer.clip_gradient_norm_to_value
+        if options["clip_norm"] not in (None, threshold):
             notes.append(
                 "A derived class has set the threshold, so PAXCLIP_CLIP_NORM has no effect."
             )
@@ -114,7 +111,7 @@ def _finished(experiment: Any, task: Any) -> Any:
     return task
 
 
-def _options(experiment: Any) -> dict[str, Any]:
+def _options(experiment: PaxclipMixin) -> dict[str, Any]:
     _check_names(experiment)
     return {name.removeprefix(_PREFIX).lower(): getattr(experiment, name) for name in _known()}
 
@@ -123,7 +120,7 @@ def _known() -> list[str]:
     return [name for name in vars(PaxclipMixin) if name.startswith(_PREFIX)]
 
 
-def _check_names(experiment: Any) -> None:
+def _check_names(experiment: object) -> None:
     for name in dir(experiment):
         if name.startswith(_PREFIX) and name not in _known():
             (nearest,) = difflib.get_close_matches(name, _known(), n=1, cutoff=0)

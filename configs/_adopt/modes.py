@@ -1,7 +1,7 @@
 """Putting a learner's config into one of the three modes. Each function says what it changed."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import fiddle as fdl
 from paxml import sgf
@@ -20,12 +20,15 @@ from paxclip.configs._learner_configs import (
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
+Count = int | Mapping[int, int]
+"""A number, or a ramp of numbers by optimizer step."""
+
 
 class Size(NamedTuple):
     """A window's `num_sub_batches` or its `global_batch_size`. Either may be a ramp."""
 
-    length: Any
-    rows: Any
+    length: Count | None
+    rows: Count | None
 
     @property
     def is_fixed(self) -> bool:
@@ -40,11 +43,11 @@ class Size(NamedTuple):
                 "mode='whole_windows', or give one number as num_sub_batches."
             )
         checks.count("num_sub_batches", self.length)
-        return int(self.length)
+        return int(self.length)  # type: ignore[arg-type]
 
 
 def enter(
-    learner: Any, mode: str | None, size: Size, draws_windows: Callable[[], bool]
+    learner: pax_fiddle.Config, mode: str | None, size: Size, draws_windows: Callable[[], bool]
 ) -> list[str]:
     """Where `mode` or `size` is not given, the learner keeps its own."""
     old = mode_of(learner)
@@ -63,11 +66,11 @@ def enter(
     return _one_accumulator(learner) + _MODES[mode](learner, size)
 
 
-def _across_steps(learner: Any, size: Size) -> list[str]:
+def _across_steps(learner: pax_fiddle.Config, size: Size) -> list[str]:
     length, old = size.fixed("across_steps"), mode_of(learner)
     if length == 1:
         return _unwrap(learner) + _unsplit(learner) + _takes(1, old.steps_per_window)
-    notes = ["The auxiliary optimizers share the main one's window."] * bool(_auxiliary(learner))
+    notes = ["The auxiliary optimizers share the main one's window."] if _auxiliary(learner) else []
     if not (is_a(learner.optimizer, ShardedStaticAccumulator) and old.steps_per_window == length):
         if old.DRAWS_BATCHES:
             learner.optimizer.set(whole_windows=False, global_batch_size=None)
@@ -76,12 +79,12 @@ def _across_steps(learner: Any, size: Size) -> list[str]:
     return notes + _unsplit(learner) + _takes(length, old.steps_per_window)
 
 
-def _in_step(learner: Any, size: Size) -> list[str]:
+def _in_step(learner: pax_fiddle.Config, size: Size) -> list[str]:
     length, before = size.fixed("in_step"), mode_of(learner).steps_per_window
     return _unwrap(learner) + _split(learner, length) + _takes(1, before)
 
 
-def _whole_windows(learner: Any, size: Size) -> list[str]:
+def _whole_windows(learner: pax_fiddle.Config, size: Size) -> list[str]:
     if is_stock_accumulator(learner.optimizer):
         _unwrap(learner)
     length = 1 if size.length is None else size.length
@@ -95,22 +98,20 @@ _MODES = {"across_steps": _across_steps, "in_step": _in_step, "whole_windows": _
 
 def _takes(batches: int, before: int) -> list[str]:
     note = f"An optimizer step now takes {batches} of the input's batches, not {before}."
-    return [note] * (batches != before)
+    return [] if batches == before else [note]
 
 
-def _auxiliary(learner: Any) -> list[Any]:
+def _auxiliary(learner: pax_fiddle.Config) -> list[pax_fiddle.Config]:
     return list(getattr(learner, "auxiliary_optimizers", ()))
 
 
-def _one_accumulator(learner: Any) -> list[str]:
+def _one_accumulator(learner: pax_fiddle.Config) -> list[str]:
     """Makes the auxiliary optimizers plain, because they will share the main one's window."""
     auxiliary, length, notes = _auxiliary(learner), mode_of(learner).steps_per_window, []
     for optimizer in filter(is_accumulator, [learner.optimizer, *auxiliary]):
         cls = fdl.get_callable(optimizer)
-        if (
-            is_stock_accumulator(optimizer)
-            and cls is not praxis_optimizers.ShardedStaticAccumulator
-        ):
+        is_derived = cls is not praxis_optimizers.ShardedStaticAccumulator
+        if is_derived and is_stock_accumulator(optimizer):
             raise ValueError(
                 f"The accumulator is {cls.__module__}.{cls.__qualname__}, whose own behaviour "
                 "would be lost: derive it from paxclip.optimizers.ShardedStaticAccumulator."
@@ -129,7 +130,7 @@ def _one_accumulator(learner: Any) -> list[str]:
     return notes
 
 
-def _wrap(learner: Any) -> Any:
+def _wrap(learner: pax_fiddle.Config) -> pax_fiddle.Config:
     """Makes the learner's optimizer paxclip's accumulator, and returns it."""
     optimizer = learner.optimizer
     if not is_accumulator(optimizer):
@@ -142,13 +143,14 @@ def _wrap(learner: Any) -> Any:
     return learner.optimizer
 
 
-def _unwrap(learner: Any) -> list[str]:
-    notes = ["The accumulator is removed."] * is_accumulator(learner.optimizer)
+def _unwrap(learner: pax_fiddle.Config) -> list[str]:
+    if not is_accumulator(learner.optimizer):
+        return []
     learner.optimizer = without_accumulator(learner.optimizer)
-    return notes
+    return ["The accumulator is removed."]
 
 
-def _unsplit(learner: Any) -> list[str]:
+def _unsplit(learner: pax_fiddle.Config) -> list[str]:
     gradient = learner.stochastic_gradient
     if not is_a(gradient, learners.SubBatchGradient):
         return []
@@ -156,15 +158,15 @@ def _unsplit(learner: Any) -> list[str]:
     return ["SubBatchGradient is removed."]
 
 
-def _split(learner: Any, length: int) -> list[str]:
+def _split(learner: pax_fiddle.Config, length: int) -> list[str]:
     gradient = learner.stochastic_gradient
     in_step = is_a(gradient, learners.SubBatchGradient)
     if in_step and gradient.num_sub_batches == length:
         return []
     if not in_step:
         standard = gradient is None or fdl.get_callable(gradient) is sgf.StandardGradient
-        own = None if standard else gradient
-        gradient = pax_fiddle.Config(learners.SubBatchGradient, per_sub_batch=own)
+        custom = None if standard else gradient
+        gradient = pax_fiddle.Config(learners.SubBatchGradient, per_sub_batch=custom)
     learner.stochastic_gradient = gradient.set(num_sub_batches=length)
     notes = [f"Each batch is now split into {length} sub-batches within the step."]
     if learner.on_anomaly == "replace":

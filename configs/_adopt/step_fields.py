@@ -6,7 +6,8 @@ be multiplied by the window's length. A test holds the two tables below to Pax's
 
 import functools
 import math
-from typing import Any
+
+from praxis import pax_fiddle
 
 SCALED = (
     "train.num_train_steps",
@@ -33,7 +34,7 @@ UNSCALED = {
 """The other fields that speak of steps, and why each stays as it is."""
 
 
-def rescale(task: Any, before: int, after: int) -> list[str]:
+def rescale(task: pax_fiddle.Config, before: int, after: int) -> list[str]:
     """Changes `task` from windows of `before` steps to windows of `after`, and says how."""
     notes = []
     for path in SCALED:
@@ -50,7 +51,7 @@ def rescale(task: Any, before: int, after: int) -> list[str]:
     return notes
 
 
-def keep_summaries_sampled(train: Any) -> list[str]:
+def keep_summaries_sampled(train: pax_fiddle.Config) -> list[str]:
     """Pax fails on a summary interval in which it has sampled no step."""
     sampling, interval = train.summary_accumulate_interval_steps, train.summary_interval_steps
     if not sampling or sampling <= interval:

@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 import jax
+from etils import epath
 from flax import serialization
 
 from paxclip._run import files
@@ -38,7 +39,7 @@ class Contents(NamedTuple):
         return self.holds(layout.KEY, layout.BUFFER_KEY) and self.holds(layout.WHOLE_KEY)
 
 
-def of(step_dir: Any) -> Contents | None:
+def of(step_dir: epath.Path) -> Contents | None:
     """Reads any of the three formats that Pax writes. `None` for any other."""
     state = step_dir / "state"
     if not state.exists():

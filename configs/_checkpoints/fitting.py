@@ -1,6 +1,9 @@
 """Checking that a checkpoint fits the config that resumes from it."""
 
-from typing import Any
+from etils import epath
+from paxml.learners import Learner as PaxLearner
+from paxml.tasks_lib import SingleTask
+from paxml.train_states import TrainState
 
 from paxclip import learners
 from paxclip.configs._checkpoints import contents
@@ -16,7 +19,7 @@ ACROSS_STEPS = (
 )
 
 
-def require_fit(folder: Any, learner: Any) -> None:
+def require_fit(folder: epath.Path, learner: PaxLearner) -> None:
     """Pax would drop a window in silence, and fail obscurely where the checkpoint lacks one."""
     saved = contents.of(folder)
     if saved is None:
@@ -28,10 +31,10 @@ def require_fit(folder: Any, learner: Any) -> None:
                 "with `paxclip migrate`."
             )
         return
-    own = learner._settings
-    is_whole, has_buffer = own.mode.DRAWS_BATCHES, own.mode.SPANS_STEPS
+    options = learner._settings
+    is_whole, has_buffer = options.mode.DRAWS_BATCHES, options.mode.SPANS_STEPS
     clipper = learner.clipper and Clipper.behind(learner.clipper)
-    stages = [guard.name for guard in own.rules.guards if guard.init()]
+    stages = [guard.name for guard in options.rules.guards if guard.init()]
     stages += [clipper.name] if clipper else []
     is_stock = hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl")
     if saved.holds("accumulated_update") and not is_stock:
@@ -43,7 +46,7 @@ def require_fit(folder: Any, learner: Any) -> None:
             "`paxclip migrate`."
         )
     elif saved.holds(layout.WHOLE_KEY) != is_whole:
-        reason = f"is {'not ' * is_whole}of a run of whole windows, unlike this config"
+        reason = f"is {'not ' if is_whole else ''}of a run of whole windows, unlike this config"
     elif saved.is_across_steps != has_buffer:
         reason = f"holds {'no' if has_buffer else 'an'} accumulator, unlike this config"
     elif missing := [
@@ -62,7 +65,7 @@ def steps_that_fit(ledger: Ledger, length: int) -> range:
     return range(made + min(held, length - 1), made + held + skipped + 1)
 
 
-def check_length(task: Any, state: Any) -> None:
+def check_length(task: SingleTask, state: TrainState) -> None:
     """Across steps, Pax's step counts sub-batches, so another window length moves the run's end."""
     learner, train = task.learners[0], task.train
     if not isinstance(learner, learners.Learner):
@@ -73,7 +76,7 @@ def check_length(task: Any, state: Any) -> None:
     ledger = learner._settings.rules.ledger(stages)
     fitting = steps_that_fit(ledger, length)
     is_warm = train.init_from_checkpoint_rules or train.external_checkpoint_path
-    if any(count in fitting for count in [int(step), *[int(ledger.sub_batches)] * bool(is_warm)]):
+    if int(step) in fitting or (is_warm and int(ledger.sub_batches) in fitting):
         return
     total = int(ledger.optimizer_steps) + max(train.num_train_steps - int(step), 0) // length
     message = (

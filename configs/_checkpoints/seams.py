@@ -8,7 +8,6 @@ wait for checkpoints through one function. `install` replaces both, for the whol
 import contextlib
 import functools
 import io
-import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +16,16 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from absl import logging
+from etils import epath
 from paxml import checkpoint_managers, checkpoint_paths
 from paxml.checkpoint_types import CheckpointType
+from paxml.train_states import TrainState
+from praxis.base_input import BaseInput
 
 from paxclip._run import files
 from paxclip._run.history import History
 from paxclip.configs._checkpoints import contents, damage, verifying
+from paxclip.optimizers._base.trees import Tree
 
 _wait_for_checkpoint = ocp.checkpoint_utils.wait_for_new_checkpoint
 
@@ -36,37 +39,37 @@ def install() -> None:
 class Manager(checkpoint_managers.OrbaxCheckpointManager):
     """Pax's checkpoint manager, which refuses a damaged checkpoint."""
 
-    def __init__(self, *args: Any, aux_checkpointers: Any = None, **kwargs: Any) -> None:
-        own = {damage.DIGESTS: ocp.Checkpointer(ocp.JsonCheckpointHandler())}
-        super().__init__(*args, aux_checkpointers=(aux_checkpointers or {}) | own, **kwargs)
+    def __init__(self, *args: object, aux_checkpointers: Tree = None, **kwargs: object) -> None:
+        ours = {damage.DIGESTS: ocp.Checkpointer(ocp.JsonCheckpointHandler())}
+        super().__init__(*args, aux_checkpointers=(aux_checkpointers or {}) | ours, **kwargs)
 
     def save(
         self,
         step: int,
-        train_state: Any,
-        train_state_unpadded_shape_dtype_struct: Any = None,
-        train_input_pipeline: Any = None,
-        *args: Any,
-        aux_items: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+        train_state: TrainState,
+        train_state_unpadded_shape_dtype_struct: TrainState | None = None,
+        train_input_pipeline: BaseInput | None = None,
+        *args: object,
+        aux_items: dict[str, Tree] | None = None,
+        **kwargs: object,
+    ) -> object:
         """The digests are an item of the checkpoint, so they are committed with it."""
         in_folders = not (
             self._tensorstore_use_ocdbt or self._checkpoint_type == CheckpointType.FLAX
         )
-        own = {damage.DIGESTS: verifying.record_of(train_state, in_folders=in_folders)}
+        ours = {damage.DIGESTS: verifying.record_of(train_state, in_folders=in_folders)}
         given = (train_state, train_state_unpadded_shape_dtype_struct, _with(train_input_pipeline))
-        return super().save(step, *given, *args, aux_items=(aux_items or {}) | own, **kwargs)
+        return super().save(step, *given, *args, aux_items=(aux_items or {}) | ours, **kwargs)
 
     def restore(
         self,
         step: int,
-        train_state: Any,
-        train_state_unpadded_shape_dtype_struct: Any = None,
-        train_input_pipeline: Any = None,
-        restore_kwargs: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+        train_state: TrainState,
+        train_state_unpadded_shape_dtype_struct: TrainState | None = None,
+        train_input_pipeline: BaseInput | None = None,
+        restore_kwargs: dict[str, Tree] | None = None,
+        **kwargs: object,
+    ) -> Tree:
         step_dir = checkpoint_paths.make_checkpoint_step_dir(
             self.directory, step, self._checkpoint_type
         )
@@ -88,7 +91,7 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
         return restored
 
 
-def _with(source: Any) -> Any:
+def _with(source: BaseInput | None) -> "_WithPeeked | None":
     return source and _WithPeeked(source)
 
 
@@ -99,16 +102,16 @@ class _WithPeeked:
     all later batches would have other numbers.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: BaseInput) -> None:
         self._source = source
 
-    def save(self, path: Any) -> None:
+    def save(self, path: epath.Path) -> None:
         source = self._source
         source.save(path)
         if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
             files.write_arrays(_beside(path), *jax.tree.leaves(source._peek))
 
-    def restore(self, path: Any) -> None:
+    def restore(self, path: epath.Path) -> None:
         if not (file := _beside(path)).exists():
             self._source.restore(path)
             return
@@ -125,7 +128,7 @@ class _WithPeeked:
         self._source._peek = structure.unflatten(arrays)
 
 
-def _beside(path: Any) -> Any:
+def _beside(path: epath.Path) -> epath.Path:
     return path.parent / f"peeked_{path.name}.npz"
 
 
@@ -136,12 +139,11 @@ def _rewinds_seen(folder: str) -> list[int]:
 
 @contextlib.contextmanager
 def _waiting_across_rewinds(
-    folder: Any, *, until_step: Any = None, **options: Any
+    folder: epath.PathLike, *, until_step: int | None = None, **options: Any
 ) -> Iterator[int]:
     """A job that has evaluated later steps must go back with the run. The first host decides."""
     folder, seen = files.path(folder), _rewinds_seen(str(folder))
-    is_open_ended = until_step is not None and options.get("timeout") is None
-    for _ in itertools.count() if is_open_ended and jax.process_index() == 0 else ():
+    while until_step is not None and options.get("timeout") is None and jax.process_index() == 0:
         history = History.read(folder.parent)
         until_step = min([until_step, *(step + 1 for step in history.rewinds[len(seen) :])])
         seen[:] = history.rewinds

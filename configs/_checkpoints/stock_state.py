@@ -1,7 +1,5 @@
 """Taking Praxis's accumulator out of a saved optimizer state."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -9,7 +7,7 @@ from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._base.trees import Tree
 
 
-def _is_stock_window(node: Any) -> bool:
+def _is_stock_window(node: Tree) -> bool:
     return isinstance(node, dict) and "accumulated_update" in node
 
 
@@ -17,16 +15,16 @@ def without_accumulator(state: Tree, length: int) -> tuple[Tree, int]:
     """The state of the plain optimizer, and how many sub-batches the window held."""
     held = [0]
 
-    def is_chain(node: Any) -> bool:
+    def is_chain(node: Tree) -> bool:
         return type(node) is tuple and any(map(_is_stock_window, node))
 
-    def is_ema(node: Any) -> bool:  # Beside auxiliary optimizers it stands outside the chains.
+    def is_ema(node: Tree) -> bool:  # Beside auxiliary optimizers it stands outside the chains.
         return isinstance(node, dict) and "ema" in node
 
-    def in_windows(link: Any) -> Any:  # Decay and EMA counted sub-batches.
+    def in_windows(link: Tree) -> Tree:  # Decay and EMA counted sub-batches.
         return type(link)({**link, "count": jax.jit(lambda count: count // length)(link["count"])})
 
-    def convert(node: Any) -> Any:
+    def convert(node: Tree) -> Tree:
         if not is_chain(node):
             return in_windows(node) if is_ema(node) else node
         (window,) = filter(_is_stock_window, node)

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 import tensorstore as ts
+from etils import epath
 from flax import serialization
 from jax.experimental import multihost_utils
 from paxml import checkpoints
+from paxml.train_states import TrainState
 
 from paxclip._run import files
 from paxclip.configs._checkpoints import damage, digests
@@ -21,19 +23,19 @@ Record = dict[str, dict[str, Any]]
 """The shape, the dtype and the digest of each array, by the name under which it is stored."""
 
 
-def _by_stored_name(state: Any, *, in_folders: bool) -> dict[str, Any]:
+def _by_stored_name(state: TrainState, *, in_folders: bool) -> dict[str, Lazy | digests.Array]:
     if in_folders:
         arrays, names, _ = checkpoints._tensorstore_prepare(state)
         return dict(zip(names, arrays, strict=True))
     return {name.replace("/", "."): leaf for name, leaf in trees.by_name(state).items()}
 
 
-def _digests(arrays: Collection[Any]) -> list[int]:
+def _digests(arrays: Collection[Lazy | digests.Array]) -> list[int]:
     at_hand = iter(digests.of_arrays([x for x in arrays if not isinstance(x, Lazy)]))
     return [x.digest() if isinstance(x, Lazy) else next(at_hand) for x in arrays]
 
 
-def record_of(state: Any, *, in_folders: bool) -> Record:
+def record_of(state: TrainState, *, in_folders: bool) -> Record:
     """Describes a train state. `in_folders` is for the format with a folder for each array."""
     arrays = _by_stored_name(state, in_folders=in_folders)
     return {
@@ -42,7 +44,7 @@ def record_of(state: Any, *, in_folders: bool) -> Record:
     }
 
 
-def read(step_dir: Any) -> Record:
+def read(step_dir: epath.Path) -> Record:
     """The record that was saved with a checkpoint. One that was saved without has an empty one."""
     file = step_dir / damage.DIGESTS / "metadata"
     if not file.parent.exists():
@@ -52,7 +54,7 @@ def read(step_dir: Any) -> Record:
         return {name: {key: x[key] for key in ("shape", "dtype", "digest")} for name, x in pairs}
 
 
-def check_restored(step_dir: Any, record: Record, state: Any) -> None:
+def check_restored(step_dir: epath.Path, record: Record, state: TrainState) -> None:
     """Compares restored arrays where they lie, so that nothing is read twice."""
     is_flax = damage.is_one_file(step_dir)
     in_folders = not (is_flax or damage.is_ocdbt(step_dir))
@@ -70,35 +72,35 @@ def check_restored(step_dir: Any, record: Record, state: Any) -> None:
     check_stored(step_dir, {name: record[name] for name in changed})
 
 
-def check_stored(step_dir: Any, record: Record) -> None:
+def check_stored(step_dir: epath.Path, record: Record) -> None:
     """Reads the arrays of `record` from the files. Each host takes a share of the chunks."""
     if not record:
         return
     if damage.is_one_file(step_dir):
         _check_one_file(step_dir, record)
         return
-    store, hosts, own = damage.store_of(step_dir).spec().to_json(), jax.process_count(), []
+    store, hosts, of_host = damage.store_of(step_dir).spec().to_json(), jax.process_count(), []
     with damage.naming(step_dir):
         for at, name in enumerate(record):
             array = ts.open({"driver": "zarr", "kvstore": store, "path": name}, read=True).result()
             lazy = Lazy.stored(array, array.shape, array.dtype.numpy_dtype)
-            own.append(lazy.digest_of((jax.process_index() + at) % hosts, hosts))
-    shares = multihost_utils.process_allgather(np.array(own, np.uint32)).reshape(hosts, -1)
+            of_host.append(lazy.digest_of((jax.process_index() + at) % hosts, hosts))
+    shares = multihost_utils.process_allgather(np.array(of_host, np.uint32)).reshape(hosts, -1)
     for (name, saved), digest in zip(record.items(), shares.sum(0, np.uint32), strict=True):
         if digest != saved["digest"]:
             _refuse(step_dir, name)
 
 
-def _check_one_file(step_dir: Any, record: Record) -> None:
+def _check_one_file(step_dir: epath.Path, record: Record) -> None:
     """Pax's Flax format names no array, so only the digests can be matched."""
     with damage.parsing(file := step_dir / "state" / "checkpoint", step_dir):
         saved: Any = serialization.msgpack_restore(file.read_bytes())
-        found = set(_digests(jax.tree.leaves(saved["flattened_state"])))
-    for name in (name for name, each in record.items() if each["digest"] not in found):
+        stored = set(_digests(jax.tree.leaves(saved["flattened_state"])))
+    for name in (name for name, entry in record.items() if entry["digest"] not in stored):
         _refuse(step_dir, name)
 
 
-def _refuse(step_dir: Any, name: str) -> None:
+def _refuse(step_dir: epath.Path, name: str) -> None:
     damage.check_parts(step_dir)
     raise files.DamageError(
         f"{os.fspath(step_dir)} is damaged, because {name} is not what was saved: "
@@ -106,7 +108,7 @@ def _refuse(step_dir: Any, name: str) -> None:
     )
 
 
-def check_external(path: Any) -> None:
+def check_external(path: epath.PathLike) -> None:
     """Checks a checkpoint that the user's own handler will read. It may be no checkpoint of Pax."""
     path = files.path(path)
     step_dir = path.parent if path.name == "state" else path

@@ -3,12 +3,16 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from paxml import learners, sgf, tasks_lib
 from praxis import base_layer
+from praxis.optimizers import BaseOptimizer as Optimizer
+from praxis.optimizers import GeneralGradientTransformation
 
 from paxclip.learners._learner import reports, settings, summaries, surroundings
 from paxclip.learners._learner.settings import Settings
@@ -72,17 +76,17 @@ class Learner(learners.Learner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._get_grad_tx = settings.unwrapped(self.optimizer).get_grad_transformation
-        self._settings = own = Settings.read(self)
-        self.clipper = own.clipper
+        self._settings = Settings.read(self)
+        self.clipper = self._settings.clipper
         self._handover = Handover()
-        self._summary_sizes: dict[Any, int] = {}
-        self.stochastic_gradient: Any = train_step.with_grad_fn(
+        self._summary_sizes: dict[Hashable, int] = {}
+        self.stochastic_gradient: sgf.BaseStochasticGradient = train_step.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
         self._check_optimizers()
-        self._scales_its_own_way = settings.check_overrides(type(self), own)
+        self._scales_its_own_way = settings.check_overrides(type(self), self._settings)
 
-    def get_grad_tx(self, var_weight_hparams: Tree) -> Any:
+    def get_grad_tx(self, var_weight_hparams: Tree) -> GeneralGradientTransformation:
         """Returns Pax's own transformation, with paxclip's state beside its own if there is any."""
         if not self._settings.keeps_state:
             return self._base_tx(var_weight_hparams)
@@ -158,7 +162,7 @@ class Learner(learners.Learner):
         self, grads: Tree, states: Tree, old_vars: Tree, var_weight_hparams: Tree
     ) -> tuple[Tree, Tree]:
         """Takes one Pax step's gradient, and returns the updates and the next optimizer state."""
-        own, mode, mail = self._settings, self._settings.mode, self._handover
+        options, mode, mail = self._settings, self._settings.mode, self._handover
         forward = mail.take_forward(is_needed=self.exact and mode.accumulates)
         if self._scales_its_own_way:
             updates, states = super().update_states(grads, states, old_vars, var_weight_hparams)
@@ -166,7 +170,7 @@ class Learner(learners.Learner):
 
         step = self._optimizer_step(var_weight_hparams, forward.summed)
         optimized = functools.partial(roles.without_fp8, hparams=var_weight_hparams)
-        if own.keeps_state:
+        if options.keeps_state:
             base, entry = layout.load(states)
         else:  # Pax's state tree has no room for the entry, and a whole window needs none kept.
             base, entry = states, step.first_entry(optimized(old_vars), states)
@@ -176,16 +180,16 @@ class Learner(learners.Learner):
         fate = mode.fate(added.weight, closed.step)
         if mail.is_report_wanted:
             before = entry.ledger
-            if not own.keeps_state:
+            if not options.keeps_state:
                 before = before.replace(optimizer_steps=layout.count_steps(base, jnp.int32(0)))
-            mail.report.post(reports.of_step(own.rules, before, closed, added))
+            mail.report.post(reports.of_step(options.rules, before, closed, added))
 
         variables, fp8 = self._untrained(forward, old_vars, grads, var_weight_hparams, fate)
         if self.exact:
             fp8 = mode.next_scales(entry, roles.only_fp8(old_vars, var_weight_hparams), fp8)
         # Without a stored last window, the summaries describe this one even if it is skipped.
         arguments = (closed, base, entry, optimized(grads), optimized(variables))
-        done = step.apply(*arguments, clip_always=not own.keeps_state)
+        done = step.apply(*arguments, clip_always=not options.keeps_state)
         updates = trees.merge(done.updates, trees.merge(fp8, old_vars))
         if done.weights is not None:
             given = (old_vars, updates)
@@ -196,14 +200,14 @@ class Learner(learners.Learner):
             step.base.write(done.entry.summaries, optimized(old_vars), base)
             summaries.step(
                 self,
-                own,
+                options,
                 step,
                 done,
                 weight=fate.weight,
                 group_norms=added.group_norms,
                 plot_rate=super().plot_learning_rate,
             )
-        if own.keeps_state:
+        if options.keeps_state:
             return updates, layout.attach(done.base, done.entry.stored())
         return updates, done.base
 
@@ -219,46 +223,49 @@ class Learner(learners.Learner):
         fp8 = roles.only_fp8(transformed_grads, var_weight_hparams)
         return trees.merge(known.weights, trees.merge(fp8, old_vars))
 
-    def plot_learning_rate(self, step: Any) -> None:
+    def plot_learning_rate(self, step: jax.Array) -> None:
         """Logs the rate, as Pax does. When accumulating, `update_states` logs it instead."""
         if self._settings.is_plain:
             super().plot_learning_rate(step)
 
     def _grad_fn(
         self,
-        gradient: Any,
-        loss_fn: Any,
+        gradient: sgf.BaseStochasticGradient,
+        loss_fn: train_step.LossFn,
         mdl_vars_grad: Tree,
-        mdl_vars_nograd_and_inputs: Any,
+        mdl_vars_nograd_and_inputs: tuple[Tree, Tree],
         prng_key: jax.Array,
-    ) -> Any:
+    ) -> train_step.GradResult:
         """Takes the place of `gradient.grad_fn`, and hands its findings to `update_states`."""
         no_grad, inputs = mdl_vars_nograd_and_inputs
         call = train_step.GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
-        own, step = self._settings, handover.train_step()
-        if step is not None:
-            surroundings.check(own, step, is_window=isinstance(inputs, train_step.Batches))
-        result, forward = own.mode.gradient(self._job(gradient, call, step))
+        if step := handover.train_step():
+            is_window = isinstance(inputs, train_step.Batches)
+            surroundings.check(self._settings, step, is_window=is_window)
+        result, forward = self._settings.mode.gradient(self._job(gradient, call, step))
         self._handover.forward.post(forward)
         return result
 
     def _job(
-        self, gradient: Any, call: train_step.GradCall, step: handover.TrainStep | None
+        self,
+        gradient: sgf.BaseStochasticGradient,
+        call: train_step.GradCall,
+        step: handover.TrainStep | None,
     ) -> Job:
-        own, hparams = self._settings, step and step.hparams
+        options, hparams = self._settings, step and step.hparams
 
         def accumulator() -> Accumulator:
-            return self._accumulator(hparams) if hparams else Accumulator(rules=own.rules)
+            return self._accumulator(hparams) if hparams else Accumulator(rules=options.rules)
 
         def state() -> StageState | None:
-            if own.keeps_state and step is None:
+            if options.keeps_state and step is None:
                 raise ValueError(
                     "With whole windows, a guard or a clipper, grad_fn needs the optimizer's "
                     "state: call it through paxml.trainer_lib.train_step_single_learner."
                 )
-            return layout.load(step.opt_state)[1].state if step and own.keeps_state else None
+            return layout.load(step.opt_state)[1].state if step and options.keeps_state else None
 
-        weighing = own.weighing.under(step and step.task)
+        weighing = options.weighing.under(step and step.task)
         return Job(gradient, call, weighing, hparams, accumulator, state)
 
     def _untrained(
@@ -305,25 +312,25 @@ class Learner(learners.Learner):
 
     def _optimizer_step(self, var_weight_hparams: Tree, summed: Summed | None) -> OptimizerStep:
         """The clip and the optimizer for a model. `summed` is there if `grad_fn` ran the loop."""
-        own, hparams = self._settings, roles.without_fp8(var_weight_hparams, var_weight_hparams)
+        options, hparams = self._settings, roles.without_fp8(var_weight_hparams, var_weight_hparams)
         trained = self._trained(hparams)
         # Where every call makes a step, adding the updates early would only copy the weights.
         add_updates = None
-        if own.mode.SPANS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
+        if options.mode.SPANS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
             add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
-        get_tx = self._base_tx if own.keeps_state else self.get_grad_tx
+        get_tx = self._base_tx if options.keeps_state else self.get_grad_tx
         return OptimizerStep(
-            accumulator=own.mode.sized(self._accumulator(hparams), summed),
-            clipper=own.clipper or self._default_clipper(trained(hparams)),
+            accumulator=options.mode.sized(self._accumulator(hparams), summed),
+            clipper=options.clipper or self._default_clipper(trained(hparams)),
             base=BaseOptimizer(get_tx(hparams), self._summary_sizes),
             trained=trained,
             norm_summaries=self.grad_norm_summary,
             common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
             add_updates=add_updates,
-            stores=own.mode.STORES,
+            stores=options.mode.STORES,
         )
 
-    def _with(self, **changes: Any) -> "Learner":
+    def _with(self, **changes: object) -> "Learner":
         """Returns a shallow copy, to call one of Pax's methods with other settings."""
         other = copy.copy(self)
         other.__dict__.update(changes)
@@ -336,11 +343,11 @@ class Learner(learners.Learner):
 
     # `MultiOptimizerLearner` overrides the methods from here on.
 
-    def _base_tx(self, hparams: Tree) -> Any:
+    def _base_tx(self, hparams: Tree) -> GeneralGradientTransformation:
         """Pax's masked and vectorized optimizer."""
         return learners.Learner.get_grad_tx(self, hparams)
 
-    def _optimizers(self) -> dict[str, Any]:
+    def _optimizers(self) -> dict[str, Optimizer]:
         """The optimizers, by the field that holds each."""
         return {"optimizer": self.optimizer}
 
@@ -354,5 +361,5 @@ class Learner(learners.Learner):
         """The optimizer's name for each variable, where each optimizer has a norm of its own."""
         return None
 
-    def _default_clipper(self, trained_hparams: Tree) -> Any:
+    def _default_clipper(self, trained_hparams: Tree) -> optax.GradientTransformation:
         return WholeClipper(name="clip", limit=fields.limit_of(self.optimizer)).transformation()

@@ -1,10 +1,12 @@
 """A Learner with auxiliary optimizers, each for its own variables."""
 
 import re
-from typing import Any
 
 import jax
+import optax
 from paxml import learners
+from praxis.optimizers import BaseOptimizer as Optimizer
+from praxis.optimizers import GeneralGradientTransformation
 
 from paxclip.learners._learner import settings, summaries
 from paxclip.learners._learner.learner import Learner
@@ -42,8 +44,8 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         super().__post_init__()
         self._grad_tx_fn = self._get_grad_tx
         self._auxiliary_grad_tx_fn = [
-            settings.unwrapped(each).get_grad_transformation
-            for each in self._auxiliary_optimizer_insts
+            settings.unwrapped(optimizer).get_grad_transformation
+            for optimizer in self._auxiliary_optimizer_insts
         ]
         self._checked_patterns: set[str] = set()
 
@@ -64,9 +66,9 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         names, optimizers = [MAIN, *self.auxiliary_names], self._optimizers().values()
         grads, all_valid = raw_grads, jax.numpy.array(True)
         for name, mask, optimizer in zip(names, [main, *auxiliary], optimizers, strict=True):
-            own = roles.mask(raw_grads, jax.tree.map(lambda member: not member, mask))
+            masked = roles.mask(raw_grads, jax.tree.map(lambda member: not member, mask))
             thresholds = {field: getattr(optimizer, field) for field in fields.CLIP_FIELDS}
-            clipped, valid = self.scale_gradients(own, optimizer_name=name, **thresholds)
+            clipped, valid = self.scale_gradients(masked, optimizer_name=name, **thresholds)
             grads, all_valid = trees.merge(clipped, grads), all_valid & valid
         return grads, all_valid
 
@@ -75,9 +77,9 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         names = summaries.pax_names(hparams)
         patterns = list(enumerate(self.auxiliary_regex))
         matches = [[i for i, pattern in patterns if re.match(pattern, name)] for name in names]
-        for name, found in zip(names, matches, strict=True):
-            if len(found) > 1:
-                both = " and ".join(repr(self.auxiliary_regex[i]) for i in found)
+        for name, matched in zip(names, matches, strict=True):
+            if len(matched) > 1:
+                both = " and ".join(repr(self.auxiliary_regex[i]) for i in matched)
                 raise ValueError(
                     f"auxiliary_regex {both} match the same variable, {name}: narrow them so "
                     "that no variable has two optimizers."
@@ -89,7 +91,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
                     f"the start of a name such as: {trees.listing(names, 6)}."
                 )
             self._checked_patterns.add(pattern)
-        return [found[0] if found else -1 for found in matches]
+        return [matched[0] if matched else -1 for matched in matches]
 
     def _groups(self, trained_hparams: Tree) -> dict[str, str] | None:
         if not self.apply_separate_scaling:
@@ -98,7 +100,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         pairs = zip(trees.all_names(trained_hparams), self._owners(trained_hparams), strict=True)
         return {variable: names[owner] for variable, owner in pairs}
 
-    def _optimizers(self) -> dict[str, Any]:
+    def _optimizers(self) -> dict[str, Optimizer]:
         auxiliary = enumerate(self._auxiliary_optimizer_insts)
         return super()._optimizers() | {f"auxiliary_optimizers[{i}]": o for i, o in auxiliary}
 
@@ -111,16 +113,16 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         (_, main), *auxiliary = self._optimizers().items()
         shared = settings.mode_of(main)
         for where, optimizer in auxiliary:
-            own = settings.mode_of(optimizer, where)
+            mode = settings.mode_of(optimizer, where)
             is_accumulator = isinstance(optimizer, ShardedStaticAccumulator)
-            if is_accumulator and (shared.DRAWS_BATCHES or own.DRAWS_BATCHES):
+            if is_accumulator and (shared.DRAWS_BATCHES or mode.DRAWS_BATCHES):
                 raise ValueError(
                     f"{where} is an accumulator, and whole windows are the main optimizer's alone: "
                     "make it a plain optimizer, which shares them."
                 )
-            if is_accumulator and own != shared:
+            if is_accumulator and mode != shared:
                 raise ValueError(
-                    f"{where} has num_sub_batches={own.length} and the main optimizer "
+                    f"{where} has num_sub_batches={mode.length} and the main optimizer "
                     f"{shared.length}, but all share one window: set it to {shared.length}, or "
                     "make it a plain optimizer."
                 )
@@ -129,12 +131,12 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         if self.clipper is None and not self.apply_separate_scaling:
             settings.warn_of_thresholds(dict(auxiliary), "apply_separate_scaling is False")
 
-    def _base_tx(self, hparams: Tree) -> Any:
+    def _base_tx(self, hparams: Tree) -> GeneralGradientTransformation:
         # Pax picks its kind of chain by the optimizer's class, so show it the wrapped one.
         plain = self._with(optimizer=settings.unwrapped(self.optimizer))
         return learners.MultiOptimizerLearner.get_grad_tx(plain, hparams)
 
-    def _default_clipper(self, trained_hparams: Tree) -> Any:
+    def _default_clipper(self, trained_hparams: Tree) -> optax.GradientTransformation:
         if (owners := self._groups(trained_hparams)) is None:
             return super()._default_clipper(trained_hparams)
         limits = map(fields.limit_of, self._optimizers().values())

@@ -1,15 +1,18 @@
 """What a compiled step tells the train program about its sub-batches and its window."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
 from paxml import trainer_lib
 
 from paxclip.learners._modes.mode import Added, Judged
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._window.accumulator import Closed
 from paxclip.optimizers._window.ledger import CAUSES, Ledger
@@ -19,13 +22,13 @@ from paxclip.optimizers._window.verdicts import Rules
 class Status(NamedTuple):
     """The integers of a report. They travel as one array, because the host reads them all."""
 
-    ended: Any
-    stepped: Any
-    optimizer_step: Any
+    ended: int
+    stepped: int
+    optimizer_step: int
     """How many came before this step."""
-    alarms: Any
-    num_anomalies: Any
-    window_cause: Any
+    alarms: int
+    num_anomalies: int
+    window_cause: int
 
 
 @struct.dataclass
@@ -51,13 +54,13 @@ class Outputs(trainer_lib.StepFnOutput):
     report: Report | None = None
 
 
-def on_host(tree: Any) -> Any:
+def on_host(tree: Tree) -> Tree:
     """Fetches arrays that are the same on all devices.
 
     Praxis's helper for this takes any first dimension for pmap's, where a host has one device.
     """
 
-    def fetched(x: Any) -> Any:
+    def fetched(x: ArrayLike) -> NDArray[np.generic]:
         if not isinstance(x, jax.Array):
             return np.asarray(x)
         shard = np.asarray(x.addressable_data(0))
@@ -72,17 +75,16 @@ def of_step(rules: Rules, before: Ledger, closed: Closed, added: Added) -> Repor
     after, norms, judged = rules.ledger(closed.state), closed.known.norms, added.judged
     of_window = [  # An anomaly that no sub-batch accounts for is the window's.
         cause * (after.anomalies[key] - before.anomalies[key] - (judged.causes == cause).sum())
-        for key, cause in ((key, int(cause)) for key, cause in CAUSES.items())
+        for key, cause in zip(CAUSES, map(int, CAUSES.values()), strict=True)
     ]
-    status = Status(
-        ended=closed.step | (after.skipped_windows != before.skipped_windows),
-        stepped=closed.step,
-        optimizer_step=before.optimizer_steps,
-        alarms=sum(stop.alarms(closed.state)),
-        num_anomalies=jnp.count_nonzero(judged.causes),
-        window_cause=sum(of_window),
-    )
+    status = {
+        "ended": closed.step | (after.skipped_windows != before.skipped_windows),
+        "stepped": closed.step,
+        "optimizer_step": before.optimizer_steps,
+        "alarms": sum(stop.alarms(closed.state)),
+        "num_anomalies": jnp.count_nonzero(judged.causes),
+        "window_cause": sum(of_window),
+    }
     window = [jnp.nan if norms is None else norms.total, after.loss, after.weight]
-    return Report(
-        jnp.array(status, jnp.int32), judged, jnp.array(window, jnp.float32), tuple(added.parts)
-    )
+    packed = jnp.array([status[field] for field in Status._fields], jnp.int32)
+    return Report(packed, judged, jnp.array(window, jnp.float32), tuple(added.parts))

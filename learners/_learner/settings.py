@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import optax
-from paxml import learners
+from paxml import learners, sgf
 from praxis import optimizers as praxis_optimizers
 
 from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
@@ -28,12 +28,12 @@ class Settings:
     mode: Mode
     rules: Rules
     """With whole windows their length is 1, because each step brings its own."""
-    clipper: Any
+    clipper: optax.GradientTransformation | None
     """The `clipper` field as one transformation, or `None` for the optimizers' thresholds."""
     weighing: Weighing
 
     @classmethod
-    def read(cls, learner: Any) -> "Settings":
+    def read(cls, learner: learners.Learner) -> "Settings":
         """Reads the fields, and refuses those that cannot work."""
         mode, gradient = _mode(learner), learner.stochastic_gradient
         checks.count("save_bad_batches", learner.save_bad_batches, least=0)
@@ -58,8 +58,8 @@ class Settings:
             exact=learner.exact,
             max_passes=learner.max_passes,
         )
-        if not mode.IS_PAXS:
-            _check_gradient(gradient, exact=weighing.exact)
+        if weighing.exact and not mode.IS_PAXS:
+            _require_standard(gradient)
         _warn_of_idle_fields(learner, rules, accumulates=mode.accumulates)
         return cls(
             mode=mode, rules=rules, clipper=_read_clipper(learner.clipper), weighing=weighing
@@ -76,7 +76,7 @@ class Settings:
         return self.mode.IS_PAXS and not self.keeps_state
 
 
-def _mode(learner: Any) -> Mode:
+def _mode(learner: learners.Learner) -> Mode:
     """Reads the mode from the optimizer and the stochastic gradient, which must not both ask."""
     mode, gradient = mode_of(learner.optimizer), learner.stochastic_gradient
     is_split = isinstance(gradient, SubBatchGradient)
@@ -93,19 +93,19 @@ def _mode(learner: Any) -> Mode:
     return mode
 
 
-def _check_gradient(gradient: Any, *, exact: bool) -> None:
-    field, own = "stochastic_gradient", gradient
+def _require_standard(gradient: sgf.BaseStochasticGradient | None) -> None:
+    field = "stochastic_gradient"
     if isinstance(gradient, SubBatchGradient):
-        field, own = "per_sub_batch", gradient.per_sub_batch
-    if exact and own is not None and not is_standard(own):
+        field, gradient = "per_sub_batch", gradient.per_sub_batch
+    if gradient is not None and not is_standard(gradient):
         raise ValueError(
-            f"{field} is {type(own).__name__}, whose grad_fn would see one sub-batch at a time, "
-            "and paxclip cannot tell what it does to the whole batch: leave it out, or give "
+            f"{field} is {type(gradient).__name__}, whose grad_fn would see one sub-batch at a "
+            "time, and paxclip cannot tell what it does to the whole batch: leave it out, or give "
             "exact=False to average its results."
         )
 
 
-def mode_of(optimizer: Any, where: str = "optimizer") -> Mode:
+def mode_of(optimizer: praxis_optimizers.BaseOptimizer, where: str = "optimizer") -> Mode:
     """The mode that an optimizer asks for."""
     is_accumulator = isinstance(optimizer, praxis_optimizers.ShardedStaticAccumulator)
     mode = choice.chosen(optimizer if is_accumulator else None, None)
@@ -118,13 +118,13 @@ def mode_of(optimizer: Any, where: str = "optimizer") -> Mode:
     return mode
 
 
-def unwrapped(optimizer: Any) -> Any:
+def unwrapped(optimizer: praxis_optimizers.BaseOptimizer) -> praxis_optimizers.BaseOptimizer:
     """The optimizer that runs once a window."""
     is_accumulator = isinstance(optimizer, ShardedStaticAccumulator)
     return optimizer.base_optimizer if is_accumulator else optimizer
 
 
-def _warn_of_idle_fields(learner: Any, rules: Rules, *, accumulates: bool) -> None:
+def _warn_of_idle_fields(learner: learners.Learner, rules: Rules, *, accumulates: bool) -> None:
     if accumulates and learner.weigh_by and learner.exact:
         warn("weigh_by has no effect, because the loss gives the weights unless exact=False.")
     judging = {"skip_step_gradient_norm_value": rules.max_norm, "guard": rules.guards}
@@ -140,7 +140,7 @@ def _warn_of_idle_fields(learner: Any, rules: Rules, *, accumulates: bool) -> No
         warn("on_anomaly has no effect without accumulation: an anomaly skips its step.")
 
 
-def _read_clipper(clipper: Any) -> Any:
+def _read_clipper(clipper: Any) -> optax.GradientTransformation | None:
     stages = [] if clipper is None else clipper if type(clipper) in (list, tuple) else [clipper]
     for stage in stages:
         if not (hasattr(stage, "init") and hasattr(stage, "update")):
@@ -151,7 +151,7 @@ def _read_clipper(clipper: Any) -> Any:
     return optax.chain(*stages) if len(stages) > 1 else next(iter(stages), None)
 
 
-def warn_of_thresholds(optimizers: dict[str, Any], reason: str) -> None:
+def warn_of_thresholds(optimizers: dict[str, praxis_optimizers.BaseOptimizer], reason: str) -> None:
     """Warns that these optimizers' clipping thresholds are not used."""
     for where, optimizer in optimizers.items():
         for field in CLIP_FIELDS:
@@ -163,7 +163,7 @@ def check_overrides(cls: type, settings: Settings) -> bool:
     """Refuses a subclass whose methods would be bypassed. Returns whether it clips by itself."""
 
     def overrides(method: str) -> bool:
-        owner = next((each for each in cls.__mro__ if method in vars(each)), None)
+        owner = next((base for base in cls.__mro__ if method in vars(base)), None)
         is_ours = owner is not None and "_base_tx" in vars(owner)  # Both of paxclip's define it.
         return not is_ours and owner not in (None, *learners.MultiOptimizerLearner.__mro__)
 

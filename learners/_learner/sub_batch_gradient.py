@@ -7,8 +7,8 @@ from paxml import sgf
 
 from paxclip.learners._modes.in_one_step import InOneStep, Split
 from paxclip.learners._modes.weighing import Weighing
-from paxclip.learners._stock import handover
-from paxclip.learners._stock.train_step import DP_GRADIENTS, GradCall, private_accumulation
+from paxclip.learners._stock import handover, train_step
+from paxclip.learners._stock.train_step import GradCall, GradResult, LossFn
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.accumulator import Accumulator
@@ -53,15 +53,14 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         checks.count("num_sub_batches", self.num_sub_batches)
         checks.count("group_size", self.group_size)
         self.counts = checks.patterns("counts", self.counts)
-        if isinstance(self.per_sub_batch, DP_GRADIENTS):
-            raise ValueError(private_accumulation("SubBatchGradient", "leave it out"))
+        if isinstance(self.per_sub_batch, train_step.DP_GRADIENTS):
+            raise ValueError(train_step.private_accumulation("SubBatchGradient", "leave it out"))
 
     def grad_fn(
-        self, loss_fn: Any, mdl_vars_grad: Tree, mdl_vars_nograd_and_inputs: Any, prng_key: Any
-    ) -> Any:
+        self, loss_fn: LossFn, mdl_vars_grad: Tree, mdl_vars_nograd_and_inputs: Tree, prng_key: Tree
+    ) -> GradResult:
         """Returns the whole batch's loss, outputs and gradient, for use without a learner."""
-        step = handover.train_step()
-        if step is not None:
+        if step := handover.train_step():
             raise ValueError(
                 f"SubBatchGradient is used by {type(step.task.learners[0]).__qualname__}, which "
                 "cannot skip a window: use paxclip.learners.Learner or MultiOptimizerLearner."
@@ -70,7 +69,9 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         no_grad, inputs = mdl_vars_nograd_and_inputs
         call = GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
         weighing = Weighing(exact=self.per_sub_batch is None)
-        return InOneStep(self._split(), accumulator, weighing, call, hparams=None).run(None)[0]
+        loop = InOneStep(self._split(), accumulator, weighing, call, hparams=None)
+        result: GradResult = loop.run(None)[0]
+        return result
 
     def _split(self) -> Split:
         """The fields that say how the batch is split."""

@@ -1,12 +1,15 @@
 """The Learner's summaries, under Pax's keys."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+from paxml.learners import Learner
 from praxis import base_layer, py_utils
 
+from paxclip.learners._learner.settings import Settings
 from paxclip.learners._stock.handover import NewWeights
 from paxclip.optimizers._base import stages, trees
 from paxclip.optimizers._base.stages import Record
@@ -29,13 +32,13 @@ OPTIMIZER_SUFFIX = "-optimizer"
 _COUNTS = ("optimizer_steps", "sub_batches", "skipped_sub_batches", "skipped_windows", "anomalies/")
 
 
-def _scalar(key: str, value: Any, always: bool = False) -> None:
+def _scalar(key: str, value: ArrayLike, always: bool = False) -> None:
     value, kind = jnp.asarray(value, jnp.float32), base_layer.SummaryType.AGGREGATE_SCALAR
     base_layer.add_global_summary(key, value, kind, verbosity=0 if always else 2)
 
 
 def learning(
-    values: Mapping[str, Any], optimizer_name: str | None = None, *, always: bool = False
+    values: Mapping[str, ArrayLike], optimizer_name: str | None = None, *, always: bool = False
 ) -> None:
     """Writes summaries as `learning/<optimizer name>/<key>`.
 
@@ -63,7 +66,7 @@ def _variable_names(tree: Tree) -> list[str]:
 
 
 def sub_batch(
-    learner: Any,
+    learner: Learner,
     norm: jax.Array,
     valid: jax.Array,
     optimizer_name: str | None,
@@ -76,16 +79,16 @@ def sub_batch(
         learning({"is_valid_step": valid}, optimizer_name, always=always)
 
 
-def gradients(learner: Any, tree: Tree, norms: jax.Array, owners: Sequence[str | None]) -> None:
+def gradients(learner: Learner, tree: Tree, norms: jax.Array, owners: Sequence[str | None]) -> None:
     """Writes each variable's gradient norm, under its optimizer's name where it has one."""
-    for index, name in enumerate(
-        _variable_names(tree) if learner.grad_norm_individual_vars else ()
-    ):
+    if not learner.grad_norm_individual_vars:
+        return
+    for index, name in enumerate(_variable_names(tree)):
         owner = f"{owners[index]}//" if owners[index] else ""  # Pax's keys have two slashes here.
         _scalar(f"per_var_grad_norm/{owner}{name}", norms[index])
 
 
-def weights(learner: Any, variables: Tree, applied: NewWeights | None) -> None:
+def weights(learner: Learner, variables: Tree, applied: NewWeights | None) -> None:
     """Writes the weights' norms."""
     if not (learner.var_norm_summary or learner.var_norm_individual_vars):
         return
@@ -96,15 +99,14 @@ def weights(learner: Any, variables: Tree, applied: NewWeights | None) -> None:
     norms = measuring.measure(leaves)
     if learner.var_norm_summary:
         learning({"var_norm": norms.total})
-    for index, name in enumerate(
-        _variable_names(variables) if learner.var_norm_individual_vars else ()
-    ):
-        _scalar(f"per_var_norm/{name}", norms.parts[index])
+    if learner.var_norm_individual_vars:
+        for index, name in enumerate(_variable_names(variables)):
+            _scalar(f"per_var_norm/{name}", norms.parts[index])
 
 
 def step(
-    learner: Any,
-    settings: Any,
+    learner: Learner,
+    settings: Settings,
     optimizer_step: OptimizerStep,
     done: Stepped,
     *,
@@ -131,18 +133,20 @@ def step(
     if not settings.is_plain:
         steps = layout.count_steps(done.base, ledger.optimizer_steps)
         plot_rate(jnp.maximum(steps - 1, 0))
-        own_count = {} if settings.keeps_state else {"optimizer_steps": steps}
-        learning({"loss_weight": weight} | own_count, always=True)
+        count = {} if settings.keeps_state else {"optimizer_steps": steps}
+        learning({"loss_weight": weight} | count, always=True)
 
 
-def clip_record(record: Record, *, per_tensor: bool, norms: bool, rate: bool) -> dict[str, Any]:
+def clip_record(record: Record, *, per_tensor: bool, norms: bool, rate: bool) -> Record:
     """One limit's metrics under Pax's keys. Pax reports a scale of 1 for per-tensor clipping."""
-    wanted = ["scale", "max_norm"] + ["norm", "clipped_norm"] * norms + ["clip_rate"] * rate
+    is_wanted = {"norm": norms, "clipped_norm": norms, "clip_rate": rate}
     record = record | ({"scale": 1.0} if per_tensor else {})
-    return {_CLIP_KEYS[key]: record[key] for key in wanted if key in record}
+    return {_CLIP_KEYS[k]: record[k] for k in _CLIP_KEYS if k in record and is_wanted.get(k, True)}
 
 
-def _clip(tx: Any, entry: layout.Entry, *, norms: bool, rate: bool) -> None:
+def _clip(
+    tx: optax.GradientTransformation, entry: layout.Entry, *, norms: bool, rate: bool
+) -> None:
     """Writes what the clip did to the last finished window."""
     last, clipper = entry.last, Clipper.behind(tx)
     if norms:
@@ -156,10 +160,10 @@ def _clip(tx: Any, entry: layout.Entry, *, norms: bool, rate: bool) -> None:
     learning(clip_record(record, per_tensor=per_tensor, norms=False, rate=rate))
     if isinstance(clipper, GroupClipper):
         for name, limit in limits.items():
-            own = clip_record(record[name], per_tensor=limit.per_tensor, norms=norms, rate=rate)
-            learning(own, name.removesuffix(OPTIMIZER_SUFFIX))
-    every = stages.metrics(entry.clip).items()
-    learning({k: v for k, v in every if k.startswith(f"{clipper.name}/variables/")})
+            group = clip_record(record[name], per_tensor=limit.per_tensor, norms=norms, rate=rate)
+            learning(group, name.removesuffix(OPTIMIZER_SUFFIX))
+    metrics = stages.metrics(entry.clip).items()
+    learning({k: v for k, v in metrics if k.startswith(f"{clipper.name}/variables/")})
 
 
 def _counts_and_guards(entry: layout.Entry) -> None:

@@ -1,7 +1,5 @@
 """Accumulation across Pax's steps."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -9,6 +7,7 @@ from paxclip.learners._modes import one_batch
 from paxclip.learners._modes.mode import Job, Mode
 from paxclip.learners._stock.forward_state import Fate, ForwardState
 from paxclip.learners._stock.handover import Forward
+from paxclip.learners._stock.train_step import GradResult
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
@@ -28,7 +27,7 @@ class AcrossSteps(Mode):
     def steps_per_window(self) -> int:
         return self.length
 
-    def gradient(self, job: Job) -> tuple[Any, Forward]:
+    def gradient(self, job: Job) -> tuple[GradResult, Forward]:
         state = ForwardState.classified(job.call, job.hparams)
         mean = one_batch.mean_of(job.call, job.weighing, job.hparams, self.length)
         if job.weighing.exact:

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from paxml import sgf
 
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import Fate
 from paxclip.learners._stock.handover import Forward
-from paxclip.learners._stock.train_step import GradCall
+from paxclip.learners._stock.train_step import GradCall, GradResult
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
@@ -21,7 +22,7 @@ from paxclip.optimizers._window.loop import Summed
 class Job(NamedTuple):
     """One call of `grad_fn`, with all that the Learner knows of it."""
 
-    gradient: Any
+    gradient: sgf.BaseStochasticGradient
     """The Learner's `stochastic_gradient`."""
     call: GradCall
     weighing: Weighing
@@ -49,7 +50,7 @@ class Added(NamedTuple):
     """That of the kept ones among them."""
     judged: Judged
     group_norms: dict[str, jax.Array]
-    parts: Sequence[Any]
+    parts: Sequence[tuple[str, int | None]]
     """The variable and the layer of each of the part norms."""
 
 
@@ -88,7 +89,7 @@ class Mode:
         """Into how many sub-batches each of the input's batches is split."""
         return 1
 
-    def gradient(self, job: Job) -> tuple[Any, Forward]:
+    def gradient(self, job: Job) -> tuple[GradResult, Forward]:
         """Returns Pax's `((loss, aux), grads)`, and what `update_states` must know beside them."""
         raise NotImplementedError
 
@@ -105,8 +106,8 @@ class Mode:
         window = Window(entry.state, entry.buffer)
         window, verdict = accumulator.add(window, sub_batch, reading=reading)
         loss = jnp.nan if forward.loss is None else forward.loss
-        found = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
-        judged = Judged(*(jnp.asarray(each)[None] for each in found))
+        measured = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
+        judged = Judged(*(jnp.asarray(value)[None] for value in measured))
         return Added(window, verdict.share.weight, judged, verdict.group_norms, reading.parts)
 
     def fate(self, weight: jax.Array, stepped: jax.Array) -> Fate:
@@ -117,6 +118,6 @@ class Mode:
         """The FP8 scales to store, where the result must be the big batch's."""
         return new
 
-    def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, Any]:
+    def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, jax.Array]:
         """Those that only this mode has."""
         return {}

@@ -1,13 +1,12 @@
 """No accumulation."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from paxclip.learners._modes.mode import Job, Mode
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.forward_state import ForwardState
 from paxclip.learners._stock.handover import Forward
+from paxclip.learners._stock.train_step import GradResult
 
 
 class Plain(Mode):
@@ -15,7 +14,7 @@ class Plain(Mode):
 
     IS_PAXS = True
 
-    def gradient(self, job: Job) -> tuple[Any, Forward]:
+    def gradient(self, job: Job) -> tuple[GradResult, Forward]:
         (value, aux), grads = job.call.run(train_step.own_grad_fn(job.gradient))
         # Weighing by the data would void DP-SGD's bound on what one example can change.
         is_private = isinstance(job.gradient, train_step.DP_GRADIENTS)

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from paxml import base_metrics
+from paxml import base_metrics, sgf
+from paxml.tasks_lib import SingleTask
 
 from paxclip.learners._stock import train_step
 from paxclip.optimizers._base import checks, trees
@@ -22,7 +22,7 @@ class Weighing:
     weigh_by: str | None = None
     exact: bool = True
     max_passes: int = 4
-    aggregator: Any = None
+    aggregator: base_metrics.LossAggregator | None = None
 
     def __post_init__(self) -> None:
         checks.flag("exact", self.exact)
@@ -39,11 +39,11 @@ class Weighing:
         one = self.loss_name or getattr(self.aggregator, "loss_key", None)
         return getattr(self.aggregator, "loss_keys", None) or ([one] if one else [])
 
-    def under(self, task: Any) -> "Weighing":
-        """Returns a copy that knows the task's loss aggregator. `task` may be `None`."""
+    def under(self, task: SingleTask | None) -> "Weighing":
+        """Returns a copy that knows the task's loss aggregator."""
         return dataclasses.replace(self, aggregator=task and task.loss_aggregator_inst)
 
-    def declared(self, aux: Any) -> jax.Array | None:
+    def declared(self, aux: sgf.GradAuxInfo) -> jax.Array | None:
         """The weight that comes with the loss, over all replicas. A sum of scalars has none."""
         weight = getattr(aux, "loss_weight", None)
         if weight is not None and train_step.replica_axis():  # It is the replica's part of 1.
@@ -51,7 +51,7 @@ class Weighing:
             weight = pairs[0][1] if pairs else None
         return None if weight is None else trees.widen(weight * 1.0).sum()
 
-    def named(self, aux: Any) -> jax.Array:
+    def named(self, aux: sgf.GradAuxInfo) -> jax.Array:
         """The weight that `weigh_by` names."""
         if self.weigh_by == EQUAL:
             return jnp.ones(())
@@ -68,7 +68,7 @@ class Weighing:
         return total
 
 
-def scalars_of(aux: Any) -> dict[str, tuple[Any, Any]]:
+def scalars_of(aux: sgf.GradAuxInfo) -> dict[str, tuple[jax.Array, jax.Array]]:
     """The model's `(value, weight)` pairs by name, in either of the forms that Pax accepts."""
     if (outputs := train_step.outputs_of(aux)) is None:
         return {}

@@ -3,13 +3,16 @@
 from typing import Any, NamedTuple
 
 from absl import logging
+from paxml.train_states import TrainState
+from praxis.base_input import BaseInput
 
 from paxclip._run.history import History
 from paxclip.learners._learner.reports import on_host
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
 
-def batches_used(state: Any) -> int:
+def batches_used(state: TrainState) -> int:
     """How many of the input's batches a train state has been given."""
     stored = layout.detach(state.opt_states[0])[1]
     entry = stored and layout.Entry.load(stored)
@@ -20,13 +23,13 @@ class Drawn(NamedTuple):
     """This host's part of one batch, and its place in the input."""
 
     number: int
-    batch: Any
+    batch: Tree
 
 
 class Feed:
     """Stands in for the training input. `last` is the batch that has the `number`."""
 
-    def __init__(self, source: Any, history: History, used: int) -> None:
+    def __init__(self, source: BaseInput, history: History, used: int) -> None:
         self.source, self._history = source, history
         self.number, self.last = history.number(used), None
 
@@ -38,7 +41,7 @@ class Feed:
         """The last batch."""
         return Drawn(self.number, self.last)
 
-    def get_next_padded(self) -> Any:
+    def get_next_padded(self) -> Tree:
         """The next batch that is not passed over."""
         while True:
             self.number, self.last = self.number + 1, self.source.get_next_padded()

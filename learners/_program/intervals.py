@@ -6,11 +6,13 @@ and report a running count of optimizer steps as a fraction.
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from paxml import summary_utils
 from praxis import base_layer
+
+from paxclip.optimizers._base.trees import Tree
 
 _SUFFIX = base_layer.get_summary_type_suffix(base_layer.SummaryType.AGGREGATE_SCALAR)
 _OF_WINDOW = re.compile(
@@ -22,9 +24,9 @@ _OF_SUB_BATCH = re.compile(r"learning/(.*/)?(sub_batch_grad_norm|loss_weight|var
 class Handler(summary_utils.SummaryHandler):
     """Pax's handler, which leaves skipped steps out of means and takes counts as they stand."""
 
-    _losses: list[Any]
+    _losses: list[Tree]
 
-    def __init__(self, paxs: Any, *, by_weight: bool) -> None:
+    def __init__(self, paxs: summary_utils.SummaryHandler, *, by_weight: bool) -> None:
         """Takes over from a handler that Pax has made, with its settings.
 
         `by_weight` weighs the steps' losses, which is right where each step is a sub-batch.
@@ -46,17 +48,17 @@ class Handler(summary_utils.SummaryHandler):
             self._merge(np.array(weights, float))
         super()._write()
 
-    def _merge(self, weights: Any) -> None:
+    def _merge(self, weights: NDArray[np.float64]) -> None:
         # With nothing kept there is no true mean, and the skipped steps' values show why.
         kept = [index for index, weight in enumerate(weights) if weight] or range(len(weights))
         steps = np.array(self._summary_tensors[f"learning/optimizer_steps{_SUFFIX}"], float)
         windows = list(np.flatnonzero(np.diff(steps, prepend=self._reported_steps))) or [-1]
         self._reported_steps = steps[-1]
 
-        def pick(values: Sequence[Any], indices: Sequence[int] = kept) -> list[Any]:
+        def pick(values: Sequence[Tree], indices: Sequence[int] = kept) -> list[Tree]:
             return [values[index] for index in indices]
 
-        def merge(name: str, values: list[Any]) -> list[Any]:
+        def merge(name: str, values: list[Tree]) -> list[Tree]:
             if name == "learning/dropped_sub_batches":
                 return [np.sum(values)]
             if _OF_WINDOW.fullmatch(name):

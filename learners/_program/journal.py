@@ -1,11 +1,13 @@
 """Turning the steps' reports into lines of the anomaly log, and saving offending batches."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from etils import epath
 
 from paxclip._run import anomalies, files
 from paxclip._run.anomalies import Line
@@ -26,7 +28,9 @@ class _Unread(NamedTuple):
 class Journal:
     """Holds reports until `read` is called, so that the host need not wait for every step."""
 
-    def __init__(self, log_dir: Any, step: int, *, skips: bool, num_to_save: int) -> None:
+    def __init__(
+        self, log_dir: epath.PathLike, step: int, *, skips: bool, num_to_save: int
+    ) -> None:
         self._log_dir, self._skips = files.path(log_dir), skips
         self._unread: collections.deque[_Unread] = collections.deque()
         self._window_from: int | None = None
@@ -44,12 +48,12 @@ class Journal:
         for line in reversed(self._earlier):
             if line.batch >= first:
                 self._window_has_anomaly = True
-                first -= replaces
+                first -= 1 if replaces else 0
         self._window_from = max(first, 1) if position else None
 
     def add(self, step: int, drawn: Sequence[Drawn], report: Report) -> None:
         """Takes the report of a step that was given one batch, or one for each sub-batch."""
-        kept = drawn if self._room > 0 else [each._replace(batch=None) for each in drawn]
+        kept = drawn if self._room > 0 else [one._replace(batch=None) for one in drawn]
         self._unread.append(_Unread(step, kept, report))
 
     def read(self) -> list[Status]:
@@ -64,20 +68,19 @@ class Journal:
         return statuses
 
     def _lines(self, unread: _Unread, status: Status) -> Iterator[Line]:
-        where: dict[str, Any] = {"step": unread.step, "optimizer_step": status.optimizer_step}
+        line = functools.partial(Line, step=unread.step, optimizer_step=status.optimizer_step)
         self._window_from = self._window_from or unread.drawn[0].number
         is_split = len(unread.drawn) < unread.report.judged.causes.shape[-1]
-        for index, found in _of_sub_batches(unread.report) if status.num_anomalies else ():
-            self._window_has_anomaly, own = True, unread.drawn[0 if is_split else index]
-            self._save(own)
-            place: dict[str, Any] = {"batch": own.number, "sub_batch": index if is_split else None}
-            yield Line(**where, **place, **found, skipped=self._skips)
+        for index, details in _of_sub_batches(unread.report) if status.num_anomalies else ():
+            self._window_has_anomaly, drawn = True, unread.drawn[0 if is_split else index]
+            self._save(drawn)
+            sub_batch = index if is_split else None
+            yield line(batch=drawn.number, sub_batch=sub_batch, skipped=self._skips, **details)
         if not status.ended:
             return
         norm, loss, _ = on_host(unread.report.window)
         if status.window_cause or not (status.stepped or self._window_has_anomaly):
-            yield Line(
-                **where,
+            yield line(
                 batch=unread.drawn[-1].number,
                 window_from=self._window_from,
                 cause=Cause(status.window_cause).name.lower() if status.window_cause else "empty",

@@ -1,23 +1,29 @@
 """The train program that runs whole windows, logs anomalies and stops a dead run."""
 
 import shlex
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 from absl import logging
-from paxml import programs
+from etils import epath
+from paxml import programs, summary_utils
+from paxml.partitioning import Partitioner
+from paxml.tasks_lib import SingleTask
+from paxml.train_states import TrainState
 from praxis import trees as praxis_trees
+from praxis.base_input import BaseInput
 
 from paxclip._run import rejections
 from paxclip._run.history import History
 from paxclip.learners._learner.learner import Learner
-from paxclip.learners._learner.reports import on_host
+from paxclip.learners._learner.reports import Outputs, on_host
 from paxclip.learners._learner.settings import Settings
 from paxclip.learners._learner.surroundings import ServesLearner
 from paxclip.learners._program import drivers, feed, intervals
 from paxclip.learners._program.journal import Journal
 from paxclip.optimizers import Anomaly, DeadRunError, last_anomaly
 from paxclip.optimizers._base import checks
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._window.ledger import Ledger
@@ -41,9 +47,9 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             of batches have not made a whole window's step.
     """
 
-    _train_input: Any
+    _train_input: BaseInput
     _train_step_created: bool
-    _train_summary_handler: Any
+    _train_summary_handler: summary_utils.SummaryHandler
 
     def __init__(self, *, poll_interval_steps: int = 20) -> None:
         super().__init__()
@@ -60,12 +66,18 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         return isinstance(self._train_input, feed.Feed)
 
     @property
-    def train_input(self) -> Any:
+    def train_input(self) -> BaseInput:
         """The training input."""
         return self._train_input.source if self._has_begun else super().train_input
 
     def setup(
-        self, task: Any, train_input: Any, partitioner: Any, job_log_dir: Any, *args: Any, **kw: Any
+        self,
+        task: SingleTask,
+        train_input: BaseInput,
+        partitioner: Partitioner,
+        job_log_dir: epath.Path,
+        *args: object,
+        **kw: object,
     ) -> None:
         """Pax's set-up, with a summary handler that knows skips and running counts."""
         super().setup(task, train_input, partitioner, job_log_dir, *args, **kw)
@@ -94,7 +106,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         )
         self._driver = drivers.choose(host, learner, self._journal, self._history.key_generation)
 
-    def run(self, state: Any, step: int) -> Any:
+    def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
         """One step, and now and then a look at the guards."""
         if not self._has_begun:
             state = self._begin(state)
@@ -106,8 +118,8 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         return output
 
     def train_step(
-        self, step: int, state: Any, prng_key: Any, inputs: Any, static_args: Any
-    ) -> Any:
+        self, step: int, state: TrainState, prng_key: jax.Array, inputs: Tree, static_args: Tree
+    ) -> tuple[int, TrainState, Outputs]:
         """One of Pax's steps, which is one batch or a whole window."""
         return step + 1, *self._driver.step(step, state, prng_key, inputs, static_args)
 
@@ -121,7 +133,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self.write_anomalies()
         super().shutdown()
 
-    def _begin(self, state: Any) -> Any:
+    def _begin(self, state: TrainState) -> TrainState:
         """Reads the first state, and returns it. Its alarms and its last anomaly are old news."""
         self._known_alarms = stop.count_alarms(state.opt_states)
         self._watch_rejections(state)
@@ -138,30 +150,31 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self._train_input = feed.Feed(self._train_input, history, used)
         return self._driver.begin(state, self._train_input)
 
-    def _get_train_step(self, inputs: Any) -> Any:
+    def _get_train_step(self, inputs: Tree) -> object:
         """With whole windows this only serves to shard one batch, and is never compiled."""
         if not self._train_step_created:
             self._train_step_fn, self._train_step_input_partition_spec = self._partition(inputs)
             self._train_step_created = True
         return super()._get_train_step(inputs)
 
-    def _partition(self, inputs: Any) -> Any:
+    def _partition(self, inputs: Tree) -> tuple[drivers.CompiledStep, Tree]:
         shapes = praxis_trees.get_shape_dtype(inputs)
-        return self._partitioner.partition(self._driver.traced, shapes, False)
+        step, specs = self._partitioner.partition(self._driver.traced, shapes, False)
+        return step, specs
 
-    def _draw(self) -> Any:
+    def _draw(self) -> Tree:
         batch = self._train_input.get_next_padded()
         specs = self.train_input_partition_spec(batch)
         return self._partitioner.preprocess_inputs(self._train_input, batch, specs)
 
-    def _on_alarms(self, state: Any, alarms: int) -> None:
+    def _on_alarms(self, state: TrainState, alarms: int) -> None:
         if alarms > self._known_alarms:
             self._poll(state)
 
     def _give_up(self, reason: str) -> NoReturn:
         self._stop(f"Training stopped: {reason}. {self._remedy}")
 
-    def _poll(self, state: Any) -> None:
+    def _poll(self, state: TrainState) -> None:
         self.write_anomalies()
         if (anomaly := last_anomaly(state.opt_states)) != self._logged:
             self._logged = anomaly
@@ -170,7 +183,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         if stop.count_alarms(state.opt_states) > self._known_alarms:
             self._stop(stop.explanation(state.opt_states, self._remedy))
 
-    def _watch_rejections(self, state: Any) -> None:
+    def _watch_rejections(self, state: TrainState) -> None:
         if not (self._settings and self._settings.rules.guards):
             return
         ledger = Ledger.load(on_host(layout.load(state.opt_states[0])[1].ledger.stored()))

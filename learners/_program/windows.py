@@ -1,11 +1,12 @@
 """What the host does for a whole window, before and after its step."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from absl import logging
+from jax.typing import ArrayLike
+from paxml.train_states import TrainState
 
 from paxclip.learners._learner import summaries
 from paxclip.learners._learner.reports import Outputs, on_host
@@ -23,20 +24,20 @@ def check(window: Sequence[Drawn], *, exact: bool) -> None:
         pairs = zip(leaves, jax.tree.leaves(other.batch), strict=True)
         for at, (ours, theirs) in enumerate(pairs):
             if np.shape(ours) != np.shape(theirs):
-                found = f"has the shapes {np.shape(ours)} and {np.shape(theirs)}"
+                flaw = f"has the shapes {np.shape(ours)} and {np.shape(theirs)}"
                 fix = "pad all batches to one shape, or use mode='across_steps'"
             elif exact and not have_rows[at] and not _are_equal(ours, theirs):
-                found = "has no row for each example, and has different values"
+                flaw = "has no row for each example, and has different values"
                 fix = "repeat it for each row, use mode='in_step', or give exact=False"
             else:
                 continue
             raise ValueError(
-                f"The input's {trees.all_names(first.batch)[at]} {found} in the batches "
+                f"The input's {trees.all_names(first.batch)[at]} {flaw} in the batches "
                 f"{first.number} and {other.number}, so they make no big batch together: {fix}."
             )
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: ArrayLike, second: ArrayLike) -> bool:
     return np.array_equal(first, second, equal_nan=trees.is_gradient(first))
 
 
@@ -48,7 +49,7 @@ def described(outputs: Outputs, batches_seen: int, *, all_valid: bool) -> Output
     return outputs
 
 
-def without_open_window(state: Any) -> Any:
+def without_open_window(state: TrainState) -> TrainState:
     """Empties a part-filled window, which a migration to format 2 may have left in a checkpoint."""
     base, entry = layout.detach(state.opt_states[0])
     assert entry is not None

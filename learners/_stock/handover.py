@@ -11,7 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from flax.core import tracers
-from paxml import executors, programs, trainer_lib
+from paxml import executors, programs, sgf, trainer_lib
+from paxml.tasks_lib import SingleTask
 
 from paxclip.learners._stock.forward_state import Fate, ForwardState
 from paxclip.learners._stock.train_step import outputs_of
@@ -27,9 +28,9 @@ class Mailbox(Generic[T]):
     """Holds a value until it is read once, and only within the trace that posted it."""
 
     def __init__(self) -> None:
-        self._letter: tuple[Any, T] | None = None
+        self._letter: tuple[object, T] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return Mailbox, ()
 
     def post(self, value: T) -> None:
@@ -69,7 +70,7 @@ class Forward(NamedTuple):
     """The variable and the layer of each of that window's part norms."""
 
     @classmethod
-    def of(cls, aux: Any, weight: jax.Array | None, state: ForwardState) -> "Forward":
+    def of(cls, aux: sgf.GradAuxInfo, weight: jax.Array | None, state: ForwardState) -> "Forward":
         """That of one batch's pass, which has returned `aux`."""
         if (outputs := outputs_of(aux)) is None:
             return cls(weight)
@@ -102,8 +103,8 @@ class NewWeights(NamedTuple):
 
     def is_for(self, *arguments: Tree) -> bool:
         """Whether the caller has passed those very arrays on."""
-        own, given = (list(map(id, jax.tree.leaves(each))) for each in (self.arguments, arguments))
-        return own == given
+        held, given = (list(map(id, jax.tree.leaves(tree))) for tree in (self.arguments, arguments))
+        return held == given
 
 
 class Handover:
@@ -137,11 +138,11 @@ class Handover:
 class TrainStep(NamedTuple):
     """The arguments of the train step that is running."""
 
-    task: Any
+    task: SingleTask
     opt_state: Tree
     hparams: Tree
     """Pax's description of every variable."""
-    program: Any
+    program: programs.Program | None
     """The launcher's train program, or `None` outside the launcher."""
 
 
@@ -151,9 +152,8 @@ def train_step() -> TrainStep | None:
     for frame in call_stack.frames():
         code = frame.f_code
         if set(_ARGUMENTS) <= {*code.co_varnames, *code.co_cellvars}:
-            found: list[Any] = list(map(frame.f_locals.get, _ARGUMENTS))
-            task, states, hparams = found
-            if hasattr(states, "opt_states"):
+            task, states, hparams = map(frame.f_locals.get, _ARGUMENTS)
+            if states is not None and hasattr(states, "opt_states"):
                 # Auto-sharding traces the step while the executor is set up.
                 executor = call_stack.caller(executors.DefaultExecutor)
                 waiting = getattr(executor, "_train_program", None)

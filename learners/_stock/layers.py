@@ -10,14 +10,15 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any
 
 import flax.linen as nn
 import jax
 from praxis import base_layer, layers
 
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window import whole_loss
 
+_Method = Callable[..., Tree]
 _SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
 
 
@@ -37,7 +38,9 @@ class Sized:
         """Returns the context in which to call the model."""
         return nn.intercept_methods(self._intercept)
 
-    def _intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def _intercept(
+        self, call: _Method, args: Tree, kwargs: Tree, context: nn.module.InterceptorContext
+    ) -> Tree:
         layer = context.module
         is_pipeline = isinstance(layer, layers.LayerwiseShardablePipelined)
         is_special = is_pipeline or isinstance(layer, layers.TransformerFeedForwardMoe)
@@ -49,22 +52,26 @@ class Sized:
             with _changed(layer, **self._groups(layer, args[0] if args else kwargs["inputs"])):
                 return call(*args, **kwargs)
 
-    def _groups(self, layer: Any, inputs: jax.Array) -> dict[str, Any]:
+    def _groups(
+        self, layer: layers.TransformerFeedForwardMoe, inputs: jax.Array
+    ) -> dict[str, int | None]:
         """The fields with which the layer routes groups of the size that its config means."""
         if layer.gating_func == "dense_top2" or not layer.num_groups:
             return {}
         tokens = math.prod(inputs.shape[:-1]) / self.times
-        own = min(layer.num_groups, math.ceil(tokens / (layer.min_group_size or 1)))
-        if (own * self.times) % self.sub_batches:
+        groups = min(layer.num_groups, math.ceil(tokens / (layer.min_group_size or 1)))
+        if (groups * self.times) % self.sub_batches:
             raise ValueError(
-                f"{'/'.join(layer.scope.path)} routes the batch in {own} groups, which do not "
+                f"{'/'.join(layer.scope.path)} routes the batch in {groups} groups, which do not "
                 f"divide among {self.sub_batches / self.times} sub-batches: make num_groups a "
                 "multiple of that, or use mode='whole_windows', in which each batch has that many. "
                 "To route each sub-batch in that many groups, give exact=False."
             )
-        return {"num_groups": int(own * self.times), "min_group_size": None}
+        return {"num_groups": int(groups * self.times), "min_group_size": None}
 
-    def _pipeline(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _pipeline(
+        self, layer: layers.LayerwiseShardablePipelined, call: _Method, args: Tree, kwargs: Tree
+    ) -> Tree:
         """Runs each sub-batch's microbatches in a lane of a `vmap`, which the plan can cut."""
         rows = len(jax.tree.leaves((args, kwargs))[0])
         if layer.microbatch_size:
@@ -82,9 +89,9 @@ class Sized:
             with _changed(layer, num_microbatches=max(int(count), 1), microbatch_size=None):
                 return call(*args, **kwargs)
 
-        def one_lane(own: Any, given: Any) -> Any:
-            with _changed(own, num_microbatches=int(count / lanes), microbatch_size=None):
-                return own(*given[0], **given[1])
+        def one_lane(pipeline: nn.Module, given: Tree) -> Tree:
+            with _changed(pipeline, num_microbatches=int(count / lanes), microbatch_size=None):
+                return pipeline(*given[0], **given[1])
 
         def to_lanes(x: jax.Array) -> jax.Array:
             turns = x.reshape(-1, lanes, run, *x.shape[1:])
@@ -111,7 +118,7 @@ def _mean(lanes: jax.Array) -> jax.Array:
 
 
 @contextlib.contextmanager
-def _changed(target: Any, **fields: Any) -> Iterator[None]:
+def _changed(target: object, **fields: object) -> Iterator[None]:
     """Sets fields for a while. A bound layer is frozen, but belongs to one call of its model."""
     before = {name: getattr(target, name) for name in fields}
     vars(target).update(fields)

@@ -18,6 +18,10 @@ from praxis import base_layer
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 
+LossFn = Callable[..., tuple[jax.Array, sgf.GradAuxInfo]]
+GradResult = tuple[tuple[jax.Array, sgf.GradAuxInfo], Tree]
+"""What `grad_fn` returns: `((loss, aux), grads)`."""
+GradFn = Callable[..., GradResult]
 DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
 NOT_PAXS_LOSS = (
     "Accumulating inside one step needs the outputs of Pax's own loss function: for another, use "
@@ -46,16 +50,16 @@ def have_rows(batch: Tree) -> list[bool]:
 class GradCall(NamedTuple):
     """The arguments of `grad_fn`."""
 
-    loss_fn: Callable[..., Any]
+    loss_fn: LossFn
     with_grad: Tree
     """The model's variables that get a gradient, with empty nodes in place of the others."""
     no_grad: Tree
     """The other variables, in the same way."""
     inputs: Tree
-    key: Any
+    key: jax.Array | None
 
-    def run(self, grad_fn: Callable[..., Any]) -> Any:
-        """Calls a `grad_fn` with these arguments, for Pax's `((loss, aux), grads)`."""
+    def run(self, grad_fn: GradFn) -> GradResult:
+        """Calls a `grad_fn` with these arguments."""
         return grad_fn(self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
 
     def variables(self, collection: str) -> Tree:
@@ -67,7 +71,7 @@ class GradCall(NamedTuple):
             is_leaf=lambda node: not jax.tree.leaves(node),
         )
 
-    def forward(self) -> Any:
+    def forward(self) -> tuple[jax.Array, sgf.GradAuxInfo]:
         """Calls the loss function, for Pax's `(loss, aux)`."""
         return self.loss_fn(self.with_grad, (self.no_grad, self.inputs), self.key)
 
@@ -79,23 +83,23 @@ class Outputs(NamedTuple):
     """
 
     loss: jax.Array
-    scalars: dict[str, tuple[Any, Any]]
+    scalars: dict[str, tuple[jax.Array, jax.Array]]
     """The model's `(value, weight)` pairs."""
     updated_vars: dict[str, Tree]
     """The collections of variables that the forward pass updated."""
-    summaries: dict[str, Any]
+    summaries: dict[str, jax.Array]
     per_example: Tree
     clu_metrics: dict[str, Any] | None
 
 
-def outputs_of(aux: Any) -> Outputs | None:
+def outputs_of(aux: sgf.GradAuxInfo) -> Outputs | None:
     """Reads `aux`. Returns `None` where it comes from a loss function that is not Pax's."""
     info, size = getattr(aux, "aux_info", None), len(Outputs._fields)
     is_paxs = isinstance(info, tuple) and len(info) >= size and isinstance(info[2], dict)
     return Outputs(*info[:size]) if is_paxs else None  # type: ignore[index]
 
 
-def required_outputs(aux: Any) -> Outputs:
+def required_outputs(aux: sgf.GradAuxInfo) -> Outputs:
     """The same for a caller that cannot do without them."""
     if (outputs := outputs_of(aux)) is None:
         raise ValueError(NOT_PAXS_LOSS)
@@ -107,12 +111,14 @@ def replica_axis() -> str | None:
     return base_layer.PMAP_PARALLEL_AXIS_NAME if base_layer.is_running_under_pmap() else None
 
 
-def num_replicas() -> Any:
+def num_replicas() -> int:
     """How many replicas pmap runs, or 1 without it."""
-    return jax.lax.psum(1, axis) if (axis := replica_axis()) else 1
+    return int(jax.lax.psum(1, axis)) if (axis := replica_axis()) else 1
 
 
-def without_empty_replica(value: Any, aux: Any, grads: Tree) -> tuple[Any, Tree]:
+def without_empty_replica(
+    value: jax.Array, aux: sgf.GradAuxInfo, grads: Tree
+) -> tuple[sgf.GradAuxInfo, Tree]:
     """Under pmap, leaves out a replica that holds only padding. Its loss may be 0 / 0.
 
     `value` is this replica's term of the loss. The results are the new `aux` and `grads`.
@@ -136,29 +142,23 @@ def private_accumulation(what: str, fix: str) -> str:
     )
 
 
-def with_grad_fn(gradient: Any, grad_fn: Callable[..., Any]) -> Any:
+def with_grad_fn(
+    gradient: sgf.BaseStochasticGradient, grad_fn: GradFn
+) -> sgf.BaseStochasticGradient:
     """Returns a copy of `gradient` whose `grad_fn` is this one, bound as a method.
 
     A wrapper would not do, because the train step tests the class to find DP-SGD's summaries.
     """
     gradient = copy.copy(gradient)
-    gradient.grad_fn = _Bound(grad_fn, gradient)
+    gradient.grad_fn = functools.partial(grad_fn, gradient)
     return gradient
 
 
-def own_grad_fn(gradient: Any) -> Callable[..., Any]:
+def own_grad_fn(gradient: sgf.BaseStochasticGradient) -> GradFn:
     """The `grad_fn` of a stochastic gradient's class, whatever `with_grad_fn` has put on it."""
     return functools.partial(type(gradient).grad_fn, gradient)
 
 
-def is_standard(gradient: Any) -> bool:
+def is_standard(gradient: sgf.BaseStochasticGradient) -> bool:
     """Whether it takes the plain gradient of the loss."""
     return type(gradient).grad_fn is sgf.StandardGradient.grad_fn
-
-
-class _Bound(NamedTuple):
-    function: Callable[..., Any]
-    gradient: Any
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.gradient, *args, **kwargs)

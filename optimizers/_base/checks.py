@@ -12,14 +12,14 @@ import numpy as np
 from paxclip.optimizers._base.trees import is_traced
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Whether `value` is a real scalar."""
     if isinstance(value, jax.Array | np.ndarray):
         return value.ndim == 0
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def count(field: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> None:
+def count(field: str, value: object, *, least: int = 1, most: int = 2**31 - 1) -> None:
     """Requires a whole number. By default it must fit the int32 that a state counts in."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{field}={value!r} is not valid: use an integer of {least} or more.")
@@ -27,7 +27,7 @@ def count(field: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> N
         raise ValueError(f"{field}={value!r} is too large: use at most {most}.")
 
 
-def flag(field: str, value: Any) -> None:
+def flag(field: str, value: object) -> None:
     """Requires a boolean. Text such as "no" would count as true."""
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{field}={value!r} is not valid: use True or False.")
@@ -62,7 +62,7 @@ def norm_type(value: Any) -> Any:
     return float(value)
 
 
-def name(value: Any, field: str = "name") -> None:
+def name(value: object, field: str = "name") -> None:
     """Requires a name that is safe in metric keys and checkpoint paths."""
     if not isinstance(value, str) or not re.fullmatch(r"[^\W_][\w-]*", value):
         raise ValueError(

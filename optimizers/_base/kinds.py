@@ -2,7 +2,6 @@
 
 import numbers
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +18,14 @@ def check_gradient(grads: Tree) -> None:
             raise TypeError(f"The gradient of {trees.path_name(path)} {fault}.")
 
 
-def _is_packed(node: Any) -> bool:
+def _is_packed(node: object) -> bool:
     """Whether a node of a pytree stands for one array, as a sparse or a quantized one does."""
     sparse = sys.modules.get("jax.experimental.sparse")
     is_sparse = sparse is not None and isinstance(node, sparse.JAXSparse)
     return is_sparse or hasattr(type(node), "dequantize") or hasattr(type(node), "materialise")
 
 
-def _fault(leaf: Any) -> str | None:
+def _fault(leaf: object) -> str | None:
     if isinstance(leaf, numbers.Number | np.generic):
         return None
     if not isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):

@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.trees import Tree
@@ -45,7 +45,7 @@ class Overwritten:
         """The picked leaves."""
         return list(itertools.compress(trees.gradients(tree), self.flags(tree)))
 
-    def placed(self, tree: Tree, values: Sequence[Any]) -> Tree:
+    def placed(self, tree: Tree, values: Sequence[ArrayLike]) -> Tree:
         """`tree` with `values` in place of the picked leaves."""
         remaining, pairs = iter(values), zip(trees.gradients(tree), self.flags(tree), strict=True)
         return trees.with_gradients(tree, [next(remaining) if flag else x for x, flag in pairs])

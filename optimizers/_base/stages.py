@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import checks, trees
 
@@ -30,7 +31,7 @@ class StageState(NamedTuple):
     stages: dict[str, Record]
 
 
-def counted(count: jax.Array, flag: Any = True) -> jax.Array:
+def counted(count: jax.Array, flag: ArrayLike = True) -> jax.Array:
     """Adds 1 where `flag` holds. A count stays at the largest int32, and never turns negative."""
     return count + jnp.logical_and(flag, count < _LAST_COUNT)
 
@@ -48,14 +49,14 @@ def named_records(state: optax.OptState) -> list[tuple[str, Record]]:
 
 def records(state: optax.OptState) -> dict[str, Record]:
     """Every stage's record under a name that no other has."""
-    found = named_records(state)
+    named = named_records(state)
     # Optax's clips need no names, and one optimizer often has several. So clippers get numbers.
-    names = [name for name, _ in found]
-    for index, (name, record) in enumerate(found):
-        if "clipped_steps" in record and (earlier := [n for n, _ in found[:index]].count(name)):
+    names = [name for name, _ in named]
+    for index, (name, record) in enumerate(named):
+        if "clipped_steps" in record and (earlier := [n for n, _ in named[:index]].count(name)):
             names[index] = f"{name}_{earlier + 1}"
     checks.distinct("stages", names)
-    return {name: record for name, (_, record) in zip(names, found, strict=True)}
+    return {name: record for name, (_, record) in zip(names, named, strict=True)}
 
 
 class TypedRecord:
@@ -71,10 +72,10 @@ class TypedRecord:
     def stored_keys(cls) -> dict[str, str]:
         """The stored key of each field."""
         names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
-        return {name: "_" * (name in cls.MEMORY) + name for name in names}
+        return {name: f"_{name}" if name in cls.MEMORY else name for name in names}
 
     @classmethod
-    def describes(cls, record: Any) -> bool:
+    def describes(cls, record: object) -> bool:
         """Whether `record` is a stored record of this type."""
         return isinstance(record, dict) and record.keys() == set(cls.stored_keys().values())
 
@@ -87,15 +88,15 @@ class TypedRecord:
         """Returns the record to store."""
         return {key: getattr(self, name) for name, key in self.stored_keys().items()}
 
-    def replace(self: R, **fields: Any) -> R:
+    def replace(self: R, **fields: object) -> R:
         """Returns a copy with these fields changed."""
         return dataclasses.replace(self, **fields)  # type: ignore[type-var]
 
     @classmethod
     def find(cls: type[R], state: optax.OptState) -> dict[str, R]:
         """The records of this type by stage name, in a state of any nesting."""
-        own = {name: record for name, record in records(state).items() if cls.describes(record)}
-        return {name: cls.load(_unboxed(record)) for name, record in own.items()}
+        pairs = records(state).items()
+        return {name: cls.load(_unboxed(record)) for name, record in pairs if cls.describes(record)}
 
 
 def _unboxed(record: Record) -> Record:

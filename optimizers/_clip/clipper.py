@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
+from jax.typing import DTypeLike
 
 from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
 from paxclip.optimizers._base.stages import Record, StageState, counted
@@ -17,19 +18,19 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._norms import known_norms, measuring
 from paxclip.optimizers._norms.known_norms import Known
 
-Rule = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+Rule = Callable[[Tree, jax.Array], tuple[jax.Array, Tree]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limit:
     """How one set of leaves is clipped."""
 
-    max_norm: Any
+    max_norm: float | jax.Array | None
     norm_type: float = 2
     per_tensor: bool = False
     rule: Rule | None = None
     """Chooses the threshold from `(memory, norm)`, in place of `max_norm`."""
-    init_memory: Callable[[], Any] | None = None
+    init_memory: Callable[[], Tree] | None = None
 
     def __post_init__(self) -> None:
         checks.threshold("max_norm", self.max_norm)
@@ -37,7 +38,7 @@ class Limit:
         if not trees.is_traced(self.max_norm) and self.max_norm == math.inf:
             object.__setattr__(self, "max_norm", None)
 
-    def init(self, dtype: Any) -> Record:
+    def init(self, dtype: DTypeLike) -> Record:
         """The record before any gradient."""
         record = new_record(dtype) | {"max_norm": jnp.zeros((), dtype)}
         return record | ({"_memory": self.init_memory()} if self.init_memory else {})
@@ -86,7 +87,7 @@ def _scale(leaf: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     return (trees.widen(leaf) * first * second).astype(jnp.result_type(leaf))
 
 
-def new_record(dtype: Any) -> Record:
+def new_record(dtype: DTypeLike) -> Record:
     """The metrics that every clipper has."""
     record = {key: jnp.zeros((), dtype) for key in ("norm", "clipped_norm", "clip_rate")}
     counts = {key: jnp.zeros((), jnp.int32) for key in ("steps", "clipped_steps")}
@@ -121,7 +122,7 @@ class Clipper:
         return optax.GradientTransformationExtraArgs(self.init, self)
 
     @staticmethod
-    def behind(tx: Any) -> "Clipper | None":
+    def behind(tx: optax.GradientTransformation) -> "Clipper | None":
         """The clipper that made `tx`, unless `tx` is a chain or comes from elsewhere."""
         return tx.update if isinstance(tx.update, Clipper) else None
 
@@ -133,7 +134,7 @@ class Clipper:
         """The positions of the leaves under each limit."""
         raise NotImplementedError
 
-    def pack(self, records: dict[str, Record], last: Record | None, dtype: Any) -> Record:
+    def pack(self, records: dict[str, Record], last: Record | None, dtype: DTypeLike) -> Record:
         """The stage's record, from those of its limits and its last one."""
         raise NotImplementedError
 
@@ -155,7 +156,7 @@ class Clipper:
         return StageState({self.name: record})
 
     def __call__(
-        self, updates: Tree, state: StageState, params: Tree = None, **extra_args: Any
+        self, updates: Tree, state: StageState, params: Tree = None, **extra_args: object
     ) -> tuple[Tree, StageState]:
         """Measures and clips, with optax's signature."""
         del params, extra_args
@@ -175,22 +176,22 @@ class Clipper:
         is_overwritten = offer.overwritten.flags(updates)
         measured = trees.gradients(offer.overwritten.hidden(updates))
 
-        def measure(own: list[int], norm_type: float) -> measuring.Norms:
-            raw, own_axes = [measured[i] for i in own], [axes[i] for i in own]
+        def measure(indices: list[int], norm_type: float) -> measuring.Norms:
+            raw, their_axes = [measured[i] for i in indices], [axes[i] for i in indices]
             is_two = not trees.is_traced(norm_type) and norm_type == 2
-            found = known and is_two and known.subset(own).norms_of(raw, own_axes)
-            return found or measuring.measure(raw, norm_type, axes=own_axes)
+            recalled = known and is_two and known.subset(indices).norms_of(raw, their_axes)
+            return recalled or measuring.measure(raw, norm_type, axes=their_axes)
 
         last = state.stages[self.name]
         records, members, variables = self.unpack(last), self.members(names), {}
         for key, limit in self.limits().items():
-            own = members[key]
+            group = members[key]
             with jax.named_scope("paxclip_clip"):
-                norms = measure(own, limit.norm_type)
-                clipped, records[key] = limit.apply([leaves[i] for i in own], norms, records[key])
+                norms = measure(group, limit.norm_type)
+                clipped, records[key] = limit.apply([leaves[i] for i in group], norms, records[key])
             if self.error_if_nonfinite:
                 _require_finite(norms.total, key)
-            for position, index in enumerate(own):
+            for position, index in enumerate(group):
                 leaves[index] = leaves[index] if is_overwritten[index] else clipped[position]
                 if self.per_variable:
                     variables[names[index]] = norms.parts[position]
@@ -244,7 +245,7 @@ class WholeClipper(Clipper):
     def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
         return {self.name: list(range(len(names)))}
 
-    def pack(self, records: dict[str, Record], last: Record | None, dtype: Any) -> Record:
+    def pack(self, records: dict[str, Record], last: Record | None, dtype: DTypeLike) -> Record:
         return records[self.name]
 
     def unpack(self, record: Record) -> dict[str, Record]:

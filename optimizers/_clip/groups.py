@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.stages import Record
@@ -63,7 +64,7 @@ class GroupClipper(Clipper):
         owners = self.assign(names)
         return {key: [i for i, owner in enumerate(owners) if owner == key] for key in self.groups}
 
-    def pack(self, records: dict[str, Record], last: Record | None, dtype: Any) -> Record:
+    def pack(self, records: dict[str, Record], last: Record | None, dtype: DTypeLike) -> Record:
         norm_type, *others = {limit.norm_type for limit in self.groups.values()}
         whole = new_record(dtype)
         if last is not None:
@@ -139,7 +140,7 @@ def _resolve(
     patterns: dict[str, Sequence[str]], rest: str | None, names: tuple[str, ...]
 ) -> list[str]:
     matches = {
-        name: [key for key, own in patterns.items() if any(re.search(p, name) for p in own)]
+        name: [key for key in patterns if any(re.search(p, name) for p in patterns[key])]
         for name in names
     }
     problems = []
@@ -152,7 +153,7 @@ def _resolve(
             f"Variables in no clip group: {trees.listing(uncovered)}. Add a pattern, or name a "
             "group for them with rest=."
         )
-    used = {key for found in matches.values() for key in found}
+    used = {key for keys in matches.values() for key in keys}
     if names and (empty := [key for key in patterns if key not in used and key != rest]):
         problems.append(
             f"Clip groups that match nothing: {trees.listing(empty)}. Patterns are searched in "

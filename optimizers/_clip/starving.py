@@ -1,7 +1,5 @@
 """Telling from the clippers' records that a step was clipped to almost nothing."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,15 +15,15 @@ _NOTHING_ADAPTIVE, _NOTHING_FIXED = 1e-3, 1e-6
 
 def has_clipped_away(state: optax.OptState) -> jax.Array | bool:
     """Whether a clipper in `state` has scaled its last gradient to almost nothing."""
-    found: jax.Array | bool = False
+    is_starved: jax.Array | bool = False
     for _, record in stages.named_records(state):
         if {"clipped_steps", "clipped_norm"} <= record.keys():
             share = jnp.where(_was_fixed(record), _NOTHING_FIXED, _NOTHING_ADAPTIVE)
-            found |= jnp.any(record["clipped_norm"] < share * record["norm"])
-    return found
+            is_starved |= jnp.any(record["clipped_norm"] < share * record["norm"])
+    return is_starved
 
 
-def _was_fixed(record: Record) -> Any:
+def _was_fixed(record: Record) -> jax.Array | bool:
     """Stored records have no room to say which of ZClip's two thresholds has applied."""
     memory = record.get("_memory")
     if zclip.Memory.describes(memory):

@@ -93,7 +93,7 @@ def clip_by_tensor_norm(
 
 
 def clip_by_rule(
-    rule: Rule, *, init: Callable[[], Any], name: str, norm_type: float = 2, **options: Any
+    rule: Rule, *, init: Callable[[], Tree], name: str, norm_type: float = 2, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
     """Clips to a threshold that adapts. This is how to write a clipper of your own.
 

@@ -1,7 +1,6 @@
 """Remembering the last anomaly, and which variable was most to blame."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,13 +64,13 @@ class _Blame(TypedRecord):
 
     MEMORY = ("variable", "layer", "loss_finite")
 
-    sub_batch: Any
-    optimizer_step: Any
-    cause: Any
-    num_nonfinite: Any
-    variable: Any
-    layer: Any
-    loss_finite: Any
+    sub_batch: jax.Array
+    optimizer_step: jax.Array
+    cause: jax.Array
+    num_nonfinite: jax.Array
+    variable: jax.Array
+    layer: jax.Array
+    loss_finite: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,7 +114,7 @@ def _blame(sample: Sample) -> _Blame:
         num_nonfinite=num_bad,
         variable=jnp.where(blamed, names[owners[worst]], 0),
         layer=jnp.where(blamed & (bad.sum() <= 1), layers[worst], -1),
-        loss_finite=-1 if sample.loss is None else jnp.isfinite(sample.loss),
+        loss_finite=jnp.asarray(-1) if sample.loss is None else jnp.isfinite(sample.loss),
     )
 
 

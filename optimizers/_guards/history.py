@@ -31,7 +31,7 @@ class History(NamedTuple):
         """Reads what `entered` has stored."""
         skips, count = jnp.divmod(ring["count"], _SKIP)
         values, weights = (jnp.roll(ring[key], -count)[::-1] for key in ("values", "weights"))
-        values, weights = (jnp.where(weights > 0, each, jnp.nan) for each in (values, weights))
+        values, weights = (jnp.where(weights > 0, column, jnp.nan) for column in (values, weights))
         return cls(values, weights, count, skips)
 
     def steadiness(self, weight: jax.Array) -> jax.Array:
@@ -44,8 +44,8 @@ class History(NamedTuple):
         logs = jnp.log(jnp.where(self.values > 0, self.values, jnp.nan))
         sizes = jnp.log(self.weights)
         slope, largest = _slope(logs, sizes), jnp.nanmax(sizes)
-        own = jnp.log(norm) - slope * jnp.minimum(jnp.log(weight) - largest, 0)
-        return logs - slope * (sizes - largest), own
+        latest = jnp.log(norm) - slope * jnp.minimum(jnp.log(weight) - largest, 0)
+        return logs - slope * (sizes - largest), latest
 
 
 def empty(length: int) -> Record:
@@ -85,8 +85,8 @@ def _slope(logs: jax.Array, sizes: jax.Array) -> jax.Array:
     is_light = sizes < jnp.nanmean(sizes)
     rise, run = (
         jnp.nan_to_num(
-            median(jnp.where(is_light, jnp.nan, each)) - median(jnp.where(is_light, each, jnp.nan))
+            median(jnp.where(is_light, jnp.nan, x)) - median(jnp.where(is_light, x, jnp.nan))
         )
-        for each in (logs, sizes)
+        for x in (logs, sizes)
     )
     return jnp.clip((rise * run - _PRIOR / 2) / (run**2 + _PRIOR), -0.5, 0)

@@ -125,7 +125,7 @@ def check_record(guard: Guard, old: Record, new: Record) -> None:
         )
     for key in old:
         for before, after in zip(*map(jax.tree.leaves, (old[key], new[key])), strict=False):
-            was, has = (jnp.asarray(each) for each in (before, after))
+            was, has = jnp.asarray(before), jnp.asarray(after)
             is_rounded = trees.is_gradient(has) and not trees.is_gradient(was)
             if is_rounded or has.shape not in ((), was.shape):
                 raise ValueError(
@@ -137,7 +137,7 @@ def check_record(guard: Guard, old: Record, new: Record) -> None:
 def as_guards(guard: Guard | Sequence[Guard] | None) -> tuple[Guard, ...]:
     """Reads a `guard` argument."""
     guards = () if guard is None else tuple(guard) if isinstance(guard, Sequence) else (guard,)
-    if not all(isinstance(each, Guard) for each in guards):
+    if not all(isinstance(member, Guard) for member in guards):
         raise TypeError(
             f"guard={guard!r} is not valid: give a Guard or a list of them, such as "
             "[skip_spikes(), stop_after(100)]."

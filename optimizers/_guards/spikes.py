@@ -30,7 +30,7 @@ _ACCEPT_AFTER = 48
 """The most that `accept_after` is by default. The shipped experiments stop after 100 anomalies."""
 
 
-class _Found(NamedTuple):
+class _Reasons(NamedTuple):
     """The reasons to reject a value."""
 
     certain: jax.Array | bool
@@ -54,34 +54,34 @@ class _Spikes(Guard):
         return {key: histories.empty(self.history) for key in watched}
 
     def reject_sub_batch(self, state: Record, sample: Sample) -> jax.Array | bool:
-        return self.needs_sub_batch_norms and jnp.logical_or(*self._found(state, sample))
+        return self.needs_sub_batch_norms and jnp.logical_or(*self._reasons(state, sample))
 
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
         return self._remember(state, sample) if self.needs_sub_batch_norms else state
 
     def reject_window(self, state: Record, sample: Sample) -> jax.Array | bool:
-        return self.needs_window_norms and jnp.logical_or(*self._found(state, sample))
+        return self.needs_window_norms and jnp.logical_or(*self._reasons(state, sample))
 
     def record_window(self, state: Record, sample: Sample) -> Record:
         return self._remember(state, sample) if self.needs_window_norms else state
 
-    def _found(self, state: Record, sample: Sample) -> _Found:
+    def _reasons(self, state: Record, sample: Sample) -> _Reasons:
         norms = History.load(state["_norm"])
         is_high_loss = "_loss" in state and self._is_high_loss(History.load(state["_loss"]), sample)
         if self.published_rule:
-            return _Found(self._is_above_mean(norms, sample.norm) | is_high_loss)
-        logs, own = norms.log_norms(sample.norm, sample.weight)
+            return _Reasons(self._is_above_mean(norms, sample.norm) | is_high_loss)
+        logs, log_norm = norms.log_norms(sample.norm, sample.weight)
         is_warm = self._is_warm(norms.seen, logs)
         # A long sub-batch counts for more, but its norm must be enormous as it stands.
         is_large = jnp.log(sample.norm) > _usual(jnp.log(norms.values)) + _ENORMOUS
-        is_enormous = is_warm & is_large & self._is_enormous(logs, own)
-        is_high = is_warm & self._stands_out(logs, own, _LEAST_OF_NORM)
+        is_enormous = is_warm & is_large & self._is_enormous(logs, log_norm)
+        is_high = is_warm & self._stands_out(logs, log_norm, _LEAST_OF_NORM)
         if self.strict:
-            return _Found(is_enormous | is_high | is_high_loss)
+            return _Reasons(is_enormous | is_high | is_high_loss)
         # A rare short sub-batch may be all noise, whatever the others show.
         steadied = jnp.log(sample.norm * norms.steadiness(sample.weight) / median(norms.values))
         is_moderate = (is_high & (steadied >= _MODERATE)) | is_high_loss
-        return _Found(is_enormous, is_moderate & ~is_enormous & (norms.skips < _BUDGET))
+        return _Reasons(is_enormous, is_moderate & ~is_enormous & (norms.skips < _BUDGET))
 
     def _is_high_loss(self, past: History, sample: Sample) -> jax.Array | bool:
         if sample.loss is None:
@@ -89,8 +89,8 @@ class _Spikes(Guard):
         if self.published_rule:
             return self._is_above_mean(past, sample.loss)
         middle = median(past.values)
-        own = middle + (sample.loss - middle) * past.steadiness(sample.weight)
-        is_high = self._stands_out(past.values, own, _LEAST_OF_LOSS * jnp.abs(middle))
+        steadied = middle + (sample.loss - middle) * past.steadiness(sample.weight)
+        is_high = self._stands_out(past.values, steadied, _LEAST_OF_LOSS * jnp.abs(middle))
         return self._is_warm(past.seen, past.values) & is_high & (middle != 0)
 
     def _is_warm(self, count: jax.Array, past: jax.Array) -> jax.Array:
@@ -116,20 +116,20 @@ class _Spikes(Guard):
         is_common = jnp.sum(alike & ~in_burst) >= max(_COMMON * self.history, _BURST + 1)
         return (value > middle + margin) & ~is_new_level & ~is_common
 
-    def _is_enormous(self, logs: jax.Array, own: jax.Array) -> jax.Array:
+    def _is_enormous(self, logs: jax.Array, log_norm: jax.Array) -> jax.Array:
         """The same with a fixed factor in place of the deviations."""
         limit = _usual(logs) + _ENORMOUS
         is_raised = logs > limit - _MODERATE
-        fits_recent = own <= median(logs[: self.accept_after]) + _ENORMOUS
+        fits_recent = log_norm <= median(logs[: self.accept_after]) + _ENORMOUS
         is_new_level = is_raised[: self.accept_after].all() & fits_recent
-        alike = jnp.sum(is_raised & (logs >= own - _ENORMOUS))
+        alike = jnp.sum(is_raised & (logs >= log_norm - _ENORMOUS))
         is_common = alike >= _COMMON_IF_ENORMOUS * jnp.sum(~jnp.isnan(logs))
-        return (own > limit) & ~is_new_level & ~is_common
+        return (log_norm > limit) & ~is_new_level & ~is_common
 
     def _remember(self, state: Record, sample: Sample) -> Record:
         """Rejected values enter too. They hardly move a median, and they show a lasting change."""
         norms = History.load(state["_norm"])
-        is_spent = self._found(state, sample).on_budget & (sample.cause == Cause.SPIKE)
+        is_spent = self._reasons(state, sample).on_budget & (sample.cause == Cause.SPIKE)
         is_refilled = (norms.seen % _REFILL == 0) & (norms.skips > 0)
         skips = jnp.minimum(norms.skips, _BUDGET) + is_spent - is_refilled
         state = dict(state)

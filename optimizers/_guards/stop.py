@@ -1,7 +1,6 @@
 """Stopping a run that skips everything."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,13 +63,13 @@ class Stop(Guard):
         cause = jnp.where(~bad & sample.clipped_away, _CLIPPED_AWAY, old.cause)
         return self._checked(old.replace(windows_in_a_row=streak, cause=cause), streak, sample)
 
-    def record_idle(self, state: Record, sample: Sample, length: Any) -> Record:
+    def record_idle(self, state: Record, sample: Sample, length: int | jax.Array) -> Record:
         """A sub-batch of weight 0 is no anomaly, but a run that gets nothing else is dead too."""
         old = _Alarms.load(state)
         streak = jnp.clip(_IDLE - old.cause, 0, 2**30) + 1
         new = old.replace(cause=_IDLE - streak)
         # One window of padding is usual at the end of the data, however long it is.
-        return self._checked(new, streak * jnp.logical_not(streak <= length), sample)
+        return self._checked(new, jnp.where(streak <= length, 0, streak), sample)
 
     def _checked(self, record: _Alarms, streak: jax.Array, sample: Sample) -> Record:
         alarm = streak >= self.limit
@@ -143,7 +142,7 @@ def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
 
 def explanation(state: optax.OptState, remedy: str) -> str:
     """What has set the last alarm, and what to do. `remedy` is that for anomalies."""
-    record = max(_Alarms.find(state).values(), key=lambda each: _number(each.sub_batch))
+    record = max(_Alarms.find(state).values(), key=lambda alarm: _number(alarm.sub_batch))
     if _number(record.cause) == _CLIPPED_AWAY:
         return (
             f"Training stopped: {_number(record.streak)} steps in a row were clipped to almost "

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from praxis import base_layer
+from praxis.optimizers import GeneralGradientTransformation
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
@@ -22,7 +23,9 @@ class BaseOptimizer:
     many times as it starts. Wrappers of the same optimizer can share the sizes in `known_sizes`.
     """
 
-    def __init__(self, tx: Any, known_sizes: dict[Any, int] | None = None) -> None:
+    def __init__(
+        self, tx: GeneralGradientTransformation, known_sizes: dict[Hashable, int] | None = None
+    ) -> None:
         self.tx = tx
         self._known_sizes = {} if known_sizes is None else known_sizes
         self._shapes: dict[str, tuple[int, ...]] | None = None

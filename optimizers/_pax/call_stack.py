@@ -3,7 +3,9 @@
 import inspect
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def frames() -> Iterator[types.FrameType]:
@@ -13,8 +15,8 @@ def frames() -> Iterator[types.FrameType]:
         yield frame
 
 
-def caller(kind: Any) -> Any:
+def caller(kind: type[T]) -> T | None:
     """The nearest object of this class whose method is running, if there is one."""
     methods = (frame for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))
     objects = (frame.f_locals.get("self") for frame in methods)
-    return next((each for each in objects if isinstance(each, kind)), None)
+    return next((owner for owner in objects if isinstance(owner, kind)), None)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from typing import Any
 
 from praxis import optimizers
 
@@ -35,7 +34,7 @@ def read_limit(global_norm: float | None, single_norm: float | None, where: str)
     return Limit(max_norm=global_norm or single_norm or None, per_tensor=bool(single_norm))
 
 
-def limit_of(optimizer: Any, where: str = "optimizer") -> Limit:
+def limit_of(optimizer: optimizers.BaseOptimizer, where: str = "optimizer") -> Limit:
     """An optimizer's thresholds."""
     global_norm, single_norm = (getattr(optimizer, field) for field in CLIP_FIELDS)
     return read_limit(global_norm, single_norm, where)

@@ -5,7 +5,7 @@ state is one more entry beside the base optimizer's entries, and does not wrap t
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +89,7 @@ class Entry(NamedTuple):
         return Ledger.of(self.state, ACCUMULATOR)
 
 
-def attach(base: Tree, record: Any) -> Tree:
+def attach(base: Tree, record: Record) -> Tree:
     """Returns the base optimizer's state with a stored entry beside its own."""
     if type(base) is tuple:
         return (*base, {KEY: record})

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from paxclip.optimizers._base import checks
 
@@ -16,7 +15,7 @@ class Ramp:
     counts: tuple[int, ...]
 
     @classmethod
-    def read(cls, field: str, value: Any) -> "Ramp":
+    def read(cls, field: str, value: int | Mapping[int, int]) -> "Ramp":
         """Reads an integer, or a dictionary from optimizer steps to integers."""
         points = value if isinstance(value, Mapping) else {0: value}
         for start, count in points.items():

@@ -44,12 +44,12 @@ class Trained:
     def of(cls, hparams: Tree, frozen: Tree = None) -> "Trained":
         """Reads Pax's descriptions of the variables, and the learner's mask of frozen ones."""
 
-        def is_untrained(own: Tree, is_frozen: bool = False) -> bool:
+        def is_untrained(variable: base_layer.WeightHParams, is_frozen: bool = False) -> bool:
             return bool(
                 is_frozen
-                or base_layer.var_not_trainable(own)
-                or base_layer.var_overwrite_with_gradient(own)
-                or (own.dtype is not None and not trees.is_gradient(own))
+                or base_layer.var_not_trainable(variable)
+                or base_layer.var_overwrite_with_gradient(variable)
+                or (variable.dtype is not None and not trees.is_gradient(variable))
             )
 
         masks = () if frozen is None else (frozen,)

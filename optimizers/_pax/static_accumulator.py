@@ -92,7 +92,7 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
                     f"{self.global_batch_size} both set the window's length: give one of them."
                 )
 
-    def _warn_of_misplaced_fields(self, wrapped: Any) -> None:
+    def _warn_of_misplaced_fields(self, wrapped: pax_fiddle.Config) -> None:
         if wrapped.ema_decay and not self.ema_decay:
             warn(
                 "ema_decay is set on optimizer_tpl only. The average is kept, but Pax evaluates "
@@ -116,9 +116,10 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
 
     def get_grad_transformation(
         self, var_weight_hparams: Tree = None, include_ema: bool = True
-    ) -> Any:
+    ) -> optimizers.GeneralGradientTransformation:
         """Returns a transformation that judges, sums, clips and steps, with equal weights."""
-        if call_stack.caller(getattr(sys.modules.get("paxml.learners"), "Learner", ())) is not None:
+        stock = sys.modules.get("paxml.learners")
+        if stock and call_stack.caller(stock.Learner) is not None:
             raise ValueError(
                 "paxclip's ShardedStaticAccumulator is used by Pax's own Learner, which clips each "
                 "sub-batch: use paxclip.learners.Learner or MultiOptimizerLearner, or derive your "
@@ -133,11 +134,13 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
             base=BaseOptimizer(self.base_optimizer.get_grad_transformation(hparams, include_ema)),
             trained=roles.Trained.of(hparams),
             common_dtype=bool(self.clip_gradient_norm_to_value),
-            stores=[layout.BUFFER_KEY] * (self.num_sub_batches > 1),
+            stores=[layout.BUFFER_KEY] if self.num_sub_batches > 1 else [],
         )
         return transformation(step, var_weight_hparams)
 
-    def _get_raw_grad_transformation(self, lr: optax.Schedule) -> Any:
+    def _get_raw_grad_transformation(
+        self, lr: optax.Schedule
+    ) -> optimizers.GeneralGradientTransformation:
         raise ValueError(
             "paxclip's ShardedStaticAccumulator is wrapped in another optimizer, which would "
             "repeat decay and EMA on each sub-batch: make it the outermost one."

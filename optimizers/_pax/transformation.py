@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from paxclip.optimizers._pax.optimizer_step import OptimizerStep
 from paxclip.optimizers._window.accumulator import SubBatch, Window
 
 
-def transformation(step: OptimizerStep, hparams: Tree) -> Any:
+def transformation(step: OptimizerStep, hparams: Tree) -> optimizers.ShardedGradientTransformation:
     """Returns `init`, `init_partition_spec`, and an `update` that weighs all gradients equally."""
     accumulator = step.accumulator
 
@@ -29,12 +28,12 @@ def transformation(step: OptimizerStep, hparams: Tree) -> Any:
         return layout.attach(base, entry.stored())
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        (base, entry), own = layout.load(state), optimized(grads)
-        sub_batch = SubBatch(accumulator.constrain(step.trained(own)))
+        (base, entry), gradient = layout.load(state), optimized(grads)
+        sub_batch = SubBatch(accumulator.constrain(step.trained(gradient)))
         window, _ = accumulator.add(Window(entry.state, entry.buffer), sub_batch)
-        variables = own if params is None else optimized(params)
+        variables = gradient if params is None else optimized(params)
         closed = accumulator.close(window, clippers=entry.clip)
-        done = step.apply(closed, base, entry, own, variables)
+        done = step.apply(closed, base, entry, gradient, variables)
         return trees.merge(done.updates, grads), layout.attach(done.base, done.entry.stored())
 
     return optimizers.ShardedGradientTransformation(

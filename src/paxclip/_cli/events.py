@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 try:
+    from etils import epath
     from tensorboard.backend.event_processing import event_file_loader
     from tensorboard.util import tensor_util
 
@@ -40,7 +41,7 @@ class Run(NamedTuple):
     rewinds: Sequence[int] = ()
     """The step to which each rewind went back."""
 
-    def in_optimizer_steps(self, steps: Any) -> Any:
+    def in_optimizer_steps(self, steps: Sequence[int] | NDArray[np.int64]) -> NDArray[np.float64]:
         """Converts Pax's steps. A stock run does not log its optimizer's, so they stay."""
         counted = self.get("optimizer_steps")
         if counted is None:
@@ -48,7 +49,7 @@ class Run(NamedTuple):
         # Before the first summary and after the last, the run is taken to have kept its pace.
         pace, last = counted.values[-1] / max(counted.steps[-1], 1), counted.steps[-1]
         known = np.interp(steps, [0, *counted.steps], [0, *counted.values])
-        return known + pace * np.maximum(np.asarray(steps) - last, 0)
+        return np.asarray(known + pace * np.maximum(np.subtract(steps, last), 0))
 
     def loss(self) -> Series:
         """The window's loss. Across steps, Pax's own is that of one sub-batch."""
@@ -66,8 +67,8 @@ class Run(NamedTuple):
     def anomalies(self) -> dict[str, Series]:
         """The running count of each cause that occurred."""
         prefix = "learning/anomalies/"
-        found = {t.removeprefix(prefix): s for t, s in self.scalars.items() if t.startswith(prefix)}
-        return {cause: series for cause, series in found.items() if series.values.any()}
+        occurred = {tag: series for tag, series in self.scalars.items() if series.values.any()}
+        return {t.removeprefix(prefix): s for t, s in occurred.items() if t.startswith(prefix)}
 
     def clipped(self) -> Series | None:
         """1 where a logged step was clipped. `grad_scale` would hide per-tensor clipping."""
@@ -75,10 +76,9 @@ class Run(NamedTuple):
         if raw is None or clipped is None:
             scale = self.get("grad_scale") or self.get("main/grad_scale")
             return scale and Series(scale.steps, np.asarray(scale.values < 1, float))
-        steps, own, theirs = np.intersect1d(raw.steps, clipped.steps, return_indices=True)
-        return Series(
-            steps, np.asarray(clipped.values[theirs] < raw.values[own] * (1 - 1e-6), float)
-        )
+        steps, in_raw, in_clipped = np.intersect1d(raw.steps, clipped.steps, return_indices=True)
+        is_clipped = clipped.values[in_clipped] < raw.values[in_raw] * (1 - 1e-6)
+        return Series(steps, is_clipped.astype(float))
 
     def window_norms(self, key: str = "raw_grad_norm") -> NDArray[np.float64]:
         """The finite logged norms that the clip saw, with each window counted once."""
@@ -87,15 +87,15 @@ class Run(NamedTuple):
             return np.zeros(0)
         values = norms.values
         if windows is not None:
-            _, own, theirs = np.intersect1d(norms.steps, windows.steps, return_indices=True)
-            is_new = np.diff(windows.values[theirs], prepend=0) != 0
+            _, shared, at = np.intersect1d(norms.steps, windows.steps, return_indices=True)
+            is_new = np.diff(windows.values[at], prepend=0) != 0
             # A migrated run counts its old windows, and logs 0 until its first new one ends.
-            fresh = np.trim_zeros(values[own][is_new], "f")
-            values = np.concatenate([np.delete(values, own), fresh])
+            fresh = np.trim_zeros(values[shared][is_new], "f")
+            values = np.concatenate([np.delete(values, shared), fresh])
         return np.extract(np.isfinite(values), values)
 
 
-def read_run(given: Any) -> Run:
+def read_run(given: epath.PathLike) -> Run:
     """Reads a job's log folder, or the folder of its training events."""
     log_dir = files.path(given)
     if not log_dir.is_dir():
@@ -111,14 +111,14 @@ def read_run(given: Any) -> Run:
     return Run(str(given), scalars, held_out_losses(log_dir), *incidents)
 
 
-def held_out_losses(log_dir: Any) -> dict[str, Series]:
+def held_out_losses(log_dir: epath.Path) -> dict[str, Series]:
     """The loss of each evaluation set."""
     folders = sorted((log_dir / "summaries").glob("eval_test_*"))
-    found = {folder.name.removeprefix("eval_test_"): _read_folder(folder) for folder in folders}
-    return {name: scalars["loss"] for name, scalars in found.items() if "loss" in scalars}
+    by_set = {folder.name.removeprefix("eval_test_"): _read_folder(folder) for folder in folders}
+    return {name: scalars["loss"] for name, scalars in by_set.items() if "loss" in scalars}
 
 
-def _warn_if_cut(path: Any) -> None:
+def _warn_if_cut(path: epath.Path) -> None:
     """TensorBoard's loader stops in silence at a record that is damaged or half written."""
     size, records = path.stat().length, event_file_loader.RawEventFileLoader(str(path)).Load()
     if (read := sum(len(record) + _FRAME_BYTES for record in records)) < size:
@@ -129,24 +129,24 @@ def _warn_if_cut(path: Any) -> None:
         )
 
 
-def _read_folder(folder: Any) -> dict[str, Series]:
+def _read_folder(folder: epath.Path) -> dict[str, Series]:
     """Each start of the launcher writes one file."""
     points: dict[str, dict[int, float]] = {}
     for path in sorted(folder.glob("*tfevents*")):
         _warn_if_cut(path)
-        own = [
+        logged = [
             (value.tag.removesuffix("_scalar"), event.step, tensor_util.make_ndarray(value.tensor))
             for event in event_file_loader.EventFileLoader(str(path)).Load()
             for value in event.summary.value
             if value.metadata.plugin_data.plugin_name == "scalars"
         ]
         # A resumed run replaces what the killed one did after its last checkpoint.
-        resumed = min((step for tag, step, _ in own if tag == "loss"), default=np.inf)
+        resumed = min((step for tag, step, _ in logged if tag == "loss"), default=np.inf)
         points = {t: {s: v for s, v in old.items() if s < resumed} for t, old in points.items()}
-        for tag, step, number in own:
+        for tag, step, number in logged:
             points.setdefault(tag, {})[step] = float(number)
     return {
-        tag: Series(np.array(sorted(own)), np.array([own[step] for step in sorted(own)]))
-        for tag, own in points.items()
-        if own
+        tag: Series(np.array(sorted(by_step)), np.array([by_step[s] for s in sorted(by_step)]))
+        for tag, by_step in points.items()
+        if by_step
     }

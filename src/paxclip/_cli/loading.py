@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from absl import flags
 from absl import logging as absl_logging
 from fiddle import absl_flags
 from paxml import base_experiment, trainer_lib
+from paxml.tasks_lib import SingleTask
 from praxis import base_input, pax_fiddle
 
 from paxclip._cli import one_line
@@ -45,7 +45,9 @@ def quiet() -> Iterator[list[str]]:
         logger.removeFilter(keep)
 
 
-def load(config: str, fiddlers: Sequence[str] = (), overrides: Sequence[str] = ()) -> Any:
+def load(
+    config: str, fiddlers: Sequence[str] = (), overrides: Sequence[str] = ()
+) -> base_experiment.BaseExperiment:
     """Builds the experiment that a Fiddle config, or an experiment class, describes."""
     if os.getcwd() not in sys.path:  # As under `python -m paxml.main`.
         sys.path.insert(0, os.getcwd())
@@ -78,20 +80,20 @@ def load(config: str, fiddlers: Sequence[str] = (), overrides: Sequence[str] = (
     return experiment
 
 
-def build_task(config: Any) -> Any:
+def build_task(config: pax_fiddle.Config) -> SingleTask:
     """The task, as the launcher builds it."""
     config = config.clone()
     config.model.fprop_dtype = jnp.dtype(config.model.fprop_dtype)
     return pax_fiddle.build(config)
 
 
-def train_input(experiment: Any) -> Any:
+def train_input(experiment: base_experiment.BaseExperiment) -> pax_fiddle.Config:
     """The training input's config, for this host."""
     hosts = {"num_infeed_hosts": jax.process_count(), "infeed_host_index": jax.process_index()}
     return experiment.train_datasets()[0].clone().set(**hosts)
 
 
-def input_shapes(experiment: Any, task: Any) -> Tree:
+def input_shapes(experiment: base_experiment.BaseExperiment, task: SingleTask) -> Tree:
     """The shapes of one step's batch."""
     provider = experiment.get_input_specs_provider_params().clone()
     if issubclass(provider.cls, base_input.DatasetInputSpecsProvider):

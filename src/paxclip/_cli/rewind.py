@@ -5,7 +5,8 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from etils import epath
 
 from paxclip._run import anomalies, files, history, lock
 from paxclip._run.anomalies import Line
@@ -29,7 +30,9 @@ def _start_of_trouble(lines: Sequence[Line], latest: int) -> int:
     return lines[index].step
 
 
-def _choose(log_dir: Any, steps: list[int], lines: Sequence[Line], step: int | None) -> int:
+def _choose(
+    log_dir: epath.PathLike, steps: list[int], lines: Sequence[Line], step: int | None
+) -> int:
     if not steps:
         raise ValueError(f"{log_dir} holds no checkpoint: name the launcher's --job_log_dir.")
     if step is None:
@@ -39,23 +42,23 @@ def _choose(log_dir: Any, steps: list[int], lines: Sequence[Line], step: int | N
                 f"give one of {steps} as --step."
             )
         start = _start_of_trouble(lines, steps[-1])
-        return max((each for each in steps if each <= start), default=steps[0])
+        return max((saved for saved in steps if saved <= start), default=steps[0])
     if step not in steps:
         raise ValueError(f"{log_dir} has no checkpoint of step {step}: use one of {steps}.")
     return step
 
 
-def _finish(folder: Any, past: History) -> Any:
+def _finish(folder: epath.Path, past: History) -> epath.Path:
     """Moves what came after the step of the last rewind aside. Any part of this may be repeated."""
     step, aside = past.rewinds[-1], folder / past.rewinding
     log = folder / anomalies.FILE
     if log.exists() and not (aside / log.name).exists():
         files.replace(aside / log.name, log.read_bytes())
     saved = files.checkpoints(folder, finished=False)
-    later = [path for own, path in reversed(saved.items()) if own > step]
+    later = [path for number, path in reversed(saved.items()) if number > step]
     # Pax would not evaluate a step again for which it finds these outputs.
     for path in folder.glob("*_out/*/*_out_*_shard_*"):
-        if (found := re.search(r"_out_(\d+)_shard_", path.name)) and int(found[1]) > step:
+        if (match := re.search(r"_out_(\d+)_shard_", path.name)) and int(match[1]) > step:
             later.append(path)
     for path in later:
         files.move(path, aside / path.relative_to(folder))
@@ -67,10 +70,12 @@ def _finish(folder: Any, past: History) -> Any:
 def _listed(spans: Spans) -> str:
     first = (f"{start}-{end}" if end > start else str(start) for start, end in spans[:_MOST_SPANS])
     rest = sum(end - start + 1 for start, end in spans[_MOST_SPANS:])
-    return ", ".join(first) + f" and {rest:,} more, which {history.FILE} lists" * bool(rest)
+    return ", ".join(first) + (f" and {rest:,} more, which {history.FILE} lists" if rest else "")
 
 
-def _cautions(checkpoint: Any, step: int, lines: Sequence[Line], more: Spans) -> Iterator[str]:
+def _cautions(
+    checkpoint: epath.Path, step: int, lines: Sequence[Line], more: Spans
+) -> Iterator[str]:
     if lines and _start_of_trouble(lines, step) < step <= lines[-1].step:
         yield "That checkpoint was saved after the anomalies had begun."
     if more:
@@ -82,7 +87,7 @@ def _cautions(checkpoint: Any, step: int, lines: Sequence[Line], more: Spans) ->
         )
 
 
-def rewind(log_dir: Any, step: int | None = None, more: Spans = ()) -> list[str]:
+def rewind(log_dir: epath.PathLike, step: int | None = None, more: Spans = ()) -> list[str]:
     """Rewinds a run whose launcher has ended, and returns what it did."""
     folder = files.path(log_dir)
     if not folder.exists():
@@ -98,7 +103,7 @@ def rewind(log_dir: Any, step: int | None = None, more: Spans = ()) -> list[str]
         return done + _rewind(folder, History.read(folder), begun if step is None else step, more)
 
 
-def _rewind(folder: Any, past: History, step: int | None, more: Spans) -> list[str]:
+def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) -> list[str]:
     lines, saved = anomalies.read(folder), files.checkpoints(folder)
     steps = list(saved)
     step = _choose(folder, steps, lines, step)

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsFloat
+
+from etils import epath
 
 from paxclip._run import files
 
@@ -34,26 +36,27 @@ class Line:
         return self.window_from or self.batch, self.batch
 
 
-def number(value: Any) -> float | str:
+def number(value: SupportsFloat) -> float | str:
     """JSON has no NaN and no infinity, so those are written as text."""
     return float(value) if math.isfinite(value) else str(float(value))
 
 
-def read(log_dir: Any) -> list[Line]:
+def read(log_dir: epath.PathLike) -> list[Line]:
     """The lines, without a last one that a kill has cut short."""
     file = files.path(log_dir) / FILE
     with files.parsing(file, "mend that line, or move the file away"):
         *whole, last = (file.read_bytes() if file.exists() else b"").decode("utf-8-sig").split("\n")
-        whole += [last] * last.rstrip().endswith("}")
+        if last.rstrip().endswith("}"):
+            whole.append(last)
         return [Line(**json.loads(line)) for line in whole if line.strip()]
 
 
-def append(log_dir: Any, lines: Sequence[Line]) -> None:
+def append(log_dir: epath.PathLike, lines: Sequence[Line]) -> None:
     """Adds lines."""
     files.append(files.path(log_dir) / FILE, _text(lines))
 
 
-def cut_back(log_dir: Any, step: int) -> list[Line]:
+def cut_back(log_dir: epath.PathLike, step: int) -> list[Line]:
     """Forgets what came after the checkpoint of `step`, which will repeat. Returns the rest."""
     kept = [line for line in read(log_dir) if line.step < step]
     files.replace(files.path(log_dir) / FILE, _text(kept))

@@ -11,6 +11,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 from etils import epath
+from numpy.typing import ArrayLike
 
 _MARKED = "gs://"
 """Where Orbax writes a checkpoint in its place and then marks it. Elsewhere it renames a folder."""
@@ -21,44 +22,44 @@ class DamageError(ValueError):
     """A file is missing, or does not hold what was written."""
 
 
-def is_local(log_dir: Any) -> bool:
+def is_local(log_dir: epath.PathLike) -> bool:
     """Whether it is a path, and no URL."""
     return "://" not in os.fspath(log_dir)
 
 
-def path(log_dir: Any) -> Any:
+def path(log_dir: epath.PathLike) -> epath.Path:
     """An absolute path in Pax's path library, whose `resolve` takes a URL for a relative path."""
     return epath.Path(os.path.abspath(log_dir) if is_local(log_dir) else log_dir)
 
 
-def checkpoints(log_dir: Any, *, finished: bool = True) -> dict[int, Any]:
+def checkpoints(log_dir: epath.PathLike, *, finished: bool = True) -> dict[int, epath.Path]:
     """The folders of the checkpoints, in the order of their steps."""
     return checkpoints_in(path(log_dir) / "checkpoints", finished=finished)
 
 
-def checkpoints_in(folder: Any, *, finished: bool = True) -> dict[int, Any]:
+def checkpoints_in(folder: epath.Path, *, finished: bool = True) -> dict[int, epath.Path]:
     """The same for a folder of checkpoints that may have any name."""
     needs_mark = finished and os.fspath(folder).startswith(_MARKED)
-    found = {
-        int(match[1]): each
-        for each in (folder.iterdir() if folder.exists() else ())
-        if (match := re.fullmatch(r"checkpoint_(\d+)", each.name))
-        and (not needs_mark or (each / _MARK).exists())
+    by_step = {
+        int(match[1]): child
+        for child in (folder.iterdir() if folder.exists() else ())
+        if (match := re.fullmatch(r"checkpoint_(\d+)", child.name))
+        and (not needs_mark or (child / _MARK).exists())
     }
-    return dict(sorted(found.items()))
+    return dict(sorted(by_step.items()))
 
 
-def copy(source: Any, target: Any) -> None:
+def copy(source: epath.Path, target: epath.Path) -> None:
     """Copies a file or a folder over what may be there. A checkpoint's mark comes last."""
     if not source.is_dir():
         target.parent.mkdir(parents=True, exist_ok=True)
         source.copy(target, overwrite=True)
         return
-    for each in sorted(source.iterdir(), key=lambda each: each.name == _MARK):
-        copy(each, target / each.name)
+    for child in sorted(source.iterdir(), key=lambda child: child.name == _MARK):
+        copy(child, target / child.name)
 
 
-def remove(target: Any) -> None:
+def remove(target: epath.Path) -> None:
     """Deletes a file or a folder. A checkpoint's mark goes first."""
     if not target.is_dir():
         target.unlink()
@@ -67,7 +68,7 @@ def remove(target: Any) -> None:
     target.rmtree(missing_ok=True)
 
 
-def move(source: Any, target: Any) -> None:
+def move(source: epath.Path, target: epath.Path) -> None:
     """Moves a file or a folder so that, wherever this stops, a second call finishes it.
 
     A bucket renames a folder object by object. That would leave neither folder whole.
@@ -81,7 +82,7 @@ def move(source: Any, target: Any) -> None:
 
 
 @contextlib.contextmanager
-def parsing(file: Any, remedy: str | Callable[[], str]) -> Iterator[None]:
+def parsing(file: epath.Path, remedy: str | Callable[[], str]) -> Iterator[None]:
     """Names the file whose contents are not what the enclosed code expects."""
     try:
         yield
@@ -90,7 +91,7 @@ def parsing(file: Any, remedy: str | Callable[[], str]) -> Iterator[None]:
         raise DamageError(f"{file} {why}: {remedy() if callable(remedy) else remedy}.") from error
 
 
-def replace(file: Any, content: str | bytes) -> None:
+def replace(file: epath.Path, content: str | bytes) -> None:
     """Writes a file so that a kill leaves either the old content or the new."""
     file.parent.mkdir(parents=True, exist_ok=True)
     data = content.encode() if isinstance(content, str) else content
@@ -102,7 +103,7 @@ def replace(file: Any, content: str | bytes) -> None:
         file.write_bytes(data)
 
 
-def append(file: Any, text: str) -> None:
+def append(file: epath.Path, text: str) -> None:
     """Adds text to a file. A bucket cannot, and some of its clients then overwrite the file."""
     if is_local(file):
         with file.open("a") as opened:
@@ -111,13 +112,13 @@ def append(file: Any, text: str) -> None:
         replace(file, (file.read_bytes() if file.exists() else b"") + text.encode())
 
 
-def write_arrays(file: Any, *arrays: Any, **named: Any) -> None:
+def write_arrays(file: epath.Path, *arrays: ArrayLike, **named: ArrayLike) -> None:
     """Writes NumPy's archive. That needs a file in which it can seek, which a bucket has not."""
     archive = io.BytesIO()
     np.savez(archive, *arrays, **named)
     replace(file, archive.getvalue())
 
 
-def read_json(file: Any) -> Any:
+def read_json(file: epath.Path) -> Any:
     """Takes UTF-8, UTF-16 and UTF-32, as an editor may have saved the file."""
     return json.loads(file.read_bytes())

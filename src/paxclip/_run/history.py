@@ -8,7 +8,8 @@ import bisect
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+
+from etils import epath
 
 from paxclip._run import files
 
@@ -36,13 +37,13 @@ class History:
     """Where the last rewind sets things aside, for as long as it has not finished."""
 
     @classmethod
-    def read(cls, log_dir: Any) -> "History":
+    def read(cls, log_dir: epath.PathLike) -> "History":
         """A folder without the file has an empty history."""
         file = files.path(log_dir) / FILE
         with files.parsing(file, "restore it, because the run's place in its input depends on it"):
             return cls(**files.read_json(file)) if file.exists() else cls()
 
-    def write(self, log_dir: Any) -> None:
+    def write(self, log_dir: epath.PathLike) -> None:
         """Replaces the folder's history."""
         files.replace(files.path(log_dir) / FILE, json.dumps(dataclasses.asdict(self)) + "\n")
 
@@ -50,7 +51,8 @@ class History:
         """The number of the last batch that was drawn, once the run has used this many."""
         number = self.batch_offset + used
         for first, last in self.passed_over:
-            number += (last - first + 1) * (first <= number)
+            if first <= number:
+                number += last - first + 1
         return number
 
     def passes_over(self, number: int) -> bool:
@@ -67,10 +69,11 @@ class History:
         """The history of a copy whose checkpoint counts `new_used` batches in place of `used`."""
         number = self.number(used)
         ahead = _after(self.resumed(used).passed_over, number)
-        return History(self.key_generation + new_keys, number - new_used, ahead)
+        generation = self.key_generation + 1 if new_keys else self.key_generation
+        return History(generation, number - new_used, ahead)
 
 
-def require_finished(log_dir: Any) -> None:
+def require_finished(log_dir: epath.PathLike) -> None:
     """Refuses a log folder in which a rewind or a migration has stopped halfway."""
     is_migrating = (files.path(log_dir) / MIGRATING).exists()
     if is_migrating or History.read(log_dir).rewinding:

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import filelock
+from etils import epath
 
 from paxclip._run import files
 
@@ -13,7 +13,7 @@ LAUNCHER, COMMAND = ".launcher.lock", ".command.lock"
 
 
 @contextlib.contextmanager
-def held(log_dir: Any, name: str) -> Iterator[None]:
+def held(log_dir: epath.PathLike, name: str) -> Iterator[None]:
     """Holds a lock, or refuses at once. A process may hold it twice. A bucket has no locks."""
     with contextlib.ExitStack() as stack:
         if files.is_local(log_dir):

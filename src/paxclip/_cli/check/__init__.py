@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 import tqdm
+from paxml.learners import Learner as PaxLearner
 from paxml.parameterized_experiment import ParameterizedExperiment
+from praxis import pax_fiddle
 
 from paxclip import learners, optimizers
 from paxclip._cli import loading
@@ -43,12 +45,12 @@ _UNEXPLAINED = Mismatch(
 )
 
 
-def _after_running(found: list[Mismatch], result: compare.Comparison) -> list[Mismatch]:
+def _after_running(mismatches: list[Mismatch], result: compare.Comparison) -> list[Mismatch]:
     """The causes, given those that the config and the plan show, and how the runs compare."""
     if not result.uneven_weights and result.matches:
-        found = [each for each in found if each is not causes.UNEVEN_PADDING]
-    if found or result.matches or result.random:
-        return found
+        mismatches = [cause for cause in mismatches if cause is not causes.UNEVEN_PADDING]
+    if mismatches or result.matches or result.random:
+        return mismatches
     return [_UNEXPLAINED]
 
 
@@ -59,7 +61,7 @@ def _fits(description: describe.Description, batch: Tree) -> bool:
     return weights <= _MOST_WEIGHTS and weights * inputs <= _MOST_WEIGHTS_TIMES_INPUTS
 
 
-def _lacks_guard(config: Any, learner: Any) -> bool:
+def _lacks_guard(config: pax_fiddle.Config, learner: PaxLearner) -> bool:
     """Whether paxclip's learner has neither a skip threshold nor the spike guard."""
     if not isinstance(learner, learners.Learner) or learner._settings.rules.max_norm is not None:
         return False
@@ -80,7 +82,7 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         description = describe.describe(config, task, hparams, batch, global_rows=rows)
     learner, length = task.learners[0], description.batches_per_window
     accumulates = description.num_sub_batches > 1
-    found = list(causes.of_stock_optimizer(config.train.learner))
+    mismatches = list(causes.of_stock_optimizer(config.train.learner))
     private = list(causes.of_privacy(learner.stochastic_gradient, length)) if length > 1 else []
     reading, result = probe.Reading(), None
     wanted = arguments.run == "always" or (arguments.run == "auto" and _fits(description, batch))
@@ -88,8 +90,8 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         if accumulates:
             reading = probe.read(config, task, hparams, batch, length)
         warnings = description.warnings + said
-        found += private
-        found += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
+        mismatches += private
+        mismatches += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
         if wanted and accumulates and not (private or reading.refusal):
             try:
                 result = compare.compare(
@@ -102,70 +104,71 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
             except compare.NothingToCompareError as error:
                 notes.append(str(error))
     if result:
-        found = _after_running(found, result)
-        warnings += [_ALIKE] * result.equal_sub_batches
-        notes += [_RANDOM] * (result.random and not result.matches)
+        mismatches = _after_running(mismatches, result)
+        if result.equal_sub_batches:
+            warnings.append(_ALIKE)
+        if result.random and not result.matches:
+            notes.append(_RANDOM)
     is_class = not isinstance(experiment, ParameterizedExperiment)
     fiddler_ignored = is_class and bool(arguments.fiddler)
-    is_converted = isinstance(task.learners[0], learners.Learner) and not fiddler_ignored
+    needs_mixin = fiddler_ignored or (is_class and not isinstance(learner, learners.Learner))
     return dataclasses.asdict(description) | {
         "notes": notes,
-        "warnings": warnings + [_FIDDLER_IGNORED] * fiddler_ignored,
-        "advice": [_ADD_GUARD] * (accumulates and _lacks_guard(config, task.learners[0])),
+        "warnings": [*warnings, _FIDDLER_IGNORED] if fiddler_ignored else warnings,
+        "advice": [_ADD_GUARD] if accumulates and _lacks_guard(config, learner) else [],
         "comparison": result and dataclasses.asdict(result),
         "plan": reading.plan,
-        "causes": {each.name: each.why for each in found},
-        "remedies": {each.name: each.remedy for each in found},
-        "mixin": mixin.source(experiment, accumulates=accumulates)
-        if is_class and not is_converted
-        else None,
-        "verdict": "mismatch" if found else "match" if accumulates else "no accumulation",
+        "causes": {cause.name: cause.why for cause in mismatches},
+        "remedies": {cause.name: cause.remedy for cause in mismatches},
+        "mixin": mixin.source(experiment, accumulates=accumulates) if needs_mixin else None,
+        "verdict": "mismatch" if mismatches else "match" if accumulates else "no accumulation",
     }
 
 
-def _text(found: dict[str, Any], run: str) -> str:
-    size = tqdm.tqdm.format_sizeof(found["accumulator_bytes_per_device"], "B")
+def _text(report: dict[str, Any], run: str) -> str:
+    size = tqdm.tqdm.format_sizeof(report["accumulator_bytes_per_device"], "B")
     lines = [
-        f"Learner: {found['learner']}",
-        f"Accumulation: {found['mode']}, for {found['optimizer_steps']:,} optimizer steps",
-        f"Effective batch: {found['effective_batch_rows']} rows = {found['num_sub_batches']} x "
-        f"{found['sub_batch_rows']}, as the input is configured on this machine",
+        f"Learner: {report['learner']}",
+        f"Accumulation: {report['mode']}, for {report['optimizer_steps']:,} optimizer steps",
+        f"Effective batch: {report['effective_batch_rows']} rows = {report['num_sub_batches']} x "
+        f"{report['sub_batch_rows']}, as the input is configured on this machine",
         f"Accumulator: {size} per device",
     ]
     for kind, key in (("Optimizer", "optimizers"), ("Clip group", "clip_groups")):
-        for each in found[key]:
+        for group in report[key]:
             lines.append(
-                f"{kind} {each['name']}: {each['setting']}, {each['num_weights']:,} weights"
+                f"{kind} {group['name']}: {group['setting']}, {group['num_weights']:,} weights"
             )
-            twins = [o for o in found["optimizers"] if o["variables"] == each["variables"]]
+            twins = [o for o in report["optimizers"] if o["variables"] == group["variables"]]
             if key == "clip_groups" and twins:
                 lines.append(f"  the variables of optimizer {twins[0]['name']}")
             else:
-                lines += [f"  {name}" for name in each["variables"]]
-    lines += [f"Plan: {found['plan']}"] * bool(found["plan"])
-    lines += [f"Note: {note}" for note in found["notes"]]
-    lines += [f"Warning: {warning}" for warning in found["warnings"]]
-    lines += [f"Advice: {advice}" for advice in found["advice"]]
-    if result := found["comparison"]:
+                lines += [f"  {name}" for name in group["variables"]]
+    if report["plan"]:
+        lines.append(f"Plan: {report['plan']}")
+    lines += [f"Note: {note}" for note in report["notes"]]
+    lines += [f"Warning: {warning}" for warning in report["warnings"]]
+    lines += [f"Advice: {advice}" for advice in report["advice"]]
+    if result := report["comparison"]:
         lines.append(
             f"Over {result['windows']} windows the step differs from the big batch's by at most "
             f"{result['difference']:.1e} of its norm (rounding allows {result['tolerance']:.1e}), "
             f"most in {result['variable']}"
         )
-    elif found["num_sub_batches"] > 1:
+    elif report["num_sub_batches"] > 1:
         advice = "" if run == "always" else " --run always runs it beside the big batch."
         lines.append(f"Judged from the plan of the loss, without a run.{advice}")
-    for cause, why in found["causes"].items():
-        lines += [f"Cause, {cause}: {why}", f"  Remedy: {found['remedies'][cause]}"]
-    if found["mixin"]:
+    for cause, why in report["causes"].items():
+        lines += [f"Cause, {cause}: {why}", f"  Remedy: {report['remedies'][cause]}"]
+    if report["mixin"]:
         lines += ["To convert this class, paste this into a module and name it in --exp:", ""]
-        lines.append(found["mixin"])
-    condition = ", with the mixin" * (_FIDDLER_IGNORED in found["warnings"])
-    return "\n".join([*lines, f"Verdict: {found['verdict']}{condition}"])
+        lines.append(report["mixin"])
+    condition = ", with the mixin" if _FIDDLER_IGNORED in report["warnings"] else ""
+    return "\n".join([*lines, f"Verdict: {report['verdict']}{condition}"])
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints the findings. The status is 1 on a mismatch."""
-    found = findings(arguments)
-    print(json.dumps(found, indent=2) if arguments.json else _text(found, arguments.run))
-    return int(found["verdict"] == "mismatch")
+    report = findings(arguments)
+    print(json.dumps(report, indent=2) if arguments.json else _text(report, arguments.run))
+    return 1 if report["verdict"] == "mismatch" else 0

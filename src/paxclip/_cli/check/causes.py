@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from paxml import sgf
+from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip._cli.check.probe import Reading
@@ -35,15 +35,15 @@ UNEVEN_PADDING = Mismatch(
 )
 
 
-def of_stock_optimizer(learner: Any) -> Iterator[Mismatch]:
+def of_stock_optimizer(learner: pax_fiddle.Config) -> Iterator[Mismatch]:
     """What makes Praxis's accumulator differ from the big batch, now or later in the run."""
     if _learner_configs.is_a(learner, learners.Learner):
         return
     optimizer, length = learner.optimizer, _learner_configs.mode_of(learner).steps_per_window
-    for each in getattr(learner, "auxiliary_optimizers", ()):
-        own = each.num_sub_batches if _learner_configs.is_accumulator(each) else 1
-        if own != length:
-            why = f"an auxiliary optimizer's is {own}, the main one's {length}"
+    for auxiliary in getattr(learner, "auxiliary_optimizers", ()):
+        its_length = auxiliary.num_sub_batches if _learner_configs.is_accumulator(auxiliary) else 1
+        if its_length != length:
+            why = f"an auxiliary optimizer's is {its_length}, the main one's {length}"
             yield Mismatch("unequal windows", why, f"make them equal, and {_CONVERT}")
     if length == 1:
         return
@@ -74,7 +74,7 @@ def of_loss(reading: Reading, *, is_stock: bool) -> Iterator[Mismatch]:
         yield Mismatch("step counters", why, _CONVERT)
 
 
-def of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
+def of_privacy(gradient: sgf.BaseStochasticGradient, length: int) -> Iterator[Mismatch]:
     """What Praxis's accumulator does to DP-SGD. paxclip's Learner refuses the pair."""
     factor = f"{math.sqrt(length):.3g}"
     if isinstance(gradient, sgf.DpSgdStochasticGradient) and gradient.noise_multiplier:
@@ -89,6 +89,6 @@ def of_privacy(gradient: Any, length: int) -> Iterator[Mismatch]:
         yield Mismatch(
             "DP-SGD",
             "each core's part of each sub-batch is clipped by itself"
-            + noise * bool(gradient.noise_multiplier),
+            + (noise if gradient.noise_multiplier else ""),
             "remove the accumulator, or use DpSgdStochasticGradient with its inner_batch_size",
         )

@@ -6,14 +6,15 @@ step is then the clipped gradient plus the decay. Adam would blow rounding noise
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
 from fiddle import daglish
+from numpy.typing import NDArray
 from paxml import trainer_lib
+from paxml.base_experiment import BaseExperiment
 from praxis import base_layer, layers, optimizers, pax_fiddle, schedules
 
 from paxclip import learners
@@ -26,6 +27,7 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax.fields import SHARED_FIELDS
 
 TOLERANCE = 1e-5
+Arrays = list[NDArray[np.float64]]
 
 
 class NothingToCompareError(Exception):
@@ -54,26 +56,27 @@ class Comparison:
         return self.difference <= self.tolerance and not self.extra_ema_updates
 
 
-def configs_in(config: Any) -> Iterator[Any]:
+def configs_in(config: pax_fiddle.Config) -> Iterator[pax_fiddle.Config]:
     """Every config nested in `config`."""
     return (node for node, _ in daglish.iterate(config) if isinstance(node, fdl.Buildable))
 
 
-def _as_sgd(optimizer: Any, *, wrapped: bool = False) -> Any:
+def _as_sgd(optimizer: pax_fiddle.Config, *, wrapped: bool = False) -> pax_fiddle.Config:
     """The same clipping, decay and EMA, on the same configs, around SGD at rate 1."""
     if _learner_configs.is_accumulator(optimizer):
         probe = optimizer.clone().set(optimizer_tpl=_as_sgd(optimizer.optimizer_tpl, wrapped=True))
     else:
         shared = {field: getattr(optimizer, field) for field in SHARED_FIELDS}
         probe = pax_fiddle.Config(optimizers.ShardedSgd, **shared)
-    has_rate = optimizer.learning_rate or _learner_configs.is_a(
-        optimizer, optimizers.OptaxOptimizer
-    )
+    is_optax = _learner_configs.is_a(optimizer, optimizers.OptaxOptimizer)
+    rate = 1.0 if optimizer.learning_rate or is_optax else 0.0
     schedule = None if wrapped else pax_fiddle.Config(schedules.Constant)
-    return probe.set(learning_rate=float(bool(has_rate)), lr_schedule=schedule)
+    return probe.set(learning_rate=rate, lr_schedule=schedule)
 
 
-def stepping_by_sgd(config: Any, *, without_dropout: bool = False) -> Any:
+def stepping_by_sgd(
+    config: pax_fiddle.Config, *, without_dropout: bool = False
+) -> pax_fiddle.Config:
     """A copy of the task in float32, whose step is its clipped gradient plus its decay."""
     config = config.clone()
     config.model.fprop_dtype = jnp.float32
@@ -97,7 +100,7 @@ def stepping_by_sgd(config: Any, *, without_dropout: bool = False) -> Any:
     return config
 
 
-def for_more_rows(config: Any, times: int) -> Any:
+def for_more_rows(config: pax_fiddle.Config, times: int) -> pax_fiddle.Config:
     """A copy of the task for `times` as many rows, in groups and microbatches of the same size."""
     config, routers = config.clone(), (layers.TransformerFeedForwardMoe, layers.StackedTransformer)
     pipelines = {
@@ -115,7 +118,7 @@ def for_more_rows(config: Any, times: int) -> Any:
     return config
 
 
-def big_batch(config: Any, length: int) -> Any:
+def big_batch(config: pax_fiddle.Config, length: int) -> pax_fiddle.Config:
     """The task for `length` batches at once, under Pax's own Learner where that can run it."""
     config = for_more_rows(config, length)
     learner = config.train.learner
@@ -135,7 +138,7 @@ def big_batch(config: Any, length: int) -> Any:
 class Runner:
     """Pax's train step for one task, on one device."""
 
-    def __init__(self, config: Any, batch: Tree, variables: Tree = None) -> None:
+    def __init__(self, config: pax_fiddle.Config, batch: Tree, variables: Tree = None) -> None:
         self.task = task = loading.build_task(config)
         self.hparams = hparams = task.model.abstract_init_with_metadata(batch)
         if variables is None:
@@ -152,7 +155,7 @@ class Runner:
             )
         )
 
-    def window(self, batches: list[Tree]) -> tuple[list[Any], list[Any]]:
+    def window(self, batches: list[Tree]) -> tuple[Arrays, list[trainer_lib.StepFnOutput]]:
         """How the trained variables changed, and each step's outputs."""
         # Counters and statistics go on, so that a schedule inside the model is compared too.
         variables = self.state.mdl_vars | {base_layer.PARAMS: self.start[base_layer.PARAMS]}
@@ -161,9 +164,11 @@ class Runner:
             self.state, output = self._step(self.state, jax.random.PRNGKey(0), batch)
             outputs.append(output)
         old, new = (self.trained(tree) for tree in (self.start, self.state.mdl_vars))
-        return [np.float64(b) - np.float64(a) for a, b in zip(old, new, strict=True)], outputs
+        return [
+            np.asarray(b, float) - np.float64(a) for a, b in zip(old, new, strict=True)
+        ], outputs
 
-    def trained(self, tree: Tree) -> list[Any]:
+    def trained(self, tree: Tree) -> list[Tree]:
         pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(self.hparams), strict=True)
         untrained = (base_layer.var_not_trainable, base_layer.var_overwrite_with_gradient)
         return [leaf for leaf, h in pairs if not any(test(h) for test in untrained)]
@@ -173,21 +178,21 @@ class Runner:
         return bool(first.loss != second.loss)
 
     def ema_updates(self) -> int:
-        def is_ema(node: Any) -> bool:
+        def is_ema(node: object) -> bool:
             return isinstance(node, dict) and "ema" in node
 
         nodes = filter(is_ema, jax.tree.leaves(self.state.opt_states, is_leaf=is_ema))
         return max((int(np.max(node["count"])) for node in nodes), default=0)
 
 
-def _norm(arrays: list[Any]) -> float:
+def _norm(arrays: Arrays) -> float:
     return float(np.linalg.norm([np.linalg.norm(np.float64(x)) for x in arrays]))
 
 
 def joined(batches: Sequence[Tree], group_size: int) -> Tree:
     """The big batch in which these take turns, each with this many adjacent rows."""
 
-    def join(has_rows: bool, *parts: Any) -> Any:
+    def join(has_rows: bool, *parts: NDArray[np.generic]) -> NDArray[np.generic]:
         if not has_rows:
             return parts[0]
         groups = [np.reshape(x, (-1, group_size, *x.shape[1:])) for x in parts]
@@ -197,14 +202,19 @@ def joined(batches: Sequence[Tree], group_size: int) -> Tree:
     return jax.tree.map(join, flags, *batches)
 
 
-def distance(found: list[Any], expected: list[Any]) -> float:
+def distance(change: Arrays, expected: Arrays) -> float:
     """The norm of the difference between two steps, as a share of the expected one's."""
-    errors = [a - b for a, b in zip(found, expected, strict=True)]
+    errors = [a - b for a, b in zip(change, expected, strict=True)]
     return float(np.nan_to_num(_norm(errors) / _norm(expected), nan=1.0))
 
 
 def compare(
-    experiment: Any, config: Any, *, windows: int, length: int, group_size: int
+    experiment: BaseExperiment,
+    config: pax_fiddle.Config,
+    *,
+    windows: int,
+    length: int,
+    group_size: int,
 ) -> Comparison:
     """Runs a task of `stepping_by_sgd` on the experiment's data, beside the big batch.
 
@@ -220,16 +230,16 @@ def compare(
     rounding = float(np.finfo(np.float32).eps) * _norm(ours.trained(ours.start))
     results, uneven = [], False
     for batches in data:
-        found, outputs = ours.window([Batches(tuple(batches))] if is_whole else batches)
+        change, outputs = ours.window([Batches(tuple(batches))] if is_whole else batches)
         expected, _ = whole.window([joined(batches, group_size if length > 1 else 1)])
         if not np.isfinite(scale := _norm(expected)) or not scale:
             raise NothingToCompareError(
                 f"The big batch's step has the norm {scale}, so there is nothing to compare: "
                 "its rate is 0, or it was skipped as an anomaly."
             )
-        errors = [np.linalg.norm(a - b) for a, b in zip(found, expected, strict=True)]
+        errors = [np.linalg.norm(a - b) for a, b in zip(change, expected, strict=True)]
         variable = names[int(np.argmax(errors))]
-        results.append((distance(found, expected), TOLERANCE + rounding / scale, variable))
+        results.append((distance(change, expected), TOLERANCE + rounding / scale, variable))
         losses = [o.weighted_scalars.get(learner.loss_name) for o in outputs]
         uneven |= len({float(loss[1]) for loss in losses if loss}) > 1
 

@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from paxml import tasks_lib
-from praxis import base_layer
+from paxml.learners import Learner as PaxLearner
+from paxml.tasks_lib import SingleTask
+from praxis import base_layer, pax_fiddle
+from praxis.optimizers import BaseOptimizer as Optimizer
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
 from paxclip.learners._learner import summaries
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.optimizers._clip.clipper import Clipper, Limit
 from paxclip.optimizers._pax import fields
 
 _FOREVER = 2**30
@@ -48,7 +50,7 @@ class Description:
 
 
 def describe(
-    config: Any, task: Any, hparams: Tree, batch: Tree, *, global_rows: int
+    config: pax_fiddle.Config, task: SingleTask, hparams: Tree, batch: Tree, *, global_rows: int
 ) -> Description:
     """Describes a task, given its config, its variables and the shapes of one step's batch.
 
@@ -72,7 +74,7 @@ def describe(
         sub_batch_rows=rows // inside,
         effective_batch_rows=rows * length,
         optimizer_steps=steps // across,
-        accumulator_bytes_per_device=4 * buffer * (length * inside > 1),
+        accumulator_bytes_per_device=4 * buffer if length * inside > 1 else 0,
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
         warnings=_length_warnings(learner, steps, across),
@@ -83,7 +85,7 @@ def _class_name(cls: type) -> str:
     return f"{cls.__module__.split('._')[0]}.{cls.__qualname__}"
 
 
-def _shard_size(hparams: Any, model: Any) -> int:
+def _shard_size(hparams: base_layer.WeightHParams, model: base_layer.BaseLayer) -> int:
     if model.mesh_shape is None:
         return int(math.prod(hparams.full_shape))
     sizes = dict(zip(model.mesh_axis_names, model.mesh_shape, strict=True))
@@ -98,7 +100,7 @@ def _select(name: str, setting: str, trained: Tree, members: list[int]) -> Varia
     return Variables(name, setting, size, [names[index] for index in members])
 
 
-def _optimizers(learner: Any, settings: Any, trained: Tree) -> list[Variables]:
+def _optimizers(learner: PaxLearner, settings: pax_fiddle.Config, trained: Tree) -> list[Variables]:
     configs = [settings.optimizer, *getattr(settings, "auxiliary_optimizers", ())]
     names, masks = ["main"], [jax.tree.map(lambda _: True, trained)]
     if len(configs) > 1:
@@ -115,7 +117,9 @@ def _optimizers(learner: Any, settings: Any, trained: Tree) -> list[Variables]:
     ]
 
 
-def _clip_groups(learner: Any, trained: Tree, optimizers: list[Variables]) -> list[Variables]:
+def _clip_groups(
+    learner: PaxLearner, trained: Tree, optimizers: list[Variables]
+) -> list[Variables]:
     everything = list(range(len(jax.tree.leaves(trained))))
     if isinstance(learner, learners.Learner) and learner.clipper is not None:
         if (clipper := Clipper.behind(learner.clipper)) is None:
@@ -124,40 +128,40 @@ def _clip_groups(learner: Any, trained: Tree, optimizers: list[Variables]) -> li
         return [_select(k, _setting(v), trained, members[k]) for k, v in clipper.limits().items()]
     if not getattr(learner, "apply_separate_scaling", False):
         return [_select("all", _setting(fields.limit_of(learner.optimizer)), trained, everything)]
-    instances = [learner.optimizer, *(each.Instantiate() for each in learner.auxiliary_optimizers)]
+    instances = [learner.optimizer, *(x.Instantiate() for x in learner.auxiliary_optimizers)]
     return [
-        dataclasses.replace(own, setting=_setting(fields.limit_of(instance)))
-        for own, instance in zip(optimizers, instances, strict=True)
+        dataclasses.replace(variables, setting=_setting(fields.limit_of(instance)))
+        for variables, instance in zip(optimizers, instances, strict=True)
     ]
 
 
-def _setting(limit: Any) -> str:
+def _setting(limit: Limit) -> str:
     if limit.rule is not None:
         return "an adaptive threshold"
     if limit.max_norm is None:
         return "not clipped"
-    scope = " for each tensor" * limit.per_tensor
+    scope = " for each tensor" if limit.per_tensor else ""
     return f"{limit.norm_type:g}-norm at most {limit.max_norm:g}{scope}"
 
 
-def _length_warnings(learner: Any, pax_steps: int, length: int) -> list[str]:
+def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> list[str]:
     steps, left = divmod(pax_steps, length)
-    found = []
+    warnings = []
     if left:
-        found.append(
+        warnings.append(
             f"The run ends in mid-window, so its last {left} sub-batches train nothing: make "
             f"num_train_steps={pax_steps} a multiple of {length}."
         )
     if (end := _schedule_end(learner.optimizer)) > steps + 1:
-        found.append(
+        warnings.append(
             f"The run ends after {steps} optimizer steps, and its schedule only at about {end}. "
             f"The schedule counts optimizer steps: set num_train_steps to {end * length}, or "
             "shorten the schedule."
         )
-    return found
+    return warnings
 
 
-def _schedule_end(optimizer: Any) -> int:
+def _schedule_end(optimizer: Optimizer) -> int:
     """The step from which the rate stays as it is, or 0 for a rate that never settles."""
     rate = jax.jit(optimizer.get_learning_rate)
     final = rate(jnp.int32(_FOREVER))

@@ -1,6 +1,6 @@
 """Writing the class that converts a class-based experiment, for the user to paste."""
 
-from typing import Any
+from paxml.base_experiment import BaseExperiment
 
 from paxclip import configs
 
@@ -18,7 +18,7 @@ class Accumulated{name}({bases}):
 _SUGGESTED_LENGTH = 8
 
 
-def source(experiment: Any, *, accumulates: bool) -> str:
+def source(experiment: BaseExperiment, *, accumulates: bool) -> str:
     """The mixin that does what `adopt` did to the experiment, or else one that converts it."""
     cls = type(experiment)
     suggested = {} if accumulates else {"num_sub_batches": _SUGGESTED_LENGTH}
@@ -29,6 +29,7 @@ def source(experiment: Any, *, accumulates: bool) -> str:
         for name, value in attributes.items()
         if value != getattr(configs.PaxclipMixin, name)
     ]
-    bases = "configs.PaxclipMixin, " * (not issubclass(cls, configs.PaxclipMixin)) + cls.__name__
+    has_mixin = issubclass(cls, configs.PaxclipMixin)
+    bases = cls.__name__ if has_mixin else f"configs.PaxclipMixin, {cls.__name__}"
     body = "\n".join(lines) or "    pass"
     return _TEMPLATE.format(module=cls.__module__, name=cls.__name__, bases=bases, body=body)

@@ -3,11 +3,12 @@
 import math
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 from paxml import trainer_lib
-from praxis import base_layer
+from paxml.tasks_lib import SingleTask
+from praxis import base_layer, pax_fiddle
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
@@ -15,7 +16,7 @@ from paxclip.learners._modes import one_batch
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.handover import TrainStep
-from paxclip.learners._stock.train_step import Batches, GradCall
+from paxclip.learners._stock.train_step import Batches, GradCall, LossFn
 from paxclip.optimizers._base.trees import Tree
 
 T = TypeVar("T")
@@ -38,12 +39,12 @@ class Reading(NamedTuple):
     """The plan in words, where the run splits the loss."""
 
 
-def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Reading:
+def read(
+    config: pax_fiddle.Config, task: SingleTask, hparams: Tree, batch: Tree, length: int
+) -> Reading:
     """Reads the loss of a run whose windows take `length` batches of these shapes."""
-    learner, inside = (
-        task.learners[0],
-        _learner_configs.mode_of(config.train.learner).sub_batches_per_step,
-    )
+    learner = task.learners[0]
+    inside = _learner_configs.mode_of(config.train.learner).sub_batches_per_step
     is_ours = isinstance(learner, learners.Learner)
     weighing = learner._settings.weighing if is_ours else Weighing(loss_name=learner.loss_name)
     weighing, gradient = weighing.under(task), learner.stochastic_gradient
@@ -59,13 +60,10 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
         return Reading(group_size=plan.setting.group_size, plan=words)
 
     def of_mean(call: GradCall) -> Reading:
-        call = call._replace(
-            inputs=jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
-        )
-        mean, state = (
-            one_batch.mean_of(call, weighing, hparams, length * inside),
-            ForwardState.classified(call, hparams),
-        )
+        inputs = jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
+        call = call._replace(inputs=inputs)
+        mean = one_batch.mean_of(call, weighing, hparams, length * inside)
+        state = ForwardState.classified(call, hparams)
         if is_ours and weighing.exact:
             one_batch.require_exact(mean, state, hparams)
         return Reading(
@@ -76,10 +74,9 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
         )
 
     is_split = is_ours and weighing.exact and not learner._settings.mode.SPANS_STEPS
+    reader = of_split_loss if is_split else of_mean
     try:
-        return _traced(
-            of_split_loss if is_split else of_mean, task, hparams, _divisible(batch, unit)
-        )
+        return _traced(reader, task, hparams, _divisible(batch, unit))
     except ValueError as error:
         return Reading(refusal=str(error))
 
@@ -87,21 +84,23 @@ def read(config: Any, task: Any, hparams: Tree, batch: Tree, length: int) -> Rea
 def _divisible(batch: Tree, unit: int) -> Tree:
     """The batch's shapes, in whole `unit`s of rows. A pod's input has fewer rows on one machine."""
 
-    def rounded(leaf: Any) -> jax.ShapeDtypeStruct:
-        rows = [math.lcm(each, unit) for each in leaf.shape[:1]]
+    def rounded(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        rows = [math.lcm(size, unit) for size in leaf.shape[:1]]
         return jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), leaf.dtype)
 
     return jax.tree.map(rounded, batch)
 
 
-def _traced(function: Callable[[GradCall], T], task: Any, hparams: Tree, batch: Tree) -> T:
+def _traced(function: Callable[[GradCall], T], task: SingleTask, hparams: Tree, batch: Tree) -> T:
     """Calls `function` with what Pax's train step would give to `grad_fn`."""
     context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=task.summary_verbosity)
     loss_fn = trainer_lib._get_default_loss_fn(task, context, task.model.fprop_dtype, hparams)
-    masks, found = trainer_lib.get_excluded_var_masks(hparams, task.learners[0]), []
+    masks, results = trainer_lib.get_excluded_var_masks(hparams, task.learners[0]), []
 
-    def grad_fn(own_loss_fn: Any, with_grad: Tree, rest: tuple[Tree, Tree], key: Any) -> Any:
-        found.append(function(GradCall(own_loss_fn, with_grad, *rest, key)))
+    def grad_fn(
+        own_loss_fn: LossFn, with_grad: Tree, rest: tuple[Tree, Tree], key: jax.Array
+    ) -> tuple[None, Tree]:
+        results.append(function(GradCall(own_loss_fn, with_grad, *rest, key)))
         return None, with_grad
 
     def step(*arguments: Tree) -> None:
@@ -112,4 +111,4 @@ def _traced(function: Callable[[GradCall], T], task: Any, hparams: Tree, batch: 
     is_pmap = task.model.mesh_shape is None
     axes = [(base_layer.PMAP_PARALLEL_AXIS_NAME, jax.device_count())] if is_pmap else None
     jax.make_jaxpr(step, axis_env=axes)(variables, batch, jax.random.PRNGKey(0))
-    return found[0]
+    return results[0]

@@ -1,17 +1,16 @@
 """`paxclip migrate`: reading a checkpoint, and writing the refitted one."""
 
 import argparse
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from etils import epath
 from jax.sharding import Mesh, PartitionSpec
-from paxml import (
-    checkpoint_managers,
-    checkpoint_paths,
-    checkpoints,
-)
+from paxml import checkpoint_managers, checkpoint_paths, checkpoints
+from paxml.base_experiment import BaseExperiment
 from paxml.checkpoint_types import CheckpointType
+from paxml.train_states import TrainState
 
 from paxclip import learners
 from paxclip._cli import loading, one_line
@@ -26,9 +25,9 @@ from paxclip.learners._program import feed
 class Checkpoint(NamedTuple):
     """One step's folder, and its format. `kind` says how the folder is named."""
 
-    path: Any
+    path: epath.Path
     step: int
-    kind: Any
+    kind: CheckpointType
     ocdbt: bool
 
     @property
@@ -36,7 +35,7 @@ class Checkpoint(NamedTuple):
         """Whether each array is stored by itself. Flax's format is one file."""
         return self.ocdbt or self.kind == CheckpointType.GDA
 
-    def manager(self) -> Any:
+    def manager(self) -> seams.Manager:
         """Pax's checkpoint manager, as the launcher sets it up for this format."""
         kind = CheckpointType.GDA if self.has_tensorstore else self.kind
         return seams.Manager(
@@ -49,13 +48,13 @@ class Checkpoint(NamedTuple):
 
 def find(log_dir: str, step: int | None = None) -> Checkpoint:
     """A job's latest checkpoint, or that of `step`."""
-    found = files.checkpoints(log_dir)
-    if not found:
+    saved = files.checkpoints(log_dir)
+    if not saved:
         raise ValueError(f"{log_dir!r} holds no checkpoint: name the launcher's --job_log_dir.")
-    step = max(found) if step is None else step
-    if step not in found:
-        raise ValueError(f"{log_dir!r} has no checkpoint of step {step}: use one of {[*found]}.")
-    path = found[step]
+    step = max(saved) if step is None else step
+    if step not in saved:
+        raise ValueError(f"{log_dir!r} has no checkpoint of step {step}: use one of {[*saved]}.")
+    path = saved[step]
     damage.check_metadata(log_dir)
     damage.check(path)
     is_flax = path.name != checkpoint_paths.checkpoint_name(step, CheckpointType.GDA)
@@ -63,7 +62,7 @@ def find(log_dir: str, step: int | None = None) -> Checkpoint:
     return Checkpoint(path, step, kind, damage.is_ocdbt(path))
 
 
-def side(experiment: Any) -> refit.Side:
+def side(experiment: BaseExperiment) -> refit.Side:
     """An experiment's task and variables."""
     config = experiment.task()
     task = loading.build_task(config)
@@ -75,7 +74,7 @@ def _host_mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices(backend="cpu")[:1]), ("host",))
 
 
-def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
+def restore(checkpoint: Checkpoint, of: refit.Side) -> TrainState:
     """The train state. Its large arrays stay on disk until they are read."""
     damage.check_parts(checkpoint.path)
     shapes, saved = of.shapes(), contents.of(checkpoint.path)
@@ -109,7 +108,9 @@ def restore(checkpoint: Checkpoint, of: refit.Side) -> Any:
         ) from error
 
 
-def _write(state: Any, of: refit.Side, source: Checkpoint, log_dir: Any) -> Checkpoint:
+def _write(
+    state: TrainState, of: refit.Side, source: Checkpoint, log_dir: epath.Path
+) -> Checkpoint:
     """Writes beside the destination first, so that a checkpoint appears whole or not at all."""
     partial, step = log_dir / MIGRATING, int(state.step)
     kind = CheckpointType.GDA if of.has_mesh else source.kind
@@ -117,9 +118,9 @@ def _write(state: Any, of: refit.Side, source: Checkpoint, log_dir: Any) -> Chec
     earlier = files.checkpoints(log_dir, finished=False)
     if earlier.keys() - {step}:
         raise ValueError(f"{log_dir} holds checkpoints of other steps: name a new folder.")
-    for each in (*earlier.values(), partial):  # An attempt that stopped halfway has left these.
-        if each.exists():
-            files.remove(each)
+    for leftover in (*earlier.values(), partial):  # An attempt that stopped halfway has left these.
+        if leftover.exists():
+            files.remove(leftover)
     partial.mkdir(parents=True)
     new = Checkpoint(path, step, kind, source.ocdbt)
     # Pax pads a variable that its mesh does not divide, and may insist on finding it so.
@@ -170,8 +171,9 @@ def run(arguments: argparse.Namespace) -> int:
             history.write(destination)
             files.move(written.path, destination / "checkpoints" / written.path.name)
             files.remove(written.path.parent)
-    flags = " --tensorstore_use_ocdbt" * checkpoint.ocdbt
-    flags += " --pmap_use_tensorstore" * (written.kind == CheckpointType.GDA and not new.has_mesh)
+    flags = " --tensorstore_use_ocdbt" if checkpoint.ocdbt else ""
+    if written.kind == CheckpointType.GDA and not new.has_mesh:
+        flags += " --pmap_use_tensorstore"
     if history.key_generation and not isinstance(
         experiment.train_programs()[0], learners.TrainProgram
     ):

@@ -10,14 +10,16 @@ import jax
 import numpy as np
 import tensorstore as ts
 from orbax.checkpoint import type_handlers
+from orbax.checkpoint.type_handlers import ParamInfo, RestoreArgs
 
 from paxclip.configs._checkpoints.lazy import Lazy
+from paxclip.optimizers._base.trees import Tree
 
 _SMALL = 4096
 """Arrays of up to this many elements, such as counts, are read at once."""
 
 
-def _spec(info: Any, process: int | None = None) -> Any:
+def _spec(info: ParamInfo, process: int | None = None) -> Any:
     folder, is_ocdbt = os.fspath(info.parent_dir), info.is_ocdbt_checkpoint
     return type_handlers.get_tensorstore_spec(folder, info.name, is_ocdbt, process)
 
@@ -32,16 +34,20 @@ class _Handler(type_handlers.ArrayHandler):
     def typestr(self) -> str:
         return self._typestr
 
-    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-        found = []
+    async def deserialize(
+        self, infos: Sequence[ParamInfo], args: Sequence[RestoreArgs]
+    ) -> list[Tree]:
+        leaves = []
         for info, arg in zip(infos, args, strict=True):
             context = type_handlers.get_ts_context(info.is_ocdbt_checkpoint)
             store = await ts.open(_spec(info), open=True, context=context)
             lazy = Lazy.stored(store, arg.global_shape, arg.dtype)
-            found.append(np.asarray(lazy) if math.prod(lazy.shape) <= _SMALL else lazy)
-        return found
+            leaves.append(np.asarray(lazy) if math.prod(lazy.shape) <= _SMALL else lazy)
+        return leaves
 
-    async def serialize(self, values: Sequence[Lazy], infos: Sequence[Any], args: Any) -> list[Any]:
+    async def serialize(
+        self, values: Sequence[Lazy], infos: Sequence[ParamInfo], args: object
+    ) -> list[object]:
         for value, info in zip(values, infos, strict=True):
             is_ocdbt = info.is_ocdbt_checkpoint
             process = type_handlers.get_process_index_for_subdir(is_ocdbt, info.ocdbt_merge)
@@ -63,7 +69,7 @@ def lazily(kind: type = jax.Array) -> Iterator[None]:
     """Within this, Pax's checkpointers restore and save `Lazy` arrays in the place of `kind`."""
     usual = type_handlers.get_type_handler(kind)
     type_handlers.register_type_handler(
-        kind, _Handler(usual.typestr()), lambda own: issubclass(own, kind | Lazy), override=True
+        kind, _Handler(usual.typestr()), lambda cls: issubclass(cls, kind | Lazy), override=True
     )
     try:
         yield

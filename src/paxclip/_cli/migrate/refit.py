@@ -3,11 +3,16 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.interpreters import partial_eval
+from numpy.typing import NDArray
+from paxml.tasks_lib import SingleTask
+from paxml.train_states import TrainState
+from praxis import pax_fiddle
 
 from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import fitting, stock_state
@@ -23,8 +28,8 @@ Arrays = dict[str, Any]
 class Side(NamedTuple):
     """A task, as a config and as built, with its variables' descriptions."""
 
-    config: Any
-    task: Any
+    config: pax_fiddle.Config
+    task: SingleTask
     hparams: Tree
 
     @property
@@ -42,12 +47,12 @@ class Side(NamedTuple):
         """Whether it runs on a mesh, and not under pmap."""
         return self.task.model.mesh_shape is not None
 
-    def shapes(self) -> Any:
+    def shapes(self) -> TrainState:
         """The train state's shapes."""
         return self.task.create_train_state_unpadded_shapes(self.hparams)
 
 
-def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
+def refit(state: TrainState, source: Side, target: Side) -> tuple[TrainState, list[str]]:
     """The state for `target`, and what was done."""
     learner, shapes = target.config.train.learner, target.shapes()
     if _learner_configs.is_stock_accumulator(learner.optimizer):
@@ -60,7 +65,7 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
         base_tree, held = stock_state.without_accumulator(base_tree, source.length)
     base, entry = trees.by_name(base_tree), trees.by_name(entry_tree)
     new_base, new_entry = map(trees.by_name, layout.detach(shapes.opt_states[0]))
-    variables = [trees.by_name(each.mdl_vars) for each in (state, shapes)]
+    variables = [trees.by_name(tree.mdl_vars) for tree in (state, shapes)]
     _require_room("The target", variables[0] | base, variables[1] | new_base)
     _require_room("The checkpoint", variables[1], variables[0])
 
@@ -79,10 +84,7 @@ def refit(state: Any, source: Side, target: Side) -> tuple[Any, list[str]]:
     kept, stage_notes = _carry_over(entry, new_entry, keeps_window)
     kept.pop("format", None)
     kept.setdefault(layout.ledger_path("optimizer_steps"), steps)
-    kept.setdefault(
-        layout.ledger_path("sub_batches"),
-        new_step * target.mode.sub_batches_per_step,
-    )
+    kept.setdefault(layout.ledger_path("sub_batches"), new_step * target.mode.sub_batches_per_step)
 
     mdl_vars = trees.like_structure(state.mdl_vars, shapes.mdl_vars)
     state = state.replace(
@@ -114,7 +116,7 @@ def _require_room(owner: str, old: Arrays, new: Arrays) -> None:
         )
 
 
-def _stages(names: Any) -> set[str]:
+def _stages(names: Iterable[str]) -> set[str]:
     """The guards and clippers to which these arrays of the window's entry belong."""
     return set(filter(None, map(layout.stage_of, names)))
 
@@ -145,20 +147,20 @@ def _assemble(target: Side, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree
     )(shapes.mdl_vars)
     program = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
 
-    def make(index: int, name: str) -> Any:
+    def make(index: int, name: str) -> NDArray[np.generic]:
         """Makes one array that the checkpoint lacks, from just the variables that it needs."""
-        wanted = [each == index for each in range(len(program.outvars))]
+        wanted = [at == index for at in range(len(program.outvars))]
         part, read = partial_eval.dce_jaxpr(program, wanted)
         if name == layout.WEIGHT_NORM:  # This one needs them all, so they are read in turn.
-            own = itertools.compress(weights, read[len(traced.consts) :])
-            blocks = (block for each in own for _, block in Lazy.of(each).blocks())
-            return np.array(math.hypot(*(np.linalg.norm(np.float32(each)) for each in blocks)))
+            trained = itertools.compress(weights, read[len(traced.consts) :])
+            blocks = (block for weight in trained for _, block in Lazy.of(weight).blocks())
+            return np.array(math.hypot(*(np.linalg.norm(x.astype(np.float32)) for x in blocks)))
         given = map(np.asarray, itertools.compress([*traced.consts, *weights], read))
         return np.asarray(jax.core.eval_jaxpr(part, (), *given)[0])
 
     indices = itertools.count()
 
-    def leaf(known: Arrays, name: str, like: Any) -> Any:
+    def leaf(known: Arrays, name: str, like: jax.ShapeDtypeStruct) -> Lazy | NDArray[np.generic]:
         fresh = functools.partial(make, next(indices), name)
         if name in known or not like.shape:
             value = known[name] if name in known else fresh()
@@ -166,7 +168,7 @@ def _assemble(target: Side, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree
         return Lazy(like.shape, like.dtype, fresh, like.shape, like.shape)
 
     new_base, new_entry = (
-        trees.like_structure([leaf(known, *each) for each in trees.by_name(tree).items()], tree)
+        trees.like_structure([leaf(known, *item) for item in trees.by_name(tree).items()], tree)
         for known, tree in zip((base, entry), first, strict=True)
     )
     return new_base if new_entry is None else layout.attach(new_base, new_entry)

@@ -31,8 +31,8 @@ def summary(run: events.Run) -> list[str]:
     }
     for label, values in norms.items():
         if (finite := values[np.isfinite(values)]).size:
-            found = zip(_PERCENTILES, np.percentile(finite, _PERCENTILES), strict=True)
-            figures = ", ".join(f"p{percent} {value:.3g}" for percent, value in found)
+            percentiles = zip(_PERCENTILES, np.percentile(finite, _PERCENTILES), strict=True)
+            figures = ", ".join(f"p{percent} {value:.3g}" for percent, value in percentiles)
             lines.append(f"{label}: {figures} (of {finite.size} logged)")
 
     if rate := run.get("clip_rate"):
@@ -59,20 +59,20 @@ def _alarm(run: events.Run) -> str | None:
     """Looks at the whole run, and at its last rejections, which may have begun only lately."""
     keys = ["anomalies/spike", "skipped_sub_batches", "sub_batches"]
     keys += ["optimizer_steps", "skipped_windows"]
-    if len(found := [each for each in map(run.get, keys) if each]) < len(keys):
+    if len(logged := list(filter(None, map(run.get, keys)))) < len(keys):
         return None
-    *counts, made, lost = (np.interp(found[2].steps, *each) for each in found)
+    *counts, made, lost = (np.interp(logged[2].steps, *series) for series in logged)
     *earlier, last = map(rejections.Counts, *counts, made + lost)
     start = rejections.Counts(0, 0, 0, 0)
-    recent = [each for each in earlier if each.rejected <= last.rejected - rejections.ENOUGH]
+    recent = [then for then in earlier if then.rejected <= last.rejected - rejections.ENOUGH]
     return last.alarm_since(recent[-1] if recent else start) or last.alarm_since(start)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints each run's summary, and draws them all."""
     runs = [events.read_run(folder) for folder in arguments.log_dirs]
-    for each in runs:
-        print(each.name, *summary(each), sep="\n  ")
+    for one in runs:
+        print(one.name, *summary(one), sep="\n  ")
     output = files.path(arguments.output or files.path(arguments.log_dirs[0]) / "report.png")
     output.parent.mkdir(parents=True, exist_ok=True)
     drawn = io.BytesIO()

@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 
 from paxclip._cli.events import Run, Series
 
+_Numbers = Sequence[float] | NDArray[np.float64]
+_Style = dict[str, Any]
+"""Keywords for matplotlib's lines."""
 _STYLES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
 
 
@@ -19,9 +24,9 @@ class _Panel:
 
     def __init__(self, title: str, *, log: bool = False) -> None:
         self._title, self._log = title, log
-        self.lines: list[tuple[Any, Any, dict[str, Any]]] = []
-        self._marks: list[tuple[Any, dict[str, Any]]] = []
-        self._legend: dict[str, dict[str, Any]] = {}
+        self.lines: list[tuple[_Numbers, _Numbers, _Style]] = []
+        self._marks: list[tuple[_Numbers, _Style]] = []
+        self._legend: dict[str, _Style] = {}
 
     def line(
         self, run: Run, series: Series | None, color: str, label: str = "", **style: Any
@@ -40,13 +45,13 @@ class _Panel:
             dashes = _STYLES[len(self._legend) % len(_STYLES)]
             self.line(run, series, color, label, ls=dashes, **style)
 
-    def mark(self, steps: Any, color: str, label: str, marker: str) -> None:
+    def mark(self, steps: _Numbers, color: str, label: str, marker: str) -> None:
         """Marks optimizer steps along the top."""
         if len(steps):
             style = self._legend.setdefault(label, {"ls": "", "marker": marker})
             self._marks.append((steps, style | {"color": color}))
 
-    def draw(self, axes: Any, x_label: str, color: str) -> None:
+    def draw(self, axes: Axes, x_label: str, color: str) -> None:
         axes.set(title=self._title, xlabel=x_label)
         axes.grid(alpha=0.25)
         for steps, values, style in self.lines:
@@ -85,7 +90,7 @@ def _causes(run: Run) -> dict[str, Series]:
     }
 
 
-def _skips(run: Run) -> Any:
+def _skips(run: Run) -> _Numbers:
     """The optimizer steps at which the run skipped, from its anomaly log or else its counts."""
     if run.skips or (counts := run.get("skipped_sub_batches")) is None:
         return sorted({line.optimizer_step for line in run.skips})
@@ -129,8 +134,8 @@ def draw(runs: Sequence[Run]) -> Figure:
     rows = list(filter(None, (panels[:half], panels[half:])))
     figure = Figure(figsize=(13, 3.5 * len(rows) + 0.3), layout="constrained")
     grid = figure.add_gridspec(len(rows), 6)
-    counted = [run.get("optimizer_steps") is not None for run in runs]
-    x_label = "optimizer step" + " (Pax's step for a stock run)" * (not all(counted))
+    has_stock_run = any(run.get("optimizer_steps") is None for run in runs)
+    x_label = "optimizer step (Pax's step for a stock run)" if has_stock_run else "optimizer step"
     for index, row in enumerate(rows):
         width = 6 // len(row)
         for place, panel in enumerate(row):

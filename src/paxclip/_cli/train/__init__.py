@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from paxclip._cli import rewind
@@ -87,12 +87,12 @@ def _mode(arguments: argparse.Namespace) -> str | None:
     return "whole_windows" if is_implied else arguments.mode
 
 
-def _call(function: str, settings: dict[str, Any]) -> str:
+def _call(function: str, settings: Mapping[str, object]) -> str:
     given = ", ".join(f"{key}={value!r}" for key, value in settings.items() if value is not None)
     return f"{function}({given})" if given else function
 
 
-def _fixed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def _fixed_settings(arguments: argparse.Namespace) -> dict[str, object]:
     """What must not change on resuming: the data, and what Pax's steps count."""
     mode, count = _mode(arguments), arguments.sub_batches
     if not arguments.config:
@@ -107,7 +107,7 @@ def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> P
     """Runs the launcher to its end. It does not outlive this process."""
     terminations: list[int] = []
 
-    def pass_on(number: int, _: Any) -> None:
+    def pass_on(number: int, _: object) -> None:
         """A preemption announces itself so, and Pax may then save. A second one does not wait."""
         if terminations:
             raise KeyboardInterrupt

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TextIO
+from typing import NoReturn, TextIO
 
 import tqdm
 
@@ -22,7 +22,7 @@ class Progress:
     def __init__(self, on_first_host: Callable[[], None]) -> None:
         self._on_first_host = on_first_host
         self.host: int | None = None
-        self.bar: Any = None
+        self.bar: tqdm.tqdm[NoReturn] | None = None
         self.total: int | None = None
         self.start = self.step = 0
         self.values: dict[str, float] = {}

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from etils import epath
+
 from paxclip._run import files
 
 _RECORD = "paxclip_train.json"
@@ -11,17 +13,17 @@ TEXT = "text"
 """The setting that holds a digest of the text files' contents."""
 
 
-def saved_step(folder: Any) -> int:
+def saved_step(folder: epath.PathLike) -> int:
     """The step of the latest checkpoint, or 0."""
     return max(files.checkpoints(folder), default=0)
 
 
-def has_flax_checkpoint(folder: Any) -> bool:
+def has_flax_checkpoint(folder: epath.PathLike) -> bool:
     """Whether one is in Pax's Flax format. The others pad the step to eight digits."""
     return any(len(path.name.partition("_")[2]) < 8 for path in files.checkpoints(folder).values())
 
 
-def require_same_run(folder: Any, settings: dict[str, Any]) -> Callable[[], None]:
+def require_same_run(folder: epath.PathLike, settings: dict[str, object]) -> Callable[[], None]:
     """Refuses other settings than those that trained here. The result records the new ones."""
     path, step = files.path(folder) / _RECORD, saved_step(folder)
     with files.parsing(path, "remove it, and resume with the settings that started the run"):
