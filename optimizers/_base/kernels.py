@@ -148,14 +148,16 @@ def in_one_go(function: Callable[[], T]) -> T:
     return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())
 
 
-def for_stacking(outputs: T, true: jax.Array) -> T:
-    """Returns the outputs of a scan's turn as they are. XLA must not be able to foresee `true`.
+def for_stacking(outputs: T, index: jax.Array) -> T:
+    """Returns the outputs of a scan's turn as they are. `index` is that turn's.
 
     A GPU stacks a finished array by a copy that runs in the background. XLA then reorders the whole
     turn to hide that copy, and holds all gradients at once. It leaves a computed array alone.
     """
 
-    def computed(leaf: Any) -> Any:
+    true = index >= 0  # XLA does not foresee this.
+
+    def computed(leaf: jax.Array) -> jax.Array:
         is_plain = trees.is_traced(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
         return jnp.where(true, leaf, jnp.zeros_like(leaf)) if is_plain else leaf
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 Tree: TypeAlias = Any
+Arrays: TypeAlias = list[jax.Array]
+Scalar: TypeAlias = jax.Array | float
 T = TypeVar("T")
 
 

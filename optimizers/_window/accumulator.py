@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import dtypes, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState
@@ -23,15 +24,6 @@ from paxclip.optimizers._window.verdicts import Rules, Verdict
 _NO_CHANGE = -0.0
 
 
-class Term(NamedTuple):
-    """Says that a sub-batch's gradient is its term of the window's, which is a plain sum."""
-
-    is_added: jax.Array
-    """Whether it belongs in that sum. This is settled beforehand, and no verdict changes it."""
-    factor: jax.Array
-    """What makes it as large as a sub-batch's own gradient, which is what the rules judge."""
-
-
 class SubBatch(NamedTuple):
     """What one sub-batch brings."""
 
@@ -43,15 +35,8 @@ class SubBatch(NamedTuple):
     """Whatever else its pass returned. Inside one step, the loop stacks these."""
     mutable: Tree = None
     """The mutable state as its pass left it. The loop takes it over if the sub-batch is kept."""
-    sums: Tree = None
-    """Arrays for the loop to add up."""
-    cause: Any = 0
-    """A `Cause` for which it is an anomaly, whatever its gradient holds."""
-    overflowed: Any = False
+    overflowed: ArrayLike = False
     """Whether its gradient has overflowed under a loss scale, which is no anomaly."""
-    term: Term | None = None
-    is_repeated: Any = False
-    """Whether the guards and the counters have seen it, in an earlier run of its window."""
 
 
 class Window(NamedTuple):
@@ -121,36 +106,32 @@ class Accumulator:
         sub_batch: SubBatch,
         *,
         reading: Reading | None = None,
-        flush: Any = False,
-        hopeful: bool = False,
+        flush: ArrayLike = False,
     ) -> tuple[Window, Verdict]:
         """Judges a sub-batch, and blends it into the mean if it is kept.
 
-        `reading` takes the place of the gradient's own norms, for a replica that has only part of
-        the gradient. `flush` marks a call that ends the window early.
+        `reading` has the gradient's norms, where they are known already. `flush` marks a call that
+        ends the window early.
+        """
+        grads, weight, loss, *_, overflowed = sub_batch
+        with jax.named_scope("paxclip_guard"):
+            reading = reading or self.meter.read(grads)
+            state, verdict = self.rules.admit(
+                window.state, reading, weight=weight, loss=loss, flush=flush, overflowed=overflowed
+            )
+        if self.rules.length == 1 and not jax.tree.leaves(window.mean):
+            return Window(state, grads, loss is not None, reading), verdict
+        return Window(state, self.blend(window.mean, grads, verdict), loss is not None), verdict
+
+    def blend(self, mean: Tree, grads: Tree, verdict: Verdict, *, hopeful: bool = False) -> Tree:
+        """Returns the mean with a sub-batch's gradient in it, as far as the verdict allows.
 
         `hopeful` blends the gradient while it is measured, and not afterwards. The mean is then
         wrong unless the verdict's share is the presumed one. That is always done where nothing
         would read a wrong mean.
         """
-        grads, weight, loss, *_ = sub_batch
-        with jax.named_scope("paxclip_guard"):
-            reading = reading or self.meter.read(grads)
-            state, verdict = self.rules.admit(
-                window.state,
-                reading,
-                weight=weight,
-                loss=loss,
-                flush=flush,
-                found=sub_batch.cause,
-                overflowed=sub_batch.overflowed,
-                is_repeated=sub_batch.is_repeated,
-                is_own_loss=sub_batch.term is None,
-            )
-        if self.rules.length == 1 and not jax.tree.leaves(window.mean):
-            return Window(state, grads, loss is not None, reading), verdict
         with jax.named_scope("paxclip_accumulate"):
-            pairs, share = _paired(window.mean, grads), verdict.share
+            pairs, share = _paired(mean, grads), verdict.share
             if hopeful:
                 share = verdict.presumed
             elif self.rules.discards_anomalous_windows:
@@ -159,14 +140,10 @@ class Accumulator:
                 pairs = [(old, jnp.where(jnp.isfinite(new), new, 0)) for old, new in pairs]
             share = kernels.apart(share)
             flagged = zip(pairs, self.meter.are_overwritten(grads), strict=True)
-            if term := sub_batch.term:
-                mean = [old + jnp.where(term.is_added, trees.widen(new), 0) for old, new in pairs]
-            else:
-                mean = [(share.largest if flag else share.blend)(*pair) for pair, flag in flagged]
-        constrained = self.constrain(trees.with_gradients(grads, mean))
-        return Window(state, constrained, loss is not None), verdict
+            leaves = [(share.largest if flag else share.blend)(*pair) for pair, flag in flagged]
+        return self.constrain(trees.with_gradients(grads, leaves))
 
-    def close(self, window: Window, *, flush: Any = False, clippers: Tree = ()) -> Closed:
+    def close(self, window: Window, *, flush: ArrayLike = False, clippers: Tree = ()) -> Closed:
         """Ends the window if it is complete, and decides whether it makes a step.
 
         `clippers` is a state in which the clippers have recorded what they did to the last step.
@@ -232,7 +209,7 @@ class Accumulator:
 def empty_buffer(params: Tree) -> Tree:
     """Zeros in float32 or wider, for the mean. Integer variables get an empty node."""
 
-    def empty(param: Any) -> Any:
+    def empty(param: jax.Array) -> Tree:
         if not trees.is_gradient(param):
             return optax.MaskedNode()
         return placement.zeros_like(param, trees.wide_dtype(param))
@@ -249,9 +226,9 @@ def _paired(buffer: Tree, grads: Tree) -> list[tuple[jax.Array, jax.Array]]:
     held, given = trees.gradients(buffer), trees.gradients(grads)
     shapes = [[jnp.shape(leaf) for leaf in leaves] for leaves in (given, held)]
     if shapes[0] != shapes[1]:
-        found, wanted = (trees.listing(list(map(str, each))) or "none" for each in shapes)
+        actual, wanted = (trees.listing(list(map(str, side))) or "none" for side in shapes)
         raise ValueError(
-            f"The gradient has shapes {found}, and the accumulator holds {wanted}: call init() "
+            f"The gradient has shapes {actual}, and the accumulator holds {wanted}: call init() "
             "with the variables that are trained, and migrate a state saved without accumulation."
         )
     return list(zip(held, given, strict=True))
@@ -262,7 +239,7 @@ def _template(grads: Tree, params: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(grads)
     weights = jax.tree.leaves(params)
 
-    def describe(grad: Any, weight: Any) -> jax.ShapeDtypeStruct:
+    def describe(grad: jax.Array, weight: jax.Array) -> jax.ShapeDtypeStruct:
         if trees.is_gradient(grad):
             return jax.ShapeDtypeStruct(jnp.shape(grad), jnp.result_type(grad, weight))
         dtype = jnp.int32 if weight.dtype == jax.dtypes.float0 else weight.dtype

@@ -1,59 +1,65 @@
 """A window whose gradient is that of a split loss, on the rows of its sound sub-batches.
 
-Each attempt runs the plan's passes, the last of them in the accumulator's loop. If that rejects a
-sub-batch, the window is run again without it. Every attempt starts from the same state, so guards
-and counters see each sub-batch once.
+Each attempt runs the plan's passes, of which the last adds and measures the sub-batches. The
+verdicts come afterwards. If they reject a sub-batch, the window is run again without it. Every
+attempt starts from the same state, so guards and counters see each sub-batch once.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import exchange, placement, trees
+from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
 from paxclip.optimizers._guards.protocol import Cause
+from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.cuts import interleaved
-from paxclip.optimizers._split.run.passes import Passes
+from paxclip.optimizers._split.run.passes import LastPass, Partials, Passes, Pulled
 from paxclip.optimizers._split.run.pieces import State
 from paxclip.optimizers._split.steps import Join
 from paxclip.optimizers._window import blame, replicas
-from paxclip.optimizers._window.accumulator import SubBatch, Term
-from paxclip.optimizers._window.loop import Loop, Summed
+from paxclip.optimizers._window.loop import Loop, Measured, Summed
 from paxclip.optimizers._window.reducers import Reducer
 from paxclip.optimizers._window.sizing import LOSS, Sizing
 
 
 class Stacked(NamedTuple):
-    """What each sub-batch leaves behind."""
+    """The `outputs` of the window, with a first axis for its sub-batches."""
 
     weight: jax.Array
     """This replica's own."""
-    own: list[jax.Array]
+    own: Arrays
     """The outputs that were asked for, as the sub-batch alone gives them."""
-    pieces: list[jax.Array]
-    partials: list[jax.Array]
-    """Those that are not summed."""
-    next_values: list[jax.Array]
-    flaws: jax.Array
-    """The anomaly in its results of each pass, in the order of the passes."""
+    pieces: Arrays
+    next_values: Arrays
 
 
 class Finished(NamedTuple):
     """A window that holds the big batch's gradient, and has not been closed."""
 
     summed: Summed
-    outputs: list[Any]
+    outputs: Arrays
     """All of the loss's. One that the plan keeps apart has this replica's rows."""
-    fraction: Any
+    fraction: Scalar
     """How much this replica's outputs count for."""
-    next_values: list[jax.Array]
+    next_values: Arrays
+
+
+class _Attempt(NamedTuple):
+    summed: Summed
+    shown: jax.Array
+    """The sub-batches that the outputs hold. Where there will be no step, all: so a NaN shows."""
+    partials: Partials
+    """The sums are over those sub-batches."""
+    culprits: jax.Array
+    """The cause of each sub-batch that the next attempt must leave out."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,11 +69,11 @@ class ExactWindow:
     loop: Loop
     passes: Passes
     sizing: Sizing
-    inputs: Sequence[Any]
+    inputs: Sequence[jax.Array]
     weights: Tree
     overwritten: Overwritten
     scale: jax.Array | None
-    common: Sequence[Any]
+    common: Sequence[jax.Array]
     """The inputs on which the replicas must agree."""
     by_sub_batch: Sequence[int]
     """The outputs that are also wanted for each sub-batch alone."""
@@ -77,192 +83,189 @@ class ExactWindow:
         loop, rules = self.loop, self.loop.accumulator.rules
         if self.passes.plan.obstacle and rules.on_anomaly == "drop":
             loop = loop.with_rules(on_anomaly="skip_window")
-        # Where no verdict depends on another, a window that is given up needs no second look.
-        is_final = self.sizing.is_plain and loop.discards_anomalous_windows
-
-        def culprits(done: tuple[Summed, Any]) -> Any:
-            causes = blame.culprits(done[0], done[0].outputs.flaws, done[1], self.sizing.is_plain)
-            return causes * ((causes != 0) & ((causes != done[0].causes) | (not is_final))).any()
-
-        program = loop.traced(lambda rejected: self._attempt(loop, state, rejected))
-        return self._finish(loop.settled(program, culprits if rules.skips else None)[0])
+        attempt = loop.traced(functools.partial(self._attempt, loop, state))
+        return self._finish(loop.settled(attempt, (lambda x: x.culprits) if rules.skips else None))
 
     def explanation(self) -> report.Explanation:
         """The plan in words."""
         return report.explanation(self.passes.plan, self.passes.count(self.sizing.read))
 
-    @property
-    def _axes(self) -> placement.Axes:
-        return self.loop.axes
+    def averaged(self, value: jax.Array, fraction: Scalar) -> jax.Array:
+        """The replicas' mean of a float."""
+        if not self.loop.axes:
+            return value
+        term = jnp.where(fraction != 0, trees.widen(value) * fraction, 0)
+        total: jax.Array = exchange.total(term, self.loop.axes)
+        return total.astype(value.dtype)
 
     @property
     def _has_direct_terms(self) -> bool:
         """Where rows are joined, much of the model may run whole. Guards must see its gradient."""
         return bool(self.passes.plan.joins())
 
-    def _attempt(self, loop: Loop, state: StageState, rejected: jax.Array) -> tuple[Summed, Any]:
-        """Returns the window, and whether its loss is finite."""
-        passes, piece_program, kept = self.passes, self.passes.piece_program, rejected == 0
-        count, sound = kept.sum() * 1.0, jnp.argmax(kept)
-        read = self.sizing.early.union(
-            piece_program.reads([LOSS]).crossings if self._has_direct_terms else ()
-        )
-        start = State(self.inputs, {}, count / loop.length)
-        known = passes.gathered(start, passes.early(read), kept)
-        fraction, scale = self.sizing.fraction(known, sound), self._scale
-        before, after = self._cotangent(fraction)
-        at_end = passes.end_cotangents(known, [before], sound)
-        at_end = {s: replicas.without_empty(x * after, fraction == 0) for s, x in at_end.items()}
-        slopes, sizes = passes.cotangents(known, at_end, kept)
-        # Under a loss scale, what goes wrong on the way back is an overflow.
-        sizes = sizes if self.scale is None else []
-        of_end = passes.of_all_replicas([each / scale for each in at_end.values()])
-        direct = self._direct(known, fraction, sound) if self._has_direct_terms else {}
-
-        def one_pass(index: jax.Array, _: Tree) -> SubBatch:
-            pulled = passes.pull(known, index)
-            window = dict(zip(at_end, of_end, strict=True))
-            own = self.sizing.own(known, index, pulled.partials, window, count)
-            # A loss scale is meant for a gradient of the sub-batch's own size.
-            gain = None if self.scale is None else self.scale * own.factor
-            scaled = {s: x * own.factor.astype(x.dtype) for s, x in slopes.items()}
-            found = enumerate(pulled.back(slopes if gain is None else scaled))
-            leaves = [self._term(at, each, gain) for at, each in found]
-            for at, whole in direct.items():
-                leaves[at] = leaves[at] + jnp.where(self._is_next[at], whole, whole / count).astype(
-                    whole.dtype
-                )
-            grads = trees.with_gradients(self.weights, leaves)
-            if self.sizing.apart:
-                grads = replicas.without_empty(grads, own.replica_weight == 0)
-            sums, stacks = passes.by_kind(pulled.partials)
-            alone = self.sizing.alone(known, pulled.partials, 1)
-            outputs = Stacked(
-                weight=own.replica_weight,
-                own=piece_program.end(alone, self.by_sub_batch, index),
-                pieces=pulled.outputs,
-                partials=stacks,
-                next_values=self.overwritten.picked(grads),
-                flaws=blame.flaws(
-                    passes.plan, pulled.partials, [x[index] for x in sizes], self._axes
-                ),
-            )
-            return SubBatch(
-                grads=self.overwritten.hidden(grads),
-                weight=own.weight,
-                loss=own.loss,
-                outputs=outputs,
-                sums=sums,
-                term=Term(kept[index], own.factor),
-            )
-
-        sums, _ = passes.by_kind(
-            dict(
-                zip(
-                    piece_program.crossings,
-                    piece_program.known(start, piece_program.crossings),
-                    strict=True,
-                )
-            )
-        )
-        summed = loop.attempt(one_pass, rejected, params=self.weights, state=state, sums=sums)
-        return summed, jnp.isfinite(self._ended(summed)[2]) | (summed.weight == 0)
-
     @functools.cached_property
-    def _is_next(self) -> list[bool]:
+    def _is_next_value(self) -> list[bool]:
         return self.overwritten.flags(self.weights)
 
+    def _attempt(self, loop: Loop, state: StageState, rejected: jax.Array) -> _Attempt:
+        """Runs the window without the sub-batches to which `rejected` gives a cause."""
+        rules, kept = loop.accumulator.rules, rejected == 0
+        last = self._added(kept)
+        measured, flaws, replica_weights, alone = last.measured
+        mean = self.overwritten.hidden(trees.with_gradients(self.weights, last.grads))
+        stacked = Stacked(replica_weights, alone, last.outputs, list(last.stacked_grads.values()))
+        summed = loop.judged(state, measured, rejected, mean=mean, outputs=stacked)
+
+        ledger = rules.ledger(summed.state)
+        if rules.on_anomaly == "drop" and rules.skips:
+            is_lost = self._are_too_few(kept) & summed.causes.any()
+            ledger = ledger.replace(spoiled=ledger.spoiled | is_lost)
+            summed = summed._replace(state=ledger.into(summed.state, rules.name))
+        has_no_step = (ledger.weight == 0) | ledger.spoiled
+        sums = trees.select(has_no_step, last.partials.sums, last.kept_sums)
+        shown, partials = kept | has_no_step, last.partials._replace(sums=sums)
+        if not rules.skips:
+            return _Attempt(summed, shown, partials, jnp.zeros_like(rejected))
+
+        culprits = blame.culprits(
+            summed,
+            flaws,
+            is_finite=jnp.isfinite(measured.norms.total),
+            has_finite_loss=jnp.isfinite(self._end(shown, partials)[2]) | (summed.weight == 0),
+            are_apart=self.sizing.is_plain,
+        )
+        if self.sizing.is_plain and loop.discards_anomalous_windows:
+            # No verdict depends on another, so a window that is given up needs no second look.
+            has_news = ((culprits != 0) & (culprits != summed.causes)).any()
+            culprits = jnp.where(has_news, culprits, 0)
+        return _Attempt(summed, shown, partials, culprits)
+
+    def _are_too_few(self, kept: jax.Array) -> jax.Array:
+        """Whether the plan's result on these sub-batches is not known to be the smaller batch's."""
+        plan = self.passes.plan
+        return ~kept.all() if plan.obstacle else kept.any() & (kept.sum() < plan.fewest)
+
+    def _added(self, kept: jax.Array) -> LastPass:
+        """Runs the passes. The last one measures what the verdicts and the blame need."""
+        passes, program, sizing = self.passes, self.passes.piece_program, self.sizing
+        count, sound = kept.sum() * 1.0, jnp.argmax(kept)
+        # With too few rows the loss's constants could be anything, and put the blame on the rest.
+        least = jnp.where(count > 0, passes.plan.fewest, 0)
+        start = State(self.inputs, {}, jnp.maximum(count, least) / self.loop.length)
+        read = sizing.early.union(program.reads([LOSS]).crossings if self._has_direct_terms else ())
+        state = passes.gathered(start, passes.early(read), kept)
+
+        fraction = sizing.fraction(state, sound)
+        before, after = self._loss_cotangent(fraction)
+        at_end = {
+            crossing: replicas.without_empty(cotangent * after, fraction == 0)
+            for crossing, cotangent in passes.end_cotangents(state, [before], sound).items()
+        }
+        cotangents, sizes = passes.cotangents(state, at_end, kept)
+        unscaled = passes.of_all_replicas([x / self._scale for x in at_end.values()])
+        of_window = dict(zip(at_end, unscaled, strict=True))
+        direct = self._direct(state, fraction, sound) if self._has_direct_terms else {}
+
+        def term(index: jax.Array, pulled: Pulled) -> tuple[Arrays, Tree]:
+            own = sizing.own(state, index, pulled.partials, of_window, count)
+            if self.scale is None:
+                grads, gain = pulled.back(cotangents), None
+            else:  # A loss scale is meant for a gradient of the sub-batch's own size.
+                grads = pulled.back({at: _times(x, own.factor) for at, x in cotangents.items()})
+                gain = self.scale * own.factor
+            terms = [self._unscaled(at, grad, gain) for at, grad in enumerate(grads)]
+            for at, whole in direct.items():
+                terms[at] += whole if self._is_next_value[at] else whole / count
+            if sizing.apart:
+                terms = replicas.without_empty(terms, own.replica_weight == 0)
+
+            hidden = self.overwritten.hidden(trees.with_gradients(self.weights, terms))
+            norms = Norms(*(_times(x, own.factor) for x in self.loop.norms(hidden, streaming=True)))
+            # Under a loss scale, what goes wrong on the way back is an overflow.
+            backward = [size[index] for size in sizes] if self.scale is None else []
+            flaws = blame.flaws(passes.plan, pulled.partials, backward, self.loop.axes)
+            alone = program.end(sizing.alone(state, pulled.partials, 1), self.by_sub_batch, index)
+            return terms, (Measured(norms, own.weight, own.loss), flaws, own.replica_weight, alone)
+
+        return passes.last(state, term, kept, self._constrained)
+
+    def _constrained(self, grads: Arrays) -> Arrays:
+        constrain = self.loop.accumulator.constrain
+        return trees.gradients(constrain(trees.with_gradients(self.weights, grads)))
+
     @property
-    def _scale(self) -> Any:
+    def _scale(self) -> Scalar:
         return 1 if self.scale is None else self.scale
 
-    def _cotangent(self, fraction: Any) -> tuple[Any, Any]:
+    def _loss_cotangent(self, fraction: Scalar) -> tuple[Scalar, Scalar]:
         """That of the loss, and a factor for what comes back from its end.
 
         Replicas that share a batch all run the same end, where a custom derivative may clip.
         """
         return (fraction * self._scale, 1) if self.sizing.apart else (self._scale, fraction)
 
-    def _term(self, at: int, grad: Any, scale: Any) -> Any:
-        """This replica's unscaled term of one leaf's gradient."""
-        term = self.loop.placed.term(at, grad)
-        return term if scale is None or self._is_next[at] else trees.widen(term) / scale
+    def _unscaled(self, at: int, grad: jax.Array, scale: jax.Array | None) -> jax.Array:
+        """This replica's term of one leaf's gradient."""
+        term: jax.Array = self.loop.placed.term(at, grad)
+        return term if scale is None or self._is_next_value[at] else trees.widen(term) / scale
 
-    def _direct(self, state: State, fraction: Any, index: Any) -> dict[int, Any]:
-        before, after = self._cotangent(fraction)
-        found = self.passes.direct(state, [before], index)
-        terms = [self._term(at, each, self.scale) for at, each in found.items()]
-        terms = [x if self._is_next[at] else x * after for at, x in zip(found, terms, strict=True)]
-        return dict(zip(found, replicas.without_empty(terms, fraction == 0), strict=True))
+    def _direct(self, state: State, fraction: Scalar, index: jax.Array) -> dict[int, jax.Array]:
+        """This replica's terms of the gradient that passes through no total."""
+        before, after = self._loss_cotangent(fraction)
+        terms = {}
+        for at, grad in self.passes.direct(state, [before], index).items():
+            term = self._unscaled(at, grad, self.scale)
+            terms[at] = term if self._is_next_value[at] else term * after
+        return dict(replicas.without_empty(terms, fraction == 0))
 
-    def _ended(self, summed: Summed) -> tuple[State, Any, jax.Array]:
-        """The state with all totals, this replica's fraction, and the loss.
-
-        Where there will be no step, the totals hold all sub-batches, so that a NaN shows.
-        """
-        passes, ledger = self.passes, self.loop.accumulator.rules.ledger(summed.state)
-        kept = summed.was_added | (ledger.weight == 0) | ledger.spoiled
-        crossings, stacks = passes.piece_program.crossings, summed.outputs.partials
-        totals = passes.merged(crossings, summed.sums, stacks, kept)
-        totals |= {
-            s: x
-            for s, x in passes.merged(crossings, summed.sums, stacks).items()
-            if isinstance(s, Join)
-        }
-        state = State(self.inputs, totals, kept.sum() / self.loop.length)
-        fraction = self.sizing.fraction(state, jnp.argmax(kept))
-        loss = trees.widen(passes.piece_program.end(state, [LOSS], jnp.argmax(kept))[0])
+    def _end(self, shown: jax.Array, partials: Partials) -> tuple[State, Scalar, jax.Array]:
+        """The state with all totals, this replica's fraction, and the loss."""
+        passes, sound = self.passes, jnp.argmax(shown)
+        crossings = passes.piece_program.crossings
+        totals, of_all = (passes.merged(crossings, partials, kept) for kept in (shown, None))
+        totals |= {crossing: x for crossing, x in of_all.items() if isinstance(crossing, Join)}
+        state = State(self.inputs, totals, shown.sum() / self.loop.length)
+        fraction = self.sizing.fraction(state, sound)
+        loss = trees.widen(passes.piece_program.end(state, [LOSS], sound)[0])
         return state, fraction, self.averaged(loss, fraction)
 
-    def averaged(self, value: jax.Array, fraction: Any) -> jax.Array:
-        """The replicas' mean of a float."""
-        if not self._axes:
-            return value
-        term = jnp.where(fraction != 0, trees.widen(value) * fraction, 0)
-        total: jax.Array = exchange.total(term, self._axes)
-        return total.astype(value.dtype)
+    def _finish(self, attempt: _Attempt) -> Finished:
+        """Makes the outputs, and judges what only the whole window has."""
+        summed, rules, axes = attempt.summed, self.loop.accumulator.rules, self.loop.axes
+        state, fraction, loss = self._end(attempt.shown, attempt.partials)
+        sound = jnp.argmax(summed.was_added)
+        self.passes.piece_program.side_effects(state)
+        outputs = self._outputs(state, sound, summed.outputs.pieces)
+        reducer, ones = Reducer(summed.was_added, axes), jnp.ones(self.loop.length)
+        next_values = [reducer.by("max", values, ones) for values in summed.outputs.next_values]
 
-    def _finish(self, summed: Summed) -> Finished:
-        piece_program, rules, stacked = (
-            self.passes.piece_program,
-            self.loop.accumulator.rules,
-            summed.outputs,
-        )
-        (state, fraction, loss), sound = self._ended(summed), jnp.argmax(summed.was_added)
-        piece_program.side_effects(state)
-        body = piece_program.plan.body
-        whole = [at for at, cut in enumerate(body.results) if not cut]
-        outputs = dict(zip(whole, piece_program.end(state, whole, sound), strict=True))
-        cuts = filter(None, body.results)
-        for at, cut, stack in zip(piece_program.apart, cuts, stacked.pieces, strict=True):
-            outputs[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut)
-
-        reducer, mean = Reducer(summed.was_added, self._axes), list(summed.mean)
-        ones = jnp.ones(self.loop.length)
-        next_values = [reducer.by("max", each, ones) for each in stacked.next_values]
         direct = {} if self._has_direct_terms else self._direct(state, fraction, sound)
-        direct = {at: each for at, each in direct.items() if not self._is_next[at]}
-        for at, each in direct.items():
-            mean[at] += each
-        of_loss, of_direct = (
-            blame.cause_in([loss]),
-            blame.cause_in(list(direct.values()), self._axes),
-        )
+        direct = {at: term for at, term in direct.items() if not self._is_next_value[at]}
+        mean = [x + direct[at] if at in direct else x for at, x in enumerate(summed.mean)]
+        of_loss, of_direct = blame.cause_in([loss]), blame.cause_in(list(direct.values()), axes)
         overflowed = summed.overflowed
         if self.scale is not None:
             overflowed |= (of_loss == 0) & (of_direct != 0)
         cause = jnp.where((of_loss != 0) | overflowed, of_loss, of_direct)
-        if piece_program.plan.obstacle:  # Even a sub-batch of weight 0 cannot be left out then.
-            cause = jnp.where((cause == 0) & ~summed.was_added.all(), int(Cause.NAN), cause)
-        cause = jnp.where(blame.differ(self.common, self._axes), int(Cause.WEIGHT), cause)
+        # A sub-batch of weight 0 that holds a NaN is left out without a verdict against it.
+        cause = jnp.where((cause == 0) & self._are_too_few(summed.was_added), int(Cause.NAN), cause)
+        cause = jnp.where(blame.differ(self.common, axes), int(Cause.WEIGHT), cause)
 
         weight = self.sizing.total(state, sound, summed.weight).astype(summed.weight.dtype)
         weight = jnp.where((summed.weight != 0) & (weight > 0), weight, summed.weight)
         ledger = rules.ledger(summed.state).replace(weight=weight)
-        closed = rules.with_window_loss(ledger.into(summed.state, rules.name), loss, cause)
+        judged = rules.with_window_loss(ledger.into(summed.state, rules.name), loss, cause)
         summed = summed._replace(
-            state=closed, mean=mean, loss=loss, weight=weight, overflowed=overflowed
+            state=judged, mean=mean, loss=loss, weight=weight, overflowed=overflowed
         )
-        return Finished(
-            summed, [jnp.asarray(outputs[at]) for at in sorted(outputs)], fraction, next_values
-        )
+        return Finished(summed, outputs, fraction, next_values)
+
+    def _outputs(self, state: State, index: jax.Array, pieces: Arrays) -> Arrays:
+        program, cuts = self.passes.piece_program, self.passes.plan.body.results
+        whole = iter(program.end(state, [at for at, cut in enumerate(cuts) if not cut], index))
+        stacks = (jnp.moveaxis(stack, 0, -1) for stack in pieces)
+        return [interleaved(next(stacks), cut) if cut else jnp.asarray(next(whole)) for cut in cuts]
+
+
+def _times(array: jax.Array, factor: jax.Array) -> jax.Array:
+    return array * factor.astype(array.dtype)

@@ -1,22 +1,28 @@
-"""The loop that adds all of a batch's sub-batches inside one compiled step."""
+"""A window inside one compiled step: its settings, its verdicts, and its attempts.
+
+A split loss adds its sub-batches in the plan's last pass, and they are judged afterwards. The plain
+loop here judges each in its turn, since the next one's mutable state depends on the verdict.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import checks, dtypes, kernels, placement, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._window import batches
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, Window, empty_buffer
-from paxclip.optimizers._window.meter import Reading
+from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, empty_buffer
 from paxclip.optimizers._window.sharding import WeightSharding
+from paxclip.optimizers._window.verdicts import Verdict
 
 R = TypeVar("R")
 PassFn = Callable[[Tree, jax.Array | None, Tree], SubBatch]
@@ -32,11 +38,11 @@ class Counters(NamedTuple):
 def moved_on(kept: jax.Array, new: Tree, old: Tree) -> Tree:
     """Returns the `new` mutable state where `kept` holds. Its counters move on in any case."""
 
-    def is_counters(node: Any) -> bool:
+    def is_counters(node: Tree) -> bool:
         return isinstance(node, Counters)
 
     return jax.tree.map(
-        lambda selected, own: own if is_counters(own) else selected,
+        lambda selected, node: node if is_counters(node) else selected,
         dtypes.select(kept, new, old),
         trees.like_structure(new, old),
         is_leaf=is_counters,
@@ -48,7 +54,7 @@ class Summed(NamedTuple):
 
     state: StageState
     """Its `sub_batch_norm` is the largest norm, and its `is_valid` says that all were valid."""
-    mean: list[jax.Array]
+    mean: Arrays
     """The leaves of the mean gradient. Over replicas, the caller must still sum them."""
     weight: jax.Array
     loss: jax.Array
@@ -63,45 +69,43 @@ class Summed(NamedTuple):
     part_norms: jax.Array
     group_norms: dict[str, jax.Array]
     """The largest among the sub-batches."""
-    sums: Tree
-    """The total of the kept passes' sums. Where there will be no step, it is that of all."""
     overflowed: jax.Array
     """Whether a gradient overflowed under the loss scale. The caller must give the window up."""
     was_added: jax.Array
     """Which gradients `mean` holds. It is wrong if one of them has turned out to be an anomaly."""
-    is_finite: jax.Array
-    """Which gradients are finite, even among those of weight 0."""
+    sums: None = None
+
+
+class Measured(NamedTuple):
+    """What a sub-batch is judged by."""
+
+    norms: Norms
+    weight: ArrayLike | None
+    loss: ArrayLike | None
+
+
+class _Judged(NamedTuple):
+    """What is stacked of each verdict."""
+
+    kept: jax.Array
+    was_added: jax.Array
+    cause: jax.Array
+    loss: jax.Array
+    norms: Norms
+    group_norms: dict[str, jax.Array]
+    overflowed: jax.Array
 
 
 class _Carry(NamedTuple):
-    mean: Tree
-    """XLA combines all-reduces in this order. So the gradients' share one, and their norms' too."""
+    mean: Arrays
+    """XLA combines all-reduces in this order. So the gradients share one, and their norms too."""
     state: StageState
     mutable: Tree
-    sums: tuple[Tree, Tree]
-    """Those of the kept passes, and those of all."""
-
-
-class _Pass(NamedTuple):
-    """What the loop stacks."""
-
-    outputs: Tree
-    kept: jax.Array
-    loss: Any
-    cause: jax.Array
-    norms: tuple[Norms, dict[str, jax.Array]]
-    overflowed: Any
-    was_added: jax.Array
-    is_finite: jax.Array
-
-
-OnePass = Callable[[jax.Array, Tree], SubBatch]
-"""A pass that takes its sub-batch's index and the mutable state."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop:
-    """Calls the accumulator's `add` for each sub-batch of a batch."""
+    """Sums and judges all sub-batches of a batch."""
 
     accumulator: Accumulator
     axes: Axes = ()
@@ -196,16 +200,14 @@ class Loop:
         def one_pass(index: jax.Array, mutable: Tree) -> SubBatch:
             return pass_fn(batches.take(arranged, index), batches.fold_in(key, index), mutable)
 
-        def attempt(rejected: jax.Array | None) -> Summed:
-            return self.attempt(one_pass, rejected, params=params, state=state, mutable=mutable)
-
+        attempt = functools.partial(self._attempt, one_pass, params, state, mutable)
         if self.length == 1 or jax.config.values["jax_disable_jit"]:
             return attempt(None)
         if (program := self.traced(attempt)).has_effects:  # They must not happen twice.
             return attempt(None)
 
-        def culprits(done: Summed) -> jax.Array:
-            return done.causes * (done.was_added & ~done.kept)
+        def culprits(summed: Summed) -> jax.Array:
+            return jnp.where(summed.was_added & ~summed.kept, summed.causes, 0)
 
         return self.settled(program, None if self.discards_anomalous_windows else culprits)
 
@@ -218,117 +220,165 @@ class Loop:
 
         All attempts start from the same state, so nothing counts twice.
         """
+        none = jnp.zeros(self.length, jnp.int32)
+        if culprits is None:
+            return attempt(none)
 
-        def revise(rejected: jax.Array, done: R) -> tuple[jax.Array, jax.Array]:
-            assert culprits is not None
-            causes = culprits(done)
+        def revise(rejected: jax.Array, results: R) -> tuple[jax.Array, jax.Array]:
+            causes = culprits(results)
             return causes.any(), jnp.where(causes != 0, causes, rejected)
 
-        none = jnp.zeros(self.length, jnp.int32)
-        return attempt(none) if culprits is None else attempt.repeated(none, revise)
+        return attempt.repeated(none, revise)
 
-    def attempt(
+    def norms(self, grads: Tree, *, streaming: bool) -> Norms:
+        """Measures a sub-batch so that all replicas reach one verdict."""
+        meter, placed, grads = self.accumulator.meter, self.placed, jax.lax.stop_gradient(grads)
+        if self.sum_locally and (placed.axes or placed.reduced):
+            # Each replica holds only a partial gradient, so only finiteness can be checked.
+            local = meter.norms(grads, p=1, also_over=placed.axes)
+            return Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local))
+        if placed.axes:
+            whole = placed.total(list(map(trees.widen, trees.gradients(grads))))
+            grads = trees.with_gradients(grads, whole)
+        return meter.norms(grads, streaming=streaming)
+
+    def judged(
         self,
-        one_pass: OnePass,
-        rejected: jax.Array | None,
+        state: StageState,
+        measured: Measured,
+        rejected: jax.Array,
         *,
+        mean: Tree,
+        outputs: Tree,
+    ) -> Summed:
+        """Gives the verdicts on sub-batches that are in `mean` already, unless they are `rejected`.
+
+        `measured` has a first axis for them. Each loss in it only describes a share of the
+        window's, and is not judged.
+        """
+        state, is_repeated = self._reopened(state)
+
+        def turn(
+            state: StageState, given: tuple[Measured, jax.Array, jax.Array]
+        ) -> tuple[StageState, _Judged]:
+            state, _, judged = self._admit(state, mean, *given, is_own_loss=False)
+            return state, judged
+
+        state, judged = jax.lax.scan(turn, state, (measured, rejected, is_repeated))
+        last = _Carry(trees.gradients(mean), state, None)
+        return self._summed(last, judged._replace(was_added=rejected == 0), outputs)
+
+    def _attempt(
+        self,
+        one_pass: Callable[[jax.Array, Tree], SubBatch],
         params: Tree,
         state: StageState,
-        mutable: Tree = None,
-        sums: Tree = None,
+        mutable: Tree,
+        rejected: jax.Array | None,
     ) -> Summed:
-        """Scans the sub-batches. `params` gives the mean its shapes, and `sums` holds zeros.
+        """The plain loop. `one_pass` takes a sub-batch's index and the mutable state.
 
         `rejected` has the cause of each known anomaly, and the others are added while they are
         measured. Without it, each is judged first.
         """
         accumulator, is_hopeful = self.accumulator, rejected is not None
-        if self.has_spares:
-            ledger = accumulator.rules.ledger(state)
-            state = ledger.replace(position=0 * ledger.position).into(state, accumulator.rules.name)
+        state, is_repeated = self._reopened(state)
 
-        def body(carry: _Carry, index: jax.Array) -> tuple[_Carry, _Pass]:
-            mean, state, mutable, (of_kept, of_all) = carry
-            done = one_pass(index, mutable)
-            if self.has_spares:
-                done = done._replace(is_repeated=index < ledger.position)
-            if rejected is not None:
-                done = done._replace(cause=rejected[index])
-            reading = self._read(jax.lax.stop_gradient(done.grads), streaming=is_hopeful)
-            reading = reading.times(done.term.factor) if done.term else reading
-            if self.is_scaled:
-                done = done._replace(overflowed=_has_overflowed(done, reading))
-            window, verdict = accumulator.add(
-                Window(state, mean), done, reading=reading, hopeful=is_hopeful
+        def turn(carry: _Carry, index: jax.Array) -> tuple[_Carry, tuple[_Judged, Tree]]:
+            grads, weight, loss, outputs, mutable, _ = one_pass(index, carry.mutable)
+            measured = Measured(self.norms(grads, streaming=is_hopeful), weight, loss)
+            known = 0 if rejected is None else rejected[index]
+            state, verdict, judged = self._admit(
+                carry.state, grads, measured, known, is_repeated[index], is_own_loss=True
             )
-            kept = verdict.share.kept
-            mutable = dtypes.fit(moved_on(kept, done.mutable, mutable), mutable)
-            more, of_all = (jax.tree.map(jnp.add, each, done.sums) for each in (of_kept, of_all))
-            was_added = done.term.is_added if done.term else verdict.presumed.kept
-            sums = (trees.select(was_added, more, of_kept), of_all)
-            norms = (reading.norms, reading.group_norms)
-            stacked = _Pass(
-                outputs=done.outputs,
-                kept=kept,
-                loss=jnp.nan if done.loss is None else done.loss,
-                cause=verdict.cause,
-                norms=jax.tree.map(lambda norm: jnp.where(done.weight != 0, norm, 0), norms),
-                overflowed=done.overflowed,
-                was_added=was_added,
-                is_finite=jnp.isfinite(reading.norms.total),
-            )
-            stacked = kernels.for_stacking(stacked, accumulator.rules.ledger(state).position >= 0)
-            return _Carry(trees.gradients(window.mean), window.state, mutable, sums), stacked
+            mean = accumulator.blend(carry.mean, grads, verdict, hopeful=is_hopeful)
+            mutable = dtypes.fit(moved_on(judged.kept, mutable, carry.mutable), carry.mutable)
+            stacked = kernels.for_stacking((judged, outputs), index)
+            return _Carry(trees.gradients(mean), state, mutable), stacked
 
         zeros = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(params))))
 
-        def scan(mutable: Tree) -> tuple[_Carry, _Pass]:
-            first = _Carry(zeros, state, mutable, (sums, sums))
-            return jax.lax.scan(body, first, jnp.arange(self.length))
+        def scan(mutable: Tree) -> Summed:
+            first = _Carry(zeros, state, mutable)
+            last, stacked = jax.lax.scan(turn, first, jnp.arange(self.length))
+            return self._summed(last, *stacked)
 
-        return self._summed(
-            *dtypes.widening(scan, placement.make_varying(mutable, self.placed.axes))
+        return dtypes.widening(scan, placement.make_varying(mutable, self.placed.axes))
+
+    def _reopened(self, state: StageState) -> tuple[StageState, jax.Array]:
+        """The state at the window's start, and which sub-batches an earlier run has counted."""
+        if not self.has_spares:
+            return state, jnp.zeros(self.length, bool)
+        rules = self.accumulator.rules
+        ledger = rules.ledger(state)
+        start = ledger.replace(position=jnp.zeros_like(ledger.position))
+        return start.into(state, rules.name), jnp.arange(self.length) < ledger.position
+
+    def _admit(
+        self,
+        state: StageState,
+        like: Tree,
+        measured: Measured,
+        known: ArrayLike,
+        is_repeated: jax.Array,
+        *,
+        is_own_loss: bool,
+    ) -> tuple[StageState, Verdict, _Judged]:
+        """Judges one sub-batch. `like` has the names and shapes of its gradient."""
+        norms, weight, loss = measured
+        reading = self.accumulator.meter.reading(like, norms)
+        overflowed = _has_overflowed(measured, known) if self.is_scaled else jnp.array(False)
+        with jax.named_scope("paxclip_guard"):
+            state, verdict = self.accumulator.rules.admit(
+                state,
+                reading,
+                weight=weight,
+                loss=loss,
+                known=known,
+                overflowed=overflowed,
+                is_repeated=is_repeated,
+                is_own_loss=is_own_loss,
+            )
+        norms, group_norms = jax.tree.map(
+            lambda norm: jnp.where(weight != 0, norm, 0), (norms, reading.group_norms)
         )
+        judged = _Judged(
+            kept=verdict.share.kept,
+            was_added=verdict.presumed.kept,
+            cause=verdict.cause,
+            loss=jnp.asarray(jnp.nan if loss is None else loss),
+            norms=norms,
+            group_norms=group_norms,
+            overflowed=overflowed,
+        )
+        return state, verdict, judged
 
-    def _summed(self, last: _Carry, stacked: _Pass) -> Summed:
-        rules, (norms, group_norms) = self.accumulator.rules, stacked.norms
+    def _summed(self, last: _Carry, judged: _Judged, outputs: Tree) -> Summed:
+        rules, norms = self.accumulator.rules, judged.norms
         ledger = rules.ledger(last.state)
-        ledger = ledger.replace(is_valid=~stacked.cause.any(), sub_batch_norm=norms.total.max())
+        ledger = ledger.replace(is_valid=~judged.cause.any(), sub_batch_norm=norms.total.max())
         return Summed(
             state=ledger.into(last.state, rules.name),
             mean=last.mean,
             weight=ledger.weight,
-            loss=jnp.where(ledger.weight != 0, ledger.loss, stacked.loss.mean()),
+            loss=jnp.where(ledger.weight != 0, ledger.loss, judged.loss.mean()),
             mutable=last.mutable,
-            outputs=stacked.outputs,
-            kept=stacked.kept,
-            causes=stacked.cause,
-            losses=stacked.loss,
+            outputs=outputs,
+            kept=judged.kept,
+            causes=judged.cause,
+            losses=judged.loss,
             norms=norms.total,
             part_norms=norms.parts,
-            group_norms=jax.tree.map(jnp.max, group_norms),
-            sums=trees.select((ledger.weight != 0) & ~ledger.spoiled, *last.sums),
-            overflowed=stacked.overflowed.any(),
-            was_added=stacked.was_added,
-            is_finite=stacked.is_finite,
+            group_norms=jax.tree.map(jnp.max, judged.group_norms),
+            overflowed=judged.overflowed.any(),
+            was_added=judged.was_added,
         )
 
-    def _read(self, grads: Tree, *, streaming: bool) -> Reading:
-        """Measures a sub-batch so that all replicas reach one verdict."""
-        meter, spread = self.accumulator.meter, self.placed
-        if self.sum_locally and (spread.axes or spread.reduced):
-            # Each replica holds only a partial gradient, so only finiteness can be checked.
-            local = meter.read(grads, p=1, also_over=spread.axes).norms
-            return meter.reading(grads, Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local)))
-        if not spread.axes:
-            return meter.read(grads, streaming=streaming)
-        whole = spread.total(list(map(trees.widen, trees.gradients(grads))))
-        return meter.read(trees.with_gradients(grads, whole), streaming=streaming)
 
-
-def _has_overflowed(done: SubBatch, reading: Reading) -> jax.Array:
+def _has_overflowed(measured: Measured, known: ArrayLike) -> jax.Array:
     """A loss scale acts on the backward pass alone, so it cannot explain a bad loss or weight."""
-    is_sound = (done.weight > 0) & jnp.isfinite(done.weight) & (done.cause == 0)
-    is_sound &= done.loss is None or jnp.isfinite(done.loss)
-    overflowed: jax.Array = is_sound & ~jnp.isfinite(reading.norms.total)
-    return overflowed
+    weight = jnp.asarray(measured.weight)
+    is_sound = (weight > 0) & jnp.isfinite(weight) & (known == 0)
+    if measured.loss is not None:
+        is_sound &= jnp.isfinite(measured.loss)
+    return is_sound & ~jnp.isfinite(measured.norms.total)

@@ -29,11 +29,6 @@ class Reading(NamedTuple):
     group_norms: dict[str, jax.Array]
     """The norm of each of the meter's `groups`."""
 
-    def times(self, factor: jax.Array) -> "Reading":
-        """The reading of a multiple of the gradient."""
-        scaled = jax.tree.map(lambda x: x * factor.astype(x.dtype), (self.norms, self.group_norms))
-        return Reading(scaled[0], self.parts, scaled[1])
-
 
 def stacked_by(patterns: Sequence[str]) -> Callable[[str], int]:
     """Reads a `stacked` argument. Variables that match have one leading dimension of layers."""
@@ -52,18 +47,19 @@ class Meter:
     sharded_over: Tree = None
     overwritten: Overwritten | None = None
 
-    def read(
+    def read(self, grads: Tree) -> Reading:
+        """Measures a gradient."""
+        return self.reading(grads, self.norms(grads))
+
+    def norms(
         self, grads: Tree, p: float = 2, *, also_over: Axes = (), streaming: bool = False
-    ) -> Reading:
-        """Measures a gradient. The norm spans its shards, and the axes `also_over`."""
-        axes = [
-            tuple(dict.fromkeys(own + also_over))
-            for own in placement.shard_axes(grads, self.sharded_over)
-        ]
+    ) -> Norms:
+        """A gradient's bare norms. They span its shards, and the axes `also_over`."""
+        shards = placement.shard_axes(grads, self.sharded_over)
+        axes = [tuple(dict.fromkeys(of_leaf + also_over)) for of_leaf in shards]
         leaves = trees.gradients(self.overwritten.hidden(grads) if self.overwritten else grads)
         ranks = self._ranks(grads)
-        norms = measuring.measure(leaves, p, axes=axes, layer_ranks=ranks, streaming=streaming)
-        return self.reading(grads, norms)
+        return measuring.measure(leaves, p, axes=axes, layer_ranks=ranks, streaming=streaming)
 
     def are_overwritten(self, grads: Tree) -> list[bool]:
         """Whether each leaf is a next value and no gradient."""
@@ -73,17 +69,15 @@ class Meter:
 
     def read_if(self, flag: jax.Array, grads: Tree) -> Reading:
         """Measures a gradient for use where `flag` holds. Elsewhere the norms may be zeros."""
-        norms = kernels.compute_if_or_always(
-            flag, lambda: self.read(grads).norms, self.blank(grads).norms
-        )
+        zeros = self.blank(grads).norms
+        norms = kernels.compute_if_or_always(flag, lambda: self.norms(grads), zeros)
         return self.reading(grads, norms)
 
     def blank(self, grads: Tree) -> Reading:
         """A reading of zeros, for a gradient that is not measured."""
         dtype = trees.norm_dtype(trees.gradients(grads))
-        return self.reading(
-            grads, Norms(jnp.zeros((), dtype), jnp.zeros(len(self._parts(grads)), dtype))
-        )
+        parts = jnp.zeros(len(self._parts(grads)), dtype)
+        return self.reading(grads, Norms(jnp.zeros((), dtype), parts))
 
     def reading(self, grads: Tree, norms: Norms) -> Reading:
         """Labels norms that were measured already."""

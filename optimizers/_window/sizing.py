@@ -149,7 +149,7 @@ class Sizing:
             for crossing in passes.active
         ]
         counts = [partials[crossing] != 0 for crossing in self.counts] + [not self._is_counted]
-        flags = list(map(blame.any_of, (terms, counts, [replica_weight < 0])))
+        flags = [blame.any_of(terms), blame.any_of(counts), jnp.any(replica_weight < 0)]
         has_terms, has_counts, is_negative = exchange.anywhere(flags, self._axes)
         # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
         weight = jnp.where(has_terms, jnp.where(weight == 0, 1, weight), weight * has_counts)

@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState, counted
-from paxclip.optimizers._guards.protocol import Cause, Guard, Sample, as_guards, check_record
+from paxclip.optimizers._base.trees import Scalar
+from paxclip.optimizers._guards.protocol import Cause, Sample, as_guards, check_record
 from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._window.ledger import Ledger
 from paxclip.optimizers._window.meter import Reading
 
 POLICIES = ("replace", "drop", "skip_window")
-_Flaws = Sequence[tuple[Any, Cause]]
+_Flaws = Sequence[tuple[ArrayLike, Cause]]
 
 
 class Share(NamedTuple):
@@ -80,7 +82,7 @@ class Verdict(NamedTuple):
 class Rules:
     """The settings of a window. The state that they work on holds a ledger and guards' records."""
 
-    length: int | Callable[[jax.Array], Any]
+    length: int | Callable[[jax.Array], Scalar]
     on_anomaly: str
     max_norm: float | None = None
     guards: Any = ()
@@ -129,7 +131,7 @@ class Rules:
         is_read = self.needs_window_norms or self.shows_skipped
         return self.on_anomaly == "skip_window" and self.skips and not is_read
 
-    def init(self, dtype: Any) -> StageState:
+    def init(self, dtype: DTypeLike) -> StageState:
         """Returns the state before any sub-batch. `dtype` is that of norms."""
         guards = {guard.name: guard.init() for guard in self.guards}
         return StageState({self.name: Ledger.empty(dtype).stored()} | guards)
@@ -143,17 +145,17 @@ class Rules:
         state: StageState,
         reading: Reading,
         *,
-        weight: Any,
-        loss: Any,
-        flush: Any = False,
-        found: Any = 0,
-        overflowed: Any = False,
-        is_repeated: Any = False,
+        weight: ArrayLike | None,
+        loss: ArrayLike | None,
+        flush: ArrayLike = False,
+        known: ArrayLike = 0,
+        overflowed: ArrayLike = False,
+        is_repeated: ArrayLike = False,
         is_own_loss: bool = True,
     ) -> tuple[StageState, Verdict]:
         """Judges a sub-batch by its norms, and enters it in the ledger.
 
-        `found` is a `Cause` that the caller has found in something other than the gradient. A
+        `known` is a `Cause` that the caller has found in something other than the gradient. A
         sub-batch that has `overflowed` under a loss scale is no anomaly, and guards do not see it.
         The caller must give up its window. One that `is_repeated` has been counted already, and
         guards see it again only if it has now turned out to be an anomaly. A `loss` that is not
@@ -171,18 +173,18 @@ class Rules:
         is_too_heavy = jnp.isfinite(weight) & jnp.isposinf(old.weight + weight)
         length = self.length_at(state)
         # A schedule that gives NaN would never end the window, and 0 has no place to fill.
-        found = jnp.where(is_too_heavy | jnp.logical_not(length > 0), int(Cause.WEIGHT), found)
+        known = jnp.where(is_too_heavy | jnp.logical_not(length > 0), int(Cause.WEIGHT), known)
         flaws = self._flaws(reading, loss if is_own_loss and self.judges_loss else None)
-        cause = jnp.where(overflowed, int(Cause.NONE), self._cause(flaws, weight, found))
+        cause = jnp.where(overflowed, int(Cause.NONE), self._cause(flaws, weight, known))
         sample = _sample(ledger, reading, weight, loss)._replace(cause=cause)
         seen = filled & jnp.logical_not(overflowed) & (is_new | (cause != Cause.NONE))
-        new_state, cause = self._consult(state, sample, _OF_SUB_BATCH, seen, seen)
+        new_state, cause = self._consult(state, sample, is_window=False, may_reject=seen, seen=seen)
         is_idle = present & is_new & ~filled & (old.weight == 0)
         new_state = self._idled(new_state, sample, length, is_idle)
         valid = cause == Cause.NONE
         skipped = ~valid & self.skip
         share = Share.of(filled & ~skipped, weight, old.weight)
-        presumed = self._presumed(*kernels.apart((weight, old.weight, found)))
+        presumed = self._presumed(*kernels.apart((weight, old.weight, known)))
         verdict = Verdict(cause, share, presumed, reading.group_norms)
 
         # A window whose weight is full could never take a replacement.
@@ -207,7 +209,9 @@ class Rules:
         ledger = old.counting(cause).replace(loss=loss, spoiled=spoiled)
         return trees.like(ledger.into(state, self.name), state)
 
-    def given_up(self, state: StageState, flag: Any, *, alarming: Any = False) -> StageState:
+    def given_up(
+        self, state: StageState, flag: jax.Array, *, alarming: ArrayLike = False
+    ) -> StageState:
         """Takes away the window's step where `flag` holds. Guards see that only if `alarming`."""
         old = self.ledger(state)
         ledger = old.replace(
@@ -215,12 +219,12 @@ class Rules:
         )
         return ledger.into(state, self.name)
 
-    def length_at(self, state: StageState) -> Any:
+    def length_at(self, state: StageState) -> Scalar:
         """The length of the open window."""
         steps = self.ledger(state).optimizer_steps
         return self.length(steps) if callable(self.length) else self.length
 
-    def ends(self, state: StageState, flush: Any = False) -> jax.Array:
+    def ends(self, state: StageState, flush: ArrayLike = False) -> jax.Array:
         """Whether the window is complete."""
         ledger, length = self.ledger(state), self.length_at(state)
         # A restored window may be longer than a new length. It ends too.
@@ -234,7 +238,7 @@ class Rules:
         reading: Reading,
         *,
         has_loss: bool,
-        clipped_away: Any = False,
+        clipped_away: jax.Array | bool = False,
     ) -> StageState:
         """Decides whether a window that `ends` makes a step. Guards need its `reading`."""
         old, new_state = self.ledger(state), state
@@ -244,7 +248,9 @@ class Rules:
             sample = _sample(old, reading, old.weight, old.loss if has_loss else None)
             sample = sample._replace(spoiled=old.spoiled, clipped_away=clipped_away)
             seen = step | (ends & old.spoiled)
-            new_state, cause = self._consult(state, sample, _OF_WINDOW, step, seen)
+            new_state, cause = self._consult(
+                state, sample, is_window=True, may_reject=step, seen=seen
+            )
             step &= (cause == Cause.NONE) | (not self.skip)
         ledger = old.counting(cause).replace(
             optimizer_steps=counted(old.optimizer_steps, step),
@@ -254,8 +260,8 @@ class Rules:
         ledger = ledger.emptied_if(ends, ("position", "spoiled"))
         return trees.like(ledger.into(new_state, self.name), state)
 
-    def _presumed(self, weight: jax.Array, earlier_weight: jax.Array, found: Any) -> Share:
-        is_skipped = (self._cause((), weight, found) != Cause.NONE) & self.skip
+    def _presumed(self, weight: jax.Array, earlier_weight: jax.Array, known: jax.Array) -> Share:
+        is_skipped = (self._cause((), weight, known) != Cause.NONE) & self.skip
         return Share.of((weight != 0) & ~is_skipped, weight, earlier_weight)
 
     def _flaws(self, reading: Reading, loss: jax.Array | None) -> _Flaws:
@@ -269,20 +275,22 @@ class Rules:
             (jnp.isnan(norm), Cause.NAN),
         ]
 
-    def _cause(self, flaws: _Flaws, weight: jax.Array, known: Any) -> jax.Array:
+    def _cause(self, flaws: _Flaws, weight: jax.Array, known: jax.Array) -> jax.Array:
         cause = jnp.zeros((), jnp.int32)
         if not self.judge:
             return cause
-        for found, kind in (  # A later line outranks an earlier one.
+        for holds, kind in (  # A later line outranks an earlier one.
             *flaws,
             (known != 0, known),
             ((weight < 0) | ~jnp.isfinite(weight), Cause.WEIGHT),
             (weight == 0, Cause.NONE),
         ):
-            cause = jnp.where(found, kind + 0, cause)
+            cause = jnp.where(holds, jnp.asarray(kind, jnp.int32), cause)
         return cause
 
-    def _idled(self, state: StageState, sample: Sample, length: Any, flag: Any) -> StageState:
+    def _idled(
+        self, state: StageState, sample: Sample, length: Scalar, flag: jax.Array
+    ) -> StageState:
         """Tells `stop_after` of a sub-batch of weight 0, in a window that has no weight yet."""
         records = dict(state.stages)
         for guard in self.guards if self.judge else ():
@@ -292,30 +300,27 @@ class Rules:
         return StageState(records)
 
     def _consult(
-        self, state: StageState, sample: Sample, hooks: "_Hooks", may_reject: Any, seen: Any
+        self,
+        state: StageState,
+        sample: Sample,
+        *,
+        is_window: bool,
+        may_reject: jax.Array,
+        seen: jax.Array,
     ) -> tuple[StageState, jax.Array]:
         """Asks the guards. Returns the state with their next records, and the final cause."""
         cause, records = sample.cause, dict(state.stages)
         guards = self.guards if self.judge else ()
         for guard in guards:
-            rejected = hooks.reject(guard)(records[guard.name], sample)
+            reject = guard.reject_window if is_window else guard.reject_sub_batch
+            rejected = reject(records[guard.name], sample)
             cause = jnp.where(may_reject & rejected & (cause == 0), int(Cause.SPIKE), cause)
         for guard in guards:
-            record = hooks.record(guard)(records[guard.name], sample._replace(cause=cause))
+            update = guard.record_window if is_window else guard.record_sub_batch
+            record = update(records[guard.name], sample._replace(cause=cause))
             check_record(guard, records[guard.name], record)
             records[guard.name] = trees.select(seen, record, records[guard.name])
         return StageState(records), cause
-
-
-class _Hooks(NamedTuple):
-    """Picks the two methods of a guard that deal with sub-batches, or the two for windows."""
-
-    reject: Callable[[Guard], Any]
-    record: Callable[[Guard], Any]
-
-
-_OF_SUB_BATCH = _Hooks(lambda guard: guard.reject_sub_batch, lambda guard: guard.record_sub_batch)
-_OF_WINDOW = _Hooks(lambda guard: guard.reject_window, lambda guard: guard.record_window)
 
 
 def _sample(ledger: Ledger, reading: Reading, weight: jax.Array, loss: jax.Array | None) -> Sample:
@@ -332,7 +337,7 @@ def _sample(ledger: Ledger, reading: Reading, weight: jax.Array, loss: jax.Array
     )
 
 
-def _scalar(field: str, value: Any, dtype: Any) -> jax.Array:
+def _scalar(field: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
     if jnp.ndim(value):
         raise ValueError(
             f"{field} has shape {jnp.shape(value)}: give one scalar for the whole sub-batch."

@@ -3,20 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.typing import ArrayLike
 
+from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.run.passes import Passes, over_sub_batches
+from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram, State
 
 
-def call(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+def call(plan: Plan, inputs: Sequence[jax.Array]) -> Arrays:
     """Returns the function's outputs. Their derivative is made one sub-batch at a time too."""
     return list(_function(plan).differentiable(*inputs))
 
@@ -41,6 +43,14 @@ class _Moving:
     positions: tuple[int, ...]
 
 
+class _Residuals(NamedTuple):
+    moving: _Moving
+    inputs: Arrays
+    totals: Arrays
+    grads: Arrays | None
+    """Those of the loss, if they were made on the way forward."""
+
+
 class _Function:
     """Its parts are jitted, so that a later call outside `jit` does not compile them again."""
 
@@ -48,8 +58,8 @@ class _Function:
         self.plan, self.piece_program = plan, PieceProgram(plan)
         self._values = jax.jit(self._forward_only)
         self._values_and_gradient = jax.jit(self._with_gradient, static_argnums=0)
-        self._late_gradient = jax.jit(self._from_cotangents, static_argnums=(0, 1))
-        self.differentiable: Any = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
+        self._late_gradient = jax.jit(self._from_cotangents, static_argnums=0)
+        self.differentiable = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
         self.differentiable.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
     @functools.cached_property
@@ -58,49 +68,44 @@ class _Function:
         graph, weights = self.plan.traced.graph, self.plan.setting.weights
         if not graph.outputs[0].is_float:
             return 1
-        passes = Passes(
-            self.piece_program, [at for at in range(len(graph.inputs)) if weights >> at & 1]
-        )
-        return passes.count({crossing for each in passes.cotangents_read for crossing in each})
-
-    def _forward_only(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Returns the outputs, and the totals of all crossings."""
-        return self._outputs(
-            Passes(self.piece_program, (), ()).gathered(
-                State(inputs, {}), self.piece_program.crossings
-            )
-        )
-
-    def _outputs(self, state: State) -> tuple[list[Any], list[Any]]:
-        self.piece_program.side_effects(state)
-        outputs = self.piece_program.end(state, range(len(self.plan.body.outputs)))
-        return list(map(jnp.asarray, outputs)), [
-            state.totals[crossing] for crossing in self.piece_program.crossings
-        ]
-
-    def _forward(self, *primals: Any) -> Any:
-        """Makes the loss's gradient at once where it can, which saves a pass through the model."""
-        inputs = [each.value for each in primals]
-        pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
-        moving = tuple(at for at, (each, var) in pairs if each.perturbed and var.is_float)
-        if self._needs_cotangent(moving):
-            outputs, totals = self._values(inputs)
-            return outputs, (_Moving(moving), inputs, totals, None)
-        outputs, totals, grads = self._values_and_gradient(moving, inputs)
-        return outputs, (_Moving(moving), inputs, totals, grads)
-
-    def _with_gradient(self, moving: Sequence[int], inputs: Sequence[Any]) -> Any:
+        moving = [at for at in range(len(graph.inputs)) if weights >> at & 1]
         passes = Passes(self.piece_program, moving)
-        read = {crossing for each in passes.cotangents_read for crossing in each}
-        state = passes.gathered(State(inputs, {}), passes.early(read))
-        grads, state = self._gradient(passes, state, [1.0])
-        return *self._outputs(state), grads
+        return passes.count(passes.read)
 
-    def _from_cotangents(
-        self, moving: Sequence[int], used: Sequence[int], inputs: Any, totals: Any, cotangents: Any
-    ) -> list[Any]:
-        state = State(inputs, dict(zip(self.piece_program.crossings, totals, strict=True)))
-        return self._gradient(Passes(self.piece_program, moving, used), state, cotangents)[0]
+    def _forward_only(self, inputs: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
+        passes = Passes(self.piece_program, (), ())
+        return self._outputs(passes.gathered(State(inputs, {}), self.piece_program.crossings))
+
+    def _outputs(self, state: State) -> tuple[Arrays, Arrays]:
+        """Returns the outputs, and the totals of all crossings."""
+        program = self.piece_program
+        program.side_effects(state)
+        outputs = program.end(state, range(len(self.plan.body.outputs)))
+        return list(map(jnp.asarray, outputs)), program.known(state, program.crossings)
+
+    def _forward(self, *primals: CustomVJPPrimal) -> tuple[Arrays, _Residuals]:
+        """Makes the loss's gradient at once where it can, which saves a pass through the model."""
+        inputs = [primal.value for primal in primals]
+        pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
+        moving = tuple(at for at, (primal, var) in pairs if primal.perturbed and var.is_float)
+        if self._needs_cotangent(moving):
+            (outputs, totals), grads = self._values(inputs), None
+        else:
+            (outputs, totals), grads = self._values_and_gradient(moving, inputs)
+        return outputs, _Residuals(_Moving(moving), inputs, totals, grads)
+
+    def _with_gradient(
+        self, moving: Sequence[int], inputs: Arrays
+    ) -> tuple[tuple[Arrays, Arrays], Arrays]:
+        passes = Passes(self.piece_program, moving)
+        state = passes.gathered(State(inputs, {}), passes.early(passes.read))
+        grads, state = _gradient(passes, state, [1.0])
+        return self._outputs(state), grads
+
+    def _from_cotangents(self, used: Sequence[int], saved: _Residuals, of_used: Arrays) -> Arrays:
+        state = State(saved.inputs, {}).with_totals(self.piece_program.crossings, saved.totals)
+        passes = Passes(self.piece_program, saved.moving.positions, used)
+        return _gradient(passes, state, of_used)[0]
 
     def _needs_cotangent(self, moving: Sequence[int]) -> bool:
         """Whether a gradient that is scaled afterwards would differ, as one in float16 would."""
@@ -117,44 +122,37 @@ class _Function:
         is_odd = is_narrow or has_next_values or self.plan.loss.needs_scale
         return is_odd or replicas.mixes_cotangents(self.plan, moving)
 
-    def _backward(self, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        moving, inputs, totals, grads = residuals
-        pairs = enumerate(zip(cotangents, self.plan.traced.graph.outputs, strict=True))
+    def _backward(self, saved: _Residuals, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
+        graph = self.plan.traced.graph
+        pairs = enumerate(zip(cotangents, graph.outputs, strict=True))
         used = [at for at, (x, var) in pairs if var.is_float and not isinstance(x, SymbolicZero)]
-        if grads is not None and used == [0]:
-            grads = [each * cotangents[0].astype(each.dtype) for each in grads]
-        elif used:
-            own = [cotangents[at] for at in used]
-            grads = self._late_gradient(moving.positions, tuple(used), inputs, totals, own)
+        if not used:
+            return (None,) * len(graph.inputs)
+        if saved.grads is not None and used == [0]:
+            grads = [grad * cotangents[0].astype(grad.dtype) for grad in saved.grads]
         else:
-            return (None,) * len(inputs)
-        by_input = dict(zip(moving.positions, grads, strict=True))
+            of_used = [cotangents[at] for at in used]
+            grads = self._late_gradient(tuple(used), saved._replace(grads=None), of_used)
+        by_input = dict(zip(saved.moving.positions, grads, strict=True))
         return tuple(
             by_input[at].astype(var.aval.dtype) if at in by_input else None
-            for at, var in enumerate(self.plan.traced.graph.inputs)
+            for at, var in enumerate(graph.inputs)
         )
 
-    def _gradient(
-        self, passes: Passes, state: State, cotangents: Sequence[Any]
-    ) -> tuple[list[Any], State]:
-        """Runs the last pass. Returns the gradient, and the state with all totals."""
-        slopes, _ = passes.cotangents(state, passes.end_cotangents(state, cotangents))
-        cuts, largest = self.plan.body.operands, self.plan.problem.overwritten
-        stacked = [at for at in passes.moving if cuts[at] or at in largest]
-        summed = [at for at in passes.moving if at not in stacked]
 
-        def one(index: Any) -> Any:
-            pulled = passes.pull(state, index)
-            grads = dict(zip(passes.moving, pulled.back(slopes), strict=True))
-            sums, stacks = passes.by_kind(pulled.partials)
-            return ([grads[at] for at in summed], sums), ([grads[at] for at in stacked], stacks)
-
-        (totals, sums), (each, stacks) = over_sub_batches(one, self.plan.layout.length)
-        grads = dict(zip(summed, totals, strict=True))
-        for at, stack in zip(stacked, each, strict=True):
-            cut = cuts[at]
-            grads[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
-        state = state._replace(totals=passes.merged(self.piece_program.crossings, sums, stacks))
-        for at, extra in passes.direct(state, cotangents).items():
-            grads[at] = (jnp.maximum if at in largest else jnp.add)(grads[at], extra)
-        return [grads[at] for at in passes.moving], state
+def _gradient(
+    passes: Passes, state: State, of_outputs: Sequence[ArrayLike]
+) -> tuple[Arrays, State]:
+    """Runs the passes back. Returns the gradient, and the state with all totals."""
+    cotangents, _ = passes.cotangents(state, passes.end_cotangents(state, of_outputs))
+    last = passes.last(state, lambda _, pulled: (pulled.back(cotangents), None))
+    cuts = passes.plan.body.operands
+    grads = dict(zip([at for at in passes.moving if not cuts[at]], last.grads, strict=True))
+    for at, stack in last.stacked_grads.items():
+        cut = cuts[at]
+        grads[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
+    state = state._replace(totals=passes.merged(passes.piece_program.crossings, last.partials))
+    for at, direct in passes.direct(state, of_outputs).items():
+        is_next_value = at in passes.plan.problem.overwritten
+        grads[at] = jnp.maximum(grads[at], direct) if is_next_value else grads[at] + direct
+    return [grads[at] for at in passes.moving], state

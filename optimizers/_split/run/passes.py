@@ -1,41 +1,71 @@
 """Carrying out a plan, in passes over the sub-batches.
 
 Forward passes gather the totals that something waits for. The end of the loss is then
-differentiated by the totals, which gives each a slope. Where a total goes back into the model, as a
-batch's mean does, one more pass adds to its slope. The last pass differentiates each sub-batch's
-partials, times their slopes. By the chain rule, those gradients add up to the big batch's.
+differentiated by the totals, which gives each a cotangent. Where a total goes back into the model,
+as a batch's mean does, one more pass adds to its cotangent. The last pass pulls the cotangents back
+through each sub-batch's partials. By the chain rule, those gradients add up to the big batch's.
 
-A sum of means has slopes that depend on counts alone, so only its last pass runs the model.
+A sum of means has cotangents that depend on counts alone, so only its last pass runs the model.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import exchange, placement, trees
+from paxclip.optimizers._base import exchange, kernels, placement, trees
 from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.plan import bits
 from paxclip.optimizers._split.run.pieces import ByCrossing, PieceProgram, State
 from paxclip.optimizers._split.steps import Crossing, Stack, Sum
 from paxclip.optimizers._split.values import met
+
+S = TypeVar("S")
+T = TypeVar("T")
 
 
 class Pulled(NamedTuple):
     """One sub-batch's way forward, and a function for its way back."""
 
     partials: ByCrossing
-    outputs: list[Any]
+    outputs: Arrays
     """Those that the plan keeps apart."""
-    back: Callable[[ByCrossing], list[Any]]
-    """Maps the slopes to the gradients of the inputs that move. A cut one gets its piece's."""
+    back: Callable[[ByCrossing], Arrays]
+    """Maps the cotangents to the gradients of the inputs that move. A cut one gets its piece's."""
+
+
+class Partials(NamedTuple):
+    """What one replica's sub-batches have handed to some crossings."""
+
+    sums: Arrays
+    stacks: Arrays
+
+
+class LastPass(NamedTuple):
+    """The gradient, and what the sub-batches have left behind, stacked on a first axis."""
+
+    grads: Arrays
+    """The sum of the kept sub-batches' terms, for each input that moves and is not cut."""
+    stacked_grads: dict[int, jax.Array]
+    """All terms of the inputs that are cut or overwritten, by position."""
+    partials: Partials
+    kept_sums: Arrays
+    """The same as `partials.sums`, over the kept sub-batches alone."""
+    outputs: Arrays
+    """Those that the plan keeps apart."""
+    measured: Tree
 
 
 class Passes:
-    """The passes that differentiate the outputs `of` by the inputs at the positions `moving`."""
+    """The passes that differentiate the outputs `of` by the inputs at the positions `moving`.
+
+    Where a method takes `kept`, that has a flag for each sub-batch, and `None` keeps all.
+    """
 
     def __init__(
         self, piece_program: PieceProgram, moving: Sequence[int], of: Sequence[int] = (0,)
@@ -43,206 +73,255 @@ class Passes:
         self.piece_program, self.moving, self.of = piece_program, moving, of
         self.plan, self.layout = piece_program.plan, piece_program.layout
         candidates = self.plan.crossings_of(met(self.plan.body.infos[at] for at in of).perturbed_by)
-        floats = [s for s in candidates if trees.is_gradient(piece_program.totals[s])]
-        self.active = [
-            crossing for crossing in floats if crossing.partial.perturbed_by & bits(moving)
-        ]
-        """The crossings that have a slope."""
+        floats = [x for x in candidates if trees.is_gradient(piece_program.totals[x])]
+        self.active = [x for x in floats if x.partial.perturbed_by & bits(moving)]
+        """The crossings that have a cotangent."""
 
-    def end_cotangents(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> ByCrossing:
-        """The derivative of the end of the loss by each active total."""
+    def end_cotangents(
+        self, state: State, of_outputs: Sequence[ArrayLike], index: ArrayLike = 0
+    ) -> ByCrossing:
+        """Pulls the outputs' cotangents back through the end of the loss, to the active totals."""
 
-        def end(totals: list[Any]) -> list[Any]:
-            known = state.totals | dict(zip(self.active, totals, strict=True))
-            return self.piece_program.end(state._replace(totals=known), self.of, index)
+        def end(totals: Arrays) -> Arrays:
+            return self.piece_program.end(state.with_totals(self.active, totals), self.of, index)
 
-        def slopes() -> list[Any]:
-            return _pulled(end, self.piece_program.known(state, self.active), cotangents)
+        def cotangents() -> Arrays:
+            return _pull_back(end, self.piece_program.known(state, self.active), of_outputs)
 
-        return dict(zip(self.active, Program.of(slopes)() if self.active else (), strict=True))
+        return dict(zip(self.active, Program.of(cotangents)() if self.active else (), strict=True))
 
     @functools.cached_property
     def cotangents_read(self) -> list[list[Crossing]]:
         """For each active crossing, the totals that its `end_cotangents` depends on."""
         graph, types = self.plan.traced.graph, self.piece_program.totals
 
-        def slopes(totals: list[Any], cotangents: list[Any], inputs: list[Any]) -> list[Any]:
+        def cotangents(totals: Arrays, of_outputs: Arrays, inputs: Arrays) -> Arrays:
             state = State(inputs, dict(zip(types, totals, strict=True)))
-            return list(self.end_cotangents(state, cotangents).values())
+            return list(self.end_cotangents(state, of_outputs).values())
 
-        cotangents = [graph.outputs[at].aval for at in self.of]
-        program = Program.of(slopes, list(types.values()), cotangents, self.plan.input_types())
+        outputs = [graph.outputs[at].aval for at in self.of]
+        program = Program.of(cotangents, list(types.values()), outputs, self.plan.input_types())
         parts = [program.only([at]) for at in range(len(self.active))]
         return [list(itertools.compress(types, part.reads)) for part in parts]
 
+    @property
+    def read(self) -> set[Crossing]:
+        """The totals that any of the cotangents depends on."""
+        return set(itertools.chain.from_iterable(self.cotangents_read))
+
+    def count(self, read: Collection[Crossing]) -> int:
+        """How often the model runs forward for the loss, if the cotangents `read` these totals."""
+        depth = max(self.plan.body.infos[at].level.model for at in self.of)
+        return max([1, depth, *(crossing.total.level.model + 1 for crossing in read)])
+
     def early(self, read: Collection[Crossing]) -> list[Crossing]:
-        """The totals to gather before the last pass: these, and those that go back into a sweep."""
+        """The totals to gather before the last pass: these, and those that go back into a piece."""
         crossings, infos = self.piece_program.crossings, self.plan.body.infos
-        fed_back = met(
-            [crossing.partial for crossing in crossings]
-            + [infos[at] for at in self.piece_program.apart]
-        )
-        return [
-            crossing
-            for crossing in crossings
-            if crossing in read or crossing.bit & fed_back.depends_on
-        ]
+        in_pieces = [x.partial for x in crossings] + [infos[at] for at in self.piece_program.apart]
+        fed_back = met(in_pieces).depends_on
+        return [x for x in crossings if x in read or x.bit & fed_back]
 
-    def gathered(self, state: State, crossings: Sequence[Crossing], kept: Any = None) -> State:
-        """Adds the totals of these crossings, over the sub-batches that are `kept`."""
-        for level in sorted({crossing.total.level for crossing in crossings}):
-            own = [crossing for crossing in crossings if crossing.total.level == level]
-
-            def one(index: Any, state: State = state, own: list[Crossing] = own) -> Any:
-                return self.by_kind(self.piece_program.run(state, index, crossings=own)[1])
-
-            totals = self.merged(own, *over_sub_batches(one, self.layout.length, kept), kept)
-            state = state._replace(totals=state.totals | totals)
+    def gathered(
+        self, state: State, crossings: Sequence[Crossing], kept: jax.Array | None = None
+    ) -> State:
+        """Adds the totals of these crossings to `state`, in one pass for each level."""
+        for level in by_level(crossings):
+            forward = functools.partial(self._partials, state, level, kept)
+            partials = Partials(*_over_sub_batches(forward, self.layout.length))
+            state = state._replace(totals=state.totals | self.merged(level, partials, kept))
         return state
 
-    def by_kind(self, partials: ByCrossing) -> tuple[list[Any], list[Any]]:
-        """The partials that are to be summed, and those that are to be stacked."""
-        sums = [each for crossing, each in partials.items() if isinstance(crossing, Sum)]
-        return sums, [each for crossing, each in partials.items() if isinstance(crossing, Stack)]
+    def _partials(
+        self, state: State, crossings: list[Crossing], kept: jax.Array | None, index: jax.Array
+    ) -> tuple[Arrays, Arrays]:
+        sums, stacks = _by_kind(self.piece_program.run(state, index, crossings=crossings)[1])
+        return _if_kept(sums, kept, index), stacks
 
     def merged(
-        self, crossings: Sequence[Crossing], sums: Any, stacks: Any, kept: Any = None
+        self, crossings: Sequence[Crossing], partials: Partials, kept: jax.Array | None = None
     ) -> ByCrossing:
-        """The totals over all replicas, from this replica's sums and stacks."""
-        layout, totals = self.layout, {}
-        sums, stacks = iter(self.of_all_replicas(list(sums))), iter(stacks)
+        """The totals over all replicas. The sums must hold only what is `kept` already."""
+        axes, totals = self.layout.axes, {}
+        sums, stacks = iter(self.of_all_replicas(partials.sums)), iter(partials.stacks)
         for crossing in crossings:
             if not isinstance(crossing, Stack):
                 totals[crossing] = next(sums)
                 continue
             stack = jnp.moveaxis(next(stacks), 0, -1)
             stack = stack if kept is None else crossing.without(stack, kept)
-            if layout.axes:
-                stack = jax.lax.all_gather(stack, layout.axes, axis=stack.ndim - 1, tiled=True)
+            if axes:
+                stack = jax.lax.all_gather(stack, axes, axis=stack.ndim - 1, tiled=True)
             totals[crossing] = stack
         return totals
 
-    def of_all_replicas(self, terms: Any) -> Any:
-        """Sums a tree over the replicas that share the batch."""
-        return self.layout.local(exchange.total(terms, self.layout.axes))
+    def of_all_replicas(self, terms: Arrays) -> Arrays:
+        """Sums arrays over the replicas that share the batch."""
+        return list(self.layout.local(exchange.total(terms, self.layout.axes)))
 
     def cotangents(
-        self, state: State, at_end: ByCrossing, kept: Any = None
-    ) -> tuple[ByCrossing, list[Any]]:
-        """Completes the slopes of the totals that go back into the model, from the last one on.
+        self, state: State, at_end: ByCrossing, kept: jax.Array | None = None
+    ) -> tuple[ByCrossing, Arrays]:
+        """Completes the cotangents of the totals that go back into the model, from the last on.
 
         The second result has, for each of those passes, the size of each sub-batch's terms.
         """
-        slopes = dict(zip(at_end, self.of_all_replicas(list(at_end.values())), strict=True))
-        fed_back = met(crossing.partial for crossing in self.active).perturbed_by
-        inner, sizes = [crossing for crossing in self.active if crossing.bit & fed_back], []
-        for level in sorted({crossing.total.level for crossing in inner}, reverse=True):
-            own = [crossing for crossing in inner if crossing.total.level == level]
-            one = functools.partial(self._slope_terms, state, slopes, own)
-            terms, size = over_sub_batches(one, self.layout.length, kept)
-            for crossing, term in zip(own, self.of_all_replicas(terms), strict=True):
-                slopes[crossing] += term.astype(slopes[crossing].dtype)
+        cotangents = dict(zip(at_end, self.of_all_replicas(list(at_end.values())), strict=True))
+        fed_back, sizes = met(crossing.partial for crossing in self.active).perturbed_by, []
+        for level in reversed(by_level([x for x in self.active if x.bit & fed_back])):
+            backward = functools.partial(self._cotangent_terms, state, cotangents, level, kept)
+            terms, size = _over_sub_batches(backward, self.layout.length)
+            for crossing, term in zip(level, self.of_all_replicas(terms), strict=True):
+                cotangents[crossing] += term.astype(cotangents[crossing].dtype)
             sizes.append(size)
-        return slopes, sizes
+        return cotangents, sizes
 
-    def _slope_terms(
-        self, state: State, slopes: ByCrossing, crossings: list[Crossing], index: Any
-    ) -> Any:
-        """What one sub-batch adds to the slopes of one pass's totals, through all later ones."""
-        later = [
-            crossing for crossing in self.active if crossing.total.level > crossings[0].total.level
-        ]
+    def _cotangent_terms(
+        self,
+        state: State,
+        cotangents: ByCrossing,
+        level: list[Crossing],
+        kept: jax.Array | None,
+        index: jax.Array,
+    ) -> tuple[Arrays, jax.Array]:
+        """What one sub-batch adds to the cotangents of one level, through all later levels."""
+        later = [x for x in self.active if x.total.level > level[0].total.level]
 
-        def partials(totals: list[Any]) -> list[Any]:
-            own = state._replace(totals=state.totals | dict(zip(crossings, totals, strict=True)))
-            return list(self.piece_program.run(own, index, crossings=later)[1].values())
+        def partials(totals: Arrays) -> Arrays:
+            moved = state.with_totals(level, totals)
+            return list(self.piece_program.run(moved, index, crossings=later)[1].values())
 
-        point = [state.totals[crossing] for crossing in crossings]
-        terms = _pulled(partials, point, self._own(slopes, later, index))
-        return terms, sum(jnp.abs(term).max(initial=0) for term in terms)
+        totals = [state.totals[crossing] for crossing in level]
+        terms = _pull_back(partials, totals, self._of_partials(cotangents, later, index))
+        size = jnp.asarray(sum(jnp.abs(term).max(initial=0) for term in terms))
+        return _if_kept(terms, kept, index), size
 
-    def _own(self, slopes: ByCrossing, crossings: Sequence[Crossing], index: Any) -> list[Any]:
-        """The slopes of one sub-batch's partials."""
+    def _of_partials(
+        self, cotangents: ByCrossing, crossings: Sequence[Crossing], index: jax.Array
+    ) -> Arrays:
+        """The cotangents of one sub-batch's partials, from those of the totals."""
         number = self.layout.number(index)
-        return [
-            slopes[crossing]
-            if isinstance(crossing, Sum)
-            else jax.lax.dynamic_index_in_dim(
-                slopes[crossing], number, slopes[crossing].ndim - 1, False
-            )
-            for crossing in crossings
-        ]
 
-    def pull(self, state: State, index: Any) -> Pulled:
-        """Runs one sub-batch forward, in the last pass."""
-        piece_program = self.piece_program
-        pieces = piece_program.pieces(state.inputs, index, range(len(state.inputs)))
+        def sliced(stack: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_index_in_dim(stack, number, stack.ndim - 1, keepdims=False)
 
-        def forward(moved: list[Any]) -> tuple[list[Any], Any]:
-            own = state._replace(inputs=_placed(pieces, self.moving, moved))
-            outputs, partials = piece_program.run(
-                own, index, piece_program.apart, piece_program.crossings, is_cut=True
+        return [cotangents[x] if isinstance(x, Sum) else sliced(cotangents[x]) for x in crossings]
+
+    def last(
+        self,
+        state: State,
+        term: Callable[[jax.Array, Pulled], tuple[Arrays, Tree]],
+        kept: jax.Array | None = None,
+        constrain: Callable[[Arrays], Arrays] = trees.unchanged,
+    ) -> LastPass:
+        """Runs the last pass, which adds up the gradient. It judges nothing.
+
+        `term` takes a sub-batch's index and its way forward. It returns the sub-batch's term of the
+        gradient, and whatever it has measured. `constrain` holds the sum to its shardings.
+        """
+        cuts, overwritten = self.plan.body.operands, self.plan.problem.overwritten
+
+        def one(index: jax.Array) -> tuple[tuple[Arrays, Arrays, Arrays], Tree]:
+            pulled = self._pull(state, index)
+            terms, measured = term(index, pulled)
+            grads = dict(zip(self.moving, terms, strict=True))
+            whole = [grad for at, grad in grads.items() if not cuts[at]]
+            apart = {at: grad for at, grad in grads.items() if cuts[at] or at in overwritten}
+            sums, stacks = _by_kind(pulled.partials)
+            # XLA combines all-reduces in this order. So the gradients share one, and their norms.
+            added = (_if_kept(whole, kept, index), _if_kept(sums, kept, index), sums)
+            stacked = (apart, stacks, pulled.outputs, measured)
+            return added, kernels.for_stacking(stacked, index)
+
+        (grads, kept_sums, sums), (apart, stacks, outputs, measured) = _over_sub_batches(
+            one, self.layout.length, lambda added: (constrain(added[0]), *added[1:])
+        )
+        return LastPass(grads, apart, Partials(sums, stacks), kept_sums, outputs, measured)
+
+    def _pull(self, state: State, index: jax.Array) -> Pulled:
+        program = self.piece_program
+        pieces = program.pieces(state.inputs, index, range(len(state.inputs)))
+
+        def forward(moved: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+            cut = state._replace(inputs=_placed(pieces, self.moving, moved))
+            outputs, partials = program.run(
+                cut, index, program.apart, program.crossings, is_cut=True
             )
-            return [partials[crossing] for crossing in self.active], (
-                outputs,
-                list(partials.values()),
-            )
+            return [partials[x] for x in self.active], (outputs, list(partials.values()))
 
         moved = [pieces[at] for at in self.moving]
-        _, pullback, (outputs, partials) = jax.vjp(forward, moved, has_aux=True)
+        _, pullback, aux = jax.vjp(forward, moved, has_aux=True)
+        outputs, partials = aux
         return Pulled(
-            dict(zip(piece_program.crossings, partials, strict=True)),
+            dict(zip(program.crossings, partials, strict=True)),
             outputs,
-            lambda slopes: pullback(self._own(slopes, self.active, index))[0],
+            lambda cotangents: pullback(self._of_partials(cotangents, self.active, index))[0],
         )
 
-    def direct(self, state: State, cotangents: Sequence[Any], index: Any = 0) -> Mapping[int, Any]:
+    def direct(
+        self, state: State, of_outputs: Sequence[ArrayLike], index: ArrayLike = 0
+    ) -> dict[int, jax.Array]:
         """The gradient that passes through no total, for the inputs that have one."""
         cuts, read = self.plan.body.operands, set(self.piece_program.reads(self.of).inputs)
         used = [at for at in self.moving if at in read and not cuts[at]]
 
-        def end(moved: list[Any]) -> list[Any]:
-            own = state._replace(inputs=_placed(state.inputs, used, moved))
-            return self.piece_program.end(own, self.of, index)
+        def end(moved: Arrays) -> Arrays:
+            inputs = _placed(state.inputs, used, moved)
+            return self.piece_program.end(state._replace(inputs=inputs), self.of, index)
 
-        grads = _pulled(end, [state.inputs[at] for at in used], cotangents) if used else []
+        grads = _pull_back(end, [state.inputs[at] for at in used], of_outputs) if used else []
         return dict(zip(used, grads, strict=True))
 
-    def count(self, read: Collection[Crossing]) -> int:
-        """How often the model runs forward for the loss, if the slopes `read` these totals."""
-        depth = max(self.plan.body.infos[at].level.model for at in self.of)
-        return max([1, depth, *(crossing.total.level.model + 1 for crossing in read)])
 
-
-def over_sub_batches(
-    function: Callable[[Any], tuple[Any, Any]], length: int, kept: Any = None
-) -> tuple[Any, Any]:
-    """Sums a function's first result over the `kept` sub-batches, and stacks its second."""
+def _over_sub_batches(
+    function: Callable[[jax.Array], tuple[S, T]],
+    length: int,
+    constrain: Callable[[S], S] = trees.unchanged,
+) -> tuple[S, T]:
+    """The loop of every pass. It sums a function's first result, and stacks its second."""
     # Under `jit` it is one operation, which the scan need not trace again.
     program = Program.of(jax.jit(function), jnp.int32(0))
 
-    def step(sums: Any, index: Any) -> tuple[Any, Any]:
+    def step(sums: S, index: jax.Array) -> tuple[S, T]:
         terms, stacked = program(index)
-        added = jax.tree.map(lambda total, term: total + term.astype(total.dtype), sums, terms)
-        return added if kept is None else trees.select(kept[index], added, sums), stacked
+        with jax.named_scope("paxclip_accumulate"):
+            return constrain(jax.tree.map(lambda x, y: x + y.astype(x.dtype), sums, terms)), stacked
 
-    zeros = jax.tree.map(
-        lambda x: trees.widen(x) if trees.is_gradient(x) else x, program.zeros()[0]
+    zeros = program.zeros()[0]
+    zeros = trees.with_gradients(zeros, list(map(trees.widen, trees.gradients(zeros))))
+    return jax.lax.scan(step, constrain(zeros), jnp.arange(length, dtype=jnp.int32))
+
+
+def _if_kept(terms: Arrays, kept: jax.Array | None, index: jax.Array) -> Arrays:
+    if kept is None:
+        return terms
+    is_kept = kept[index]
+    return [jnp.where(is_kept, term, jnp.zeros((), term.dtype)) for term in terms]
+
+
+def by_level(crossings: Sequence[Crossing]) -> list[list[Crossing]]:
+    """The crossings whose totals each pass gathers, from the first pass on."""
+    levels = sorted({crossing.total.level for crossing in crossings})
+    return [[x for x in crossings if x.total.level == level] for level in levels]
+
+
+def _by_kind(partials: ByCrossing) -> Partials:
+    return Partials(
+        sums=[partial for crossing, partial in partials.items() if isinstance(crossing, Sum)],
+        stacks=[partial for crossing, partial in partials.items() if isinstance(crossing, Stack)],
     )
-    sums, stacked = jax.lax.scan(step, zeros, jnp.arange(length, dtype=jnp.int32))
-    return sums, stacked
 
 
-def _placed(values: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
+def _placed(values: Sequence[jax.Array], positions: Sequence[int], new: Arrays) -> Arrays:
     changed = dict(zip(positions, new, strict=True))
-    return [changed.get(*each) for each in enumerate(values)]
+    return [changed.get(at, value) for at, value in enumerate(values)]
 
 
-def _pulled(function: Callable[..., list[Any]], point: list[Any], cotangents: Any) -> list[Any]:
-    outputs, pullback = jax.vjp(function, point)
+def _pull_back(
+    function: Callable[[Arrays], Arrays], primals: Arrays, cotangents: Sequence[ArrayLike]
+) -> Arrays:
+    outputs, pullback = jax.vjp(function, primals)
     typed = [
-        placement.make_varying(jnp.asarray(each, x.dtype), placement.varying_axes(x))
-        for each, x in zip(cotangents, outputs, strict=True)
+        placement.make_varying(jnp.asarray(cotangent, x.dtype), placement.varying_axes(x))
+        for cotangent, x in zip(cotangents, outputs, strict=True)
     ]
-    grads: list[Any] = pullback(typed)[0]
-    return grads
+    return list(pullback(typed)[0])
