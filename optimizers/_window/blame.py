@@ -36,6 +36,11 @@ def any_of(flags: Iterable[ArrayLike]) -> jax.Array:
     return functools.reduce(operator.or_, map(jnp.any, flags), jnp.array(False))
 
 
+def first_of(flags: jax.Array) -> jax.Array:
+    """The first position that holds, or 0. Under a local `enable_x64`, int64 would not lower."""
+    return jax.lax.argmax(flags, 0, jnp.int32)
+
+
 def differ(arrays: Sequence[jax.Array], axes: Axes) -> jax.Array:
     """Whether the replicas hold different values in one of these arrays, judging by their sums."""
     if not arrays:
@@ -82,7 +87,7 @@ def culprits(
     # The loss may mask a flaw after a join, and then no one is at fault.
     is_harmed = is_broken.any() | ~has_finite_loss
     by_pass = jnp.where(summed.was_added[:, None] & is_harmed, by_pass, 0)
-    first = by_pass[:, jnp.argmax(by_pass.any(0))]
+    first = by_pass[:, first_of(by_pass.any(0))]
     if are_apart:
         return jnp.where(first != 0, first, jnp.where(is_rejected & ~is_broken, summed.causes, 0))
     return jnp.where(first.any(), first, jnp.where(_worst(summed, is_rejected), summed.causes, 0))

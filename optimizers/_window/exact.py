@@ -148,7 +148,7 @@ class ExactWindow:
     def _added(self, kept: jax.Array) -> LastPass:
         """Runs the passes. The last one measures what the verdicts and the blame need."""
         passes, program, sizing = self.passes, self.passes.piece_program, self.sizing
-        count, sound = kept.sum() * 1.0, jnp.argmax(kept)
+        count, sound = kept.sum() * 1.0, blame.first_of(kept)
         # With too few rows the loss's constants could be anything, and put the blame on the rest.
         least = jnp.where(count > 0, passes.plan.fewest, 0)
         start = State(self.inputs, {}, jnp.maximum(count, least) / self.loop.length)
@@ -220,7 +220,7 @@ class ExactWindow:
 
     def _end(self, shown: jax.Array, partials: Partials) -> tuple[State, Scalar, jax.Array]:
         """The state with all totals, this replica's fraction, and the loss."""
-        passes, sound = self.passes, jnp.argmax(shown)
+        passes, sound = self.passes, blame.first_of(shown)
         crossings = passes.piece_program.crossings
         totals, of_all = (passes.merged(crossings, partials, kept) for kept in (shown, None))
         totals |= {crossing: x for crossing, x in of_all.items() if isinstance(crossing, Join)}
@@ -233,7 +233,7 @@ class ExactWindow:
         """Makes the outputs, and judges what only the whole window has."""
         summed, rules, axes = attempt.summed, self.loop.accumulator.rules, self.loop.axes
         state, fraction, loss = self._end(attempt.shown, attempt.partials)
-        sound = jnp.argmax(summed.was_added)
+        sound = blame.first_of(summed.was_added)
         self.passes.piece_program.side_effects(state)
         outputs = self._outputs(state, sound, summed.outputs.pieces)
         reducer, ones = Reducer(summed.was_added, axes), jnp.ones(self.loop.length)

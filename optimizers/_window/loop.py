@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import checks, dtypes, kernels, placement, trees
+from paxclip.optimizers._base import checks, dtypes, kernels, memory, placement, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
@@ -296,7 +296,8 @@ class Loop:
             stacked = kernels.for_stacking((judged, outputs), index)
             return _Carry(trees.gradients(mean), state, mutable), stacked
 
-        zeros = self.placed.zeros(trees.gradients(accumulator.constrain(empty_buffer(params))))
+        buffer = accumulator.constrain(empty_buffer(memory.on_device(params)))
+        zeros = self.placed.zeros(trees.gradients(buffer))
 
         def scan(mutable: Tree) -> Summed:
             first = _Carry(zeros, state, mutable)

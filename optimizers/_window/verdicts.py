@@ -15,7 +15,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from paxclip.optimizers._base import checks, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState, counted
-from paxclip.optimizers._base.trees import Scalar
 from paxclip.optimizers._guards.protocol import Cause, Sample, as_guards, check_record
 from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._window.ledger import Ledger
@@ -82,7 +81,7 @@ class Verdict(NamedTuple):
 class Rules:
     """The settings of a window. The state that they work on holds a ledger and guards' records."""
 
-    length: int | Callable[[jax.Array], Scalar]
+    length: int | Callable[[jax.Array], jax.Array | int]
     on_anomaly: str
     max_norm: float | None = None
     guards: Any = ()
@@ -219,7 +218,7 @@ class Rules:
         )
         return ledger.into(state, self.name)
 
-    def length_at(self, state: StageState) -> Scalar:
+    def length_at(self, state: StageState) -> jax.Array | int:
         """The length of the open window."""
         steps = self.ledger(state).optimizer_steps
         return self.length(steps) if callable(self.length) else self.length
@@ -289,7 +288,7 @@ class Rules:
         return cause
 
     def _idled(
-        self, state: StageState, sample: Sample, length: Scalar, flag: jax.Array
+        self, state: StageState, sample: Sample, length: jax.Array | int, flag: jax.Array
     ) -> StageState:
         """Tells `stop_after` of a sub-batch of weight 0, in a window that has no weight yet."""
         records = dict(state.stages)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike
 
+from paxclip.optimizers._base import memory
 from paxclip.optimizers._base.trees import Arrays
-from paxclip.optimizers._split import replicas
+from paxclip.optimizers._split import precision, replicas
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.run.passes import Passes
@@ -30,7 +31,8 @@ def passes(plan: Plan) -> int:
 
 def _function(plan: Plan) -> "_Function":
     if _Function not in plan.memo:
-        plan.memo[_Function] = _Function(plan)
+        with precision.flags_for(plan.traced.graph):
+            plan.memo[_Function] = _Function(plan)
     function: _Function = plan.memo[_Function]
     return function
 
@@ -59,8 +61,11 @@ class _Function:
         self._values = jax.jit(self._forward_only)
         self._values_and_gradient = jax.jit(self._with_gradient, static_argnums=0)
         self._late_gradient = jax.jit(self._from_cotangents, static_argnums=0)
-        self.differentiable = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
-        self.differentiable.defvjp(self._forward, self._backward, symbolic_zeros=True)
+        # JAX calls the derivative's rules later, under the user's flags.
+        with_flags = precision.flags_for(plan.traced.graph)
+        function = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
+        function.defvjp(with_flags(self._forward), with_flags(self._backward), symbolic_zeros=True)
+        self.differentiable = with_flags(function.__call__)
 
     @functools.cached_property
     def passes(self) -> int:
@@ -70,7 +75,8 @@ class _Function:
             return 1
         moving = [at for at in range(len(graph.inputs)) if weights >> at & 1]
         passes = Passes(self.piece_program, moving)
-        return passes.count(passes.read)
+        with precision.flags_for(graph):
+            return passes.count(passes.read)
 
     def _forward_only(self, inputs: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
         passes = Passes(self.piece_program, (), ())
@@ -135,7 +141,9 @@ class _Function:
             grads = self._late_gradient(tuple(used), saved._replace(grads=None), of_used)
         by_input = dict(zip(saved.moving.positions, grads, strict=True))
         return tuple(
-            by_input[at].astype(var.aval.dtype) if at in by_input else None
+            memory.in_memory_of(by_input[at].astype(var.aval.dtype), var.aval)
+            if at in by_input
+            else None
             for at, var in enumerate(graph.inputs)
         )
 

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import exchange, kernels, placement, trees
+from paxclip.optimizers._base import exchange, kernels, memory, placement, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.plan import bits
@@ -251,11 +251,12 @@ class Passes:
         moved = [pieces[at] for at in self.moving]
         _, pullback, aux = jax.vjp(forward, moved, has_aux=True)
         outputs, partials = aux
-        return Pulled(
-            dict(zip(program.crossings, partials, strict=True)),
-            outputs,
-            lambda cotangents: pullback(self._of_partials(cotangents, self.active, index))[0],
-        )
+
+        def back(cotangents: ByCrossing) -> Arrays:
+            (grads,) = pullback(self._of_partials(cotangents, self.active, index))
+            return list(memory.on_device(grads))
+
+        return Pulled(dict(zip(program.crossings, partials, strict=True)), outputs, back)
 
     def direct(
         self, state: State, of_outputs: Sequence[ArrayLike], index: ArrayLike = 0
@@ -269,7 +270,7 @@ class Passes:
             return self.piece_program.end(state._replace(inputs=inputs), self.of, index)
 
         grads = _pull_back(end, [state.inputs[at] for at in used], of_outputs) if used else []
-        return dict(zip(used, grads, strict=True))
+        return dict(zip(used, memory.on_device(grads), strict=True))
 
 
 def _over_sub_batches(
