@@ -5,10 +5,11 @@ dtypes that it was given, and casting back would round every small update away.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
@@ -21,17 +22,13 @@ class _TooNarrowError(Exception):
     """Ends the tracing of a loop whose carry needs the dtypes of `args[0]`."""
 
 
-def _dtype(leaf: Any) -> Any:
-    return leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
-
-
 def widest(new: Tree, old: Tree) -> Tree:
     """The shapes of `old`, each with a dtype that can hold both its leaf and that of `new`."""
 
-    def describe(value: Any, model: Any) -> jax.ShapeDtypeStruct:
-        dtype = _dtype(model)
-        if trees.is_gradient(value) and _dtype(value) != dtype:
-            dtype = jnp.promote_types(_dtype(value), dtype)
+    def describe(value: ArrayLike, model: ArrayLike) -> jax.ShapeDtypeStruct:
+        dtype = trees.dtype_of(model)
+        if trees.is_gradient(value) and trees.dtype_of(value) != dtype:
+            dtype = jnp.promote_types(trees.dtype_of(value), dtype)
         return jax.ShapeDtypeStruct(jnp.shape(model), dtype)
 
     return jax.tree.map(describe, trees.like_structure(new, old), old)
@@ -42,7 +39,7 @@ def promoted(new: Tree, old: Tree) -> Tree:
     return trees.like(new, widest(new, old))
 
 
-def select(flag: Any, new: Tree, old: T) -> T:
+def select(flag: ArrayLike, new: Tree, old: T) -> T:
     """`new` where the scalar `flag` holds, else `old`, in the wider dtype of the two."""
     chosen: T = trees.select(flag, new, trees.like(old, widest(new, old)))
     return chosen
@@ -51,7 +48,8 @@ def select(flag: Any, new: Tree, old: T) -> T:
 def fit(new: Tree, carry: T) -> T:
     """`new` as the next `carry` of a loop that runs under `widening`."""
     needed = widest(new, carry)
-    if [x.dtype for x in jax.tree.leaves(needed)] != list(map(_dtype, jax.tree.leaves(carry))):
+    pairs = zip(jax.tree.leaves(needed), jax.tree.leaves(carry), strict=True)
+    if any(wide.dtype != trees.dtype_of(leaf) for wide, leaf in pairs):
         raise _TooNarrowError(needed)
     return trees.like(new, carry)
 

@@ -10,26 +10,26 @@ kernel has a fixed cost. On a CPU or a TPU, a branch costs next to nothing.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import dtypes, placement, trees
 from paxclip.optimizers._base.programs import Program
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
 # Older releases may lack the barrier's rules for `vmap` and `grad`.
 _HAS_BARRIER = jax.__version_info__ >= (0, 7)
 
 
-def _on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Any) -> T:
+def _on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Tree) -> T:
     result: T = jax.lax.platform_dependent(*args, cuda=gpu, rocm=gpu, default=default)
     return result
 
 
-def _branch(flag: jax.Array, taken: Callable[..., T], other: Callable[..., T], *args: Any) -> T:
+def _branch(flag: jax.Array, taken: Callable[..., T], other: Callable[..., T], *args: Tree) -> T:
     # XLA's GPU compiler considers sums and products cheap, and runs both sides of a two-way branch.
     # It leaves a three-way branch alone.
     result: T = jax.lax.switch(2 * flag.astype(jnp.int32), [other, other, taken], *args)
@@ -50,14 +50,14 @@ def compute_if_or_always(flag: jax.Array, function: Callable[[], T], default: T)
     return _on_gpu(function, lambda: compute_if(flag, function, default))
 
 
-def zeros_unless(flag: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
+def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
     """Returns `leaves` where `flag` holds, and else zeros. A GPU does not copy them for that."""
 
-    def selected() -> list[jax.Array]:
-        own = apart(flag)
-        return [jnp.where(own, leaf, 0) for leaf in leaves]
+    def selected() -> Arrays:
+        copy = apart(flag)
+        return [jnp.where(copy, leaf, 0) for leaf in leaves]
 
-    def as_branch() -> list[jax.Array]:
+    def as_branch() -> Arrays:
         zeros = functools.partial(jax.tree.map, placement.zeros_like)
         return _branch(~flag, zeros, trees.unchanged, leaves)
 
@@ -80,9 +80,9 @@ def run_if(
         return dtypes.promoted(function(carry, read), carry) if flag else carry
 
     @jax.jit  # So that it is traced once for all platforms.
-    def step(carry: T, leaves: list[jax.Array]) -> T:
-        done = function(constrain(carry), trees.with_gradients(read, leaves))
-        return constrain(dtypes.fit(done, carry))
+    def step(carry: T, leaves: Arrays) -> T:
+        results = function(constrain(carry), trees.with_gradients(read, leaves))
+        return constrain(dtypes.fit(results, carry))
 
     def turn(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         # XLA would lift work on `read` alone, such as weight decay, out of the loop and do it on

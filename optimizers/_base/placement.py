@@ -2,29 +2,31 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import DTypeLike
 
 from paxclip.optimizers._base.trees import Tree, is_gradient, is_traced
 
 Axes = tuple[str, ...]
+T = TypeVar("T")
 # JAX, for the names that explicit meshes need. The oldest JAX, on which mypy runs, lacks them.
 recent_jax: Any = jax
 _ON_EXPLICIT = "on an explicit mesh: upgrade JAX, or give the mesh automatic axes."
 
 
-def varying_axes(leaf: Any) -> Axes:
+def varying_axes(leaf: object) -> Axes:
     """The `shard_map` axes over which JAX knows `leaf` to differ. Old JAX knows none."""
     if not is_traced(leaf) or not hasattr(jax, "typeof"):
         return ()
     return varying_axes_of(jax.typeof(leaf))
 
 
-def varying_axes_of(aval: Any) -> Axes:
+def varying_axes_of(aval: object) -> Axes:
     """The same for any value of this type."""
     return tuple(sorted(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ())))
 
@@ -34,7 +36,7 @@ def is_typed(axes: Axes) -> bool:
     return bool(varying_axes(jax.lax.axis_index(axes)))
 
 
-def is_on_mesh(leaf: Any) -> bool:
+def is_on_mesh(leaf: jax.Array) -> bool:
     """Whether the type of `leaf` names a mesh. On old JAX it never does."""
     return hasattr(jax, "typeof") and not recent_jax.typeof(leaf).sharding.mesh.empty
 
@@ -49,45 +51,46 @@ def make_varying(tree: Tree, names: str | Axes) -> Tree:
     axes = as_axes(names)
     if not axes or not is_typed(axes):
         return tree
-    lax: Any = jax.lax
 
-    def mark(leaf: Any) -> Any:
+    def mark(leaf: Tree) -> Tree:
         if not (missing := tuple(axis for axis in axes if axis not in varying_axes(leaf))):
             return leaf
-        if hasattr(lax, "pcast"):
-            return lax.pcast(leaf, missing, to="varying")
-        return lax.pvary(leaf, missing)
+        if hasattr(jax.lax, "pcast"):
+            return recent_jax.lax.pcast(leaf, missing, to="varying")
+        return recent_jax.lax.pvary(leaf, missing)
 
     return jax.tree.map(mark, tree)
 
 
-def zeros_like(leaf: Any, dtype: Any = None) -> Any:
+def zeros_like(leaf: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """Zeros that vary over the same axes as `leaf`. Those of JAX 0.6 vary over none."""
-    return make_varying(jnp.zeros_like(leaf, dtype), varying_axes(leaf))
+    zeros: jax.Array = make_varying(jnp.zeros_like(leaf, dtype), varying_axes(leaf))
+    return zeros
 
 
-def typed_axes(leaf: Any, kind: str) -> Axes:
+def typed_axes(leaf: object, kind: str) -> Axes:
     """The explicit mesh axes over which `leaf` is typed `"reduced"` or `"unreduced"`."""
     if not isinstance(leaf, jax.Array) or not hasattr(jax, "typeof"):
         return ()
     return tuple(sorted(getattr(jax.typeof(leaf).sharding.spec, kind, ())))
 
 
-def require_support(types: Sequence[Any]) -> None:
+def require_support(types: Sequence[object]) -> None:
     """JAX 0.5 has explicit meshes, and lacks the operations that cut a batch on one."""
-    specs = (getattr(getattr(each, "sharding", None), "spec", ()) for each in types)
+    specs = (getattr(getattr(aval, "sharding", None), "spec", ()) for aval in types)
     if jax.__version_info__ < (0, 6) and any(map(any, specs)):
         raise ValueError(f"JAX {jax.__version__} cannot split a batch {_ON_EXPLICIT}")
 
 
-def reshard(leaf: Any, sharding: Any) -> Any:
+def reshard(leaf: jax.Array, sharding: Sharding) -> jax.Array:
     """Gives an array another sharding on an explicit mesh."""
     if not hasattr(jax.sharding, "reshard"):
         raise ValueError(f"JAX {jax.__version__} cannot reshard {_ON_EXPLICIT}")
-    return recent_jax.sharding.reshard(leaf, sharding)
+    resharded: jax.Array = recent_jax.sharding.reshard(leaf, sharding)
+    return resharded
 
 
-def typed_reduced(leaf: Any, axes: Axes) -> Any:
+def typed_reduced(leaf: jax.Array, axes: Axes) -> jax.Array:
     """Returns `leaf` typed `reduced` over just these axes. No data moves."""
     if typed_axes(leaf, "reduced") == axes:
         return leaf
@@ -110,27 +113,27 @@ def reduced_like(updates: Tree, params: Tree) -> Tree:
     return structure.unflatten(map(typed_reduced, leaves, axes))
 
 
-def sharded_like(leaf: jax.Array, model: Any) -> Any:
+def sharded_like(leaf: jax.Array, model: jax.Array) -> jax.Array:
     """Gives `leaf` the explicit sharding of `model`, if that has one."""
     sharding = recent_jax.typeof(model).sharding
     return leaf if sharding.mesh.empty else reshard(leaf, sharding)
 
 
-def without(sharding: Any, axes: Axes, mesh: Any = None) -> Any:
+def without(sharding: T, axes: Axes, mesh: Mesh | None = None) -> T | NamedSharding:
     """Takes some axes out of a named sharding, perhaps for another mesh. Anything else stays."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     spec = [
-        each
-        if each is PartitionSpec.UNCONSTRAINED
-        else tuple(axis for axis in as_axes(each) if axis not in axes) or None
-        for each in sharding.spec
+        names
+        if names is PartitionSpec.UNCONSTRAINED
+        else tuple(axis for axis in as_axes(names) if axis not in axes) or None
+        for names in sharding.spec
     ]
     kind = sharding.memory_kind
     return NamedSharding(mesh or sharding.mesh, PartitionSpec(*spec), memory_kind=kind)
 
 
-def size(mesh: Any, axes: Axes) -> int:
+def size(mesh: Mesh, axes: Axes) -> int:
     """How many places these axes of a mesh have together."""
     return math.prod(mesh.shape[axis] for axis in axes)
 
@@ -157,7 +160,7 @@ def shard_axes(tree: Tree, sharded_over: Tree) -> list[Axes]:
     ]
 
 
-def home(leaf: Any) -> Hashable:
+def home(leaf: object) -> Hashable:
     """Equal for leaves that one compiled program can take together."""
     if is_traced(leaf) or not isinstance(leaf, jax.Array):
         return None

@@ -2,26 +2,29 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap  # type: ignore[attr-defined]
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, partial_eval
+from jax.sharding import Sharding
+from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._base import trees, versions
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._base.versions import Jaxpr, JaxprEqn
 
 R = TypeVar("R")
 T = TypeVar("T")
 
 
-def if_differentiated(value: Any, action: Callable[[], None]) -> None:
+def if_differentiated(value: object, action: Callable[[], None]) -> None:
     """Calls `action` while tracing, if `value` depends on what is being differentiated."""
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
         if not isinstance(tangents[0], SymbolicZero):
             action()
         return primals[0], tangents[0]
@@ -39,7 +42,7 @@ def _for_any_of_batch(flag: jax.Array) -> jax.Array:
 
 
 @_for_any_of_batch.def_vmap
-def _of_batch(size: int, is_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+def _of_batch(size: int, is_batched: Sequence[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
     return _for_any_of_batch(flags.any()), False
 
 
@@ -52,58 +55,60 @@ class Program(Generic[R]):
 
     reads: Sequence[bool]
     """For each leaf of the arguments, whether the results depend on it."""
-    _jaxpr: Any
+    _jaxpr: Jaxpr
     """It takes the constants, and then the leaves that are read."""
-    _constants: Sequence[Any]
-    _structure: Any
+    _constants: Sequence[jax.Array]
+    _structure: PyTreeDef
 
     @staticmethod
     def of(function: Callable[..., R], *args: Tree) -> "Program[R]":
         """Traces `function`. The arguments may be shapes."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         jaxpr = versions.with_constants_first(traced.jaxpr)
-        whole: Program[R] = Program([True] * len(traced.in_avals), jaxpr, traced.consts, None)
-        return whole._pruned([True] * len(traced.out_avals), jax.tree.structure(shapes))
+        structure = jax.tree.structure(shapes)
+        whole: Program[R] = Program([True] * len(traced.in_avals), jaxpr, traced.consts, structure)
+        return whole._pruned([True] * len(traced.out_avals), structure)
 
     def __call__(self, *args: Tree) -> R:
         read = itertools.compress(jax.tree.leaves(args), self.reads)
         return self._unflattened(jax.core.eval_jaxpr(self._jaxpr, (), *self._constants, *read))
 
-    def only(self, positions: Sequence[int]) -> "Program[list[Any]]":
+    def only(self, positions: Sequence[int]) -> "Program[Arrays]":
         """The part that computes these leaves of the results, whose positions must rise."""
         chosen = set(positions)
         wanted = [position in chosen for position in range(len(self._jaxpr.outvars))]
         return self._pruned(wanted, jax.tree.structure(list(positions)))
 
-    def _pruned(self, wanted: list[bool], structure: Any) -> "Program[Any]":
+    def _pruned(self, wanted: list[bool], structure: PyTreeDef) -> "Program[Tree]":
         jaxpr, needed = partial_eval.dce_jaxpr(self._jaxpr, wanted)
         still_read = iter(needed[len(self._constants) :])
         reads = [is_read and next(still_read) for is_read in self.reads]
         return Program(reads, jaxpr, list(itertools.compress(self._constants, needed)), structure)
 
-    def with_constraints(self, change: Callable[[Any], Any]) -> "Program[R]":
+    def with_constraints(self, change: Callable[[Sharding], Sharding]) -> "Program[R]":
         """A copy in which `change` has replaced the sharding of each constraint, at any depth."""
 
-        def rewritten(program: Any) -> Any:
-            if type(program) is tuple:
-                return tuple(map(rewritten, program))
-            if hasattr(program, "consts") and program.jaxpr is not program:
-                return program.replace(jaxpr=rewritten(program.jaxpr))
-            if not hasattr(program, "eqns"):
-                return program
-            return program.replace(eqns=[each.replace(params=of(each)) for each in program.eqns])
+        def rewritten(param: Tree) -> Tree:
+            if type(param) is tuple:
+                return tuple(map(rewritten, param))
+            if hasattr(param, "consts") and param.jaxpr is not param:
+                return param.replace(jaxpr=rewritten(param.jaxpr))
+            if hasattr(param, "eqns"):
+                return param.replace(eqns=list(map(rewritten_eqn, param.eqns)))
+            return param
 
-        def of(equation: Any) -> dict[str, Any]:
-            params = {key: rewritten(value) for key, value in equation.params.items()}
-            if equation.primitive.name == "sharding_constraint":
+        def rewritten_eqn(eqn: JaxprEqn) -> JaxprEqn:
+            params = {key: rewritten(value) for key, value in eqn.params.items()}
+            if eqn.primitive.name == "sharding_constraint":
                 params["sharding"] = change(params["sharding"])
-            return params
+            replaced: JaxprEqn = eqn.replace(params=params)
+            return replaced
 
         return dataclasses.replace(self, _jaxpr=rewritten(self._jaxpr))
 
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""
-        return self._unflattened([ad.zeros_like_aval(each.aval) for each in self._jaxpr.outvars])
+        return self._unflattened([ad.zeros_like_aval(var.aval) for var in self._jaxpr.outvars])
 
     @property
     def has_effects(self) -> bool:
@@ -118,44 +123,49 @@ class Program(Generic[R]):
         pass through such a loop, so they are those of the last call alone.
         """
         fixed = dataclasses.replace(self, _constants=jax.lax.stop_gradient(self._constants))
+        effects: Iterable[Tree] = self._jaxpr.effects
+        axes = {effect.name for effect in effects if versions.is_named_axis(effect)}
 
         def turn(carry: tuple[jax.Array, T, R]) -> tuple[jax.Array, T, R]:
             results = fixed(carry[1])
             again, argument = revise(carry[1], results)
-            # Devices that exchange arrays in a call would wait for one that has left the loop.
-            axes = {each.name for each in self._jaxpr.effects if versions.is_named_axis(each)}
-            if axes:
-                again = jax.lax.pmax(again * 1, tuple(sorted(axes, key=str))) > 0
+            if axes:  # Devices that exchange arrays would wait for one that has left the loop.
+                again = jax.lax.pmax(again.astype(jnp.int32), tuple(sorted(axes, key=str))) > 0
             return _for_any_of_batch(again), argument, results
 
         start = (jnp.array(True), first, self.zeros())
         _, last, results = jax.lax.while_loop(lambda carry: carry[0], turn, start)
+        return self._with_derivatives(last, results)
 
-        @jax.custom_jvp
-        def with_derivatives(constants: Sequence[Any], last: T, values: Tree) -> Tree:
-            return values
-
+    def _with_derivatives(self, argument: Tree, results: R) -> R:
+        """Gives the results of a call with `argument` their derivatives by the constants."""
         bare = dataclasses.replace(self, _constants=())  # JAX keeps the rule beyond this trace.
 
-        def rule(primals: Any, tangents: Any) -> Any:
-            constants, last, _ = primals
+        @jax.custom_jvp
+        def with_derivatives(
+            constants: Sequence[jax.Array], argument: Tree, values: Arrays
+        ) -> Arrays:
+            return values
+
+        def rule(primals: Tree, tangents: Tree) -> Tree:
+            constants, argument, _ = primals
             changes = {
                 index: tangent
                 for index, tangent in enumerate(tangents[0])
                 if trees.is_gradient(constants[index]) and not isinstance(tangent, SymbolicZero)
             }
 
-            def call(varied: dict[int, Any]) -> Tree:
-                own = [varied.get(*pair) for pair in enumerate(constants)]
-                return trees.gradients(dataclasses.replace(bare, _constants=own)(last))
+            def call(varied: dict[int, jax.Array]) -> Arrays:
+                moved = [varied.get(index, constant) for index, constant in enumerate(constants)]
+                return trees.gradients(dataclasses.replace(bare, _constants=moved)(argument))
 
             return jax.jvp(call, [{index: constants[index] for index in changes}], [changes])
 
         with_derivatives.defjvp(rule, symbolic_zeros=True)
-        values = with_derivatives(self._constants, last, trees.gradients(results))
+        values = with_derivatives(self._constants, argument, trees.gradients(results))
         differentiable: R = trees.with_gradients(results, values)
         return differentiable
 
-    def _unflattened(self, leaves: Sequence[Any]) -> R:
+    def _unflattened(self, leaves: Arrays) -> R:
         results: R = jax.tree.unflatten(self._structure, leaves)
         return results

@@ -3,8 +3,8 @@
 The accumulator has often measured the gradient that it hands to the inner optimizer. An optax chain
 has no way to carry those norms to the clipper, so they are offered in a context variable, and the
 clipper recognizes the arrays by identity. A clipper that gets other arrays finds nothing and
-measures them itself, so a miss costs one pass and changes no norm. What does change
-a norm, namely which leaves are shards or no gradients at all, is offered by the leaves' names.
+measures them itself, so a miss costs one pass and changes no norm. What does change a norm, namely
+which leaves are shards or no gradients at all, is offered by the leaves' names.
 """
 
 import contextlib
@@ -60,9 +60,9 @@ class Offer(NamedTuple):
         ours, given = list(map(id, self.leaves)), list(map(id, leaves))
         if self.known is None or ours == given:  # One array may stand in two places.
             return self.known
-        indices = {each: index for index, each in enumerate(ours)}
+        indices = {key: index for index, key in enumerate(ours)}
         is_offered = indices.keys() >= set(given)
-        return self.known.subset([indices[each] for each in given]) if is_offered else None
+        return self.known.subset([indices[key] for key in given]) if is_offered else None
 
 
 _NOTHING = Offer()

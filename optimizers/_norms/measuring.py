@@ -7,19 +7,23 @@ second, rescaled pass. An accelerator sums the squares at three scales in one pa
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms import summing
 
 Reduce = Callable[[jax.Array], jax.Array]
+_Exponent = int | NDArray[np.int_]
+_Scale = np.float64 | NDArray[np.float64]
 _SMALL = 2**12
 """Leaves of so few elements may wait in memory for each other."""
 _LARGE_SHARE = 1 / 32
@@ -79,14 +83,14 @@ def measure(
     axes = axes or [()] * len(leaves)
     ranks = layer_ranks or [0] * len(leaves)
 
-    def local(own: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
-        given = (list(own), p, tuple(ranks))
+    def local(group: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
+        given = (list(group), p, tuple(ranks))
         norms = _of_traced_type(*given) if trees.is_traced(p) else _local_norms(*given, streaming)
         return Norms(*map(placement.detach, norms))
 
-    def parts(place: tuple[Axes, Hashable], own: list[jax.Array], ranks: list[int]) -> jax.Array:
-        found = local(own, ranks).parts
-        return _across_shards(found, p, place[0]) if place[0] else found
+    def parts(place: tuple[Axes, Hashable], group: Arrays, ranks: list[int]) -> jax.Array:
+        of_shard = local(group, ranks).parts
+        return _across_shards(of_shard, p, place[0]) if place[0] else of_shard
 
     places = list(zip(axes, map(placement.home, leaves), strict=True))
     if len(set(places)) == 1 and not axes[0]:
@@ -111,7 +115,7 @@ def per_leaf(norms: Norms, leaves: Sequence[jax.Array], layer_ranks: Sequence[in
 def _careful_norm(values: jax.Array, p: float, add: Reduce, largest: Reduce) -> jax.Array:
     """A norm of magnitudes, scaled by the largest so that no power leaves the float range."""
     if trees.is_traced(p):
-        count, top = (_careful_norm(values, each, add, largest) for each in (0, math.inf))
+        count, top = (_careful_norm(values, order, add, largest) for order in (0, math.inf))
         scale = jnp.where(jnp.isfinite(top) & (top > 0), top, 1)
         other = scale * add((values / scale) ** p) ** (1 / p)
         return jnp.where(p == 0, count, jnp.where(p == math.inf, top, other))
@@ -141,18 +145,14 @@ def _root(values: jax.Array, p: float) -> jax.Array:
     return jnp.sqrt(values) if p == 2 else values ** (1 / p)
 
 
-def _join(per_leaf_values: Sequence[jax.Array]) -> jax.Array:
-    return jnp.concatenate([values.reshape(-1) for values in per_leaf_values])
-
-
 def _careful_parts(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> jax.Array:
     def one(leaf: jax.Array, rank: int) -> jax.Array:
-        over: dict[str, Any] = {"axis": tuple(range(rank, jnp.ndim(leaf))), "keepdims": True}
-        add = functools.partial(jnp.sum, **over)
-        largest = functools.partial(jnp.max, initial=0, **over)
-        return _careful_norm(jnp.abs(trees.widen(leaf)), p, add, largest)
+        dims = tuple(range(rank, jnp.ndim(leaf)))
+        add = functools.partial(jnp.sum, axis=dims, keepdims=True)
+        largest = functools.partial(jnp.max, axis=dims, keepdims=True, initial=0)
+        return _careful_norm(jnp.abs(trees.widen(leaf)), p, add, largest).reshape(-1)
 
-    return _join([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
+    return jnp.concatenate([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))  # So that leaves of one shape share a trace.
@@ -170,12 +170,12 @@ def _smallest_exact_sum(leaves: Sequence[jax.Array]) -> float:
     return sum(float(f.tiny / f.eps) * jnp.size(x) for f, x in zip(limits, leaves, strict=True))
 
 
-def _scales(exponent: Any) -> tuple[Any, Any]:
+def _scales(exponent: _Exponent) -> tuple[_Scale, _Scale]:
     """Powers of two, which scale exactly. They bring a square back from either extreme."""
     return np.exp2(exponent * 11 // 16), np.exp2(-exponent * 10 // 16)
 
 
-def _scaled(leaf: jax.Array, scale: Any) -> jax.Array:
+def _scaled(leaf: jax.Array, scale: ArrayLike) -> jax.Array:
     """Real numbers to square, in the place of `leaf * scale`."""
     # The cap's square overflows, so it changes no sum. It keeps derivatives finite, and keeps XLA
     # from squaring a scalar's scale first, which would leave the range.
@@ -189,13 +189,13 @@ def _rescaled_parts(
     """2-norms from one more pass, scaled up or down by what the sums of squares showed."""
     is_small = jnp.isfinite(jnp.sum(sums))
 
-    def scale(exponent: Any) -> jax.Array:
+    def scale(exponent: _Exponent) -> jax.Array:
         return jnp.asarray(jnp.where(is_small, *_scales(exponent)))
 
     exponents = [jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in leaves]
     scales = {exponent: scale(exponent) for exponent in set(exponents)}
     raised = zip(leaves, ranks, map(scales.get, exponents), strict=True)
-    squares = jnp.concatenate([_power_sum(leaf, 2, rank, own) for leaf, rank, own in raised])
+    squares = jnp.concatenate([_power_sum(leaf, 2, rank, by) for leaf, rank, by in raised])
     layers = [summing.num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
     again = jnp.sqrt(squares) / scale(np.repeat(exponents, layers))
     floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
@@ -222,16 +222,19 @@ def _piecemeal(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
         for at, leaf in enumerate(leaves)
     ]
     large = sum(leaf.size for leaf in leaves) * _LARGE_SHARE
-    parts = summing.in_groups(
-        lambda _, alike, own: _of_alike(alike, own[0], alike[0].size > large), kinds, leaves, ranks
-    )
+
+    def of_kind(_: Hashable, alike: Arrays, ranks: list[int]) -> jax.Array:
+        parts: jax.Array = _of_alike(alike, ranks[0], alike[0].size > large)
+        return parts
+
+    parts = summing.in_groups(of_kind, kinds, leaves, ranks)
     squares = jnp.sum(jnp.square(parts))
     ordinary = jnp.isfinite(squares) & (squares >= _smallest_exact_sum(leaves))
     return Norms(jnp.where(ordinary, jnp.sqrt(squares), combine(parts)), parts)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _of_alike(leaves: list[jax.Array], rank: int, is_large: bool) -> jax.Array:
+def _of_alike(leaves: Arrays, rank: int, is_large: bool) -> jax.Array:
     if len(leaves) > 1:
         leaves, rank = [jnp.stack(leaves)], rank + 1
 
@@ -241,12 +244,12 @@ def _of_alike(leaves: list[jax.Array], rank: int, is_large: bool) -> jax.Array:
     return kernels.in_one_go(parts) if is_large else parts()
 
 
-def _three_squares(leaf: jax.Array) -> list[jax.Array]:
+def _three_squares(leaf: jax.Array) -> Arrays:
     """The squares of the elements as they are, scaled up, and scaled down."""
     leaf = trees.widen(leaf)
     scales = map(float, _scales(jnp.finfo(leaf.dtype).maxexp))
     scaled = [_scaled(leaf, scale) for scale in scales]
-    return [_power(each, 2) for each in (leaf, *scaled)]
+    return [_power(values, 2) for values in (leaf, *scaled)]
 
 
 def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
@@ -267,7 +270,7 @@ def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
 
 @functools.partial(jax.jit, static_argnames=("p", "ranks", "streaming"))
 def _local_norms(
-    leaves: list[jax.Array], p: float, ranks: tuple[int, ...], streaming: bool = False
+    leaves: Arrays, p: float, ranks: tuple[int, ...], streaming: bool = False
 ) -> Norms:
     if p in (0, 1, math.inf):
         return _from_parts(_careful_parts(leaves, p, ranks), p)
@@ -282,7 +285,7 @@ def _local_norms(
     return summing.fastest(leaves, one_sum=twice, several=once)
 
 
-def _of_traced_type(leaves: list[jax.Array], p: float, ranks: tuple[int, ...]) -> Norms:
+def _of_traced_type(leaves: Arrays, p: float, ranks: tuple[int, ...]) -> Norms:
     euclidean: Norms = _local_norms(leaves, 2, ranks)
     return kernels.compute_if(
         jnp.not_equal(p, 2), lambda: _from_parts(_careful_parts(leaves, p, ranks), p), euclidean

@@ -3,15 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import placement
+from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
+Kind = TypeVar("Kind", bound=Hashable)
 Terms = Callable[[jax.Array], Sequence[jax.Array]]
 """Maps an array, element by element, to the terms of several sums."""
 
@@ -43,14 +45,14 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
     """
     kinds = [(leaf.shape, leaf.dtype, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
 
-    def by(method: Callable[[Terms, list[jax.Array], int], jax.Array]) -> jax.Array:
-        return in_groups(lambda _, alike, own: method(terms, alike, own[0]), kinds, leaves, ranks)
+    def by(method: Callable[[Terms, Arrays, int], jax.Array]) -> jax.Array:
+        return in_groups(lambda kind, alike, _: method(terms, alike, kind[2]), kinds, leaves, ranks)
 
     if not are_on_one_device(leaves):  # The other methods would move more than scalars.
         return by(_plainly)
     methods = {"cuda": _on_gpu, "default": _plainly}
     methods |= {"cpu": _on_old_cpu} if _has_old_cpu_compiler() else {}
-    branches: Any = {name: functools.partial(by, method) for name, method in methods.items()}
+    branches: Tree = {name: functools.partial(by, method) for name, method in methods.items()}
     result: jax.Array = jax.lax.platform_dependent(**branches)
     return result
 
@@ -61,8 +63,8 @@ def num_layers(leaf: jax.Array, rank: int) -> int:
 
 
 def in_groups(
-    function: Callable[[Any, list[jax.Array], list[int]], jax.Array],
-    kinds: Sequence[Hashable],
+    function: Callable[[Kind, Arrays, list[int]], jax.Array],
+    kinds: Sequence[Kind],
     leaves: Sequence[jax.Array],
     ranks: Sequence[int],
 ) -> jax.Array:
@@ -70,16 +72,16 @@ def in_groups(
 
     It must return a column for each layer. The result has them all, in the order of the leaves.
     """
-    groups: dict[Hashable, list[int]] = {}
+    groups: dict[Kind, list[int]] = {}
     for index, kind in enumerate(kinds):
         groups.setdefault(kind, []).append(index)
-    found = [
-        function(kind, [leaves[i] for i in own], [ranks[i] for i in own])
-        for kind, own in groups.items()
+    tables = [
+        function(kind, [leaves[i] for i in members], [ranks[i] for i in members])
+        for kind, members in groups.items()
     ]
-    order = [index for own in groups.values() for index in own]
+    order = [index for members in groups.values() for index in members]
     owners = np.repeat(order, [num_layers(leaves[i], ranks[i]) for i in order])
-    return jnp.concatenate(found, axis=-1)[..., np.argsort(owners, kind="stable")]
+    return jnp.concatenate(tables, axis=-1)[..., np.argsort(owners, kind="stable")]
 
 
 def _has_old_cpu_compiler() -> bool:
@@ -91,11 +93,11 @@ def are_on_one_device(leaves: Sequence[jax.Array]) -> bool:
     return jax.device_count() == 1 and not any(map(placement.is_on_mesh, leaves))
 
 
-def _plainly(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
+def _plainly(terms: Terms, alike: Arrays, rank: int) -> jax.Array:
     return _table([_separate_sums(terms, leaf, rank) for leaf in alike])
 
 
-def _on_gpu(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
+def _on_gpu(terms: Terms, alike: Arrays, rank: int) -> jax.Array:
     """A large leaf takes one kernel, and all small ones share one."""
     if alike[0].size <= _SMALL:
         return _table(_joint_sums(terms, [jnp.stack(alike)], rank + 1))
@@ -104,7 +106,7 @@ def _on_gpu(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
     return _by_rows(terms, alike, rank, together=1)
 
 
-def _on_old_cpu(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
+def _on_old_cpu(terms: Terms, alike: Arrays, rank: int) -> jax.Array:
     """The CPU compiler of JAX 0.4 writes a plain sum's operand to memory, and adds it on one core.
 
     Its own time grows with the square of the number of loops, so leaves share them. Small ones take
@@ -113,7 +115,7 @@ def _on_old_cpu(terms: Terms, alike: list[jax.Array], rank: int) -> jax.Array:
     if alike[0].size > _SMALL or len(alike) == 1:
         return _by_rows(terms, alike, rank, together=_TOGETHER)
 
-    def in_turn(leaves: list[jax.Array]) -> jax.Array:
+    def in_turn(leaves: Arrays) -> jax.Array:
         def one(index: jax.Array) -> jax.Array:
             leaf = jax.lax.switch(index, [lambda leaf=leaf: leaf for leaf in leaves])
             return _by_rows(terms, [leaf], rank, together=1)
@@ -130,38 +132,38 @@ def _row_length(leaf: jax.Array, rank: int) -> int:
     return next(n for n in range(min(size, _LONGEST_ROW) or 1, 0, -1) if size % n == 0)
 
 
-def _by_rows(terms: Terms, alike: list[jax.Array], rank: int, *, together: int) -> jax.Array:
+def _by_rows(terms: Terms, alike: Arrays, rank: int, *, together: int) -> jax.Array:
     """Sums the rows of `together` leaves at a time, and then all leaves' rows at once."""
     shape, length = alike[0].shape, _row_length(alike[0], rank)
     layers, rows = math.prod(shape[:rank]), math.prod(shape[rank:]) // length
     folded = [leaf.reshape(layers * rows, length) for leaf in alike]
     batches = _batches(folded, together)
-    table = _table([each for batch in batches for each in _joint_sums(terms, batch, 1)])
+    table = _table([of_leaf for batch in batches for of_leaf in _joint_sums(terms, batch, 1)])
     return table.reshape(len(table), len(alike) * layers, rows).sum(-1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _separate_sums(terms: Terms, leaf: jax.Array, rank: int) -> list[jax.Array]:
-    return [jnp.sum(each, axis=range(rank, leaf.ndim)).reshape(-1) for each in terms(leaf)]
+def _separate_sums(terms: Terms, leaf: jax.Array, rank: int) -> Arrays:
+    return [jnp.sum(term, axis=range(rank, leaf.ndim)).reshape(-1) for term in terms(leaf)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _joint_sums(terms: Terms, alike: list[jax.Array], rank: int) -> list[list[jax.Array]]:
+def _joint_sums(terms: Terms, alike: Arrays, rank: int) -> list[Arrays]:
     """All sums of all the leaves, as one operation."""
     values, structure = jax.tree.flatten([list(terms(leaf)) for leaf in alike])
     totals = jax.lax.reduce(
         tuple(values),
-        tuple(np.zeros((), each.dtype) for each in values),
+        tuple(np.zeros((), value.dtype) for value in values),
         lambda a, b: tuple(map(jax.lax.add, a, b)),
         tuple(range(rank, alike[0].ndim)),
     )
-    return list(jax.tree.unflatten(structure, [each.reshape(-1) for each in totals]))
+    return list(jax.tree.unflatten(structure, [total.reshape(-1) for total in totals]))
 
 
-def _batches(leaves: list[jax.Array], size: int) -> list[list[jax.Array]]:
+def _batches(leaves: Arrays, size: int) -> list[Arrays]:
     return [leaves[start : start + size] for start in range(0, len(leaves), size)]
 
 
 def _table(per_leaf: Sequence[Sequence[jax.Array]]) -> jax.Array:
     kinds = list(zip(*per_leaf, strict=True))
-    return jnp.concatenate([each for kind in kinds for each in kind]).reshape(len(kinds), -1)
+    return jnp.concatenate([sums for kind in kinds for sums in kind]).reshape(len(kinds), -1)

@@ -1,10 +1,10 @@
 """The ledger, which is the accumulator's record of scalars: the open window, and running counts."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from paxclip.optimizers._base.stages import StageState, TypedRecord, counted
 from paxclip.optimizers._guards.protocol import Cause
@@ -42,15 +42,13 @@ class Ledger(TypedRecord):
     """A count for each of `CAUSES`."""
 
     @classmethod
-    def empty(cls, dtype: Any) -> "Ledger":
+    def empty(cls, dtype: DTypeLike) -> "Ledger":
         """The ledger before any sub-batch. `dtype` is that of norms."""
         kinds = dict.fromkeys(("weight", "loss", "sub_batch_norm"), dtype)
         kinds |= dict.fromkeys(("spoiled", "is_valid", "stepped"), bool)
-        zeros: dict[str, Any] = {
-            n: jnp.zeros((), kinds.get(n, jnp.int32)) for n in cls.stored_keys()
-        }
-        zeros["anomalies"] = {key: jnp.zeros((), jnp.int32) for key in CAUSES}
-        return cls(**zeros)
+        keys = cls.stored_keys().items()
+        zeros = {key: jnp.zeros((), kinds.get(name, jnp.int32)) for name, key in keys}
+        return cls.load(zeros | {"anomalies": {key: jnp.zeros((), jnp.int32) for key in CAUSES}})
 
     @classmethod
     def of(cls, state: StageState, name: str) -> "Ledger":

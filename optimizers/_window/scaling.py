@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, trees
-from paxclip.optimizers._base.stages import StageState, TypedRecord
+from paxclip.optimizers._base.stages import StageState, TypedRecord, counted
 
 _FIRST, _LOWEST, _HIGHEST = 2.0**15, 1.0, 2.0**24
 # At the edge of the range every rise overflows, so this loses one step in 500.
@@ -70,9 +70,11 @@ class Scaler:
     def after(self, state: StageState, *, overflowed: jax.Array, stepped: jax.Array) -> StageState:
         """Returns the state after a window."""
         old, scale = _Scale.load(state.stages[self.name]), self.scale(state)
-        rises = old.steps + stepped >= _STEPS_TO_RISE
+        steps = counted(old.steps, stepped)
+        rises = steps >= _STEPS_TO_RISE
         if self.is_dynamic:
-            scale = jnp.clip(scale * jnp.where(overflowed, 0.5, 1.0 + rises), _LOWEST, _HIGHEST)
-        steps = jnp.where(overflowed | rises, 0, old.steps + stepped)
-        record = _Scale(scale, overflowed, old.overflows + overflowed, steps)
+            factor = jnp.where(overflowed, 0.5, jnp.where(rises, 2.0, 1.0))
+            scale = jnp.clip(scale * factor, _LOWEST, _HIGHEST)
+        steps = jnp.where(overflowed | rises, 0, steps)
+        record = _Scale(scale, overflowed, counted(old.overflows, overflowed), steps)
         return trees.like(StageState(state.stages | {self.name: record.stored()}), state)
