@@ -31,7 +31,8 @@ class AcrossSteps(Mode):
         state = ForwardState.classified(job.call, job.hparams)
         mean = one_batch.mean_of(job.call, job.weighing, job.hparams, self.length)
         if job.weighing.exact:
-            one_batch.require_exact(mean, state, job.hparams)
+            _require_flags(state, job.hparams)
+            require_exact(mean.flaw or state.flaw_across_steps(job.call, self.length))
         (value, aux), grads, weight = one_batch.weighed(job.gradient, job.call, job.weighing, mean)
         return ((value, aux), grads), Forward.of(aux, weight, state)
 
@@ -46,3 +47,21 @@ class AcrossSteps(Mode):
         is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
         largest = jax.tree.map(jnp.maximum, trees.like_structure(old, new), new)
         return dtypes.select(is_open, largest, new)
+
+
+def _require_flags(state: ForwardState, hparams: Tree) -> None:
+    if state.variables and hparams is None:
+        raise ValueError(
+            "This train step hides the variables' flags, so counters in the model would move on "
+            "every batch: use paxml.trainer_lib.train_step_single_learner, or give exact=False."
+        )
+
+
+def require_exact(flaw: str | None) -> None:
+    """Refuses a loss that has a reason not to be exact across steps."""
+    if flaw:
+        raise ValueError(
+            f"Across steps this loss would not give the big batch's result, because {flaw}. Use "
+            "mode='whole_windows', which sees all batches at once, or 'in_step', which splits one. "
+            "To take each batch by itself, give exact=False."
+        )

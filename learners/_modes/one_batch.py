@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from paxclip.learners._modes import loss
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import train_step
-from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.train_step import GradCall
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
@@ -48,28 +47,3 @@ def mean_of(call: GradCall, weighing: Weighing, hparams: Tree, length: int) -> m
         batch=list(map(jnp.asarray, loss.with_rows(call.inputs))),
     )
     return whole.mean(length, is_replicated=train_step.num_replicas() > 1)
-
-
-def flaw_of(mean: means.Mean, state: ForwardState) -> str | None:
-    """Why a weighted mean over batches is not the big batch's gradient, if it is not."""
-    # A checkpoint has no room for the values that the variables had when the window began.
-    names = state.names(Role.RUNNING, Role.TOTAL, Role.AVERAGE, feeds_loss=True)
-    moving = f"it reads {trees.listing(names, 2)}, which every batch changes"
-    averages = state.names(Role.AVERAGE, feeds_loss=False)
-    running = f"the running mean {trees.listing(averages, 2)} must move once for all batches"
-    return mean.flaw or (moving if names else running if averages else None)
-
-
-def require_exact(mean: means.Mean, state: ForwardState, hparams: Tree) -> None:
-    """Refuses a loss that is not exact across steps."""
-    if state.variables and hparams is None:
-        raise ValueError(
-            "This train step hides the variables' flags, so counters in the model would move on "
-            "every batch: use paxml.trainer_lib.train_step_single_learner, or give exact=False."
-        )
-    if flaw := flaw_of(mean, state):
-        raise ValueError(
-            f"Across steps this loss would not give the big batch's result, because {flaw}. Use "
-            "mode='whole_windows', which sees all batches at once, or 'in_step', which splits one. "
-            "To take each batch by itself, give exact=False."
-        )

@@ -6,18 +6,23 @@ of several sub-batches make that one.
 
 import dataclasses
 import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from praxis import base_layer
 
 from paxclip.learners._stock import train_step
-from paxclip.learners._stock.train_step import GradCall
+from paxclip.learners._stock.layers import Sized
+from paxclip.learners._stock.train_step import GradCall, have_rows
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import chaining
 
 COLLECTIONS = (base_layer.NON_TRAINABLE, *base_layer.NON_PAX_VAR_COLLECTION)
 
@@ -90,6 +95,27 @@ class ForwardState:
         pairs = self.variables.items()
         return [name for name, x in pairs if x.role in roles and x.feeds_loss == feeds_loss]
 
+    def flaw_across_steps(self, call: GradCall, length: int) -> str | None:
+        """Why `length` batches like that of `call` might not leave the big batch's values."""
+        # A checkpoint has no room for the values that the variables had when the window began.
+        if names := self.names(Role.RUNNING, Role.TOTAL, Role.AVERAGE, feeds_loss=True):
+            return f"it reads {trees.listing(names, 2)}, which every batch changes"
+        if names := self.names(Role.AVERAGE, feeds_loss=False):
+            return f"the running mean {trees.listing(names, 2)} must move once for all batches"
+        batch = list(itertools.compress(jax.tree.leaves(call.inputs), have_rows(call.inputs)))
+        if not (self.variables and batch):
+            return None
+        names, leaves = list(self.variables), jax.tree.leaves(self.start)
+        chained = {
+            place: _reductions(variable.role, leaves[place])
+            for place, variable in enumerate(self.variables.values())
+            if variable.role is not Role.CLOCK
+        }
+        update = functools.partial(_update_on_rows, call, self.start)
+        for place, why in chaining.unproved(update, leaves, batch, max(length, 2), chained):
+            return f"the update of {'its variables' if place is None else names[place]} {why}"
+        return None
+
     def seen(self, merged: Merged) -> dict[str, Tree]:
         """What the next forward pass reads. Like the big batch, it sees the step's first values."""
 
@@ -126,7 +152,7 @@ class ForwardState:
 
         return self._map(choose, self.start, _updated(self.start, updated_vars))
 
-    def _map(self, function: Callable[..., Any], *values: dict[str, Tree]) -> dict[str, Tree]:
+    def _map(self, function: Callable[..., jax.Array], *values: dict[str, Tree]) -> dict[str, Tree]:
         """Maps `function(role, *leaves)` over trees that hold these variables."""
         roles = (variable.role for variable in self.variables.values())
         results = list(map(function, roles, *map(jax.tree.leaves, values)))
@@ -146,30 +172,51 @@ def _updated(old: dict[str, Tree], updated_vars: dict[str, Tree]) -> dict[str, T
     return {name: updated_vars.get(name, collection) for name, collection in old.items()}
 
 
+def _forward(call: GradCall, state: dict[str, Tree], inputs: Tree) -> list[jax.Array]:
+    """The variables' next values, and then the loss."""
+    loss, aux = call._replace(no_grad=placed(state, call.no_grad), inputs=inputs).forward()
+    outputs = train_step.outputs_of(aux)
+    return [*jax.tree.leaves(_updated(state, outputs.updated_vars if outputs else {})), loss]
+
+
+def _update_on_rows(call: GradCall, start: dict[str, Tree], *arrays: jax.Array) -> list[jax.Array]:
+    """The variables' next values, from their old ones and the arrays of any number of rows."""
+    count = len(jax.tree.leaves(start))
+    state, batch = trees.like_structure(arrays[:count], start), iter(arrays[count:])
+    pairs = zip(jax.tree.leaves(call.inputs), have_rows(call.inputs), strict=True)
+    inputs = trees.like_structure([next(batch) if has else x for x, has in pairs], call.inputs)
+    rows = len(arrays[count])
+    times = rows // train_step.rows_of(call.inputs)
+    with Sized(times=Fraction(times), sub_batches=times, run=Fraction(1, rows)).applied():
+        # JAX's pruning also looks into loops, such as that over stacked layers.
+        program = Program.of(functools.partial(_forward, call), state, inputs).only(range(count))
+    return list(map(jnp.asarray, program(state, inputs)))
+
+
+def _reductions(role: Role, leaf: jax.Array) -> Sequence[chaining.Reduction]:
+    """Under pmap, Pax adds or averages the replicas' changes, except those of a boolean."""
+    if train_step.num_replicas() == 1 or leaf.dtype == bool:
+        return chaining.REDUCTIONS
+    return [chaining.SUM] if role is Role.TOTAL else []
+
+
 def _classify(call: GradCall, start: dict[str, Tree], hparams: Tree) -> dict[str, Variable]:
     """Prunes the loss's program down to each variable's update, to see what that update reads."""
     leaves = trees.by_name(start)
-
-    def forward(state: Tree, inputs: Tree) -> list[Any]:
-        loss, aux = call._replace(no_grad=placed(state, call.no_grad), inputs=inputs).forward()
-        outputs = train_step.outputs_of(aux)
-        return [*jax.tree.leaves(_updated(state, outputs.updated_vars if outputs else {})), loss]
-
-    program = Program.of(forward, start, call.inputs)
-    read_by_loss, found = program.only([len(leaves)]).reads, {}
+    program = Program.of(functools.partial(_forward, call), start, call.inputs)
+    read_by_loss, variables = program.only([len(leaves)]).reads, {}
     for index, (name, leaf) in enumerate(leaves.items()):
         read = program.only([index]).reads
-        averaged = base_layer.var_requires_mean_sync(hparams[name]) or name.startswith(
-            "batch_stats/"
-        )
+        is_flax_mean = name.startswith("batch_stats/")
+        averaged = is_flax_mean or base_layer.var_requires_mean_sync(hparams[name])
         if base_layer.var_requires_sum_sync(hparams[name]):
             role = Role.TOTAL
         elif not any(read[len(leaves) :]):
             role = Role.CLOCK
         else:
             role = Role.AVERAGE if averaged and trees.is_gradient(leaf) else Role.RUNNING
-        found[name] = Variable(role, read_by_loss[index])
-    return found
+        variables[name] = Variable(role, read_by_loss[index])
+    return variables
 
 
 def _change(new: jax.Array, old: jax.Array) -> jax.Array:

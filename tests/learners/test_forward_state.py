@@ -1,5 +1,7 @@
 """Counters and statistics inside the model move as they do under the big batch."""
 
+import types
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -123,6 +125,103 @@ def test_across_steps_a_running_mean_is_refused_and_a_counter_is_not():
         traced_warnings(config, Config(OneVariable, flags=MEAN), BATCHES[0])
     counter = Config(OneVariable, kind="counter", is_read=True)
     assert traced_warnings(config, counter, BATCHES[0]) == []
+
+
+UPDATES = {
+    "sum": lambda v, x: v.old + jnp.square(x).sum() / 8,
+    "sum and count": lambda v, x: jax.nn.relu(x).sum(0).sum() * 2 + (v.old - len(x)),
+    "product of rows": lambda v, x: v.old + x[:, 0] @ x[:, 1] + jnp.ones_like(x).sum(),
+    "histogram": lambda v, x: v.old + jnp.zeros(3).at[x.argmax(1)].add(1.0)[1:2].sum(),
+    "sum by a schedule": lambda v, x: v.old + (x * v.steps).sum(),
+    "maximum": lambda v, x: jnp.maximum(jnp.maximum(x.max(0).max(), 0.5), v.old),
+    "minimum": lambda v, x: jnp.minimum(v.old, x.mean(1).min()),
+}
+UNPROVED = {
+    "moving mean": lambda v, x: 0.9 * v.old + 0.1 * x.mean(),
+    "added mean": lambda v, x: v.old + x.mean(),
+    "last sum": lambda v, x: x.sum(),
+    "decaying sum": lambda v, x: 0.9 * v.old + x.sum(),
+    "decaying maximum": lambda v, x: jnp.maximum(0.9 * v.old, x.max()),
+    "sum and one": lambda v, x: v.old + x.sum() + 1,
+    "sum less the old": lambda v, x: x.sum() - v.old,
+    "added maximum": lambda v, x: v.old + x.max(),
+    "largest sum": lambda v, x: jnp.maximum(v.old, x.sum()),
+    "largest minimum": lambda v, x: jnp.maximum(v.old, x.min()),
+    "square of a sum": lambda v, x: v.old + x.sum() * x.sum(),
+    "rounded sum": lambda v, x: v.old + x.sum().astype(int),
+    "centred rows": lambda v, x: v.old + jnp.abs(x - x.mean()).sum(),
+    "rows that read it": lambda v, x: v.old + (x - v.old).sum(),
+    "rows that read a total": lambda v, x: v.old + (x * v.rows).sum(),
+    "first row": lambda v, x: v.old + x[0].sum(),
+    "pairs of rows": lambda v, x: v.old + (x @ x.T).sum(),
+    "numbered rows": lambda v, x: v.old + x[:, 0] @ jnp.arange(len(x)),
+    "power of the rows' number": lambda v, x: v.old + (x ** len(x)).sum(),
+    "square of the rows' number": lambda v, x: v.old + len(x) ** 2,
+    "copy of a total": lambda v, x: v.rows,
+    "a turn for each row": lambda v, x: jax.lax.scan(lambda c, _: (c / 2 + 1, c), v.old, x)[0],
+}
+
+
+class Updating(base_layer.BaseLayer):
+    kind: str = "sum"
+    flags: tuple = ()
+
+    def setup(self):
+        for name, flags in {"old": self.flags, "steps": MEAN, "rows": SUM}.items():
+            create(self, name, flags)
+
+    def __call__(self, x):
+        v = types.SimpleNamespace(**{k: self.get_var(k) for k in ("old", "steps", "rows")})
+        others = {"count of rows": lambda v, x: v.old + len(x), "count": lambda v, x: v.old + 1}
+        self.update_var("old", (UPDATES | UNPROVED | others)[self.kind](v, x))
+        self.update_var("steps", v.steps + 1)
+        self.update_var("rows", v.rows + len(x))
+        return jnp.sin(x)
+
+
+class WithUpdates(OneVariable):
+    kinds: tuple = ()
+    is_stacked: bool = False
+
+    def setup(self):
+        super().setup()
+        configs = [Config(Updating, kind=kind, flags=self.flags) for kind in self.kinds]
+        if self.is_stacked:
+            configs = [Config(layers.Repeat, sub_tpl=layer, x_times=2) for layer in configs]
+        self.create_children(f"layers_{len(configs)}_{self.is_stacked}", configs)
+
+    def compute_predictions(self, batch):
+        updating = getattr(self, f"layers_{len(self.kinds)}_{self.is_stacked}")
+        return sum(layer(batch.x) for layer in updating) @ self.theta.w
+
+
+@pytest.mark.parametrize(
+    ("is_stacked", "flags", "layout"), [(False, (), None), (True, (), None), (False, SUM, 2)]
+)
+def test_across_steps_a_running_reduction_is_the_big_batch_s(is_stacked, flags, layout):
+    kinds = tuple(UPDATES)[: 5 if layout else None]  # Under pmap, Pax can only merge sums.
+    model = Config(WithUpdates, kinds=kinds, flags=flags, is_stacked=is_stacked)
+    whole = Trainer(stock_learner(SGD), model, BATCHES[0]).feed(*BATCHES)
+    ours = Trainer(accumulating("across_steps", 4, SGD), model, BATCHES[0], layout)
+    close(ours.windows("across_steps", 4, *BATCHES).variables, whole.variables, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "replicas"),
+    [(kind, {}, None) for kind in UNPROVED]
+    + [
+        ("moving mean", {"is_stacked": True}, None),
+        ("added mean", {"flags": SUM}, None),
+        ("count", {"flags": SUM}, None),
+        ("count of rows", {"flags": MEAN}, None),
+        ("maximum", {"flags": SUM}, 2),
+    ],
+)
+def test_across_steps_any_other_update_is_refused(kind, fields, replicas):
+    model = Config(WithUpdates, kinds=(kind,), **fields)
+    place = "" if kind == "copy of a total" else r"at \S*test_forward_state\.py:\d+ "
+    with pytest.raises(ValueError, match=rf"update of non_trainable/\S*/old {place}.*exact=False"):
+        traced_warnings(accumulating("across_steps", 4, SGD), model, rows(8), replicas)
 
 
 class WithFlaxBatchNorm(OneVariable):

@@ -12,7 +12,7 @@ from praxis import base_layer, pax_fiddle
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
-from paxclip.learners._modes import one_batch
+from paxclip.learners._modes import across_steps, one_batch
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.handover import TrainStep
@@ -64,10 +64,11 @@ def read(
         call = call._replace(inputs=inputs)
         mean = one_batch.mean_of(call, weighing, hparams, length * inside)
         state = ForwardState.classified(call, hparams)
+        flaw = mean.flaw or state.flaw_across_steps(call, length * inside)
         if is_ours and weighing.exact:
-            one_batch.require_exact(mean, state, hparams)
+            across_steps.require_exact(flaw)
         return Reading(
-            flaw=one_batch.flaw_of(mean, state),
+            flaw=flaw,
             has_count=not (mean.flaw or mean.is_fixed),
             clocks=tuple(state.names(Role.CLOCK, feeds_loss=True)),
             group_size=mean.group_size,
