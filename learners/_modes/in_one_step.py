@@ -1,8 +1,9 @@
 """Adding up a whole window inside one train step: a batch's sub-batches, or several batches."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,17 @@ from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import forward_state, sharding, train_step
 from paxclip.learners._stock.forward_state import ForwardState, Merged
 from paxclip.learners._stock.handover import Forward
-from paxclip.learners._stock.train_step import GradCall, Outputs
-from paxclip.optimizers._base import placement, trees
+from paxclip.learners._stock.train_step import GradCall, GradResult, Outputs
+from paxclip.optimizers._base import exchange, placement, replicas, trees
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._pax import roles
-from paxclip.optimizers._window import replicas, whole_loss
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._window import batches, whole_loss
+from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop, Summed
+from paxclip.optimizers._window.plain import Pass, PlainWindow
 from paxclip.optimizers._window.reducers import Reducer
 
 
@@ -28,7 +32,7 @@ from paxclip.optimizers._window.reducers import Reducer
 class Split:
     """The fields of `SubBatchGradient`. `gradient` takes one sub-batch's."""
 
-    gradient: Any
+    gradient: sgf.BaseStochasticGradient
     sum_locally: bool = False
     replica_axis: str = "replica"
     counts: Sequence[str] = ("(^|/)num_",)
@@ -38,9 +42,8 @@ class Split:
 class _Done(NamedTuple):
     summed: Summed
     outputs: Outputs
-    grads: Tree
-    """With the next values of the FP8 scales in their places."""
-    parts: Sequence[Any]
+    next_values: Arrays
+    """Those of the FP8 scales."""
 
 
 class InOneStep:
@@ -57,15 +60,17 @@ class InOneStep:
         self._split, self._accumulator, self._weighing = split, accumulator, weighing
         self._call, self._hparams = call, hparams
         self._own_hparams = hparams and trees.restrict(hparams, call.with_grad)
-        self._weights = roles.without_fp8(call.with_grad, self._own_hparams)
+        fp8 = trees.names(roles.only_fp8(call.with_grad, self._own_hparams)) if hparams else ()
+        self._fp8 = Overwritten([f"^{re.escape(name)}$" for name in fp8])
         is_on_mesh = not train_step.replica_axis() and not sharding.current_mesh().empty
-        self._is_folded = split.sum_locally and is_on_mesh
+        self._folded_axes = (replicas.AXIS,) if split.sum_locally and is_on_mesh else ()
 
-    def run(self, state: StageState | None) -> tuple[Any, Forward]:
+    def run(self, state: StageState | None) -> tuple[GradResult, Forward]:
         """Returns Pax's `((loss, aux), grads)`, and the window for `update_states` to close."""
-        state = self._accumulator.init(self._weights) if state is None else state
+        weights = self._call.with_grad
+        state = self._accumulator.init(weights) if state is None else state
         is_split = self._weighing.exact and self._accumulator.rules.length != 1
-        summed, outputs, grads, parts = self._exact(state) if is_split else self._inexact(state)
+        summed, outputs, fp8 = self._exact(state) if is_split else self._plain(state)
         aux = sgf.GradAuxInfo(aux_info=tuple(outputs), loss_weight=summed.weight)
         aux = self._split.gradient.process_aux_info(aux) if is_split else aux
         forward = Forward(
@@ -73,11 +78,12 @@ class InOneStep:
             updated_vars=train_step.required_outputs(aux).updated_vars,
             summed=summed,
             knew_variables=self._hparams is not None,
-            parts=parts,
+            parts=self._accumulator.meter.blank(weights).parts,
         )
+        grads = self._fp8.placed(trees.with_gradients(weights, summed.mean), fp8)
         return ((summed.loss, aux), grads), forward
 
-    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Any]:
+    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Plan]:
         """The big batch's loss, and its plan. `inputs` are one replica's, under `sum_locally`."""
         loop = self._loop()
         batch = loss.with_rows(self._call.inputs if inputs is None else inputs)
@@ -88,7 +94,7 @@ class InOneStep:
             sub_batch_rows=loop.rows_of(batch),
             loop=loop,
             batch=list(map(jnp.asarray, batch)),
-            is_folded=self._is_folded,
+            is_folded=bool(self._folded_axes),
         )
         return whole, whole.plan()
 
@@ -96,7 +102,7 @@ class InOneStep:
         loop = Loop(
             accumulator=self._accumulator,
             # Under pmap, Pax sums the replicas' gradients itself.
-            axes=placement.as_axes(replicas.AXIS if self._is_folded else train_step.replica_axis()),
+            axes=self._folded_axes or placement.as_axes(train_step.replica_axis()),
             sum_locally=self._split.sum_locally,
             group_size=self._split.group_size,
             has_spares=has_spares,
@@ -111,99 +117,93 @@ class InOneStep:
         """One piece of that, as the model takes it."""
         return piece
 
-    def _on_replicas(self, function: Callable[[Tree], tuple[Summed, Tree]]) -> tuple[Summed, Tree]:
-        """Sums on each replica of a mesh, and all-reduces the gradient once at the end.
+    def _on_replicas(
+        self, function: Callable[[Tree], tuple[Summed, Tree]], inputs: Tree
+    ) -> tuple[Summed, Tree]:
+        """Under `sum_locally`, sums on each replica of the mesh, and all-reduces once at the end.
 
-        The second result of `function` gains a first axis, for the replicas.
+        The second result of `function` gains a first axis, for the replicas that summed apart.
         """
 
-        def one_replica(inputs: Tree) -> tuple[Summed, Tree]:
+        def one_replica(inputs: Tree, _: None = None) -> tuple[Summed, Tree]:
             summed, own = function(inputs)
-            mean = jax.lax.psum(summed.mean, replicas.AXIS)
-            return summed._replace(mean=mean, mutable=None, outputs=None, sums=None), own
+            mean = exchange.total(summed.mean, self._folded_axes)
+            common = summed._replace(mean=mean, mutable=None, outputs=None)
+            return common, jax.tree.map(lambda x: jnp.expand_dims(x, 0), own)
 
-        with sharding.replicas_apart(self._split.replica_axis) as mesh:
-            inputs, loop = self._call.inputs, self._loop()
-            summed, own = replicas.over_replicas(one_replica, inputs, mesh, replicas.AXIS, loop)
-        return summed, own
+        if not self._folded_axes:
+            return one_replica(inputs)
+        with sharding.replicas_apart(self._split.replica_axis) as apart:
+            loop = self._loop()
+            batches.check_rows(inputs, loop.length, apart.count, loop.group_size)
+            return apart.run(one_replica, inputs)
 
     def _exact(self, state: StageState) -> _Done:
         """The big batch's gradient and outputs, from the loss's plan."""
-        parts: list[Any] = []
 
         def add_up(inputs: Tree) -> tuple[Summed, Tree]:
             whole, plan = self.planned(inputs)
             done = whole.window(plan, self._weighing.max_passes)(state)
-            summed, found = done.summed, whole.own_outputs(plan, done)
-            if found.aux is None:
+            summed, outputs = done.summed, whole.own_outputs(plan, done)
+            if outputs.aux is None:
                 raise ValueError(train_step.NOT_PAXS_LOSS)
-            parts.extend(whole.loop.accumulator.meter.blank(whole.weights).parts)
             fp8 = done.next_values
             if train_step.replica_axis():  # Pax adds the replicas' own maxima up.
                 fp8 = list(map(Reducer(summed.was_added).maximum, summed.outputs.next_values))
-            return summed, (found.aux._replace(updated_vars=found.mutable), fp8)
+            return summed, (outputs.aux._replace(updated_vars=outputs.mutable), fp8)
 
-        if self._is_folded:
-            summed, own = self._on_replicas(add_up)
-            outputs, fp8 = jax.tree.map(lambda x: x[0], own)
-        else:
-            summed, (outputs, fp8) = add_up(self._call.inputs)
-        grads = trees.with_gradients(self._call.with_grad, summed.mean)
-        if fp8:
-            scales = trees.with_gradients(roles.only_fp8(grads, self._own_hparams), fp8)
-            grads = trees.merge(scales, grads)
-        return _Done(summed, outputs, grads, parts)
+        summed, by_replica = self._on_replicas(add_up, self._call.inputs)
+        return _Done(summed, *jax.tree.map(lambda x: x[0], by_replica))
 
-    def _inexact(self, state: StageState) -> _Done:
+    def _plain(self, state: StageState) -> _Done:
         """The weighted mean of the sub-batches' own gradients and outputs."""
-        call, loop, hparams = self._call, self._loop(), self._own_hparams
+        call, loop = self._call, self._loop()
         variables = (
             ForwardState.classified(call, self._hparams)
             if loop.length > 1
             else ForwardState.of(call)
         )
 
-        def one_pass(inputs: Tree, key: jax.Array | None, merged: Merged) -> SubBatch:
+        def run(inputs: Tree, key: jax.Array | None, merged: Merged) -> Pass:
             no_grad = forward_state.placed(variables.seen(merged), call.no_grad)
             own = call._replace(no_grad=no_grad, inputs=self._as_batch(inputs), key=key)
             mean = one_batch.mean_of(own, self._weighing, self._hparams, loop.length)
             gradient = self._split.gradient
             (_, aux), grads, weight = one_batch.weighed(gradient, own, self._weighing, mean)
             outputs = train_step.required_outputs(aux)
-            fp8 = hparams and roles.only_fp8(grads, hparams)
-            return SubBatch(
-                grads=roles.without_fp8(grads, hparams),
-                weight=weight,
+            return Pass(
                 loss=outputs.loss,
-                outputs=merge.PassOutputs(weight, outputs._replace(updated_vars={}), fp8),
+                weight=weight,
+                outputs=outputs._replace(updated_vars={}),
                 mutable=variables.merge(merged, outputs.updated_vars),
+                gradient=lambda factor: grads if factor is None else self._scaled(grads, factor),
             )
 
         def add_up(inputs: Tree) -> tuple[Summed, Tree]:
-            # Under pmap, Pax has scaled each replica's loss to a partial one already.
-            pass_fn = replicas.as_partial(one_pass, loop.axes) if self._is_folded else one_pass
-            merged = Merged(variables.start, kept=jnp.zeros((), jnp.int32))
-            summed = loop(
-                pass_fn, inputs, params=self._weights, state=state, key=call.key, mutable=merged
+            # Under pmap, Pax has weighed the replicas already.
+            window = PlainWindow(
+                loop=loop, weights=call.with_grad, overwritten=self._fp8, axes=self._folded_axes
             )
-            return summed, (summed.mutable.values, summed.outputs)
+            start = Merged(variables.start, kept=jnp.zeros((), jnp.int32))
+            summed, *stacked = window(run, inputs, state=state, key=call.key, mutable=start)
+            return summed, (summed.mutable.values, *stacked)
 
         to_cut, rows = self._to_cut()
-        if self._is_folded:
-            summed, (values, stacked) = self._on_replicas(add_up)
+        summed, (values, weights, stacked, fp8) = self._on_replicas(add_up, to_cut)
+        if self._folded_axes:
             flags = self._hparams and {name: self._hparams[name] for name in values}
             values = merge.replica_states(values, variables.start, flags)
         else:
-            summed, (values, stacked) = add_up(to_cut)
+            values = jax.tree.map(lambda x: x[0], values)
         rows *= train_step.num_replicas()  # Pax has gathered all replicas' per-example outputs.
-        outputs, fp8 = merge.reduced(stacked, summed.kept, rows, loop, self._split.counts)
-        others = call.with_grad if fp8 is None else trees.merge(fp8, call.with_grad)
-        return _Done(
-            summed,
-            outputs._replace(loss=summed.loss, updated_vars=values),
-            trees.merge(trees.with_gradients(self._weights, summed.mean), others),
-            self._accumulator.meter.blank(self._weights).parts,
-        )
+        outputs = merge.reduced(stacked, weights, summed.kept, rows, loop, self._split.counts)
+        outputs = outputs._replace(loss=summed.loss, updated_vars=values)
+        return _Done(summed, outputs, [scale[0] for scale in fp8])
+
+    def _scaled(self, grads: Tree, factor: jax.Array) -> Tree:
+        """Pax's gradient function takes no cotangent, so its result is scaled."""
+        leaves = [trees.widen(leaf) * factor for leaf in trees.gradients(grads)]
+        return self._fp8.placed(trees.with_gradients(grads, leaves), self._fp8.picked(grads))
 
 
 class OfBatches(InOneStep):
@@ -222,13 +222,13 @@ class OfBatches(InOneStep):
             split, accumulator, weighing, call._replace(inputs=self._batches[0]), hparams
         )
 
-    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Any]:
+    def planned(self, inputs: Tree = None) -> tuple[whole_loss.WholeLoss, Plan]:
         loop, rows = self._loop(), train_step.rows_of(self._call.inputs)
         given = (self._call, self._weighing, self._own_hparams)
 
-        def in_runs(batch: list[Any], size: int) -> whole_loss.WholeLoss:
-            own = dataclasses.replace(loop, group_size=size)
-            return loss.whole(*given, sub_batch_rows=rows, run=size, loop=own, batch=batch)
+        def in_runs(batch: Arrays, size: int) -> whole_loss.WholeLoss:
+            in_groups = dataclasses.replace(loop, group_size=size)
+            return loss.whole(*given, sub_batch_rows=rows, run=size, loop=in_groups, batch=batch)
 
         return whole_loss.stacked(list(map(loss.with_rows, self._batches)), in_runs)
 

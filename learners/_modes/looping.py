@@ -1,11 +1,11 @@
 """The two modes in which `grad_fn` adds up a whole window."""
 
-from typing import Any
+import jax
 
 from paxclip.learners._modes.in_one_step import InOneStep, OfBatches, Split
 from paxclip.learners._modes.mode import Added, Job, Judged, Mode
 from paxclip.learners._stock.handover import Forward
-from paxclip.learners._stock.train_step import Batches
+from paxclip.learners._stock.train_step import Batches, GradResult
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._window.accumulator import Accumulator, Window
@@ -18,7 +18,7 @@ class Looping(Mode):
         """The loop over the window's sub-batches."""
         raise NotImplementedError
 
-    def gradient(self, job: Job) -> tuple[Any, Forward]:
+    def gradient(self, job: Job) -> tuple[GradResult, Forward]:
         state = job.state()
         return self.loop(job).run(state)
 
@@ -45,7 +45,7 @@ class InStep(Looping):
         split = job.gradient._split()
         return InOneStep(split, job.accumulator(), job.weighing, job.call, job.hparams)
 
-    def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, Any]:
+    def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, jax.Array]:
         dropped = after.ledger.skipped_sub_batches - before.ledger.skipped_sub_batches
         return {"dropped_sub_batches": dropped}
 
@@ -69,6 +69,6 @@ class WholeWindows(Looping):
         accumulator = job.accumulator().of_length(len(call.inputs.each))
         return OfBatches(Split(gradient=job.gradient), accumulator, job.weighing, call, job.hparams)
 
-    def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, Any]:
+    def summaries(self, before: layout.Entry, after: layout.Entry) -> dict[str, jax.Array]:
         assert after.tokens
         return {"tokens_seen": after.tokens.millions * 1e6 + after.tokens.rest}

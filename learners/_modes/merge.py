@@ -1,9 +1,7 @@
 """Merging the outputs of sub-batches that were each taken for a batch of its own."""
 
-import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,35 +15,29 @@ from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.reducers import Reducer
 
 
-class PassOutputs(NamedTuple):
-    """What one sub-batch's pass returns beside its gradient."""
-
-    weight: jax.Array
-    outputs: Outputs
-    fp8: Tree
-    """The next values of the FP8 scales."""
-
-
 def reduced(
-    stacked: PassOutputs, kept: jax.Array, rows: int, loop: Loop, counts: Sequence[str]
-) -> tuple[Outputs, Tree]:
-    """Returns the batch's outputs and FP8 scales, from ones stacked as (K,) or (replicas, K).
+    stacked: Outputs,
+    weights: jax.Array,
+    kept: jax.Array,
+    rows: int,
+    loop: Loop,
+    counts: Sequence[str],
+) -> Outputs:
+    """Returns the batch's outputs, from ones stacked as (replicas, K) as their `weights` are.
 
     Dropped sub-batches count for nothing, except that their per-example rows stay in place.
     Scalars and summaries whose names match one of the `counts` are summed.
     """
-    lead = stacked.weight.shape
-    kept = jnp.broadcast_to(kept, lead).reshape(-1)
-    weights, flat, fp8 = jax.tree.map(
-        lambda x: x.reshape(kept.size, *x.shape[len(lead) :]), stacked
-    )
+    replicas, length = weights.shape
+    kept = jnp.tile(kept, replicas)
+    weights, flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (weights, stacked))
     # A sub-batch of padding alone adds no gradient, but it is part of what the batch counts.
     of_kept, of_present = Reducer(kept), Reducer(kept | (weights == 0))
 
     def is_count(key: str) -> bool:
         return any(re.search(pattern, key) for pattern in counts)
 
-    def scalar(key: str, values: jax.Array, own_weights: jax.Array) -> tuple[Any, Any]:
+    def scalar(key: str, values: jax.Array, own_weights: jax.Array) -> tuple[Tree, Tree]:
         mean, weight = of_kept.mean(values, own_weights), of_kept.total(own_weights)
         if not (is_count(key) or key == "aux_loss") or own_weights.ndim > 1:
             return mean, weight
@@ -55,7 +47,7 @@ def reduced(
         whole = of_present.total(values) if is_count(key) else of_kept.mean(values, weights)
         return jnp.where(is_unweighted, whole, mean), jnp.where(is_unweighted, unit, weight)
 
-    def summary(key: str, values: jax.Array) -> Any:
+    def summary(key: str, values: jax.Array) -> Tree:
         kind = base_layer.get_summary_base_type(base_layer.get_summary_type_from_key(key))
         if kind != base_layer.SummaryType.SCALAR:
             return of_kept.first(values)  # An average of images or text would mean nothing.
@@ -63,35 +55,35 @@ def reduced(
             return of_present.total(values)
         return of_kept.mean(values, weights)
 
-    def per_example(values: jax.Array) -> Any:
-        own = rows // math.prod(lead)
-        if values.shape[1:2] in ((own,), (own // loop.group_size,)):
-            by_replica = values.reshape(-1, lead[-1], *values.shape[1:])
-            joined = jax.vmap(lambda each: loop.in_row_order(each, own))(by_replica)
+    def per_example(values: jax.Array) -> Tree:
+        own_rows = rows // (replicas * length)
+        if values.shape[1:2] in ((own_rows,), (own_rows // loop.group_size,)):
+            by_replica = values.reshape(replicas, length, *values.shape[1:])
+            joined = jax.vmap(lambda x: loop.in_row_order(x, own_rows))(by_replica)
             return joined.reshape(-1, *values.shape[2:])
         if trees.is_gradient(values):
             return of_kept.mean(values, weights).astype(values.dtype)
         return of_kept.first(values)
 
-    outputs = flat._replace(
+    outputs: Outputs = flat._replace(
         scalars=type(flat.scalars)({k: scalar(k, v, w) for k, (v, w) in flat.scalars.items()}),
         summaries={key: summary(key, values) for key, values in flat.summaries.items()},
         per_example=jax.tree.map(per_example, flat.per_example),
         clu_metrics=flat.clu_metrics and {k: _clu(m, kept) for k, m in flat.clu_metrics.items()},
     )
-    # A scale comes from the old history alone, and the history's new entry is a maximum.
-    return outputs, jax.tree.map(of_kept.maximum, fp8)
+    return outputs
 
 
-def _clu(stacked: Any, kept: jax.Array) -> Any:
+def _clu(stacked: Tree, kept: jax.Array) -> Tree:
     first = jnp.argmax(kept)
     start = jax.tree.map(lambda x: x[first], stacked)
     merged = jax.eval_shape(lambda metric: metric.merge(metric), start)
     if [x.shape for x in jax.tree.leaves(merged)] != [x.shape for x in jax.tree.leaves(start)]:
         return stacked.reduce()  # A metric that collects rows keeps them all.
 
-    def merge(total: Any, each: tuple[Any, jax.Array]) -> tuple[Any, None]:
-        return trees.select(each[1], total.merge(each[0]), total), None
+    def merge(total: Tree, given: tuple[Tree, jax.Array]) -> tuple[Tree, None]:
+        metric, is_kept = given
+        return trees.select(is_kept, total.merge(metric), total), None
 
     return jax.lax.scan(merge, start, (stacked, kept & (jnp.arange(kept.size) > first)))[0]
 
@@ -99,7 +91,7 @@ def _clu(stacked: Any, kept: jax.Array) -> Any:
 def replica_states(states: Tree, old: Tree, hparams: Tree) -> Tree:
     """Joins the replicas' non-trainable variables, as Pax does under pmap."""
 
-    def join(new: jax.Array, start: jax.Array, own_hparams: Any) -> jax.Array:
+    def join(new: jax.Array, start: jax.Array, own_hparams: Tree) -> jax.Array:
         if new.dtype == jnp.bool_:
             return new[0]
         summed = own_hparams and base_layer.var_requires_sum_sync(own_hparams)

@@ -13,9 +13,8 @@ from jax.interpreters import pxla
 from jax.sharding import Mesh
 from praxis import base_layer
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import replicas, trees
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window import replicas
 
 
 def current_mesh() -> Mesh:
@@ -25,7 +24,7 @@ def current_mesh() -> Mesh:
 
 
 @contextlib.contextmanager
-def replicas_apart(axis: str) -> Iterator[Mesh]:
+def replicas_apart(axis: str) -> Iterator[replicas.Replicas]:
     """Enters a mesh on which a function can be mapped over the replicas along `axis`.
 
     The model's own constraints split rows over `axis`. Within one replica that axis must have size
@@ -40,7 +39,7 @@ def replicas_apart(axis: str) -> Iterator[Mesh]:
     names = (*mesh.axis_names[:index], replicas.AXIS, *mesh.axis_names[index:])
     shape = (*mesh.devices.shape[: index + 1], 1, *mesh.devices.shape[index + 1 :])
     with Mesh(mesh.devices.reshape(shape), names) as split:
-        yield split
+        yield replicas.Replicas(split, (replicas.AXIS,))
 
 
 def constraint(hparams: Tree) -> Callable[[Tree], Tree]:
@@ -55,9 +54,9 @@ def constraint(hparams: Tree) -> Callable[[Tree], Tree]:
         axes = [axis for axis in current_mesh().axis_names if axis != replicas.AXIS]
         parts = name.split("/")  # An optimizer's state holds the variables' tree, under a prefix.
         for start in range(len(parts) if axes else 0):
-            own = variables.get("/".join(parts[start:]))
-            if own is not None and tuple(own.full_shape) == leaf.shape:
-                leaf = base_layer.maybe_shard(leaf, own.full_split_dims_mapping, axes)
+            variable = variables.get("/".join(parts[start:]))
+            if variable is not None and tuple(variable.full_shape) == leaf.shape:
+                leaf = base_layer.maybe_shard(leaf, variable.full_split_dims_mapping, axes)
                 break
         return leaf
 

@@ -10,7 +10,7 @@ import optax
 
 from paxclip.optimizers._api import extra_args
 from paxclip.optimizers._api.frameworks import models
-from paxclip.optimizers._base import kinds, placement, stages, trees
+from paxclip.optimizers._base import flags, kinds, placement, stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
@@ -64,6 +64,7 @@ class Adapter:
         Ledger.find(state)  # This fails early where two stages have one name.
         return state
 
+    @flags.standard()
     def __call__(
         self, updates: Tree, state: AccumulateState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, AccumulateState]:

@@ -1,9 +1,9 @@
 """Finding the batch among a call's arguments."""
 
 import collections
+import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.batches import first_dimension
 
 
-def leaves(tree: Tree) -> list[Any]:
+def leaves(tree: Tree) -> list[Tree]:
     """The leaves, with each NNX module as one."""
     return list(jax.tree.leaves(tree, is_leaf=graphs.is_shared))
 
@@ -25,7 +25,7 @@ def is_model(argument: Tree) -> bool:
     return equinox is not None and isinstance(argument, equinox.Module | equinox.nn.State)
 
 
-def is_static(leaf: Any, rows: int) -> bool:
+def is_static(leaf: object, rows: int) -> bool:
     """Whether it is a NumPy array that the loss may use to index or to shape, and not as data."""
     is_index = isinstance(leaf, np.ndarray) and not jnp.issubdtype(leaf.dtype, jnp.inexact)
     return is_index and first_dimension(leaf) != rows
@@ -34,12 +34,12 @@ def is_static(leaf: Any, rows: int) -> bool:
 def positions(argnums: int | Sequence[int], count: int) -> list[int]:
     """Reads a `batch_argnums` argument, for a call with `count` positional arguments."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(isinstance(each, int) and -count <= each < count for each in numbers):
+    if not all(isinstance(number, int) and -count <= number < count for number in numbers):
         raise ValueError(
             f"batch_argnums={argnums!r} is not valid for a call with {count} positional "
             "arguments: give the positions of those that hold the batch."
         )
-    return [each % count for each in numbers]
+    return [number % count for number in numbers]
 
 
 def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
@@ -47,18 +47,34 @@ def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
 
     Each argument has one vote, which its arrays share. A vector, which may hold a weight for each
     class, counts half. A dimension that `unit` divides comes before any other, and one that only
-    modules have comes last. The choice changes how much memory is saved, and never the result.
+    modules have comes last. A tie goes to the earlier argument, and then to the larger arrays.
     """
-    votes: dict[int, Any] = collections.defaultdict(lambda: np.zeros(3))
-    for argument in arguments:
-        arrays, is_data = list(filter(first_dimension, leaves(argument))), not is_model(argument)
-        for array in arrays:
-            share = min(array.ndim, 2) / 2 / len(arrays)
-            votes[first_dimension(array)] += (is_data * share, share, np.prod(array.shape))
-    if not votes:
+    of_data, of_all, sizes = (collections.defaultdict[int, float](float) for _ in range(3))
+    first_argument: dict[int, int] = {}
+    for number, argument in enumerate(arguments):
+        shapes = [leaf.shape for leaf in leaves(argument) if first_dimension(leaf)]
+        for shape in shapes:
+            rows, vote = shape[0], min(len(shape), 2) / 2 / len(shapes)
+            of_data[rows] += 0 if is_model(argument) else vote
+            of_all[rows] += vote
+            sizes[rows] += math.prod(shape)
+            first_argument.setdefault(rows, number)
+    if not of_all:
         raise ValueError(
             "The batch holds no array with rows: pass it after the weights, and not in a closure."
         )
-    return sorted(
-        votes, key=lambda n: (votes[n][0] > 0, n % unit == 0, *votes[n].round(6)), reverse=True
-    )
+
+    def likelihood(rows: int) -> tuple[float, ...]:
+        votes = round(of_data[rows], 6), round(of_all[rows], 6)
+        return of_data[rows] > 0, rows % unit == 0, *votes, -first_argument[rows], sizes[rows]
+
+    return sorted(of_all, key=likelihood, reverse=True)
+
+
+def require_function(loss_fn: object) -> None:
+    """Refuses a `loss_fn` that cannot be called."""
+    if not callable(loss_fn):
+        raise TypeError(
+            f"loss_fn is a {type(loss_fn).__name__}, which is no function: give the function "
+            "itself, and not its result."
+        )

@@ -1,127 +1,200 @@
-"""A call of a user's function, with its modules and trees, as a function of arrays."""
+"""A call of a user's function, with its modules and trees, as a function of arrays.
 
+Every entry point that takes a loss comes here to find the batch and to take models apart.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.frameworks import graphs
-from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base import flags, trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._window import batches
+from paxclip.optimizers._window.batches import Roles, first_dimension, is_array
 
 _GUESSES = 3
+"""So many first dimensions are tried for the number of rows."""
 
 
+class Planned(NamedTuple):
+    """A plan, which may be an earlier call's, and all that is this call's own."""
+
+    plan: Plan
+    problem: Problem
+    traced: Traced
+    """Its results are a pair, as from `Call.run`."""
+    arrays: list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Call:
-    """One call of a function, as a function from arrays to arrays."""
+    """A function, and its arguments as a list of leaves. Keywords count as the last arguments."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        *,
-        has_aux: bool,
-        batch_argnums: int | Sequence[int] | None,
-    ) -> None:
-        self._function, self._has_aux, self._keywords = function, has_aux, list(kwargs)
+    function: Callable[..., Tree]
+    modules: graphs.Modules
+    leaves: Sequence[Tree]
+    """Those of the `modules`, and then those of the arguments, in which each module is one."""
+    names: Sequence[str]
+    owners: Sequence[int | None]
+    """For each leaf, the number of its argument. One of the `modules` has none."""
+    structure: PyTreeDef
+    keywords: Sequence[str]
+    batch_argnums: Sequence[int] | None
+    """`None` looks for the batch in all arguments after the first."""
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Tree],
+        args: Sequence[Tree],
+        kwargs: Mapping[str, Tree],
+        batch_argnums: int | Sequence[int] | None = None,
+    ) -> "Call":
+        """Takes the arguments apart."""
         given = [*args, *kwargs.values()]
-        self._numbers: Sequence[int] = range(1, len(given))
+        named, structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_shared)
+        modules = graphs.Modules([leaf for _, leaf in named if graphs.is_shared(leaf)])
         if batch_argnums is not None:
-            self._numbers = arguments.positions(batch_argnums, len(args))
-        self._is_told = batch_argnums is not None
-        self._rows = arguments.likely_rows([given[at] for at in self._numbers])
-        named, self._structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_shared)
-        self._leaves = [leaf for _, leaf in named]
-        self._modules = graphs.InPlace(list(filter(graphs.is_shared, self._leaves)))
-        self._positions = [at for at, x in enumerate(self._leaves) if _is_input(x, self._rows[0])]
-        self._paths = [named[at][0] for at in self._positions]
-        self.arrays = [self._leaves[at] for at in self._positions] + self._modules.arrays
-        self.traced: Traced
-        """The trace of the last `plan`."""
+            batch_argnums = arguments.positions(batch_argnums, len(args))
+        return cls(
+            function=function,
+            modules=modules,
+            leaves=[*modules.leaves, *(leaf for _, leaf in named)],
+            names=[*modules.names, *(trees.path_name(path) for path, _ in named)],
+            owners=[*(None for _ in modules.leaves), *(path[0].idx for path, _ in named)],
+            structure=structure,
+            keywords=list(kwargs),
+            batch_argnums=batch_argnums,
+        )
 
-    def plan(self, least: int, kept: Plans | None = None) -> Plan:
+    def replaced(self, leaves: Mapping[int, Tree]) -> "Call":
+        """The same with other leaves at these positions."""
+        return dataclasses.replace(self, leaves=[leaves.get(*x) for x in enumerate(self.leaves)])
+
+    def opened(self) -> tuple[list[Tree], list[object]]:
+        """The arguments with new modules in them, and those modules."""
+        count = len(self.modules.leaves)
+        modules = self.modules.opened(self.leaves[:count])
+        remaining = iter(modules)
+        nodes = [next(remaining) if graphs.is_shared(x) else x for x in self.leaves[count:]]
+        return self.structure.unflatten(nodes), modules
+
+    def run(self, **more: Tree) -> tuple[Tree, Tree]:
+        """Returns the function's result, and its changes to the modules, which it leaves alone."""
+        given, modules = self.opened()
+        count = len(given) - len(self.keywords)
+        keywords = dict(zip(self.keywords, given[count:], strict=True))
+        with flags.callers():
+            result = self.function(*given[:count], **keywords, **more)
+        return result, self.modules.changes(modules, self.leaves[: len(self.modules.leaves)])
+
+    def inputs(self, rows: int = 0) -> list[int]:
+        """The positions of the leaves that are traced, for a batch of so many rows."""
+        return [
+            at
+            for at, (leaf, owner) in enumerate(zip(self.leaves, self.owners, strict=True))
+            if _is_input(leaf, rows) or (owner is None and isinstance(leaf, jax.Array))
+        ]
+
+    def guesses(self, unit: int = 1) -> list[int]:
+        """The first dimensions that may count the rows. One that `unit` divides is likelier."""
+        return arguments.likely_rows(list(self._searched.values()), unit)[:_GUESSES]
+
+    def batch_owners(self, rows: int) -> Sequence[int]:
+        """The arguments whose arrays with so many rows are certain to be the batch."""
+        if self.batch_argnums is not None:
+            return self.batch_argnums
+        with_rows = [
+            number
+            for number, argument in self._searched.items()
+            if rows in map(first_dimension, arguments.leaves(argument))
+        ]
+        return [min(with_rows, key=lambda number: arguments.is_model(self._searched[number]))]
+
+    def roles(self, inputs: Sequence[int], rows: int) -> Roles:
+        """The roles of the leaves at the positions `inputs`, by their places in that list."""
+        leaves, owners = [self.leaves[at] for at in inputs], [self.owners[at] for at in inputs]
+        data = {at for at, owner in enumerate(owners) if owner in self._searched}
+        with_rows = {at for at in data if first_dimension(leaves[at]) == rows}
+        batch_owners = self.batch_owners(rows)
+        batch = {at for at in with_rows if owners[at] in batch_owners}
+        # A matrix among the other arrays may be a second model's.
+        no_weights = with_rows | {at for at in data if leaves[at].ndim < 2}
+        return Roles(
+            batch=sorted(batch),
+            maybe_batched=sorted(with_rows - batch),
+            unbatched_data=sorted(data - with_rows),
+            weights=[at for at in range(len(inputs)) if at not in no_weights],
+        )
+
+    def planned(self, least: int, kept: Plans | None = None) -> Planned:
         """Splits the rows into `least` sub-batches, or else the next number that divides them.
 
-        Where the arrays disagree on the number of rows, the first that saves memory is taken.
+        Where the arrays disagree on the number of rows, the first that splits the model is taken.
         """
-        made = {}
-        for problem in filter(lambda each: each.batch, map(self._problem, self._rows[:_GUESSES])):
-            aval = problem.types[problem.batch[0]]
-            fitting = [n for n in range(1, problem.rows + 1) if Cut(0, 1).fits(aval, n)]
-            length = next((n for n in fitting if n >= least), fitting[-1])
-            traced = problem.trace(length)
-            make = functools.partial(plans.make, problem, traced, Layout(length))
-            plan = kept.get(problem, traced, length, make) if kept else make()
-            made[plan] = traced
-            if plan.memory.whole_share < 0.1 and length >= least:
-                break
-        plan = min(
-            made, key=lambda each: each.memory.whole + each.memory.pieces / each.layout.count
-        )
-        self.traced = made[plan]
-        return plan
+        tried = []
+        for rows in self.guesses(least):
+            tried.append(planned := self._planned(rows, least, kept))
+            memory = planned.plan.memory
+            is_split = memory.whole_share < 0.1 and not memory.unsplit
+            if is_split and planned.plan.layout.length >= least:
+                return planned
+        return min(tried, key=lambda planned: _peak_bytes(planned.plan))
 
-    def _problem(self, rows: int) -> Problem:
-        owners = [path[0].idx for path in self._paths]
-        data = [at for at, owner in enumerate(owners) if owner in self._numbers]
-        with_rows = [at for at in data if batches.first_dimension(self.arrays[at]) == rows]
-        batch = [at for at in with_rows if self._is_told or owners[at] == owners[with_rows[0]]]
-        # A matrix among the other arrays may be a second model's.
-        plain = {at for at in data if at in with_rows or self.arrays[at].ndim < 2}
-        names = [trees.path_name(path).split("/") for path in self._paths] + self._modules.names
-        return Problem(
-            function=self.flat,
-            types=versions.types_of(self.arrays),
-            batch=batch,
-            maybe_batched=[at for at in with_rows if at not in batch],
-            unbatched_data=[at for at in data if at not in with_rows],
-            weights=[at for at in range(len(self.arrays)) if at not in plain],
+    @functools.cached_property
+    def _searched(self) -> dict[int, Tree]:
+        """The arguments that may hold the batch, by their numbers."""
+        given = self.structure.unflatten(self.leaves[len(self.modules.leaves) :])
+        numbers = range(1, len(given)) if self.batch_argnums is None else self.batch_argnums
+        return {number: given[number] for number in numbers}
+
+    def _planned(self, rows: int, least: int, kept: Plans | None) -> Planned:
+        inputs = self.inputs(rows)
+        arrays = [self.leaves[at] for at in inputs]
+
+        def function(*arrays: jax.Array) -> tuple[Tree, Tree]:
+            results = self.replaced(dict(zip(inputs, arrays, strict=True))).run()
+            if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(results)):
+                raise TypeError(
+                    f"loss_fn returned {results[0]!r}: return the loss as an array of JAX's."
+                )
+            return results
+
+        names = [self.names[at].split("/") for at in inputs]
+        problem = Problem(
+            function=function,
+            types=versions.types_of(arrays),
+            **self.roles(inputs, rows)._asdict(),
             overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
         )
-
-    def flat(self, *arrays: Any) -> Any:
-        """Calls the function with these in place of `arrays`, for its results and its changes."""
-        own = dict(zip(self._positions, arrays, strict=False))
-        opened = self._modules.opened(arrays[len(own) :])
-        modules = iter(opened)
-        leaves = [
-            next(modules) if graphs.is_shared(leaf) else own.get(at, leaf)
-            for at, leaf in enumerate(self._leaves)
-        ]
-        given = jax.tree.unflatten(self._structure, leaves)
-        count = len(given) - len(self._keywords)
-        result = self._function(
-            *given[:count], **dict(zip(self._keywords, given[count:], strict=True))
-        )
-        if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(
-                f"loss_fn returned a {type(result).__name__}, and has_aux=True: return a pair of "
-                "the loss and the rest."
-            )
-        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
-            raise TypeError(f"loss_fn returned {result!r}: return the loss as an array of JAX's.")
-        return result, self._modules.changes(opened)
-
-    def result(self, arrays: Sequence[Any]) -> Any:
-        """Returns what the function would, and updates its modules as it would."""
-        result, changes = self.traced.results.filled(arrays)
-        self._modules.write(changes)
-        return result
+        aval = problem.types[problem.batch[0]]
+        fitting = [n for n in range(1, rows + 1) if Cut(0, 1).fits(aval, n)]
+        length = next((n for n in fitting if n >= least), fitting[-1])
+        traced = problem.trace(length)
+        make = functools.partial(plans.make, problem, traced, Layout(length))
+        plan = kept.get(problem, traced, length, make) if kept else make()
+        return Planned(plan, problem, traced, arrays)
 
 
-def _is_input(leaf: Any, rows: int) -> bool:
+def _peak_bytes(plan: Plan) -> float:
+    return plan.memory.whole + plan.memory.pieces / plan.layout.count
+
+
+def _is_input(leaf: Tree, rows: int) -> bool:
     """A flag or a count that is not traced stays as it is, so that the function can read it."""
     if isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf):
         return True
-    if not batches.is_array(leaf) or arguments.is_static(leaf, rows):
+    if not is_array(leaf) or arguments.is_static(leaf, rows):
         return False
     return bool(leaf.shape) or (isinstance(leaf, jax.Array) and trees.is_gradient(leaf))

@@ -7,18 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from paxclip.optimizers._api import causes
 from paxclip.optimizers._api.causes import Finding
-from paxclip.optimizers._api.grad_fn import GradFn
-from paxclip.optimizers._api.losses import Given, Losses, Mutable
+from paxclip.optimizers._api.grad_fn import GradFn, WindowResult
+from paxclip.optimizers._api.losses import LossCall
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
-from paxclip.optimizers._base import stages, trees
+from paxclip.optimizers._base import flags, stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.graph import Graph
 from paxclip.optimizers._window import batches
 
+Vector = npt.NDArray[np.inexact[Any]]
 _TOLERANCE = 1e-5
 # bfloat16 has 8 bits, and a gradient is rounded several times on its way.
 _HALF_TOLERANCE = 2e-2
@@ -53,6 +55,7 @@ class AccumulationCheck:
         return f"{off}. Cause, {self.cause}: {self.why}. Remedy: {self.remedy}."
 
 
+@flags.standard()
 def check_accumulation(
     loss_fn: Callable[..., Any],
     params: Tree,
@@ -109,24 +112,23 @@ def check_accumulation(
         group_size=group_size,
         wrt=wrt,
     )
-    params, mutable, given = jax.tree.map(
-        _on_host, (params, mutable, Given((batch, *unsplit), keywords))
+    params, args, keywords, mutable = jax.tree.map(
+        _on_host, (params, (batch, *unsplit), keywords, mutable)
     )
-    losses, rows = grad_fn.taken_apart(params, given, key)
-    start = Mutable(mutable, losses.model.carried())
+    given = LossCall.of(loss_fn, params, args, keywords, wrt=wrt, key=key, mutable=mutable)
+    loss = grad_fn.with_batch(given)
     with jax.default_matmul_precision("float32"):
-        whole, tolerance = _big_batch(losses, rows, start)
+        whole, tolerance = _big_batch(loss)
         if not (np.isfinite(whole).all() and whole.any()):
             raise ValueError(
                 f"The big batch's gradient has the norm {np.linalg.norm(whole)}, so there is "
                 "nothing to compare: give other weights, or a batch without bad rows."
             )
 
-        def run(weights: Tree, rows: Tree) -> Any:
-            own = dataclasses.replace(losses, model=losses.model.with_weights(weights))
-            return grad_fn.window(own, rows, start, grad_fn.init(params))
+        def run(weights: Tree, rows: list[jax.Array]) -> WindowResult:
+            return grad_fn.window(loss.with_weights(weights).with_rows(rows))
 
-        result = jax.jit(run)(losses.model.weights, rows)
+        result = jax.jit(run)(loss.weights, loss.rows)
     distance = _distance(np.asarray(_vector(result.grads)), whole)
     check = AccumulationCheck(matches=distance <= tolerance, distance=distance, tolerance=tolerance)
     if check.matches:
@@ -135,18 +137,18 @@ def check_accumulation(
         why = f"the big batch is finite, but sub-batches are not ({counts})"
         remedy = "give a sub-batch of padding the weight 0, and keep divisors from reaching 0"
         return dataclasses.replace(check, **Finding("anomaly", why, remedy)._asdict())
-    return dataclasses.replace(check, **_from_plan(grad_fn, params, given, key, start)._asdict())
+    return dataclasses.replace(check, **_from_plan(grad_fn, given)._asdict())
 
 
-def _big_batch(losses: Losses, batch: Tree, mutable: Mutable) -> tuple[Any, float]:
+def _big_batch(loss: LossCall) -> tuple[Vector, float]:
     """Returns the gradient as one vector, and how large a distance rounding can explain."""
-    weights = losses.model.weights
+    weights = loss.weights
 
-    def loss(leaves: list[jax.Array], batch: Tree) -> Any:
-        own_weights = trees.with_gradients(weights, leaves)
-        return losses.call(own_weights, batch, None, mutable).value
+    @jax.jit
+    def forward(leaves: list[jax.Array], rows: list[jax.Array]) -> Tree:
+        return loss.with_weights(trees.with_gradients(weights, leaves)).with_rows(rows).run().loss
 
-    value, backward = jax.vjp(lambda leaves: jax.jit(loss)(leaves, batch), trees.gradients(weights))
+    value, backward = jax.vjp(lambda leaves: forward(leaves, loss.rows), trees.gradients(weights))
     # Only the way back to the weights counts. A mask in half precision rounds nothing.
     results = [x for eqn in Graph.of(jax.make_jaxpr(backward)(value)).walk() for x in eqn.results]
     is_half = any(var.is_float and var.aval.dtype.itemsize < 4 for var in results)
@@ -154,19 +156,13 @@ def _big_batch(losses: Losses, batch: Tree, mutable: Mutable) -> tuple[Any, floa
     return np.asarray(_vector(grads)), _HALF_TOLERANCE if is_half else _TOLERANCE
 
 
-def _from_plan(grad_fn: GradFn, params: Tree, given: Given, key: Any, mutable: Mutable) -> Finding:
-    losses, rows = dataclasses.replace(grad_fn, exact=True).taken_apart(params, given, key)
-    whole = losses.whole(
-        mutable,
-        loop=grad_fn.loop,
-        weights=losses.model.weights,
-        batch=rows,
-        overwritten=grad_fn.overwritten,
-    )
+def _from_plan(grad_fn: GradFn, given: LossCall) -> Finding:
+    loss = dataclasses.replace(grad_fn, exact=True).with_batch(given)
+    whole = loss.whole(grad_fn.loop, grad_fn.overwritten)
     sizing = whole.sizing(whole.plan())
     if grad_fn.exact:
         return causes.of_split_loss(sizing)
-    return causes.of_mean(sizing, has_state=bool(jax.tree.leaves(mutable)))
+    return causes.of_mean(sizing, has_state=bool(jax.tree.leaves(loss.state)))
 
 
 def _vector(grads: Tree) -> jax.Array:
@@ -174,13 +170,13 @@ def _vector(grads: Tree) -> jax.Array:
     return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
-def _distance(found: Any, expected: Any) -> float:
+def _distance(found: Vector, expected: Vector) -> float:
     """The norm of the difference, as a share of the norm of `expected`, which is finite."""
     wide = expected.astype(np.result_type(expected, np.float64))
     return float(np.nan_to_num(np.linalg.norm(found - wide) / np.linalg.norm(wide), nan=1.0))
 
 
-def _on_host(leaf: Any) -> Any:
+def _on_host(leaf: Tree) -> Tree:
     """Takes a leaf off its devices, in float32 or wider."""
     if not batches.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
         return leaf

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.calls import Call
-from paxclip.optimizers._base import checks
+from paxclip.optimizers._base import checks, flags
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.report import Explanation
 from paxclip.optimizers._split.run import differentiable
 from paxclip.optimizers._split.sizes import dropping
 
 
+@flags.standard()
 def explain(
     loss_fn: Callable[..., Any],
     /,
@@ -40,8 +42,10 @@ def explain(
 
     Raises:
         ValueError: An argument is not valid, or the batch has no rows.
+        TypeError: `loss_fn` is no function.
     """
+    arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
-    call = Call(loss_fn, args, kwargs, has_aux=False, batch_argnums=batch_argnums)
-    plan = dropping.finished(call.plan(num_sub_batches), kept_apart=(), guarded=[0])
+    call = Call.of(loss_fn, args, kwargs, batch_argnums)
+    plan = dropping.finished(call.planned(num_sub_batches).plan, kept_apart=(), guarded=[0])
     return report.explanation(plan, differentiable.passes(plan))

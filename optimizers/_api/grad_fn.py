@@ -2,34 +2,38 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from paxclip.optimizers._api.frameworks.models import Model
-from paxclip.optimizers._api.losses import Given, Losses, Mutable
-from paxclip.optimizers._api.weighted import WeightedWindow
+from paxclip.optimizers._api import losses, weighted
+from paxclip.optimizers._api.losses import CallArrays, LossCall
 from paxclip.optimizers._base import (
-    collectives,
     exchange,
+    flags,
     kernels,
     kinds,
+    memory,
     placement,
     trees,
     versions,
 )
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.replicas import Replicas, are_explicit, current_mesh
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import precision
+from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._window import batches, replicas, sharding
+from paxclip.optimizers._window import batches, sharding, traffic
 from paxclip.optimizers._window.accumulator import Window
 from paxclip.optimizers._window.loop import Loop, Summed, moved_on
+from paxclip.optimizers._window.plain import PlainWindow
 from paxclip.optimizers._window.scaling import Scaler
 from paxclip.optimizers._window.sharding import WeightSharding
 from paxclip.optimizers._window.whole_loss import Outputs
@@ -63,14 +67,6 @@ class WindowResult(NamedTuple):
     state: StageState
 
 
-class _Shared(NamedTuple):
-    """The arguments of a call that are the same on all replicas."""
-
-    weights: Tree
-    mutable: Mutable
-    state: StageState
-
-
 class _Open(NamedTuple):
     """A window that has not been closed, as all replicas have it."""
 
@@ -83,8 +79,8 @@ class _Open(NamedTuple):
 class GradFn:
     """Takes a batch's gradient one sub-batch at a time."""
 
-    loss_fn: Callable[..., Any]
-    wrt: Any
+    loss_fn: Callable[..., Tree]
+    wrt: Tree
     ways: Mapping[str, str]
     scaler: Scaler | None
     overwritten: Overwritten
@@ -94,20 +90,21 @@ class GradFn:
     max_passes: int
     plans: Plans = dataclasses.field(default_factory=Plans, init=False, repr=False)
 
+    @flags.standard()
     def init(self, params: Tree) -> StageState:
         """Returns the first state."""
-        state = self.loop.accumulator.init(Model(params, wrt=self.wrt).weights)
-        return self.scaler.added_to(state) if self.scaler else state
+        return self._first_state(LossCall.of(self.loss_fn, params, (), {}, wrt=self.wrt))
 
+    @flags.standard()
     def __call__(
         self,
         params: Tree,
         batch: Tree = _NO_BATCH,
-        *args: Any,
+        *args: Tree,
         key: jax.Array | None = None,
         mutable: Tree = None,
         state: StageState | None = None,
-        **keywords: Any,
+        **keywords: Tree,
     ) -> WindowResult:
         is_dynamic = self.scaler is not None and self.scaler.is_dynamic
         if state is None and (self.loop.accumulator.rules.guards or is_dynamic):
@@ -115,88 +112,115 @@ class GradFn:
                 f"A {'dynamic loss scale' if is_dynamic else 'guard'} needs its state: pass "
                 "state=grad_fn.init(params), and then each result's."
             )
-        given = Given(args if batch is _NO_BATCH else (batch, *args), keywords)
-        losses, batch = self.taken_apart(params, given, key)
-        model = losses.model
-        result = self.window(
-            losses,
-            batch,
-            Mutable(mutable, model.carried()),
-            self.init(params) if state is None else state,
+        args = args if batch is _NO_BATCH else (batch, *args)
+        loss = LossCall.of(
+            self.loss_fn, params, args, keywords, wrt=self.wrt, key=key, mutable=mutable
         )
-        model.write(result.mutable.in_modules)
-        return result._replace(grads=model.as_gradient(result.grads), mutable=result.mutable.given)
+        kinds.check_gradient(loss.weights)
+        self.overwritten.check(loss.weights)
+        is_eager = not any(map(trees.is_traced, jax.tree.leaves((loss.arrays, state))))
+        if is_eager and self.exact and not (self.loop.axes or jax.config.values["jax_disable_jit"]):
+            result = self._eagerly(loss, state)
+        else:
+            result = self.window(self.with_batch(loss), state)
+        loss.call.modules.write_judged(result.mutable.in_modules)
+        return result._replace(
+            grads=loss.like_params(result.grads) if self.wrt is None else result.grads,
+            aux=losses.unboxed(result.aux),
+            per_example=losses.unboxed(result.per_example),
+            mutable=result.mutable.given,
+        )
 
-    def taken_apart(self, params: Tree, given: Given, key: jax.Array | None) -> tuple[Losses, Tree]:
-        """Returns the loss with all that stays whole, and the batch."""
-        if self.exact:
-            unit = self.loop.length * self.loop.group_size
-            losses, batch = Losses.of_call(self.loss_fn, params, given, wrt=self.wrt, unit=unit)
-            return dataclasses.replace(losses, key=key), batch
-        if not given.args:
-            raise TypeError("Under exact=False, the batch is the argument after the weights.")
-        if key is None and any(map(_is_key, [*given.args[1:], *given.keywords.values()])):
-            warnings.warn(
-                "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
-                "draw the same numbers: pass it as key=.",
-                stacklevel=3,
-            )
+    def with_batch(self, loss: LossCall) -> LossCall:
+        """Finds the arrays that are split."""
+        if not self.exact:
+            return loss.with_second_argument_as_batch()
+        unit = self.loop.length * self.loop.group_size
+        if self._shares_out:  # The loss may then be one that can be traced only on a replica.
+            return loss.with_batch_of(loss.call.guesses(unit)[0])
+        return loss.with_batch_of(loss.likeliest_rows(unit, self.plans))
 
-        def loss_fn(params: Tree, rows: Tree, args: Any, keywords: Any, **more: Any) -> Any:
-            return self.loss_fn(params, rows, *args, **keywords, **more)
-
-        model = Model(params, (given.args[1:], given.keywords), self.wrt)
-        return Losses(loss_fn, model, key), given.args[0]
+    @property
+    def _shares_out(self) -> bool:
+        """Whether the replicas are those of a mesh under `jit`, which must be given their rows."""
+        return self.mesh is not None or are_explicit(current_mesh(), self.loop.axes)
 
     def window(
-        self, losses: Losses, batch: Tree, mutable: Mutable, state: StageState
+        self, loss: LossCall, state: StageState | None = None, *, is_eager: bool = False
     ) -> WindowResult:
-        """Runs a window on a model that has been taken apart. This changes nothing in place."""
-        weights = losses.model.weights
-        kinds.check_gradient(weights)
-        placement.require_support(versions.types_of(trees.gradients((weights, batch))))
-        self.overwritten.check(weights)
-        reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(weights)]
-        shared = _Shared(placement.plain(weights), mutable, state)
-        opened, per_example = self._on_replicas(losses, batch, shared, reduced)
-        return self._close(opened, shared)._replace(per_example=per_example)
+        """Runs a window in the way that the placement calls for. This changes nothing in place."""
+        state = self._first_state(loss) if state is None else state
+        placement.require_support(versions.types_of(trees.gradients((loss.weights, loss.rows))))
+        reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(loss.weights)]
+        loss = loss.with_weights(placement.plain(loss.weights))
+        loop, axes = self.loop, self.loop.axes
+        mesh = self.mesh or current_mesh()
+        if any(reduced) and (are_explicit(mesh, axes) or not axes):
+            loop = self._for_reduced(loss.weights, reduced)
+        elif self._shares_out:
+            return self._close(loss, *self._on_replicas(Replicas(mesh, axes), loss, state))
+        elif axes:
+            loop = dataclasses.replace(loop, spread=self._spread(loss))
+        plan = self._plan(loop, loss)
+        if plan and is_eager:
+            return self._compiled(loop, loss, state, plan)
+        return self._close(loss, *self._sum(loop, loss, state, plan))
+
+    def _first_state(self, loss: LossCall) -> StageState:
+        state = self.loop.accumulator.init(loss.weights)
+        return self.scaler.added_to(state) if self.scaler else state
+
+    def _eagerly(self, loss: LossCall, state: StageState | None) -> WindowResult:
+        """Outside `jit`, traces all the same, so that no array becomes a constant of the plan."""
+
+        def window(arrays: CallArrays, state: StageState | None) -> WindowResult:
+            return self.window(self.with_batch(loss.with_arrays(arrays)), state, is_eager=True)
+
+        return Program.of(window, loss.arrays, state)(loss.arrays, state)
+
+    def _compiled(self, loop: Loop, loss: LossCall, state: StageState, plan: Plan) -> WindowResult:
+        """Runs the window as a program that the plan keeps, so that it is compiled once."""
+
+        def window(
+            arrays: CallArrays, rows: list[jax.Array], closure: list[jax.Array], state: StageState
+        ) -> WindowResult:
+            traced = loss.with_arrays(arrays).with_rows(rows)
+            closed = dataclasses.replace(plan, traced=plan.traced._replace(closure=closure))
+            return self._close(traced, *self._sum(loop, traced, state, closed))
+
+        args = (loss.arrays, loss.rows, plan.traced.closure, state)
+        if plan.layout.count == 1 and plan.traced.closure:
+            return window(*args)  # The loss itself may run, and would bring its own closure.
+        leaves, structure = jax.tree.flatten((args, loss.weights))
+        key = (GradFn, structure, *versions.types_of(leaves))
+        if key not in plan.memo:
+            plan.memo[key] = jax.jit(Program.of(window, *args).__call__)
+        result: WindowResult = plan.memo[key](*args)
+        return result
 
     def _on_replicas(
-        self, losses: Losses, batch: Tree, shared: _Shared, reduced: list[Axes]
-    ) -> tuple[_Open, Tree]:
-        """Sums the window in the way that the placement calls for."""
-        loop, axes = self.loop, self.loop.axes
-        mesh: Any = self.mesh or getattr(jax.sharding, "get_abstract_mesh", lambda: None)()
-        is_explicit = replicas.are_explicit(mesh, axes)
-        if any(reduced) and (is_explicit or not axes):
-            return self._sum(self._for_reduced(shared.weights, reduced), losses, batch, shared)
-        if is_explicit and not loop.sum_locally:
-            raise ValueError(
-                f"axis_name={axes!r} only serves sum_locally=True under jit: leave out both or "
-                "none."
-            )
-        if is_explicit or self.mesh is not None:
-            return self._shared_out(mesh, losses, batch, shared)
-        if axes:
-            loop = dataclasses.replace(loop, spread=self._spread(losses, batch, shared, axes))
-        return self._sum(loop, losses, batch, shared)
-
-    def _shared_out(
-        self, mesh: Mesh, losses: Losses, batch: Tree, shared: _Shared
+        self, replicas: Replicas, loss: LossCall, state: StageState
     ) -> tuple[_Open, Tree]:
         """Under `jit`, gives each replica of the mesh its rows, so that it can sum them locally."""
+        if not self.loop.sum_locally:
+            raise ValueError(
+                f"axis_name={replicas.axes!r} only serves sum_locally=True under jit: leave out "
+                "both or none."
+            )
+        batches.check_rows(loss.rows, self.loop.length, replicas.count, self.loop.group_size)
+        accumulator = dataclasses.replace(self.loop.accumulator, constrain=replicas.kept_apart)
+        loop = dataclasses.replace(self.loop, accumulator=accumulator, axes=replicas.named_axes)
 
-        def one_replica(loop: Loop, rows: Tree, given: Any) -> tuple[_Open, Tree]:
-            shared, key, arrays = given
-            own = dataclasses.replace(losses, model=losses.model.with_arrays(arrays), key=key)
-            return self._sum(loop, own, rows, shared, is_folded=True)
+        def one_replica(rows: Tree, shared: tuple[CallArrays, StageState]) -> tuple[_Open, Tree]:
+            local = loss.with_arrays(shared[0]).with_rows(rows)
+            plan = self._plan(loop, local, replicas.count)
+            return self._sum(loop, local, shared[1], plan, replicas.count)
 
-        given = (shared, losses.key, losses.model.arrays())
-        opened, rows = replicas.shared_out(one_replica, self.loop, batch, given, mesh)
-        if replicas.are_explicit(mesh, self.loop.axes):
-            grads = jax.tree.map(placement.sharded_like, opened.result.grads, shared.weights)
+        opened, per_example = replicas.run(one_replica, loss.rows, (loss.arrays, state))
+        if replicas.are_explicit:
+            grads = jax.tree.map(placement.sharded_like, opened.result.grads, loss.weights)
             opened = opened._replace(result=opened.result._replace(grads=grads))
-        return opened, rows
+        return opened, per_example
 
     def _for_reduced(self, weights: Tree, reduced: list[Axes]) -> Loop:
         """The loop for weights that are typed `reduced`, which asks for one all-reduce a window."""
@@ -206,49 +230,62 @@ class GradFn:
                 "its norm: remove it, or leave the weights' types plain."
             )
         pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
-        reduced = [() if is_overwritten else own for own, is_overwritten in pairs]
+        reduced = [() if is_overwritten else axes for axes, is_overwritten in pairs]
         return dataclasses.replace(
             self.loop, axes=(), sum_locally=True, spread=WeightSharding(reduced=reduced)
         )
 
-    def _spread(self, losses: Losses, batch: Tree, shared: _Shared, axes: Axes) -> WeightSharding:
+    def _spread(self, loss: LossCall) -> WeightSharding:
         """Finds out which weights are sharded over the replicas."""
+        loop, weights = self.loop, loss.weights
 
-        def forward(leaves: Any, data: tuple[Tree, Any, Mutable]) -> Any:
-            weights = trees.with_gradients(shared.weights, leaves)
-            return losses.call(weights, *data, axes)[:2]
+        def forward(leaves: list[jax.Array], data: tuple[Tree, jax.Array | None, Tree]) -> Tree:
+            rows, key, mutable = data
+            traced = loss.with_weights(trees.with_gradients(weights, leaves))
+            return traced.with_rows(rows).with_state(mutable).run(loop.axes, key)[:2]
 
-        def trace() -> collectives.Traffic:
-            length = 1 if self.exact else self.loop.length
-            rows = batches.take(batches.split(batch, length, self.loop.group_size), 0)
-            data = (rows, losses.key, shared.mutable)
-            return collectives.traffic(forward, trees.gradients(shared.weights), data, axes)
+        def trace() -> traffic.Traffic:
+            length = 1 if self.exact else loop.length
+            rows = batches.take(batches.split(loss.rows, length, loop.group_size), 0)
+            data = (rows, loss.key, loss.state)
+            return traffic.of(forward, trees.gradients(weights), data, loop.axes)
 
-        return sharding.decided(
-            shared.weights, axes, self.loop.accumulator.meter.sharded_over, trace
-        )
+        return sharding.decided(weights, loop.axes, loop.accumulator.meter.sharded_over, trace)
+
+    def _plan(self, loop: Loop, loss: LossCall, replicas: int | None = None) -> Plan | None:
+        return loss.whole(loop, self.overwritten, replicas).plan(self.plans) if self.exact else None
 
     def _sum(
-        self, loop: Loop, losses: Losses, batch: Tree, shared: _Shared, *, is_folded: bool = False
+        self,
+        loop: Loop,
+        loss: LossCall,
+        state: StageState,
+        plan: Plan | None,
+        replicas: int | None = None,
     ) -> tuple[_Open, Tree]:
         """Returns the open window, and this replica's per-example outputs."""
-        scale = self.scaler.scale(shared.state) if self.scaler else None
-        fields: Any = {"loop": loop, "weights": shared.weights, "overwritten": self.overwritten}
-        if self.exact:
-            whole = losses.whole(shared.mutable, batch=batch, is_folded=is_folded, **fields)
-            plan = whole.plan(self.plans)
-            if not whole.is_needless(plan):
-                window = whole.window(plan, self.max_passes, self.ways, scale)
-                done = window(shared.state)
-                return _opened(
-                    done.summed, whole.outputs(window, done), done.next_values, loop, shared
-                )
-        weighted = WeightedWindow(losses=losses, scale=scale, is_exact=self.exact, **fields)
-        return _opened(*weighted(batch, shared.mutable, shared.state, self.ways), loop, shared)
+        scale = self.scaler.scale(state) if self.scaler else None
+        if plan:
+            whole = loss.whole(loop, self.overwritten, replicas)
+            with precision.flags_for(plan.traced.graph):
+                if not whole.is_needless(plan):
+                    window = whole.window(plan, self.max_passes, self.ways, scale)
+                    done = window(state)
+                    outputs = whole.outputs(window, done, self.ways)
+                    return _opened(loop, loss, done.summed, outputs, done.next_values)
+        plain = PlainWindow(
+            loop=loop,
+            weights=memory.on_device(loss.weights),
+            overwritten=self.overwritten,
+            axes=loop.axes,
+            scale=scale,
+        )
+        added, outputs = weighted.add_up(plain, loss, state, self.ways, exact=self.exact)
+        return _opened(loop, loss, added.summed, outputs, added.next_values)
 
-    def _close(self, opened: _Open, shared: _Shared) -> WindowResult:
+    def _close(self, loss: LossCall, opened: _Open, per_example: Tree) -> WindowResult:
         """Decides whether the window makes a step."""
-        (result, next_values, overflowed), scaler, weights = opened, self.scaler, shared.weights
+        (result, next_values, overflowed), scaler, weights = opened, self.scaler, loss.weights
         accumulator, state = self.loop.accumulator, opened.result.state
         if scaler:
             state = accumulator.rules.given_up(state, overflowed, alarming=~scaler.can_fall(state))
@@ -258,38 +295,41 @@ class GradFn:
         # In float16 the unscaled gradient would underflow after all.
         dtype = trees.wide_dtype if scaler else jnp.result_type
         leaves = kernels.zeros_unless(step, trees.gradients(mean))
-        pairs = zip(leaves, trees.gradients(weights), strict=True)
-        leaves = [leaf.astype(dtype(weight)) for leaf, weight in pairs]
+        pairs = zip(leaves, versions.types_of(trees.gradients(weights)), strict=True)
+        leaves = [memory.in_memory_of(leaf.astype(dtype(aval.dtype)), aval) for leaf, aval in pairs]
         values = trees.select(step, next_values, self.overwritten.picked(weights))
-        grads = self.overwritten.placed(trees.with_gradients(mean, leaves), values)
+        mutable = result.mutable
         if self.exact:
-            result = result._replace(mutable=moved_on(step, result.mutable, shared.mutable))
-        return result._replace(grads=grads, weight=jnp.where(step, result.weight, 0), state=state)
+            mutable = moved_on(step, mutable, loss.state.only(mutable.in_modules))
+        return result._replace(
+            grads=self.overwritten.placed(trees.with_gradients(mean, leaves), values),
+            weight=jnp.where(step, result.weight, 0),
+            per_example=per_example,
+            mutable=mutable,
+            state=state,
+        )
 
 
 def _opened(
-    summed: Summed, outputs: Outputs, next_values: list[jax.Array], loop: Loop, shared: _Shared
+    loop: Loop, loss: LossCall, summed: Summed, outputs: Outputs, next_values: list[jax.Array]
 ) -> tuple[_Open, Tree]:
     """Makes the gradient and the mutable state those of all replicas."""
-    zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), shared.weights)
-    mutable = trees.like_structure(outputs.mutable, shared.mutable)
+    zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), loss.weights)
+    before = loss.state.only(outputs.mutable.in_modules)
+    after = trees.like_structure(outputs.mutable, before)
     result = WindowResult(
         loss=summed.loss,
         grads=trees.with_gradients(zeros, loop.placed.total(summed.mean)),
         weight=summed.weight,
         aux=outputs.aux,
         per_example=None,
-        mutable=jax.tree.map(functools.partial(_agreed, loop.placed), mutable, shared.mutable),
+        mutable=jax.tree.map(functools.partial(_agreed, loop.placed), after, before),
         state=summed.state,
     )
     return _Open(result, next_values, summed.overflowed), outputs.per_example
 
 
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def _agreed(placed: WeightSharding, state: jax.Array, before: Any) -> Any:
+def _agreed(placed: WeightSharding, state: jax.Array, before: jax.Array) -> jax.Array:
     """Returns the replicas' mean of a float, and their largest value of a counter."""
     axes = placed.axes
     if differed := set(placement.varying_axes(before)) & set(axes):
@@ -299,4 +339,5 @@ def _agreed(placed: WeightSharding, state: jax.Array, before: Any) -> Any:
                 "copy: give every replica the whole of it, with PartitionSpec() in in_specs."
             )
         axes = tuple(axis for axis in axes if axis not in differed)  # It is a shard too.
-    return exchange.agreed(state, axes)
+    agreed: jax.Array = exchange.agreed(state, axes)
+    return agreed

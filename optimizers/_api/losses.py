@@ -1,19 +1,25 @@
-"""Calling a user's `loss_fn`, and checking what it returns."""
+"""A call of the `loss_fn` of a window: what is trained in it, its batch, and its state."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
-from paxclip.optimizers._api import arguments
-from paxclip.optimizers._api.frameworks import graphs
-from paxclip.optimizers._api.frameworks.models import Model
+from paxclip.optimizers._api.calls import Call
+from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base import exchange, trees
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split.reuse import Plans
+from paxclip.optimizers._split.rules.randomness import folded
 from paxclip.optimizers._window import batches
+from paxclip.optimizers._window.loop import Counters, Loop
 from paxclip.optimizers._window.whole_loss import Outputs, WholeLoss
 
 
@@ -27,7 +33,7 @@ class Loss(NamedTuple):
         weight: How much data it stands for, such as the count of real tokens. Guards compare
             sub-batches by it. Under `exact=False`, it must be the number that the loss is a mean
             over.
-        aux: A tree of arrays, such as metrics.
+        aux: A tree of arrays, such as metrics. A leaf that is no number comes back as it is.
         per_example: A tree of arrays with one row for each row of the batch.
         mutable: The next mutable state, such as batch norm's statistics.
     """
@@ -40,119 +46,315 @@ class Loss(NamedTuple):
 
 
 class Mutable(NamedTuple):
-    """All the state that a pass may change."""
+    """The state that a pass may change. That of modules goes by position among a call's leaves."""
 
     given: Tree
     """The user's `mutable`."""
-    in_modules: Tree
+    statistics: dict[int, jax.Array]
+    streams: Counters
+    """The counts of random streams, which advance even where a sub-batch is dropped."""
+
+    @property
+    def in_modules(self) -> dict[int, jax.Array]:
+        return {**self.statistics, **self.streams.values}
+
+    def holding(self, in_modules: Mapping[int, jax.Array]) -> "Mutable":
+        """The same with these values for the modules, and without those that are not among them."""
+        statistics, streams = (
+            {at: in_modules[at] for at in positions if at in in_modules}
+            for positions in (self.statistics, self.streams.values)
+        )
+        return Mutable(self.given, statistics, Counters(streams))
+
+    def only(self, positions: Collection[int]) -> "Mutable":
+        """The same with the modules' values at these positions alone."""
+        return self.holding({at: x for at, x in self.in_modules.items() if at in positions})
 
 
-class Given(NamedTuple):
-    """The arguments for `loss_fn` that follow the weights."""
+class CallArrays(NamedTuple):
+    """The arrays of a `LossCall`, for a transformation that cannot close over them."""
 
-    args: Sequence[Any]
-    keywords: dict[str, Any]
+    leaves: dict[int, jax.Array]
+    key: jax.Array | None
+    mutable: Tree
 
 
-@dataclasses.dataclass(frozen=True)
-class Losses:
-    """The loss function, and its model."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossCall:
+    """A call whose first argument holds the weights. It changes nothing in place."""
 
-    loss_fn: Callable[..., Any]
-    model: Model
-    key: jax.Array | None = None
-    """The whole batch's key, for calls that are given none of their own."""
-    in_batch: Collection[int] = ()
-    """Those of the model's further arrays that came with the batch."""
+    call: Call
+    structure: PyTreeDef
+    """That of the first argument, in which each NNX module is a leaf."""
+    trained: Sequence[Tree]
+    """See `models.trained`."""
+    key: jax.Array | None
+    mutable: Tree
+    batch: Sequence[int] = ()
+    """The positions of the leaves that are split, once they have been found."""
 
     @classmethod
-    def of_call(
-        cls, function: Any, params: Tree, given: Given, *, wrt: Any, unit: int
-    ) -> tuple["Losses", list[Any]]:
-        """Takes a call apart into the batch's arrays with rows, and all else.
+    def of(
+        cls,
+        loss_fn: Callable[..., Tree],
+        params: Tree,
+        args: Sequence[Tree],
+        kwargs: Mapping[str, Tree],
+        *,
+        wrt: Tree,
+        key: jax.Array | None = None,
+        mutable: Tree = None,
+    ) -> "LossCall":
+        """Takes `loss_fn(params, *args, **kwargs)` apart."""
+        # A bare variable among the weights is a tree like any other, and is not updated in place.
+        nodes, structure = jax.tree.flatten(params, graphs.is_module)
 
-        `unit` is a number that divides the rows. The model's one further argument lists the other
-        leaves.
-        """
-        each = [*given.args, *given.keywords.values()]
-        rows = arguments.likely_rows(each, unit)[0]
-        named, structure = jax.tree_util.tree_flatten_with_path(each, graphs.is_shared)
-        leaves, owners = [leaf for _, leaf in named], [path[0].idx for path, _ in named]
-        sizes = list(map(batches.first_dimension, leaves))
-        candidates = [owner for owner, size in zip(owners, sizes, strict=True) if size == rows]
-        first = min(candidates, key=lambda owner: arguments.is_model(each[owner]))
-        in_batch = [at for at, owner in enumerate(owners) if owner == first and sizes[at]]
-        batch = [at for at in in_batch if sizes[at] == rows]
-        for at, leaf in enumerate(leaves):
-            if sizes[at] and (at in in_batch or not arguments.is_static(leaf, rows)):
-                leaves[at] = jnp.asarray(leaf)
+        def function(nodes: list[Tree], /, *args: Tree, **kwargs: Tree) -> Loss:
+            return _as_loss(loss_fn(structure.unflatten(nodes), *args, **kwargs))
 
-        def loss_fn(params: Tree, own: Sequence[Any], rest: Sequence[Any], **more: Any) -> Any:
-            placed = dict(zip(batch, own, strict=True))
-            filled = jax.tree.unflatten(structure, [placed.get(*x) for x in enumerate(rest)])
-            keywords = dict(zip(given.keywords, filled[len(given.args) :], strict=True))
-            result = function(params, *filled[: len(given.args)], **keywords, **more)
-            is_pair = type(result) is tuple and len(result) == 2
-            return Loss(result[0], aux=result[1]) if is_pair else result
-
-        rest = [None if at in batch else leaf for at, leaf in enumerate(leaves)]
-        losses = cls(loss_fn, Model(params, [rest], wrt), in_batch=in_batch)
-        return losses, [leaves[at] for at in batch]
-
-    def call(
-        self, weights: Tree, rows: Tree, key: jax.Array | None, mutable: Mutable, axes: Axes = ()
-    ) -> Any:
-        """Returns the `Loss` of these rows.
-
-        Each replica over `axes` draws random numbers of its own.
-        """
-        key = exchange.own_key(self.key, axes) if key is None else key
-        given = {k: v for k, v in (("key", key), ("mutable", mutable.given)) if v is not None}
-        result, in_modules = self.model.call(
-            lambda params, *unsplit: self.loss_fn(params, rows, *unsplit, **given),
-            weights,
-            mutable.in_modules,
-            axes,
-        )
-        if not isinstance(result, Loss | jax.Array):
-            raise TypeError(
-                f"loss_fn returned a {type(result).__name__}: return a scalar, or "
-                "Loss(value, weight, aux=...)."
+        call = Call.of(function, (nodes, *args), kwargs)
+        trained = models.trained(params, wrt, call.modules)
+        loss = cls(call=call, structure=structure, trained=trained, key=key, mutable=mutable)
+        is_filtered = wrt is not None or any(map(graphs.is_module, nodes))
+        if is_filtered and not trees.gradients(loss.weights):
+            raise ValueError(
+                f"wrt={wrt!r} picks no weight, so nothing would be trained: pick among "
+                f"{trees.listing(trees.names(params))}."
             )
-        result = Loss(result) if isinstance(result, jax.Array) else result
-        changed = mutable.given if result.mutable is None else result.mutable
-        return result._replace(mutable=Mutable(changed, in_modules))
+        return loss
 
-    def whole(self, mutable: Mutable, **fields: Any) -> WholeLoss:
-        """The loss of the whole batch, ready to be planned. `fields` are the others of that."""
-        (rest,) = self.model.unsplit
-        arrays = [at for at, x in enumerate(rest) if isinstance(x, jax.Array) and x.ndim]
+    @property
+    def weights(self) -> Tree:
+        """`params`, with `None` for a leaf that is not trained and a state for an NNX module."""
+        return self.structure.unflatten(jax.tree.map(self.call.leaves.__getitem__, self.trained))
 
-        def loss_fn(weights: Tree, rows: Any, further: Sequence[Any], axes: Axes) -> Outputs:
-            changed = dict(zip(arrays, further, strict=True))
-            model = self.model.with_unsplit([[changed.get(*x) for x in enumerate(rest)]])
-            own = dataclasses.replace(self, model=model)
-            return own._outputs(own.call(weights, list(rows), None, mutable, axes))
+    @property
+    def rows(self) -> list[jax.Array]:
+        """The arrays of the batch."""
+        return [self.call.leaves[at] for at in self.batch]
 
+    @property
+    def state(self) -> Mutable:
+        """All that a pass may change."""
+        trained = set(jax.tree.leaves(self.trained))
+        statistics = self._in_modules(models.is_statistic)
+        streams = self._in_modules(lambda variable: graphs.is_a(variable.node, "RngCount"))
+        untrained = {at: x for at, x in statistics.items() if at not in trained}
+        return Mutable(self.mutable, untrained, Counters(streams))
+
+    @property
+    def arrays(self) -> CallArrays:
+        """All arrays but the batch."""
+        positions = {*self.call.inputs(), *self._differentiated} - {*self.batch}
+        return CallArrays({at: self.call.leaves[at] for at in positions}, self.key, self.mutable)
+
+    def with_arrays(self, arrays: CallArrays) -> "LossCall":
+        """The same with other `arrays`."""
+        call = self.call.replaced(arrays.leaves)
+        return dataclasses.replace(self, call=call, key=arrays.key, mutable=arrays.mutable)
+
+    def with_weights(self, weights: Tree) -> "LossCall":
+        """The same with other `weights`."""
+        return self._with_leaves(jax.tree.leaves(self.trained), jax.tree.leaves(weights))
+
+    def with_rows(self, rows: Sequence[jax.Array]) -> "LossCall":
+        """The same with other `rows`."""
+        return self._with_leaves(self.batch, rows)
+
+    def with_state(self, state: Mutable) -> "LossCall":
+        """The same with another `state`."""
+        call = self.call.replaced(state.in_modules)
+        return dataclasses.replace(self, call=call, mutable=state.given)
+
+    def likeliest_rows(self, unit: int, kept: Plans) -> int:
+        """The number of rows that `sub_batched` would take, if `unit` divides that."""
+        guesses = self.call.guesses(unit)
+        if len([rows for rows in guesses if rows % unit == 0]) < 2:
+            return guesses[0]
+        function = functools.partial(self.call.function, **self._keywords(self.key))
+        rows = dataclasses.replace(self.call, function=function).planned(unit, kept).problem.rows
+        return rows if rows % unit == 0 else guesses[0]
+
+    def with_batch_of(self, rows: int) -> "LossCall":
+        """Finds the batch, which has so many rows."""
+        call = self.call
+        (owner,) = call.batch_owners(rows)
+        sizes = list(map(batches.first_dimension, call.leaves))
+        # Even NumPy's integers are data where they come with the batch.
+        data = [at for at, size in enumerate(sizes) if size and call.owners[at] == owner]
+        data += [
+            at for at in call.inputs(rows) if sizes[at] and call.owners[at] not in (None, 0, owner)
+        ]
+        found = self._with_leaves(data, [jnp.asarray(call.leaves[at]) for at in data])
+        batch = [at for at in data if sizes[at] == rows and call.owners[at] == owner]
+        return dataclasses.replace(found, batch=batch)
+
+    def with_second_argument_as_batch(self) -> "LossCall":
+        """Takes the argument after the weights for the batch, as `exact=False` does."""
+        call = self.call
+        _, *given = call.structure.unflatten(call.leaves[len(call.modules.leaves) :])
+        if len(given) == len(call.keywords):
+            raise TypeError("Under exact=False, the batch is the argument after the weights.")
+        if self.key is None and any(map(_is_key, given[1:])):
+            warnings.warn(
+                "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
+                "draw the same numbers: pass it as key=.",
+                stacklevel=3,
+            )
+        leaves = enumerate(zip(call.leaves, call.owners, strict=True))
+        batch = [at for at, (x, owner) in leaves if owner == 1 and batches.is_array(x) and x.ndim]
+        return dataclasses.replace(self, batch=batch)
+
+    def run(self, axes: Axes = (), key: jax.Array | None = None) -> Outputs:
+        """Calls the loss. Each replica over `axes` draws random numbers of its own.
+
+        `key` is one for this pass and replica alone. Of the modules' state, the outputs hold only
+        what was written.
+        """
+        keys = (
+            self._in_modules(lambda variable: graphs.is_a(variable.node, "RngKey")) if axes else {}
+        )
+        call = self.call.replaced(
+            {at: folded(x, jax.lax.axis_index(axes)) for at, x in keys.items()}
+        )
+        key = exchange.own_key(self.key, axes) if key is None else key
+        loss, changes = call.run(**self._keywords(key))
+        written = call.modules.by_position(changes)
+        self._check_writes(written)
+        state = self.state.holding(written)
+        return Outputs(
+            loss=jnp.asarray(loss.value),
+            weight=None if isinstance(loss.weight, float) and loss.weight == 1 else loss.weight,
+            aux=_boxed(loss.aux),
+            mutable=state if loss.mutable is None else state._replace(given=loss.mutable),
+            per_example=_boxed(loss.per_example),
+        )
+
+    def whole(self, loop: Loop, overwritten: Overwritten, replicas: int | None = None) -> WholeLoss:
+        """The loss, ready to be planned. `replicas` counts those that paxclip has given rows."""
+        call = self.call
+        further = [
+            at
+            for at, (leaf, owner) in enumerate(zip(call.leaves, call.owners, strict=True))
+            if owner not in (None, 0)
+            and at not in self.batch
+            and isinstance(leaf, jax.Array)
+            and leaf.ndim
+        ]
+
+        def loss_fn(
+            weights: Tree, rows: Sequence[jax.Array], others: Sequence[jax.Array], axes: Axes
+        ) -> Outputs:
+            return (
+                self.with_weights(weights).with_rows(rows)._with_leaves(further, others).run(axes)
+            )
+
+        # The further arrays have not been shared out, so the roles go by the rows of all replicas.
+        rows = len(self.rows[0]) * (replicas or 1)
+        whole = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in self.rows]
+        inputs, owner = [*self._differentiated, *self.batch, *further], call.owners[self.batch[0]]
+        roles = self._with_leaves(self.batch, whole).call.roles(inputs, rows)
+        # What does not come with the batch may be a second model, which is no part of its rows.
+        with_batch = [at for at in roles.unbatched_data if call.owners[inputs[at]] == owner]
         return WholeLoss(
             loss_fn=loss_fn,
-            further=[rest[at] for at in arrays],
-            in_batch=[index for index, at in enumerate(arrays) if at in self.in_batch],
-            **fields,
+            loop=loop,
+            weights=self.weights,
+            batch=self.rows,
+            overwritten=overwritten,
+            further=[call.leaves[at] for at in further],
+            roles=roles._replace(
+                unbatched_data=with_batch, weights=sorted({*roles.weights} - {*with_batch})
+            ),
+            is_folded=replicas is not None,
         )
 
-    def _outputs(self, own: Loss) -> Outputs:
-        value = own.value
-        if not isinstance(value, jax.Array | float):
-            raise TypeError(f"loss_fn's loss is a {type(value).__name__}: give a real scalar.")
-        if jnp.ndim(value) or not trees.is_gradient(value):
-            raise TypeError(
-                f"loss_fn returned a {jnp.result_type(value)} array of shape {jnp.shape(value)}: "
-                "return the loss as a real scalar."
-            )
-        if jnp.ndim(own.weight):
-            raise ValueError(
-                f"The loss's weight has shape {jnp.shape(own.weight)}: give one scalar."
-            )
-        weight = None if isinstance(own.weight, float) and own.weight == 1 else own.weight
-        return Outputs(value, weight, own.aux, own.mutable, own.per_example)
+    def like_params(self, grads: Tree) -> Tree:
+        """Gives an NNX module's gradient its own structure, with zeros for what is not trained."""
+        in_modules = enumerate(self.call.modules.leaves)
+        zeros = {at: jnp.zeros_like(x) for at, x in in_modules if trees.is_numeric(x)}
+        filled = dataclasses.replace(self, call=self.call.replaced(zeros)).with_weights(grads)
+        (nodes, *_), _ = filled.call.opened()
+        pairs = zip(nodes, self.trained, strict=True)
+        return self.structure.unflatten([None if at is None else node for node, at in pairs])
+
+    @property
+    def _differentiated(self) -> list[int]:
+        return [
+            at for at in jax.tree.leaves(self.trained) if trees.is_gradient(self.call.leaves[at])
+        ]
+
+    def _with_leaves(self, positions: Sequence[int], leaves: Sequence[Tree]) -> "LossCall":
+        call = self.call.replaced(dict(zip(positions, leaves, strict=True)))
+        return dataclasses.replace(self, call=call)
+
+    def _in_modules(self, picks: Callable[[graphs.Variable], bool]) -> dict[int, jax.Array]:
+        picked = [variable.positions for variable in self.call.modules.variables if picks(variable)]
+        return {at: self.call.leaves[at] for at in jax.tree.leaves(picked)}
+
+    def _keywords(self, key: jax.Array | None) -> dict[str, Tree]:
+        return {k: v for k, v in (("key", key), ("mutable", self.mutable)) if v is not None}
+
+    def _check_writes(self, written: Collection[int]) -> None:
+        """A layer's write to a parameter of its own is meant to last only for the call."""
+        trained = set(jax.tree.leaves(self.trained)).intersection(written)
+        for path, node, positions in self.call.modules.variables if trained else ():
+            if trained.intersection(jax.tree.leaves(positions)) and not graphs.is_a(node, "Param"):
+                raise ValueError(
+                    f"The loss writes to {'/'.join(map(str, path[1:]))}, which is trained, so the "
+                    "write would be lost: pass a wrt that leaves it out, such as nnx.Param."
+                )
+
+
+def _as_loss(result: Tree) -> Loss:
+    """Reads and checks what a `loss_fn` has returned."""
+    if type(result) is tuple and len(result) == 2:
+        result = Loss(result[0], aux=result[1])
+    elif not isinstance(result, Loss | jax.Array):
+        raise TypeError(
+            f"loss_fn returned a {type(result).__name__}: return a scalar, a pair of it and its "
+            "aux, or Loss(value, weight, aux=...)."
+        )
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not isinstance(loss.value, jax.Array | float):
+        raise TypeError(f"loss_fn's loss is a {type(loss.value).__name__}: give a real scalar.")
+    dtype, shape = jnp.result_type(loss.value), jnp.shape(loss.value)
+    if shape or not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(
+            f"loss_fn returned a {dtype} array of shape {shape}: return the loss as a real scalar."
+        )
+    if jnp.ndim(loss.weight):
+        raise ValueError(f"The loss's weight has shape {jnp.shape(loss.weight)}: give one scalar.")
+    return loss
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Box:
+    """Takes a leaf that is no number, such as a string, through JAX's loops and maps."""
+
+    leaf: object
+
+
+def _boxed(tree: Tree) -> Tree:
+    def box(leaf: Tree) -> Tree:
+        return (
+            leaf
+            if batches.is_array(leaf) or isinstance(leaf, int | float | complex)
+            else _Box(leaf)
+        )
+
+    return jax.tree.map(box, tree)
+
+
+def unboxed(tree: Tree) -> Tree:
+    """Gives the `aux` or the `per_example` of `LossCall.run` all of its leaves back."""
+
+    def is_box(node: object) -> bool:
+        return isinstance(node, _Box)
+
+    return jax.tree.map(lambda node: node.leaf if is_box(node) else node, tree, is_leaf=is_box)
+
+
+def _is_key(value: object) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)

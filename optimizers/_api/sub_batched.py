@@ -6,9 +6,11 @@ from typing import ParamSpec, TypeVar
 
 import jax.numpy as jnp
 
-from paxclip.optimizers._api.calls import Call
-from paxclip.optimizers._base import checks
-from paxclip.optimizers._split import report
+from paxclip.optimizers._api import arguments
+from paxclip.optimizers._api.calls import Call, Planned
+from paxclip.optimizers._base import checks, flags
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import precision, report
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run import differentiable, local_sums
 
@@ -54,25 +56,46 @@ def sub_batched(
     Raises:
         ValueError: An argument is not valid. The function also raises it where the batch has no
             rows, or where the loss needs more than `max_passes`.
-        TypeError: The function raises it where `has_aux` is set and `loss_fn` returns no pair.
+        TypeError: `loss_fn` is no function. The function also raises it where `has_aux` is set and
+            `loss_fn` returns no pair.
     """
+    arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
     checks.count("max_passes", max_passes)
     kept = Plans()
+
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        result = loss_fn(*args, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"loss_fn returned a {type(result).__name__}, and has_aux=True: return a pair of "
+                "the loss and the rest."
+            )
+        return result
 
     @functools.wraps(loss_fn, updated=())
     def split(*args: P.args, **kwargs: P.kwargs) -> R:
         if num_sub_batches == 1:
             return loss_fn(*args, **kwargs)
-        call = Call(loss_fn, args, kwargs, has_aux=has_aux, batch_argnums=batch_argnums)
-        plan, arrays = call.plan(num_sub_batches, kept), list(map(jnp.asarray, call.arrays))
-        if plan.layout.count == 1:
+        with flags.standard():
+            call = Call.of(checked, args, kwargs, batch_argnums)
+            planned = call.planned(num_sub_batches, kept)
+        if planned.plan.layout.count == 1:
             return loss_fn(*args, **kwargs)
-        inexact = "use accumulate_value_and_grad with exact=False"
-        report.check(plan, differentiable.passes(plan), max_passes, inexact)
-        inputs = [*arrays, *call.traced.closure]
-        outputs = local_sums.attempt(plan, call.flat, inputs) or differentiable.call(plan, inputs)
-        result: R = call.result(outputs)
+        result: R
+        result, changes = _run(planned, max_passes)
+        call.modules.write(changes)
         return result
 
     return split
+
+
+def _run(planned: Planned, max_passes: int) -> Tree:
+    """Returns what `Call.run` would."""
+    plan, problem, traced, arrays = planned
+    with precision.flags_for(plan.traced.graph):
+        inexact = "use accumulate_value_and_grad with exact=False"
+        report.check(plan, differentiable.passes(plan), max_passes, inexact)
+        inputs = [*map(jnp.asarray, arrays), *traced.closure]
+        outputs = local_sums.attempt(plan, problem, inputs) or differentiable.call(plan, inputs)
+    return traced.results.filled(outputs)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.grad_fn import GradFn
 from paxclip.optimizers._api.losses import Loss
 from paxclip.optimizers._base import checks, placement
@@ -108,6 +109,7 @@ def accumulate_value_and_grad(
         TypeError: `loss_fn` is no function, or `guard` is no guard. `grad_fn` also raises it where
             `loss_fn` returns the wrong kind of value.
     """
+    arguments.require_function(loss_fn)
     if sum_locally and axis_name is None:
         raise ValueError("sum_locally=True needs the replica axis: give axis_name=.")
     if mesh is not None and not sum_locally:

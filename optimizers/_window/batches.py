@@ -1,6 +1,7 @@
 """Splitting a batch's rows into sub-batches, and putting results back in the batch's order."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,23 @@ class IndivisibleError(ValueError):
     """A batch's rows do not make the number of sub-batches that was asked for."""
 
 
-def is_array(leaf: Any) -> bool:
+class Roles(NamedTuple):
+    """What a loss's inputs are to it. These are the fields of `Problem` that have these names."""
+
+    batch: Sequence[int]
+    weights: Sequence[int]
+    maybe_batched: Sequence[int] = ()
+    unbatched_data: Sequence[int] = ()
+
+
+def is_array(leaf: object) -> bool:
     """Whether a leaf is an array that JAX can take, or the description of one."""
     if isinstance(leaf, np.ndarray | np.generic):
         return bool(jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def first_dimension(leaf: Any) -> int:
+def first_dimension(leaf: Tree) -> int:
     """The number of rows that a leaf would have. It is 0 for a scalar or a single raw key."""
     if not is_array(leaf) or not leaf.shape:
         return 0

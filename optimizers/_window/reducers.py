@@ -56,7 +56,7 @@ class Reducer:
 
     def first(self, values: jax.Array) -> Any:
         """The first kept sub-batch's value, for things that have no mean."""
-        return values[jnp.argmax(self.kept)]
+        return values[jax.lax.argmax(self.kept, 0, jnp.int32)]
 
     def _masked(self, values: jax.Array, otherwise: Any) -> Any:
         return jnp.where(_expanded(self.kept, values.ndim), values, otherwise)

@@ -12,9 +12,9 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import placement, trees
-from paxclip.optimizers._base.collectives import Traffic
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._window.traffic import Traffic
 
 _SAY = (
     "give sharded_over=, with the weights' in_specs or a tree of axis names, or with "

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import exchange, placement, trees, versions
+from paxclip.optimizers._base import exchange, memory, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -21,7 +21,8 @@ from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram
 from paxclip.optimizers._split.sizes import dropping, means, places, stacking
-from paxclip.optimizers._window import batches, reducers
+from paxclip.optimizers._window import reducers
+from paxclip.optimizers._window.batches import Roles
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.sizing import Sizing
@@ -51,9 +52,9 @@ class WholeLoss:
     weights: Tree
     batch: Sequence[Any]
     overwritten: Overwritten
-    further: Sequence[Any] = ()
-    in_batch: Collection[int] = ()
-    """Those of the `further` arrays that came with the batch."""
+    further: Sequence[jax.Array] = ()
+    roles: Roles | None = None
+    """Those of the `arrays`. It is needed where there are `further` ones."""
     is_folded: bool = False
     """Whether paxclip itself has shared the batch out, so that the other arrays are whole."""
     is_apart: bool = False
@@ -66,7 +67,6 @@ class WholeLoss:
         self._replicas = exchange.count(self._axes)
         trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
         self._trained = trees.gradients(trained)
-        self._ways: dict[int, str] = {}
 
     @property
     def arrays(self) -> list[Any]:
@@ -92,24 +92,12 @@ class WholeLoss:
 
     def problem(self) -> Problem:
         """The loss as a function of arrays."""
-        count, types = len(self._trained), versions.types_of(self.arrays)
-        batch = range(count, count + len(self.batch))
-        rows = types[count].shape[0] * (self._replicas if self.is_folded else 1)
-        further = range(batch.stop, len(types))
-        maybe_batched = [at for at in further if batches.first_dimension(self.arrays[at]) == rows]
-        others = [
-            at for at in further if at - batch.stop in self.in_batch and at not in maybe_batched
-        ]
-        frozen = [
-            at for at in further if at not in (*maybe_batched, *others) and types[at].ndim > 1
-        ]
+        count = len(self._trained)
+        roles = self.roles or Roles(range(count, count + len(self.batch)), range(count))
         return Problem(
             function=functools.partial(self._function, self._axes if self.is_apart else ()),
-            types=types,
-            batch=batch,
-            maybe_batched=maybe_batched,
-            unbatched_data=others,
-            weights=[*range(count), *frozen],
+            types=versions.types_of(self.arrays),
+            **roles._asdict(),
             whole=range(count),
             overwritten=[
                 at for at, flag in enumerate(self.overwritten.flags(self.weights)) if flag
@@ -155,7 +143,9 @@ class WholeLoss:
             (length, jax.tree.structure(traced.results.positions)),
             lambda: self._finished(dropping.of_own_rows(problem, length, traced)),
         )
-        return dataclasses.replace(plan, traced=traced._replace(graph=plan.traced.graph))
+        current = dataclasses.replace(plan, traced=traced._replace(graph=plan.traced.graph))
+        vars(current)["memo"] = plan.memo  # What has been traced from the kept plan still holds.
+        return current
 
     def _finished(self, first: Plan) -> Plan:
         at: Outputs = first.traced.results.positions
@@ -220,14 +210,8 @@ class WholeLoss:
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
-        aux = plan.traced.results.positions.aux
-        chosen = zip(
-            jax.tree.leaves(aux),
-            reducers.chosen(aux, ways or {}),
-            strict=True,
-        )
-        self._ways = {at: way for at, way in chosen if way and not plan.joins([at])}
-        if self._ways and not plan.is_sized:
+        by_sub_batch = list(_ways_by_position(plan, ways or {}))
+        if by_sub_batch and not plan.is_sized:
             raise ValueError(
                 f"reduce needs each sub-batch's own aux, but {plan.obstacle}: leave reduce out, "
                 "which gives the whole batch's aux, or give exact=False."
@@ -238,10 +222,10 @@ class WholeLoss:
             sizing=sizing,
             inputs=inputs,
             common=[inputs[at] for at in common],
-            weights=self.weights,
+            weights=memory.on_device(self.weights),
             overwritten=self.overwritten,
             scale=scale,
-            by_sub_batch=list(self._ways),
+            by_sub_batch=by_sub_batch,
         )
 
     def own_outputs(self, plan: Plan, done: Finished) -> Outputs:
@@ -249,18 +233,19 @@ class WholeLoss:
         outputs: Outputs = plan.traced.results.filled(done.outputs)
         return outputs
 
-    def outputs(self, window: ExactWindow, done: Finished) -> Outputs:
+    def outputs(self, window: ExactWindow, done: Finished, ways: Mapping[str, str]) -> Outputs:
         """The same, with this replica's rows, and with all else the same on all replicas."""
         stacked, plan = done.summed.outputs, window.passes.plan
         reducer = reducers.Reducer(done.summed.kept, self._axes)
-        own = dict(zip(self._ways, stacked.own, strict=True))
+        chosen = _ways_by_position(plan, ways)
+        own = dict(zip(chosen, stacked.own, strict=True))
 
         is_apart = bool(window.sizing.apart)
 
         def agreed(at: int) -> Any:
             value = done.outputs[at]
             if at in own:
-                return reducer.by(self._ways[at], own[at], stacked.weight)
+                return reducer.by(chosen[at], own[at], stacked.weight)
             if not self._axes or trees.is_gradient(value) or is_apart:
                 return window.averaged(value * 1.0 if is_apart else value, done.fraction)
             return exchange.largest(value, self._axes)
@@ -280,6 +265,13 @@ class WholeLoss:
             changed.get(*pair) for pair in enumerate(done.outputs)
         )
         return outputs
+
+
+def _ways_by_position(plan: Plan, ways: Mapping[str, str]) -> dict[int, str]:
+    """The outputs that are reduced from each sub-batch's own, and how."""
+    aux = plan.traced.results.positions.aux
+    chosen = zip(jax.tree.leaves(aux), reducers.chosen(aux, ways), strict=True)
+    return {at: way for at, way in chosen if way and not plan.joins([at])}
 
 
 def _has_weight(plan: Plan) -> bool:

@@ -20,7 +20,7 @@ def integers(seed, high, *shape):
 
 
 def plan_of(function, *args, length=4, **kwargs):
-    return Call(function, args, kwargs, has_aux=False, batch_argnums=None).plan(length)
+    return Call.of(function, args, kwargs).planned(length).plan
 
 
 def joins(function, *args, length=4, **kwargs):

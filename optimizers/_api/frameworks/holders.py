@@ -11,7 +11,7 @@ import optax
 
 from paxclip.optimizers._api.accumulate import Adapter
 from paxclip.optimizers._api.frameworks import graphs, models
-from paxclip.optimizers._base import dtypes, trees
+from paxclip.optimizers._base import dtypes, flags, trees
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.ledger import Ledger
@@ -19,6 +19,7 @@ from paxclip.optimizers._window.ledger import Ledger
 T = TypeVar("T")
 
 
+@flags.standard()
 def apply_gradients(
     tx: Any, grads: Tree, state: Tree, params: Tree = None, **extra_args: Any
 ) -> Any:
@@ -98,9 +99,8 @@ def _with_gradient(params: Tree, grads: Tree) -> Tree:
 def _update_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any]) -> None:
     """Makes the step, and takes back what a skipped sub-batch did to the model's statistics."""
     nnx, before = graphs.nnx(), extra_args.pop("before", None)
-    is_told = (before is not None and before is not model) or model in graphs.SETTLED
-    is_open = not is_told and Ledger.find(optimizer.opt_state)
-    if is_open and (name := _moving_statistic(model)):
+    is_told = before is not None and before is not model
+    if not is_told and Ledger.find(optimizer.opt_state) and (name := _moving_statistic(model)):
         raise ValueError(
             f"A skipped sub-batch would leave its NaN or its outlier in {name}: make before = "
             "nnx.clone(model) ahead of the pass, and give apply_gradients before=before."
@@ -112,12 +112,12 @@ def _update_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, A
 
 
 def _moving_statistic(model: Any) -> str | None:
-    """The name of a statistic that a pass updates, if there is one."""
+    """The name of a statistic that a pass may have moved without a verdict, if there is one."""
     nnx = graphs.nnx()
     for path, node in nnx.iter_graph(model):
         if graphs.is_module(node) and not getattr(node, "use_running_average", False):
             for name, value in vars(node).items():
-                if isinstance(value, nnx.BatchStat):
+                if isinstance(value, nnx.BatchStat) and not graphs.is_judged(value):
                     return "/".join(map(str, (*path, name)))
     return None
 

@@ -1,16 +1,14 @@
 """Telling a model's trained weights from the rest of it, whatever framework it comes from."""
 
-import copy
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import optax
 
 from paxclip.optimizers._api.frameworks import graphs
+from paxclip.optimizers._api.frameworks.graphs import Modules, Variable
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 
 
@@ -33,7 +31,7 @@ def updated(weights: Tree, updates: Tree) -> Tree:
     return trees.with_gradients(weights, new)
 
 
-def _is_float_array(leaf: Any) -> bool:
+def _is_float_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and trees.is_gradient(leaf)
 
 
@@ -43,113 +41,56 @@ def _has_equinox(tree: Tree) -> bool:
     return any(isinstance(node, module) for node in nodes)
 
 
-class Model:
-    """The `params` and the further arguments of one call.
+def trained(params: Tree, wrt: Tree, modules: Modules) -> list[Tree]:
+    """Where the trained weights are among the leaves of a call whose first argument is `params`.
 
-    `weights` is what gets a gradient. It has the structure of `params`, with `None` for each leaf
-    that is not trained, and an `nnx.State` for each NNX module.
+    There is an entry for each leaf or NNX module of `params`: a position, an `nnx.State` of
+    positions, or `None`. The call's leaves begin with those of its `modules`.
     """
-
-    def __init__(self, params: Tree, unsplit: Sequence[Any] = (), wrt: Any = None) -> None:
-        self._wrt, self._params, self.unsplit = wrt, params, tuple(unsplit)
-        own, further = _modules(params), _modules(self.unsplit, graphs.is_shared)
-        self._graph = graphs.Graph(own + further, len(own), wrt) if own + further else None
-        if own and self._graph:
-            self.weights = _replaced(params, self._graph.weights())
-        else:
-            self.weights = weights_of(params) if wrt is None else _picked(params, wrt)
-        if (own or wrt is not None) and not trees.gradients(self.weights):
-            raise ValueError(
-                f"wrt={wrt!r} picks no weight, so nothing would be trained: pick among "
-                f"{trees.listing(trees.names(params))}."
-            )
-
-    def carried(self) -> Tree:
-        """The state inside NNX modules, for a loop to carry."""
-        return self._graph and self._graph.carried()
-
-    def arrays(self) -> Tree:
-        """All arrays that a pass may read beside `weights`."""
-        leaves = jax.tree.leaves((self._params, self.unsplit), is_leaf=graphs.is_module)
-        return [x for x in leaves if isinstance(x, jax.Array)], self._graph and self._graph.arrays()
-
-    def with_arrays(self, arrays: Tree) -> "Model":
-        """A copy whose passes read these in place of `arrays()`."""
-        other, remaining = copy.copy(self), iter(arrays[0])
-        other._params, other.unsplit = jax.tree.map(
-            lambda x: next(remaining) if isinstance(x, jax.Array) else x,
-            (self._params, self.unsplit),
-            is_leaf=graphs.is_module,
+    nodes, structure = jax.tree.flatten(params, graphs.is_module)
+    count = sum(map(graphs.is_module, nodes))
+    if count:
+        weights = [node if trees.is_numeric(node) else None for node in nodes]
+    else:
+        weights = structure.flatten_up_to(
+            weights_of(params) if wrt is None else _picked(params, wrt)
         )
-        other._graph = self._graph and self._graph.with_arrays(arrays[1])
-        return other
+    states = (_trained_state(modules, number, wrt) for number in range(count))
+    return [
+        next(states) if graphs.is_module(node) else None if weight is None else at
+        for at, (node, weight) in enumerate(zip(nodes, weights, strict=True), len(modules.leaves))
+    ]
 
-    def with_weights(self, weights: Tree) -> "Model":
-        """A copy with other `weights`."""
-        other = copy.copy(self)
-        other.weights = weights
-        return other
 
-    def with_unsplit(self, unsplit: Sequence[Any]) -> "Model":
-        """A copy with other further arguments, which hold the same modules."""
-        other = copy.copy(self)
-        other.unsplit = tuple(unsplit)
-        return other
-
-    def call(
-        self, function: Callable[..., Any], weights: Tree, carried: Tree, axes: Axes = ()
-    ) -> tuple[Any, Tree]:
-        """Returns `function(params, *unsplit)` with these weights, and the next `carried`."""
-        if self._graph is None:
-            return function(trees.merge(weights, self._params), *self.unsplit), None
-        opened = self._graph.opened(self._states(weights), carried, axes)
-        modules = iter(opened.values())
-
-        def filled(node: Any, weight: Any) -> Any:
-            return next(modules) if graphs.is_module(node) else node if weight is None else weight
-
-        params = jax.tree.map(filled, self._params, weights, is_leaf=graphs.is_module)
-        result = function(params, *_replaced(self.unsplit, list(modules), graphs.is_shared))
-        return result, self._graph.read(opened, self._states(weights), carried)
-
-    def write(self, carried: Tree) -> None:
-        """Stores what the passes changed in the user's NNX modules."""
-        if self._graph is not None:
-            self._graph.write(carried)
-
-    def as_gradient(self, grads: Tree) -> Tree:
-        """Without `wrt`, the gradient of an NNX module is a module, as that of `jax.grad` is."""
-        if self._graph is None or self._wrt is not None or not _modules(self._params):
-            return grads
-        modules = iter(self._graph.as_modules(self._states(grads)))
-        return jax.tree.map(
-            lambda node, grad: next(modules) if graphs.is_module(node) else grad,
-            self._params,
-            grads,
-            is_leaf=graphs.is_module,
+def _trained_state(modules: Modules, number: int, wrt: Tree) -> Tree:
+    picks = graphs.nnx().filterlib.to_predicate(_is_weight if wrt is None else wrt)
+    picked = [v for v in modules.variables if v.path[0] == number and picks(v.path[1:], v.node)]
+    if any(graphs.is_fp8(variable.node) for variable in picked):
+        raise ValueError(
+            f"wrt={wrt!r} picks FP8 scales, which an NNX optimizer would take for weights: "
+            "leave them out, or train the Linen layer with Flax's TrainState."
         )
-
-    def _states(self, weights: Tree) -> list[Tree]:
-        nodes, structure = jax.tree.flatten(self._params, is_leaf=graphs.is_module)
-        pairs = zip(nodes, structure.flatten_up_to(weights), strict=True)
-        return [state for node, state in pairs if graphs.is_module(node)]
+    return graphs.nnx().from_flat_state([(v.path[1:], v.positions) for v in picked])
 
 
-def _modules(tree: Tree, is_one: Callable[[Any], bool] = graphs.is_module) -> list[Any]:
-    return list(filter(is_one, jax.tree.leaves(tree, is_leaf=is_one)))
+def _is_weight(_: Sequence[object], node: Tree) -> bool:
+    """`jax.grad` takes any float for a weight. This leaves out those that NNX calls state."""
+    is_metric = isinstance(node, graphs.nnx().metrics.MetricState)
+    if is_metric or graphs.is_fp8(node) or graphs.is_a(node, "BatchStat", "Cache", "Intermediate"):
+        return False
+    return all(map(_is_float_array, jax.tree.leaves(node))) or graphs.is_a(node, "Param")
 
 
-def _replaced(
-    tree: Tree, values: Sequence[Any], is_one: Callable[[Any], bool] = graphs.is_module
-) -> Tree:
-    remaining = iter(values)
-    return jax.tree.map(lambda x: next(remaining) if is_one(x) else x, tree, is_leaf=is_one)
+def is_statistic(variable: Variable) -> bool:
+    """Whether a write to it outlasts a window, unless it is trained. A random stream is apart."""
+    is_numeric = all(map(trees.is_numeric, jax.tree.leaves(variable.node)))
+    return is_numeric and not graphs.is_a(variable.node, "Param", "Intermediate", "RngState")
 
 
-def _picked(params: Tree, wrt: Any) -> Tree:
+def _picked(params: Tree, wrt: Tree) -> Tree:
     """Applies a filter in Equinox's form: a prefix tree of booleans, or of functions of a leaf."""
 
-    def pick(choice: Any, subtree: Tree) -> Tree:
+    def pick(choice: object, subtree: Tree) -> Tree:
         if isinstance(choice, type) or not (callable(choice) or isinstance(choice, bool)):
             raise ValueError(f"it holds {choice!r}")
         test = choice if callable(choice) else lambda _: choice

@@ -20,6 +20,7 @@ from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.run import differentiable
 
 
@@ -32,8 +33,9 @@ def _require(condition: Any) -> None:
         raise _UnfitError
 
 
-def attempt(plan: Plan, function: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
+def attempt(plan: Plan, problem: Problem, inputs: Sequence[Any]) -> Any:
     """The outputs of the plan's `function`, or `None` to run the plan as it is."""
+    function = problem.function
     rows = plan.problem.types[plan.problem.batch[0]]
     if plan.problem.overwritten or plan.has_effects or not versions.TRANSPOSES_TWICE:
         return None

@@ -1,0 +1,120 @@
+"""What all entry points make of a loss's arguments and results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import close, distance
+from splitting import normal
+
+from paxclip import optimizers
+from paxclip.optimizers import Loss, accumulate_value_and_grad, sub_batched
+
+W, X, QUEUE = normal(0, 3, 8), normal(1, 16, 3), normal(2, 64, 8)
+BAD, KEPT = X.at[1].set(np.nan), np.arange(16) % 4 != 1
+
+
+def scores(w, x):
+    return jnp.square(jnp.tanh(x @ w)).sum(1)
+
+
+def against_queue(w, x, queue):
+    return jax.nn.logsumexp(jnp.tanh(x @ w) @ queue.T, 1).mean()
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["rows first", "queue first"])
+def test_a_queue_that_is_longer_than_the_batch_is_not_taken_for_it(order):
+    def loss_fn(w, *given):
+        return against_queue(w, *given[::order])
+
+    given = (BAD, QUEUE)[::order]
+    result = jax.jit(accumulate_value_and_grad(loss_fn, num_sub_batches=4))(W, *given)
+    assert distance(result.grads, jax.grad(against_queue)(W, X[KEPT], QUEUE)) < 1e-5
+    assert optimizers.explain(loss_fn, W, *given, num_sub_batches=4).rows == 16
+
+
+def test_aux_is_that_of_the_batch_s_own_size():
+    def loss_fn(w, queries, passages):
+        logits = (queries @ w) @ (passages @ w).T
+        best = -jnp.sort(-logits, 1)
+        tops = {f"top{k}": best[:, k - 1].mean() for k in (1, 5, 8, 10) if k <= len(queries)}
+        return -jnp.diag(jax.nn.log_softmax(logits)).mean(), tops | {"rows": len(queries)}
+
+    given = (W, X[:8], X[8:])
+    wanted = loss_fn(*given)[1]
+    split = jax.jit(sub_batched(loss_fn, num_sub_batches=4, has_aux=True))(*given)[1]
+    judged = jax.jit(accumulate_value_and_grad(loss_fn, num_sub_batches=4))(*given).aux
+    for aux in (split, judged):
+        assert sorted(aux) == ["rows", "top1", "top5", "top8"]
+        close(aux, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_pair_whose_aux_holds_a_string(exact):
+    def loss_fn(w, x):
+        return scores(w, x).mean(), {"name": "scores", "mean": x.mean()}
+
+    result = accumulate_value_and_grad(loss_fn, num_sub_batches=4, exact=exact)(W, X)
+    assert result.aux["name"] == "scores"
+    close([result.loss, result.aux["mean"]], [scores(W, X).mean(), X.mean()], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda f: sub_batched(f, num_sub_batches=2),
+        lambda f: accumulate_value_and_grad(f, num_sub_batches=2),
+        lambda f: optimizers.explain(f, W, X, num_sub_batches=2),
+        lambda f: optimizers.check_accumulation(f, W, X, num_sub_batches=2),
+    ],
+)
+def test_a_loss_fn_that_is_no_function(entry):
+    with pytest.raises(TypeError, match="loss_fn is a float, which is no function"):
+        entry(1.0)
+
+
+@pytest.mark.parametrize("options", [{}])
+def test_a_second_call_outside_jit_compiles_nothing_and_reads_its_own_arguments(options, caplog):
+    gains = [1.0]
+
+    def loss_fn(params, x, shift, key, mutable):
+        noise = jax.random.uniform(key, (len(x),))
+        loss = gains[-1] * jnp.mean(scores(params["w"] * params["frozen"], x + shift) * noise)
+        return Loss(loss, len(x), mutable=mutable + x.sum())
+
+    def call(grad_fn, given):
+        params, x, shift, key, mutable = given
+        return grad_fn(params, x, shift, key=key, mutable=mutable)
+
+    def given(n):
+        params = {"w": W + n, "frozen": jnp.full(8, n / 4)}
+        return params, X / n, jnp.float32(n / 8), jax.random.key(n), jnp.float32(n)
+
+    options = {"num_sub_batches": 4, "wrt": {"w": True, "frozen": False}} | options
+    grad_fn, second = accumulate_value_and_grad(loss_fn, **options), given(2)
+    call(grad_fn, given(1))
+    with jax.log_compiles():
+        result = call(grad_fn, second)
+    assert "Compiling" not in caplog.text
+    wanted = jax.jit(lambda given: call(grad_fn, given))(second)
+    assert distance((result.grads, result.mutable), (wanted.grads, wanted.mutable)) < 1e-5
+    gains.append(3.0)
+    close(call(grad_fn, second).loss, 3 * wanted.loss, 1e-5)
+
+
+def test_outside_jit_a_pass_after_grad_fn_still_needs_the_statistics_from_before():
+    pytest.importorskip("equinox", reason="The core environment runs this.")
+    from flax import nnx
+
+    def loss_fn(model, x):
+        return jnp.tanh(model(x)).mean()
+
+    model = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    tx = optimizers.accumulate(optax.sgd(0.1), num_sub_batches=1)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    grads = accumulate_value_and_grad(loss_fn, num_sub_batches=2, wrt=nnx.Param)(model, X).grads
+    optimizers.apply_gradients(optimizer, grads, model)
+    loss_fn(model, BAD)
+    with pytest.raises(ValueError, match="make before"):
+        optimizers.apply_gradients(optimizer, grads, model)
