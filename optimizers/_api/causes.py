@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from paxclip.optimizers._split import report
-from paxclip.optimizers._split.rules.remat import RowWise
+from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.values import met
 from paxclip.optimizers._window.sizing import LOSS, Sizing
 
@@ -24,9 +24,9 @@ def of_split_loss(sizing: Sizing) -> Finding:
     for step, _ in plan.body.walk():
         if step.eqn and step.recipe.is_fresh and not step.recipe.bodies:
             return _random(step.eqn.line())
-    for eqn in plan.traced.graph.walk():
-        if isinstance(eqn.params.get("policy"), RowWise):
-            why = f"the row_wise function at {eqn.line()} does not treat each row by itself"
+    for step, _ in plan.body.walk():
+        if step.eqn and step.eqn.name == ON_TRUST:
+            why = f"the row_wise function at {step.eqn.line()} does not treat each row by itself"
             return Finding("mixed examples", why, "remove row_wise")
     why = "the sub-batches' sums are rounded in another order, and the loss magnifies that"
     return Finding("rounding", why, "training needs no change; to compare, use float64")

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 import jax
+import jax.ad_checkpoint
 
-from paxclip.optimizers._base import versions
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.placement import recent_jax
-from paxclip.optimizers._split.rules.remat import PIECES, RowWise
-from paxclip.optimizers._window import batches
+from paxclip.optimizers._split.graph import ROW_WISE, Role
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,8 +20,10 @@ def row_wise(
 ) -> Callable[P, R]:
     """Marks a function that treats each row by itself, such as a kernel or a callback.
 
-    paxclip cannot look inside those, so it would join their rows. A marked function is traced
-    again at a sub-batch's size instead. Outside a loss that is being split, the mark does nothing.
+    paxclip cannot look inside those, so it would join their rows. Where it would, it traces the
+    loss at a sub-batch's size, and takes the marked function's results with rows from there. Its
+    other results, its state and its random numbers are the whole batch's. The mark changes
+    nothing else, so any function or method can have it.
 
     >>> @row_wise
     ... def doubled(x):
@@ -30,82 +32,43 @@ def row_wise(
     [2.0, 2.0]
 
     Args:
-        function: It takes and returns arrays whose first dimension counts rows, and works for any
-            number of them. It may close over weights. It may run more than once for a row, and
-            random numbers that it draws are not the big batch's.
-        batch_argnums: The positions of the arguments that have rows. The default is every array
-            whose first dimension is that of the first one.
+        function: It takes all that has rows as arguments, with the rows first, and may close over
+            weights. Each row that it returns depends on that row alone, and not on how many there
+            are. It may run more than once for a row.
+        batch_argnums: The positions of the arguments whose rows it treats one by one. The default
+            is all that have the batch's rows. Give it where those differ in their first dimension,
+            or where each row reads all of another argument's rows, which must then be joined.
 
     Returns:
         A function with the arguments and the results of `function`.
     """
+    role = Role.ARGUMENT if batch_argnums is None else Role.ROWS
 
     @functools.wraps(function, updated=())
     def marked(*args: P.args, **kwargs: P.kwargs) -> R:
-        count = PIECES.get()
-        named, structure = jax.tree_util.tree_flatten_with_path([*args, kwargs])
-        leaves = [leaf for _, leaf in named]
-        arrays = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        numbers = range(len(args) + 1) if batch_argnums is None else jax.tree.leaves(batch_argnums)
-        sizes = {
-            at: batches.first_dimension(leaves[at])
-            for at in arrays
-            if named[at][0][0].idx in numbers
-        }
-        rows = next(filter(None, sizes.values()), 0)
-        if not count or not rows or rows % count:
-            return function(*args, **kwargs)
-
-        def trace(smaller: Sequence[int]) -> tuple[Any, Any]:
-            def flat(*given: Any) -> Any:
-                own = dict(zip(arrays, given, strict=True))
-                *positional, keywords = jax.tree.unflatten(
-                    structure, [own.get(*x) for x in enumerate(leaves)]
-                )
-                return function(*positional, **keywords)
-
-            types = [
-                versions.reshaped_type(x, (x.shape[0] // count, *x.shape[1:]))
-                if at in smaller
-                else x
-                for at, x in zip(
-                    arrays, versions.types_of([leaves[at] for at in arrays]), strict=True
-                )
-            ]
-            with PIECES.set(None):
-                return jax.make_jaxpr(flat, return_shape=True)(*types)
-
-        whole, shapes = trace(())
-        with_rows = [
-            at for at, n in sizes.items() if n == rows or (n and batch_argnums is not None)
-        ]
-        try:
-            small, _ = trace(with_rows)
-        except Exception as error:
-            raise ValueError(
-                f"The row_wise function {getattr(function, '__name__', function)} fails on "
-                f"{rows // count} rows: let it take any number of rows. If an argument only "
-                f"happens to have a first dimension of {rows}, name the others in batch_argnums."
-            ) from error
-        results = _checkpoint(whole, small, [leaves[at] for at in arrays])
-        result: R = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        given = dict[int | str, object](enumerate(args)) | kwargs
+        positions = [at + len(args) if at < 0 else at for at in jax.tree.leaves(batch_argnums)]
+        with jax.named_scope(ROW_WISE):
+            for key, value in given.items():
+                if batch_argnums is None or key in positions:
+                    given[key] = _labelled(value, f"{role.value} {key}")
+            positional = [given.pop(at) for at in range(len(args))]
+            result = cast(Callable[..., R], function)(*positional, **cast(dict[str, object], given))
+            _labelled(result, Role.RESULT.value)
         return result
 
     return marked
 
 
-def _checkpoint(whole: Any, small: Any, arrays: Sequence[Any]) -> list[Any]:
-    """Runs the whole trace under a checkpoint whose operands serve both traces."""
-    closure = {id(each): each for each in [*whole.consts, *small.consts]}
-    operands = [*closure.values(), *arrays]
+def _labelled(value: object, label: str) -> object:
+    """Names a tree's arrays in the trace.
 
-    def runner(program: Any) -> Callable[..., list[Any]]:
-        positions = [list(closure).index(id(each)) for each in program.consts]
-        return lambda *given: jax.core.eval_jaxpr(
-            program.jaxpr, [given[at] for at in positions], *given[len(closure) :]
-        )
-
-    types = [*versions.types_of(operands[: len(closure)]), *small.in_avals]
-    shapes = [tuple(each.shape) for each in [*versions.types_of(operands), *whole.out_avals]]
-    policy = RowWise(jax.make_jaxpr(runner(small))(*types), shapes)
-    return list(recent_jax.checkpoint(runner(whole), prevent_cse=False, policy=policy)(*operands))
+    An array comes back as a new variable, which tells it from the same array in a closure. A
+    container comes back as it is, because a copy would lose what the function writes to it.
+    """
+    named = [
+        recent_jax.ad_checkpoint.checkpoint_name(leaf, f"{label} {at}")
+        for at, leaf in enumerate(jax.tree.leaves(value))
+        if trees.is_traced(leaf) and isinstance(leaf, jax.Array)
+    ]
+    return named[0] if named and isinstance(value, jax.Array) else value

@@ -1,25 +1,40 @@
 """A traced program as the analysis reads it: calls inlined, and unused work removed."""
 
 import dataclasses
+import enum
 import functools
 import math
 import pathlib
 import site
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import versions
+from paxclip.optimizers._base.versions import ClosedJaxpr, Jaxpr, JaxprEqn
 
+ROW_WISE = "row_wise"
+"""The scope that `row_wise` opens, and the name of the operation that stands for such a call."""
 _CALLS = ("jit", "call", "closed_call", "core_call", "custom_vmap_call", "eval_jaxpr")
 _NESTING = ("scan", "while", "cond", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
 _OURS = str(pathlib.Path(__file__).parents[1])
+_MARK = str(pathlib.Path(_OURS, "_api", "row_wise.py"))
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _JAX = str(pathlib.Path(jax.__file__).parent)
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+
+
+class Role(enum.Enum):
+    """How the name starts that `row_wise` gives an array."""
+
+    ARGUMENT = "row_wise argument"
+    """It has rows if it follows their number."""
+    ROWS = "row_wise rows"
+    """The same, for one that `batch_argnums` names."""
+    RESULT = "row_wise result"
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,9 +75,9 @@ class Eqn:
     results: list[Var]
     graphs: list["Graph"]
     """The programs that it runs, if it is a loop, a branch or the like."""
-    traced: Any
+    traced: JaxprEqn
     """JAX's own equation."""
-    callers: tuple[Any, ...]
+    callers: tuple[JaxprEqn, ...]
     """JAX's equations for the calls and loops around it, from the outermost on."""
     scopes: Any
     """Its names for the profiler."""
@@ -89,14 +104,16 @@ class Eqn:
         frames: list[tuple[str, int]] = []
         for equation in (self.traced, *reversed(self.callers)):
             called = versions.inner_programs(equation) if equation is not self.traced else []
-            if any(_JAX in versions.defined_at(each) for each in called):
+            if any(_JAX in versions.defined_at(program) for program in called):
                 frames = []  # JAX traces its own functions once, for whoever calls them first.
-            own = [each for each in versions.frames(equation) if not each[0].startswith(_JAX)]
-            ends = [index for index, each in enumerate(own) if each[0].startswith(_OURS)]
-            frames += [x for x in own[: min(ends, default=None)] if not x[0].startswith(_PACKAGE)]
+            for file, line in versions.frames(equation):
+                if file.startswith(_OURS) and file != _MARK:
+                    break
+                if not file.startswith((_JAX, _PACKAGE)):
+                    frames.append((file, line))
         frames = frames or versions.frames(self.traced)  # The operation may be paxclip's own.
         hidden = (*_LIBRARIES, _OURS, "<frozen", "<string>")
-        users = [each for each in frames if not each[0].startswith(hidden)]
+        users = [(file, line) for file, line in frames if not file.startswith(hidden)]
         return "{}:{}".format(*(users or frames or [("an unknown file", 0)])[0])
 
 
@@ -109,41 +126,41 @@ class Graph:
     outputs: list[Var]
 
     @classmethod
-    def of(cls, program: Any, callers: tuple[Any, ...] = (), lifted: Sequence[int] = ()) -> "Graph":
+    def of(
+        cls,
+        program: "Jaxpr | ClosedJaxpr",
+        callers: tuple[JaxprEqn, ...] = (),
+        lifted: Sequence[int] = (),
+    ) -> "Graph":
         """Reads a jaxpr. The constants at the positions `lifted` become the last inputs."""
-        jaxpr, values = versions.opened(program)
-        constants = [Var(v.aval, x) for v, x in zip(jaxpr.constvars, values, strict=True)]
+        jaxpr, constants = _opened(program)
         for position in lifted:
             constants[position].value = None
-        inputs: list[Var] = [Var(each.aval) for each in jaxpr.invars]
-        eqns: list[Eqn] = []
-        outputs = _inline(jaxpr, constants + inputs, callers, None, eqns)
-        return cls(inputs + [constants[each] for each in lifted], needed(eqns, outputs), outputs)
+        inputs = [Var(var.aval) for var in jaxpr.invars]
+        eqns, outputs = _inlined(jaxpr, constants + inputs, callers, None)
+        return cls(inputs + [constants[at] for at in lifted], _nested(eqns, outputs, 1), outputs)
 
     @classmethod
-    def traced(cls, function: Callable[..., Any], inputs: Sequence[Var], within: Eqn) -> "Graph":
+    def traced(cls, function: Callable[..., object], inputs: Sequence[Var], within: Eqn) -> "Graph":
         """Traces a function that belongs to the operation `within`, such as its derivative."""
         with versions.as_traced(within.traced, within.scopes):
-            program = jax.make_jaxpr(function)(*(each.aval for each in inputs))
+            program = jax.make_jaxpr(function)(*(var.aval for var in inputs))
         return cls.of(program, (*within.callers, within.traced))
 
     def rewritten(self, change: Callable[[Any], Any]) -> "Graph":
         """A copy in which `change` has replaced each type and each of JAX's equations."""
-        twins: dict[Var, Var] = {}
+        copies: dict[Var, Var] = {}
 
-        def variables(own: list[Var], source: Eqn | None = None) -> list[Var]:
-            return [twins.setdefault(x, Var(change(x.aval), x.value, source)) for x in own]
+        def copied(variables: list[Var], source: Eqn | None = None) -> list[Var]:
+            return [copies.setdefault(x, Var(change(x.aval), x.value, source)) for x in variables]
 
-        def graphs(tree: Any) -> Any:
-            return jax.tree.map(lambda graph: graph.rewritten(change), tree)
-
-        inputs, eqns = variables(self.inputs), []
+        inputs, eqns = copied(self.inputs), []
         for eqn in self.eqns:
-            fields = {"graphs": graphs(eqn.graphs), "memo": graphs(eqn.memo)}
-            twin = dataclasses.replace(eqn, traced=change(eqn.traced), **fields)
-            twin.operands, twin.results = variables(eqn.operands), variables(eqn.results, twin)
-            eqns.append(twin)
-        return Graph(inputs, eqns, variables(self.outputs))
+            graphs, memo = jax.tree.map(lambda x: x.rewritten(change), (eqn.graphs, eqn.memo))
+            copy = dataclasses.replace(eqn, traced=change(eqn.traced), graphs=graphs, memo=memo)
+            copy.operands, copy.results = copied(eqn.operands), copied(eqn.results, copy)
+            eqns.append(copy)
+        return Graph(inputs, eqns, copied(self.outputs))
 
     def walk(self) -> Iterator[Eqn]:
         """All operations, including those inside others."""
@@ -153,39 +170,127 @@ class Graph:
                 yield from graph.walk()
 
 
-def _inline(
-    jaxpr: Any, given: list[Var], callers: tuple[Any, ...], scopes: Any, eqns: list[Eqn]
-) -> list[Var]:
-    """Appends the operations of `jaxpr` to `eqns`, and returns its outputs."""
+def needed(eqns: Sequence[Eqn], outputs: Iterable[Var]) -> list[Eqn]:
+    """The operations that these outputs or a side effect depend on."""
+    live, kept = set(outputs), []
+    for eqn in reversed(eqns):
+        if eqn.has_effects or live.intersection(eqn.results):
+            live.difference_update(eqn.results)
+            live.update(eqn.operands)
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _opened(program: "Jaxpr | ClosedJaxpr") -> tuple[Jaxpr, list[Var]]:
+    """A jaxpr, and its constants."""
+    jaxpr, values = versions.opened(program)
+    return jaxpr, [Var(var.aval, x) for var, x in zip(jaxpr.constvars, values, strict=True)]
+
+
+def _inlined(
+    jaxpr: Jaxpr, given: list[Var], callers: tuple[JaxprEqn, ...], outer_scopes: Any
+) -> tuple[list[Eqn], list[Var]]:
+    """The operations of a jaxpr and of the functions that it calls, and its outputs."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+    eqns: list[Eqn] = []
 
     def read(atom: Any) -> Var:
         return Var(atom.aval, atom.val) if versions.is_literal(atom) else known[atom]
 
     for traced in jaxpr.eqns:
         name, operands = versions.name_of(traced), list(map(read, traced.invars))
-        own = traced.source_info.name_stack
-        own, inside = own if scopes is None else scopes + own, (*callers, traced)
+        scopes, inside = traced.source_info.name_stack, (*callers, traced)
+        if outer_scopes is not None:
+            scopes = outer_scopes + scopes
         if name in _CALLS:
-            inner, values = versions.opened(versions.inner_programs(traced)[0])
-            constants = [Var(v.aval, x) for v, x in zip(inner.constvars, values, strict=True)]
-            results = _inline(inner, constants + operands, inside, own, eqns)
+            called, constants = _opened(versions.inner_programs(traced)[0])
+            inner, results = _inlined(called, constants + operands, inside, scopes)
+            eqns += inner
         else:
             programs = versions.inner_programs(traced) if name in _NESTING else []
             programs += versions.expansions(traced) if name == "call_hi_primitive" else []
-            graphs = [Graph.of(each, inside) for each in programs]
-            eqn = Eqn(name, operands, [], graphs, traced, callers, own)
-            results = eqn.results = [Var(each.aval, source=eqn) for each in traced.outvars]
+            graphs = [Graph.of(program, inside) for program in programs]
+            eqn = Eqn(name, operands, [], graphs, traced, callers, scopes)
+            results = eqn.results = [Var(var.aval, source=eqn) for var in traced.outvars]
             eqns.append(eqn)
         known.update(zip(traced.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return eqns, list(map(read, jaxpr.outvars))
 
 
-def needed(eqns: list[Eqn], outputs: list[Var]) -> list[Eqn]:
-    """The operations that these outputs or a side effect depend on."""
+def _depth(eqn: Eqn) -> int:
+    """How many calls of marked functions an operation is in."""
+    return [scope.name for scope in eqn.scopes.stack].count(ROW_WISE)
+
+
+def _role(eqn: Eqn, depth: int) -> Role | None:
+    """That of the array which `eqn` names, if a marked call of this depth has left it."""
+    if eqn.name != "name" or _depth(eqn) != depth:
+        return None
+    return next((role for role in Role if eqn.params["name"].startswith(role.value)), None)
+
+
+def _nested(eqns: list[Eqn], outputs: list[Var], depth: int) -> list[Eqn]:
+    """The needed operations, with one in place of each marked call of this depth."""
+    runs: list[list[Eqn]] = []
+    # A call names its arguments, works, and names its results. So the next one starts over.
+    stages = {Role.ARGUMENT: 1, Role.ROWS: 1, None: 2, Role.RESULT: 3}
+    before = None
+    for eqn in eqns:
+        stage = stages[_role(eqn, depth)] if _depth(eqn) >= depth else None
+        if not runs or (stage != before and (not stage or not before or stage < before)):
+            runs.append([])
+        runs[-1].append(eqn)
+        before = stage
     live, kept = set(outputs), []
-    for eqn in reversed(eqns):
-        if eqn.has_effects or live.intersection(eqn.results):
-            live.update(eqn.operands)
-            kept.append(eqn)
-    return kept[::-1]
+    for run in reversed(runs):
+        kept.append(needed([_call(run, live, depth)] if _depth(run[0]) >= depth else run, live))
+        live.update(var for eqn in kept[-1] for var in eqn.operands)
+    return [eqn for run in reversed(kept) for eqn in run]
+
+
+def _call(run: list[Eqn], live: set[Var], depth: int) -> Eqn:
+    """Makes one operation of a marked call, of which later operations read what is `live`.
+
+    Its parameters `arguments` and `returned` have the names of its operands and results. Those of
+    a closure, and what the function writes to its state, have the name "".
+    """
+    work = needed([eqn for eqn in run if not _role(eqn, depth)], live)
+    read = live.union(*(eqn.operands for eqn in work))
+    arguments: dict[Var, str] = {}
+    returned: dict[Var, str] = {}
+    outer: dict[Var, Var] = {}
+    for eqn in run:
+        if _role(eqn, depth) is Role.RESULT:
+            returned.setdefault(eqn.operands[0], eqn.params["name"])
+        elif _role(eqn, depth):
+            var = eqn.results[0] if eqn.results[0] in read else eqn.operands[0]
+            arguments.setdefault(var, eqn.params["name"])
+            outer[eqn.results[0]] = eqn.operands[0]
+
+    inputs: dict[Var, Var] = {}
+    made: dict[Var, Var] = {}
+
+    def inner(var: Var) -> Var:
+        return (
+            var if var.value is not None else made.get(var) or inputs.setdefault(var, Var(var.aval))
+        )
+
+    eqns = []
+    for eqn in work:
+        eqns.append(dataclasses.replace(eqn, operands=list(map(inner, eqn.operands))))
+        eqns[-1].results = [Var(var.aval, source=eqns[-1]) for var in eqn.results]
+        made.update(zip(eqn.results, eqns[-1].results, strict=True))
+    results = [var for var in (*outer, *made) if var in live]
+    outputs = list(map(inner, results))
+    graph = Graph(list(inputs.values()), _nested(eqns, outputs, depth + 1), outputs)
+    params = {
+        "arguments": tuple(arguments.get(var, "") for var in inputs),
+        "returned": tuple(returned.get(var, "") for var in results),
+    }
+    effects = {effect for eqn in work for effect in eqn.traced.effects}
+    traced = run[0].traced.replace(params=params, effects=effects)
+    operands, no_scopes = [outer.get(var, var) for var in inputs], type(run[0].scopes)()
+    call = Eqn(ROW_WISE, operands, results, [graph], traced, run[0].callers, no_scopes)
+    for var in results:
+        var.source = call
+    return call

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from paxclip.optimizers._base import versions
-from paxclip.optimizers._split.analysis import analyse
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.marked.marks import Marks, joined_calls
 from paxclip.optimizers._split.problem import Failure, Problem, Traced
 from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
+
+_LAYERS = ("conv_general_dilated", "dot_general")
 
 
 def bits(positions: Collection[int]) -> int:
@@ -32,6 +35,8 @@ class Plan:
     """Those that the inputs were given."""
     body: Body
     """The steps for one sub-batch."""
+    marks: Marks
+    """The calls of `row_wise` functions at a piece's size, if the plan needs them."""
     local: Collection[int] = ()
     """The inputs that hold only one replica's rows."""
     is_sized: bool = False
@@ -51,7 +56,7 @@ class Plan:
     def has_effects(self) -> bool:
         return any(eqn.has_effects for eqn in self.traced.graph.eqns)
 
-    def input_types(self) -> list[Any]:
+    def input_types(self) -> list[versions.Aval]:
         """Those that one replica has."""
         types = [var.aval for var in self.traced.graph.inputs]
         for at in self.local:
@@ -69,19 +74,25 @@ class Plan:
         reads = met(self.body.infos[at] for at in outputs).depends_on
         return [crossing for crossing in self.crossings_of(reads) if isinstance(crossing, Join)]
 
+    def why_marks_join(self) -> str | None:
+        """A sentence on why the rows of a `row_wise` function are joined, if they are."""
+        for call, names in joined_calls(self.traced.graph, self.body):
+            obstacle = self.marks.obstacle(call, names, self.layout.count)
+            return f"The row_wise function at {call.line()} is joined, because {obstacle}."
+        return None
+
     @functools.cached_property
     def memory(self) -> "Memory":
         """The sizes of the arrays that the loss computes from the batch."""
-        problem, whole, pieces = self.problem, 0, 0
-        data = bits(problem.data)
-        unsplit = None
-        for (eqn, recipe, _, results, reads), repeats in self.body.walk():
-            if recipe.bodies or not any(each & data for each in reads):
+        data, whole, pieces, unsplit = bits(self.problem.data), 0, 0, None
+        for step, repeats in self.body.walk():
+            eqn, from_data = step.eqn, [inputs & data for inputs in step.depends_on]
+            if step.recipe.bodies or not any(from_data):
                 continue
-            whole += repeats * sum(var.nbytes for var, cut in results if not cut)
-            pieces += repeats * sum(var.nbytes for var, cut in results if cut)
-            is_layer = eqn and eqn.name in ("dot_general", "conv_general_dilated")
-            if is_layer and not any(recipe.operands) and not all(each & data for each in reads):
+            whole += repeats * sum(var.nbytes for var, cut in step.results if not cut)
+            pieces += repeats * sum(var.nbytes for var, cut in step.results if cut)
+            is_layer = eqn and eqn.name in _LAYERS and not all(from_data)
+            if is_layer and not any(step.recipe.operands):
                 unsplit = unsplit or eqn
         return Memory(whole, pieces, unsplit)
 
@@ -115,7 +126,7 @@ def steps(
 ) -> Body:
     """Analyses a whole loss. The outputs `apart` stay in pieces, if they are in pieces."""
     inputs = [
-        ValueInfo(cuts.get(at), depends_on=1 << at, perturbed_by=var.is_float << at)
+        ValueInfo(cuts.get(at), depends_on=1 << at, perturbed_by=1 << at if var.is_float else 0)
         for at, var in enumerate(graph.inputs)
     ]
     wanted = [... if at in apart else None for at in range(len(graph.outputs))]
@@ -126,22 +137,28 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     """Finds the smallest group of adjacent rows with which the least is left whole."""
     rows, aval = problem.rows, traced.graph.inputs[problem.batch[0]].aval
     sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
-    made: list[Plan] = []
+    plans: list[Plan] = []
     for size in [n for n in sizes if Cut(0, n).fits(aval, layout.count)] or [1]:
-        made.append(in_groups(problem, traced, layout, size))
-        if (maybe_batched := _with_rows(made[-1])) != list(problem.maybe_batched):
+        plan = in_groups(problem, traced, layout, size)
+        if by_chance := _sized_by_chance(plan):
+            maybe_batched = [at for at in problem.maybe_batched if at not in by_chance]
             problem = dataclasses.replace(problem, maybe_batched=maybe_batched)
-            made = [in_groups(problem, traced, layout, size)]
-        best = min(made, key=lambda each: each.memory.whole)
+            plan, plans = in_groups(problem, traced, layout, size), []
+        if layout.count > 1 and any(joined_calls(traced.graph, plan.body)):
+            plan = in_groups(problem, traced, layout, size, Marks.of(traced, _of_one_piece(plan)))
+        plans.append(plan)
+        best = min(plans, key=lambda plan: plan.memory.whole)
         # A cut that falls inside the loss's own groups makes fewer runs.
         if not best.joins() and min(best.groups(), default=rows) >= rows // size:
             break
     return best
 
 
-def in_groups(problem: Problem, traced: Traced, layout: Layout, size: int) -> Plan:
+def in_groups(
+    problem: Problem, traced: Traced, layout: Layout, size: int, marks: Marks | None = None
+) -> Plan:
     """The plan that keeps each `size` adjacent rows together."""
-    inputs, cut = traced.graph.inputs, Cut(0, size)
+    inputs, cut, marks = traced.graph.inputs, Cut(0, size), marks or Marks()
     closure = [at for at in range(len(problem.types), len(inputs)) if inputs[at].shape]
     setting = Setting(
         count=layout.count,
@@ -151,38 +168,57 @@ def in_groups(problem: Problem, traced: Traced, layout: Layout, size: int) -> Pl
         overwritten=bits(problem.overwritten),
         whole={inputs[at] for at in problem.whole},
         bits={at: 1 << at for at in range(len(inputs))},
-        analyse=analyse,
+        analyse=marks.analyse,
     )
     with_rows = [*problem.batch, *problem.maybe_batched]
     cuts = {at: cut for at in with_rows if cut.fits(inputs[at].aval, layout.count)}
     body = steps(setting, traced.graph, cuts)
     return Plan(
-        problem=problem, traced=traced, layout=layout, setting=setting, cuts=cuts, body=body
+        problem=problem,
+        traced=traced,
+        layout=layout,
+        setting=setting,
+        cuts=cuts,
+        body=body,
+        marks=marks,
     )
 
 
-def _with_rows(plan: Plan) -> list[int]:
-    """The doubtful inputs, less those whose size turns out to be chance.
+def _of_one_piece(plan: Plan) -> Traced | Failure:
+    """The loss's trace at the size of a piece."""
+    problem, count = plan.problem, plan.layout.count
+    dims = {at: cut.dim for at, cut in plan.taken().items() if at < len(problem.types)}
+    traced = problem.resized(dims, Fraction(1, count)).attempt()
+    if isinstance(traced, Failure):  # An array that is read only after the join has no cut yet.
+        sizes = {at: problem.types[at].shape[:1] for at in problem.unbatched_data}
+        later = {at: 0 for at, size in sizes.items() if size and size[0] % problem.rows == 0}
+        if later.keys() - dims.keys():
+            return problem.resized(later | dims, Fraction(1, count)).attempt()
+    return traced
+
+
+def _sized_by_chance(plan: Plan) -> set[int]:
+    """The inputs among `maybe_batched` that turn out to have no rows.
 
     The cut of such an array clashes with the rows'. It is a table that the rows look into, or the
     loss fails where it grows with them, as a frozen matrix does and a second tower's output not.
     """
-    problem, batch, tables, clashing = plan.problem, bits(plan.problem.batch), 0, 0
+    problem, batch = plan.problem, bits(plan.problem.batch)
     meet_rows = {
         step.eqn for step, _ in plan.body.walk() if any(x & batch for x in step.depends_on)
     }
-    for crossing in plan.body.crossings:
-        if (
-            isinstance(crossing, Join)
-            and crossing.eqn
-            and not crossing.partial.depends_on & (batch | plan.setting.weights)
-        ):
-            is_table = crossing.eqn.name == "gather" and crossing.var is crossing.eqn.operands[0]
-            tables |= crossing.partial.depends_on * is_table
-            clashing |= crossing.partial.depends_on * (crossing.eqn in meet_rows)
-    rest = [at for at in problem.maybe_batched if not tables >> at & 1]
-    if clashing & bits(rest):
-        doubled = problem.resized(dict.fromkeys([*problem.batch, *rest], 0), 2)
-        if isinstance(doubled.attempt(plan.layout.count), Failure):
-            return [at for at in rest if not clashing >> at & 1]
-    return rest
+    tables: set[int] = set()
+    clashing: set[int] = set()
+    for join in plan.body.joins:
+        if not join.eqn or join.partial.depends_on & (batch | plan.setting.weights):
+            continue
+        sources = {at for at in problem.maybe_batched if join.partial.depends_on & bits([at])}
+        if join.eqn.name == "gather" and join.var is join.eqn.operands[0]:
+            tables |= sources
+        elif join.eqn in meet_rows:
+            clashing |= sources
+    batched = set(problem.maybe_batched) - tables
+    if clashing.isdisjoint(batched):
+        return tables
+    doubled = problem.resized(dict.fromkeys([*problem.batch, *batched], 0), 2)
+    return tables | clashing if isinstance(doubled.attempt(), Failure) else tables

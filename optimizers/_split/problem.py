@@ -12,9 +12,8 @@ from jax.tree_util import PyTreeDef
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._base.versions import Aval
-from paxclip.optimizers._split.graph import Graph
+from paxclip.optimizers._split.graph import ROW_WISE, Graph
 from paxclip.optimizers._split.rules import squares
-from paxclip.optimizers._split.rules.remat import PIECES, RowWise
 
 _ARRAY = object()
 
@@ -99,8 +98,7 @@ class Problem:
         key = (self.function, *self.types)
         if key not in self.traces:
             placement.require_support(self.types)
-            with PIECES.set(count):
-                self.traces[key] = _trace(self.function, self.types)
+            self.traces[key] = _trace(self.function, self.types)
         if count > 1:
             _check_effects(self.traces[key].graph)
         return self.traces[key]
@@ -140,7 +138,7 @@ def _is_input(constant: object) -> bool:
 def _check_effects(graph: Graph) -> None:
     """Passes repeat operations and change their order, which only a pure one allows."""
     for eqn in filter(lambda each: each.has_effects, graph.eqns):
-        if isinstance(eqn.params.get("policy"), RowWise):
+        if eqn.name == ROW_WISE:
             continue
         for inner in eqn.graphs:
             _check_effects(inner)

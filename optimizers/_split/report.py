@@ -140,10 +140,11 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
             cause = (
                 f"the work at {unsplit.line() if unsplit else _lines(plan.body.crossings)} is whole"
             )
+        way_on = "If that code treats each row by itself, wrap it in row_wise."
         warnings.warn(
             f"paxclip: the result is right, but {plan.memory.whole_share:.0%} of the loss's "
-            f"memory is not split, because {cause}. If that code treats each row by itself, wrap "
-            "it in row_wise. explain prints the whole plan.",
+            f"memory is not split, because {cause}. {plan.why_marks_join() or way_on} "
+            "explain prints the whole plan.",
             stacklevel=2,
         )
 

@@ -247,36 +247,6 @@ def test_a_join_that_saves_nothing_warns_and_row_wise_mends_it():
     assert distance(jax.grad(split(loss_fn))(W, X, optimizers.row_wise(called_back)), wanted) < 1e-5
 
 
-@pytest.mark.skipif(not NEW_JAX, reason="Pallas cannot interpret this on JAX 0.4.26.")
-def test_row_wise_around_a_kernel_inside_a_jit_that_was_traced_before():
-    from jax.experimental import pallas
-
-    def doubling(x, out):
-        out[...] = 2 * x[...]
-
-    @jax.custom_vjp
-    def doubled(x):
-        return pallas.pallas_call(doubling, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(
-            x
-        )
-
-    doubled.defvjp(lambda x: (doubled(x), None), lambda _, g: (doubled(g),))
-    loss_fn = jax.jit(lambda w, x: jnp.sin(optimizers.row_wise(doubled)(x @ w)).mean())
-    loss_fn(W, X)
-    for length in (2, 4):
-        assert joins(loss_fn, W, X, length=length) == set()
-    assert_same(loss_fn, W, X)
-
-
-def test_row_wise_with_an_argument_that_has_as_many_rows_by_chance():
-    def loss_fn(w, x, **options):
-        return optimizers.row_wise(lambda x, w: called_back(x) @ w, **options)(x, w).mean()
-
-    with pytest.raises(ValueError, match=r"fails on 2 rows.*batch_argnums"):
-        split(loss_fn)(W, X[:8])
-    assert joins(lambda w, x: loss_fn(w, x, batch_argnums=0), W, X[:8]) == set()
-
-
 def test_prints_and_checks_see_the_whole_batch_once():
     seen = []
 

@@ -1,0 +1,1 @@
+"""Functions that `row_wise` marks, where the rules alone would join their rows."""

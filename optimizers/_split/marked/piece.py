@@ -1,0 +1,211 @@
+"""The operation that computes a marked function's results for one piece, from the small trace.
+
+The user's word covers the rows of the function's arguments, and no more. Whatever else would differ
+from the big batch is an obstacle, for which the rows stay joined.
+"""
+
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.graph import Eqn, Graph, Role, Var, needed
+from paxclip.optimizers._split.marked.counterparts import Call, inputs_by_operand
+from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.rules.remat import ON_TRUST
+
+_CUSTOM = ("call_hi_primitive", "custom_vjp_call")
+_DRAWS = frozenset(
+    """prng_random_bits random_bits random_gamma rng_bit_generator rng_uniform
+    threefry2x32""".split()
+)
+_LARGEST_SEED = 4
+"""The number of words in the longest of JAX's keys."""
+
+
+def operation(call: Call, names: Collection[str], count: int, groups: int) -> Eqn | str:
+    """The operation for those of the named results that have rows, or the obstacle to it.
+
+    Each of its `count` pieces takes its turn among `groups` runs of rows.
+    """
+    (big,), (small,), known = call.big.graphs, call.small.graphs, call.counterparts
+
+    def cut_of(whole: Var, piece: Var) -> Cut | None:
+        cuts = [Cut(dim, n // groups) for dim, n in enumerate(whole.shape) if n and n % groups == 0]
+        return next((cut for cut in cuts if cut.piece(whole.shape, count) == piece.shape), None)
+
+    rows = {
+        var: name
+        for var, name in zip(small.inputs, call.small.params["arguments"], strict=True)
+        if name and var in known and (cut := cut_of(known[var], var)) and cut.dim == 0
+    }
+    if not rows:
+        return "none of its arguments has the batch's rows first: pass them so"
+    if (
+        len({var.shape[0] for var, name in rows.items() if name.startswith(Role.ARGUMENT.value)})
+        > 1
+    ):
+        return "its arguments have different numbers of rows: name its own in batch_argnums"
+    returned = dict(zip(call.small.params["returned"], small.outputs, strict=True))
+    results = {
+        var: returned[name]
+        for var, name in zip(big.outputs, call.big.params["returned"], strict=True)
+        if name in names and name in returned and (cut := cut_of(var, returned[name]))
+        if any(var.shape[cut.dim] == known[argument].shape[0] for argument in rows)
+    }
+    if not results:
+        return "no result has one row for each of its arguments' rows: let it return those"
+
+    graph = _computing(call, list(results.values()))
+    if any(var not in known or var.aval.dtype != known[var].aval.dtype for var in graph.inputs):
+        return "it closes over a value that is made from the rows: pass that as an argument"
+    cuts = {var: cut_of(known[var], var) for var in graph.inputs}
+    for var, cut in cuts.items():
+        is_own = var in rows or var not in small.inputs  # It is an argument's rows, or a draw.
+        if var.shape != known[var].shape and not (cut and is_own):
+            return (
+                "each row may read all rows of another array: if it reads only its own, pass that "
+                "array as an argument with its rows first, and name it in any batch_argnums"
+            )
+    if obstacle := _repeated(graph, [var for var, cut in cuts.items() if not cut]):
+        return obstacle
+    operands = [known[var] for var in graph.inputs]
+    if _constants(big, results, operands) != _constants(graph, graph.outputs):
+        return "its result depends on the number of rows: move that part out of it"
+
+    params = {"operands": [*cuts.values()], "results": [cut_of(*pair) for pair in results.items()]}
+    effects = {effect for eqn in graph.eqns for effect in eqn.traced.effects}
+    traced = call.big.traced.replace(params=params, effects=effects)
+    return Eqn(ON_TRUST, operands, [*results], [graph], traced, call.big.callers, call.big.scopes)
+
+
+def substituted(graph: Graph, piece: Eqn) -> Graph:
+    """A graph in which `piece` computes its results, and all that only served those is gone."""
+    later, before, after = set(piece.results), list[Eqn](), list[Eqn]()
+    for eqn in graph.eqns:
+        if eqn.results and set(piece.results).issuperset(eqn.results):
+            continue
+        if later.isdisjoint(eqn.operands):
+            before.append(eqn)
+        else:
+            later.update(eqn.results)
+            after.append(eqn)
+    eqns = [*before, piece, *after]
+    # The piece has the side effects that results depend on, unless other results read them too.
+    rest = needed([eqn for eqn in eqns if eqn is piece or not _is_stateful(eqn)], graph.outputs)
+    is_complete = set(graph.inputs).issuperset(_inputs(rest, graph.outputs))
+    return Graph(graph.inputs, rest if is_complete else needed(eqns, graph.outputs), graph.outputs)
+
+
+def _computing(call: Call, outputs: list[Var]) -> Graph:
+    """The part of the small trace that computes these, less what must not run for each piece.
+
+    That is a print, a random draw, or a custom derivative that may need all of a weight's gradient.
+    """
+    (small,), known = call.small.graphs, call.counterparts
+    from_rows = {var for var in small.inputs if var not in known or var.shape != known[var].shape}
+    inside = []
+    for eqn in small.eqns:
+        if eqn.has_effects or from_rows.intersection(eqn.operands):
+            from_rows.update(eqn.results)
+        elif all(var in known for var in eqn.results) and _draws_or_derives(eqn):
+            continue
+        if eqn.results or _is_stateful(eqn):
+            inside.append(eqn)
+    eqns = needed(inside, outputs)
+    return Graph(_inputs(eqns, outputs), eqns, outputs)
+
+
+def _inputs(eqns: Sequence[Eqn], outputs: Sequence[Var]) -> list[Var]:
+    made = {var for eqn in eqns for var in eqn.results}
+    read = [*(var for eqn in eqns for var in eqn.operands), *outputs]
+    return [var for var in dict.fromkeys(read) if var.value is None and var not in made]
+
+
+def _draws_or_derives(eqn: Eqn) -> bool:
+    if (
+        eqn.name in _DRAWS
+        or eqn.name in _CUSTOM
+        or any(_is(x, jax.dtypes.prng_key) for x in eqn.results)
+    ):
+        return True
+    return any(_draws_or_derives(inner) for graph in eqn.graphs for inner in graph.eqns)
+
+
+def _is(var: Var, kind: type) -> bool:
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, kind)
+
+
+def _is_stateful(eqn: Eqn) -> bool:
+    """Whether results may depend on a side effect of it, as they do not on a print."""
+    has_reference = any(hasattr(var.aval, "inner_aval") for var in eqn.operands)
+    return eqn.has_effects and (has_reference or bool(eqn.results))
+
+
+def _repeated(graph: Graph, common: Collection[Var]) -> str | None:
+    """The obstacle in what each piece would do alike, as all have the inputs `common`."""
+    for eqn, shared in _with_shared_operands(graph, common):
+        if _may_draw(eqn, shared):
+            return (
+                f"each sub-batch might draw the same numbers at {eqn.line()}: give that a key for "
+                "each row, or numbers drawn before it, and let a callback close over other integers"
+            )
+        is_weight = shared == eqn.operands and any(x.is_float and x.value is None for x in shared)
+        if eqn.name in _CUSTOM and is_weight:
+            return (
+                f"the custom derivative at {eqn.line()} may need the gradient of all rows at once: "
+                "move it out of the function"
+            )
+    return None
+
+
+def _with_shared_operands(graph: Graph, inputs: Collection[Var]) -> Iterator[tuple[Eqn, list[Var]]]:
+    """All operations, each with the operands that depend only on these inputs."""
+    common = set(inputs)
+    for eqn in graph.eqns:
+        shared = [var for var in eqn.operands if var.value is not None or var in common]
+        if shared == eqn.operands:
+            common.update(eqn.results)
+        yield eqn, shared
+        for number, inner in enumerate(eqn.graphs):
+            given = inputs_by_operand(eqn, number).items()
+            yield from _with_shared_operands(
+                inner, [x for at, x in given if eqn.operands[at] in shared]
+            )
+
+
+def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
+    """Whether an operation draws from its `shared` operands, or cannot be shown not to."""
+    if eqn.name in _DRAWS:
+        return eqn.operands[0] in shared
+    if eqn.name in RULES:
+        return bool(eqn.params.get("dropout_rate"))
+    kernels = [Graph.of(program) for program in versions.inner_programs(eqn.traced)]
+    if any(inner.name in _DRAWS for kernel in kernels for inner in kernel.walk()):
+        return True
+    # A kernel shows what it does with an index or an offset. A callback may take it for a seed.
+    words = jnp.unsignedinteger if kernels else jnp.integer
+    return any(
+        _is(var, jax.dtypes.prng_key) or (_is(var, words) and math.prod(var.shape) <= _LARGEST_SEED)
+        for var in shared
+    )
+
+
+def _constants(
+    graph: Graph, outputs: Collection[Var], given: Collection[Var] = ()
+) -> set[Hashable]:
+    """The constants that reach outputs as floats. A closure may hold the number of rows as one."""
+    live, constants = set(outputs), set[Hashable]()
+    for eqn in reversed(graph.eqns):
+        if any(var.is_float and var in live and var not in given for var in eqn.results):
+            live.update(x for x in eqn.operands if x.is_float or eqn.name == "convert_element_type")
+            constants.update(*(_constants(inner, inner.outputs) for inner in eqn.graphs))
+    return constants | {
+        var.shape if var.shape or trees.is_traced(var.value) else repr(np.asarray(var.value).item())
+        for var in live
+        if var.value is not None
+    }
