@@ -5,7 +5,7 @@ sub-batch -> add (judge, weigh, sum) -> close (is there a step?) -> apply (the o
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import dtypes, kernels, placement, trees
 from paxclip.optimizers._base.stages import StageState
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._clip import starving
 from paxclip.optimizers._norms.known_norms import Known
 from paxclip.optimizers._window.meter import Meter, Reading
@@ -28,9 +28,9 @@ class SubBatch(NamedTuple):
     """What one sub-batch brings."""
 
     grads: Tree
-    weight: Any = None
+    weight: ArrayLike | None = None
     """What its loss is a mean over. `None` means 1."""
-    loss: Any = None
+    loss: ArrayLike | None = None
     outputs: Tree = None
     """Whatever else its pass returned. Inside one step, the loop stacks these."""
     mutable: Tree = None
@@ -69,7 +69,7 @@ class Applied(NamedTuple):
     """Zeros unless there was a step."""
     inner: Tree
     """The optimizer's state."""
-    buffer: list[jax.Array]
+    buffer: Arrays
     """The arrays to keep for the next `add`: the mean so far, or the updates that replaced it."""
 
 

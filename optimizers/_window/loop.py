@@ -73,7 +73,6 @@ class Summed(NamedTuple):
     """Whether a gradient overflowed under the loss scale. The caller must give the window up."""
     was_added: jax.Array
     """Which gradients `mean` holds. It is wrong if one of them has turned out to be an anomaly."""
-    sums: None = None
 
 
 class Measured(NamedTuple):

@@ -176,8 +176,8 @@ def test_mutable_state_widens_as_it_would_outside_the_loop():
 def test_an_empty_sub_batch_s_norm_is_not_the_largest(accumulated):
     mask = MASK * (np.arange(32) % 4 != 1)  # Its loss is 0 / 0.
     result = accumulated(loss_fn, num_sub_batches=4)(PARAMS, (X, mask))
-    slope = jax.grad(lambda params, at: loss_fn(params, (X[at::4], mask[at::4])).value)
-    largest = max(np.linalg.norm(slope(PARAMS, at)["w"]) for at in (0, 2, 3))
+    grad_fn = jax.grad(lambda params, at: loss_fn(params, (X[at::4], mask[at::4])).value)
+    largest = max(np.linalg.norm(grad_fn(PARAMS, at)["w"]) for at in (0, 2, 3))
     close(optimizers.metrics(result.state)["sub_batches/sub_batch_norm"], largest, 1e-5)
 
 
