@@ -114,7 +114,7 @@ class ExactWindow:
         measured, flaws, replica_weights, alone = last.measured
         mean = self.overwritten.hidden(trees.with_gradients(self.weights, last.grads))
         stacked = Stacked(replica_weights, alone, last.outputs, list(last.stacked_grads.values()))
-        summed = loop.judged(state, measured, rejected, mean=mean, outputs=stacked)
+        summed = loop.judged(state, measured, rejected, mean)._replace(outputs=stacked)
 
         ledger = rules.ledger(summed.state)
         if rules.on_anomaly == "drop" and rules.skips:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import checks, dtypes, kernels, memory, placement, trees
 from paxclip.optimizers._base.placement import Axes
@@ -79,20 +78,8 @@ class Measured(NamedTuple):
     """What a sub-batch is judged by."""
 
     norms: Norms
-    weight: ArrayLike | None
-    loss: ArrayLike | None
-
-
-class _Judged(NamedTuple):
-    """What is stacked of each verdict."""
-
-    kept: jax.Array
-    was_added: jax.Array
-    cause: jax.Array
-    loss: jax.Array
-    norms: Norms
-    group_norms: dict[str, jax.Array]
-    overflowed: jax.Array
+    weight: jax.Array
+    loss: jax.Array | None
 
 
 class _Carry(NamedTuple):
@@ -163,7 +150,7 @@ class Loop:
         """Names the settings that cannot do without each sub-batch's norm."""
         rules = self.accumulator.rules
         needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
-        return needy + ["a threshold on sub-batch norms"] * (rules.max_norm is not None)
+        return needy if rules.max_norm is None else [*needy, "a threshold on sub-batch norms"]
 
     def rows_of(self, batch: Tree) -> int:
         """How many rows each of a batch's sub-batches has. It refuses rows that do not divide."""
@@ -242,30 +229,21 @@ class Loop:
         return meter.norms(grads, streaming=streaming)
 
     def judged(
-        self,
-        state: StageState,
-        measured: Measured,
-        rejected: jax.Array,
-        *,
-        mean: Tree,
-        outputs: Tree,
+        self, state: StageState, measured: Measured, rejected: jax.Array, mean: Tree
     ) -> Summed:
         """Gives the verdicts on sub-batches that are in `mean` already, unless they are `rejected`.
 
         `measured` has a first axis for them. Each loss in it only describes a share of the
         window's, and is not judged.
         """
+
+        def turn(state: StageState, given: Tree) -> tuple[StageState, Verdict]:
+            return self._admit(state, mean, *given, is_own_loss=False)
+
         state, is_repeated = self._reopened(state)
-
-        def turn(
-            state: StageState, given: tuple[Measured, jax.Array, jax.Array]
-        ) -> tuple[StageState, _Judged]:
-            state, _, judged = self._admit(state, mean, *given, is_own_loss=False)
-            return state, judged
-
-        state, judged = jax.lax.scan(turn, state, (measured, rejected, is_repeated))
+        state, verdicts = jax.lax.scan(turn, state, (measured, rejected, is_repeated))
         last = _Carry(trees.gradients(mean), state, None)
-        return self._summed(last, judged._replace(was_added=rejected == 0), outputs)
+        return self._summed(last, rejected, measured, verdicts)._replace(was_added=rejected == 0)
 
     def _attempt(
         self,
@@ -281,19 +259,20 @@ class Loop:
         measured. Without it, each is judged first.
         """
         accumulator, is_hopeful = self.accumulator, rejected is not None
+        known = jnp.zeros(self.length, jnp.int32) if rejected is None else rejected
         state, is_repeated = self._reopened(state)
 
-        def turn(carry: _Carry, index: jax.Array) -> tuple[_Carry, tuple[_Judged, Tree]]:
+        def turn(carry: _Carry, index: jax.Array) -> tuple[_Carry, Tree]:
             grads, weight, loss, outputs, mutable, _ = one_pass(index, carry.mutable)
-            measured = Measured(self.norms(grads, streaming=is_hopeful), weight, loss)
-            known = 0 if rejected is None else rejected[index]
-            state, verdict, judged = self._admit(
-                carry.state, grads, measured, known, is_repeated[index], is_own_loss=True
+            norms = self.norms(grads, streaming=is_hopeful)
+            measured = Measured(norms, jnp.asarray(weight), jnp.asarray(loss))
+            state, verdict = self._admit(
+                carry.state, grads, measured, known[index], is_repeated[index], is_own_loss=True
             )
             mean = accumulator.blend(carry.mean, grads, verdict, hopeful=is_hopeful)
-            mutable = dtypes.fit(moved_on(judged.kept, mutable, carry.mutable), carry.mutable)
-            stacked = kernels.for_stacking((judged, outputs), index)
-            return _Carry(trees.gradients(mean), state, mutable), stacked
+            mutable = moved_on(verdict.share.kept, mutable, carry.mutable)
+            stacked = kernels.for_stacking((measured, verdict, outputs), index)
+            return _Carry(trees.gradients(mean), state, dtypes.fit(mutable, carry.mutable)), stacked
 
         buffer = accumulator.constrain(empty_buffer(memory.on_device(params)))
         zeros = self.placed.zeros(trees.gradients(buffer))
@@ -301,7 +280,7 @@ class Loop:
         def scan(mutable: Tree) -> Summed:
             first = _Carry(zeros, state, mutable)
             last, stacked = jax.lax.scan(turn, first, jnp.arange(self.length))
-            return self._summed(last, *stacked)
+            return self._summed(last, known, *stacked)
 
         return dtypes.widening(scan, placement.make_varying(mutable, self.placed.axes))
 
@@ -319,66 +298,62 @@ class Loop:
         state: StageState,
         like: Tree,
         measured: Measured,
-        known: ArrayLike,
+        known: jax.Array,
         is_repeated: jax.Array,
         *,
         is_own_loss: bool,
-    ) -> tuple[StageState, Verdict, _Judged]:
+    ) -> tuple[StageState, Verdict]:
         """Judges one sub-batch. `like` has the names and shapes of its gradient."""
-        norms, weight, loss = measured
-        reading = self.accumulator.meter.reading(like, norms)
-        overflowed = _has_overflowed(measured, known) if self.is_scaled else jnp.array(False)
         with jax.named_scope("paxclip_guard"):
-            state, verdict = self.accumulator.rules.admit(
+            return self.accumulator.rules.admit(
                 state,
-                reading,
-                weight=weight,
-                loss=loss,
+                self.accumulator.meter.reading(like, measured.norms),
+                weight=measured.weight,
+                loss=measured.loss,
                 known=known,
-                overflowed=overflowed,
+                overflowed=self._has_overflowed(measured, known),
                 is_repeated=is_repeated,
                 is_own_loss=is_own_loss,
             )
-        norms, group_norms = jax.tree.map(
-            lambda norm: jnp.where(weight != 0, norm, 0), (norms, reading.group_norms)
-        )
-        judged = _Judged(
-            kept=verdict.share.kept,
-            was_added=verdict.presumed.kept,
-            cause=verdict.cause,
-            loss=jnp.asarray(jnp.nan if loss is None else loss),
-            norms=norms,
-            group_norms=group_norms,
-            overflowed=overflowed,
-        )
-        return state, verdict, judged
 
-    def _summed(self, last: _Carry, judged: _Judged, outputs: Tree) -> Summed:
-        rules, norms = self.accumulator.rules, judged.norms
+    def _has_overflowed(self, measured: Measured, known: jax.Array) -> jax.Array:
+        """A loss scale acts on the backward pass alone, so it explains no bad loss or weight."""
+        if not self.is_scaled:
+            return jnp.array(False)
+        is_sound = (measured.weight > 0) & jnp.isfinite(measured.weight) & (known == 0)
+        if measured.loss is not None:
+            is_sound &= jnp.isfinite(measured.loss)
+        return is_sound & ~jnp.isfinite(measured.norms.total)
+
+    def _summed(
+        self,
+        last: _Carry,
+        known: jax.Array,
+        measured: Measured,
+        verdicts: Verdict,
+        outputs: Tree = None,
+    ) -> Summed:
+        """All but `last` have a first axis for the sub-batches. One of weight 0 shows no norm."""
+        rules, has_weight = self.accumulator.rules, measured.weight != 0
+        norms = jnp.where(has_weight, measured.norms.total, 0)
+        losses = jnp.full(self.length, jnp.nan) if measured.loss is None else measured.loss
         ledger = rules.ledger(last.state)
-        ledger = ledger.replace(is_valid=~judged.cause.any(), sub_batch_norm=norms.total.max())
+        ledger = ledger.replace(is_valid=verdicts.valid.all(), sub_batch_norm=norms.max())
         return Summed(
             state=ledger.into(last.state, rules.name),
             mean=last.mean,
             weight=ledger.weight,
-            loss=jnp.where(ledger.weight != 0, ledger.loss, judged.loss.mean()),
+            loss=jnp.where(ledger.weight != 0, ledger.loss, losses.mean()),
             mutable=last.mutable,
             outputs=outputs,
-            kept=judged.kept,
-            causes=judged.cause,
-            losses=judged.loss,
-            norms=norms.total,
-            part_norms=norms.parts,
-            group_norms=jax.tree.map(jnp.max, judged.group_norms),
-            overflowed=judged.overflowed.any(),
-            was_added=judged.was_added,
+            kept=verdicts.share.kept,
+            causes=verdicts.cause,
+            losses=losses,
+            norms=norms,
+            part_norms=jnp.where(has_weight[:, None], measured.norms.parts, 0),
+            group_norms=jax.tree.map(
+                lambda of_group: jnp.where(has_weight, of_group, 0).max(), verdicts.group_norms
+            ),
+            overflowed=self._has_overflowed(measured, known).any(),
+            was_added=verdicts.presumed.kept,
         )
-
-
-def _has_overflowed(measured: Measured, known: ArrayLike) -> jax.Array:
-    """A loss scale acts on the backward pass alone, so it cannot explain a bad loss or weight."""
-    weight = jnp.asarray(measured.weight)
-    is_sound = (weight > 0) & jnp.isfinite(weight) & (known == 0)
-    if measured.loss is not None:
-        is_sound &= jnp.isfinite(measured.loss)
-    return is_sound & ~jnp.isfinite(measured.norms.total)
