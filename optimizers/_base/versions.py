@@ -8,15 +8,17 @@ import contextvars
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 from jax._src import core, source_info_util
 from jax._src.interpreters import partial_eval
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 from paxclip.optimizers._base import placement
 from paxclip.optimizers._base.placement import Axes, recent_jax
+from paxclip.optimizers._base.trees import Tree
 
 Aval: TypeAlias = core.ShapedArray
 """The type of an array: its shape, its dtype and, on recent JAX, its sharding."""
@@ -30,6 +32,8 @@ _RENAMED = {
     "pjit": "jit",
 }
 _INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
+CUSTOM_CALLS = ("call_hi_primitive", "custom_jvp_call", "custom_vjp_call")
+"""The primitives whose derivative is the user's."""
 TRANSPOSES_TWICE = jax.__version_info__ >= (0, 7)
 """Whether one trace of a `custom_vjp` may be differentiated more than once. JAX 0.6 asserts."""
 CompilerError: type[Exception] = (
@@ -37,7 +41,12 @@ CompilerError: type[Exception] = (
 )
 
 
-def name_of(equation: Any) -> str:
+def _recent(value: object) -> Any:
+    """Gives access to an attribute that the oldest JAX, whose types are checked, does not have."""
+    return value
+
+
+def name_of(equation: JaxprEqn) -> str:
     """The name that an equation's primitive has in the newest JAX."""
     name: str = equation.primitive.name
     if name == "pbroadcast" and "axes" in equation.params:
@@ -45,55 +54,67 @@ def name_of(equation: Any) -> str:
     return _RENAMED.get(name, name)
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: object) -> bool:
     """Whether an equation's operand is a number and no variable."""
     return isinstance(atom, core.Literal)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     """Whether it is an array of a type in which some releases keep a trace's constants."""
     return bool(core.valid_jaxtype(value)) and isinstance(types_of([value])[0], core.ShapedArray)
 
 
-def opened(program: Any) -> tuple[Any, Sequence[Any]]:
+def opened(program: "Jaxpr | ClosedJaxpr") -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its constants. Old JAX keeps the two in a wrapper."""
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    return cast("Jaxpr", getattr(program, "jaxpr", program)), getattr(program, "consts", ())
 
 
-def with_constants_first(jaxpr: Any) -> Any:
+def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:
     """A jaxpr that takes its constants as its first arguments. Some releases do not export this."""
-    return partial_eval.convert_constvars_jaxpr(jaxpr)
+    converted: Jaxpr = partial_eval.convert_constvars_jaxpr(jaxpr)
+    return converted
 
 
-def inner_programs(equation: Any) -> list[Any]:
+def inner_programs(equation: JaxprEqn) -> "list[Jaxpr | ClosedJaxpr]":
     """The jaxprs that a call, a loop or a branch runs."""
     params = equation.params
     return [*params.get("branches", ()), *(params[key] for key in _INNER if key in params)]
 
 
-def expansions(equation: Any) -> list[Any]:
+def has_custom_vjp(equation: JaxprEqn) -> bool:
+    """Whether it or an equation inside it may have a way back that JAX has not derived itself."""
+    return name_of(equation) in ("call_hi_primitive", "custom_vjp_call") or any(
+        has_custom_vjp(inner)
+        for jaxpr in core.jaxprs_in_params(equation.params)
+        for inner in jaxpr.eqns
+    )
+
+
+def expansions(equation: JaxprEqn) -> list[ClosedJaxpr]:
     """The jaxpr that a high-level primitive of recent JAX stands for, if it works on arrays."""
-    avals = [each.aval for each in (*equation.invars, *equation.outvars)]
+    avals = [var.aval for var in (*equation.invars, *equation.outvars)]
     if not all(isinstance(aval, core.ShapedArray) for aval in avals) or has_effects(equation):
         return []
-    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    expand = functools.partial(_recent(equation.primitive).to_lojax, **equation.params)
     try:
         return [jax.make_jaxpr(expand)(*avals[: len(equation.invars)])]
     except Exception:  # It may need the axes of a `shard_map` around it. Then it is joined.
         return []
 
 
-def is_named_axis(effect: Any) -> bool:
+def is_named_axis(effect: object) -> bool:
     """Whether an effect only says that a named axis is used."""
     return isinstance(effect, getattr(core, "NamedAxisEffect", ()))
 
 
-def has_effects(equation: Any) -> bool:
+def has_effects(equation: JaxprEqn) -> bool:
     """Whether an equation does more than compute its results, as a print does."""
     return not all(map(is_named_axis, equation.effects))
 
 
-def bind(equation: Any, operands: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
+def bind(
+    equation: JaxprEqn, operands: Sequence[ArrayLike], changes: dict[str, Any]
+) -> list[jax.Array]:
     """Runs an equation's primitive on other operands, with some parameters changed."""
     primitive, params = equation.primitive, equation.params | changes
     if name_of(equation) == "pvary":  # An operand may vary already.
@@ -107,15 +128,16 @@ def bind(equation: Any, operands: Sequence[Any], changes: dict[str, Any]) -> lis
 
 
 @contextlib.contextmanager
-def as_traced(equation: Any, names: Any) -> Iterator[None]:
+def as_traced(equation: JaxprEqn, names: source_info_util.NameStack) -> Iterator[None]:
     """Restores the source line, the profiler's scopes and the settings of an equation."""
     stack = source_info_util.current_name_stack() + names
-    settings = equation.ctx.manager if hasattr(equation, "ctx") else contextlib.nullcontext()
+    context = getattr(equation, "ctx", None)
+    settings = context.manager if context else contextlib.nullcontext()
     with source_info_util.user_context(equation.source_info.traceback, name_stack=stack), settings:
         yield
 
 
-def settings(equation: Any) -> tuple[Any, bool]:
+def settings(equation: JaxprEqn) -> tuple[list[object], bool]:
     """Those under which an equation was traced. Old JAX takes the ones that hold later."""
     context = getattr(equation, "ctx", None)  # On some releases it compares by identity alone.
     names = [*getattr(context, "__slots__", ()), *getattr(context, "__dict__", ())]
@@ -149,18 +171,18 @@ def within_shard(traced: Any) -> Any:
     return traced.update(sharding=rewritten(traced.sharding))
 
 
-def frames(equation: Any) -> list[tuple[str, int]]:
+def frames(equation: JaxprEqn) -> list[tuple[str, int]]:
     """The file and line of each call that led to an equation, from the innermost on."""
     traceback = equation.source_info.traceback
-    return [(each.file_name, each.line_num) for each in traceback.frames] if traceback else []
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
-def defined_at(program: Any) -> str:
+def defined_at(program: "Jaxpr | ClosedJaxpr") -> str:
     """The name, file and line of the function that a jaxpr was traced from."""
     return getattr(opened(program)[0].debug_info, "func_src_info", None) or ""
 
 
-def scan_arity(equation: Any) -> tuple[int, int]:
+def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     params = equation.params
     if "num_consts" in params:
@@ -169,7 +191,7 @@ def scan_arity(equation: Any) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def shards(aval: Any, dim: int) -> int:
+def shards(aval: Aval, dim: int) -> int:
     """Into how many shards an explicit mesh divides a dimension."""
     sharding = getattr(aval, "sharding", None)
     if sharding is None:
@@ -177,32 +199,41 @@ def shards(aval: Any, dim: int) -> int:
     return placement.size(sharding.mesh, placement.as_axes(tuple(sharding.spec)[dim : dim + 1]))
 
 
-def typed_like(array: Any, aval: Any) -> Any:
+def typed_like(array: jax.Array, aval: Aval) -> jax.Array:
     """Gives an array the explicit sharding and the varying axes of a type of the same rank."""
     if any(shards(aval, dim) > 1 for dim in range(aval.ndim)):
-        array = placement.reshard(array, aval.sharding)
-    return placement.make_varying(array, placement.varying_axes_of(aval))
+        array = placement.reshard(array, _recent(aval).sharding)
+    typed: jax.Array = placement.make_varying(array, placement.varying_axes_of(aval))
+    return typed
 
 
-def types_of(arrays: Sequence[Any]) -> list[Any]:
+def types_of(arrays: Sequence[object]) -> list[Aval]:
     """The types that tracing gives arrays, or descriptions of arrays."""
     return list(jax.make_jaxpr(lambda *_: ())(*arrays).in_avals)
 
 
-def reshaped_type(aval: Any, shape: Sequence[int]) -> Any:
+def tangent_type(aval: Aval) -> Aval:
+    """The type of an array's tangents and cotangents."""
+    name = "to_tangent_aval" if hasattr(aval, "to_tangent_aval") else "at_least_vspace"
+    tangent: Aval = getattr(aval, name)()
+    return tangent
+
+
+def reshaped_type(aval: Aval, shape: Sequence[int]) -> Aval:
     """A type with another shape of the same rank."""
-    return aval.update(shape=tuple(shape))
+    reshaped: Aval = aval.update(shape=tuple(shape))
+    return reshaped
 
 
-def threefry(*words: Any) -> Sequence[Any]:
+def threefry(*words: ArrayLike) -> Sequence[jax.Array]:
     """The hash behind JAX's default generator. It maps a key and a counter of two words each."""
     primitive = importlib.import_module("jax.extend.random").threefry2x32_p
-    hashed: Sequence[Any] = primitive.bind(*words)
+    hashed: Sequence[jax.Array] = primitive.bind(*words)
     return hashed
 
 
 @functools.cache
-def is_threefry(dtype: Any) -> bool:
+def is_threefry(dtype: DTypeLike) -> bool:
     """Whether keys of this dtype belong to JAX's default generator."""
     key = jax.eval_shape(functools.partial(jax.random.key, impl="threefry2x32"), 0)
     return bool(dtype == key.dtype)
@@ -211,7 +242,7 @@ def is_threefry(dtype: Any) -> bool:
 class Mapped(NamedTuple):
     """The settings of a `shard_map`."""
 
-    mesh: Any
+    mesh: Mesh
     in_specs: Sequence[PartitionSpec]
     out_specs: Sequence[PartitionSpec]
     axes: Axes
@@ -220,7 +251,7 @@ class Mapped(NamedTuple):
     """Whether the types inside it say over which of them a value varies."""
 
     @classmethod
-    def of(cls, equation: Any) -> "Mapped":
+    def of(cls, equation: JaxprEqn) -> "Mapped":
         """Reads an equation's settings."""
         params, mesh = equation.params, equation.params["mesh"]
         if "in_names" in params:
@@ -232,7 +263,9 @@ class Mapped(NamedTuple):
         axes = tuple(axis for axis in mesh.axis_names if axis in manual)
         return cls(mesh, specs[0], specs[1], axes, params.get("check_vma", False))
 
-    def call(self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *args: Any) -> Any:
+    def call(
+        self, function: Callable[..., Tree], in_specs: Tree, out_specs: Tree, *args: Tree
+    ) -> Tree:
         """Maps another function in the same way. Old JAX cannot check loops for replication."""
         specs = {"mesh": self.mesh, "in_specs": in_specs, "out_specs": out_specs}
         if hasattr(jax, "shard_map"):

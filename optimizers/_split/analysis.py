@@ -15,9 +15,10 @@ import numpy as np
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.context import Match, RuleContext, Setting, Wanted
 from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.gradients import Gradients
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import RULES
-from paxclip.optimizers._split.steps import Body, Cuts, Join, Recipe, Slot, Step
+from paxclip.optimizers._split.steps import Body, Join, Recipe, Slot, Step
 from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
 
 
@@ -29,10 +30,11 @@ def analyse(
     for eqn in graph.eqns:
         forward.add(eqn)
     outputs: list[Slot] = [
-        (var, forward.infos(var).cut if cut is ... else cut)
+        (var, forward.info(var).cut if cut is ... else cut)
         for var, cut in zip(graph.outputs, wanted or [...] * len(graph.outputs), strict=True)
     ]
     infos = [forward.in_form(var, cut, var.source) for var, cut in outputs]
+    infos = [info._replace(needs_scale=forward.gradients.needs_scale(info)) for info in infos]
 
     needed: dict[Var, set[Cut | None]] = collections.defaultdict(set)
     for var, cut in outputs:
@@ -50,17 +52,17 @@ def analyse(
 
 
 class _Forward:
-    """The steps so far, and the facts of each variable."""
+    """The steps so far, and what is known about each variable."""
 
     def __init__(self, setting: Setting, inputs: dict[Var, ValueInfo]) -> None:
-        self.setting = setting
+        self.setting, self.gradients = setting, Gradients(setting)
         self.steps: list[Step] = []
         floor = setting.floor._replace(degree=Degree.ZERO)
-        self._infos = {var: infos.meet(floor) for var, infos in inputs.items()}
+        self._infos = {var: info.meet(floor) for var, info in inputs.items()}
         self._whole: dict[Var, ValueInfo] = {}
-        """The facts of the whole form of those cut variables that have one."""
+        """The whole form of those cut variables that have one."""
 
-    def infos(self, var: Var) -> ValueInfo:
+    def info(self, var: Var) -> ValueInfo:
         if var.value is None:
             return self._infos[var]
         is_number = var.is_float and not var.shape and not trees.is_traced(var.value)
@@ -68,103 +70,119 @@ class _Forward:
         return self.setting.floor._replace(degree=Degree.ZERO if is_zero else Degree.FIXED)
 
     def in_form(self, var: Var, cut: Cut | None, cause: Eqn | None) -> ValueInfo:
-        """The facts of a variable in a form. Any but its own takes the whole, so it is joined."""
-        own = self.infos(var)
-        if own.cut is None or own.cut == cut:
-            return own._replace(cut=cut)
+        """A variable in a form. Any but its own takes the whole, so it is joined."""
+        info = self.info(var)
+        if info.cut is None or info.cut == cut:
+            return info._replace(cut=cut)
         if var not in self._whole:
-            crossing, old = Join(cause, fill=1, var=var), own.cut
-            self._whole[var] = self.setting.settle(crossing, var, own, own)
+            join, old = Join(cause, fill=1, var=var), info.cut
+            self._whole[var] = self.setting.settle(join, var, info, info)
             recipe = Recipe(
                 [old],
                 [None],
-                lambda piece, xs: [piece.layout.join(piece.total(crossing, xs[0]), old)],
-                crossings=[crossing],
+                lambda piece, xs: [piece.layout.join(piece.total(join, xs[0]), old)],
+                crossings=[join],
             )
-            self.steps.append(Step(None, recipe, [(var, old)], [(var, None)], [own.depends_on]))
+            self.steps.append(Step(None, recipe, [(var, old)], [(var, None)], [info.depends_on]))
         return self._whole[var]._replace(cut=cut)
 
     def add(self, eqn: Eqn) -> None:
         """Decides how one operation runs."""
-        infos = list(map(self.infos, eqn.operands))
-        ctx = self.ctx(eqn, self._with_rows_cut(eqn, infos))
-        if any(ctx.cuts) and (recipe := self._recipe(ctx)):
-            self._enter(eqn, recipe, infos)
+        infos, uncut = list(map(self.info, eqn.operands)), [None] * len(eqn.results)
+        ctx = RuleContext(eqn, self._with_rows_cut(eqn, infos), uncut, self.setting)
+        if any(ctx.cuts) and self._try(ctx, self._on_pieces(ctx)):
             return
         cause = next(iter(ctx.culprits), eqn)
         whole = [self.in_form(var, None, cause) for var in eqn.operands]
-        recipe = RULES[eqn.name](self.ctx(eqn, whole)) if eqn.graphs else None
-        unsplit = Match(eqn, [None] * len(whole), [None] * len(eqn.results))
-        self._enter(eqn, recipe or unsplit.bound(), whole)
+        ctx = RuleContext(eqn, whole, uncut, self.setting)
+        if not (eqn.graphs and self._try(ctx, RULES[eqn.name](ctx))):
+            recipe = Match(eqn, ctx.cuts, uncut).bound()
+            self._enter(ctx, recipe, self._results(ctx, recipe))
         self._cut_again(eqn, infos)
 
-    def ctx(self, eqn: Eqn, infos: Sequence[ValueInfo], wanted: Cuts | None = None) -> RuleContext:
-        return RuleContext(eqn, infos, wanted or [None] * len(eqn.results), self.setting)
-
-    def _recipe(self, ctx: RuleContext) -> Recipe | None:
-        if holders := [each.held_by for each in ctx.infos if each.held_by]:
+    def _on_pieces(self, ctx: RuleContext) -> Recipe | None:
+        if holders := self.gradients.holders(ctx.infos):
             ctx.culprits.extend(holders)
             return None
         recipe = RULES[ctx.eqn.name](ctx) if ctx.eqn.name in RULES else None
         if recipe is None:
             return None
-        pairs = zip(map(self.infos, ctx.eqn.operands), recipe.operands, strict=True)
-        return None if any(cut and own.is_joined for own, cut in pairs) else recipe
+        pairs = zip(map(self.info, ctx.eqn.operands), recipe.operands, strict=True)
+        return None if any(cut and info.is_joined for info, cut in pairs) else recipe
 
-    def _enter(self, eqn: Eqn, recipe: Recipe, operands: Sequence[ValueInfo]) -> None:
-        self.steps.append(
-            Step.of(eqn, recipe)._replace(depends_on=[x.depends_on for x in operands])
-        )
-        results = recipe.infos
-        if results is None:
-            each = met([self.setting.floor, *operands])._replace(degree=degree_of(eqn, operands))
-            whole = each
-            if recipe.crossings:
-                early = [own for at, own in enumerate(operands) if at not in recipe.late]
-                partial = met([self.setting.floor, *early])
-                totals = [
-                    self.setting.settle(crossing, (eqn, at), partial, each)
-                    for at, crossing in enumerate(recipe.crossings)
-                ]
-                whole = met([*totals, *(operands[at] for at in recipe.late)])
-            results = [each if cut else whole for cut in recipe.results]
-        for var, cut, infos in zip(eqn.results, recipe.results, results, strict=True):
-            if not var.is_float or eqn.name == "stop_gradient":
-                infos = infos.without_derivative()
-            has_rows = not cut and math.prod(var.shape) >= self.setting.count
-            self._infos[var] = infos._replace(cut=cut, is_joined=infos.is_joined and has_rows)
+    def _try(self, ctx: RuleContext, recipe: Recipe | None) -> bool:
+        """Enters a recipe, unless a piece would have a derivative that must be taken whole."""
+        if recipe is None:
+            return False
+        results = self._results(ctx, recipe)
+        pieces = [info for info in results if info.cut] + [x.partial for x in recipe.crossings]
+        holders = self.gradients.holders(pieces)
+        if holders or (any(recipe.operands) and ctx.eqn in self.gradients.holders(results)):
+            ctx.culprits.extend(holders)
+            return False
+        self._enter(ctx, recipe, results)
+        return True
+
+    def _enter(self, ctx: RuleContext, recipe: Recipe, results: Sequence[ValueInfo]) -> None:
+        depends_on = [info.depends_on for info in ctx.infos]
+        self.steps.append(Step.of(ctx.eqn, recipe)._replace(depends_on=depends_on))
+        for var, info in zip(ctx.eqn.results, results, strict=True):
+            has_rows = not info.cut and math.prod(var.shape) >= self.setting.count
+            self._infos[var] = info._replace(is_joined=info.is_joined and has_rows)
+
+    def _results(self, ctx: RuleContext, recipe: Recipe) -> list[ValueInfo]:
+        infos = self._by_default(ctx, recipe) if recipe.infos is None else recipe.infos
+        results = [info._replace(cut=cut) for info, cut in zip(infos, recipe.results, strict=True)]
+        return self.gradients.through(ctx, recipe, results)
+
+    def _by_default(self, ctx: RuleContext, recipe: Recipe) -> list[ValueInfo]:
+        """Each result depends on all operands, and each whole one on the crossings."""
+        setting, operands = self.setting, ctx.infos
+        piece = met([setting.floor, *operands])._replace(degree=degree_of(ctx.eqn, operands))
+        if not recipe.crossings:
+            return [piece] * len(recipe.results)
+        early = [info for at, info in enumerate(operands) if at not in recipe.late]
+        totals = [
+            setting.settle(crossing, (ctx.eqn, at), met([setting.floor, *early]), piece)
+            for at, crossing in enumerate(recipe.crossings)
+        ]
+        whole = met([*totals, *(operands[at] for at in recipe.late)])
+        return [piece if cut else whole for cut in recipe.results]
 
     def _with_rows_cut(self, eqn: Eqn, infos: list[ValueInfo]) -> list[ValueInfo]:
         """Cuts a whole operand whose rows are reduced away, as in `ones(rows).sum()`."""
-        if eqn.graphs or any(each.cut for each in infos) or any(x.grows for x in eqn.results):
+        if eqn.graphs or any(info.cut for info in infos) or any(var.grows for var in eqn.results):
             return infos
         groups = self.setting.rows // self.setting.group_size
         return [
-            each._replace(cut=Cut(var.grows[0], var.shape[var.grows[0]] // groups))
+            info._replace(cut=Cut(var.grows[0], var.shape[var.grows[0]] // groups))
             if len(var.grows) == 1 and var.shape[var.grows[0]] % groups == 0
-            else each
-            for var, each in zip(eqn.operands, infos, strict=True)
+            else info
+            for var, info in zip(eqn.operands, infos, strict=True)
         ]
 
     def _cut_again(self, eqn: Eqn, operands: Sequence[ValueInfo]) -> None:
         """Cuts the rows that come out of a join of the data alone, such as a shuffle."""
         pairs = zip(eqn.operands, operands, strict=True)
-        sizes = {each.cut: var.shape[each.cut.dim] for var, each in pairs if each.cut}
-        for var in eqn.results:
+        sizes = {info.cut: var.shape[info.cut.dim] for var, info in pairs if info.cut}
+        for var in eqn.results if sizes else ():
             whole = self._infos[var]
+            if whole.depends_on & self.setting.weights or self.gradients.holders([whole]):
+                continue
             for cut, size in sizes.items():
                 is_like = var.shape[cut.dim : cut.dim + 1] == (size,)
-                is_data = not whole.depends_on & self.setting.weights and not whole.held_by
-                if is_like and is_data and cut.fits(var.aval, self.setting.count):
+                if is_like and cut.fits(var.aval, self.setting.count):
                     self._whole[var], self._infos[var] = whole, whole._replace(cut=cut)
 
     def remade(self, eqn: Eqn, var: Var, cut: Cut) -> Recipe | None:
         """A recipe for a piece of one result of an operation whose operands are all whole."""
-        infos = list(map(self.infos, eqn.operands))
-        if eqn.name not in RULES or eqn.has_effects or any(each.cut for each in infos):
+        infos = list(map(self.info, eqn.operands))
+        if eqn.name not in RULES or eqn.has_effects or any(info.cut for info in infos):
             return None
-        ctx = self.ctx(eqn, infos, [cut if each is var else None for each in eqn.results])
-        recipe = self._recipe(ctx)
+        if self.gradients.holders(map(self.info, eqn.results)):
+            return None
+        wanted = [cut if result is var else None for result in eqn.results]
+        recipe = self._on_pieces(RuleContext(eqn, infos, wanted, self.setting))
         is_usable = recipe and not recipe.crossings and (var, cut) in Step.of(eqn, recipe).results
         return recipe if is_usable else None
 
@@ -182,14 +200,13 @@ def _backward(forward: _Forward, needed: dict[Var, set[Cut | None]]) -> list[Ste
 
     for step in reversed(forward.steps):
         eqn, wholes = step.eqn, [var for var, cut in step.results if cut is None]
+        is_local = not step.recipe.crossings
         is_one_form = sum(len(needed[var]) for var in wholes) == 1
         for var in wholes:
             for cut in sorted(filter(None, needed[var])):
                 if cut not in needed[var] or (not eqn and cut == step.operands[0][1]):
                     continue
-                recipe = (
-                    forward.remade(eqn, var, cut) if eqn and not step.recipe.crossings else None
-                )
+                recipe = forward.remade(eqn, var, cut) if eqn and is_local else None
                 # Fresh random numbers would disagree with another form of the same value.
                 if eqn and recipe and (is_one_form or not recipe.is_fresh):
                     keep(Step.of(eqn, recipe)._replace(depends_on=step.depends_on))

@@ -5,23 +5,24 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base import flags, placement, trees, versions
+from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import ties
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn, Var
-from paxclip.optimizers._split.values import ValueInfo
+from paxclip.optimizers._split.values import ValueInfo, met
 
 Cuts = Sequence[Cut | None]
 Slot = tuple[Var, Cut | None]
 """A variable in one form: whole, or as the piece of a cut."""
 
 
-def widened(array: Any) -> Any:
+def widened(array: jax.Array) -> jax.Array:
     """A float in float32 or wider. Integers wrap round as they would in one sum."""
     return trees.widen(array) if trees.is_gradient(array) else array
 
@@ -86,45 +87,44 @@ class PieceContext:
     """One run of the steps, for one sub-batch."""
 
     layout: Layout
-    number: Any
-    totals: dict[Crossing, Any] | None = None
+    number: jax.Array
+    totals: dict[Crossing, jax.Array] | None = None
     """`None` takes the sub-batch for the only one."""
-    share: Any = None
+    share: jax.Array | None = None
     """The share of the rows that the totals hold. `None` means all."""
     is_loud: bool = False
-    """Whether side effects such as prints happen. Only one sweep of a call is loud."""
-    partials: dict[Crossing, Any] = dataclasses.field(default_factory=dict)
+    """Whether side effects such as prints happen. Only one run in a call is loud."""
+    partials: dict[Crossing, jax.Array] = dataclasses.field(default_factory=dict)
 
-    def total(self, crossing: Crossing, partial: Any) -> Any:
+    def total(self, crossing: Crossing, partial: jax.Array) -> jax.Array:
         """Hands in this sub-batch's partial result, and returns the total of an earlier pass."""
         self.partials[crossing] = partial
-        return (
-            crossing.alone(partial, self.layout.count)
-            if self.totals is None
-            else self.totals[crossing]
-        )
+        if self.totals is None:
+            return crossing.alone(partial, self.layout.count)
+        return self.totals[crossing]
 
-    def summed(self, crossings: Mapping[int, Crossing], results: Sequence[Any]) -> list[Any]:
+    def summed(self, crossings: Mapping[int, Crossing], results: Sequence[jax.Array]) -> Arrays:
         """Replaces the results at these positions by their sums, which are rounded once."""
         return [
-            self.total(crossings[at], widened(each)).astype(each.dtype) if at in crossings else each
-            for at, each in enumerate(results)
+            self.total(crossings[at], widened(x)).astype(x.dtype) if at in crossings else x
+            for at, x in enumerate(results)
         ]
 
-    def take(self, whole: Any, cut: Cut) -> Any:
+    def take(self, whole: jax.Array, cut: Cut) -> jax.Array:
         """This sub-batch's piece."""
-        return self.layout.take(whole, cut, self.number)
+        piece: jax.Array = self.layout.take(whole, cut, self.number)
+        return piece
 
-    def given(self, crossings: Sequence[Crossing]) -> list[Any] | None:
+    def given(self, crossings: Sequence[Crossing]) -> Arrays | None:
         """The totals to pass into a loop or a call."""
         return None if self.totals is None else [self.totals[crossing] for crossing in crossings]
 
-    def inside(self, crossings: Sequence[Crossing], totals: Sequence[Any] | None) -> "PieceContext":
-        """The sweep inside that loop or call."""
-        own = None if totals is None else dict(zip(crossings, totals, strict=True))
-        return dataclasses.replace(self, totals=own, partials={})
+    def inside(self, crossings: Sequence[Crossing], totals: Arrays | None) -> "PieceContext":
+        """The run inside that loop or call."""
+        inner = None if totals is None else dict(zip(crossings, totals, strict=True))
+        return dataclasses.replace(self, totals=inner, partials={})
 
-    def bind(self, eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    def bind(self, eqn: Eqn, operands: Sequence[jax.Array], **changes: object) -> Arrays:
         """Runs an operation's primitive."""
         # A piece differs between replicas even where the traced array did not.
         axes = set(self.layout.axes)
@@ -132,10 +132,10 @@ class PieceContext:
             operands = self.layout.local(list(operands))
         if ties.has_ties(eqn):
             return [ties.bind(eqn, *operands)]
-        return versions.bind(eqn.traced, operands, changes)
+        return versions.bind(eqn.traced, list(map(flags.unconsumed, operands)), changes)
 
 
-Run = Callable[[PieceContext, list[Any]], Sequence[Any]]
+Run = Callable[[PieceContext, Arrays], Sequence[jax.Array]]
 
 
 class Recipe(NamedTuple):
@@ -214,6 +214,29 @@ class Body:
             for body in step.recipe.bodies:
                 yield from body.walk(repeats * step.recipe.repeats)
 
+    def run_inside(
+        self,
+        outer: PieceContext,
+        totals: Arrays | None,
+        arrays: Sequence[jax.Array],
+        given: Cuts | None = None,
+    ) -> tuple[Arrays, Arrays]:
+        """Runs inside a loop or a branch, which passes the totals in and the partials out."""
+        piece = outer.inside(self.crossings, totals)
+        outputs = self.run(piece, arrays, given)
+        for crossing in self._flat:  # Old JAX pulls zeros back through all results of a branch.
+            piece.partials[crossing] = jax.lax.stop_gradient(piece.partials[crossing])
+        return outputs, [piece.partials[crossing] for crossing in self.crossings]
+
+    @functools.cached_property
+    def _flat(self) -> list[Crossing]:
+        """The totals by which no output has a derivative of any order."""
+        # A custom rule may ignore the tangent of a value that its own derivative depends on.
+        if any(step.eqn and step.eqn.name in versions.CUSTOM_CALLS for step, _ in self.walk()):
+            return []
+        perturbed_by = met(self.infos).perturbed_by
+        return [x for x in self.crossings if x.partial.perturbed_by and not x.bit & perturbed_by]
+
     @functools.cached_property
     def _shared_in_calls(self) -> set[tuple[Hashable, Slot]]:
         """The pieces that go into an inlined call and are read more than once there."""
@@ -227,27 +250,28 @@ class Body:
         return {use for use, count in uses.items() if count > 1}
 
     def run(
-        self, piece: PieceContext, arrays: Sequence[Any], given: Cuts | None = None
-    ) -> list[Any]:
+        self, piece: PieceContext, arrays: Sequence[jax.Array], given: Cuts | None = None
+    ) -> Arrays:
         """Runs the steps. `given` says how the arrays are cut, if not as `inputs` has them."""
-        known: dict[Slot, Any] = {}
+        known: dict[Slot, jax.Array] = {}
         for slot, array, cut in zip(self.inputs, arrays, given or self.operands, strict=True):
             known[slot] = piece.take(array, slot[1]) if slot[1] and not cut else array
 
-        def read(slot: Slot) -> Any:
+        def read(slot: Slot) -> jax.Array:
             var, cut = slot
             if var.value is None:
                 return piece.layout.local(known[slot]) if cut else known[slot]
-            value = (
-                var.resized(piece.share) if var.resized and piece.share is not None else var.value
-            )
+            value: jax.Array = var.value
+            if var.resized and piece.share is not None:
+                value = var.resized(piece.share)
             return piece.take(jnp.asarray(value), cut) if cut else value
 
         @functools.cache
-        def read_in(call: Hashable, slot: Slot) -> Any:
+        def read_in(call: Hashable, slot: Slot) -> jax.Array:
             """A call sums its gradients of an operand before they join the others. A copy keeps
             that order, without which XLA may fuse a deep model into far slower code."""
-            return jax.lax.copy_p.bind(read(slot))
+            copy: jax.Array = jax.lax.copy_p.bind(read(slot))
+            return copy
 
         for eqn, recipe, operands, results, _ in self.steps:
             if eqn and not (results or eqn.graphs or piece.is_loud):

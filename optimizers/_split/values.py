@@ -21,7 +21,7 @@ class Degree(enum.IntEnum):
     OTHER = 3
 
     def plus(self, other: "Degree") -> "Degree":
-        """The degree of a sum."""
+        """The degree of a sum. `FIXED` and `LINEAR` make `OTHER`."""
         return Degree(self | other)
 
 
@@ -35,7 +35,7 @@ class Level(NamedTuple):
 
 
 class ValueInfo(NamedTuple):
-    """The two sets have a bit for each input of the loss, and for each crossing."""
+    """The two sets have a bit for each input of the loss and each crossing: see `Setting.bits`."""
 
     cut: Cut | None = None
     level: Level = Level()
@@ -47,12 +47,11 @@ class ValueInfo(NamedTuple):
     is_joined: bool = False
     """Whether it holds joined rows that the model made. Cutting it again would cost a pass."""
     needs_scale: bool = False
-    """Whether a custom derivative on its way is not linear, so that it cannot be scaled later."""
-    held_by: Eqn | None = None
-    """Such a derivative of a whole value. It must see the gradient of all rows at once."""
+    """Whether a custom derivative on its way is not linear, so that its gradient cannot be scaled
+    later. Only the outputs of a finished `Body` say so."""
 
     def meet(self, other: "ValueInfo") -> "ValueInfo":
-        """The facts of a value that may be either, or their sum."""
+        """What holds for a value that may be either, or their sum."""
         return ValueInfo(
             self.cut or other.cut,
             max(self.level, other.level),
@@ -60,17 +59,15 @@ class ValueInfo(NamedTuple):
             self.perturbed_by | other.perturbed_by,
             self.degree.plus(other.degree),
             self.is_joined or other.is_joined,
-            self.needs_scale or other.needs_scale,
-            self.held_by or other.held_by,
         )
 
-    def without_derivative(self) -> "ValueInfo":
-        """The facts behind a `stop_gradient`."""
-        return self._replace(perturbed_by=0, needs_scale=False, held_by=None)
+    def opaque(self) -> "ValueInfo":
+        """What holds for any function of this value."""
+        return self._replace(degree=Degree.OTHER if self.degree > Degree.FIXED else Degree.FIXED)
 
 
 def met(infos: Iterable[ValueInfo]) -> ValueInfo:
-    """The facts of a whole value that depends on all of these."""
+    """What holds for a whole value that depends on all of these."""
     return functools.reduce(ValueInfo.meet, infos, ValueInfo(degree=Degree.ZERO))._replace(cut=None)
 
 
@@ -89,19 +86,16 @@ _PRODUCTS = frozenset(
 
 def degree_of(eqn: Eqn, operands: Sequence[ValueInfo]) -> Degree:
     """The degree of an operation's results."""
-    degrees = [each.degree for each in operands]
-    floats = [d for d, var in zip(degrees, eqn.operands, strict=True) if var.is_float]
-    varying = [each for each in degrees if each > Degree.FIXED]
+    degrees = [info.degree for info in operands]
+    floats = [degree for degree, var in zip(degrees, eqn.operands, strict=True) if var.is_float]
+    varying = [at for at, degree in enumerate(degrees) if degree > Degree.FIXED]
     # Rounding to eight bits is too coarse to pass for linear.
-    is_fine = all(var.is_float and var.aval.dtype.itemsize > 1 for var in eqn.results)
-    if (
-        (is_fine or not varying)
-        and floats
-        and len(varying) == sum(each > Degree.FIXED for each in floats)
-    ):
-        if eqn.name in SUMS:
-            return functools.reduce(Degree.plus, floats)
-        is_divisor = eqn.name == "div" and degrees[1] != Degree.FIXED
-        if eqn.name in _PRODUCTS and len(varying) < 2 and not is_divisor:
-            return Degree.ZERO if Degree.ZERO in degrees[:2] else max(degrees)
+    is_coarse = not all(var.is_float and var.aval.dtype.itemsize > 1 for var in eqn.results)
+    if varying and (is_coarse or not all(eqn.operands[at].is_float for at in varying)):
+        return Degree.OTHER
+    if floats and eqn.name in SUMS:
+        return functools.reduce(Degree.plus, floats)
+    is_divisor = eqn.name == "div" and degrees[1] != Degree.FIXED
+    if floats and eqn.name in _PRODUCTS and len(varying) < 2 and not is_divisor:
+        return Degree.ZERO if Degree.ZERO in degrees[:2] else max(degrees)
     return Degree.OTHER if varying else Degree.FIXED

@@ -3,27 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.context import RuleContext, at_least, table
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.graph import Graph
-from paxclip.optimizers._split.steps import (
-    Body,
-    Cuts,
-    PieceContext,
-    Recipe,
-    Sum,
-)
+from paxclip.optimizers._split.graph import Graph, Var
+from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Sum
 from paxclip.optimizers._split.values import Degree, ValueInfo, met
 
+T = TypeVar("T")
+_Turn = Callable[[list[ValueInfo]], Body]
+"""Analyses one turn of a loop, given its carry."""
 
-def nested(bodies: Sequence[Body], **fields: Any) -> dict[str, Any]:
+
+def nested(bodies: Sequence[Body], **fields: object) -> dict[str, Any]:
     """The fields of a recipe that runs these bodies."""
     crossings = [crossing for body in bodies for crossing in body.crossings]
     is_fresh = any(step.recipe.is_fresh for body in bodies for step in body.steps)
@@ -34,16 +33,14 @@ def _moved(cuts: Cuts, by: int) -> list[Cut | None]:
     return [cut and cut.moved(by) for cut in cuts]
 
 
-def _settled(
-    turn: Callable[[list[ValueInfo]], Body], start: Sequence[ValueInfo]
-) -> tuple[list[ValueInfo], Body, bool]:
-    """Finds facts of the carry that hold in every turn, unless totals feed each other."""
+def _settled(turn: _Turn, start: Sequence[ValueInfo]) -> tuple[list[ValueInfo], Body, bool]:
+    """Finds what holds for the carry in every turn. The flag is off if totals feed each other."""
     carry = list(start)
     for _ in range(len(carry) + 3):
         body = turn(carry)
         before, carry = carry, [old.meet(new) for old, new in zip(carry, body.infos, strict=False)]
         # Each turn takes its piece of a carry that has been joined, which `ValueInfo` cannot show.
-        carry = [each._replace(is_joined=each.is_joined and not each.cut) for each in carry]
+        carry = [info._replace(is_joined=info.is_joined and not info.cut) for info in carry]
         if carry == before:
             return carry, body, True
     return carry, body, False
@@ -58,14 +55,14 @@ def _scan(ctx: RuleContext) -> Recipe | None:
         return _over_rows(ctx, fixed, carried)
     slices = [x._replace(cut=x.cut and x.cut.moved(-1)) for x in ctx.infos[first:]]
     pairs = zip(ctx.infos[fixed:first], ctx.wanted, strict=False)
-    start = [each._replace(cut=each.cut or wanted) for each, wanted in pairs]
+    start = [info._replace(cut=info.cut or wanted) for info, wanted in pairs]
 
     def turn(carry: list[ValueInfo]) -> Body:
-        wanted = at_least([each.cut for each in carry] + _moved(ctx.wanted[carried:], -1))
+        wanted = at_least([info.cut for info in carry] + _moved(ctx.wanted[carried:], -1))
         return ctx.setting.body(graph, [*ctx.infos[:fixed], *carry, *slices], wanted)
 
     carry, body, is_settled = _settled(turn, start)
-    cuts = [each.cut for each in carry]
+    cuts = [info.cut for info in carry]
     given = [*body.operands[:fixed], *cuts, *body.operands[first:]]
     operands = given[:first] + _moved(given[first:], 1)
     results = cuts + _moved(body.results[carried:], 1)
@@ -77,18 +74,15 @@ def _scan(ctx: RuleContext) -> Recipe | None:
         start = [x._replace(cut=cut) for x, cut in zip(start, cuts, strict=True)]
         return _unrolled(ctx, turn, start, Recipe(operands, results, lambda piece, xs: xs))
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
-        def step(state: list[Any], each: Any) -> Any:
-            inner = piece.inside(body.crossings, each[1])
-            outputs = body.run(inner, [*xs[:fixed], *state, *each[0]], given)
-            return outputs[:carried], (
-                outputs[carried:],
-                [inner.partials[s] for s in body.crossings],
-            )
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        def step(state: Arrays, scanned: tuple[Arrays, Arrays | None]) -> tuple[Arrays, Tree]:
+            sliced, totals = scanned
+            arrays = [*xs[:fixed], *state, *sliced]
+            outputs, partials = body.run_inside(piece, totals, arrays, given)
+            return outputs[:carried], (outputs[carried:], partials)
 
-        last, (stacked, partials) = _like(ctx, length)(
-            step, xs[fixed:first], (xs[first:], piece.given(body.crossings))
-        )
+        scanned = xs[first:], piece.given(body.crossings)
+        last, (stacked, partials) = _scan_like(ctx, length)(step, xs[fixed:first], scanned)
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return [*last, *stacked]
 
@@ -96,14 +90,12 @@ def _scan(ctx: RuleContext) -> Recipe | None:
     return Recipe(operands, results, run, **fields)
 
 
-def _like(ctx: RuleContext, length: int) -> Any:
+def _scan_like(ctx: RuleContext, length: int) -> Callable[..., tuple[Arrays, Tree]]:
     options = {key: ctx.params[key] for key in ("reverse", "unroll")}
     return functools.partial(jax.lax.scan, length=length, **options)
 
 
-def _unrolled(
-    ctx: RuleContext, turn: Callable[[list[ValueInfo]], Body], carry: list[ValueInfo], forms: Recipe
-) -> Recipe:
+def _unrolled(ctx: RuleContext, turn: _Turn, carry: list[ValueInfo], forms: Recipe) -> Recipe:
     """A scan whose turns wait for each other's totals, as layers with batch norm do."""
     fixed, carried = versions.scan_arity(ctx.eqn.traced)
     first, order = fixed + carried, -1 if ctx.params["reverse"] else 1
@@ -113,7 +105,7 @@ def _unrolled(
         bodies.append(turn(carry))
         carry = bodies[-1].infos[:carried]
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
         state, stacked = xs[fixed:first], []
         for at, body in zip(range(len(bodies))[::order], bodies, strict=True):
             outputs = body.run(piece, [*xs[:fixed], *state, *(x[at] for x in xs[first:])], given)
@@ -128,40 +120,42 @@ def _unrolled(
 def _over_rows(ctx: RuleContext, fixed: int, carried: int) -> Recipe | None:
     """A scan along the cut, as in `lax.map`. It may carry only sums that no turn reads."""
     (graph,), first = ctx.eqn.graphs, fixed + carried
-    rest = [[None] * len(var.shape) for var in (*ctx.eqn.operands, *ctx.eqn.results)]
-    operands, results = rest[: len(ctx.shapes)], rest[len(ctx.shapes) :]
-    found = ctx.match(
-        operands[:first] + [["rows", *each[1:]] for each in operands[first:]],
-        results[:carried] + [["rows", *each[1:]] for each in results[carried:]],
-    )
-    if (
-        not found
-        or ctx.eqn.has_effects
-        or not all(_is_sum(graph, fixed, n) for n in range(carried))
-    ):
+    operands = [_by_rows(var, at >= first) for at, var in enumerate(ctx.eqn.operands)]
+    results = [_by_rows(var, at >= carried) for at, var in enumerate(ctx.eqn.results)]
+    match = ctx.match(operands, results)
+    only_sums = all(_is_sum(graph, fixed, at) for at in range(carried))
+    if not match or ctx.eqn.has_effects or not only_sums:
         return None
-    whole = [each._replace(cut=None) for each in ctx.infos]
+    whole = [info._replace(cut=None) for info in ctx.infos]
     body = ctx.setting.body(graph, whole)
+    if body.crossings:
+        return None
     crossings = [Sum(ctx.eqn) for _ in range(carried)]
-    partial = met(body.infos)._replace(held_by=None, degree=met(whole).degree)
-    totals = [
-        ctx.setting.settle(crossing, (ctx.eqn, at), partial, partial).meet(whole[fixed + at])
-        for at, crossing in enumerate(crossings)
-    ]
+    outer = met(whole)
+    # Each turn is one row's, so whatever is whole inside it is a piece outside.
+    outputs = [x._replace(perturbed_by=x.perturbed_by & outer.perturbed_by) for x in body.infos]
+    totals = []
+    for at, crossing in enumerate(crossings):
+        partial = met(outputs)._replace(degree=outer.degree, perturbed_by=outputs[at].perturbed_by)
+        total = ctx.setting.settle(crossing, (ctx.eqn, at), partial, partial)
+        totals.append(total.meet(whole[fixed + at]))
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
-        def step(state: list[Any], each: list[Any]) -> Any:
-            outputs = body.run(piece, [*xs[:fixed], *state, *each])
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        def step(state: Arrays, sliced: Arrays) -> tuple[Arrays, Arrays]:
+            outputs = body.run(piece, [*xs[:fixed], *state, *sliced])
             return outputs[:carried], outputs[carried:]
 
         start = xs[fixed:first]
         zeros = piece.layout.local(list(map(jnp.zeros_like, start)))
-        sums, stacked = _like(ctx, ctx.params["length"] // ctx.count)(step, zeros, xs[first:])
+        sums, stacked = _scan_like(ctx, ctx.params["length"] // ctx.count)(step, zeros, xs[first:])
         merged = map(jnp.add, start, piece.summed(dict(enumerate(crossings)), sums))
         return [*merged, *stacked]
 
-    mapped = [each._replace(held_by=None) for each in body.infos[carried:]]
-    return found.running(run, crossings=crossings, infos=[*totals, *mapped])
+    return match.running(run, crossings=crossings, infos=[*totals, *outputs[carried:]])
+
+
+def _by_rows(var: Var, is_scanned: bool) -> list[str | None]:
+    return ["rows" if is_scanned and dim == 0 else None for dim in range(len(var.shape))]
 
 
 def _is_sum(graph: Graph, fixed: int, position: int) -> bool:
@@ -185,7 +179,7 @@ def _while(ctx: RuleContext) -> Recipe | None:
     first = tested + ctx.params["body_nconsts"]
 
     def turn(carry: list[ValueInfo]) -> Body:
-        wanted = at_least([each.cut for each in carry])
+        wanted = at_least([info.cut for info in carry])
         return ctx.setting.body(graph, [*ctx.infos[tested:first], *carry], wanted)
 
     carry, body, _ = _settled(turn, ctx.infos[first:])
@@ -193,75 +187,82 @@ def _while(ctx: RuleContext) -> Recipe | None:
     if flags := condition.results[0]:  # Under `vmap`, each row stops by itself.
         carry, body, _ = _settled(turn, [x._replace(cut=x.cut or flags) for x in carry])
         condition = ctx.setting.body(test, [*ctx.infos[:tested], *carry])
-    cuts = [each.cut for each in carry]
+    cuts = [info.cut for info in carry]
     if condition.crossings or body.crossings or (flags and set(cuts) != {flags}):
         ctx.blame(condition)
         ctx.blame(body)
         return None
     operands = [*condition.operands[:tested], *body.operands[: first - tested], *cuts]
 
-    def run(piece: PieceContext, xs: list[Any]) -> Sequence[Any]:
-        def goes_on(state: list[Any]) -> Any:
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        def goes_on(state: Arrays) -> jax.Array:
             return condition.run(piece, xs[:tested] + state, operands[:tested] + cuts)[0]
 
-        def step(state: list[Any]) -> list[Any]:
+        def step(state: Arrays) -> Arrays:
             new = body.run(piece, xs[tested:first] + state, operands[tested:])
             if not test.outputs[0].shape:
                 return new
-            own = goes_on(state)
-            masks = [jax.lax.broadcast_in_dim(own, x.shape, range(own.ndim)) for x in new]
+            by_row = goes_on(state)
+            masks = [jax.lax.broadcast_in_dim(by_row, x.shape, range(by_row.ndim)) for x in new]
             return list(map(jax.lax.select, masks, new, state))
 
-        last: list[Any] = jax.lax.while_loop(lambda x: jnp.any(goes_on(x)), step, xs[first:])
-        return last
+        return jax.lax.while_loop(lambda state: jnp.any(goes_on(state)), step, xs[first:])
 
-    each = met([*ctx.infos, *carry])
-    each = each._replace(degree=Degree.OTHER if each.degree > Degree.FIXED else Degree.FIXED)
-    return Recipe(operands, cuts, run, **nested([condition, body], infos=[each] * len(cuts)))
+    info = met([*ctx.infos, *carry]).opaque()
+    infos = [info._replace(perturbed_by=x.perturbed_by) for x in carry]
+    return Recipe(operands, cuts, run, **nested([condition, body], infos=infos))
 
 
 def _cond(ctx: RuleContext) -> Recipe | None:
-    which, *infos = ctx.infos
+    which, *operands = ctx.infos
     setting = dataclasses.replace(ctx.setting, floor=ctx.setting.floor.meet(which))
-    bodies = [setting.body(graph, infos) for graph in ctx.eqn.graphs]
+    bodies = [setting.body(graph, operands) for graph in ctx.eqn.graphs]
     choices = zip(ctx.wanted, *(body.results for body in bodies), strict=True)
     results = [next(filter(None, cuts), None) for cuts in choices]
     bodies = [
-        body if body.results == results else setting.body(graph, infos, results)
+        body if body.results == results else setting.body(graph, operands, results)
         for graph, body in zip(ctx.eqn.graphs, bodies, strict=True)
     ]
     forms = zip(*(body.operands for body in bodies), strict=True)
     given = [cuts[0] if len(set(cuts)) == 1 else None for cuts in forms]
-    fields = nested(bodies, infos=list(map(met, zip(*(x.infos for x in bodies), strict=True))))
+    infos = list(map(met, zip(*(body.infos for body in bodies), strict=True)))
     if which.degree > Degree.FIXED:
-        fields["infos"] = [each._replace(degree=Degree.OTHER) for each in fields["infos"]]
+        infos = [info._replace(degree=Degree.OTHER) for info in infos]
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
-        def branch(body: Body) -> tuple[list[Any], list[Any]]:
-            inner = piece.inside(body.crossings, piece.given(body.crossings))
-            outputs = body.run(inner, xs[1:], given)
-            return outputs, [inner.partials[crossing] for crossing in body.crossings]
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        def traced(body: Body) -> Program[tuple[Arrays, Arrays]]:
+            totals = piece.given(body.crossings)
+            return Program.of(lambda: body.run_inside(piece, totals, xs[1:], given))
 
-        programs = [Program.of(functools.partial(branch, body)) for body in bodies]
+        branches = list(map(traced, bodies))
 
-        def taken(own: Program[Any]) -> tuple[list[Any], list[Any]]:
-            outputs, partials = own()
-            return outputs, [partials if each is own else each.zeros()[1] for each in programs]
+        def taken(branch: Program[tuple[Arrays, Arrays]]) -> tuple[Arrays, list[Arrays]]:
+            outputs, partials = branch()
+            return outputs, [partials if x is branch else x.zeros()[1] for x in branches]
 
-        calls = [functools.partial(taken, each) for each in programs]
+        calls = [functools.partial(taken, branch) for branch in branches]
         outputs, partials = _choose(ctx.params.get("branches_platforms"), xs[0], calls)
-        piece.partials.update(zip(fields["crossings"], jax.tree.leaves(partials), strict=True))
-        return list(outputs)
+        for body, of_body in zip(bodies, partials, strict=True):
+            piece.partials.update(zip(body.crossings, of_body, strict=True))
+        return outputs
 
-    return Recipe([None, *given], results, run, **fields)
+    return Recipe([None, *given], results, run, **nested(bodies, infos=infos))
 
 
-def _choose(platforms: Any, index: Any, calls: Sequence[Callable[[], Any]]) -> Any:
+def _choose(
+    platforms: Sequence[Sequence[str] | None] | None,
+    index: jax.Array,
+    calls: Sequence[Callable[[], T]],
+) -> T:
     """A branch for one platform may hold kernels that others cannot compile."""
+    chosen: T
     if platforms is None:
-        return jax.lax.switch(index, calls)
-    pairs = zip(platforms, calls, strict=True)
-    return jax.lax.platform_dependent(**{n: call for ns, call in pairs for n in ns or ["default"]})
+        chosen = jax.lax.switch(index, calls)
+    else:
+        pairs = zip(platforms, calls, strict=True)
+        by_name = {name: call for names, call in pairs for name in names or ["default"]}
+        chosen = jax.lax.platform_dependent(**by_name)
+    return chosen
 
 
 RULES = table(("cond", _cond), ("scan", _scan), ("while", _while))
