@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 import pathlib
 import site
@@ -92,6 +93,11 @@ class Eqn:
     @property
     def has_effects(self) -> bool:
         return versions.has_effects(self.traced)
+
+    @property
+    def uses_reference(self) -> bool:
+        """Whether it reads or writes a `Ref`, whose contents no variable shows."""
+        return any(hasattr(var.aval, "inner_aval") for var in self.operands)
 
     @functools.cached_property
     def call(self) -> tuple[int, ...]:
@@ -229,20 +235,30 @@ def _role(eqn: Eqn, depth: int) -> Role | None:
     return next((role for role in Role if eqn.params["name"].startswith(role.value)), None)
 
 
+def _runs(eqns: list[Eqn], depth: int) -> list[list[Eqn]]:
+    """Divides operations into the marked calls of this depth, and the stretches between them.
+
+    A call names its arguments, works, and names its results. The next one starts over.
+    """
+    stages = {Role.ARGUMENT: 0, Role.ROWS: 0, None: 1, Role.RESULT: 2}
+    runs: list[list[Eqn]] = []
+    for is_marked, stretch in itertools.groupby(eqns, lambda eqn: _depth(eqn) >= depth):
+        runs.append([])
+        for eqn in stretch:
+            if (
+                is_marked
+                and runs[-1]
+                and stages[_role(eqn, depth)] < stages[_role(runs[-1][-1], depth)]
+            ):
+                runs.append([])
+            runs[-1].append(eqn)
+    return runs
+
+
 def _nested(eqns: list[Eqn], outputs: list[Var], depth: int) -> list[Eqn]:
     """The needed operations, with one in place of each marked call of this depth."""
-    runs: list[list[Eqn]] = []
-    # A call names its arguments, works, and names its results. So the next one starts over.
-    stages = {Role.ARGUMENT: 1, Role.ROWS: 1, None: 2, Role.RESULT: 3}
-    before = None
-    for eqn in eqns:
-        stage = stages[_role(eqn, depth)] if _depth(eqn) >= depth else None
-        if not runs or (stage != before and (not stage or not before or stage < before)):
-            runs.append([])
-        runs[-1].append(eqn)
-        before = stage
     live, kept = set(outputs), []
-    for run in reversed(runs):
+    for run in reversed(_runs(eqns, depth)):
         kept.append(needed([_call(run, live, depth)] if _depth(run[0]) >= depth else run, live))
         live.update(var for eqn in kept[-1] for var in eqn.operands)
     return [eqn for run in reversed(kept) for eqn in run]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class Plan:
     """Why a sub-batch cannot be left out, if it cannot."""
     fewest: int = 1
     """Otherwise, how many sub-batches must be kept for the result to be proved."""
-    memo: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
     """What has been traced from it, for its next use."""
 
     @property
@@ -85,9 +85,14 @@ class Plan:
     def memory(self) -> "Memory":
         """The sizes of the arrays that the loss computes from the batch."""
         data, whole, pieces, unsplit = bits(self.problem.data), 0, 0, None
+        # A call that gives a total may still list joins for rows which now come from elsewhere.
+        read = -1 if self.has_effects else met(self.body.infos).depends_on
+        unread = sum({join.bit for join in self.body.joins}) & ~read
         for step, repeats in self.body.walk():
             eqn, from_data = step.eqn, [inputs & data for inputs in step.depends_on]
-            if step.recipe.bodies or not any(from_data):
+            made = [crossing.bit for crossing in step.recipe.crossings]
+            is_unread = any(members & unread for members in (*step.depends_on, *made))
+            if step.recipe.bodies or is_unread or not any(from_data):
                 continue
             whole += repeats * sum(var.nbytes for var, cut in step.results if not cut)
             pieces += repeats * sum(var.nbytes for var, cut in step.results if cut)

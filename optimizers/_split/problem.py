@@ -142,8 +142,7 @@ def _check_effects(graph: Graph) -> None:
             continue
         for inner in eqn.graphs:
             _check_effects(inner)
-        has_reference = any(hasattr(var.aval, "inner_aval") for var in eqn.operands)
-        if not eqn.graphs and (eqn.results or has_reference):
+        if not eqn.graphs and (eqn.results or eqn.uses_reference):
             raise ValueError(
                 f"The loss depends on a side effect ({eqn.name}) at {eqn.line()}, which cannot be "
                 "repeated in each pass: move it out of the loss, mark it with row_wise if it may "

@@ -13,6 +13,7 @@ from paxclip.optimizers._split.context import Setting, Wanted
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph
 from paxclip.optimizers._split.marked import counterparts, piece
 from paxclip.optimizers._split.problem import Failure, Traced
+from paxclip.optimizers._split.rules.remat import uses_references
 from paxclip.optimizers._split.steps import Body
 from paxclip.optimizers._split.values import ValueInfo
 
@@ -71,7 +72,7 @@ def joined_calls(graph: Graph, body: Body) -> Iterator[tuple[Eqn, list[str]]]:
             continue
         if eqn in steps:
             names = _joined_results(eqn, steps[eqn].bodies[0])
-        elif not causes.isdisjoint(eqn.graphs[0].walk()):  # A loop around it runs whole for it.
+        elif not causes.isdisjoint([eqn, *eqn.graphs[0].walk()]):  # It or its loop runs whole.
             names = list(filter(None, eqn.params["returned"]))
         else:
             continue
@@ -85,6 +86,7 @@ def _joined_results(call: Eqn, body: Body) -> list[str]:
     results, names = zip(call.params["returned"], body.outputs, body.infos, strict=True), []
     for name, (var, cut), info in results:
         crossings = body.joins if cut else body.crossings
-        if name and sizes & set(var.shape) and any(x.bit & info.depends_on for x in crossings):
+        is_joined = uses_references(body) or any(x.bit & info.depends_on for x in crossings)
+        if name and is_joined and sizes & set(var.shape):
             names.append(name)
     return names

@@ -15,7 +15,7 @@ from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Role, Var, needed
 from paxclip.optimizers._split.marked.counterparts import Call, inputs_by_operand
-from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.rules import RULES, indexing
 from paxclip.optimizers._split.rules.remat import ON_TRUST
 
 _CUSTOM = ("call_hi_primitive", "custom_vjp_call")
@@ -45,10 +45,8 @@ def operation(call: Call, names: Collection[str], count: int, groups: int) -> Eq
     }
     if not rows:
         return "none of its arguments has the batch's rows first: pass them so"
-    if (
-        len({var.shape[0] for var, name in rows.items() if name.startswith(Role.ARGUMENT.value)})
-        > 1
-    ):
+    by_default = [var for var, name in rows.items() if name.startswith(Role.ARGUMENT.value)]
+    if len({var.shape[0] for var in by_default}) > 1:
         return "its arguments have different numbers of rows: name its own in batch_argnums"
     returned = dict(zip(call.small.params["returned"], small.outputs, strict=True))
     results = {
@@ -142,8 +140,7 @@ def _is(var: Var, kind: type) -> bool:
 
 def _is_stateful(eqn: Eqn) -> bool:
     """Whether results may depend on a side effect of it, as they do not on a print."""
-    has_reference = any(hasattr(var.aval, "inner_aval") for var in eqn.operands)
-    return eqn.has_effects and (has_reference or bool(eqn.results))
+    return eqn.has_effects and (eqn.uses_reference or bool(eqn.results))
 
 
 def _repeated(graph: Graph, common: Collection[Var]) -> str | None:
@@ -198,14 +195,24 @@ def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
 def _constants(
     graph: Graph, outputs: Collection[Var], given: Collection[Var] = ()
 ) -> set[Hashable]:
-    """The constants that reach outputs as floats. A closure may hold the number of rows as one."""
+    """The constants that go into the outputs' values. A closure may hold the number of rows so.
+
+    Those that only go into positions are left out, as they follow an array's size by right.
+    """
     live, constants = set(outputs), set[Hashable]()
     for eqn in reversed(graph.eqns):
-        if any(var.is_float and var in live and var not in given for var in eqn.results):
-            live.update(x for x in eqn.operands if x.is_float or eqn.name == "convert_element_type")
-            constants.update(*(_constants(inner, inner.outputs) for inner in eqn.graphs))
-    return constants | {
-        var.shape if var.shape or trees.is_traced(var.value) else repr(np.asarray(var.value).item())
-        for var in live
-        if var.value is not None
-    }
+        read = [at for at, var in enumerate(eqn.results) if var in live and var not in given]
+        if not read:
+            continue
+        takes_positions = eqn.graphs or eqn.name not in RULES or eqn.name in indexing.RULES
+        live.update(var for var in eqn.operands if var.is_float or not takes_positions)
+        for inner in eqn.graphs:
+            ends = [var for at, var in enumerate(inner.outputs) if var.is_float or at in read]
+            constants |= _constants(inner, ends)
+    return constants | {_value(var) for var in live if var.value is not None}
+
+
+def _value(constant: Var) -> Hashable:
+    """A number's value, and the shape of anything else."""
+    is_opaque = trees.is_traced(constant.value) or _is(constant, jax.dtypes.extended)
+    return constant.shape if constant.shape or is_opaque else np.asarray(constant.value).tobytes()

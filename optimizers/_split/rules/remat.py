@@ -30,9 +30,18 @@ def _remat(ctx: RuleContext) -> Recipe:
     return Recipe(body.operands, body.results, run, **nested([body], infos=body.infos))
 
 
-def _marked(ctx: RuleContext) -> Recipe:
-    body = ctx.setting.body(ctx.eqn.graphs[0], ctx.infos, at_least(ctx.wanted))
+def _marked(ctx: RuleContext) -> Recipe | None:
+    (graph,) = ctx.eqn.graphs
+    body = ctx.setting.body(graph, ctx.infos, at_least(ctx.wanted))
+    if uses_references(body):
+        whole = Match(ctx.eqn, ctx.cuts, ctx.wanted).running(_as_traced(graph).run)
+        return None if any([*ctx.cuts, *ctx.wanted]) else whole
     return Recipe(body.operands, body.results, body.run, **nested([body], infos=body.infos))
+
+
+def uses_references(body: Body) -> bool:
+    """Whether values pass between steps in a way that the analysis cannot follow."""
+    return any(step.eqn and step.eqn.uses_reference for step, _ in body.walk())
 
 
 def _on_trust(ctx: RuleContext) -> Recipe | None:

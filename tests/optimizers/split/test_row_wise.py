@@ -123,6 +123,7 @@ SPLIT = {
     "in a branch": lambda w, x: lax.cond(
         w[0, 0] < 9, row_wise(lambda x: opaque(x @ w)), jnp.sin, x
     ),
+    "two views": lambda w, x: row_wise(opaque)(jnp.vstack([x, -x]) @ w).reshape(2, -1, 6).prod(0),
     "in a checkpoint": jax.checkpoint(lambda w, x: row_wise(lambda x: opaque(x @ w))(x)),
     "under vmap": lambda w, x: jax.vmap(row_wise(lambda r: r * lax.cumlogsumexp(r)))(x @ w),
     "a chain of products": chain,
@@ -169,6 +170,10 @@ JOINED = {
     "a longer argument": (lambda h: row_wise(against_all)(h, jnp.tile(h, (2, 1))), "different"),
     "the rows second": (lambda h: row_wise(jnp.sort)(h.T).T, "rows first"),
     "a mean": (lambda h: row_wise(lambda x: opaque(x) / len(h))(h), "the number of rows"),
+    "a count": (
+        lambda h: h * row_wise(lambda x: on_host(np.copy, jnp.int32(x)) + len(h))(h),
+        "the number of rows",
+    ),
     "a fixed size": (lambda h: row_wise(opaque)(h) * X, r"fails on a sub-batch's rows \(TypeError"),
     "other calls": (lambda h: row_wise(opaque)(h) if len(h) > 2 else h, "other functions"),
     "a key": (lambda h: row_wise(seeded)(jax.random.key_data(KEY), h), "the same numbers"),
@@ -249,6 +254,13 @@ def test_a_weight_s_gradient_is_clipped_once(wrap):
     assert_same(loss_fn, W, X)
 
 
+def test_an_array_that_meets_the_rows_only_later_is_made_smaller_too():
+    def loss_fn(w, x, by_token):
+        return (row_wise(opaque)(x @ w).ravel() * by_token).mean()
+
+    assert joins(loss_fn, W, X, X.ravel()) == set()
+
+
 def test_a_gradient_inside_the_loss():
     def loss_fn(w, x):
         energy = row_wise(lambda x: jnp.tanh(opaque(x @ w)))
@@ -272,6 +284,32 @@ def test_an_io_callback_sees_pieces_and_a_print_the_whole_batch():
     jax.effects_barrier()
     assert set(rows) == {2}
     close(printed, [jnp.sin(X).sum()], 1e-5)
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="This JAX has no references.")
+@pytest.mark.parametrize("has_total", [False, True])
+def test_what_passes_through_a_reference_is_not_lost(has_total):
+    @row_wise
+    def doubled(x):
+        reference = jax.new_ref(jnp.zeros_like(x))
+        reference[...] = x
+        reference[...] += x
+        return reference[...], reference[...].sum() if has_total else 1
+
+    def loss_fn(w, x):
+        y, total = doubled(x)
+        return jnp.square(y @ w).mean() * total
+
+    (assert_same if has_total else assert_split)(loss_fn, W, X)
+
+
+def test_a_checkpoint_that_also_gives_a_total_does_not_count_as_whole():
+    def loss_fn(w, x):
+        y, size = row_wise(jax.checkpoint(lambda h: (opaque(opaque(opaque(h))), h.sum())))(x @ w)
+        return y.mean() + size
+
+    assert plan_of(loss_fn, W, X).memory.whole_share < 0.2
+    assert_split(loss_fn, W, X)
 
 
 def test_in_a_jit_that_was_traced_before_and_in_a_shard_map():
