@@ -52,7 +52,7 @@ def halved(h):
     def halved_back(h):
         return h
 
-    halved_back.defvjp(lambda h: (h, None), lambda _, slope: (slope / 2,))
+    halved_back.defvjp(lambda h: (h, None), lambda _, cotangent: (cotangent / 2,))
     return halved_back(h)
 
 
@@ -69,6 +69,10 @@ def with_rows(params, ids):
 
 def clips_at_its_end(params, ids):
     return 9 * clipped(tokens(params, ids).mean()), {}
+
+
+def custom_rule_on_a_weight(params, ids):
+    return tokens(params | {"bias": jax.nn.relu(params["bias"])}, ids).mean(), {}
 
 
 def sums_in_loop(program):
@@ -92,6 +96,7 @@ def placed(on, spec=None):
         (names_the_axis, True),
         (with_rows, False),
         (clips_at_its_end, False),
+        (custom_rule_on_a_weight, False),
     ],
 )
 def test_on_an_explicit_mesh_the_gradient_is_all_reduced_once_where_that_is_right(loss_fn, is_once):
@@ -155,8 +160,8 @@ def own_rows(params, ids):
 
 def adapted(params, ids):
     """Its inner derivative is summed over the replicas only as long as the weights are common."""
-    slope = jax.grad(lambda bias: tokens(params | {"bias": bias}, ids).mean())(params["bias"])
-    return own_rows(params | {"bias": params["bias"] - slope}, ids)
+    grad = jax.grad(lambda bias: tokens(params | {"bias": bias}, ids).mean())(params["bias"])
+    return own_rows(params | {"bias": params["bias"] - grad}, ids)
 
 
 def decayed(params, ids):
@@ -164,8 +169,8 @@ def decayed(params, ids):
 
 
 def adapted_alone(params, ids):
-    slope = jax.grad(lambda bias: tokens(params | {"bias": bias}, ids).mean())(params["bias"])
-    return decayed(params | {"bias": params["bias"] - slope}, ids)
+    grad = jax.grad(lambda bias: tokens(params | {"bias": bias}, ids).mean())(params["bias"])
+    return decayed(params | {"bias": params["bias"] - grad}, ids)
 
 
 @needs_types
@@ -206,8 +211,8 @@ def test_a_jitted_layer_keeps_its_order_of_adding_gradients():
         h = w * x
         return jnp.sum(jax.jit(lambda h: 1e9 * h - 1e9 * h)(h) + h * 1.0)
 
-    slope = jax.grad(sub_batched(loss_fn, num_sub_batches=2))(1.0, jnp.ones(4))
-    assert slope == jax.grad(loss_fn)(1.0, jnp.ones(4)) == 4
+    grad = jax.grad(sub_batched(loss_fn, num_sub_batches=2))(1.0, jnp.ones(4))
+    assert grad == jax.grad(loss_fn)(1.0, jnp.ones(4)) == 4
 
 
 @pytest.mark.parametrize("bad", [(), (1,), (0, 2), (0, 1, 3)])
