@@ -1,9 +1,11 @@
-"""The question that the analysis puts to a rule, and the answer that most rules share."""
+"""What a rule is told about an operation, and the helpers with which most rules answer."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Sequence
 from types import EllipsisType
 from typing import Any
+
+import jax
 
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
@@ -46,6 +48,8 @@ class Setting:
     """What every value depends on, as all values in a branch do on its condition."""
     in_derivative: bool = False
     """Whether the graph is a custom derivative, which may call the function that it belongs to."""
+    whole_draws: frozenset[Eqn] = frozenset()
+    """The draws that may not give each piece fresh numbers."""
 
     def body(self, graph: Graph, inputs: Sequence[ValueInfo], wanted: Wanted | None = None) -> Body:
         """Analyses a graph, so that its outputs come in the `wanted` forms."""
@@ -54,22 +58,19 @@ class Setting:
     def settle(
         self, crossing: Crossing, key: Hashable, partial: ValueInfo, total: ValueInfo
     ) -> ValueInfo:
-        """Enters a crossing's facts, and returns those of its total."""
+        """Completes a crossing with what is known of its two sides, and returns its total's."""
         model, data = partial.level
         is_model = bool(partial.depends_on & self.weights)
+        is_linear = isinstance(crossing, Sum) and partial.degree <= Degree.FIXED
         crossing.bit = self.bits.setdefault(key, 1 << len(self.bits))
-        crossing.partial, crossing.total = (
-            partial,
-            total._replace(
-                cut=None,
-                level=max(total.level, Level(model + 1, 0) if is_model else Level(model, data + 1)),
-                depends_on=total.depends_on | crossing.bit,
-                perturbed_by=total.perturbed_by | (crossing.bit if partial.perturbed_by else 0),
-                degree=Degree.LINEAR
-                if isinstance(crossing, Sum) and partial.degree < 2
-                else Degree.OTHER,
-                is_joined=isinstance(crossing, Join) and is_model,
-            ),
+        crossing.partial = partial
+        crossing.total = total._replace(
+            cut=None,
+            level=max(total.level, Level(model + 1, 0) if is_model else Level(model, data + 1)),
+            depends_on=total.depends_on | crossing.bit,
+            perturbed_by=total.perturbed_by | (crossing.bit if partial.perturbed_by else 0),
+            degree=Degree.LINEAR if is_linear else Degree.OTHER,
+            is_joined=isinstance(crossing, Join) and is_model,
         )
         return crossing.total
 
@@ -88,7 +89,7 @@ class RuleContext:
     @property
     def cuts(self) -> list[Cut | None]:
         """Those of the operands."""
-        return [each.cut for each in self.infos]
+        return [info.cut for info in self.infos]
 
     @property
     def params(self) -> dict[str, Any]:
@@ -129,8 +130,8 @@ class RuleContext:
 
     def along(self, operands: Sequence[Labels], results: Sequence[Labels]) -> Recipe | None:
         """The recipe of an operation that works on smaller arrays as it is."""
-        found = self.match(operands, results)
-        return found.bound() if found and all(found.results) else None
+        match = self.match(operands, results)
+        return match.bound() if match and all(match.results) else None
 
     def blame(self, body: Body) -> None:
         """Notes a body's crossings as the cause of declining, and a join before any other."""
@@ -160,7 +161,7 @@ class Match:
         """The recipe that runs the primitive itself, with these parameters changed."""
         return self.running(lambda piece, xs: piece.bind(self.eqn, xs, **changes))
 
-    def summed(self, partial: Callable[[PieceContext, list[Any]], Any]) -> Recipe:
+    def summed(self, partial: Callable[[PieceContext, list[jax.Array]], jax.Array]) -> Recipe:
         """The recipe whose one result is the sum of the partials, rounded once."""
         crossing, dtype = Sum(self.eqn), self.eqn.results[0].aval.dtype
         return self.running(
@@ -182,6 +183,6 @@ def table(*entries: tuple[str, Rule]) -> dict[str, Rule]:
     return {name: rule for names, rule in entries for name in names.split()}
 
 
-def every(shape: Sequence[int], but: Sequence[int] = ()) -> list[int | None]:
+def every(shape: Sequence[int], but: Collection[int] = ()) -> list[int | None]:
     """Labels each dimension by its number, except those that cannot be cut."""
     return [None if dim in but else dim for dim in range(len(shape))]

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.versions import Aval
 
 
 class Cut(NamedTuple):
@@ -25,7 +28,7 @@ class Cut(NamedTuple):
         """The same cut of an array that has `by` more leading dimensions."""
         return Cut(self.dim + by, self.run)
 
-    def fits(self, aval: Any, count: int) -> bool:
+    def fits(self, aval: Aval, count: int) -> bool:
         """Whether it makes `count` equal pieces, each of which keeps the array's sharding."""
         size = aval.shape[self.dim]
         return bool(size and size % (self.run * count * versions.shards(aval, self.dim)) == 0)
@@ -53,33 +56,35 @@ class Layout:
         """The number of pieces."""
         return self.length * self.replicas
 
-    def number(self, index: Any) -> Any:
+    def number(self, index: ArrayLike) -> jax.Array:
         """The number of this replica's sub-batch `index`."""
         index = jnp.asarray(index, jnp.int32)
         return jax.lax.axis_index(self.axes) * self.length + index if self.axes else index
 
-    def parts(self, number: Any) -> tuple[Any, Any]:
+    def _parts(self, number: jax.Array) -> tuple[int | jax.Array, int | jax.Array]:
         """The replica and the index that make up a sub-batch's number."""
-        return (0, number) if self.replicas == 1 else divmod(number, self.length)
+        if self.replicas == 1:
+            return 0, number
+        return number // self.length, number % self.length
 
-    def local(self, tree: Any) -> Any:
+    def local(self, tree: Tree) -> Tree:
         """Marks arrays as differing between the replicas."""
         return placement.make_varying(tree, self.axes)
 
-    def take(self, whole: Any, cut: Cut, number: Any) -> Any:
+    def take(self, whole: jax.Array, cut: Cut, number: jax.Array) -> jax.Array:
         """One piece of the whole batch's array."""
-        return self.take_local(self.of_replica(whole, cut, number), cut, self.parts(number)[1])
+        return self.take_local(self.of_replica(whole, cut, number), cut, self._parts(number)[1])
 
-    def of_replica(self, whole: Any, cut: Cut, number: Any) -> Any:
+    def of_replica(self, whole: jax.Array, cut: Cut, number: jax.Array) -> jax.Array:
         """All of one replica's pieces."""
         turn = Cut(cut.dim, self._turn(whole.shape[cut.dim], cut))
-        return _pick(whole, turn, self.replicas, self.parts(number)[0])
+        return _pick(whole, turn, self.replicas, self._parts(number)[0])
 
-    def take_local(self, own: Any, cut: Cut, index: Any) -> Any:
+    def take_local(self, local: jax.Array, cut: Cut, index: ArrayLike) -> jax.Array:
         """One piece of an array that holds only this replica's rows."""
-        return _pick(own, cut, self.length, index)
+        return _pick(local, cut, self.length, jnp.asarray(index))
 
-    def join(self, stack: Any, cut: Cut) -> Any:
+    def join(self, stack: jax.Array, cut: Cut) -> jax.Array:
         """The whole array, from all pieces stacked on a last axis."""
         if self.replicas == 1:
             return interleaved(stack, cut)
@@ -87,9 +92,9 @@ class Layout:
         size = by_replica.shape[cut.dim] * self.replicas
         return interleaved(by_replica, Cut(cut.dim, self._turn(size, cut)))
 
-    def in_whole(self, positions: Any, size: int, cut: Cut, number: Any) -> Any:
+    def in_whole(self, positions: jax.Array, size: int, cut: Cut, number: jax.Array) -> jax.Array:
         """Maps positions along a piece's cut dimension to those in the whole, which has `size`."""
-        replica, index = self.parts(number.astype(positions.dtype))
+        replica, index = self._parts(number.astype(positions.dtype))
         for run, count, turn in (
             (cut.run, self.length, index),
             (self._turn(size, cut), self.replicas, replica),
@@ -100,7 +105,7 @@ class Layout:
                 positions = (positions // run * count + turn) * run + positions % run
         return positions
 
-    def in_piece(self, positions: Any, size: int, cut: Cut) -> Any:
+    def in_piece(self, positions: jax.Array, size: int, cut: Cut) -> jax.Array:
         """The inverse of `in_whole`."""
         for run, count in ((self._turn(size, cut), self.replicas), (cut.run, self.length)):
             if count > 1:
@@ -112,7 +117,7 @@ class Layout:
         return size // self.replicas if self.in_blocks else cut.run
 
 
-def interleaved(stack: Any, cut: Cut) -> Any:
+def interleaved(stack: jax.Array, cut: Cut) -> jax.Array:
     """Lets the arrays that are stacked on the last axis take turns along the cut."""
     before, after = stack.shape[: cut.dim], stack.shape[cut.dim + 1 :]
     turns = stack.shape[cut.dim] // cut.run
@@ -120,11 +125,11 @@ def interleaved(stack: Any, cut: Cut) -> Any:
     return runs.reshape(*before, turns * after[-1] * cut.run, *after[:-1])
 
 
-def _pick(array: Any, cut: Cut, count: int, turn: Any) -> Any:
+def _pick(array: jax.Array, cut: Cut, count: int, turn: int | jax.Array) -> jax.Array:
     if count == 1:
         return array
     before, after = array.shape[: cut.dim], array.shape[cut.dim + 1 :]
     turns = array.shape[cut.dim] // (count * cut.run)
     runs = array.reshape(*before, turns, count, cut.run, *after)
-    own = jax.lax.dynamic_index_in_dim(runs, turn, cut.dim + 1, keepdims=False)
-    return own.reshape(*before, turns * cut.run, *after)
+    picked = jax.lax.dynamic_index_in_dim(runs, turn, cut.dim + 1, keepdims=False)
+    return picked.reshape(*before, turns * cut.run, *after)

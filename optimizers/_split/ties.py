@@ -5,8 +5,6 @@ round them differently, so that none is equal and the gradient is wrong or NaN. 
 strikes is chance, and splitting one changes it. So the ties are found here, on one stored copy.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -21,25 +19,26 @@ def has_ties(eqn: Eqn) -> bool:
     return eqn.name in _EXTREMES and jnp.issubdtype(eqn.results[0].aval.dtype, jnp.floating)
 
 
-def of(eqn: Eqn, operand: Any) -> Any:
+def of(eqn: Eqn, operand: jax.Array) -> jax.Array:
     """Which elements equal the result."""
 
-    def found(stored: Any) -> Any:
+    def is_extreme(stored: jax.Array) -> jax.Array:
         return stored == _EXTREMES[eqn.name](stored, tuple(eqn.params["axes"]), keepdims=True)
 
-    return kernels.on_one_copy(found, jax.lax.stop_gradient(operand))
+    return kernels.on_one_copy(is_extreme, jax.lax.stop_gradient(operand))
 
 
-def bind(eqn: Eqn, operand: Any) -> Any:
+def bind(eqn: Eqn, operand: jax.Array) -> jax.Array:
     """Runs such an operation. No copy is stored if its derivative is unused, as in a softmax."""
     axes = tuple(eqn.params["axes"])
 
     @jax.custom_jvp
-    def extreme(x: Any) -> Any:
-        return versions.bind(eqn.traced, [x], {})[0]
+    def extreme(x: jax.Array) -> jax.Array:
+        result: jax.Array = versions.bind(eqn.traced, [x], {})[0]
+        return result
 
     @extreme.defjvp
-    def rule(xs: Any, tangents: Any) -> Any:
+    def rule(xs: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
         tied, dtype = of(eqn, xs[0]), tangents[0].dtype
         total = (tangents[0] * tied.astype(dtype)).sum(axes)
         return extreme(xs[0]), total / tied.sum(axes).astype(dtype)

@@ -1,23 +1,24 @@
 """`shard_map`, and the operations that exchange arrays over a named axis."""
 
 import dataclasses
-from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement, versions
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.context import RuleContext, at_least, every, table
 from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.rules.elementwise import side_by_side
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
 
+Arrays = list[jax.Array]
+
 
 def _over_devices(ctx: RuleContext) -> Recipe | None:
     """Under `vmap`, a `psum` may also name dimensions of its operands."""
-    return (
-        None if any(isinstance(x, int) for x in ctx.params.get("axes", ())) else side_by_side(ctx)
-    )
+    has_dimensions = any(isinstance(axis, int) for axis in ctx.params.get("axes", ()))
+    return None if has_dimensions else side_by_side(ctx)
 
 
 def _gather_or_scatter(ctx: RuleContext) -> Recipe | None:
@@ -54,23 +55,25 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
     jax.eval_shape(lambda: mapped.call(analyse, (), ()))
     (body,) = bodies
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
         # Each device has partials and totals of its own, which stand on a new first dimension.
         specs = [PartitionSpec(mapped.axes)] * len(body.crossings)
 
-        def call(number: Any, share: Any, arrays: list[Any], totals: list[Any] | None) -> Any:
+        def call(
+            number: jax.Array, share: jax.Array, arrays: Arrays, totals: Arrays | None
+        ) -> tuple[Arrays, Arrays]:
             inner = piece.inside(body.crossings, totals and [total[0] for total in totals])
             inner = dataclasses.replace(inner, number=number, share=share)
             outputs = body.run(inner, arrays)
             partials = [inner.partials[crossing] for crossing in body.crossings]
             if mapped.is_typed:
-                varying = [placement.varying_axes(each) for each in partials]
+                varying = [placement.varying_axes(partial) for partial in partials]
                 specs[:] = [PartitionSpec(tuple(a for a in mapped.axes if a in v)) for v in varying]
-            return outputs, [each[None] for each in partials]
+            return outputs, [partial[None] for partial in partials]
 
-        def apply(totals: list[Any] | None) -> Any:
-            own = None if totals is None else [*specs]
-            in_specs = (PartitionSpec(), PartitionSpec(), list(mapped.in_specs), own)
+        def apply(totals: Arrays | None) -> Tree:
+            of_totals = None if totals is None else [*specs]
+            in_specs = (PartitionSpec(), PartitionSpec(), list(mapped.in_specs), of_totals)
             out_specs = (list(mapped.out_specs), [*specs])
             return mapped.call(call, in_specs, out_specs, piece.number, piece.share, xs, totals)
 
@@ -80,8 +83,8 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
 
-    found = ctx.checked(body.operands, body.results)
-    return found.running(run, **nested([body], infos=body.infos)) if found else None
+    match = ctx.checked(body.operands, body.results)
+    return match.running(run, **nested([body], infos=body.infos)) if match else None
 
 
 RULES = table(

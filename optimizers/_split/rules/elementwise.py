@@ -13,34 +13,32 @@ _ELEMENTWISE = """
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
     stop_gradient sub tan tanh tanpi xor zeta
 """
-_PLACING = "layout_constraint mesh_cast reshard sharding_constraint"
+_PLACING = "layout_constraint reshard sharding_constraint"
 
 
-def broadcast_to(shape: tuple[int, ...], result: tuple[int, ...]) -> Labels:
+def _broadcast_to(shape: tuple[int, ...], result: tuple[int, ...]) -> Labels:
     """The labels of an operand whose dimensions of size 1 may be broadcast."""
     return [dim if size == result[dim] else None for dim, size in enumerate(shape)]
 
 
 def elementwise(ctx: RuleContext) -> Recipe | None:
     """Each element of the results depends on the same element of the operands."""
-    operands = [broadcast_to(shape, ctx.shape) for shape in ctx.shapes]
+    operands = [_broadcast_to(shape, ctx.shape) for shape in ctx.shapes]
     return ctx.along(operands, [every(ctx.shape)] * len(ctx.eqn.results))
 
 
 def leading(ctx: RuleContext) -> Recipe | None:
     """The result has the operand's dimensions, give or take some at the end."""
-    shared = range(min(len(ctx.shape), len(ctx.shapes[0])))
-    operand, result = (
-        [d if d in shared else None for d in every(s)] for s in (ctx.shapes[0], ctx.shape)
-    )
+    at_the_end = range(*sorted([len(ctx.shapes[0]), len(ctx.shape)]))
+    operand, result = every(ctx.shapes[0], but=at_the_end), every(ctx.shape, but=at_the_end)
     return ctx.along([operand], [result] * len(ctx.eqn.results))
 
 
 def side_by_side(ctx: RuleContext) -> Recipe | None:
     """Each result comes from the operand at its own position."""
     cuts = [given or wanted for given, wanted in zip(ctx.cuts, ctx.wanted, strict=True)]
-    found = ctx.checked(cuts, cuts)
-    return found.bound() if found else None
+    match = ctx.checked(cuts, cuts)
+    return match.bound() if match else None
 
 
 RULES = table(

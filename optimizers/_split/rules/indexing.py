@@ -1,12 +1,14 @@
 """Reading and writing at positions that arrays give."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from paxclip.optimizers._base.versions import Jaxpr
 from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.context import Match, RuleContext, every, table
 from paxclip.optimizers._split.cuts import Cut
@@ -18,8 +20,8 @@ from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack, Sum, wi
 def _dynamic_slice(ctx: RuleContext) -> Recipe | None:
     """Where a slice has its operand's full size, any start is clamped to 0."""
     labels = _where_equal(ctx.shapes[0], ctx.shape)
-    found = ctx.match([labels] + [[]] * len(labels), [labels])
-    return found.bound(slice_sizes=found.cut.piece(ctx.shape, ctx.count)) if found else None
+    match = ctx.match([labels] + [[]] * len(labels), [labels])
+    return match.bound(slice_sizes=match.cut.piece(ctx.shape, ctx.count)) if match else None
 
 
 def _dynamic_update(ctx: RuleContext) -> Recipe | None:
@@ -38,7 +40,8 @@ class _Lookup(NamedTuple):
     """
 
     table: list[Hashable]
-    positions: list[Hashable]
+    rows: list[int]
+    """The dimension of the entries for each of the positions, whose last holds their columns."""
     entries: list[Hashable]
     columns: dict[int, int]
     """The column of the positions for each dimension of the table that is read one at a time."""
@@ -60,10 +63,14 @@ class _Lookup(NamedTuple):
         }
         return cls(
             [labels.get(dim) for dim in range(len(ctx.shapes[0]))],
-            [*rows, None],
+            rows,
             [dim if dim in rows or dim in labels.values() else None for dim in every(entries)],
             {dim: at for at, dim in enumerate(indexed) if sizes.get(dim, 1) == 1},
         )
+
+    @property
+    def positions(self) -> list[Hashable]:
+        return [*self.rows, None]
 
     def own_rows(self, ctx: RuleContext, cut: Cut | None) -> tuple[Cut, Cut] | None:
         """The cuts of the positions and the entries, where each row only looks at its own group.
@@ -75,87 +82,88 @@ class _Lookup(NamedTuple):
         read = constants.column(ctx.eqn.operands[1], self.columns[cut.dim]) // cut.run
         groups = ctx.shapes[0][cut.dim] // cut.run
         for dim, size in enumerate(read.shape):
-            run = size // groups
-            if size % groups == 0 and (np.moveaxis(read, dim, -1) == np.arange(size) // run).all():
-                at = self.positions[dim]
-                assert isinstance(at, int)
+            run, at = size // groups, self.rows[dim]
+            # Cutting a batching dimension would cut the table a second time.
+            if not run or size % groups or at in self.table:
+                continue
+            if (np.moveaxis(read, dim, -1) == np.arange(size) // run).all():
                 return Cut(dim, run), Cut(at, run)
         return None
 
     def table_cut(self, ctx: RuleContext) -> Cut | None:
         """The table's cut. A whole one is cut by the rows' groups, if the positions are."""
-        cut = ctx.cuts[0]
-        others = [(shape, own) for shape, own in zip(ctx.shapes, ctx.cuts, strict=True) if own]
-        if cut or not others:
-            return cut
-        groups = others[0][0][others[0][1].dim] // others[0][1].run
+        if ctx.cuts[0] or not any(ctx.cuts):
+            return ctx.cuts[0]
+        pairs = zip(ctx.shapes, ctx.cuts, strict=True)
+        groups = next(shape[cut.dim] // cut.run for shape, cut in pairs if cut)
         sizes = {dim: ctx.shapes[0][dim] for dim in self.columns}
         cuts = [Cut(dim, size // groups) for dim, size in sizes.items() if size % groups == 0]
-        return next((each for each in cuts if self.own_rows(ctx, each)), None)
+        return next((cut for cut in cuts if cut.run and self.own_rows(ctx, cut)), None)
 
     def locally(self, ctx: RuleContext, operands: Sequence[Cut], result: Cut) -> Recipe | None:
         """The recipe for `own_rows`."""
         pairs = zip([*ctx.cuts, *ctx.wanted], [*operands, result], strict=True)
-        found = ctx.checked(operands, [result])
-        if not found or any(given and given != cut for given, cut in pairs):
+        match = ctx.checked(operands, [result])
+        if not match or any(given and given != cut for given, cut in pairs):
             return None
         cut, column = operands[0], self.columns[operands[0].dim]
 
-        def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
-            own = piece.layout.in_piece(xs[1], ctx.shapes[0][cut.dim], cut)
-            positions = jnp.where(np.arange(own.shape[-1]) == column, own, xs[1])
+        def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
+            in_piece = piece.layout.in_piece(xs[1], ctx.shapes[0][cut.dim], cut)
+            positions = jnp.where(np.arange(xs[1].shape[-1]) == column, in_piece, xs[1])
             return piece.bind(ctx.eqn, [xs[0], positions, *xs[2:]])
 
-        return found.running(run)
+        return match.running(run)
 
 
 def _gather(ctx: RuleContext) -> Recipe | None:
     lookup = _Lookup.of(ctx, ctx.shape)
     cut = lookup.table_cut(ctx)
-    if cut and (own := lookup.own_rows(ctx, cut)):
-        return lookup.locally(ctx, [cut, own[0]], own[1])
-    if not (found := ctx.match([lookup.table, lookup.positions], [lookup.entries])):
+    if cut and (cuts := lookup.own_rows(ctx, cut)):
+        return lookup.locally(ctx, [cut, cuts[0]], cuts[1])
+    if not (match := ctx.match([lookup.table, lookup.positions], [lookup.entries])):
         return None
-    sizes, cut = ctx.params["slice_sizes"], found.operands[0]
-    is_window = cut and not found.operands[1]
-    return found.bound(slice_sizes=cut.piece(sizes, ctx.count) if cut and is_window else sizes)
+    sizes, cut = ctx.params["slice_sizes"], match.operands[0]
+    is_window = cut and not match.operands[1]
+    return match.bound(slice_sizes=cut.piece(sizes, ctx.count) if cut and is_window else sizes)
 
 
 def _scatter(ctx: RuleContext) -> Recipe | None:
     lookup = _Lookup.of(ctx, ctx.shapes[2])
     cut = lookup.table_cut(ctx)
-    if cut and (own := lookup.own_rows(ctx, cut)):
-        return lookup.locally(ctx, [cut, *own], cut)
-    found = ctx.match([lookup.table, lookup.positions, lookup.entries], [lookup.table])
-    if not found or found.results[0]:
-        return found.bound() if found else None
-    if ctx.eqn.name in ("scatter-add", "scatter-sub") and ctx.eqn.results[0].aval.dtype != bool:
-        return _into_one_table(found, None, lambda old, total: widened(old) + total)
-    if ctx.eqn.name in ("scatter-max", "scatter-min") and not any(
-        x.perturbed_by for x in ctx.infos
-    ):
-        is_max = ctx.eqn.name == "scatter-max"
-        fill = neutral("reduce_max" if is_max else "reduce_min", ctx.eqn.results[0].aval.dtype)
-        pair, over = (jnp.maximum, jnp.max) if is_max else (jnp.minimum, jnp.min)
-        return _into_one_table(found, fill, lambda old, stack: pair(old, over(stack, axis=-1)))
-    return None
+    if cut and (cuts := lookup.own_rows(ctx, cut)):
+        return lookup.locally(ctx, [cut, *cuts], cut)
+    match = ctx.match([lookup.table, lookup.positions, lookup.entries], [lookup.table])
+    if not match or match.results[0]:
+        return match.bound() if match else None
+    name, dtype = ctx.eqn.name, ctx.eqn.results[0].aval.dtype
+    if name in ("scatter-add", "scatter-sub") and dtype != np.bool_:
+        return _into_one_table(match, None, lambda old, total: widened(old) + total)
+    if name not in ("scatter-max", "scatter-min") or any(x.perturbed_by for x in ctx.infos):
+        return None
+    if (fill := neutral(name.replace("scatter-", "reduce_"), dtype)) is None:
+        return None
+    pair, over = (jnp.maximum, jnp.max) if name == "scatter-max" else (jnp.minimum, jnp.min)
+    return _into_one_table(match, fill, lambda old, stack: pair(old, over(stack, axis=-1)))
 
 
-def _into_one_table(found: Match, fill: Any, merge: Callable[[Any, Any], Any]) -> Recipe:
+def _into_one_table(
+    match: Match, fill: float | None, merge: Callable[[jax.Array, jax.Array], jax.Array]
+) -> Recipe:
     """Each sub-batch writes into an empty table, as in a histogram, and `merge` ends the job."""
-    eqn, crossing = found.eqn, Sum(found.eqn) if fill is None else Stack(found.eqn, fill)
+    eqn, crossing = match.eqn, Sum(match.eqn) if fill is None else Stack(match.eqn, fill)
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
         old, positions, updates = xs
         updates = widened(updates) if fill is None else updates
         empty = jnp.full_like(old, 0 if fill is None else fill, updates.dtype)
-        (own,) = piece.bind(eqn, [empty, positions, updates], **_retyped(eqn, updates.dtype))
-        return [merge(old, piece.total(crossing, own)).astype(old.dtype)]
+        (partial,) = piece.bind(eqn, [empty, positions, updates], **_retyped(eqn, updates.dtype))
+        return [merge(old, piece.total(crossing, partial)).astype(old.dtype)]
 
-    return found.running(run, crossings=[crossing], late=[0])
+    return match.running(run, crossings=[crossing], late=[0])
 
 
-def _retyped(eqn: Eqn, dtype: Any) -> dict[str, Any]:
+def _retyped(eqn: Eqn, dtype: DTypeLike) -> dict[str, Jaxpr]:
     """A scatter's parameters for updates that are wider than they were."""
     if dtype == eqn.results[0].aval.dtype:
         return {}

@@ -9,18 +9,18 @@ from paxclip.optimizers._split.context import Labels, Match, RuleContext, every,
 from paxclip.optimizers._split.steps import Recipe, Sum
 
 
-def _product(found: Match | None) -> Recipe | None:
+def _product(match: Match | None) -> Recipe | None:
     """A product over the cut dimension is a sum of the sub-batches' products."""
-    if not found or found.results[0]:
-        return found.bound() if found else None
-    result = found.eqn.results[0]
+    if not match or match.results[0]:
+        return match.bound() if match else None
+    result = match.eqn.results[0]
     if not result.is_float:
         is_sum = result.aval.dtype != bool
-        return found.summed(lambda piece, xs: piece.bind(found.eqn, xs)[0]) if is_sum else None
+        return match.summed(lambda piece, xs: piece.bind(match.eqn, xs)[0]) if is_sum else None
     dtype = jax.dtypes.canonicalize_dtype(trees.wide_dtype(result.aval.dtype))
-    return found.summed(
+    return match.summed(
         lambda piece, xs: piece.bind(
-            found.eqn, [x.astype(dtype) for x in xs], preferred_element_type=dtype
+            match.eqn, [x.astype(dtype) for x in xs], preferred_element_type=dtype
         )[0]
     )
 
@@ -45,8 +45,8 @@ def _convolution(ctx: RuleContext) -> Recipe | None:
     inputs, outputs = ("inputs", "outputs") if is_dense else (None, None)
     names = (("rows", inputs), (outputs, inputs), ("rows", outputs))
     image, kernel, result = (
-        [dict(zip(spec, own, strict=False)).get(dim) for dim in range(len(spec))]
-        for spec, own in zip(ctx.params["dimension_numbers"], names, strict=True)
+        [dict(zip(spec, roles, strict=False)).get(dim) for dim in range(len(spec))]
+        for spec, roles in zip(ctx.params["dimension_numbers"], names, strict=True)
     )
     return _product(ctx.match([image, kernel], [result]))
 
@@ -59,14 +59,15 @@ def _attention(ctx: RuleContext) -> Recipe | None:
         return None
 
     def labels(shape: tuple[int, ...]) -> Labels:
-        return ["rows" if at == (0, ctx.shapes[0][0]) else None for at in enumerate(shape)]
+        has_rows = shape[:1] == ctx.shapes[0][:1]
+        return ["rows" if has_rows and dim == 0 else None for dim in range(len(shape))]
 
-    results = [labels(each.shape) for each in ctx.eqn.results]
-    if not (found := ctx.match(list(map(labels, ctx.shapes)), results)):
+    results = [labels(var.shape) for var in ctx.eqn.results]
+    if not (match := ctx.match(list(map(labels, ctx.shapes)), results)):
         return None
     # The gradient of a bias that all rows share is their sum.
-    crossings = {at: Sum(ctx.eqn) for at, cut in enumerate(found.results) if not cut}
-    return found.running(
+    crossings = {at: Sum(ctx.eqn) for at, cut in enumerate(match.results) if not cut}
+    return match.running(
         lambda piece, xs: piece.summed(crossings, piece.bind(ctx.eqn, xs)),
         crossings=list(crossings.values()),
     )
@@ -74,8 +75,8 @@ def _attention(ctx: RuleContext) -> Recipe | None:
 
 def _matrices(ctx: RuleContext) -> Recipe | None:
     """An operation on the last dimensions of each array, for any number of leading ones."""
-    own = {"fft": len(ctx.params.get("fft_lengths", ())), "lu_pivots_to_permutation": 1}
-    leading = len(ctx.shapes[0]) - own.get(ctx.eqn.name, 2)
+    core_ranks = {"fft": len(ctx.params.get("fft_lengths", ())), "lu_pivots_to_permutation": 1}
+    leading = len(ctx.shapes[0]) - core_ranks.get(ctx.eqn.name, 2)
     operands, results = (
         [every(var.shape, but=range(leading, len(var.shape))) for var in side]
         for side in (ctx.eqn.operands, ctx.eqn.results)

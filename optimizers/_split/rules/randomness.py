@@ -2,80 +2,127 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import placement, versions
-from paxclip.optimizers._split.context import RuleContext, every, table
+from paxclip.optimizers._base.versions import Aval
+from paxclip.optimizers._split.context import Match, RuleContext, every, table
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.rules.elementwise import elementwise, leading
-from paxclip.optimizers._split.steps import Recipe
+from paxclip.optimizers._split.steps import PieceContext, Recipe
 
 _WORD = 2**32
+_THREEFRY = "key<fry>"
+_DRAW_KEY_BY_KEY = frozenset({_THREEFRY, "key<fry4>", "key<phx2>", "key<phx4>"})
+_DRAW_FROM_THE_FIRST_KEY = frozenset({"key<rbg>", "key<urbg>"})
+"""For an array of keys, as under `vmap`, these generators make all numbers from the first."""
+_SPLIT_KEY_BY_KEY = _DRAW_KEY_BY_KEY | {"key<rbg>"}
+_SALT = np.uint32(0x9E3779B9)
+"""Keeps the sub-batches' keys apart from those that the loss folds or splits from the same key."""
+
+
+def _generator(ctx: RuleContext) -> str:
+    return str(ctx.eqn.operands[0].aval.dtype)
 
 
 def _bits(ctx: RuleContext) -> Recipe | None:
     """Threefry hashes each element's position, so a piece can get the whole draw's own bits."""
-    key, rank = ctx.eqn.operands[0], len(ctx.shapes[0])
-    labels = every(ctx.shape)
-    found = ctx.match([labels[:rank]], [labels] * len(ctx.eqn.results))
-    if not found or found.operands[0]:
-        return found.bound() if found else None
-    cut, shape = found.cut, found.cut.piece(ctx.shape, ctx.count)
+    generator, rank, labels = _generator(ctx), len(ctx.shapes[0]), every(ctx.shape)
+    if not (match := ctx.match([labels[:rank]], [labels] * len(ctx.eqn.results))):
+        return None
+    if match.operands[0]:
+        if generator in _DRAW_FROM_THE_FIRST_KEY:
+            return _fresh(ctx, match)
+        return match.bound() if generator in _DRAW_KEY_BY_KEY else None
     with versions.as_traced(ctx.eqn.traced, ctx.eqn.scopes):
         by_position = bool(jax.config.values["jax_threefry_partitionable"])
     if by_position:
-        sizes = [math.prod(ctx.shape[rank : cut.dim + 1]), math.prod(ctx.shape[cut.dim + 1 :])]
+        end = match.cut.dim + 1
+        counters = max(math.prod(ctx.shape[rank:end]), math.prod(ctx.shape[end:]))
     else:
-        sizes = [2 * math.prod(ctx.shape[rank:]) + 1]
-    if versions.is_threefry(key.aval.dtype) and len(ctx.eqn.results) == 1 and max(sizes) < _WORD:
-        draw = _Draw(ctx.eqn.results[0].aval, cut, by_position)
-        return found.running(lambda piece, xs: [_threefry(draw, piece.layout, xs[0], piece.number)])
-    return found.running(
-        lambda piece, xs: piece.bind(ctx.eqn, [folded(xs[0], piece.number)], shape=shape[rank:]),
-        is_fresh=True,
-    )
+        counters = 2 * math.prod(ctx.shape[rank:]) + 1
+    if generator != _THREEFRY or counters >= _WORD:
+        return _fresh(ctx, match)
+    if len(ctx.eqn.results) > 1:
+        return None
+    draw = _Draw(ctx.eqn.results[0].aval, match.cut, by_position)
+    return match.running(lambda piece, xs: [_threefry(draw, piece.layout, xs[0], piece.number)])
 
 
-def folded(keys: Any, number: Any) -> Any:
+def _fresh(ctx: RuleContext, match: Match) -> Recipe | None:
+    """Gives each piece numbers of its own. `draws.py` sees to it that no other draw disagrees."""
+    # A custom derivative may draw again what its function drew, in steps that no plan lists.
+    if ctx.eqn in ctx.setting.whole_draws or ctx.setting.in_derivative:
+        return None
+    shape = match.cut.piece(ctx.shape, ctx.count)[len(ctx.shapes[0]) :]
+
+    def run(piece: PieceContext, keys: Sequence[jax.Array]) -> list[jax.Array]:
+        salted = piece.number.astype(jnp.uint32) ^ _SALT
+        return piece.bind(ctx.eqn, [folded(keys[0], salted)], shape=shape)
+
+    return match.running(run, is_fresh=True)
+
+
+def folded(keys: jax.Array, number: ArrayLike) -> jax.Array:
     """The keys of one sub-batch, or of one replica. Stacked layers have an array of them."""
     fold = jax.vmap(jax.random.fold_in, (0, None))
     return fold(keys.reshape(-1), number).reshape(keys.shape)
 
 
+def _fold_in(ctx: RuleContext) -> Recipe | None:
+    return elementwise(ctx) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
+
+
+def _split(ctx: RuleContext) -> Recipe | None:
+    return leading(ctx) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
+
+
+def _gamma(ctx: RuleContext) -> Recipe | None:
+    """It splits each key among that key's elements, so it is cut only along the keys."""
+    rank = len(ctx.shapes[0])
+    labels = every(ctx.shape, but=range(rank, len(ctx.shape)))
+    is_cuttable = _generator(ctx) in _SPLIT_KEY_BY_KEY
+    return ctx.along([labels[:rank], labels], [labels]) if is_cuttable else None
+
+
 class _Draw(NamedTuple):
     """The type of a whole draw, its cut, and whether JAX's generator is the partitionable one."""
 
-    aval: Any
+    aval: Aval
     cut: Cut
     by_position: bool
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # So that layers of one shape share a trace.
-def _threefry(draw: _Draw, layout: Layout, keys: Any, number: Any) -> Any:
+def _threefry(draw: _Draw, layout: Layout, keys: jax.Array, number: jax.Array) -> jax.Array:
     (aval, cut, by_position), rank = draw, keys.ndim
     whole, width, shape = aval.shape, 8 * aval.dtype.itemsize, cut.piece(aval.shape, layout.count)
 
-    def flat(dims: range) -> Any:
+    def flat(dims: range) -> jax.Array:
         """Each element's position, counted over these dimensions alone."""
         total = jnp.zeros((1,) * len(shape), jnp.uint32)
         for dim in dims:
-            own = jnp.arange(shape[dim], dtype=jnp.uint32)
+            along = jnp.arange(shape[dim], dtype=jnp.uint32)
             if dim == cut.dim:
-                own = layout.in_whole(own, whole[dim], cut, number)
-            total = total * np.uint32(whole[dim]) + own.reshape(-1, *[1] * (len(shape) - dim - 1))
+                along = layout.in_whole(along, whole[dim], cut, number)
+            along = along.reshape([-1 if other == dim else 1 for other in range(len(shape))])
+            total = total * np.uint32(whole[dim]) + along
         return total
 
-    def hashed(first: Any, second: Any) -> Any:
+    def hashed(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
         data = jax.random.key_data(keys)
         data = data.reshape(*keys.shape, *[1] * (len(shape) - rank), 2) if rank else data
-        counters = (jnp.broadcast_to(each, shape) for each in (first, second))
+        counters = (jnp.broadcast_to(counter, shape) for counter in (first, second))
         words = [data[..., 0], data[..., 1], *(versions.typed_like(x, aval) for x in counters)]
-        axes = tuple({axis for each in words for axis in placement.varying_axes(each)})
-        return versions.threefry(*placement.make_varying(words, axes))
+        axes = tuple({axis for word in words for axis in placement.varying_axes(word)})
+        first, second = versions.threefry(*placement.make_varying(words, axes))
+        return first, second
 
     dtype = aval.dtype
     if by_position:
@@ -93,18 +140,19 @@ def _threefry(draw: _Draw, layout: Layout, keys: Any, number: Any) -> Any:
         count = np.uint32(-(-size * width // 32))
         half = count - count // np.uint32(2)
 
-        def word(at: Any) -> Any:
+        def word(at: jax.Array) -> jax.Array:
             partner = at % half + half
             return jnp.where(at < half, *hashed(at % half, jnp.where(partner < count, partner, 0)))
 
         if width < 64:
             per_word = 32 // width
-            return (word(position // per_word) >> (position % per_word * width)).astype(dtype)
+            shift = position % per_word * width
+            return jnp.right_shift(word(position // per_word), shift).astype(dtype)
         first, second = word(position), word(position + np.uint32(size))
     return (first.astype(dtype) << 32) | second.astype(dtype)
 
 
-def _times(words: Any, factor: int) -> tuple[Any, Any]:
+def _times(words: jax.Array, factor: int) -> tuple[jax.Array, jax.Array]:
     """The high and the low word of a product. JAX may have no integers of 64 bits."""
     (a, b), (c, d) = (words >> 16, words & 0xFFFF), map(np.uint32, divmod(factor, 2**16))
     middle = (b * d >> 16) + (a * d & 0xFFFF) + (b * c & 0xFFFF)
@@ -113,6 +161,9 @@ def _times(words: Any, factor: int) -> tuple[Any, Any]:
 
 RULES = table(
     ("random_bits", _bits),
-    ("random_clone random_fold_in random_gamma random_gamma_grad threefry2x32", elementwise),
-    ("random_seed random_split random_unwrap random_wrap", leading),
+    ("random_clone random_gamma_grad threefry2x32", elementwise),
+    ("random_fold_in", _fold_in),
+    ("random_gamma", _gamma),
+    ("random_seed random_unwrap random_wrap", leading),
+    ("random_split", _split),
 )

@@ -1,21 +1,17 @@
 """Operations that combine the elements along some dimensions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from paxclip.optimizers._split import ties
 from paxclip.optimizers._split.context import Match, RuleContext, every, table
-from paxclip.optimizers._split.steps import (
-    PieceContext,
-    Recipe,
-    Stack,
-    widened,
-)
+from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack, widened
 
-_OF_STACK: dict[str, Callable[..., Any]] = {
+_OF_STACK: dict[str, Callable[..., jax.Array]] = {
     "reduce_and": jnp.all,
     "reduce_max": jnp.max,
     "reduce_min": jnp.min,
@@ -26,26 +22,26 @@ _OF_STACK: dict[str, Callable[..., Any]] = {
 
 def _reduce(ctx: RuleContext) -> Recipe | None:
     eqn, operand = ctx.eqn, every(ctx.shapes[0])
-    found = ctx.match([operand], [[dim for dim in operand if dim not in ctx.params["axes"]]])
-    if not found or found.results[0]:
-        return found.bound() if found else None
+    match = ctx.match([operand], [[dim for dim in operand if dim not in ctx.params["axes"]]])
+    if not match or match.results[0]:
+        return match.bound() if match else None
     if eqn.name == "reduce_sum":
-        return found.summed(lambda piece, xs: piece.bind(eqn, [widened(xs[0])])[0])
+        return match.summed(lambda piece, xs: piece.bind(eqn, [widened(xs[0])])[0])
     fill = neutral(eqn.name, eqn.results[0].aval.dtype)
     if fill is None:
         return None
     if ties.has_ties(eqn):
-        return _extreme(found, fill)
+        return _extreme(match, fill)
     crossing, dtype = Stack(eqn, fill), eqn.results[0].aval.dtype
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
         stack = piece.total(crossing, piece.bind(eqn, [widened(xs[0])])[0])
         return [_OF_STACK[eqn.name](stack, axis=-1).astype(dtype)]
 
-    return found.running(run, crossings=[crossing])
+    return match.running(run, crossings=[crossing])
 
 
-def neutral(name: str, dtype: Any) -> Any:
+def neutral(name: str, dtype: DTypeLike) -> float | None:
     """The value that changes no reduction, or `None` where the reduction is not split."""
     if name == "reduce_prod":
         return 1
@@ -54,19 +50,22 @@ def neutral(name: str, dtype: Any) -> Any:
     if name not in ("reduce_max", "reduce_min") or jnp.issubdtype(dtype, jnp.complexfloating):
         return None
     if jnp.issubdtype(dtype, jnp.floating):
-        return -jnp.inf if name == "reduce_max" else jnp.inf
-    return jnp.iinfo(dtype).min if name == "reduce_max" else jnp.iinfo(dtype).max
+        # Some types of eight bits have no infinity.
+        has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+        largest = np.inf if has_infinity else float(jnp.finfo(dtype).max)
+        return -largest if name == "reduce_max" else largest
+    return int(jnp.iinfo(dtype).min if name == "reduce_max" else jnp.iinfo(dtype).max)
 
 
-def _extreme(found: Match, fill: float) -> Recipe:
+def _extreme(match: Match, fill: float) -> Recipe:
     """JAX shares the derivative of a maximum equally among ties, so each sub-batch counts its."""
-    eqn, axes = found.eqn, tuple(found.eqn.params["axes"])
+    eqn, axes = match.eqn, tuple(match.eqn.params["axes"])
     values, tied = Stack(eqn, fill), Stack(eqn, 0)
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
-        (own,) = piece.bind(eqn, xs)
+    def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
+        (partial,) = piece.bind(eqn, xs)
         counts = piece.total(tied, ties.of(eqn, xs[0]).sum(axes))
-        stack = piece.total(values, own)
+        stack = piece.total(values, partial)
         fixed = jax.lax.stop_gradient(stack)
         best = _OF_STACK[eqn.name](fixed, axis=-1)
         counts = jnp.where(fixed == best[..., None], counts, 0)
@@ -74,7 +73,7 @@ def _extreme(found: Match, fill: float) -> Recipe:
         zeros = jnp.where(jnp.isfinite(fixed), stack - fixed, 0)
         return [best + (zeros * shares).sum(-1)]
 
-    return found.running(run, crossings=[values, tied])
+    return match.running(run, crossings=[values, tied])
 
 
 def _elsewhere(ctx: RuleContext) -> Recipe | None:
@@ -98,7 +97,7 @@ def _window(ctx: RuleContext) -> Recipe | None:
     moving = [
         dim
         for dim, padding in enumerate(ctx.params["padding"])
-        if any(padding) or any(each[dim] != 1 for each in spans)
+        if any(padding) or any(span[dim] != 1 for span in spans)
     ]
     operands = [every(shape, but=moving) for shape in ctx.shapes]
     return ctx.along(operands, [every(ctx.shape, but=moving)] * len(ctx.eqn.results))

@@ -1,7 +1,7 @@
 """Operations that move elements about."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,45 +15,40 @@ from paxclip.optimizers._split.steps import PieceContext, Recipe
 def _broadcast(ctx: RuleContext) -> Recipe | None:
     pairs = zip(ctx.params["broadcast_dimensions"], ctx.shapes[0], strict=True)
     operand = [dim if size == ctx.shape[dim] else None for dim, size in pairs]
-    found = ctx.match([operand], [every(ctx.shape)])
-    return found.bound(shape=found.cut.piece(ctx.shape, ctx.count)) if found else None
+    match = ctx.match([operand], [every(ctx.shape)])
+    return match.bound(shape=match.cut.piece(ctx.shape, ctx.count)) if match else None
 
 
 def _iota(ctx: RuleContext) -> Recipe | None:
-    if not (found := ctx.match([], [every(ctx.shape)])):
+    if not (match := ctx.match([], [every(ctx.shape)])):
         return None
-    cut, shape = found.cut, found.cut.piece(ctx.shape, ctx.count)
+    cut, shape = match.cut, match.cut.piece(ctx.shape, ctx.count)
     if cut.dim != ctx.params["dimension"]:
-        return found.bound(shape=shape)
+        return match.bound(shape=shape)
 
-    def run(piece: PieceContext, _: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, _: list[jax.Array]) -> list[jax.Array]:
         aval = ctx.eqn.results[0].aval
-        own = versions.typed_like(jax.lax.broadcasted_iota(jnp.int32, shape, cut.dim), aval)
-        return [
-            piece.layout.in_whole(own, ctx.shape[cut.dim], cut, piece.number).astype(aval.dtype)
-        ]
+        in_piece = versions.typed_like(jax.lax.broadcasted_iota(jnp.int32, shape, cut.dim), aval)
+        in_whole = piece.layout.in_whole(in_piece, ctx.shape[cut.dim], cut, piece.number)
+        return [in_whole.astype(aval.dtype)]
 
-    return found.running(run)
+    return match.running(run)
 
 
 def _reshape(ctx: RuleContext) -> Recipe | None:
     """A cut is a stride in the flat array. It goes to the dimension that holds its whole period."""
     order = ctx.params["dimensions"] or range(len(ctx.shapes[0]))
-    old, new, (given,), (wanted,) = (
-        [ctx.shapes[0][d] for d in order],
-        ctx.shape,
-        ctx.cuts,
-        ctx.wanted,
-    )
+    old, new = [ctx.shapes[0][dim] for dim in order], ctx.shape
+    (given,), (wanted,) = ctx.cuts, ctx.wanted
     if given:
         wanted = _same_stride(Cut(order.index(given.dim), given.run), old, new, ctx.count)
     elif wanted and (given := _same_stride(wanted, new, old, ctx.count)):
         given = Cut(order[given.dim], given.run)
-    found = ctx.checked([given], [wanted]) if given and wanted else None
-    return found.bound(new_sizes=found.cut.piece(new, ctx.count)) if found else None
+    match = ctx.checked([given], [wanted]) if given and wanted else None
+    return match.bound(new_sizes=match.cut.piece(new, ctx.count)) if match else None
 
 
-def _same_stride(cut: Cut, source: Any, target: Any, count: int) -> Cut | None:
+def _same_stride(cut: Cut, source: Sequence[int], target: Sequence[int], count: int) -> Cut | None:
     stride = cut.run * math.prod(source[cut.dim + 1 :])
     for dim, size in enumerate(target):
         below = math.prod(target[dim + 1 :])
@@ -93,10 +88,10 @@ def _tile(ctx: RuleContext) -> Recipe | None:
 
 def _split(ctx: RuleContext) -> Recipe | None:
     labels = every(ctx.shape)
-    if not (found := ctx.match([labels], [labels] * len(ctx.eqn.results))):
+    if not (match := ctx.match([labels], [labels] * len(ctx.eqn.results))):
         return None
-    parts = ctx.count if found.cut.dim == ctx.params["axis"] else 1
-    return found.bound(sizes=tuple(size // parts for size in ctx.params["sizes"]))
+    parts = ctx.count if match.cut.dim == ctx.params["axis"] else 1
+    return match.bound(sizes=tuple(size // parts for size in ctx.params["sizes"]))
 
 
 def _slice(ctx: RuleContext) -> Recipe | None:
@@ -110,20 +105,20 @@ def _slice(ctx: RuleContext) -> Recipe | None:
     end = first + ctx.shape[dim] * stride
     if run % stride or first % (run * ctx.count) or end > ctx.shapes[0][dim]:
         return None
-    found = ctx.checked([Cut(dim, run)], [Cut(dim, run // stride)])
+    match = ctx.checked([Cut(dim, run)], [Cut(dim, run // stride)])
     starts[dim], limits[dim] = first // ctx.count + offset, end // ctx.count
-    return found.bound(start_indices=tuple(starts), limit_indices=tuple(limits)) if found else None
+    return match.bound(start_indices=tuple(starts), limit_indices=tuple(limits)) if match else None
 
 
 def _pad(ctx: RuleContext) -> Recipe | None:
     """Along the cut, padding must add or remove whole turns."""
-    if not (found := ctx.match([every(ctx.shape), []], [every(ctx.shape)])):
+    if not (match := ctx.match([every(ctx.shape), []], [every(ctx.shape)])):
         return None
     config = list(ctx.params["padding_config"])
-    low, high, between = config[found.cut.dim]
-    config[found.cut.dim] = (low // ctx.count, high // ctx.count, 0)
-    is_aligned = not between and low % (found.cut.run * ctx.count) == 0
-    return found.bound(padding_config=tuple(config)) if is_aligned else None
+    low, high, between = config[match.cut.dim]
+    config[match.cut.dim] = (low // ctx.count, high // ctx.count, 0)
+    is_aligned = not between and low % (match.cut.run * ctx.count) == 0
+    return match.bound(padding_config=tuple(config)) if is_aligned else None
 
 
 def _reverse(ctx: RuleContext) -> Recipe | None:

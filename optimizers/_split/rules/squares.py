@@ -6,10 +6,10 @@ instead take its squares around its own mean, and those merge exactly once the o
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split.context import RuleContext, every, table
@@ -17,16 +17,19 @@ from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack
 
 _NAME = "squares_around"
+_SQUARES = (("square", None), ("integer_pow", 2))
 
 
 def gather(graph: Graph, of_loss: Collection[Var]) -> None:
     """Makes one operation of each such sum, unless the outputs `of_loss` depend on it."""
     live = set(of_loss)
     for at, eqn in reversed(list(enumerate(graph.eqns))):
-        if eqn.name in ("remat2", "scan"):
+        if eqn.name in ("remat2", "row_wise", "scan"):
             carried = versions.scan_arity(eqn.traced)[1] if eqn.name == "scan" else 0
             pairs = enumerate(zip(eqn.results, eqn.graphs[0].outputs, strict=True))
-            gather(eqn.graphs[0], [own for n, (var, own) in pairs if n < carried or var in live])
+            gather(
+                eqn.graphs[0], [inner for n, (var, inner) in pairs if n < carried or var in live]
+            )
         if live.intersection(eqn.results):
             live.update(eqn.operands)
         elif operands := _operands(eqn):
@@ -41,9 +44,7 @@ def _operands(eqn: Eqn) -> list[Var] | None:
     square = eqn.operands[0].source
     if square and square.name == "convert_element_type":
         square = square.operands[0].source
-    if not square or (
-        square.name != "square" and (square.name, square.params.get("y")) != ("integer_pow", 2)
-    ):
+    if not square or (square.name, square.params.get("y")) not in _SQUARES:
         return None
     inner = square.operands[0].source
     mask = inner.operands[1:] if inner and inner.name == "mul" else []
@@ -57,7 +58,7 @@ def _operands(eqn: Eqn) -> list[Var] | None:
 
 
 def _as_one(eqn: Eqn, operands: list[Var]) -> Eqn:
-    def whole(x: Any, centre: Any, mask: Any = 1) -> Any:
+    def whole(x: jax.Array, centre: jax.Array, mask: ArrayLike = 1) -> jax.Array:
         return jnp.square((x - centre) * mask).astype(eqn.results[0].aval.dtype).sum()
 
     with versions.as_traced(eqn.traced, eqn.scopes):
@@ -68,20 +69,20 @@ def _as_one(eqn: Eqn, operands: list[Var]) -> Eqn:
 def _squares(ctx: RuleContext) -> Recipe | None:
     full = ctx.shapes[0]
     labels = [every(x, but=[dim for dim, n in enumerate(x) if n != full[dim]]) for x in ctx.shapes]
-    if not (found := ctx.match(labels, [[]])):
+    if not (match := ctx.match(labels, [[]])):
         return None
     crossing, dtype = Stack(ctx.eqn, fill=0), ctx.eqn.results[0].aval.dtype
 
-    def run(piece: PieceContext, xs: list[Any]) -> list[Any]:
+    def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
         x, centre, *mask = map(trees.widen, xs)
         weights = jnp.broadcast_to(jnp.square(mask[0]) if mask else jnp.ones((), x.dtype), x.shape)
         count = weights.sum()
         mean = (x * weights).sum() / jnp.where(count > 0, count, 1)
-        own = jnp.stack([count, mean, (jnp.square(x - mean) * weights).sum()])
-        counts, means, squares = piece.total(crossing, own)
+        moments = jnp.stack([count, mean, (jnp.square(x - mean) * weights).sum()])
+        counts, means, squares = piece.total(crossing, moments)
         return [(squares + counts * jnp.square(means - centre)).sum().astype(dtype)]
 
-    return found.running(run, crossings=[crossing], late=[1])
+    return match.running(run, crossings=[crossing], late=[1])
 
 
 RULES = table((_NAME, _squares))

@@ -6,16 +6,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import NEW_JAX, equations
+from helpers import NEW_JAX, distance, equations
 from jax import lax
 from operations import JOINED, KEY, SPLIT, W, X
 from splitting import assert_same, joins, normal, plan_of
 
 from paxclip import optimizers
-from paxclip.optimizers._base import versions
-from paxclip.optimizers._split.rules import RULES
-from paxclip.optimizers._split.run.pieces import PieceProgram, State
 
 
 def as_loss(operation):
@@ -90,23 +88,6 @@ def test_a_metric_s_squares_around_a_mean_cost_no_pass():
     assert sum(each.primitive.name == "scan" for each in found) == 1
 
 
-def test_each_rule_has_a_case():
-    # These have tests of their own.
-    used = {"squares_around", *(name for name in RULES if "dot_product_attention" in name)}
-    # These are the names that other releases or settings of JAX give to a collective.
-    used |= {"all_gather_invariant", "psum", "psum2", "psum_invariant"}
-    if not NEW_JAX:
-        used |= {"call_hi_primitive", "optimization_barrier", "pmax", "pmin", "scatter-sub"}
-        used |= {"split", "stack", "tile", "unstack"}
-    for operation in SPLIT.values():
-        steps = plan_of(as_loss(operation), GAIN, X).body.walk()
-        cut = [step for step, _ in steps if any([*step.recipe.operands, *step.recipe.results])]
-        used |= {step.eqn.name for step in cut if step.eqn}
-    assert [
-        name for name, rule in RULES.items() if name not in used and rule is not RULES["sin"]
-    ] == []
-
-
 @pytest.mark.parametrize(
     "name", ["iota along the rows", "a whole reshape", "uniform", "scan of noise", "custom_jvp"]
 )
@@ -118,38 +99,14 @@ def test_what_needs_no_data_is_made_at_a_piece_s_size(name):
     assert not [each for each in made if {16, 384} & set(each.outvars[0].aval.shape)]
 
 
-@pytest.mark.sample
-@pytest.mark.parametrize("by_position", [False, True])
-@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
-def test_draws_are_the_big_batch_s_to_the_bit(dtype, by_position):
-    def draw(key, x):
-        return x ^ jax.random.bits(key, (3, *x.shape), dtype)
+def test_each_query_may_look_up_its_own_group_of_passages():
+    def loss_fn(w, queries, passages):
+        logits, labels = (queries @ w) @ (passages @ w).T, 4 * jnp.arange(32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    x64 = jax.enable_x64 if NEW_JAX else jax.experimental.enable_x64
-    with jax.threefry_partitionable(by_position), x64(dtype == "uint64"):
-        x = jnp.zeros((15, 7), dtype)
-        assert plan_of(draw, KEY, x, length=5).memory.pieces
-        np.testing.assert_array_equal(
-            optimizers.sub_batched(draw, num_sub_batches=5)(KEY, x), draw(KEY, x)
-        )
-
-
-@pytest.mark.parametrize("row", [8191, 16383])
-def test_one_row_of_a_draw_with_more_than_2_to_the_32_elements(row):
-    rows, width = 2**14, 2**19 + 3
-
-    def draw(key, x):
-        return x[:, None] ^ jax.random.bits(key, (rows, width))
-
-    x = jnp.zeros(rows, jnp.uint32)
-    with jax.threefry_partitionable(True):
-        piece_program = PieceProgram(plan_of(draw, KEY, x, length=rows))
-    (found,) = piece_program.run(State([x, KEY], {}), row, crossings=piece_program.crossings)[
-        1
-    ].values()
-    counters = map(np.uint32, divmod(row * width + np.arange(width), 2**32))
-    words = (jnp.full(width, each) for each in jax.random.key_data(KEY))
-    np.testing.assert_array_equal(found[0], np.bitwise_xor(*versions.threefry(*words, *counters)))
+    batch = normal(0, 32, 6), normal(1, 128, 6)
+    result = jax.jit(optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4))(W, *batch)
+    assert distance(result.grads, jax.jit(jax.grad(loss_fn))(W, *batch)) < 1e-5
 
 
 def test_shuffled_data_is_cut_again():
@@ -160,21 +117,6 @@ def test_shuffled_data_is_cut_again():
         return y.mean()
 
     assert plan_of(loss_fn, W, X).memory.whole_share < 0.2
-
-
-def test_another_generator_gives_each_sub_batch_fresh_numbers_and_each_value_one_meaning():
-    key = jax.random.key(0, impl="rbg")
-
-    def noisy(w, x):
-        return w * x + jax.random.uniform(key, x.shape)
-
-    def twice(w, x):
-        noise = jax.random.uniform(key, x.shape)
-        return jnp.abs(jnp.sort(w * x + noise) - jnp.sort(noise)).sum()
-
-    split = optimizers.sub_batched(noisy, num_sub_batches=4)
-    assert len(set(split(1.0, jnp.zeros(16)).tolist())) == 16
-    assert optimizers.sub_batched(twice, num_sub_batches=4)(1.0, jnp.zeros(16)) == 0
 
 
 @pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])

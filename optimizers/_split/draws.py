@@ -1,0 +1,151 @@
+"""A check on a finished analysis: one draw has one value wherever it is read.
+
+Under some generators a piece gets fresh numbers, and not its part of the whole draw. Two operations
+that draw from one key must still agree. So a draw is fresh only if every other one has a key that
+is known to differ, has another size, or is fresh in the same pieces. The rest are made whole.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._split.context import Setting
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.steps import Body, Recipe
+
+_CASTS = frozenset({"pvary", "random_clone", "random_unwrap", "random_wrap", "squeeze"})
+
+
+def consistent(setting: Setting, graph: Graph, analyse: Callable[[Setting], Body]) -> Body:
+    """The result of `analyse`, with as many draws made whole as it takes."""
+    body = analyse(setting)
+    if setting.count > 1:
+        _check_keyless(graph)
+    while clashing := _clashing(graph, body):
+        setting = dataclasses.replace(setting, whole_draws=setting.whole_draws | clashing)
+        body = analyse(setting)
+    return body
+
+
+def _check_keyless(graph: Graph) -> None:
+    for eqn in graph.walk():
+        if eqn.name == "rng_uniform":
+            raise ValueError(
+                f"The loss draws without a key (rng_uniform) at {eqn.line()}, so each pass would "
+                "see other numbers: draw them with jax.random, draw them outside the loss and "
+                "pass them in, or give accumulate_value_and_grad exact=False."
+            )
+
+
+class _Draw(NamedTuple):
+    """An operation that turns a key into numbers. `None` stands for what is not known."""
+
+    generator: Hashable
+    size: int | None
+    lineage: tuple[int | None, ...] = ()
+
+    def may_equal(self, other: "_Draw") -> bool:
+        """Whether the two may give the same numbers for the whole batch."""
+        pairs = zip(
+            (self.generator, self.size, *self.lineage),
+            (other.generator, other.size, *other.lineage),
+            strict=False,
+        )
+        return all(ours is None or theirs is None or ours == theirs for ours, theirs in pairs)
+
+
+def _clashing(graph: Graph, body: Body) -> set[Eqn]:
+    """The fresh draws that may equal a draw in another form."""
+    forms: dict[Eqn, set[Hashable]] = collections.defaultdict(set)
+    for step, _ in body.walk():
+        if step.eqn and step.eqn.name == "random_bits":
+            forms[step.eqn].add(_form(step.eqn, step.recipe))
+    if not any(map(any, forms.values())):
+        return set()
+    draws = {eqn: draw for eqn in _with_derivatives(graph) if (draw := _draw_of(eqn))}
+    by_form: dict[Hashable, list[Eqn]] = collections.defaultdict(list)
+    for eqn in draws:
+        for form in forms.get(eqn, [None]):
+            by_form[form].append(eqn)
+    return {
+        eqn
+        for form in filter(None, by_form)
+        for other_form in by_form.keys() - {form}
+        for eqn in by_form[form]
+        if any(draws[eqn].may_equal(draws[other]) for other in by_form[other_form])
+    }
+
+
+def _form(eqn: Eqn, recipe: Recipe) -> tuple[int, bool] | None:
+    """The stride of a fresh draw's cut in the flat array, and whether its keys are cut too."""
+    cut = recipe.results[0]
+    if not cut or not recipe.is_fresh:
+        return None
+    return cut.run * math.prod(eqn.results[0].shape[cut.dim + 1 :]), bool(recipe.operands[0])
+
+
+def _with_derivatives(graph: Graph) -> Iterator[Eqn]:
+    for eqn in graph.walk():
+        yield eqn
+        for derivative in jax.tree.leaves(eqn.memo):
+            if isinstance(derivative, Graph):
+                yield from _with_derivatives(derivative)
+
+
+def _draw_of(eqn: Eqn) -> _Draw | None:
+    """Also what a kernel, a callback or a derivative that was not traced may do with a key."""
+    if eqn.name == "random_bits":
+        key = eqn.operands[0]
+        return _Draw(key.aval.dtype, math.prod(eqn.results[0].shape), tuple(_lineage(key)))
+    if eqn.name == "rng_bit_generator":
+        return _Draw(None, math.prod(eqn.results[1].shape))
+    is_known = eqn.name in RULES or eqn.name.startswith("random_") or not eqn.results
+    is_opaque = not is_known or (eqn.name.startswith("custom_") and not eqn.memo)
+    return _Draw(None, None) if is_opaque and any(map(_may_be_key, eqn.operands)) else None
+
+
+def _may_be_key(var: Var) -> bool:
+    dtype = getattr(var.aval, "dtype", bool)
+    is_raw = dtype == jnp.uint32 and var.shape[-1:] in ((2,), (4,))
+    return is_raw or jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _lineage(key: Var) -> Iterator[int | None]:
+    """The number of each `fold_in` or `split` that made a key, from the last one on."""
+    while eqn := (key := _before_casts(key)).source:
+        if eqn.name == "random_fold_in":
+            yield _number(eqn.operands[1])
+            key = eqn.operands[0]
+            continue
+        if eqn.name == "slice" and key.shape[0] == 1:
+            place = eqn.params["start_indices"][0]
+        elif eqn.name == "unstack" and eqn.params["axis"] == 0:
+            place = eqn.results.index(key)
+        else:
+            return
+        split = _before_casts(eqn.operands[0]).source
+        if not split or split.name != "random_split" or len(split.results[0].shape) != 1:
+            return
+        yield place
+        key = split.operands[0]
+
+
+def _before_casts(key: Var) -> Var:
+    while key.source and key.source.name in _CASTS and len(key.source.operands) == 1:
+        key = key.source.operands[0]
+    return key
+
+
+def _number(var: Var) -> int | None:
+    """The value of a constant scalar, as `fold_in` takes it."""
+    if var.source and var.source.name == "convert_element_type":
+        var = var.source.operands[0]
+    is_constant = var.value is not None and not var.shape and not trees.is_traced(var.value)
+    return int(var.value) % 2**32 if is_constant else None
