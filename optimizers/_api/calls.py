@@ -181,9 +181,9 @@ class Call:
         aval = problem.types[problem.batch[0]]
         fitting = [n for n in range(1, rows + 1) if Cut(0, 1).fits(aval, n)]
         length = next((n for n in fitting if n >= least), fitting[-1])
-        traced = problem.trace(length)
+        traced = problem.trace()
         make = functools.partial(plans.make, problem, traced, Layout(length))
-        plan = kept.get(problem, traced, length, make) if kept else make()
+        plan = kept.get(problem, length, make) if kept else make()
         return Planned(plan, problem, traced, arrays)
 
 

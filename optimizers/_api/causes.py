@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from paxclip.optimizers._split import report
 from paxclip.optimizers._split.rules.remat import ON_TRUST
-from paxclip.optimizers._split.values import met
-from paxclip.optimizers._window.sizing import LOSS, Sizing
+from paxclip.optimizers._split.sizes import dropping
+from paxclip.optimizers._split.sizes.means import Coupled, OneSum, SumOfMeans
+from paxclip.optimizers._window.sizing import Sizing
 
 _EXACT = "leave exact=False out"
 
@@ -34,48 +34,32 @@ def of_split_loss(sizing: Sizing) -> Finding:
 
 def of_mean(sizing: Sizing, *, has_state: bool) -> Finding:
     """The likeliest of the causes that the plan shows. Those that are certain come first."""
-    passes, plan = sizing.passes, sizing.passes.plan
+    plan, kind = sizing.passes.plan, sizing.kind
+    why = f"the loss {kind.why}"
     if (size := plan.setting.group_size) > plan.problem.group_size:
         why = f"the loss couples each {size} adjacent rows, which sub-batches pull apart"
         return Finding("split groups", why, f"{_EXACT}, or give group_size={size}")
-    fed_back = plan.crossings_of(met(crossing.partial for crossing in passes.active).depends_on)
-    mixing = [crossing for crossing in fed_back if crossing.total.level.model]
-    mixing += plan.joins()
-    mixing += [
-        crossing
-        for crossing in plan.body.crossings
-        if crossing in sizing.read and crossing.total.level.model
-    ]
-    if mixing:
-        return _mixed(report.line_of(mixing[0]))
+    if isinstance(kind, Coupled):
+        return Finding("mixed examples", why, _EXACT)
+    if isinstance(kind, SumOfMeans):
+        return Finding("several terms", why, _EXACT)
+    if isinstance(kind, OneSum):
+        remedy = f"{_EXACT}, or divide it and return the divisor as its weight"
+        return Finding("summed loss", f"{why}, and sub-batches are averaged", remedy)
     if draws := [eqn for eqn in plan.traced.graph.walk() if eqn.name == "random_bits"]:
         return _random(draws[0].line())
-    if fed_back:
-        return _mixed(report.line_of(fed_back[0]))
-    line = report.line_of((sizing.counts or passes.active or plan.body.crossings)[0])
-    is_divided = bool(sizing.counts) or passes.piece_program.reads([LOSS], passes.active).share
-    if not is_divided:
-        why = f"the loss is a sum over examples at {line}, and sub-batches are averaged"
-        return Finding(
-            "summed loss", why, f"{_EXACT}, or divide it and return the divisor as its weight"
-        )
-    if not sizing.has_one_divisor:
-        why = f"the loss has terms with different divisors, one of them at {line}"
-        return Finding("several terms", why, _EXACT)
-    if has_state and bool(sizing.counts) == sizing.has_weight:
+    if misplacement := dropping.misplacement(plan):
+        return Finding("mixed examples", f"the loss {misplacement}", _EXACT)
+    if has_state and bool(kind.count) == sizing.has_weight:
         why = "the loss may read mutable state, which each sub-batch changes"
         return Finding("moving state", why, _EXACT)
-    if sizing.counts:
+    if kind.count:
+        line = kind.count.scalar.line()
         why = f"the loss is divided by the count at {line}, which is not its weight"
-        return Finding(
-            "wrong weight", why, f"{_EXACT}, or return Loss(value, weight) with that count"
-        )
+        remedy = f"{_EXACT}, or return Loss(value, weight) with that count"
+        return Finding("wrong weight", why, remedy)
     why = "the loss is a mean over a fixed number, and its weight varies"
     return Finding("wrong weight", why, f"{_EXACT}, or return the loss without a weight")
-
-
-def _mixed(line: str) -> Finding:
-    return Finding("mixed examples", f"a row's loss depends on the other rows at {line}", _EXACT)
 
 
 def _random(line: str) -> Finding:

@@ -47,5 +47,5 @@ def explain(
     arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
     call = Call.of(loss_fn, args, kwargs, batch_argnums)
-    plan = dropping.finished(call.planned(num_sub_batches).plan, kept_apart=(), guarded=[0])
+    plan = dropping.finished(call.planned(num_sub_batches).plan)
     return report.explanation(plan, differentiable.passes(plan))

@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import jax
@@ -19,8 +20,8 @@ from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Failure, Problem
-from paxclip.optimizers._split.sizes import twins
-from paxclip.optimizers._split.steps import Slot
+from paxclip.optimizers._split.sizes.dropping import is_cut_where_it_grows
+from paxclip.optimizers._split.sizes.twins import Difference, Twins, does_the_same, pair
 
 
 class Reduction(NamedTuple):
@@ -35,8 +36,6 @@ REDUCTIONS = (SUM, *(Reduction([x], [f"reduce_{x}"]) for x in ("max", "min", "or
 _SYNCED = "sum of the rows with REQUIRES_SUM_SYNC, as it must be under pmap"
 _COPIES = ("convert_element_type", "copy", "name", "sharding_constraint", "stop_gradient")
 _MOVES = ("broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze", "stack", "transpose")
-_MAY_DIFFER = ("branches", "limit_indices", "new_sizes", "shape", "sizes", "slice_sizes")
-"""The parameters that hold a shape or a program, which are compared apart."""
 
 
 class _Form(enum.Flag):
@@ -66,37 +65,24 @@ def unproved(
     rows = range(len(state), len(state) + len(batch))
     problem = Problem(function=update, types=versions.types_of([*state, *batch]), batch=rows)
     big = problem.resized(dict.fromkeys(rows, 0), length)
-    small, traced = problem.trace().graph, big.attempt()
-    if isinstance(traced, Failure):
+    if isinstance(traced := big.attempt(), Failure):
         yield None, f"cannot be read on more rows ({traced.error})"
         return
-    if changed := twins.difference(small, traced.graph):
-        yield None, f"changes with the number of rows at {changed.line()}"
+    graph, twins = traced.graph, pair(traced.graph, problem.trace().graph, Fraction(1, length))
+    if isinstance(twins, Difference):
+        yield None, str(twins)
         return
-    graph = traced.graph
-    eqns = dict(zip(graph.walk(), small.walk(), strict=True))
-    variables = dict(_paired(graph, small))
-    for var, twin in variables.items():
-        var.grows = twins.growing(twin, var) if var.source else ()
-    steps = [step for step, _ in plans.in_groups(big, traced, Layout(length), 1).body.walk()]
-
-    def is_as_in_batch(eqn: Eqn, slots: list[Slot]) -> bool:
-        """Whether the plan runs the very operation that one batch has."""
-        shapes = [cut.piece(var.shape, length) if cut else var.shape for var, cut in slots]
-        numbers_rows = eqn.name == "iota" and eqn.params["dimension"] in eqn.results[0].grows
-        return (
-            not numbers_rows
-            and list(map(tuple, shapes)) == [variables[var].shape for var, _ in slots]
-            and _numbers(eqn) == _numbers(eqns[eqn])
-        )
-
-    slots: dict[Eqn, list[Slot]] = {}
-    for step in steps:
-        if step.eqn:
-            slots.setdefault(step.eqn, []).extend([*step.operands, *step.results])
-    for eqn in eqns.keys() - slots.keys():
-        slots[eqn] = [(var, None) for var in (*eqn.operands, *eqn.results)]
-    fitting = {eqn for eqn in eqns if is_as_in_batch(eqn, slots[eqn])}
+    plan = plans.make(big, traced, Layout(length))
+    body = plans.steps(dataclasses.replace(plan.setting, grows=twins.grows), graph, plan.cuts)
+    steps = [step for step, _ in body.walk()]
+    planned = {step.eqn for step in steps}
+    fitting = {
+        eqn
+        for eqn in twins.eqns
+        if does_the_same(eqn, twins)
+        and (eqn in planned or not any(map(twins.grows, eqn.operands)))
+        and not (eqn.name == "iota" and eqn.params["dimension"] in twins.grows(eqn.results[0]))
+    } - {x.eqn for x in steps if x.eqn and not is_cut_where_it_grows(x.eqn, x, twins, ())}
     crossing = {step.eqn for step in steps if step.recipe.crossings}
 
     def forms(reduction: Reduction, place: int | None) -> list[_Form]:
@@ -104,7 +90,7 @@ def unproved(
         inputs = [_Form.UNKNOWN if at in chained else _Form.PLAIN for at in places]
         if place is not None:
             inputs[place] = _Form.CHAINED
-        return _Reader(reduction, length, variables, fitting, crossing).read(graph, inputs)
+        return _Reader(reduction, length, twins, fitting, crossing).read(graph, inputs)
 
     for place, (var, form) in enumerate(zip(graph.outputs, forms(SUM, None), strict=True)):
         where = f"at {var.source.line()} " if var.source else ""
@@ -117,28 +103,16 @@ def unproved(
             yield place, f"{where}is no running {kinds}"
 
 
-def _paired(graph: Graph, other: Graph) -> Iterator[tuple[Var, Var]]:
-    yield from zip(graph.outputs, other.outputs, strict=True)
-    for eqn, twin in zip(graph.eqns, other.eqns, strict=True):
-        yield from zip((*eqn.operands, *eqn.results), (*twin.operands, *twin.results), strict=True)
-        for inner in zip(eqn.graphs, twin.graphs, strict=True):
-            yield from _paired(*inner)
-
-
-def _numbers(eqn: Eqn) -> list[object]:
-    """An operation's parameters, such as a power or a loop's length."""
-    return [x for k, x in eqn.params.items() if isinstance(x, int | tuple) and k not in _MAY_DIFFER]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Reader:
     """Finds the forms of the big batch's arrays under one reduction."""
 
     reduction: Reduction
     length: int
-    twins: Mapping[Var, Var]
-    """Each array as it is in one batch."""
+    twins: Twins
+    """The big batch's trace, and one batch's."""
     fitting: Collection[Eqn]
+    """The operations that the plan runs just as one batch has them."""
     crossing: Collection[Eqn | None]
 
     def read(self, graph: Graph, inputs: Sequence[_Form]) -> list[_Form]:
@@ -148,7 +122,7 @@ class _Reader:
         def form_of(var: Var) -> _Form:
             form = known[var] if var.value is None else self._constant(var)
             # Only a sum notices that it is given the same value by every batch.
-            is_fixed = _Form.PLAIN in form and var.shape == self.twins[var].shape
+            is_fixed = _Form.PLAIN in form and not self.twins.grows(var)
             return form | _Form.REDUCED if is_fixed and self.reduction is not SUM else form
 
         for eqn in graph.eqns:
@@ -163,7 +137,7 @@ class _Reader:
         return list(map(form_of, graph.outputs))
 
     def _constant(self, var: Var) -> _Form:
-        big, small = var.value, self.twins[var].value
+        big, small = var.value, self.twins.vars[var].value
         if small is None or trees.is_traced(big) or trees.is_traced(small):
             return _Form.PLAIN if big is small else _Form.UNKNOWN
         if np.shape(big) == np.shape(small) and np.array_equal(big, small, equal_nan=var.is_float):
@@ -180,7 +154,7 @@ class _Reader:
             is_reduction = eqn.name in self.reduction.of_rows and _all(_Form.PLAIN, rows)
             return start & ~_Form.PLAIN if is_reduction else _Form.UNKNOWN
         form = _Form.PLAIN if _all(_Form.PLAIN, operands) else _Form.UNKNOWN
-        if any(var.grows for var in eqn.results) or _truncates(eqn):
+        if any(map(self.twins.grows, eqn.results)) or _truncates(eqn):
             return form
         if eqn.name in _COPIES:
             return operands[0]

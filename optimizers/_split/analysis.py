@@ -151,12 +151,13 @@ class _Forward:
 
     def _with_rows_cut(self, eqn: Eqn, infos: list[ValueInfo]) -> list[ValueInfo]:
         """Cuts a whole operand whose rows are reduced away, as in `ones(rows).sum()`."""
-        if eqn.graphs or any(info.cut for info in infos) or any(var.grows for var in eqn.results):
+        grows = self.setting.grows
+        if eqn.graphs or any(info.cut for info in infos) or any(map(grows, eqn.results)):
             return infos
         groups = self.setting.rows // self.setting.group_size
         return [
-            info._replace(cut=Cut(var.grows[0], var.shape[var.grows[0]] // groups))
-            if len(var.grows) == 1 and var.shape[var.grows[0]] % groups == 0
+            info._replace(cut=Cut(grows(var)[0], var.shape[grows(var)[0]] // groups))
+            if len(grows(var)) == 1 and var.shape[grows(var)[0]] % groups == 0
             else info
             for var, info in zip(eqn.operands, infos, strict=True)
         ]

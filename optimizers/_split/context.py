@@ -46,6 +46,8 @@ class Setting:
     analyse: Callable[["Setting", Graph, Sequence[ValueInfo], Wanted | None], Body]
     floor: ValueInfo = ValueInfo()  # noqa: RUF009
     """What every value depends on, as all values in a branch do on its condition."""
+    grows: Callable[[Var], tuple[int, ...]] = lambda var: ()
+    """The dimensions of a variable that follow the number of rows, where that is known."""
     in_derivative: bool = False
     """Whether the graph is a custom derivative, which may call the function that it belongs to."""
     whole_draws: frozenset[Eqn] = frozenset()

@@ -48,8 +48,8 @@ class Layout:
     """The number of replicas that share the batch."""
     axes: Axes = ()
     """Their named axes."""
-    in_blocks: bool = True
-    """Whether each replica's rows are adjacent in the batch. Otherwise the replicas take turns."""
+    block: int | None = None
+    """How many adjacent runs belong to one replica. By default each has one block of an array."""
 
     @property
     def count(self) -> int:
@@ -114,7 +114,7 @@ class Layout:
 
     def _turn(self, size: int, cut: Cut) -> int:
         """How many adjacent elements belong to one replica."""
-        return size // self.replicas if self.in_blocks else cut.run
+        return cut.run * self.block if self.block else size // self.replicas
 
 
 def interleaved(stack: jax.Array, cut: Cut) -> jax.Array:

@@ -46,12 +46,6 @@ class Var:
     value: Any = None
     """Its value, if it is a constant."""
     source: "Eqn | None" = None
-    grows: tuple[int, ...] = ()
-    """The dimensions whose size follows the number of rows, where that is known."""
-    is_proportional: bool = True
-    """Whether they follow it without an offset."""
-    resized: Callable[[Any], Any] | None = None
-    """For a constant that follows the number of rows, its value for a share of them."""
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
+
+import jax
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
-from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.marked.marks import Marks, joined_calls
-from paxclip.optimizers._split.problem import Failure, Problem, Traced
+from paxclip.optimizers._split.problem import Failure, Problem, Traced, check_effects
+from paxclip.optimizers._split.sizes.scalars import Sizes
 from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
 
@@ -39,13 +42,15 @@ class Plan:
     """The calls of `row_wise` functions at a piece's size, if the plan needs them."""
     local: Collection[int] = ()
     """The inputs that hold only one replica's rows."""
-    is_sized: bool = False
-    """Whether it is known how the loss's constants follow the number of rows."""
+    sizes: Sizes | None = None
+    """What the loss's traces at other sizes show, if they have been made."""
+    laws: Mapping[Var, Callable[[jax.Array], jax.Array]] = dataclasses.field(default_factory=dict)
+    """The scalars that follow the rows that are kept."""
     obstacle: str | None = None
     """Why a sub-batch cannot be left out, if it cannot."""
     fewest: int = 1
     """Otherwise, how many sub-batches must be kept for the result to be proved."""
-    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     """What has been traced from it, for its next use."""
 
     @property
@@ -140,6 +145,8 @@ def steps(
 
 def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     """Finds the smallest group of adjacent rows with which the least is left whole."""
+    if layout.count > 1:
+        check_effects(traced.graph)
     rows, aval = problem.rows, traced.graph.inputs[problem.batch[0]].aval
     sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
     plans: list[Plan] = []

@@ -1,7 +1,7 @@
 """A loss as a function of arrays, and its traces for each number of rows."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from paxclip.optimizers._split.graph import ROW_WISE, Graph
 from paxclip.optimizers._split.rules import squares
 
 _ARRAY = object()
+_Size = tuple[Callable[..., Tree], tuple[Aval, ...]]
 
 
 class Results(NamedTuple):
@@ -73,7 +74,7 @@ class Problem:
     whole: Sequence[int] = ()
     """Those that the steps must take whole, even if they read only pieces."""
     group_size: int = 1
-    traces: dict[Hashable, Traced] = dataclasses.field(default_factory=dict, compare=False)
+    traces: dict[_Size, Traced | Failure] = dataclasses.field(default_factory=dict, compare=False)
     """The traces so far. All copies of a problem share them, so no size is traced twice."""
 
     @property
@@ -93,23 +94,24 @@ class Problem:
             types[at] = versions.reshaped_type(types[at], shape)
         return dataclasses.replace(self, types=types)
 
-    def trace(self, count: int = 1) -> Traced:
-        """Traces the function, which is to run in `count` pieces."""
-        key = (self.function, *self.types)
-        if key not in self.traces:
+    def trace(self) -> Traced:
+        """Traces the function."""
+        key = (self.function, tuple(self.types))
+        if not isinstance(traced := self.traces.get(key), Traced):
             placement.require_support(self.types)
-            self.traces[key] = _trace(self.function, self.types)
-        if count > 1:
-            _check_effects(self.traces[key].graph)
-        return self.traces[key]
+            traced = self.traces[key] = _trace(self.function, self.types)
+        return traced
 
-    def attempt(self, count: int = 1) -> Traced | Failure:
+    def attempt(self) -> Traced | Failure:
         """The same at a size that the user has not asked for, where the function may fail."""
-        try:
-            return self.trace(count)
-        except Exception as error:
-            first_line, _, _ = str(error).strip().partition("\n")
-            return Failure(f"{type(error).__name__}: {first_line[:200]}")
+        key = (self.function, tuple(self.types))
+        if key not in self.traces:
+            try:
+                self.trace()
+            except Exception as error:
+                first_line, _, _ = str(error).strip().partition("\n")
+                self.traces[key] = Failure(f"{type(error).__name__}: {first_line[:200]}")
+        return self.traces[key]
 
 
 def _trace(function: Callable[..., Tree], types: Sequence[Aval]) -> Traced:
@@ -135,13 +137,13 @@ def _is_input(constant: object) -> bool:
     return is_key or trees.is_traced(constant)
 
 
-def _check_effects(graph: Graph) -> None:
+def check_effects(graph: Graph) -> None:
     """Passes repeat operations and change their order, which only a pure one allows."""
     for eqn in filter(lambda each: each.has_effects, graph.eqns):
         if eqn.name == ROW_WISE:
             continue
         for inner in eqn.graphs:
-            _check_effects(inner)
+            check_effects(inner)
         if not eqn.graphs and (eqn.results or eqn.uses_reference):
             raise ValueError(
                 f"The loss depends on a side effect ({eqn.name}) at {eqn.line()}, which cannot be "

@@ -16,6 +16,7 @@ from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.run.pieces import PieceProgram
+from paxclip.optimizers._split.sizes import dropping, order
 from paxclip.optimizers._split.sizes.dropping import INEXACT
 
 
@@ -72,7 +73,7 @@ def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
     whole = dataclasses.replace(
         problem.resized(local, layout.replicas), maybe_batched=maybe_batched
     )
-    traced = whole.attempt(layout.count)
+    traced = whole.attempt()
     if isinstance(traced, Failure):
         raise ValueError(
             f"The loss fails on all {whole.rows} rows of the {layout.replicas} replicas "
@@ -80,6 +81,59 @@ def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
             f"in the batch, even if it is state. Or {INEXACT}."
         )
     return dataclasses.replace(plans.make(whole, traced, layout), local=local)
+
+
+def in_order(plan: Plan, *, is_folded: bool) -> Plan:
+    """Lays a finished plan's pieces out so that the replicas' rows stand in the batch's order.
+
+    `is_folded` says that the user has given one batch, which paxclip has shared out.
+    """
+    layout, groups = plan.layout, plan.problem.rows // plan.setting.group_size
+    if set(plan.local) - {at for at, cut in enumerate(plan.body.operands) if cut}:
+        raise ValueError(
+            "The loss needs all replicas' rows of an argument at once: put it in the batch, or "
+            f"{INEXACT}."
+        )
+    if layout.replicas == 1:
+        return plan
+    twins = plan.sizes.twins if plan.sizes and plan.obstacle and not is_folded else None
+    if twins and (reader := order.reader_of_row_numbers(plan, twins, outputs=None)):
+        raise ValueError(
+            f"The loss spans the replicas' rows, and at {reader.line()} it takes numbers from the "
+            "batch for row numbers, which may count within each replica or over all. Run it under "
+            f"jit without axis_name, where there is one batch. Or {INEXACT}."
+        )
+    if not (regrouping := _regrouping(plan, groups)):
+        block = groups // layout.replicas
+    elif is_folded:
+        raise ValueError(
+            "sum_locally=True keeps each replica's rows on that replica, and this loss regroups "
+            f"the batch's rows at {regrouping.line()}, as pairs of halves and a pipeline's "
+            f"microbatches do: leave sum_locally out, or {INEXACT}."
+        )
+    elif (why := dropping.misplacement(plan)) or plan.body.joins:
+        raise ValueError(
+            f"The loss regroups the batch's rows at {regrouping.line()}, as pairs of halves do, so "
+            f"the replicas' rows cannot keep their order, and it {why or 'returns rows in aux'}. "
+            f"Run it under jit without axis_name, where there is one batch. Or {INEXACT}."
+        )
+    else:  # Nothing sees the order. In turns, each replica's halves lie in the batch's halves.
+        block = 1
+    return dataclasses.replace(plan, layout=dataclasses.replace(layout, block=block))
+
+
+def _regrouping(plan: Plan, groups: int) -> Eqn | None:
+    """An operation that takes a part of the batch's groups, or shifts them by a part."""
+    for step, _ in plan.body.walk():
+        cuts = [(var, cut) for var, cut in (*step.operands, *step.results) if cut]
+        if not (step.eqn and cuts):
+            continue
+        lengths = [(var.shape[cut.dim], cut.run) for var, cut in cuts]
+        if shifts := dropping.shifts(step.eqn):
+            lengths.append((shifts[cuts[0][1].dim].offset, cuts[0][1].run))
+        if any(length % (run * groups) for length, run in lengths):
+            return step.eqn
+    return None
 
 
 def common_inputs(piece_program: PieceProgram) -> list[int]:

@@ -1,117 +1,68 @@
 """Keeping plans for later calls.
 
 A function may compute something else each time, through what it closes over. So it is traced on
-every call, and a plan is reused only for the same operations and constants.
+every call, at each size that the plan rests on, and the plan is reused only if all traces match.
 """
 
 import dataclasses
-import hashlib
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from paxclip.optimizers._base import trees, versions
-from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._base.versions import Aval
+from paxclip.optimizers._split import outlines
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.problem import Problem, Traced
-from paxclip.optimizers._split.rules import derivatives
+from paxclip.optimizers._split.problem import Failure, Problem, Traced
 
 _KEPT = 8
 """For so many sets of shapes, the last plan is kept."""
-_DEEPEST = 3
-"""So many custom derivatives may call each other."""
+
+
+class _Kept(NamedTuple):
+    plan: Plan
+    """It lacks the function and its closure, which may hold the arguments of a call."""
+    traces: list[tuple[Sequence[Aval], object]]
+    """The input types and the outline of each trace that it rests on."""
 
 
 class Plans:
     """The latest plans of one function. They hold on to none of its arguments."""
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[list[Any], Plan]] = {}
+        self._kept: dict[Hashable, _Kept] = {}
 
-    def get(
-        self, problem: Problem, traced: Traced, how: Hashable, make: Callable[[], Plan]
-    ) -> Plan:
-        """The plan of `make`, less the function and its trace's closure and results.
+    def get(self, problem: Problem, how: Hashable, make: Callable[[], Plan]) -> Plan:
+        """The plan of `make`, or a kept one. `how` is all that `make` reads beside the problem.
 
-        `how` is all else it reads.
+        It lacks the function, and its trace's closure and results.
         """
-        fields = {k: v for k, v in vars(problem).items() if k not in ("function", "traces")}
-        key = (how, *(v if isinstance(v, int) else tuple(v) for v in fields.values()))
-        outline, kept = list(_outline(traced.graph)), self._kept.pop(key, None)
-        # A NumPy array that the kept plan holds may have been written to since.
-        if kept is None or not kept[0] == outline == list(_outline(kept[1].traced.graph)):
-            kept = outline, _bare(make())
+        fields = [v for k, v in vars(problem).items() if k not in ("function", "traces")]
+        key = (how, *(field if isinstance(field, int) else tuple(field) for field in fields))
+        kept = self._kept.pop(key, None)
+        if kept is None or not _holds(kept, problem):
+            plan = make()
+            sizes = [problem.types, *(x for _, x in problem.traces if x != tuple(problem.types))]
+            kept = _Kept(_bare(plan), [(types, _outline(problem, types)) for types in sizes])
         self._kept = dict([*self._kept.items(), (key, kept)][-_KEPT:])
-        return kept[1]
+        return kept.plan
+
+
+def _holds(kept: _Kept, problem: Problem) -> bool:
+    # A NumPy array that the kept plan holds may have been written to since.
+    is_intact = kept.traces[0][1] == _described(kept.plan.traced, [])
+    return is_intact and all(_outline(problem, types) == outline for types, outline in kept.traces)
+
+
+def _outline(problem: Problem, types: Sequence[Aval]) -> object:
+    traced = dataclasses.replace(problem, types=types).attempt()
+    return None if isinstance(traced, Failure) else _described(traced, problem.trace().closure)
+
+
+def _described(traced: Traced, closure: Sequence[object]) -> object:
+    pairs = enumerate(zip(traced.closure, closure, strict=False))
+    return outlines.of(traced.graph), [at for at, (ours, theirs) in pairs if ours is not theirs]
 
 
 def _bare(plan: Plan) -> Plan:
     problem = dataclasses.replace(plan.problem, function=NotImplemented, traces={})
-    return dataclasses.replace(
-        plan, problem=problem, traced=Traced(plan.traced.graph, [], NotImplemented)
-    )
-
-
-@dataclasses.dataclass(eq=False)
-class _Same:
-    """Compares by identity."""
-
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
-
-
-def _outline(graph: Graph, around: tuple[Any, ...] | None = ()) -> Iterator[Any]:
-    """Items that are all equal for two graphs only if those compute the same.
-
-    `around` outlines the custom derivatives that the graph is a part of. `None` leaves its own out.
-    """
-    numbers: dict[Var, int] = {}
-
-    def named(variables: list[Var]) -> list[Any]:
-        return [
-            (x.aval, numbers.setdefault(x, len(numbers)) if x.value is None else _frozen(x.value))
-            for x in variables
-        ]
-
-    yield named(graph.inputs)
-    for eqn in graph.eqns:
-        yield eqn.name, named(eqn.operands), named(eqn.results), versions.settings(eqn.traced)
-        for inner in eqn.graphs:
-            yield list(_outline(inner, around))
-        if eqn.name not in derivatives.RULES or not eqn.graphs:
-            yield {key: _parameter(eqn, value) for key, value in eqn.params.items()}
-        elif around is not None:
-            yield _of_derivative(eqn, around)
-    yield named(graph.outputs)
-
-
-def _of_derivative(eqn: Eqn, around: tuple[Any, ...]) -> Any:
-    """A custom derivative is a new object on every trace, unless JAX has cached a call of it."""
-    if eqn.call:
-        return _Same(eqn.traced)
-    if len(around) > _DEEPEST or not (halves := derivatives.halves(eqn)):
-        return object()  # It is not known to equal anything.
-    own = [list(_outline(each, None)) for each in halves]
-    if own in around:  # A derivative may call its own function, without end.
-        return own
-    return [list(_outline(each, (*around, own))) for each in halves]
-
-
-def _parameter(eqn: Eqn, value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return [_parameter(eqn, each) for each in value]
-    is_read = bool(eqn.graphs) and hasattr(value, "eqns")
-    return None if is_read else _frozen(value)
-
-
-def _frozen(value: Any) -> Any:
-    """NumPy's arrays may change in place, and JAX's cannot. A number's bytes tell 0 from -0."""
-    if isinstance(value, jax.Array):
-        return _Same(value)
-    if trees.is_numeric(value) and (hasattr(value, "__array__") or isinstance(value, float)):
-        return np.shape(value), hashlib.sha256(np.asarray(value).tobytes()).digest()
-    return value
+    traced = Traced(plan.traced.graph, [], NotImplemented)
+    return dataclasses.replace(plan, problem=problem, traced=traced)

@@ -94,6 +94,8 @@ class PieceContext:
     """The share of the rows that the totals hold. `None` means all."""
     is_loud: bool = False
     """Whether side effects such as prints happen. Only one run in a call is loud."""
+    laws: Mapping[Var, Callable[[jax.Array], jax.Array]] = dataclasses.field(default_factory=dict)
+    """The scalar constants that follow the `share`."""
     partials: dict[Crossing, jax.Array] = dataclasses.field(default_factory=dict)
 
     def total(self, crossing: Crossing, partial: jax.Array) -> jax.Array:
@@ -262,8 +264,8 @@ class Body:
             if var.value is None:
                 return piece.layout.local(known[slot]) if cut else known[slot]
             value: jax.Array = var.value
-            if var.resized and piece.share is not None:
-                value = var.resized(piece.share)
+            if var in piece.laws and piece.share is not None:
+                value = piece.laws[var](piece.share)
             return piece.take(jnp.asarray(value), cut) if cut else value
 
         @functools.cache

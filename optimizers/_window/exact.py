@@ -88,7 +88,7 @@ class ExactWindow:
 
     def explanation(self) -> report.Explanation:
         """The plan in words."""
-        return report.explanation(self.passes.plan, self.passes.count(self.sizing.read))
+        return report.explanation(self.passes.plan, self.passes.count(self.passes.read))
 
     def averaged(self, value: jax.Array, fraction: Scalar) -> jax.Array:
         """The replicas' mean of a float."""

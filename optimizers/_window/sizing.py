@@ -3,24 +3,22 @@
 The window's gradient needs none of them. Guards, thresholds and logs do.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import ByCrossing, State
-from paxclip.optimizers._split.steps import Crossing, Stack, Sum
+from paxclip.optimizers._split.sizes.means import Count, Kind, OneMean, OneSum
+from paxclip.optimizers._split.steps import Crossing, Sum
 from paxclip.optimizers._window import blame, replicas
 
 LOSS, WEIGHT = 0, 1
 """The positions of these two among a split loss's outputs."""
-
-_KEEPING_SIZE = (
-    "add broadcast_in_dim clamp convert_element_type max mul pvary reshape select_n stop_gradient"
-).split()
 
 
 class Own(NamedTuple):
@@ -34,72 +32,57 @@ class Own(NamedTuple):
 
 
 class Sizing:
-    """`axes` are the replicas'. They share one batch, unless the plan's layout leaves them out."""
+    """`axes` are the replicas'. They share one batch, unless the plan's layout leaves them out.
 
-    def __init__(self, passes: Passes, axes: Axes, *, has_weight: bool) -> None:
-        self.passes, self._axes, piece_program, plan = (
-            passes,
-            axes,
-            passes.piece_program,
-            passes.plan,
-        )
-        self.has_weight = has_weight
-        self.apart = () if plan.layout.axes else axes
+    `is_one_batch` says that their losses must even then average to that of all their rows.
+    """
+
+    def __init__(
+        self, passes: Passes, kind: Kind, axes: Axes, *, has_weight: bool, is_one_batch: bool
+    ) -> None:
+        self.passes, self.kind, self.has_weight = passes, kind, has_weight
+        self._axes, self._is_one_batch = axes, is_one_batch
+        self.apart = () if passes.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
-        each = passes.cotangents_read
-        self.read = {crossing for crossings in each for crossing in crossings}
-        """The totals that the slopes depend on."""
-        self._is_linear = not plan.joins() and not self.read.intersection(passes.active)
-        self.counts = [
-            s for s in piece_program.crossings if s in self.read and _is_count(passes, s)
-        ]
-        at_end = piece_program.reads([LOSS])
-        divisors = {
-            tuple(own) for s, own in zip(passes.active, each, strict=True) if s in at_end.crossings
-        }
-        self.has_one_divisor = len(divisors) < 2 and len(self.read) == len(self.counts) < 2
-        self._is_counted = all(set(own) & set(self.counts) for own in divisors) and bool(divisors)
-        """Whether every term is divided by a count, so that there is no loss where all are 0."""
-        is_one_term = (
-            self._is_linear
-            and self.has_one_divisor
-            and not any(
-                plan.crossings_of(crossing.partial.depends_on) for crossing in passes.active
-            )
-            and not piece_program.reads((), passes.active).share
-        )
-        self.is_one_mean = is_one_term and bool(self.counts or at_end.share)
-        self.is_plain = is_one_term and plan.is_sized and not self.apart
+        self.is_plain = isinstance(kind, OneMean | OneSum) and not self.apart
         """Whether each sub-batch's term is a multiple of the gradient of its own loss."""
-        is_counted = self._is_linear and self.has_one_divisor and not has_weight
-        self.count = self.counts[0] if is_counted and self.counts else None
-        """The one count that divides a loss which declares no weight. It serves as the weight."""
-        reads = piece_program.reads([WEIGHT] * self.has_weight)
-        self._is_fixed = not (self.count or reads.share or reads.crossings)
-        self._crossings = [self.count] if self.count else reads.crossings
-        is_free = not any(
-            crossing.total.level.model for crossing in set(self._crossings) - self.read
-        )
-        self._is_known = is_free or bool(self.apart)
-        self.early = self.read.union(self._crossings if self._is_known else ())
+        reads = passes.piece_program.reads([WEIGHT] if has_weight else [])
+        totals = [self._sum_of(kind.count)] if kind.count and not has_weight else reads.crossings
+        self._is_fixed = not (totals or reads.share)
+        """Whether the weight is the same for any rows."""
+        costs_a_pass = any(total.total.level.model for total in set(totals) - passes.read)
+        self._is_known = bool(self.apart) or not costs_a_pass
+        """Whether the window's weight is known before the last pass."""
+        self.early = passes.read.union(totals if self._is_known else ())
         """The totals to gather before the last pass."""
 
-    def _weight(self, state: State, index: Any) -> Any:
-        if self.count:
-            return jnp.abs(state.totals[self.count].reshape(())).astype(jnp.float32)
-        if not self.has_weight:
+    def _sum_of(self, count: Count) -> Crossing:
+        """One that is gathered in any case."""
+        return max(count.crossings, key=self.passes.read.__contains__)
+
+    def _count(self, state: State) -> jax.Array:
+        if self.kind.count is None:
             return jnp.ones(())
+        return jnp.abs(state.totals[self._sum_of(self.kind.count)].sum()).astype(jnp.float32)
+
+    def _weight(self, state: State, index: ArrayLike) -> jax.Array:
+        if not self.has_weight:
+            return self._count(state)
         weight: jax.Array = self.passes.piece_program.end(state, [WEIGHT], index)[0]
         return jax.lax.stop_gradient(weight)
 
-    def fraction(self, state: State, index: Any) -> Any:
+    def fraction(self, state: State, index: ArrayLike) -> jax.Array | float:
         """How much this replica's end of the loss counts for."""
         if not self.apart:
             return 1 / self.passes.layout.replicas
-        own, total = replicas.weights(self._weight(state, index), self.apart)
-        return jnp.where(own != 0, own / total, 0)
+        weight = self._count(state) if self._is_one_batch else self._weight(state, index)
+        if self._is_one_batch and self.kind.count and self.kind.count.floors:
+            # No weight is right for a count below its floor, so that must not pass for sound.
+            weight = jnp.where((weight > 0) & (weight < 1), jnp.nan, weight)
+        weight, total = replicas.weights(weight, self.apart)
+        return jnp.where(weight != 0, weight / total, 0)
 
-    def total(self, state: State, index: Any, of_kept: jax.Array) -> jax.Array:
+    def total(self, state: State, index: ArrayLike, of_kept: jax.Array) -> jax.Array:
         """The weight of the kept rows. `of_kept` is the sum of the kept sub-batches' own."""
         if self._is_fixed:
             return of_kept
@@ -119,9 +102,14 @@ class Sizing:
         return State(state.inputs, totals, replicas / layout.count)
 
     def own(
-        self, state: State, index: Any, partials: ByCrossing, slopes: ByCrossing, kept: Any
+        self,
+        state: State,
+        index: ArrayLike,
+        partials: ByCrossing,
+        cotangents: ByCrossing,
+        kept: jax.Array,
     ) -> Own:
-        """`slopes` are the window's, from the end of the loss alone. `kept` counts sub-batches."""
+        """`cotangents` are the window's, from the loss's end alone. `kept` counts sub-batches."""
         passes = self.passes
         partials = {crossing: jax.lax.stop_gradient(each) for crossing, each in partials.items()}
         sums = {crossing: each for crossing, each in partials.items() if isinstance(crossing, Sum)}
@@ -131,16 +119,17 @@ class Sizing:
         weight = self._agreed(self._weight(alone, index))
 
         if self.is_plain:
-            own_slopes = passes.end_cotangents(alone, [1.0], index)
-            factor = self._mean(_size(own_slopes) / _size(slopes))
+            own_cotangents = passes.end_cotangents(alone, [1.0], index)
+            factor = self._mean(_size(own_cotangents) / _size(cotangents))
             loss = self._mean(passes.piece_program.end(alone, [LOSS], index)[0])
         else:
             is_weighed = self._is_known and not self._is_fixed
             factor = self._agreed(self._weight(state, index)) / weight if is_weighed else kept
             loss = None
         factor = jnp.where(jnp.isfinite(factor) & (factor > 0), factor, kept)
-        if self._is_linear and not self.is_plain:
-            term = sum(jnp.sum(slopes[s] * alone.totals[s]).real for s in passes.active)
+        is_linear = not passes.plan.joins() and passes.read.isdisjoint(passes.active)
+        if is_linear and not self.is_plain:
+            term = sum(jnp.sum(cotangents[s] * alone.totals[s]).real for s in passes.active)
             loss = factor * self._mean(jnp.asarray(term, jnp.float32))
             loss *= exchange.count(self.apart)
 
@@ -148,34 +137,19 @@ class Sizing:
             jnp.isfinite(partials[crossing]) & (partials[crossing] != 0)
             for crossing in passes.active
         ]
-        counts = [partials[crossing] != 0 for crossing in self.counts] + [not self._is_counted]
-        flags = [blame.any_of(terms), blame.any_of(counts), jnp.any(replica_weight < 0)]
+        counts = [partials[self._sum_of(count)] != 0 for count in self.kind.counts]
+        flags = [blame.any_of(terms), blame.any_of(counts or [jnp.array(True)]), replica_weight < 0]
         has_terms, has_counts, is_negative = exchange.anywhere(flags, self._axes)
         # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
-        weight = jnp.where(has_terms, jnp.where(weight == 0, 1, weight), weight * has_counts)
+        weight = jnp.where(
+            has_terms, jnp.where(weight == 0, 1, weight), jnp.where(has_counts, weight, 0)
+        )
         weight = jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
         return Own(weight, loss, jax.lax.stop_gradient(factor), replica_weight)
 
-    def _mean(self, value: Any) -> Any:
-        return exchange.agreed(trees.widen(value), self._axes)
+    def _mean(self, value: ArrayLike) -> jax.Array:
+        return jnp.asarray(exchange.agreed(trees.widen(value), self._axes))
 
 
-def _is_count(passes: Passes, crossing: Crossing) -> bool:
-    """Whether it is a scalar sum without a slope that the loss divides by, perhaps with a floor."""
-    if (
-        passes.piece_program.totals[crossing].size != 1
-        or isinstance(crossing, Stack)
-        or crossing in passes.active
-    ):
-        return False
-    forms = set(crossing.eqn.results if crossing.eqn else ())
-    for eqn in passes.plan.traced.graph.eqns:
-        if eqn.name == "div" and eqn.operands[1] in forms:
-            return True
-        if eqn.name in _KEEPING_SIZE and forms.intersection(eqn.operands):
-            forms.update(eqn.results)
-    return False
-
-
-def _size(slopes: ByCrossing) -> Any:
-    return sum((jnp.abs(each).sum() for each in slopes.values()), jnp.zeros(()))
+def _size(cotangents: ByCrossing) -> jax.Array:
+    return sum((jnp.abs(each).sum() for each in cotangents.values()), jnp.zeros(()))

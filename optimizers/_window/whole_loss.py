@@ -13,6 +13,7 @@ from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import cuts, replicas, report
+from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.plan import Plan
@@ -20,7 +21,7 @@ from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram
-from paxclip.optimizers._split.sizes import dropping, means, places, stacking
+from paxclip.optimizers._split.sizes import dropping, means, order
 from paxclip.optimizers._window import reducers
 from paxclip.optimizers._window.batches import Roles
 from paxclip.optimizers._window.exact import ExactWindow, Finished
@@ -110,7 +111,7 @@ class WholeLoss:
         shared = Layout(length, self._replicas, self._axes)
         if self.is_folded:
             local = dict.fromkeys(problem.batch, 0)
-            plan = dropping.of_own_rows(problem.resized(local, shared.replicas), shared.count)
+            plan = _of_own_rows(problem.resized(local, shared.replicas), shared.count)
             if found := next(iter(replicas.exchanges(plan, self._axes)), None):
                 raise ValueError(
                     f"sum_locally=True runs the loss on each replica, and what it does at "
@@ -118,14 +119,12 @@ class WholeLoss:
                     "constant is: leave sum_locally out."
                 )
             return dataclasses.replace(plan, layout=shared, local=local)
-        plan = dropping.of_own_rows(problem, length)
+        plan = _of_own_rows(problem, length)
         if not self._axes or self.is_apart:
             return plan
         if replicas.exchanges(plan, self._axes):
             with_own_keys = functools.partial(self._function, self._axes)
-            return dropping.of_own_rows(
-                dataclasses.replace(problem, function=with_own_keys), length
-            )
+            return _of_own_rows(dataclasses.replace(problem, function=with_own_keys), length)
         taken = plan.taken().items()
         local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
         return replicas.spanning(problem, local, shared)
@@ -136,44 +135,33 @@ class WholeLoss:
         self.loop.rows_of(self.batch)
         if kept is None or self._axes:  # JAX keeps the trace of what runs on replicas.
             return self._finished(self._first_plan(problem))
-        traced = problem.trace(length)
-        plan = kept.get(
-            problem,
-            traced,
-            (length, jax.tree.structure(traced.results.positions)),
-            lambda: self._finished(dropping.of_own_rows(problem, length, traced)),
-        )
-        current = dataclasses.replace(plan, traced=traced._replace(graph=plan.traced.graph))
-        vars(current)["memo"] = plan.memo  # What has been traced from the kept plan still holds.
-        return current
+        how = length, jax.tree.structure(problem.trace().results.positions)
+        plan = kept.get(problem, how, lambda: self._finished(_of_own_rows(problem, length)))
+        return dataclasses.replace(plan, traced=problem.trace()._replace(graph=plan.traced.graph))
 
     def _finished(self, first: Plan) -> Plan:
-        at: Outputs = first.traced.results.positions
-        guarded = jax.tree.leaves((at.loss, at.weight, at.mutable))
-        plan = dropping.finished(first, kept_apart=jax.tree.leaves(at.per_example), guarded=guarded)
-        is_ordered = plan.body.joins or any(plan.body.results)
-        groups = plan.problem.rows // plan.setting.group_size
-        if (
-            self.is_folded
-            and not plan.layout.in_blocks
-            and (is_ordered or min(plan.groups()) < groups)
-        ):
-            raise ValueError(
-                "sum_locally=True keeps each replica's rows on that replica, and this loss "
-                "regroups the batch's rows, as pairs of halves and a pipeline's microbatches do: "
-                f"leave sum_locally out, or {dropping.INEXACT}."
-            )
-        return plan
+        per_example = jax.tree.leaves(first.traced.results.positions.per_example)
+        return replicas.in_order(dropping.finished(first, per_example), is_folded=self.is_folded)
 
     def mean(self, length: int, *, is_replicated: bool) -> means.Mean:
-        """What the loss of this one batch is a mean over. See `means.of`."""
-        return means.of(self.problem(), self.arrays, length, is_replicated=is_replicated)
+        """What the loss of this one batch is a mean over. See `means.of_batch`."""
+        return means.of_batch(self.problem(), self.arrays, length, is_replicated=is_replicated)
 
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""
         passes = Passes(PieceProgram(plan), range(len(self._trained)))
         has_weight = _has_weight(plan) and bool(passes.active or not self.has_forced_weight)
-        return Sizing(passes, self._axes, has_weight=has_weight)
+        kind, collective = means.of(plan), self._only_for_metrics(plan)
+        if collective and (why := kind.why or dropping.misplacement(plan)):
+            raise ValueError(
+                f"The collective at {collective.line()} serves only a metric or the state, and "
+                "keeps the loss from spanning the replicas, whose losses do not average to the "
+                f"batch's: the loss {why}. Remove the "
+                f"collective, as metrics span them too. Or {dropping.INEXACT}."
+            )
+        return Sizing(
+            passes, kind, self._axes, has_weight=has_weight, is_one_batch=bool(collective)
+        )
 
     def _only_for_metrics(self, plan: Plan) -> Eqn | None:
         """A collective of the function's own, if it has some and the loss needs none."""
@@ -182,39 +170,29 @@ class WholeLoss:
 
     def is_needless(self, plan: Plan) -> bool:
         """Whether one plain pass over the batch does as well as the plan."""
-        if plan.layout.count > 1:
+        if plan.layout.count > 1 or self._only_for_metrics(plan):
             return False
-        if (_has_weight(plan) or plan.has_effects) and not self._only_for_metrics(plan):
+        if _has_weight(plan) or plan.has_effects:
             return True
-        sizing = self._checked(self.sizing(plan))  # It serves only to find the loss's count.
-        return not (sizing.count and (sizing.is_plain or sizing.apart))
-
-    def _checked(self, sizing: Sizing) -> Sizing:
-        collective = self._only_for_metrics(sizing.passes.plan)
-        if collective and not sizing.is_one_mean:
-            raise ValueError(
-                f"The collective at {collective.line()} serves only a metric or "
-                "the state, and keeps the loss from spanning the replicas: remove it, as those "
-                f"span them too. Or {dropping.INEXACT}."
-            )
-        return sizing
+        kind = means.of(plan)  # The plan serves only to find the loss's count.
+        return not (kind.count and (self._axes or not isinstance(kind, means.Coupled)))
 
     def window(
         self, plan: Plan, max_passes: int, ways: Mapping[str, str] | None = None, scale: Any = None
     ) -> ExactWindow:
         """The window that carries the plan out."""
-        sizing = self._checked(self.sizing(plan))
+        sizing = self.sizing(plan)
         passes = sizing.passes
         if plan.layout.count > 1:
-            report.check(plan, passes.count(sizing.read), max_passes, "give exact=False")
+            report.check(plan, passes.count(passes.read), max_passes, "give exact=False")
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
         by_sub_batch = list(_ways_by_position(plan, ways or {}))
-        if by_sub_batch and not plan.is_sized:
+        if by_sub_batch and plan.sizes and not plan.sizes.holds_for_one:
             raise ValueError(
-                f"reduce needs each sub-batch's own aux, but {plan.obstacle}: leave reduce out, "
-                "which gives the whole batch's aux, or give exact=False."
+                f"reduce needs each sub-batch's own aux, but the loss {plan.sizes.why_no_fewer}: "
+                "leave reduce out, which gives the whole batch's aux, or give exact=False."
             )
         return ExactWindow(
             loop=self.loop,
@@ -274,6 +252,10 @@ def _ways_by_position(plan: Plan, ways: Mapping[str, str]) -> dict[int, str]:
     return {at: way for at, way in chosen if way and not plan.joins([at])}
 
 
+def _of_own_rows(problem: Problem, length: int) -> Plan:
+    return plans.make(problem, problem.trace(), Layout(length))
+
+
 def _has_weight(plan: Plan) -> bool:
     return plan.traced.results.positions.weight is not None
 
@@ -295,11 +277,16 @@ def stacked(
         made[plan := whole.plan()] = whole
         return plan
 
-    plan = stacking.plan_for(len(batches), plan_in_groups)
+    plan = order.in_fitting_groups(plan_in_groups(1), plan_in_groups)
+    if isinstance(plan, str):
+        raise ValueError(
+            f"The loss {plan}. To split one batch and join none, use mode='in_step'. To take each "
+            "batch by itself, give exact=False."
+        )
     made[plan].batch = joined(plan.setting.group_size)
     return made[plan], plan
 
 
 def fitted() -> Any:
     """The scope for a layer that the caller has fitted to such a big batch, and vouches for."""
-    return jax.named_scope(places.FITTED)
+    return jax.named_scope(order.FITTED)

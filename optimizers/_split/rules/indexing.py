@@ -79,7 +79,9 @@ class _Lookup(NamedTuple):
         """
         if cut is None or cut.dim not in self.columns:
             return None
-        read = constants.column(ctx.eqn.operands[1], self.columns[cut.dim]) // cut.run
+        if (column := constants.column(ctx.eqn.operands[1], self.columns[cut.dim])) is None:
+            return None
+        read = column.astype(np.int64) // cut.run
         groups = ctx.shapes[0][cut.dim] // cut.run
         for dim, size in enumerate(read.shape):
             run, at = size // groups, self.rows[dim]

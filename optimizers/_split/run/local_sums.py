@@ -59,7 +59,7 @@ def _in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
         return None
     types = versions.types_of(marked)
     problem = dataclasses.replace(problem, function=call.function, types=types, traces={})
-    traced = problem.attempt(plan.layout.count)
+    traced = problem.attempt()
     if isinstance(traced, Failure) or _meaning(traced.graph) != _meaning(graph):
         return None
     local = plans.make(problem, traced, plan.layout)

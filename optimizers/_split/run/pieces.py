@@ -87,7 +87,7 @@ class PieceProgram:
 
         def run(number: jax.Array, share: jax.Array, pieces: Arrays, totals: Arrays) -> Arrays:
             by_crossing = dict(zip(crossings, totals, strict=True))
-            piece = PieceContext(self.layout, number, by_crossing, share, is_loud)
+            piece = PieceContext(self.layout, number, by_crossing, share, is_loud, self.plan.laws)
             outputs = self.plan.body.run(piece, pieces)
             return outputs + [piece.partials[crossing] for crossing in crossings]
 

@@ -1,65 +1,220 @@
-"""Making a plan from which a sub-batch can be left out."""
+"""Proving that a plan without a sub-batch gives the loss of the batch without its rows.
+
+That holds if the loss's trace for fewer rows differs only in shapes and scalars, and if its pieces
+are this plan's pieces. So every dimension that grows with the rows must be cut, and no piece may
+know its place among the others.
+"""
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from fractions import Fraction
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
+import numpy as np
+
+from paxclip.optimizers._split import constants
 from paxclip.optimizers._split import plan as plans
-from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.constants import Known
+from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.plan import Plan, bits
-from paxclip.optimizers._split.problem import Problem, Traced
-from paxclip.optimizers._split.report import line_of
-from paxclip.optimizers._split.sizes import twins as sizes
+from paxclip.optimizers._split.sizes import numbering, scalars
+from paxclip.optimizers._split.sizes.numbering import Numbering
+from paxclip.optimizers._split.sizes.twins import Twins
+from paxclip.optimizers._split.steps import Step
 
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
+_DRAWS = ("random_bits", "random_fold_in", "random_seed", "random_split")
+"""Rows keep their random draws, so these may tell them apart."""
+_ROW_BY_ROW = (*_DRAWS, "broadcast_in_dim", "iota")
+"""These may make all rows at once, as they mix none."""
 
 
-def of_own_rows(problem: Problem, length: int, traced: Traced | None = None) -> Plan:
-    """A first plan for the rows at hand."""
-    return plans.make(problem, traced or problem.trace(length), Layout(length))
+def finished(plan: Plan, kept_apart: Collection[int] = ()) -> Plan:
+    """Adds what leaving a sub-batch out takes, or why none can be left out.
 
-
-def finished(plan: Plan, *, kept_apart: Collection[int], guarded: Sequence[int]) -> Plan:
-    """Finds out whether the outputs `guarded` can do without a sub-batch's rows."""
-    problem, taken = plan.problem, plan.taken()
-    given = {*problem.maybe_batched, *problem.unbatched_data, *plan.local}
-    cuts = {at: cut for at, cut in taken.items() if at in given} | dict(plan.cuts)
+    The outputs `kept_apart` stay in pieces, if they are in pieces.
+    """
+    problem, graph, taken = plan.problem, plan.traced.graph, plan.taken()
     dims = {at: cut.dim for at, cut in taken.items() if at < len(problem.types)}
+    sizes = scalars.read(problem, dims, plan.layout.length, trusted(plan))
+    data = {*problem.maybe_batched, *problem.unbatched_data, *plan.local}
+    cuts = {at: cut for at, cut in taken.items() if at in data} | dict(plan.cuts)
+    setting = dataclasses.replace(plan.setting, grows=sizes.grows)
+    wholes = (var for step, _ in plan.body.walk() for var, cut in step.operands if not cut)
+    if kept_apart or cuts != plan.cuts or any(map(sizes.grows, wholes)):
+        body = plans.steps(setting, graph, cuts, kept_apart)
+        plan = dataclasses.replace(plan, setting=setting, cuts=cuts, body=body)
+    plan = dataclasses.replace(plan, sizes=sizes, fewest=sizes.fewest)
 
-    def traced(times: int, over: int) -> Graph:
-        count = plan.layout.count * min(times, over) // over
-        return problem.resized(dims, Fraction(times, over)).trace(count).graph
-
-    obstacle = None
-    try:
-        sizes.annotate(plan.traced.graph, problem.rows, plan.layout.length, traced)
-    except sizes.UnclearError as error:
-        obstacle = str(error)
-    body = plans.steps(plan.setting, plan.traced.graph, cuts, kept_apart)
-    plan = dataclasses.replace(plan, cuts=cuts, body=body, is_sized=not obstacle)
-    if set(plan.local) - {at for at, cut in enumerate(plan.body.operands) if cut}:
-        raise ValueError(
-            f"The loss needs all replicas' rows of an argument at once: put it in the batch, or "
-            f"{INEXACT}."
-        )
-    if joins := plan.joins(guarded):
-        obstacle = f"the loss joins rows at {line_of(joins[0])}"
-    elif not obstacle and (eqn := _reader_of_others(plan)):
-        obstacle = f"a total meets an array of the batch with other rows at {eqn.line()}"
-    elif not obstacle and (eqn := sizes.misfit(plan.body)):
-        obstacle = f"the loss counts on all rows at {eqn.line()}"
-    layout = dataclasses.replace(plan.layout, in_blocks=len(plan.groups()) < 2)
-    return dataclasses.replace(plan, layout=layout, obstacle=obstacle)
+    why = misplacement(plan) or (sizes.fewest == plan.layout.length and sizes.why_no_fewer)
+    if not why and (eqn := _reader_of_other_rows(plan)):
+        why = f"has a total that meets an array of the batch with other rows at {eqn.line()}"
+    # Rows keep their numbers, so the scalars that are part of those stay as they are.
+    numbered = numbering.of(graph.walk(), sizes.twins).numbered if sizes.twins else set()
+    pinned = {x for eqn in graph.walk() if numbered.intersection(eqn.results) for x in eqn.operands}
+    laws = {var: law.at for var, law in sizes.laws.items() if var not in pinned}
+    return dataclasses.replace(plan, laws=laws, obstacle=f"the loss {why}" if why else None)
 
 
-def _reader_of_others(plan: Plan) -> Eqn | None:
+def trusted(plan: Plan) -> set[Eqn]:
+    """The operations that a smaller trace replaces, on the word of `row_wise`."""
+    marked = [eqn for eqn in plan.traced.graph.walk() if eqn.name == ROW_WISE]
+    inside = {eqn for region in marked for eqn in region.graphs[0].walk()}
+    return inside - {step.eqn for step, _ in plan.body.walk()} if inside else inside
+
+
+def misplacement(plan: Plan) -> str | None:
+    """Why a piece depends on which pieces there are and on their order, if it does.
+
+    The result is the rest of a sentence about the loss.
+    """
+    sizes, eqns = plan.sizes, list(_needed(plan.traced.graph))
+    assert sizes
+    needed, joined = set(eqns), {join.var for join in plan.body.joins}
+    steps = [(step.eqn, step) for step, _ in plan.body.walk() if step.eqn and step.eqn in needed]
+    for eqn, step in steps:
+        if any(var in joined and not cut for var, cut in step.operands):
+            return f"joins rows at {eqn.line()}"
+    if sizes.twins is None:
+        return sizes.why_no_fewer
+    for twins in sizes.matching or [sizes.twins]:
+        for eqn, step in steps:
+            if not is_cut_where_it_grows(eqn, step, twins, sizes.laws):
+                return f"counts on all rows at {eqn.line()}"
+        numbers = numbering.of(eqns, twins)
+        if reader := _reader_of_numbers(plan, twins, numbers) or _resized(
+            eqns, numbers, sizes.laws
+        ):
+            return f"uses its rows' numbers at {reader.line()}"
+    return None
+
+
+def _needed(graph: Graph) -> Iterator[Eqn]:
+    """The operations that the outputs depend on. A print sees all rows in any case."""
+    live, kept = set(graph.outputs), []
+    for eqn in reversed(graph.eqns):
+        if live.intersection(eqn.results):
+            live.update(eqn.operands)
+            kept.append(eqn)
+    for eqn in reversed(kept):
+        yield eqn
+        for inner in eqn.graphs:
+            yield from _needed(inner)
+
+
+def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[Var]) -> bool:
+    """Whether the step is the one that the smaller batch would have."""
+    for var, cut in (*step.operands, *step.results):
+        if cut is None:
+            if twins.grows(var) and eqn.name not in _ROW_BY_ROW and not step.recipe.bodies:
+                return False
+        elif twins.grows(var) != (cut.dim,) or not twins.is_proportional(
+            var.shape[cut.dim], twins.vars[var].shape[cut.dim]
+        ):
+            return False
+    if eqn.graphs and not step.recipe.bodies:  # It runs as it was traced.
+        inside = [x for graph in eqn.graphs for each in graph.walk() for x in each.operands]
+        if any(var in laws or twins.grows(var) for var in inside):
+            return False
+    twin, cuts = twins.eqns[eqn], [cut for _, cut in (*step.operands, *step.results) if cut]
+    if eqn.name == "scan" and eqn.params["length"] != twin.params["length"]:
+        return bool(cuts) and not step.recipe.bodies
+    return all(
+        ours.phase == theirs.phase
+        and ours.offset * (twins.ratio if cuts and dim == cuts[0].dim else 1) == theirs.offset
+        for dim, (ours, theirs) in enumerate(zip(shifts(eqn), shifts(twin), strict=True))
+    )
+
+
+class Shift(NamedTuple):
+    """How a slice or a padding moves one dimension."""
+
+    offset: int
+    """The part that is a whole number of strides."""
+    phase: int
+    """The rest, or the padding between elements."""
+
+
+def shifts(eqn: Eqn) -> list[Shift]:
+    """One for each dimension of a slice or a padding, and none for any other operation."""
+    if eqn.name == "pad":
+        return [Shift(low, between) for low, _, between in eqn.params["padding_config"]]
+    starts = eqn.params["start_indices"] if eqn.name == "slice" else ()
+    pairs = zip(starts, eqn.params.get("strides") or [1] * len(starts), strict=False)
+    return [Shift(start - start % stride, start % stride) for start, stride in pairs]
+
+
+def _reader_of_numbers(plan: Plan, twins: Twins, numbers: Numbering) -> Eqn | None:
+    """An operation that gets other numbers in one piece than in another, or in the twin's."""
+    steps: dict[Eqn | None, list[Step]] = {}
+    for step, _ in plan.body.walk():
+        steps.setdefault(step.eqn, []).append(step)
+    replaced, count = trusted(plan), plan.layout.count
+    for var, eqn in numbers.uses:
+        if eqn.name in _DRAWS or var.source in replaced:
+            continue
+        cuts = [dict(step.operands) for step in steps.get(eqn, ())]
+        if not cuts or not all(_repeats(var, eqn, each, count, twins, numbers) for each in cuts):
+            return eqn
+    return None
+
+
+def _repeats(
+    var: Var, eqn: Eqn, cuts: Mapping[Var, Cut | None], count: int, twins: Twins, numbers: Numbering
+) -> bool:
+    """Whether an operand has the same piece everywhere. An index counts within its table's."""
+    both, counts = (var, twins.vars[var]), (count, int(count * twins.ratio))
+
+    def is_same(arrays: list[Known | None], table: Cut | None = None) -> bool:
+        ours, theirs = (_piece(x, cuts[var], n, table) for x, n in zip(arrays, counts, strict=True))
+        return ours is not None and theirs is not None and np.array_equal(ours, theirs)
+
+    dims = numbering.indexed_dims(eqn)
+    if not dims or var is not eqn.operands[1]:
+        return is_same([constants.value(x, numbers.outer) for x in both])
+    table = cuts[eqn.operands[0]]
+    columns = [[constants.column(x, at, numbers.outer) for x in both] for at in range(len(dims))]
+    return all(
+        is_same(column, table if table and table.dim == dim else None)
+        for dim, column in zip(dims, columns, strict=True)
+        if column[0] is not None  # The other columns come from the data.
+    )
+
+
+def _piece(array: Known | None, cut: Cut | None, count: int, table: Cut | None) -> Known | None:
+    """The piece that all `count` sub-batches have, if they have the same."""
+    if array is None or cut is None:
+        return array
+    if table:
+        places = array.astype(np.int64)
+        array = places // (table.run * count) * table.run + places % table.run
+    rows_first = np.moveaxis(array, cut.dim, 0)
+    pieces = rows_first.reshape(-1, count, cut.run, *rows_first.shape[1:])
+    return pieces[:, 0] if (pieces == pieces[:, :1]).all() else None
+
+
+def _resized(eqns: list[Eqn], numbers: Numbering, laws: Collection[Var]) -> Eqn | None:
+    """Where the rows' numbers meet a scalar that would have to both stay and shrink."""
+    numbered = numbers.numbered
+    resized: set[Var] = set()
+    for eqn in eqns:
+        reads_law = any(numbers.outer.get(var, var) in laws for var in eqn.operands)
+        if numbered.isdisjoint(eqn.results) and (reads_law or resized.intersection(eqn.operands)):
+            resized.update(filter(laws.__contains__, eqn.operands))
+            resized.update(filter(numbers.constants.__contains__, eqn.results))
+    for eqn in filter(lambda each: numbered.intersection(each.results), eqns):
+        if any(numbers.outer.get(var, var) in resized for var in eqn.operands):
+            return eqn
+    return None
+
+
+def _reader_of_other_rows(plan: Plan) -> Eqn | None:
     """Where rows that are not cut meet a total, as the labels of images meet their tiles' sums."""
     whole = bits([at for at in plan.problem.unbatched_data if not plan.body.operands[at]])
     totals = sum({crossing.bit for crossing in plan.body.crossings})
     for step in plan.body.steps:
         is_whole = not any(step.recipe.operands) and not any(step.recipe.results)
-        is_apart = any(each & whole and not each & totals for each in step.depends_on)
-        if is_whole and is_apart and any(each & totals for each in step.depends_on):
+        is_apart = any(inputs & whole and not inputs & totals for inputs in step.depends_on)
+        if is_whole and is_apart and any(inputs & totals for inputs in step.depends_on):
             return step.eqn
     return None

@@ -1,4 +1,4 @@
-"""Values as sums of products of totals, without their coefficients. `means` works on these."""
+"""Values as sums of products of totals, without their coefficients."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ class Factor:
     last: Eqn | None = None
     """For a count, the sum that gives this replica's as a scalar."""
     is_count: bool = False
+    """Whether it is the number of rows, or a scalar sum over them that has no derivative."""
     is_shared: bool = False
     """Whether all replicas have the same."""
     is_odd: bool = False
@@ -37,9 +38,16 @@ class Factor:
 ROWS = Factor(is_count=True, is_shared=True)
 SCALE = Factor()
 """Stands for the inputs whose gradient is their next value."""
-Terms = frozenset[frozenset[tuple[Factor, int]]]
-"""A set of products. Each is a set of factors with their powers. Zero has no products."""
+Term = frozenset[tuple[Factor, int]]
+"""A product, as a set of factors with their powers."""
+Terms = frozenset[Term]
+"""A sum of products. Zero has none."""
 ONE: Terms = frozenset([frozenset()])
+
+
+def power(factor: Factor, exponent: int = 1) -> Terms:
+    """The terms of one factor."""
+    return frozenset([frozenset([(factor, exponent)])])
 
 
 def product(left: Terms, right: Terms) -> Terms:
@@ -47,8 +55,8 @@ def product(left: Terms, right: Terms) -> Terms:
     products = set()
     for first in map(dict, left):
         for second in right:
-            powers = first | {factor: first.get(factor, 0) + power for factor, power in second}
-            products.add(frozenset((factor, power) for factor, power in powers.items() if power))
+            powers = first | {factor: first.get(factor, 0) + n for factor, n in second}
+            products.add(frozenset((factor, n) for factor, n in powers.items() if n))
     return frozenset(products)
 
 
@@ -74,21 +82,19 @@ class Polynomial(NamedTuple):
     """The counts that have been compared with 0 or a floor on its way, and any `SCALE`."""
     masks: frozenset[int] = frozenset()
     """The bags that make it 0 where they are all 0."""
+    hidden: Terms = frozenset()
+    """The terms that went into its flaws."""
 
     @classmethod
-    def of(cls, factor: Factor, power: int = 1) -> "Polynomial":
-        """The form of one factor."""
-        return cls(frozenset([frozenset([(factor, power)])]))
-
-    @classmethod
-    def met(cls, forms: Sequence["Polynomial"]) -> "Polynomial":
-        """The form of a sum of these."""
+    def sum(cls, addends: Sequence["Polynomial"]) -> "Polynomial":
+        """The sum of these."""
         return cls(
-            frozenset().union(*(each.terms for each in forms)),
-            flaw=next((each.flaw for each in forms if each.flaw), None),
-            rows=max((each.rows for each in forms), default=0),
-            is_known=all(each.is_known for each in forms),
-            marks=frozenset().union(*(each.marks for each in forms)),
+            frozenset().union(*(x.terms for x in addends)),
+            flaw=next((x.flaw for x in addends if x.flaw), None),
+            rows=max((x.rows for x in addends), default=0),
+            is_known=all(x.is_known for x in addends),
+            marks=frozenset().union(*(x.marks for x in addends)),
+            hidden=frozenset().union(*(x.hidden for x in addends)),
         )
 
     @property
@@ -118,20 +124,21 @@ class Polynomial(NamedTuple):
             return ONE
         if len(self.terms) > 1:
             return None
-        return frozenset(frozenset((x, -power) for x, power in term) for term in self.terms)
+        return frozenset(frozenset((factor, -n) for factor, n in term) for term in self.terms)
 
     def as_index(self) -> "Polynomial":
-        """Its form in arithmetic on indices, where the number of rows is only a bound."""
+        """What it is in arithmetic on indices, where the number of rows is only a bound."""
         factors = [factor for term in self.terms for factor, _ in term]
-        if factors and all(each is ROWS or each.is_odd for each in factors):
+        if factors and all(factor is ROWS or factor.is_odd for factor in factors):
             return self._replace(terms=ONE, rows=0)
         return self
 
     def flawed(self, eqn: Eqn) -> "Polynomial":
         """Notes that this operation uses a total in a way that is not linear."""
-        return self._replace(terms=ONE, flaw=self.flaw or eqn, value=None)
+        hidden = self.hidden | self.terms
+        return self._replace(terms=ONE, flaw=self.flaw or eqn, value=None, hidden=hidden)
 
-    def with_terms_of(self, forms: Sequence["Polynomial"]) -> "Polynomial":
+    def with_terms_of(self, addends: Sequence["Polynomial"]) -> "Polynomial":
         """The same array, as a sum of these."""
-        total = Polynomial.met(forms)
-        return self._replace(terms=total.terms, flaw=total.flaw, rows=total.rows, marks=total.marks)
+        identity = {name: getattr(self, name) for name in ("key", "bag", "is_known", "masks")}
+        return Polynomial.sum(addends)._replace(**identity)

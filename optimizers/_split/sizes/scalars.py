@@ -1,0 +1,157 @@
+"""Finding how a loss's scalars follow the number of rows, from its traces for fewer of them.
+
+A mean has the number of rows baked in. To leave a sub-batch out, that constant must shrink, while
+the constants of a sum or a count must not. The loss is traced without one sub-batch, which is the
+case that happens, and with the fewest. Between the two, each scalar must follow one simple law.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxclip.optimizers._split import constants
+from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.problem import Failure, Problem
+from paxclip.optimizers._split.sizes.twins import Difference, Twins, at_ratio, change
+
+_POWERS = (1, -1, 2, -2, 0.5, -0.5)
+Share: TypeAlias = float | jax.Array
+
+
+class Law(NamedTuple):
+    """How a scalar follows the share of the rows that are kept."""
+
+    constant: Var
+    formula: Callable[[Share], Share]
+    power: float | None = None
+    """That of the rows, if the scalar is a multiple of one."""
+
+    def at(self, share: jax.Array) -> jax.Array:
+        """The scalar's value for this share."""
+        value, dtype = self.formula(share), self.constant.aval.dtype
+        value = jnp.asarray(value if self.constant.is_float else jnp.round(value))
+        traced = np.asarray(self.constant.value, dtype)
+        return jnp.asarray(jnp.where(share == 1, traced, value.astype(dtype)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Sizes:
+    """What a loss's traces at other sizes show."""
+
+    fewest: int
+    """Down to so many sub-batches, the loss differs only in its shapes and by the `laws`."""
+    why_no_fewer: str | None = None
+    """What the loss does with fewer, as the rest of a sentence about it."""
+    holds_for_one: bool = False
+    """Whether the `laws` give the loss of one sub-batch by itself."""
+    laws: Mapping[Var, Law] = dataclasses.field(default_factory=dict)
+    matching: Sequence[Twins] = ()
+    """The traces that bear this out."""
+    twins: Twins | None = None
+    """One with the same operations, which shows the dimensions that grow with the rows."""
+
+    def grows(self, var: Var) -> tuple[int, ...]:
+        """Those dimensions, as far as they are known."""
+        return self.twins.grows(var) if self.twins else ()
+
+
+def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collection[Eqn]) -> Sizes:
+    """Traces a loss of `length` sub-batches with other numbers of them.
+
+    `dims` has the dimension of each input's rows. The `trusted` operations may differ.
+    """
+    sizes, has_simpler_trace = Sizes(fewest=length), False
+    for kept in (length - 1, 1, 2, 2 * length):
+        if not _is_worth_a_trace(sizes, kept, length):
+            continue
+        twins = at_ratio(problem, dims, Fraction(kept, length))
+        has_simpler_trace |= kept == 1 and isinstance(twins, Difference)
+        sizes = _extended(sizes, twins, min(kept, length), trusted)
+    # JAX leaves out some operations on a dimension of size 1, with no change of meaning.
+    is_excused = has_simpler_trace and sizes.fewest == 2 and _has_a_piece_of_one(sizes, length)
+    return dataclasses.replace(sizes, holds_for_one=is_excused or not sizes.why_no_fewer)
+
+
+def _is_worth_a_trace(sizes: Sizes, kept: int, length: int) -> bool:
+    if kept > length:  # More rows prove no dropping, and still show what grows.
+        return sizes.twins is None
+    is_first = sizes.fewest == length and not sizes.why_no_fewer
+    return 0 < kept < sizes.fewest and (is_first or sizes.fewest < length)
+
+
+def _has_a_piece_of_one(sizes: Sizes, length: int) -> bool:
+    variables = sizes.matching[0].vars if sizes.matching else ()
+    return any(var.shape[dim] == length for var in variables for dim in sizes.grows(var))
+
+
+def _extended(
+    sizes: Sizes, twins: Twins | Difference | Failure, kept: int, trusted: Collection[Eqn]
+) -> Sizes:
+    """Takes in the trace for `kept` sub-batches."""
+    if isinstance(twins, Failure):
+        why = f"takes no other number of rows ({twins.error})"
+    elif isinstance(twins, Difference):
+        why = str(twins)
+    else:
+        sizes = dataclasses.replace(sizes, twins=sizes.twins or twins)
+        matching = (*sizes.matching, twins)
+        laws = change(twins, trusted) or _laws(matching)
+        if not isinstance(laws, Difference):
+            return dataclasses.replace(sizes, fewest=kept, laws=laws, matching=matching)
+        why = str(laws)
+    return dataclasses.replace(sizes, why_no_fewer=sizes.why_no_fewer or why)
+
+
+def _laws(matching: Sequence[Twins]) -> dict[Var, Law] | Difference:
+    """For each scalar that differs, the first law that gives its value in all these traces."""
+    laws = {}
+    for var, eqn in {x: eqn for twins in matching for x, eqn in twins.changed_scalars()}.items():
+        values = {float(twins.ratio): _number(twins.vars[var]) for twins in matching}
+        fitting = (law for law in _candidates(var, values) if _fits(law, values))
+        if (law := next(fitting, None)) is None:
+            return Difference(eqn)
+        laws[var] = law
+    return laws
+
+
+def _number(constant: Var) -> float:
+    """A scalar's value, or NaN if it is no real number that is known now."""
+    if not constants.is_concrete(constant):
+        return math.nan
+    number = complex(np.asarray(constant.value))
+    return math.nan if number.imag or math.isinf(number.real) else number.real
+
+
+def _candidates(var: Var, values: Mapping[float, float]) -> Iterator[Law]:
+    whole, (share, value) = _number(var), min(values.items())
+    for power in _POWERS:
+        yield Law(var, functools.partial(_scaled, whole, power), power)
+    if 1 < whole <= 2 and share > 1 - 1 / whole:  # Bessel's n / (n - 1).
+        yield Law(var, lambda share: share / (share - 1 + 1 / whole))
+    # A line gives any scalar its traced value for one sub-batch fewer. It must keep a large integer
+    # exact in float32.
+    rate = (whole - value) / (1 - share)
+    if var.is_float or max(abs(whole), abs(value)) < 2**20:
+        yield Law(var, lambda share: whole + rate * (share - 1))
+
+
+def _scaled(whole: float, power: float, share: Share) -> Share:
+    scaled: Share = whole * share**power
+    return scaled
+
+
+def _fits(law: Law, values: Mapping[float, float]) -> bool:
+    var = law.constant
+    epsilon = float(jnp.finfo(var.aval.dtype).eps) if var.is_float else 1e-9
+    # A law that is no power magnifies the rounding of the constant as the share falls.
+    return all(
+        math.isclose(law.formula(share), value, rel_tol=epsilon * (2 if law.power else 4 / share))
+        for share, value in values.items()
+    )
