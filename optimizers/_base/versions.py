@@ -4,7 +4,6 @@ This file knows how JAX's releases differ in that, so that the splitter need not
 """
 
 import contextlib
-import contextvars
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
@@ -278,30 +277,3 @@ class Mapped(NamedTuple):
 
 def _as_spec(names: dict[int, Axes]) -> PartitionSpec:
     return PartitionSpec(*(names.get(dim) for dim in range(max(names, default=-1) + 1)))
-
-
-class TraceSetting:
-    """A value that functions read while they are traced.
-
-    Recent JAX keeps traces that were made under different values apart in its caches. Old JAX may
-    reuse one that was made under another value, so a reader must check what it gets.
-    """
-
-    def __init__(self) -> None:
-        self._value: contextvars.ContextVar[Any] = contextvars.ContextVar("setting", default=None)
-        make = getattr(jax, "make_user_context", None)
-        self._keyed = make() if make else contextlib.nullcontext
-
-    def get(self) -> Any:
-        """The value, or `None` outside of `set`."""
-        return self._value.get()
-
-    @contextlib.contextmanager
-    def set(self, value: Any) -> Iterator[None]:
-        """Sets the value for a block."""
-        token = self._value.set(value)
-        try:
-            with self._keyed(value):
-                yield
-        finally:
-            self._value.reset(token)

@@ -81,10 +81,7 @@ class Plan:
 
     def why_marks_join(self) -> str | None:
         """A sentence on why the rows of a `row_wise` function are joined, if they are."""
-        for call, names in joined_calls(self.traced.graph, self.body):
-            obstacle = self.marks.obstacle(call, names, self.layout.count)
-            return f"The row_wise function at {call.line()} is joined, because {obstacle}."
-        return None
+        return self.marks.why_joined(self.traced.graph, self.body, self.layout.count)
 
     @functools.cached_property
     def memory(self) -> "Memory":

@@ -6,7 +6,7 @@ draws stay with the rules, on the big trace, and so they are the big batch's.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from paxclip.optimizers._split import analysis
 from paxclip.optimizers._split.context import Setting, Wanted
@@ -25,6 +25,8 @@ class Marks:
     calls: Mapping[Graph, counterparts.Call] = dataclasses.field(default_factory=dict)
     failure: Failure | None = None
     """What the loss has raised at a piece's size."""
+    _operations: dict[Hashable, Eqn | str] = dataclasses.field(default_factory=dict)
+    """Each is made once. A loop around it settles only if each turn meets the same one."""
 
     @classmethod
     def of(cls, big: Traced, small: Traced | Failure) -> "Marks":
@@ -41,15 +43,26 @@ class Marks:
         if not call or not (names := _joined_results(call.big, body)):
             return body
         var, cut = next((var, cut) for var, cut in body.inputs if cut)
-        eqn = piece.operation(call, names, setting.count, groups=var.shape[cut.dim] // cut.run)
-        if isinstance(eqn, str):
+        groups = var.shape[cut.dim] // cut.run
+        if (key := (graph, groups, *names)) not in self._operations:
+            self._operations[key] = piece.operation(call, names, setting.count, groups)
+        if isinstance(eqn := self._operations[key], str):
             return body
         trusting = analysis.analyse(setting, piece.substituted(graph, eqn), inputs, wanted)
         is_split = any(step.eqn is eqn and all(step.recipe.results) for step in trusting.steps)
         return trusting if is_split else body
 
-    def obstacle(self, call: Eqn, names: Sequence[str], count: int) -> str:
-        """Why these results of a call are joined all the same, and the way on."""
+    def why_joined(self, graph: Graph, body: Body, count: int) -> str | None:
+        """A sentence on why a loss's steps join the rows of a marked function, if they do."""
+        sentences = (
+            f"The row_wise function at {call.line()} is joined, because "
+            f"{self._obstacle(call, names, count)}."
+            for call, names in joined_calls(graph, body)
+            if _causes_join(call, body)
+        )
+        return next(sentences, None)
+
+    def _obstacle(self, call: Eqn, names: Sequence[str], count: int) -> str:
         if self.failure:
             return (
                 f"the loss fails on a sub-batch's rows ({self.failure.error}): let it take any "
@@ -65,19 +78,22 @@ class Marks:
 
 def joined_calls(graph: Graph, body: Body) -> Iterator[tuple[Eqn, list[str]]]:
     """The marked calls whose rows a loss's steps join, each with the names of those results."""
-    causes = {join.eqn for join in body.joins}
     steps = {step.eqn: step.recipe for step, _ in body.walk() if any(step.recipe.operands)}
     for eqn in graph.walk():
         if eqn.name != ROW_WISE:
             continue
         if eqn in steps:
             names = _joined_results(eqn, steps[eqn].bodies[0])
-        elif not causes.isdisjoint([eqn, *eqn.graphs[0].walk()]):  # It or its loop runs whole.
+        elif _causes_join(eqn, body):  # It or its loop runs whole.
             names = list(filter(None, eqn.params["returned"]))
         else:
             continue
         if names:
             yield eqn, names
+
+
+def _causes_join(call: Eqn, body: Body) -> bool:
+    return not {join.eqn for join in body.joins}.isdisjoint([call, *call.graphs[0].walk()])
 
 
 def _joined_results(call: Eqn, body: Body) -> list[str]:

@@ -1,8 +1,11 @@
 """`jax.checkpoint`, and the calls of functions that `row_wise` marks."""
 
+import functools
+
 import jax
 
 from paxclip.optimizers._base.placement import recent_jax
+from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split.context import Match, RuleContext, at_least, table
 from paxclip.optimizers._split.graph import ROW_WISE, Graph
 from paxclip.optimizers._split.rules.control import nested
@@ -16,14 +19,10 @@ def _remat(ctx: RuleContext) -> Recipe:
     body = ctx.setting.body(ctx.eqn.graphs[0], ctx.infos, at_least(ctx.wanted))
     policy, prevent_cse = ctx.params["policy"], any(jax.tree.leaves(ctx.params["prevent_cse"]))
 
-    def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
-        def call(arrays: list[jax.Array], totals: list[jax.Array] | None) -> object:
-            inner = piece.inside(body.crossings, totals)
-            outputs = body.run(inner, arrays)
-            return outputs, [inner.partials[crossing] for crossing in body.crossings]
-
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        call = functools.partial(body.run_inside, piece)
         checkpointed = recent_jax.checkpoint(call, prevent_cse=prevent_cse, policy=policy)
-        outputs, partials = checkpointed(xs, piece.given(body.crossings))
+        outputs, partials = checkpointed(piece.given(body.crossings), xs)
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
 

@@ -35,6 +35,14 @@ def against_all(queries, keys):
     return queries * on_host(lambda q, k: np.tanh(q @ k.T) @ k, queries, keys)
 
 
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.25, 0.25),))
+
+
 def obstacle(loss_fn, *args, length=4):
     return plan_of(loss_fn, *args, length=length).why_marks_join()
 
@@ -119,7 +127,7 @@ SPLIT = {
     )(x @ w, x.reshape(-1, 2)),
     "twice in a row": lambda w, x: row_wise(opaque)(row_wise(opaque)(x @ w)),
     "in itself": lambda w, x: row_wise(lambda x: opaque(row_wise(opaque)(x) @ w))(x),
-    "in a scan": lambda w, x: layers(w, x, lambda w, h: opaque(h @ w)),
+    "in a scan": lambda w, x: layers(w, x, lambda w, h: clipped(opaque(h @ w))),
     "in a branch": lambda w, x: lax.cond(
         w[0, 0] < 9, row_wise(lambda x: opaque(x @ w)), jnp.sin, x
     ),
@@ -225,14 +233,6 @@ def test_draws_are_the_big_batch_s_and_no_table_is_taken_for_keys(length):
         return y.mean(), y
 
     assert_split(loss_fn, W, X, length=length, has_aux=True)
-
-
-@jax.custom_vjp
-def clipped(x):
-    return x
-
-
-clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.25, 0.25),))
 
 
 @pytest.mark.parametrize("inner", [jnp.positive, opaque])
@@ -450,6 +450,11 @@ def test_sorted_experts_keep_the_whole_batch_s_balance_loss_and_counts(length):
     program = jax.make_jaxpr(jax.grad(split, has_aux=True))(ROUTED, TOKENS)
     shapes = {var.aval.shape for eqn in equations(program) for var in eqn.outvars}
     assert shapes & {(80 // length, 7), (80, 7)} == {(80 // length, 7)}
+
+
+def test_as_many_experts_as_rows_are_not_taken_for_rows():
+    plan = plan_of(experts_loss, ROUTED, TOKENS[:EXPERTS])
+    assert (plan.body.joins, plan.why_marks_join()) == ([], None)
 
 
 def test_sorted_experts_can_do_without_a_sub_batch():
