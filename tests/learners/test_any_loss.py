@@ -173,6 +173,29 @@ def test_labels_are_no_row_numbers_in_a_batch_of_any_size():
     assert traced_warnings(config, own_losses.model("rows"), examples(2)) == []
 
 
+class Mixup(own_losses.Own):
+    def compute_loss(self, hidden, batch):
+        shares = jax.random.beta(self.next_prng_key(), 2, 2, (len(hidden),))
+        mixed = shares * hidden[:, 0, 0] + (1 - shares) * hidden[:, 1, 0]
+        return {"total_loss": (mixed.mean(), jnp.float32(len(mixed)))}, NestedMap(shares=shares)
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_mixup_draws_for_each_row_and_trains_on_those_draws(mode, generator):
+    with jax.default_prng_impl(generator):
+        ours = step(mode, Config(Mixup))
+    shares = ours.output.per_example_out.shares
+    assert len(set(shares)) == 32
+
+    def loss(w):
+        hidden = jnp.tanh(BATCH.x @ w)
+        return jnp.mean(shares * hidden[:, 0, 0] + (1 - shares) * hidden[:, 1, 0])
+
+    assert distance(ours.change["w"], -jax.grad(loss)(ours.start["params"]["w"])) < 1e-5
+
+
 class TwoTasks(Regression):
     def compute_loss(self, predictions, batch):
         scalars, outputs = super().compute_loss(predictions, batch)
