@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from paxclip.optimizers._base import versions
+from paxclip.optimizers._split import draws
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
@@ -137,7 +138,7 @@ def steps(
         for at, var in enumerate(graph.inputs)
     ]
     wanted = [... if at in apart else None for at in range(len(graph.outputs))]
-    return setting.body(graph, inputs, wanted)
+    return draws.consistent(setting, graph, lambda setting: setting.body(graph, inputs, wanted))
 
 
 def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
