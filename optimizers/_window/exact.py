@@ -161,31 +161,33 @@ class ExactWindow:
             crossing: replicas.without_empty(cotangent * after, fraction == 0)
             for crossing, cotangent in passes.end_cotangents(state, [before], sound).items()
         }
-        cotangents, sizes = passes.cotangents(state, at_end, kept)
+        cotangents, magnitudes = passes.cotangents(state, at_end, kept)
         unscaled = passes.of_all_replicas([x / self._scale for x in at_end.values()])
         of_window = dict(zip(at_end, unscaled, strict=True))
         direct = self._direct(state, fraction, sound) if self._has_direct_terms else {}
 
         def term(index: jax.Array, pulled: Pulled) -> tuple[Arrays, Tree]:
-            own = sizing.own(state, index, pulled.partials, of_window, count)
+            size = sizing.of_sub_batch(state, index, pulled.partials, of_window, count)
             if self.scale is None:
                 grads, gain = pulled.back(cotangents), None
             else:  # A loss scale is meant for a gradient of the sub-batch's own size.
-                grads = pulled.back({at: _times(x, own.factor) for at, x in cotangents.items()})
-                gain = self.scale * own.factor
+                grads = pulled.back({at: _times(x, size.factor) for at, x in cotangents.items()})
+                gain = self.scale * size.factor
             terms = [self._unscaled(at, grad, gain) for at, grad in enumerate(grads)]
             for at, whole in direct.items():
                 terms[at] += whole if self._is_next_value[at] else whole / count
             if sizing.apart:
-                terms = replicas.without_empty(terms, own.replica_weight == 0)
+                terms = replicas.without_empty(terms, size.replica_weight == 0)
 
             hidden = self.overwritten.hidden(trees.with_gradients(self.weights, terms))
-            norms = Norms(*(_times(x, own.factor) for x in self.loop.norms(hidden, streaming=True)))
+            of_term = self.loop.norms(hidden, streaming=True)
+            norms = Norms(*(_times(norm, size.factor) for norm in of_term))
+            measured = Measured(norms, size.weight, size.loss)
             # Under a loss scale, what goes wrong on the way back is an overflow.
-            backward = [size[index] for size in sizes] if self.scale is None else []
+            backward = [of_pass[index] for of_pass in magnitudes] if self.scale is None else []
             flaws = blame.flaws(passes.plan, pulled.partials, backward, self.loop.axes)
             alone = program.end(sizing.alone(state, pulled.partials, 1), self.by_sub_batch, index)
-            return terms, (Measured(norms, own.weight, own.loss), flaws, own.replica_weight, alone)
+            return terms, (measured, flaws, size.replica_weight, alone)
 
         return passes.last(state, term, kept, self._constrained)
 

@@ -21,8 +21,8 @@ LOSS, WEIGHT = 0, 1
 """The positions of these two among a split loss's outputs."""
 
 
-class Own(NamedTuple):
-    """One sub-batch, over all replicas."""
+class Size(NamedTuple):
+    """That of one sub-batch, over all replicas."""
 
     weight: jax.Array
     loss: jax.Array | None
@@ -68,8 +68,7 @@ class Sizing:
     def _weight(self, state: State, index: ArrayLike) -> jax.Array:
         if not self.has_weight:
             return self._count(state)
-        weight: jax.Array = self.passes.piece_program.end(state, [WEIGHT], index)[0]
-        return jax.lax.stop_gradient(weight)
+        return jax.lax.stop_gradient(self.passes.piece_program.end(state, [WEIGHT], index)[0])
 
     def fraction(self, state: State, index: ArrayLike) -> jax.Array | float:
         """How much this replica's end of the loss counts for."""
@@ -96,31 +95,29 @@ class Sizing:
     def alone(self, state: State, partials: ByCrossing, replicas: int) -> State:
         """The state of a batch that holds only these partials, which are those of `replicas`."""
         layout = self.passes.layout
-        totals = {
-            crossing: crossing.alone(each, layout.count) for crossing, each in partials.items()
-        }
+        totals = {crossing: crossing.alone(x, layout.count) for crossing, x in partials.items()}
         return State(state.inputs, totals, replicas / layout.count)
 
-    def own(
+    def of_sub_batch(
         self,
         state: State,
         index: ArrayLike,
         partials: ByCrossing,
         cotangents: ByCrossing,
         kept: jax.Array,
-    ) -> Own:
+    ) -> Size:
         """`cotangents` are the window's, from the loss's end alone. `kept` counts sub-batches."""
         passes = self.passes
-        partials = {crossing: jax.lax.stop_gradient(each) for crossing, each in partials.items()}
-        sums = {crossing: each for crossing, each in partials.items() if isinstance(crossing, Sum)}
+        partials = {crossing: jax.lax.stop_gradient(x) for crossing, x in partials.items()}
+        sums = {crossing: x for crossing, x in partials.items() if isinstance(crossing, Sum)}
         together = dict(zip(sums, passes.of_all_replicas(list(sums.values())), strict=True))
         alone = self.alone(state, partials | together, passes.layout.replicas)
         replica_weight = self._weight(self.alone(state, partials, 1), index)
         weight = self._agreed(self._weight(alone, index))
 
         if self.is_plain:
-            own_cotangents = passes.end_cotangents(alone, [1.0], index)
-            factor = self._mean(_size(own_cotangents) / _size(cotangents))
+            if_alone = passes.end_cotangents(alone, [1.0], index)
+            factor = self._mean(_magnitude(if_alone) / _magnitude(cotangents))
             loss = self._mean(passes.piece_program.end(alone, [LOSS], index)[0])
         else:
             is_weighed = self._is_known and not self._is_fixed
@@ -129,27 +126,27 @@ class Sizing:
         factor = jnp.where(jnp.isfinite(factor) & (factor > 0), factor, kept)
         is_linear = not passes.plan.joins() and passes.read.isdisjoint(passes.active)
         if is_linear and not self.is_plain:
-            term = sum(jnp.sum(cotangents[s] * alone.totals[s]).real for s in passes.active)
+            term = sum(jnp.sum(cotangents[x] * alone.totals[x]).real for x in passes.active)
             loss = factor * self._mean(jnp.asarray(term, jnp.float32))
             loss *= exchange.count(self.apart)
+        weight = self._as_judged(weight, replica_weight, partials)
+        return Size(weight, loss, jax.lax.stop_gradient(factor), replica_weight)
 
-        terms = [
-            jnp.isfinite(partials[crossing]) & (partials[crossing] != 0)
-            for crossing in passes.active
-        ]
+    def _as_judged(
+        self, weight: jax.Array, replica_weight: jax.Array, partials: ByCrossing
+    ) -> jax.Array:
+        """Padding alone weighs 0. Rows without tokens may still count in a mean over rows."""
+        terms = [jnp.isfinite(partials[x]) & (partials[x] != 0) for x in self.passes.active]
         counts = [partials[self._sum_of(count)] != 0 for count in self.kind.counts]
         flags = [blame.any_of(terms), blame.any_of(counts or [jnp.array(True)]), replica_weight < 0]
         has_terms, has_counts, is_negative = exchange.anywhere(flags, self._axes)
-        # Padding alone is no sub-batch. One without tokens may still count in a mean over rows.
-        weight = jnp.where(
-            has_terms, jnp.where(weight == 0, 1, weight), jnp.where(has_counts, weight, 0)
-        )
-        weight = jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
-        return Own(weight, loss, jax.lax.stop_gradient(factor), replica_weight)
+        weight = jnp.where(has_terms | has_counts | ~jnp.isfinite(weight), weight, 0)
+        weight = jnp.where(has_terms & (weight == 0), 1, weight)
+        return jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
 
     def _mean(self, value: ArrayLike) -> jax.Array:
         return jnp.asarray(exchange.agreed(trees.widen(value), self._axes))
 
 
-def _size(cotangents: ByCrossing) -> jax.Array:
-    return sum((jnp.abs(each).sum() for each in cotangents.values()), jnp.zeros(()))
+def _magnitude(cotangents: ByCrossing) -> jax.Array:
+    return sum((jnp.abs(x).sum() for x in cotangents.values()), jnp.zeros(()))

@@ -3,12 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from helpers import anomalies, assert_no_step, close, equations
 
 from paxclip import optimizers
 from paxclip.optimizers import Guard, accumulate_value_and_grad
-from paxclip.optimizers._split.plan import Plan
 
 ROWS = np.float32([1, 2, 4, 8])
 
@@ -32,19 +30,18 @@ def test_no_guard_runs_in_the_loop_that_runs_the_model():
     assert list(filter(None, marks)) == [{"tanh"}, {"atan"}]
 
 
-@pytest.fixture
-def three_at_least(monkeypatch):
-    monkeypatch.setattr(Plan, "fewest", property(lambda _: 3, lambda *_: None))
+def divisor(x):
+    """From 3 rows on it follows a law, which would give 0 for one row."""
+    return len(x) - 1 if len(x) > 2 else 5
 
 
 def spoiled(*rows):
     return np.where(np.isin(np.arange(4), rows), np.nan, ROWS)
 
 
-@pytest.mark.usefixtures("three_at_least")
 def test_a_window_with_fewer_sub_batches_than_are_proved_makes_no_step():
-    def loss_fn(w, x):  # On one row it is 0 / 0, which is not that row's fault.
-        return jnp.square(w * x).sum() / (len(x) - 1)
+    def loss_fn(w, x):
+        return jnp.square(w * x).sum() / divisor(x)
 
     grad_fn = jax.jit(accumulate_value_and_grad(loss_fn, num_sub_batches=4))
     close(grad_fn(1.0, spoiled(0)).grads, jax.grad(loss_fn)(1.0, ROWS[1:]))
@@ -55,14 +52,13 @@ def test_a_window_with_fewer_sub_batches_than_are_proved_makes_no_step():
         assert optimizers.metrics(result.state)["sub_batches/skipped_windows"] == 1
 
 
-@pytest.mark.usefixtures("three_at_least")
 def test_padding_that_holds_a_nan_counts_among_the_sub_batches_that_are_left_out():
     def loss_fn(w, x, mask):
-        return (w * x * mask).sum() / mask.sum()
+        return (w * x * mask).sum() / mask.sum() / divisor(x)
 
     grad_fn = jax.jit(accumulate_value_and_grad(loss_fn, num_sub_batches=4))
     mask = np.float32([0, 0, 1, 1])
-    close(grad_fn(1.0, spoiled(0), mask).grads, 6)
+    close(grad_fn(1.0, spoiled(0), mask).grads, 3)
     for rows in [(0, 1), (0, 2)]:
         assert_no_step(result := grad_fn(1.0, spoiled(*rows), mask))
         assert anomalies(result) == {"nan": 1}
