@@ -18,6 +18,13 @@ class Finding(NamedTuple):
     remedy: str
 
 
+OF_DROPPING = Finding(
+    "dropping",
+    "without a sub-batch, the gradient is not that of the batch without its rows",
+    "remove any row_wise whose function counts its rows, or give on_anomaly='skip_window'",
+)
+
+
 def of_split_loss(sizing: Sizing) -> Finding:
     """Only what the plan cannot see, or cannot reproduce, makes a split loss differ."""
     plan = sizing.passes.plan

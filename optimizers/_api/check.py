@@ -16,7 +16,9 @@ from paxclip.optimizers._api.losses import LossCall
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
 from paxclip.optimizers._base import flags, stages, trees
 from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._guards.protocol import Guard, Sample
 from paxclip.optimizers._split.graph import Graph
 from paxclip.optimizers._window import batches
 
@@ -33,16 +35,20 @@ class AccumulationCheck:
     Attributes:
         matches: Whether the accumulated gradient is the big batch's, to within `tolerance`.
         distance: The norm of their difference, as a share of the big batch's gradient norm.
+        dropped_distance: The same with one sub-batch dropped, from the batch without its rows. It
+            is `None` where none can be dropped, where fewer rows would draw other random numbers,
+            and under `exact=False`.
         tolerance: 1e-5, or 0.02 for a loss that computes in half precision.
-        cause: `None` for a match. Otherwise it is `"anomaly"`, `"randomness"`, `"mixed examples"`
-            or `"rounding"`. Under `exact=False` it may also be `"split groups"`, `"wrong weight"`,
-            `"summed loss"`, `"several terms"` or `"moving state"`.
+        cause: `None` for a match. Otherwise it is `"anomaly"`, `"randomness"`, `"mixed examples"`,
+            `"dropping"` or `"rounding"`. Under `exact=False` it may also be `"split groups"`,
+            `"wrong weight"`, `"summed loss"`, `"several terms"` or `"moving state"`.
         why: What the loss's plan shows, with the file and line.
         remedy: What to do about it.
     """
 
     matches: bool
     distance: float
+    dropped_distance: float | None = None
     tolerance: float
     cause: str | None = None
     why: str | None = None
@@ -50,9 +56,24 @@ class AccumulationCheck:
 
     def __str__(self) -> str:
         off = f"The gradient is {self.distance:.1e} of its norm from the big batch's"
+        if self.dropped_distance is not None:
+            off += f", and {self.dropped_distance:.1e} with a sub-batch dropped"
         if self.matches:
             return f"{off}, which is a match: rounding allows {self.tolerance:.0e}."
         return f"{off}. Cause, {self.cause}: {self.why}. Remedy: {self.remedy}."
+
+
+class _Rejecting(Guard):
+    """Rejects the sub-batch whose number its state holds. They count from 1."""
+
+    name = "rejecting"
+    needs_window_norms = False
+
+    def init(self) -> Record:
+        return {"_number": jnp.zeros((), jnp.int32)}
+
+    def reject_sub_batch(self, state: Record, sample: Sample) -> jax.Array:
+        return jnp.equal(sample.sub_batches, state["_number"])
 
 
 @flags.standard()
@@ -79,9 +100,10 @@ def check_accumulation(
     >>> check_accumulation(loss_fn, 1.0, jnp.arange(4.0), num_sub_batches=2, exact=False).cause
     'summed loss'
 
-    This runs the whole batch at once, in float32 and on one device, so use a small model or a small
-    batch. Its rows should vary, and be padded unevenly. To check a loss for `accumulate`, which
-    sees only gradients, give `exact=False`.
+    It also drops a sub-batch, and compares with the batch without its rows. This runs the whole
+    batch at once, in float32 and on one device, so use a small model or a small batch. Its rows
+    should vary, and be padded unevenly. To check a loss for `accumulate`, which sees only
+    gradients, give `exact=False`.
 
     Args:
         loss_fn: As in `accumulate_value_and_grad`.
@@ -111,6 +133,7 @@ def check_accumulation(
         max_passes=max_passes,
         group_size=group_size,
         wrt=wrt,
+        guard=_Rejecting(),
     )
     params, args, keywords, mutable = jax.tree.map(
         _on_host, (params, (batch, *unsplit), keywords, mutable)
@@ -125,14 +148,26 @@ def check_accumulation(
                 "nothing to compare: give other weights, or a batch without bad rows."
             )
 
-        def run(weights: Tree, rows: list[jax.Array]) -> WindowResult:
-            return grad_fn.window(loss.with_weights(weights).with_rows(rows))
+        @jax.jit
+        def run(weights: Tree, rows: list[jax.Array], rejected: int) -> WindowResult:
+            state = grad_fn.init(params)
+            state.stages[_Rejecting.name]["_number"] += rejected
+            return grad_fn.window(loss.with_weights(weights).with_rows(rows), state)
 
-        result = jax.jit(run)(loss.weights, loss.rows)
-    distance = _distance(np.asarray(_vector(result.grads)), whole)
-    check = AccumulationCheck(matches=distance <= tolerance, distance=distance, tolerance=tolerance)
+        result, dropped = run(loss.weights, loss.rows, 0), None
+        distance = _distance(_vector(result.grads), whole)
+        if exact and distance <= tolerance and (rest := _without_first(grad_fn, loss)) is not None:
+            dropped = _distance(_vector(run(loss.weights, loss.rows, 1).grads), rest)
+    check = AccumulationCheck(
+        matches=max(distance, dropped or 0) <= tolerance,
+        distance=distance,
+        dropped_distance=dropped,
+        tolerance=tolerance,
+    )
     if check.matches:
         return check
+    if dropped is not None:
+        return dataclasses.replace(check, **causes.OF_DROPPING._asdict())
     if counts := _anomalies(result.state):
         why = f"the big batch is finite, but sub-batches are not ({counts})"
         remedy = "give a sub-batch of padding the weight 0, and keep divisors from reaching 0"
@@ -153,7 +188,36 @@ def _big_batch(loss: LossCall) -> tuple[Vector, float]:
     results = [x for eqn in Graph.of(jax.make_jaxpr(backward)(value)).walk() for x in eqn.results]
     is_half = any(var.is_float and var.aval.dtype.itemsize < 4 for var in results)
     grads = trees.with_gradients(weights, backward(jnp.ones_like(value))[0])
-    return np.asarray(_vector(grads)), _HALF_TOLERANCE if is_half else _TOLERANCE
+    return _vector(grads), _HALF_TOLERANCE if is_half else _TOLERANCE
+
+
+def _without_first(grad_fn: GradFn, loss: LossCall) -> Vector | None:
+    """The gradient of the batch without the first sub-batch's rows, if dropping should give it."""
+    whole = loss.whole(grad_fn.loop, grad_fn.overwritten)
+    plan, function = whole.plan(), whole.problem().function
+    sizes, length = plan.sizes, plan.layout.length
+    if plan.obstacle or length == 1 or not sizes:
+        return None
+    draws = [eqn for eqn in plan.traced.graph.walk() if eqn.name.startswith(("random_", "rng_"))]
+    if any(
+        sizes.grows(eqn.results[0]) and not any(map(sizes.grows, eqn.operands)) for eqn in draws
+    ):
+        return None
+    arrays, count = whole.arrays, len(plan.problem.whole)
+    cuts = {at: cut for at, cut in plan.taken().items() if at < len(arrays)}
+
+    @jax.jit
+    def forward(weights: list[jax.Array], data: list[jax.Array]) -> Tree:
+        kept = [*weights, *data]
+        for at, (dim, run) in cuts.items():
+            places = np.arange(kept[at].shape[dim])
+            kept[at] = jnp.take(kept[at], places[places // run % length != 0], dim)
+        return function(*kept).loss
+
+    grads = _vector(
+        trees.with_gradients(loss.weights, jax.grad(forward)(arrays[:count], arrays[count:]))
+    )
+    return grads if np.isfinite(grads).all() and grads.any() else None
 
 
 def _from_plan(grad_fn: GradFn, given: LossCall) -> Finding:
@@ -165,9 +229,9 @@ def _from_plan(grad_fn: GradFn, given: LossCall) -> Finding:
     return causes.of_mean(sizing, has_state=bool(jax.tree.leaves(loss.state)))
 
 
-def _vector(grads: Tree) -> jax.Array:
+def _vector(grads: Tree) -> Vector:
     leaves = trees.gradients(Overwritten().hidden(grads))
-    return jnp.concatenate([leaf.ravel() for leaf in leaves])
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
 
 def _distance(found: Vector, expected: Vector) -> float:

@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._base.versions import Aval
+from paxclip.optimizers._split import closures
 from paxclip.optimizers._split.graph import ROW_WISE, Graph
 from paxclip.optimizers._split.rules import squares
 
@@ -99,7 +100,11 @@ class Problem:
         key = (self.function, tuple(self.types))
         if not isinstance(traced := self.traces.get(key), Traced):
             placement.require_support(self.types)
-            traced = self.traces[key] = _trace(self.function, self.types)
+            traced = _trace(self.function, self.types)
+            if closures.are_open(traced.graph):
+                with closures.closing():
+                    traced = _trace(self.function, self.types)
+            self.traces[key] = traced
         return traced
 
     def attempt(self) -> Traced | Failure:

@@ -37,9 +37,8 @@ class Crossing:
         when = (
             f"known after pass {self.after_passes}" if self.after_passes else "from the data alone"
         )
-        return f"{self.line}: {what} {self.operation}, {when}" + ", for outputs only" * (
-            not self.is_needed
-        )
+        use = "" if self.is_needed else ", for outputs only"
+        return f"{self.line}: {what} {self.operation}, {when}{use}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +53,7 @@ class Explanation:
         crossings: Each `Crossing`, in the order in which they become known.
         whole_share: The share of the loss's intermediate bytes that are not split, from 0 to 1.
         cannot_drop: Why an anomaly costs the whole step. `None` if it costs only its sub-batch.
+        fewest: With fewer sound sub-batches than this, the step is lost in any case.
     """
 
     rows: int
@@ -63,18 +63,24 @@ class Explanation:
     crossings: tuple[Crossing, ...]
     whole_share: float
     cannot_drop: str | None
+    fewest: int = 1
+    _why_no_fewer: str | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
-        groups = f", in groups of {self.group_size} adjacent rows" * (self.group_size > 1)
+        groups = f", in groups of {self.group_size} adjacent rows" if self.group_size > 1 else ""
+        passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
+        cost = "An anomaly costs only its sub-batch."
+        if self.cannot_drop:
+            cost = f"An anomaly costs the step, because {self.cannot_drop}."
+        elif self.fewest > 1:
+            cost += f" A step needs {self.fewest} sound ones, as the loss {self._why_no_fewer}."
         lines = [
             f"{self.rows} rows run as {self.num_sub_batches} sub-batches{groups}.",
-            f"The loss takes {self.passes} pass{'es' * (self.passes > 1)} through the model.",
+            f"The loss takes {passes} through the model.",
             f"{1 - self.whole_share:.0%} of its intermediate bytes are split.",
-            f"An anomaly costs the step, because {self.cannot_drop}."
-            if self.cannot_drop
-            else "An anomaly costs only its sub-batch.",
+            cost,
             "These cross rows:" if self.crossings else "Nothing crosses rows.",
-            *dict.fromkeys(f"  {each}" for each in self.crossings),
+            *dict.fromkeys(f"  {crossing}" for crossing in self.crossings),
         ]
         return "\n".join(lines)
 
@@ -111,6 +117,8 @@ def explanation(plan: Plan, passes: int) -> Explanation:
         crossings=tuple(crossings),
         whole_share=plan.memory.whole_share,
         cannot_drop=plan.obstacle,
+        fewest=plan.layout.length if plan.obstacle else plan.fewest,
+        _why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
     )
 
 

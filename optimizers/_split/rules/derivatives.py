@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._base.versions import JaxprEqn
 from paxclip.optimizers._split.context import RuleContext, Wanted, at_least
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
@@ -109,15 +110,20 @@ class _Call:
 
 def halves(eqn: Eqn) -> Sequence[Graph]:
     """Both halves of a call's derivative by all its floats, or nothing if it has none."""
-    return _Call.of(eqn).halves() or ()
+    call = _Call.of(eqn)
 
+    def trace(maps: list[JaxprEqn]) -> tuple[()]:
+        """A rule inside a `shard_map` may need its axes. The operation keeps what is traced."""
+        if maps:
+            jax.eval_shape(
+                lambda: versions.Mapped.of(maps[0]).call(lambda: trace(maps[1:]), (), ())
+            )
+        else:
+            call.halves()
+        return ()
 
-def backward_rules(eqn: Eqn, twin: Eqn) -> Iterator[tuple[Graph, Graph | None]]:
-    """The backward rules that the analysis has traced for `eqn`, each with that of its `twin`."""
-    for (_, moving), traced in list(eqn.memo.items()):
-        if isinstance(traced, Halves):
-            other = _Call(twin, moving).halves()
-            yield traced.backward, other and other.backward
+    trace([caller for caller in eqn.callers if versions.name_of(caller) == "shard_map"])
+    return call.halves() or ()
 
 
 def _call(ctx: RuleContext) -> _Call:

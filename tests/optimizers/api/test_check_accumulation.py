@@ -5,6 +5,7 @@ from whole_losses import BATCH, CASES, PARAMS, errors, pairs, spoiled
 
 from paxclip import optimizers
 from paxclip.optimizers import Loss
+from paxclip.optimizers._split.sizes import scalars
 
 pytestmark = pytest.mark.slow
 
@@ -123,3 +124,21 @@ def test_what_can_still_be_wrong_with_a_split_loss():
     assert check(hardware, exact=True).cause == "randomness"
     found = check(false_word, exact=True)
     assert (found.cause, found.remedy) == ("mixed examples", "remove row_wise")
+
+
+def test_it_also_drops_a_sub_batch(monkeypatch):
+    def by_rows(params, batch):
+        return errors(params, batch).mean()
+
+    found = check(by_rows, exact=True)
+    assert found.matches
+    assert found.dropped_distance < 1e-5
+    assert "with a sub-batch dropped" in str(found)
+    assert check(pairs, exact=True).dropped_distance < 1e-5
+    assert (
+        check(lambda p, b: jnp.sort(errors(p, b), 0)[0].sum(), exact=True).dropped_distance is None
+    )
+    # A mean that kept its divisor would still match on all rows.
+    monkeypatch.setattr(scalars.Law, "at", lambda law, share: law.constant.value)
+    found = check(by_rows, exact=True)
+    assert (found.cause, found.dropped_distance) == ("dropping", pytest.approx(0.25, 1e-3))

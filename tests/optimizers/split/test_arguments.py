@@ -133,7 +133,7 @@ def test_a_bare_nnx_variable_is_updated():
 @pytest.mark.parametrize(
     "loss_fn",
     [
-        lambda w, x: (scores(w, x) * ((jnp.arange(len(x)) < 99) / len(x))).sum(),
+        lambda w, x: (scores(w, x) * (jnp.arange(len(x)) < 99) / len(x)).sum(),
         lambda w, x: scores(w, x).var() * (len(x) / (len(x) - 1)),
         lambda w, x: jnp.abs(jnp.fft.fft(x @ w).mean(0)).sum(),
     ],
@@ -213,6 +213,18 @@ def test_a_collective_in_a_metric_alone():
     assert_gradient(on_two(loss_fn, X, Y), lambda *given: loss_fn(*given, mean=abs)[0], X, Y)
     with pytest.raises(ValueError, match="serves only a metric"):
         on_two(lambda *given: loss_fn(*given, more=1), X, Y)
+
+
+def test_under_such_a_collective_replicas_weigh_by_the_divisor_alone():
+    def loss_fn(w, x, y, floor=1, total=lambda x: jax.lax.psum(x, "x")):
+        loss = (scores(w, x) * y).sum() / jnp.maximum(y.sum(), floor)
+        return optimizers.Loss(loss, weight=len(x), aux=total(loss))
+
+    mask = jnp.float32(Y > 0.3)
+    assert_gradient(on_two(loss_fn, X, mask), lambda *x: loss_fn(*x, total=abs).value, X, mask)
+    assert on_two(loss_fn, X, mask / 99).weight == 0
+    with pytest.raises(ValueError, match=r"serves only a metric.*test_arguments.py:\d+"):
+        on_two(lambda *given: loss_fn(*given, floor=100), X, mask)
 
 
 @pytest.mark.parametrize("length", [1, 2])

@@ -96,10 +96,12 @@ def test_an_outlier_is_dropped_by_its_norm():
     assert anomalies(result) == {"threshold": 1}
 
 
-def test_rows_keep_their_numbers_and_their_draws():
+def test_rows_keep_their_draws():
     def loss_fn(p, b, kept=slice(None)):
-        rows = len(b["x"])
-        weights = jnp.arange(rows) / rows + jax.random.uniform(jax.random.key(0), (rows,))
+        key, rows = jax.random.key(0), len(b["x"])
+        by_number = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
+        weights = jax.vmap(jax.random.uniform)(jax.random.split(key, rows))
+        weights += jax.random.uniform(key, (rows,)) + jax.vmap(jax.random.uniform)(by_number)
         return (scores(p, b) * weights)[kept].mean()
 
     assert_big_batch(
@@ -134,14 +136,9 @@ def test_metrics_and_state_are_those_of_the_kept_rows_and_a_skip_leaves_the_stat
     [
         (CASES["CLIP"].loss, "joins rows at .*usual_losses.py"),
         (lambda p, b: scores(p, b).reshape(16).mean(), "takes no other number of rows"),
-        (lambda p, b: scores(p, b).sum() / np.log(len(b["x"])), "not clear at .*test_dropping.py"),
-        (lambda p, b: scores(p, b) @ np.full(len(b["x"]), 1 / len(b["x"]), "float32"), "not clear"),
+        (lambda p, b: scores(p, b) @ jnp.arange(len(b["x"])), "numbers at .*test_dropping.py"),
         (lambda p, b: scores(p, b).sum() / jnp.eye(len(b["x"])).sum(), "counts on all rows"),
-        # Twice the rows do not show what these do with fewer.
-        (lambda p, b: scores(p, b).sum() / min(len(b["x"]), 16), "not clear"),
-        (lambda p, b: scores(p, b).sum() / max(len(b["x"]), 16), "not clear"),
-        (lambda p, b: scores(p, b).sum() / (len(b["x"]) // 8), "not clear"),
-        (lambda p, b: row_mean(p, b) + (token_mean(p, b) if len(b["x"]) > 9 else 0), "not clear"),
+        (lambda p, b: (row_mean(p, b) / 3) ** len(b["x"]), "changes with the number of rows at"),
     ],
 )
 def test_where_rows_cannot_be_left_out_an_anomaly_costs_the_step(loss_fn, why):
@@ -152,11 +149,13 @@ def test_where_rows_cannot_be_left_out_an_anomaly_costs_the_step(loss_fn, why):
     assert (anomalies(result), np.isnan(result.loss)) == ({"nan": 1}, True)
 
 
-def test_a_metric_that_needs_more_rows_than_a_sub_batch_has_is_no_obstacle():
+def test_explain_says_how_many_sub_batches_a_step_needs():
     def loss_fn(p, b):
-        return Loss(row_mean(p, b), aux=jax.lax.top_k(scores(p, b), 5)[0])
+        return row_mean(p, b) + (token_mean(p, b) if len(b["x"]) > 9 else 0)
 
-    assert_big_batch(run(loss_fn, spoiled([1])), row_mean, without(1))
+    plan = optimizers.explain(loss_fn, PARAMS, BATCH, num_sub_batches=4)
+    assert (plan.cannot_drop, plan.fewest) == (None, 3)
+    assert re.search("needs 3 sound ones, as the loss changes .*test_dropping.py", str(plan))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -348,6 +347,36 @@ def test_halves_stay_paired_on_each_replica(layout):
         return sum(case.loss(p, half) for half in halves) / 2
 
     assert_big_batch(on_replicas(layout, case.loss, case.batch), each_by_itself, case.batch)
+
+
+def two_views(p, b):
+    both = jnp.concatenate([scores(p, b), hidden(p, b).sum((1, 2))])
+    return jnp.square(both[1:] - both[:-1]).mean() + (both * jnp.arange(len(both))).mean()
+
+
+@pytest.mark.sample("pmap")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_views_of_the_rows_keep_the_batch_s_order(layout):
+    assert_big_batch(on_replicas(layout, two_views, BATCH), two_views, BATCH)
+
+
+def by_segments(p, b):
+    return jnp.square(jax.ops.segment_sum(scores(p, b), b["ids"][:, 0] % 4, len(b["x"]))).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (by_segments, "numbers from the batch for row numbers"),
+        (lambda p, b: Loss(row_mean(p, b), aux=by_segments(p, b)), "for row numbers"),
+        (lambda p, b: CASES["halves"].loss(p, b) + two_views(p, b), "cannot keep their order"),
+        (lambda p, b: scores(p, b)[:8].mean(), "cannot keep their order"),
+    ],
+)
+def test_a_loss_that_needs_an_order_which_replicas_lack_is_refused(loss_fn, message):
+    with pytest.raises(ValueError, match=f"{message}.*exact=False") as raised:
+        on_replicas("pmap", loss_fn, BATCH)
+    assert re.search(r"\.py:\d+", str(raised.value))
 
 
 def test_halves_of_the_whole_batch_cannot_be_summed_locally():

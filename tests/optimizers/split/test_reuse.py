@@ -166,3 +166,14 @@ def test_a_kept_plan_holds_on_to_no_argument(split):
     assert alive() is None
     with jax.checking_leaks():
         jax.jit(ours)(W, X[:8])
+
+
+def test_a_constant_that_is_the_rows_only_by_chance_gets_a_plan_of_its_own():
+    divisors = [len]
+    grad_fn = accumulate_value_and_grad(
+        lambda w, x: jnp.sum(w * x) / divisors[-1](x), num_sub_batches=2
+    )
+    x = jnp.ones(8).at[1].set(np.nan)
+    assert grad_fn(1.0, x).grads == 1
+    divisors.append(lambda x: 8)
+    assert grad_fn(1.0, x).grads == 0.5
