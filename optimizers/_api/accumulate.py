@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._api import extra_args
 from paxclip.optimizers._api.frameworks import models
@@ -66,7 +68,7 @@ class Adapter:
 
     @flags.standard()
     def __call__(
-        self, updates: Tree, state: AccumulateState, params: Tree = None, **extra_args: Any
+        self, updates: Tree, state: AccumulateState, params: Tree = None, **extra_args: Tree
     ) -> tuple[Tree, AccumulateState]:
         typed = models.weights_of(params)
         closed, run_inner = self._enter(updates, state, **extra_args)
@@ -78,7 +80,7 @@ class Adapter:
         return updates, AccumulateState(closed.state, buffer, applied.inner)
 
     def advance(
-        self, grads: Tree, state: AccumulateState, weights: Tree, /, **extra_args: Any
+        self, grads: Tree, state: AccumulateState, weights: Tree, /, **extra_args: Tree
     ) -> tuple[Tree, AccumulateState]:
         """Like `update`, but returns the next weights."""
         closed, run_inner = self._enter(grads, state, **extra_args)
@@ -99,38 +101,41 @@ class Adapter:
         state: AccumulateState,
         /,
         *,
-        loss_weight: Any = None,
-        loss: Any = None,
-        flush: Any = False,
-        overflow: Any = False,
-        **given: Any,
+        loss_weight: ArrayLike | None = None,
+        loss: ArrayLike | None = None,
+        flush: jax.Array | bool = False,
+        overflow: jax.Array | bool = False,
+        **given: Tree,
     ) -> tuple[Closed, Update]:
         """Adds a sub-batch. Returns the decision on its window, and the step to make if any."""
         accumulator, rules = self.accumulator, self.accumulator.rules
         kinds.check_gradient(updates)
-        given |= {} if loss is None else {"loss": loss}
+        if loss is not None:
+            given["loss"] = loss
         extra_args.warn(given, accumulates=rules.length != 1)
 
         sub_batch = SubBatch(updates, loss_weight, extra_args.loss_in(given), overflowed=overflow)
         window, _ = accumulator.add(Window(state.ledger, state.buffer), sub_batch, flush=flush)
         if overflow is not False:
-            window = window._replace(state=rules.given_up(window.state, overflow))
+            window = window._replace(state=rules.given_up(window.state, jnp.asarray(overflow)))
         closed = accumulator.close(window, flush=flush | overflow, clippers=state.inner)
         window_loss = rules.ledger(closed.state).loss
         is_bare_flush = flush is True and isinstance(loss_weight, int) and loss_weight == 0
 
-        def run_inner(mean: Tree, inner: Tree, params: Tree) -> Any:
-            own = extra_args.of_window(given, updates, window_loss, mean)
-            offered = {"loss": own.pop("loss")} if "loss" in own else {}
+        def run_inner(mean: Tree, inner: Tree, params: Tree) -> Tree:
+            keywords = extra_args.of_window(given, updates, window_loss, mean)
+            offered = {"loss": keywords.pop("loss")} if "loss" in keywords else {}
             if is_bare_flush:
-                offered |= {name: window_loss for name in ("loss", "value") if name not in own}
+                offered |= {name: window_loss for name in ("loss", "value") if name not in keywords}
             axes = dict(zip(trees.names(mean), closed.known.axes, strict=True))
             offer = known_norms.Offer(trees.gradients(mean), closed.known, axes, self.overwritten)
             with known_norms.offering(offer):
                 update = functools.partial(self.inner.update, mean, inner, params)
                 if loss_weight is None:
-                    extra_args.require_use(lambda **kw: extra_args.call(update, kw, offered), own)
-                return extra_args.call(update, own, offered)
+                    extra_args.require_use(
+                        lambda **tried: extra_args.call(update, tried, offered), keywords
+                    )
+                return extra_args.call(update, keywords, offered)
 
         return closed, run_inner
 
@@ -138,7 +143,7 @@ class Adapter:
 def accumulate(
     inner: optax.GradientTransformation,
     *,
-    num_sub_batches: int | Callable[[jax.Array], Any],
+    num_sub_batches: int | Callable[[jax.Array], jax.Array | int],
     on_anomaly: str = "replace",
     max_sub_batch_norm: float | None = None,
     guard: Guard | Sequence[Guard] | None = None,
@@ -224,10 +229,10 @@ def metrics(state: optax.OptState) -> dict[str, jax.Array]:
     Raises:
         ValueError: Two stages that are no clippers have one name.
     """
-    found = stages.metrics(state)
+    values = stages.metrics(state)
     for name, ledger in Ledger.find(state).items():
-        found |= {f"{name}/loss": ledger.loss, f"{name}/weight": ledger.weight}
-    return found
+        values |= {f"{name}/loss": ledger.loss, f"{name}/weight": ledger.weight}
+    return values
 
 
 def has_stepped(state: optax.OptState, *, name: str = "accumulate") -> jax.Array:

@@ -78,6 +78,12 @@ class Call:
             batch_argnums=batch_argnums,
         )
 
+    @property
+    def arguments(self) -> list[Tree]:
+        """The arguments, with the user's own modules in them."""
+        given: list[Tree] = self.structure.unflatten(self.leaves[len(self.modules.leaves) :])
+        return given
+
     def replaced(self, leaves: Mapping[int, Tree]) -> "Call":
         """The same with other leaves at these positions."""
         return dataclasses.replace(self, leaves=[leaves.get(*x) for x in enumerate(self.leaves)])
@@ -138,13 +144,15 @@ class Call:
             weights=[at for at in range(len(inputs)) if at not in no_weights],
         )
 
-    def planned(self, least: int, kept: Plans | None = None) -> Planned:
+    def planned(
+        self, least: int, kept: Plans | None = None, guesses: Sequence[int] = ()
+    ) -> Planned:
         """Splits the rows into `least` sub-batches, or else the next number that divides them.
 
-        Where the arrays disagree on the number of rows, the first that splits the model is taken.
+        Of the `guesses` at the number of rows, the first that splits the model is taken.
         """
         tried = []
-        for rows in self.guesses(least):
+        for rows in guesses or self.guesses():
             tried.append(planned := self._planned(rows, least, kept))
             memory = planned.plan.memory
             is_split = memory.whole_share < 0.1 and not memory.unsplit
@@ -155,7 +163,7 @@ class Call:
     @functools.cached_property
     def _searched(self) -> dict[int, Tree]:
         """The arguments that may hold the batch, by their numbers."""
-        given = self.structure.unflatten(self.leaves[len(self.modules.leaves) :])
+        given = self.arguments
         numbers = range(1, len(given)) if self.batch_argnums is None else self.batch_argnums
         return {number: given[number] for number in numbers}
 

@@ -6,18 +6,18 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import checks, versions
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.batches import IndivisibleError, first_dimension, is_array
 
 
 def choose_num_sub_batches(
-    make_step: Callable[[int], Any],
-    *args: Any,
+    make_step: Callable[[int], Callable[..., Tree]],
+    *args: Tree,
     memory_limit: float | None = None,
     batch_argnums: int | Sequence[int] | None = None,
 ) -> int:
@@ -88,7 +88,7 @@ def _retried(search: Callable[[], int]) -> int:
             continue
 
 
-def _rows(args: Sequence[Any], argnums: int | Sequence[int] | None) -> int:
+def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None) -> int:
     if argnums is not None:
         chosen = arguments.positions(argnums, len(args))
     else:
@@ -103,15 +103,15 @@ def _capacity() -> int:
     return stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _bytes(step: Any, args: Sequence[Any]) -> int:
+def _bytes(step: Callable[..., Tree], args: Sequence[Tree]) -> int:
     if not hasattr(step, "lower"):
         raise TypeError(f"make_step returned {step!r}, which is not jitted: return jax.jit(step).")
     program = step.lower(*args).compile()
-    found = getattr(program, "compiled", program).memory_analysis()  # Equinox wraps JAX's.
-    if not (found and found.argument_size_in_bytes):
+    memory = getattr(program, "compiled", program).memory_analysis()  # Equinox wraps JAX's.
+    if not (memory and memory.argument_size_in_bytes):
         raise ValueError(
             f"JAX {jax.__version__} does not report a step's memory on this device: upgrade it, or "
             "choose num_sub_batches yourself."
         )
-    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-    return int(held + found.temp_size_in_bytes)
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return int(held + memory.temp_size_in_bytes)

@@ -1,11 +1,11 @@
 """Describing how a loss would be split."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._base import checks, flags
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.report import Explanation
 from paxclip.optimizers._split.run import differentiable
@@ -14,12 +14,12 @@ from paxclip.optimizers._split.sizes import dropping
 
 @flags.standard()
 def explain(
-    loss_fn: Callable[..., Any],
+    loss_fn: Callable[..., Tree],
     /,
-    *args: Any,
+    *args: Tree,
     num_sub_batches: int,
     batch_argnums: int | Sequence[int] | None = None,
-    **kwargs: Any,
+    **kwargs: Tree,
 ) -> Explanation:
     """Tells how a loss is split: its passes, and what crosses rows, by file and line.
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,27 +25,27 @@ _REFUSED = {
 
 def check_inner(state: Tree) -> None:
     """Refuses the optimizers that cannot work on a window's mean, which their states show."""
-    for node in jax.tree.leaves(state, is_leaf=lambda each: type(each) in _REFUSED):
+    for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) in _REFUSED):
         if reason := _REFUSED.get(type(node)):
             raise ValueError(f"accumulate() cannot wrap this optimizer. {reason}.")
 
 
-def warn(given: dict[str, Any], *, accumulates: bool) -> None:
+def warn(given: dict[str, Tree], *, accumulates: bool) -> None:
     """Tells of keywords that may not do what the user expects."""
-    found = []
+    messages = []
     if accumulates and (functions := _FUNCTIONS.intersection(given)):
-        found.append(
+        messages.append(
             f"the inner optimizer calls {min(functions)}= only in the call that ends a window, so "
             "it must cover all of the window's data: if it sees one sub-batch, use "
             "accumulate_value_and_grad, and give a function of the whole batch"
         )
     if accumulates and len({id(given[name]) for name in _LOSSES if name in given}) > 1:
-        found.append(
+        messages.append(
             "only loss= is averaged over the window, and a value= that differs from it comes from "
             "the window's last call: give just one of the two, unless that is meant"
         )
-    for message in found:
-        warnings.warn(f"paxclip: {message}.", stacklevel=4)
+    for message in messages:
+        warnings.warn(f"paxclip: {message}.", stacklevel=5)
 
 
 class _Untouchable:
@@ -61,7 +60,7 @@ class _Untouchable:
     __hash__ = object.__hash__
 
 
-def require_use(update: Callable[..., Any], given: dict[str, Any]) -> None:
+def require_use(update: Callable[..., Tree], given: dict[str, Tree]) -> None:
     """Refuses an array or a number that `update` ignores. It may be meant as `loss_weight`."""
     for name, value in given.items():
         if name in _LOSSES or not trees.is_numeric(value):
@@ -76,32 +75,32 @@ def require_use(update: Callable[..., Any], given: dict[str, Any]) -> None:
         )
 
 
-def loss_in(given: dict[str, Any]) -> Any:
+def loss_in(given: dict[str, Tree]) -> Tree:
     """The sub-batch's loss, which optax's optimizers call `value`."""
-    value: Any = given.get("value")
+    value: Tree = given.get("value")
     return given.get("loss", value if trees.is_numeric(value) and not jnp.ndim(value) else None)
 
 
-def of_window(given: dict[str, Any], own: Tree, loss: jax.Array, mean: Tree) -> dict[str, Any]:
-    """Puts the window's `loss` and `mean` in place of the sub-batch's loss and `own` gradient."""
-    found, own_loss = dict(given), loss_in(given)
+def of_window(given: dict[str, Tree], grads: Tree, loss: jax.Array, mean: Tree) -> dict[str, Tree]:
+    """Puts the window's `loss` and `mean` in place of the sub-batch's loss and `grads`."""
+    keywords, sub_batch_loss = dict(given), loss_in(given)
     for name in _LOSSES:
-        value: Any = given.get(name)
-        if value is not None and value is own_loss:
-            found[name] = loss
+        value: Tree = given.get(name)
+        if value is not None and value is sub_batch_loss:
+            keywords[name] = loss
         elif trees.is_numeric(value) and not jnp.ndim(value):
-            is_same = (value == own_loss) | (jnp.isnan(value) & jnp.isnan(own_loss))
-            found[name] = jnp.where(is_same, loss, value)
-    if "grad" in given and jax.tree.structure(given["grad"]) == jax.tree.structure(own):
-        pairs = list(zip(trees.gradients(given["grad"]), trees.gradients(own), strict=True))
+            is_same = (value == sub_batch_loss) | (jnp.isnan(value) & jnp.isnan(sub_batch_loss))
+            keywords[name] = jnp.where(is_same, loss, value)
+    if "grad" in given and jax.tree.structure(given["grad"]) == jax.tree.structure(grads):
+        pairs = list(zip(trees.gradients(given["grad"]), trees.gradients(grads), strict=True))
         is_same = all(a is b for a, b in pairs) or jnp.all(
             jnp.stack([jnp.array_equal(a, b, equal_nan=True) for a, b in pairs])
         )
-        found["grad"] = mean if is_same is True else trees.select(is_same, mean, given["grad"])
-    return found
+        keywords["grad"] = mean if is_same is True else trees.select(is_same, mean, given["grad"])
+    return keywords
 
 
-def call(update: Callable[..., Any], given: dict[str, Any], offered: dict[str, Any]) -> Any:
+def call(update: Callable[..., Tree], given: dict[str, Tree], offered: dict[str, Tree]) -> Tree:
     """Calls `update` with the `given` keywords, and with those of `offered` that it takes.
 
     A chain takes any keyword and passes it on, so only a call shows whether a member refuses one.
@@ -119,7 +118,7 @@ def call(update: Callable[..., Any], given: dict[str, Any], offered: dict[str, A
         raise
 
 
-def _fails_alike(error: TypeError, update: Callable[..., Any], keywords: dict[str, Any]) -> bool:
+def _fails_alike(error: TypeError, update: Callable[..., Tree], keywords: dict[str, Tree]) -> bool:
     """An error that other values cause too is not about the values."""
     try:
         update(**keywords)

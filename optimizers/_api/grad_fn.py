@@ -189,7 +189,8 @@ class GradFn:
             return self._close(traced, *self._sum(loop, traced, state, closed))
 
         args = (loss.arrays, loss.rows, plan.traced.closure, state)
-        if plan.layout.count == 1 and plan.traced.closure:
+        passed = set(map(id, jax.tree.leaves(loss.arrays)))
+        if plan.layout.count == 1 and not passed.issuperset(map(id, plan.traced.closure)):
             return window(*args)  # The loss itself may run, and would bring its own closure.
         leaves, structure = jax.tree.flatten((args, loss.weights))
         key = (GradFn, structure, *versions.types_of(leaves))
@@ -339,5 +340,4 @@ def _agreed(placed: WeightSharding, state: jax.Array, before: jax.Array) -> jax.
                 "copy: give every replica the whole of it, with PartitionSpec() in in_specs."
             )
         axes = tuple(axis for axis in axes if axis not in differed)  # It is a shard too.
-    agreed: jax.Array = exchange.agreed(state, axes)
-    return agreed
+    return exchange.agreed(state, axes)

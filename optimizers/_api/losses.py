@@ -145,7 +145,8 @@ class LossCall:
     @property
     def arrays(self) -> CallArrays:
         """All arrays but the batch."""
-        positions = {*self.call.inputs(), *self._differentiated} - {*self.batch}
+        positions = {*self.call.inputs(), *self._differentiated, *self.state.in_modules}
+        positions -= {*self.batch}
         return CallArrays({at: self.call.leaves[at] for at in positions}, self.key, self.mutable)
 
     def with_arrays(self, arrays: CallArrays) -> "LossCall":
@@ -167,39 +168,36 @@ class LossCall:
         return dataclasses.replace(self, call=call, mutable=state.given)
 
     def likeliest_rows(self, unit: int, kept: Plans) -> int:
-        """The number of rows that `sub_batched` would take, if `unit` divides that."""
+        """The number of rows that `sub_batched` would take among those that `unit` divides."""
         guesses = self.call.guesses(unit)
-        if len([rows for rows in guesses if rows % unit == 0]) < 2:
+        divisible = [rows for rows in guesses if rows % unit == 0]
+        if len(divisible) < 2:
             return guesses[0]
         function = functools.partial(self.call.function, **self._keywords(self.key))
-        rows = dataclasses.replace(self.call, function=function).planned(unit, kept).problem.rows
-        return rows if rows % unit == 0 else guesses[0]
+        call = dataclasses.replace(self.call, function=function)
+        return call.planned(unit, kept, divisible).problem.rows
 
     def with_batch_of(self, rows: int) -> "LossCall":
         """Finds the batch, which has so many rows."""
-        call = self.call
-        (owner,) = call.batch_owners(rows)
+        call, (owner,) = self.call, self.call.batch_owners(rows)
         sizes = list(map(batches.first_dimension, call.leaves))
         # Even NumPy's integers are data where they come with the batch.
-        data = [at for at, size in enumerate(sizes) if size and call.owners[at] == owner]
-        data += [
-            at for at in call.inputs(rows) if sizes[at] and call.owners[at] not in (None, 0, owner)
-        ]
-        found = self._with_leaves(data, [jnp.asarray(call.leaves[at]) for at in data])
-        batch = [at for at in data if sizes[at] == rows and call.owners[at] == owner]
-        return dataclasses.replace(found, batch=batch)
+        with_batch = [at for at, size in enumerate(sizes) if size and call.owners[at] == owner]
+        data = [*with_batch, *(at for at in call.inputs(rows) if sizes[at] and call.owners[at])]
+        converted = self._with_leaves(data, [jnp.asarray(call.leaves[at]) for at in data])
+        return dataclasses.replace(converted, batch=[at for at in with_batch if sizes[at] == rows])
 
     def with_second_argument_as_batch(self) -> "LossCall":
         """Takes the argument after the weights for the batch, as `exact=False` does."""
         call = self.call
-        _, *given = call.structure.unflatten(call.leaves[len(call.modules.leaves) :])
+        _, *given = call.arguments
         if len(given) == len(call.keywords):
             raise TypeError("Under exact=False, the batch is the argument after the weights.")
         if self.key is None and any(map(_is_key, given[1:])):
             warnings.warn(
                 "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
                 "draw the same numbers: pass it as key=.",
-                stacklevel=3,
+                stacklevel=5,
             )
         leaves = enumerate(zip(call.leaves, call.owners, strict=True))
         batch = [at for at, (x, owner) in leaves if owner == 1 and batches.is_array(x) and x.ndim]
@@ -271,12 +269,13 @@ class LossCall:
 
     def like_params(self, grads: Tree) -> Tree:
         """Gives an NNX module's gradient its own structure, with zeros for what is not trained."""
-        in_modules = enumerate(self.call.modules.leaves)
-        zeros = {at: jnp.zeros_like(x) for at, x in in_modules if trees.is_numeric(x)}
-        filled = dataclasses.replace(self, call=self.call.replaced(zeros)).with_weights(grads)
-        (nodes, *_), _ = filled.call.opened()
-        pairs = zip(nodes, self.trained, strict=True)
-        return self.structure.unflatten([None if at is None else node for node, at in pairs])
+        if not any(map(graphs.is_module, self.call.arguments[0])):
+            return grads
+        trained, in_modules = {*jax.tree.leaves(self.trained)}, enumerate(self.call.modules.leaves)
+        others = {at: x for at, x in in_modules if at not in trained and trees.is_numeric(x)}
+        zeros = jax.tree.map(jnp.zeros_like, others)
+        (nodes, *_), _ = self.with_weights(grads).call.replaced(zeros).opened()
+        return self.structure.unflatten(nodes)
 
     @property
     def _differentiated(self) -> list[int]:

@@ -1,7 +1,6 @@
 """Accumulation inside one compiled step, for any loss function."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -22,14 +21,14 @@ from paxclip.optimizers._window.verdicts import Rules
 
 
 def accumulate_value_and_grad(
-    loss_fn: Callable[..., jax.Array | Loss],
+    loss_fn: Callable[..., jax.Array | tuple[jax.Array, Tree] | Loss],
     *,
     num_sub_batches: int,
     exact: bool = True,
     max_passes: int = 4,
     group_size: int = 1,
-    wrt: Any = None,
-    reduce: str | Mapping[str, Any] = "mean",
+    wrt: Tree = None,
+    reduce: str | Mapping[str, Tree] = "mean",
     loss_scale: float | str | None = None,
     overwritten: Sequence[str] = (),
     on_anomaly: str = "drop",

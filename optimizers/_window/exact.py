@@ -35,7 +35,7 @@ class Stacked(NamedTuple):
 
     weight: jax.Array
     """This replica's own."""
-    own: Arrays
+    alone: Arrays
     """The outputs that were asked for, as the sub-batch alone gives them."""
     pieces: Arrays
     next_values: Arrays

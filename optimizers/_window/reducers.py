@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,47 +21,49 @@ class Reducer:
     axes: Axes = ()
     """The replicas' axes, where `total`, `mean` and `by` are to span them too."""
 
-    def total(self, values: jax.Array) -> Any:
+    def total(self, values: jax.Array) -> jax.Array:
         """The sum, in float32 or wider."""
         return exchange.total(self._masked(trees.widen(values), 0).sum(0), self.axes)
 
-    def mean(self, values: jax.Array, weights: jax.Array) -> Any:
+    def mean(self, values: jax.Array, weights: jax.Array) -> jax.Array:
         """The weighted mean, or 0 where there is no weight. Values of weight 0 may be NaN."""
         weights = _expanded(trees.widen(weights), values.ndim)
         weight = self.total(weights)
         total = self.total(jnp.where(weights != 0, trees.widen(values) * weights, 0))
         return total / jnp.where(weight != 0, weight, 1)
 
-    def maximum(self, values: jax.Array) -> Any:
+    def maximum(self, values: jax.Array) -> jax.Array:
         """The largest value."""
         return self._masked(values, -jnp.inf).max(0)
 
-    def by(self, way: str, values: jax.Array, weights: jax.Array) -> Any:
+    def by(self, way: str, values: jax.Array, weights: jax.Array) -> jax.Array:
         """Reduces in one of `WAYS` over the sub-batches that have weight. Integers stay exact."""
         if way == "mean":
             return self.mean(values, weights)
         values, weights = placement.make_varying((_summable(values), weights), self.axes)
         counts = _expanded(self.kept & (weights != 0), values.ndim)
         if way == "sum":
-            return exchange.total(jnp.where(counts, values, 0).sum(0), self.axes)
-        limits: Any = (jnp.finfo if trees.is_gradient(values) else jnp.iinfo)(values.dtype)
+            total: jax.Array = jnp.where(counts, values, 0).sum(0)
+            return exchange.total(total, self.axes)
+        limits = (jnp.finfo if trees.is_gradient(values) else jnp.iinfo)(values.dtype)
         neutral = jnp.asarray(limits.min if way == "max" else limits.max, values.dtype)
         values = jnp.where(counts, values, neutral)
         if way == "max":
             best = exchange.largest(values.max(0), self.axes)
         else:
             best = exchange.smallest(values.min(0), self.axes)
-        return jnp.where(exchange.anywhere(counts.any(), self.axes), best, 0)
+        best_or_zero: jax.Array = jnp.where(exchange.anywhere(counts.any(), self.axes), best, 0)
+        return best_or_zero
 
-    def first(self, values: jax.Array) -> Any:
+    def first(self, values: jax.Array) -> jax.Array:
         """The first kept sub-batch's value, for things that have no mean."""
         return values[jax.lax.argmax(self.kept, 0, jnp.int32)]
 
-    def _masked(self, values: jax.Array, otherwise: Any) -> Any:
+    def _masked(self, values: jax.Array, otherwise: float) -> jax.Array:
         return jnp.where(_expanded(self.kept, values.ndim), values, otherwise)
 
 
-def checked_ways(reduce: str | Mapping[str, Any]) -> dict[str, str]:
+def checked_ways(reduce: str | Mapping[str, Tree]) -> dict[str, str]:
     """Reads a `reduce` argument, as a way for each path. The empty path stands for everything."""
     ways = {"": reduce} if isinstance(reduce, str) else trees.by_name(reduce)
     if not isinstance(reduce, str | Mapping) or not all(way in WAYS for way in ways.values()):

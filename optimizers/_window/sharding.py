@@ -6,7 +6,6 @@ weight that is sharded over the replicas gets its shard's whole gradient from th
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -59,9 +58,9 @@ class WeightSharding:
     def terms(self, grads: Tree) -> Tree:
         """This replica's term of a gradient by the `local` weights, in ordinary arrays."""
         leaves = enumerate(trees.gradients(grads))
-        return trees.with_gradients(grads, [self.term(*each) for each in leaves])
+        return trees.with_gradients(grads, [self.term(at, leaf) for at, leaf in leaves])
 
-    def term(self, position: int, grad: jax.Array) -> Any:
+    def term(self, position: int, grad: jax.Array) -> jax.Array:
         """The same for the leaf at this position."""
         return _side_by_side(grad, self.reduced[position]) if self.reduced else grad
 
@@ -76,19 +75,19 @@ class WeightSharding:
         if self.reduced:
             return [x.sum(-1) if axes else x for x, axes in zip(terms, self.reduced, strict=True)]
         result, shards = list(terms), self.shards or [()] * len(terms)
-        for own in dict.fromkeys(shards):
-            if over := tuple(axis for axis in self.axes if axis not in own):
-                members = [i for i, each in enumerate(shards) if each == own]
-                sums = jax.lax.psum([terms[i] for i in members], over)
-                for index, total in zip(members, sums, strict=True):
-                    result[index] = total
+        for sharded in dict.fromkeys(shards):
+            if over := tuple(axis for axis in self.axes if axis not in sharded):
+                members = [at for at, axes in enumerate(shards) if axes == sharded]
+                sums = jax.lax.psum([terms[at] for at in members], over)
+                for at, total in zip(members, sums, strict=True):
+                    result[at] = total
         return result
 
 
-def _side_by_side(grad: jax.Array, axes: Axes) -> Any:
+def _side_by_side(grad: jax.Array, axes: Axes) -> jax.Array:
     if not axes:
         return grad
-    return recent_jax.shard_map(
+    terms: jax.Array = recent_jax.shard_map(
         lambda term: term[..., None],
         mesh=recent_jax.typeof(grad).sharding.mesh,
         in_specs=recent_jax.P(unreduced=set(axes)),
@@ -96,15 +95,18 @@ def _side_by_side(grad: jax.Array, axes: Axes) -> Any:
         axis_names=set(axes),
         check_vma=False,
     )(grad)
+    return terms
 
 
-def _zero_terms(zeros: jax.Array, axes: Axes) -> Any:
+def _zero_terms(zeros: jax.Array, axes: Axes) -> jax.Array:
     if not axes:
         return zeros
     sharding = recent_jax.typeof(zeros).sharding
     replicas = placement.size(sharding.mesh, axes)
     wider = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec, axes))
-    return recent_jax.numpy.zeros((*zeros.shape, replicas), zeros.dtype, out_sharding=wider)
+    shape = (*zeros.shape, replicas)
+    terms: jax.Array = recent_jax.numpy.zeros(shape, zeros.dtype, out_sharding=wider)
+    return terms
 
 
 def decided(
@@ -114,9 +116,9 @@ def decided(
     names, is_typed = trees.names(weights), placement.is_typed(axes)
     varying = [_among(placement.varying_axes(leaf), axes) for leaf in trees.gradients(weights)]
     if sharded_over is not None:
-        shards = [_among(own, axes) for own in placement.shard_axes(weights, sharded_over)]
+        shards = [_among(told, axes) for told in placement.shard_axes(weights, sharded_over)]
         pairs = zip(names, shards, varying, strict=True)
-        if is_typed and (whole := [name for name, own, can in pairs if set(own) - set(can)]):
+        if is_typed and (whole := [name for name, told, typed in pairs if {*told} - {*typed}]):
             raise ValueError(
                 f"sharded_over calls {trees.listing(whole, 3)} a shard, and shard_map gives it "
                 "whole to every replica: give the same specs to both."
@@ -126,16 +128,16 @@ def decided(
         return WeightSharding(axes)
 
     exchanges, visited = trace()
-    gathers = [each for each in exchanges if each.kind.startswith("all_gather")]
+    gathers = [exchange for exchange in exchanges if exchange.kind.startswith("all_gather")]
     gathered = [
-        _among([axis for each in gathers if index in each.weights for axis in each.axes], axes)
-        for index in range(len(names))
+        _among([axis for gather in gathers if at in gather.weights for axis in gather.axes], axes)
+        for at in range(len(names))
     ]
     if is_typed:
         pairs = zip(names, varying, gathered, strict=True)
-        unknown = [name for name, own, known in pairs if set(own) - set(known)]
+        unknown = [name for name, typed, known in pairs if {*typed} - {*known}]
         doubt = f"may differ over {axes}, and is not gathered"
-    elif exchanged := {index for each in exchanges for index in each.weights}:
+    elif exchanged := {at for exchange in exchanges for at in exchange.weights}:
         unknown, doubt = [names[at] for at in sorted(exchanged)], f"is exchanged over {axes}"
     else:
         unknown, doubt = [names[at] for at in sorted(visited)], f"meets rows from across {axes}"
@@ -143,10 +145,8 @@ def decided(
         raise ValueError(
             f"{trees.listing(unknown, 3)} {doubt}, so it may be a shard or a copy: {_SAY}."
         )
-    return WeightSharding(
-        axes, [_among(own, can) for own, can in zip(gathered, varying, strict=True)]
-    )
+    return WeightSharding(axes, list(map(_among, gathered, varying)))
 
 
-def _among(found: Sequence[str], axes: Axes) -> Axes:
-    return tuple(axis for axis in axes if axis in found)
+def _among(names: Sequence[str], axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis in names)

@@ -83,5 +83,5 @@ def _axes(eqn: Eqn, over: Axes) -> Axes:
     if eqn.graphs or eqn.name == "pvary":
         return ()
     named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
-    named += [effect.name for effect in eqn.traced.effects if versions.is_named_axis(effect)]
+    named += [getattr(effect, "name", None) for effect in eqn.traced.effects]
     return tuple(axis for axis in over if axis in named)

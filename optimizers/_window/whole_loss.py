@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import exchange, memory, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
 from paxclip.optimizers._split import cuts, replicas, report
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
@@ -32,15 +32,15 @@ from paxclip.optimizers._window.sizing import Sizing
 class Outputs(NamedTuple):
     """What the whole batch's loss returns. The first two are at `LOSS` and `WEIGHT`."""
 
-    loss: Any
-    weight: Any
+    loss: jax.Array
+    weight: Scalar | None
     """`None` where the loss declares none."""
     aux: Tree
     mutable: Tree
     per_example: Tree = None
 
 
-LossFn = Callable[[Tree, Sequence[Any], Sequence[Any], Axes], Outputs]
+LossFn = Callable[[Tree, Sequence[jax.Array], Sequence[jax.Array], Axes], Outputs]
 """Takes the weights, the batch, the further arrays, and the axes over which keys must differ."""
 
 
@@ -51,7 +51,7 @@ class WholeLoss:
     loss_fn: LossFn
     loop: Loop
     weights: Tree
-    batch: Sequence[Any]
+    batch: Sequence[jax.Array]
     overwritten: Overwritten
     further: Sequence[jax.Array] = ()
     roles: Roles | None = None
@@ -70,7 +70,7 @@ class WholeLoss:
         self._trained = trees.gradients(trained)
 
     @property
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> Arrays:
         """The inputs of the `problem`."""
         return [*self._trained, *self.batch, *self.further]
 
@@ -178,7 +178,11 @@ class WholeLoss:
         return not (kind.count and (self._axes or not isinstance(kind, means.Coupled)))
 
     def window(
-        self, plan: Plan, max_passes: int, ways: Mapping[str, str] | None = None, scale: Any = None
+        self,
+        plan: Plan,
+        max_passes: int,
+        ways: Mapping[str, str] | None = None,
+        scale: jax.Array | None = None,
     ) -> ExactWindow:
         """The window that carries the plan out."""
         sizing = self.sizing(plan)
@@ -216,25 +220,25 @@ class WholeLoss:
         stacked, plan = done.summed.outputs, window.passes.plan
         reducer = reducers.Reducer(done.summed.kept, self._axes)
         chosen = _ways_by_position(plan, ways)
-        own = dict(zip(chosen, stacked.own, strict=True))
-
+        alone = dict(zip(chosen, stacked.alone, strict=True))
         is_apart = bool(window.sizing.apart)
 
-        def agreed(at: int) -> Any:
+        def agreed(at: int) -> jax.Array:
             value = done.outputs[at]
-            if at in own:
-                return reducer.by(chosen[at], own[at], stacked.weight)
+            if at in alone:
+                return reducer.by(chosen[at], alone[at], stacked.weight)
             if not self._axes or trees.is_gradient(value) or is_apart:
                 return window.averaged(value * 1.0 if is_apart else value, done.fraction)
             return exchange.largest(value, self._axes)
 
-        def own_rows(at: int) -> Any:
+        def own_rows(at: int) -> jax.Array:
             value, layout = done.outputs[at], plan.layout
             groups = plan.problem.rows // plan.setting.group_size
             if plan.body.results[at] or not value.ndim or value.shape[0] % layout.replicas:
                 return value
             cut = Cut(0, max(value.shape[0] // groups, 1))
-            return layout.local(layout.of_replica(value, cut, layout.number(0)))
+            rows: jax.Array = layout.local(layout.of_replica(value, cut, layout.number(0)))
+            return rows
 
         at: Outputs = plan.traced.results.positions
         changed = {position: agreed(position) for position in jax.tree.leaves(at.aux)}

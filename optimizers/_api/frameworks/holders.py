@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @flags.standard()
 def apply_gradients(
-    tx: Any, grads: Tree, state: Tree, params: Tree = None, **extra_args: Any
+    tx: Any, grads: Tree, state: Tree, params: Tree = None, **extra_args: Tree
 ) -> Any:
     """Gives an optimizer a gradient, and returns the next weights and the next state.
 
@@ -86,7 +86,7 @@ def _with_gradient(params: Tree, grads: Tree) -> Tree:
     except ValueError as error:
         cause = str(error)[:200]
     else:
-        shapes = [list(map(jnp.shape, jax.tree.leaves(each))) for each in (weights, grads)]
+        shapes = [list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (weights, grads)]
         if shapes[0] == shapes[1]:
             return weights
         cause = "their shapes differ"
@@ -96,7 +96,7 @@ def _with_gradient(params: Tree, grads: Tree) -> Tree:
     )
 
 
-def _update_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any]) -> None:
+def _update_nnx(optimizer: Any, grads: Tree, model: Tree, extra_args: dict[str, Tree]) -> None:
     """Makes the step, and takes back what a skipped sub-batch did to the model's statistics."""
     nnx, before = graphs.nnx(), extra_args.pop("before", None)
     is_told = before is not None and before is not model
@@ -107,11 +107,11 @@ def _update_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, A
         )
     _step_nnx(optimizer, grads, model, extra_args)
     if before is not None:
-        new, old = (nnx.state(each, nnx.BatchStat) for each in (model, before))
+        new, old = (nnx.state(module, nnx.BatchStat) for module in (model, before))
         nnx.update(model, dtypes.select(_was_kept(optimizer.opt_state, extra_args), new, old))
 
 
-def _moving_statistic(model: Any) -> str | None:
+def _moving_statistic(model: Tree) -> str | None:
     """The name of a statistic that a pass may have moved without a verdict, if there is one."""
     nnx = graphs.nnx()
     for path, node in nnx.iter_graph(model):
@@ -122,7 +122,7 @@ def _moving_statistic(model: Any) -> str | None:
     return None
 
 
-def _was_kept(state: Tree, extra_args: dict[str, Any]) -> jax.Array:
+def _was_kept(state: Tree, extra_args: dict[str, Tree]) -> jax.Array:
     """Whether the last call's sub-batch entered a window that has not been given up."""
     weight = extra_args.get("loss_weight")
     kept = jnp.logical_not(extra_args.get("overflow", False)) & (weight is None or weight != 0)
@@ -131,12 +131,12 @@ def _was_kept(state: Tree, extra_args: dict[str, Any]) -> jax.Array:
     return kept
 
 
-def _step_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any]) -> None:
+def _step_nnx(optimizer: Any, grads: Tree, model: Tree, extra_args: dict[str, Tree]) -> None:
     nnx = graphs.nnx()
     if type(optimizer).update is not nnx.Optimizer.update:  # A subclass may do more.
         optimizer.update(model, grads, **extra_args)
         return
-    params, grads = (_unboxed(nnx.state(each, optimizer.wrt)) for each in (model, grads))
+    params, grads = (_unboxed(nnx.state(tree, optimizer.wrt)) for tree in (model, grads))
     state = _unboxed(optimizer.opt_state)
     params, state = apply_gradients(optimizer.tx, grads, state, params, **_unboxed(extra_args))
     nnx.update(model, params)
@@ -144,7 +144,7 @@ def _step_nnx(optimizer: Any, grads: Tree, model: Any, extra_args: dict[str, Any
     optimizer.step[...] += 1
 
 
-def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
+def update_train_state(train_state: T, grads: Tree, **extra_args: Tree) -> T:
     """Calls `apply_gradients` of a Flax `TrainState`, with keywords for its optimizer.
 
     Flax's own method cannot pass on `loss_weight`. It also stores FP8 scales and statistics
@@ -171,7 +171,7 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
     kept = _was_kept(new.opt_state, extra_args)
     if FLAX_COLLECTION in grads:
         # FP8 saturates, so an infinite input may show in the scales alone.
-        scales = [each.params[FLAX_COLLECTION] for each in (new, old)]
+        scales = [new.params[FLAX_COLLECTION], old.params[FLAX_COLLECTION]]
         is_finite = jnp.all(jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(scales[0])]))
         fp8 = {FLAX_COLLECTION: trees.select(kept & is_finite, *scales)}
         new = new.replace(params=new.params | fp8)
@@ -179,7 +179,7 @@ def update_train_state(train_state: T, grads: Tree, **extra_args: Any) -> T:
     return result
 
 
-def _stepped(old: Any, grads: Tree, extra_args: dict[str, Any]) -> Any:
+def _stepped(old: Any, grads: Tree, extra_args: dict[str, Tree]) -> Any:
     """What the train state's own `apply_gradients` gives. Flax's adds the updates and no more."""
     flaxs: Any = getattr(sys.modules.get("flax.training.train_state"), "TrainState", None)
     is_flaxs = flaxs and type(old).apply_gradients is flaxs.apply_gradients
@@ -191,7 +191,7 @@ def _stepped(old: Any, grads: Tree, extra_args: dict[str, Any]) -> Any:
     return old.replace(tx=bound).apply_gradients(grads=grads).replace(tx=old.tx)
 
 
-def flush(tx: Any, state: Tree = None, params: Tree = None, **extra_args: Any) -> Any:
+def flush(tx: Any, state: Tree = None, params: Tree = None, **extra_args: Tree) -> Any:
     """Makes an optimizer step on a part-filled window. An empty window is left as it is.
 
     With Flax, call `flush(optimizer, model)` on an `nnx.Optimizer`, which updates both in place, or
@@ -220,7 +220,7 @@ def flush(tx: Any, state: Tree = None, params: Tree = None, **extra_args: Any) -
             "flush lacks an argument: call flush(tx, state, params), flush(train_state), or "
             "flush(optimizer, model) for an nnx.Optimizer."
         )
-    if nnx and any(isinstance(node, nnx.OptState) for node in _boxes(state)):
+    if nnx and any(isinstance(x, nnx.OptState) for x in jax.tree.leaves(state, graphs.is_shared)):
         params = nnx.state(params, nnx.Param) if graphs.is_module(params) else params
         bare = _unboxed(params)
         updates, new_state = tx.update(_zeros(bare), _unboxed(state), bare, **extra_args)
@@ -228,20 +228,12 @@ def flush(tx: Any, state: Tree = None, params: Tree = None, **extra_args: Any) -
     return tx.update(_zeros(models.weights_of(params)), state, params, **extra_args)
 
 
-def _is_train_state(value: Any) -> bool:
+def _is_train_state(value: object) -> bool:
     return all(hasattr(value, name) for name in ("tx", "params", "apply_gradients", "replace"))
 
 
 def _zeros(params: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, params)
-
-
-def _is_box(node: Any) -> bool:
-    return isinstance(node, graphs.nnx().Variable)
-
-
-def _boxes(tree: Tree) -> Any:
-    return jax.tree.leaves(tree, is_leaf=_is_box)
 
 
 def _unboxed(tree: Tree) -> Tree:

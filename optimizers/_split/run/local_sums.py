@@ -90,8 +90,7 @@ def _meaning(graph: Graph) -> tuple[list[tuple[str, list[Axes]]], list[bytes]]:
 def _common(value: jax.Array, differing: Axes) -> jax.Array:
     """Types a value as equal on all replicas, as it is except over the `differing` axes."""
     axes = tuple(axis for axis in placement.varying_axes(value) if axis not in differing)
-    common: jax.Array = exchange.agreed(value, axes)
-    return common
+    return exchange.agreed(value, axes)
 
 
 def _on_mesh(plan: Plan, inputs: Arrays) -> Callable[[Arrays], Arrays] | None:

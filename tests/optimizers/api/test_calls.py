@@ -74,7 +74,7 @@ def test_a_loss_fn_that_is_no_function(entry):
         entry(1.0)
 
 
-@pytest.mark.parametrize("options", [{}])
+@pytest.mark.parametrize("options", [{}, {"num_sub_batches": 1}])
 def test_a_second_call_outside_jit_compiles_nothing_and_reads_its_own_arguments(options, caplog):
     gains = [1.0]
 

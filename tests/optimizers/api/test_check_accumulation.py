@@ -116,10 +116,13 @@ def test_what_can_still_be_wrong_with_a_split_loss():
         noise = jax.random.uniform(jax.random.key(0, impl="rbg"), batch["mask"].shape)
         return jnp.mean(errors(params, batch) * noise)
 
+    @optimizers.row_wise
+    def centred(x):
+        shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return x * jax.pure_callback(lambda x: x - x.mean(0), shape, jax.lax.stop_gradient(x))
+
     def false_word(params, batch):
-        return jnp.square(
-            optimizers.row_wise(lambda x: x - x.mean(0))(errors(params, batch))
-        ).mean()
+        return jnp.square(centred(errors(params, batch))).mean()
 
     assert check(hardware, exact=True).cause == "randomness"
     found = check(false_word, exact=True)
