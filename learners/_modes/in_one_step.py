@@ -1,7 +1,6 @@
 """Adding up a whole window inside one train step: a batch's sub-batches, or several batches."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,10 +15,8 @@ from paxclip.learners._stock.forward_state import ForwardState, Merged
 from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.train_step import GradCall, GradResult, Outputs
 from paxclip.optimizers._base import exchange, placement, replicas, trees
-from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._pax import roles
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._window import batches, whole_loss
 from paxclip.optimizers._window.accumulator import Accumulator
@@ -60,8 +57,7 @@ class InOneStep:
         self._split, self._accumulator, self._weighing = split, accumulator, weighing
         self._call, self._hparams = call, hparams
         self._own_hparams = hparams and trees.restrict(hparams, call.with_grad)
-        fp8 = trees.names(roles.only_fp8(call.with_grad, self._own_hparams)) if hparams else ()
-        self._fp8 = Overwritten([f"^{re.escape(name)}$" for name in fp8])
+        self._fp8 = loss.overwritten(call, self._own_hparams)
         is_on_mesh = not train_step.replica_axis() and not sharding.current_mesh().empty
         self._folded_axes = (replicas.AXIS,) if split.sum_locally and is_on_mesh else ()
 

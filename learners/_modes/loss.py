@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax
 
@@ -20,9 +19,15 @@ from paxclip.optimizers._window import whole_loss
 from paxclip.optimizers._window.loop import Loop
 
 
-def with_rows(batch: Tree) -> list[Any]:
+def with_rows(batch: Tree) -> list[jax.Array]:
     """The arrays of a batch that have a row for each example."""
     return list(itertools.compress(jax.tree.leaves(batch), train_step.have_rows(batch)))
+
+
+def overwritten(call: GradCall, hparams: Tree) -> Overwritten:
+    """Picks the FP8 scales among the variables that get a gradient, which `hparams` describes."""
+    names = trees.names(roles.only_fp8(call.with_grad, hparams)) if hparams else ()
+    return Overwritten([f"^{re.escape(name)}$" for name in names])
 
 
 def whole(
@@ -33,24 +38,25 @@ def whole(
     sub_batch_rows: int,
     run: int = 1,
     loop: Loop,
-    **fields: Any,
+    batch: Sequence[jax.Array],
+    is_folded: bool = False,
 ) -> whole_loss.WholeLoss:
     """The loss of rows like those of `call`, whose inputs are one of the input's batches.
 
-    Each `run` adjacent rows lie in one sub-batch. `fields` are the others of `WholeLoss`.
+    Each `run` adjacent rows lie in one sub-batch.
     """
     given, replicas = train_step.rows_of(call.inputs), train_step.num_replicas()
     leaves, flags = jax.tree.leaves(call.inputs), train_step.have_rows(call.inputs)
 
-    def loss_fn(weights: Tree, batch: Sequence[Any], *_: Any) -> whole_loss.Outputs:
+    def loss_fn(weights: Tree, batch: Sequence[jax.Array], *_: object) -> whole_loss.Outputs:
         rows, arrays = len(batch[0]), iter(batch)
         inputs = [next(arrays) if flag else x for x, flag in zip(leaves, flags, strict=True)]
-        own = call._replace(with_grad=weights, inputs=trees.like_structure(inputs, call.inputs))
+        resized = call._replace(with_grad=weights, inputs=trees.like_structure(inputs, call.inputs))
         sized = Sized(
             times=Fraction(rows, given), sub_batches=rows // sub_batch_rows, run=Fraction(run, rows)
         )
         with sized.applied():
-            loss, aux = own.forward()
+            loss, aux = resized.forward()
         weight, outputs = weighing.declared(aux), train_step.outputs_of(aux)
         # Under pmap, Pax has weighed the replicas already, and the core will average them.
         return whole_loss.Outputs(
@@ -60,13 +66,13 @@ def whole(
             mutable=outputs and outputs.updated_vars,
         )
 
-    fp8 = trees.names(roles.only_fp8(call.with_grad, hparams)) if hparams else ()
     return whole_loss.WholeLoss(
         loss_fn=loss_fn,
         loop=loop,
         weights=call.with_grad,
-        overwritten=Overwritten([f"^{re.escape(name)}$" for name in fp8]),
+        overwritten=overwritten(call, hparams),
         is_apart=bool(train_step.replica_axis()),
         has_forced_weight=True,
-        **fields,
+        batch=batch,
+        is_folded=is_folded,
     )

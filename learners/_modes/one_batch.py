@@ -1,9 +1,8 @@
 """Taking the gradient of one batch by itself, and finding what it weighs in a window."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from paxml import sgf
 
 from paxclip.learners._modes import loss
 from paxclip.learners._modes.weighing import Weighing
@@ -18,11 +17,11 @@ from paxclip.optimizers._window.verdicts import Rules
 
 
 def weighed(
-    gradient: Any, call: GradCall, weighing: Weighing, mean: means.Mean
-) -> tuple[Any, Tree, jax.Array]:
+    gradient: sgf.BaseStochasticGradient, call: GradCall, weighing: Weighing, mean: means.Mean
+) -> tuple[tuple[jax.Array, sgf.GradAuxInfo], Tree, jax.Array]:
     """Returns Pax's `(loss, aux)`, the gradient, and the batch's weight over all replicas."""
     (value, aux), grads = call.run(train_step.own_grad_fn(gradient))
-    weight: Any = weighing.declared(aux)
+    weight = weighing.declared(aux)
     if weighing.weigh_by is not None and not weighing.exact:
         weight = weighing.named(aux)
     elif mean.count is not None:

@@ -26,7 +26,7 @@ from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.replicas import Replicas, are_explicit, current_mesh
 from paxclip.optimizers._base.stages import StageState
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import precision
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.reuse import Plans
@@ -71,7 +71,7 @@ class _Open(NamedTuple):
     """A window that has not been closed, as all replicas have it."""
 
     result: WindowResult
-    next_values: list[jax.Array]
+    next_values: Arrays
     overflowed: jax.Array
 
 
@@ -119,7 +119,7 @@ class GradFn:
         kinds.check_gradient(loss.weights)
         self.overwritten.check(loss.weights)
         is_eager = not any(map(trees.is_traced, jax.tree.leaves((loss.arrays, state))))
-        if is_eager and self.exact and not (self.loop.axes or jax.config.values["jax_disable_jit"]):
+        if is_eager and not (self.loop.axes or jax.config.values["jax_disable_jit"]):
             result = self._eagerly(loss, state)
         else:
             result = self.window(self.with_batch(loss), state)
@@ -162,7 +162,7 @@ class GradFn:
         elif axes:
             loop = dataclasses.replace(loop, spread=self._spread(loss))
         plan = self._plan(loop, loss)
-        if plan and is_eager:
+        if is_eager:
             return self._compiled(loop, loss, state, plan)
         return self._close(loss, *self._sum(loop, loss, state, plan))
 
@@ -178,25 +178,35 @@ class GradFn:
 
         return Program.of(window, loss.arrays, state)(loss.arrays, state)
 
-    def _compiled(self, loop: Loop, loss: LossCall, state: StageState, plan: Plan) -> WindowResult:
-        """Runs the window as a program that the plan keeps, so that it is compiled once."""
+    def _compiled(
+        self, loop: Loop, loss: LossCall, state: StageState, plan: Plan | None
+    ) -> WindowResult:
+        """Runs the window as a program that is kept for as long as the loss computes the same."""
 
         def window(
-            arrays: CallArrays, rows: list[jax.Array], closure: list[jax.Array], state: StageState
+            arrays: CallArrays, rows: Arrays, closure: Arrays, state: StageState
         ) -> WindowResult:
             traced = loss.with_arrays(arrays).with_rows(rows)
-            closed = dataclasses.replace(plan, traced=plan.traced._replace(closure=closure))
+            closed = plan and dataclasses.replace(
+                plan, traced=plan.traced._replace(closure=closure)
+            )
             return self._close(traced, *self._sum(loop, traced, state, closed))
 
-        args = (loss.arrays, loss.rows, plan.traced.closure, state)
-        passed = set(map(id, jax.tree.leaves(loss.arrays)))
-        if plan.layout.count == 1 and not passed.issuperset(map(id, plan.traced.closure)):
-            return window(*args)  # The loss itself may run, and would bring its own closure.
+        if plan:
+            closure, memo = plan.traced.closure, plan.memo
+        else:
+            problem = loss.of_sub_batch(loop)
+            closure, memo = problem.trace().closure, self.plans.memo(problem)
+        args = (loss.arrays, loss.rows, closure, state)
+        places = {id(leaf): at for at, leaf in enumerate(jax.tree.leaves(loss.arrays))}
+        sources = tuple(places.get(id(leaf)) for leaf in closure)
+        if None in sources and not (plan and plan.layout.count > 1):
+            return window(*args)  # The loss itself may run, and it has a closure of its own.
         leaves, structure = jax.tree.flatten((args, loss.weights))
-        key = (GradFn, structure, *versions.types_of(leaves))
-        if key not in plan.memo:
-            plan.memo[key] = jax.jit(Program.of(window, *args).__call__)
-        result: WindowResult = plan.memo[key](*args)
+        key = (GradFn, sources, structure, *versions.types_of(leaves))
+        if key not in memo:
+            memo[key] = jax.jit(Program.of(window, *args).__call__)
+        result: WindowResult = memo[key](*args)
         return result
 
     def _on_replicas(
@@ -240,7 +250,7 @@ class GradFn:
         """Finds out which weights are sharded over the replicas."""
         loop, weights = self.loop, loss.weights
 
-        def forward(leaves: list[jax.Array], data: tuple[Tree, jax.Array | None, Tree]) -> Tree:
+        def forward(leaves: Arrays, data: tuple[Tree, jax.Array | None, Tree]) -> Tree:
             rows, key, mutable = data
             traced = loss.with_weights(trees.with_gradients(weights, leaves))
             return traced.with_rows(rows).with_state(mutable).run(loop.axes, key)[:2]
@@ -312,7 +322,7 @@ class GradFn:
 
 
 def _opened(
-    loop: Loop, loss: LossCall, summed: Summed, outputs: Outputs, next_values: list[jax.Array]
+    loop: Loop, loss: LossCall, summed: Summed, outputs: Outputs, next_values: Arrays
 ) -> tuple[_Open, Tree]:
     """Makes the gradient and the mutable state those of all replicas."""
     zeros = jax.tree.map(lambda x: x if trees.is_gradient(x) else jnp.zeros_like(x), loss.weights)

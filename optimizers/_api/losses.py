@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import jax
@@ -12,10 +13,11 @@ from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._api.frameworks import graphs, models
-from paxclip.optimizers._base import exchange, trees
+from paxclip.optimizers._base import exchange, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.rules.randomness import folded
 from paxclip.optimizers._window import batches
@@ -267,6 +269,18 @@ class LossCall:
             is_folded=replicas is not None,
         )
 
+    def of_sub_batch(self, loop: Loop) -> Problem:
+        """One pass of the plain loop, as a function of the weights and a sub-batch's rows."""
+        inputs, rows = [*self._differentiated, *self.batch], loop.rows_of(self.rows)
+        types = versions.types_of([self.call.leaves[at] for at in inputs])
+        batch = range(len(inputs) - len(self.batch), len(inputs))
+
+        def function(*arrays: jax.Array) -> Tree:
+            return jax.tree.map(jnp.asarray, self._with_leaves(inputs, arrays).run(loop.axes))
+
+        problem = Problem(function=function, types=types, batch=batch)
+        return problem.resized(dict.fromkeys(batch, 0), Fraction(rows, problem.rows))
+
     def like_params(self, grads: Tree) -> Tree:
         """Gives an NNX module's gradient its own structure, with zeros for what is not trained."""
         if not any(map(graphs.is_module, self.call.arguments[0])):
@@ -337,11 +351,8 @@ class _Box:
 
 def _boxed(tree: Tree) -> Tree:
     def box(leaf: Tree) -> Tree:
-        return (
-            leaf
-            if batches.is_array(leaf) or isinstance(leaf, int | float | complex)
-            else _Box(leaf)
-        )
+        is_number = batches.is_array(leaf) or isinstance(leaf, int | float | complex)
+        return leaf if is_number else _Box(leaf)
 
     return jax.tree.map(box, tree)
 

@@ -8,8 +8,10 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._base.versions import Aval
 from paxclip.optimizers._split import outlines
+from paxclip.optimizers._split.graph import Graph
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Failure, Problem, Traced
 
@@ -29,6 +31,7 @@ class Plans:
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, _Kept] = {}
+        self._memos: dict[Hashable, tuple[object, Graph, dict[Hashable, Tree]]] = {}
 
     def get(self, problem: Problem, how: Hashable, make: Callable[[], Plan]) -> Plan:
         """The plan of `make`, or a kept one. `how` is all that `make` reads beside the problem.
@@ -44,6 +47,16 @@ class Plans:
             kept = _Kept(_bare(plan), [(types, _outline(problem, types)) for types in sizes])
         self._kept = dict([*self._kept.items(), (key, kept)][-_KEPT:])
         return kept.plan
+
+    def memo(self, problem: Problem) -> dict[Hashable, Tree]:
+        """What stands for `Plan.memo` where there is no plan. It is new if the function is."""
+        traced = problem.trace()
+        key = (traced.results.structure, *problem.types)
+        outline, kept = outlines.of(traced.graph), self._memos.pop(key, None)
+        if kept is None or not outline == kept[0] == outlines.of(kept[1]):
+            kept = outline, traced.graph, {}
+        self._memos = dict([*self._memos.items(), (key, kept)][-_KEPT:])
+        return kept[2]
 
 
 def _holds(kept: _Kept, problem: Problem) -> bool:

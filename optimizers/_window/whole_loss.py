@@ -1,9 +1,10 @@
 """Planning one window's loss, and reading its outputs back. The core and Pax both come here."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ from paxclip.optimizers._window.sizing import Sizing
 
 
 class Outputs(NamedTuple):
-    """What the whole batch's loss returns. The first two are at `LOSS` and `WEIGHT`."""
+    """What the whole batch's loss returns. The loss and its weight are the first two arrays."""
 
     loss: jax.Array
     weight: Scalar | None
@@ -112,10 +113,10 @@ class WholeLoss:
         if self.is_folded:
             local = dict.fromkeys(problem.batch, 0)
             plan = _of_own_rows(problem.resized(local, shared.replicas), shared.count)
-            if found := next(iter(replicas.exchanges(plan, self._axes)), None):
+            if collective := next(iter(replicas.exchanges(plan, self._axes)), None):
                 raise ValueError(
                     f"sum_locally=True runs the loss on each replica, and what it does at "
-                    f"{found.line()} would then be summed over them, as a derivative by a "
+                    f"{collective.line()} would then be summed over them, as a derivative by a "
                     "constant is: leave sum_locally out."
                 )
             return dataclasses.replace(plan, layout=shared, local=local)
@@ -137,7 +138,11 @@ class WholeLoss:
             return self._finished(self._first_plan(problem))
         how = length, jax.tree.structure(problem.trace().results.positions)
         plan = kept.get(problem, how, lambda: self._finished(_of_own_rows(problem, length)))
-        return dataclasses.replace(plan, traced=problem.trace()._replace(graph=plan.traced.graph))
+        current = dataclasses.replace(
+            plan, traced=problem.trace()._replace(graph=plan.traced.graph)
+        )
+        vars(current)["memo"] = plan.memo  # What has been traced from the kept plan still holds.
+        return current
 
     def _finished(self, first: Plan) -> Plan:
         per_example = jax.tree.leaves(first.traced.results.positions.per_example)
@@ -156,8 +161,8 @@ class WholeLoss:
             raise ValueError(
                 f"The collective at {collective.line()} serves only a metric or the state, and "
                 "keeps the loss from spanning the replicas, whose losses do not average to the "
-                f"batch's: the loss {why}. Remove the "
-                f"collective, as metrics span them too. Or {dropping.INEXACT}."
+                f"batch's: the loss {why}. Remove the collective, as metrics span them too. Or "
+                f"{dropping.INEXACT}."
             )
         return Sizing(
             passes, kind, self._axes, has_weight=has_weight, is_one_batch=bool(collective)
@@ -165,8 +170,8 @@ class WholeLoss:
 
     def _only_for_metrics(self, plan: Plan) -> Eqn | None:
         """A collective of the function's own, if it has some and the loss needs none."""
-        found = {} if self.is_apart else replicas.exchanges(plan, self._axes)
-        return None if any(found.values()) else next(iter(found), None)
+        is_needed = {} if self.is_apart else replicas.exchanges(plan, self._axes)
+        return None if any(is_needed.values()) else next(iter(is_needed), None)
 
     def is_needless(self, plan: Plan) -> bool:
         """Whether one plain pass over the batch does as well as the plan."""
@@ -265,13 +270,13 @@ def _has_weight(plan: Plan) -> bool:
 
 
 def stacked(
-    batches: Sequence[Sequence[Any]], make: Callable[[list[Any], int], WholeLoss]
+    batches: Sequence[Arrays], make: Callable[[Arrays, int], WholeLoss]
 ) -> tuple[WholeLoss, Plan]:
     """Plans one big batch whose sub-batches are these, each given as its arrays with rows.
 
     `make` takes the big batch's arrays, and how many adjacent rows come from one batch.
     """
-    stacks, made = [jnp.stack(each, -1) for each in zip(*batches, strict=True)], {}
+    stacks, made = [jnp.stack(arrays, -1) for arrays in zip(*batches, strict=True)], {}
 
     def joined(size: int) -> list[jax.Array]:
         return [cuts.interleaved(stack, Cut(0, size)) for stack in stacks]
@@ -291,6 +296,7 @@ def stacked(
     return made[plan], plan
 
 
-def fitted() -> Any:
+def fitted() -> contextlib.AbstractContextManager[None]:
     """The scope for a layer that the caller has fitted to such a big batch, and vouches for."""
-    return jax.named_scope(order.FITTED)
+    scope: contextlib.AbstractContextManager[None] = jax.named_scope(order.FITTED)
+    return scope

@@ -74,7 +74,7 @@ def test_a_loss_fn_that_is_no_function(entry):
         entry(1.0)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_sub_batches": 1}])
+@pytest.mark.parametrize("options", [{}, {"num_sub_batches": 1}, {"exact": False}])
 def test_a_second_call_outside_jit_compiles_nothing_and_reads_its_own_arguments(options, caplog):
     gains = [1.0]
 
@@ -101,6 +101,24 @@ def test_a_second_call_outside_jit_compiles_nothing_and_reads_its_own_arguments(
     assert distance((result.grads, result.mutable), (wanted.grads, wanted.mutable)) < 1e-5
     gains.append(3.0)
     close(call(grad_fn, second).loss, 3 * wanted.loss, 1e-5)
+
+
+def test_outside_jit_a_kept_plain_loop_notices_another_argument_and_another_number():
+    choice = {"shift": 0, "number": 1}
+
+    def loss_fn(w, x, *shifts):
+        return jnp.mean(w * x) + shifts[choice["shift"]], choice["number"]
+
+    def results():
+        result = grad_fn(1.0, jnp.ones(2), jnp.float32(10), jnp.float32(20))
+        return result.loss, result.aux
+
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=False)
+    assert results() == (11, 1)
+    choice["shift"] = 1
+    assert results() == (21, 1)
+    choice["number"] = 2
+    assert results() == (21, 2)
 
 
 def test_outside_jit_a_pass_after_grad_fn_still_needs_the_statistics_from_before():
