@@ -15,7 +15,7 @@ import numpy as np
 from paxclip.optimizers._base import exchange, placement, trees, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.replicas import Replicas
-from paxclip.optimizers._base.trees import Arrays
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
@@ -120,8 +120,8 @@ def _on_mesh(plan: Plan, inputs: Arrays) -> Callable[[Arrays], Arrays] | None:
 def _shares_only_rows(plan: Plan, axes: Axes) -> bool:
     """Whether the rows are sharded over these axes, and no other input or output."""
     graph = plan.traced.graph
-    for at, var in enumerate([*graph.inputs, *graph.outputs]):
-        spec = var.aval.sharding.spec
+    types: Tree = [var.aval for var in (*graph.inputs, *graph.outputs)]
+    for at, spec in enumerate(aval.sharding.spec for aval in types):
         if at in plan.cuts:
             if placement.as_axes(spec[0]) != axes:
                 return False
