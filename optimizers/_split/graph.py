@@ -13,9 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.source_info_util import NameStack
 
 from paxclip.optimizers._base import versions
-from paxclip.optimizers._base.versions import ClosedJaxpr, Jaxpr, JaxprEqn
+from paxclip.optimizers._base.versions import Aval, ClosedJaxpr, Jaxpr, JaxprEqn
 
 ROW_WISE = "row_wise"
 """The scope that `row_wise` opens, and the name of the operation that stands for such a call."""
@@ -42,7 +43,7 @@ class Role(enum.Enum):
 class Var:
     """One array of the program, with the shape that it has for the whole batch."""
 
-    aval: Any
+    aval: Aval
     value: Any = None
     """Its value, if it is a constant."""
     source: "Eqn | None" = None
@@ -74,7 +75,7 @@ class Eqn:
     """JAX's own equation."""
     callers: tuple[JaxprEqn, ...]
     """JAX's equations for the calls and loops around it, from the outermost on."""
-    scopes: Any
+    scopes: NameStack
     """Its names for the profiler."""
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """What its rule has traced, for the next analysis of the same graph."""
@@ -136,8 +137,8 @@ class Graph:
         jaxpr, constants = _opened(program)
         for position in lifted:
             constants[position].value = None
-        inputs = [Var(var.aval) for var in jaxpr.invars]
-        eqns, outputs = _inlined(jaxpr, constants + inputs, callers, None)
+        inputs = [Var(_type(var)) for var in jaxpr.invars]
+        eqns, outputs = _inlined(jaxpr, constants + inputs, callers, NameStack())
         return cls(inputs + [constants[at] for at in lifted], _nested(eqns, outputs, 1), outputs)
 
     @classmethod
@@ -181,14 +182,20 @@ def needed(eqns: Sequence[Eqn], outputs: Iterable[Var]) -> list[Eqn]:
     return kept[::-1]
 
 
+def _type(atom: Any) -> Aval:
+    """That of a jaxpr's variable. A token and a `Ref` are no arrays, and pass for one here."""
+    aval: Aval = atom.aval
+    return aval
+
+
 def _opened(program: "Jaxpr | ClosedJaxpr") -> tuple[Jaxpr, list[Var]]:
     """A jaxpr, and its constants."""
     jaxpr, values = versions.opened(program)
-    return jaxpr, [Var(var.aval, x) for var, x in zip(jaxpr.constvars, values, strict=True)]
+    return jaxpr, [Var(_type(var), x) for var, x in zip(jaxpr.constvars, values, strict=True)]
 
 
 def _inlined(
-    jaxpr: Jaxpr, given: list[Var], callers: tuple[JaxprEqn, ...], outer_scopes: Any
+    jaxpr: Jaxpr, given: list[Var], callers: tuple[JaxprEqn, ...], outer_scopes: NameStack
 ) -> tuple[list[Eqn], list[Var]]:
     """The operations of a jaxpr and of the functions that it calls, and its outputs."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
@@ -199,9 +206,7 @@ def _inlined(
 
     for traced in jaxpr.eqns:
         name, operands = versions.name_of(traced), list(map(read, traced.invars))
-        scopes, inside = traced.source_info.name_stack, (*callers, traced)
-        if outer_scopes is not None:
-            scopes = outer_scopes + scopes
+        scopes, inside = outer_scopes + traced.source_info.name_stack, (*callers, traced)
         if name in _CALLS:
             called, constants = _opened(versions.inner_programs(traced)[0])
             inner, results = _inlined(called, constants + operands, inside, scopes)
@@ -211,7 +216,7 @@ def _inlined(
             programs += versions.expansions(traced) if name == "call_hi_primitive" else []
             graphs = [Graph.of(program, inside) for program in programs]
             eqn = Eqn(name, operands, [], graphs, traced, callers, scopes)
-            results = eqn.results = [Var(var.aval, source=eqn) for var in traced.outvars]
+            results = eqn.results = [Var(_type(var), source=eqn) for var in traced.outvars]
             eqns.append(eqn)
         known.update(zip(traced.outvars, results, strict=True))
     return eqns, list(map(read, jaxpr.outvars))
@@ -299,8 +304,8 @@ def _call(run: list[Eqn], live: set[Var], depth: int) -> Eqn:
     }
     effects = {effect for eqn in work for effect in eqn.traced.effects}
     traced = run[0].traced.replace(params=params, effects=effects)
-    operands, no_scopes = [outer.get(var, var) for var in inputs], type(run[0].scopes)()
-    call = Eqn(ROW_WISE, operands, results, [graph], traced, run[0].callers, no_scopes)
+    operands = [outer.get(var, var) for var in inputs]
+    call = Eqn(ROW_WISE, operands, results, [graph], traced, run[0].callers, NameStack())
     for var in results:
         var.source = call
     return call
