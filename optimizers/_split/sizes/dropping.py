@@ -17,6 +17,7 @@ from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.plan import Plan, bits
+from paxclip.optimizers._split.rules import elementwise
 from paxclip.optimizers._split.sizes import numbering, scalars
 from paxclip.optimizers._split.sizes.numbering import Numbering
 from paxclip.optimizers._split.sizes.twins import Twins
@@ -25,7 +26,7 @@ from paxclip.optimizers._split.steps import Step
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
 _DRAWS = ("random_bits", "random_fold_in", "random_seed", "random_split")
 """Rows keep their random draws, so these may tell them apart."""
-_ROW_BY_ROW = (*_DRAWS, "broadcast_in_dim", "iota")
+_ROW_BY_ROW = {*_DRAWS, *elementwise.RULES, "broadcast_in_dim", "iota"}
 """These may make all rows at once, as they mix none."""
 
 

@@ -155,7 +155,7 @@ def test_explain_says_how_many_sub_batches_a_step_needs():
 
     plan = optimizers.explain(loss_fn, PARAMS, BATCH, num_sub_batches=4)
     assert (plan.cannot_drop, plan.fewest) == (None, 3)
-    assert re.search("needs 3 sound ones, as the loss changes .*test_dropping.py", str(plan))
+    assert re.search("needs 3 sound ones, as the loss changes .*py:", str(plan))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
