@@ -158,7 +158,7 @@ class Call:
             is_split = memory.whole_share < 0.1 and not memory.unsplit
             if is_split and planned.plan.layout.length >= least:
                 return planned
-        return min(tried, key=lambda planned: _peak_bytes(planned.plan))
+        return min(tried, key=lambda planned: _cost(planned.plan))
 
     @functools.cached_property
     def _searched(self) -> dict[int, Tree]:
@@ -195,8 +195,10 @@ class Call:
         return Planned(plan, problem, traced, arrays)
 
 
-def _peak_bytes(plan: Plan) -> float:
-    return plan.memory.whole + plan.memory.pieces / plan.layout.count
+def _cost(plan: Plan) -> tuple[bool, float]:
+    """The batch is what goes through the model. A queue may be larger, and meets no weight."""
+    whole, pieces, unsplit = plan.memory
+    return unsplit is not None, whole + pieces / plan.layout.count
 
 
 def _is_input(leaf: Tree, rows: int) -> bool:

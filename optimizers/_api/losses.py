@@ -211,15 +211,11 @@ class LossCall:
         `key` is one for this pass and replica alone. Of the modules' state, the outputs hold only
         what was written.
         """
-        keys = (
-            self._in_modules(lambda variable: graphs.is_a(variable.node, "RngKey")) if axes else {}
-        )
-        call = self.call.replaced(
-            {at: folded(x, jax.lax.axis_index(axes)) for at, x in keys.items()}
-        )
+        keys = self._in_modules(lambda variable: graphs.is_a(variable.node, "RngKey"))
+        own_keys = {at: folded(x, jax.lax.axis_index(axes)) for at, x in keys.items() if axes}
         key = exchange.own_key(self.key, axes) if key is None else key
-        loss, changes = call.run(**self._keywords(key))
-        written = call.modules.by_position(changes)
+        loss, changes = self.call.replaced(own_keys).run(**self._keywords(key))
+        written = self.call.modules.by_position(changes)
         self._check_writes(written)
         state = self.state.holding(written)
         return Outputs(
@@ -233,21 +229,14 @@ class LossCall:
     def whole(self, loop: Loop, overwritten: Overwritten, replicas: int | None = None) -> WholeLoss:
         """The loss, ready to be planned. `replicas` counts those that paxclip has given rows."""
         call = self.call
-        further = [
-            at
-            for at, (leaf, owner) in enumerate(zip(call.leaves, call.owners, strict=True))
-            if owner not in (None, 0)
-            and at not in self.batch
-            and isinstance(leaf, jax.Array)
-            and leaf.ndim
-        ]
+        given = (at for at, owner in enumerate(call.owners) if owner and at not in self.batch)
+        further = [at for at in given if _has_dimensions(call.leaves[at])]
 
         def loss_fn(
             weights: Tree, rows: Sequence[jax.Array], others: Sequence[jax.Array], axes: Axes
         ) -> Outputs:
-            return (
-                self.with_weights(weights).with_rows(rows)._with_leaves(further, others).run(axes)
-            )
+            filled = self._with_leaves([*self.batch, *further], [*rows, *others])
+            return filled.with_weights(weights).run(axes)
 
         # The further arrays have not been shared out, so the roles go by the rows of all replicas.
         rows = len(self.rows[0]) * (replicas or 1)
@@ -293,9 +282,8 @@ class LossCall:
 
     @property
     def _differentiated(self) -> list[int]:
-        return [
-            at for at in jax.tree.leaves(self.trained) if trees.is_gradient(self.call.leaves[at])
-        ]
+        trained = jax.tree.leaves(self.trained)
+        return [at for at in trained if trees.is_gradient(self.call.leaves[at])]
 
     def _with_leaves(self, positions: Sequence[int], leaves: Sequence[Tree]) -> "LossCall":
         call = self.call.replaced(dict(zip(positions, leaves, strict=True)))
@@ -364,6 +352,10 @@ def unboxed(tree: Tree) -> Tree:
         return isinstance(node, _Box)
 
     return jax.tree.map(lambda node: node.leaf if is_box(node) else node, tree, is_leaf=is_box)
+
+
+def _has_dimensions(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.ndim > 0
 
 
 def _is_key(value: object) -> bool:
