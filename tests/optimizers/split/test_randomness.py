@@ -76,11 +76,24 @@ def sample(name, key, shape):
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_each_sampler(name, generator):
     implementation, by_position = GENERATORS[generator]
+    is_threefry = implementation == "threefry2x32"
+
+    def one_row(key):
+        return sample(name, key, (WIDTH,))
+
+    key = jax.random.key(1, impl=implementation)
+    try:
+        program = jax.make_jaxpr(one_row)(key)
+    except NotImplementedError as error:
+        pytest.skip(str(error))
+    # Plain JAX hangs on a mapped rbg loop, which draws from a first key that has stopped changing.
+    primitives = {equation.primitive.name for equation in equations(program)}
+    can_be_mapped = is_threefry or "while" not in primitives
 
     def draws(keys, x):
         """From one key, and from a key for each row, of which the first four are equal."""
-        of_rows = jax.vmap(lambda key: sample(name, key, x.shape[1:]))
-        return x + sample(name, keys[0], x.shape), x + of_rows(keys[1])
+        of_rows = [jax.vmap(one_row)(keys[1])] if can_be_mapped else []
+        return tuple(x + drawn for drawn in (sample(name, keys[0], x.shape), *of_rows))
 
     def draws_read_twice(keys, x):
         def whole(keys):  # No rule cuts reversed rows.
@@ -89,10 +102,10 @@ def test_each_sampler(name, generator):
         return draws(keys, x), whole(keys)
 
     with jax.threefry_partitionable(by_position):
-        keys = jax.random.split(jax.random.key(1, impl=implementation), ROWS)
+        keys = jax.random.split(key, ROWS)
         keys = (keys[0], keys[np.array([1, 1, 1, 1, 4, 5, 6, 7])])
         drawn = jax.jit(split(draws))(keys, ZEROS)
-        if implementation == "threefry2x32":
+        if is_threefry:
             close(drawn, jax.jit(draws)(keys, ZEROS), atol=1e-6)
             return
         in_pieces, reversed_rows = jax.jit(split(draws_read_twice))(keys, ZEROS)
