@@ -211,7 +211,7 @@ def _without_first(grad_fn: GradFn, loss: LossCall) -> Vector | None:
         kept = [*weights, *data]
         for at, (dim, run) in cuts.items():
             places = np.arange(kept[at].shape[dim])
-            kept[at] = jnp.take(kept[at], places[places // run % length != 0], dim)
+            kept[at] = jnp.take(kept[at], places[places // run % length != 0], dim, mode="clip")
         return function(*kept).loss
 
     grads = _vector(
