@@ -303,6 +303,10 @@ JOINED = {
     "a dynamic row": lambda x: lax.dynamic_slice(x, (IDS[1], 0, 0), (4, 4, 6)),
     "other rows": lambda x: x[ids(x, 16)] * x[(jnp.arange(16) + 1) % 16],
     "rows written by the data": lambda x: X.at[ids(x, 16)].max(x),
+    "complex maxima of segments": lambda x: (
+        x * jnp.zeros(4, "complex64").at[ids(x)].max(ids(x, 9) + 0j).real[:, None]
+    ),
+    "a gamma draw from one key": lambda x: x * jax.random.gamma(KEY, 1.0 + ids(x))[:, None, None],
     "a carry over rows": lambda x: lax.scan(lambda c, row: (jnp.sin(c + row),) * 2, X[0], x)[1],
     "a sum that is read": lambda x: lax.scan(lambda c, row: (c + row, c), X[0], x)[1],
     "a join in a scan": lambda x: layers(lambda h, w: (h @ w * called_back(h), None), x)[0],

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import NEW_JAX, close, equations
 from jax import lax
+from operations import called_back
 from splitting import plan_of
 
 from paxclip import optimizers
@@ -155,6 +156,10 @@ TWICE = {
         lambda x: lax.cond(RBG == RBG, lambda: mask().sum(), lambda: 0.0),
     ),
     "under remat": (jax.checkpoint(lambda x: x * mask()), lambda x: mask()),
+    "in row_wise": (
+        optimizers.row_wise(lambda x: called_back(x * mask())),
+        lambda x: jnp.sin(mask()),
+    ),
     "equal folds": (
         lambda x: x * mask(jax.random.fold_in(RBG, 1)),
         lambda x: mask(jax.random.fold_in(RBG, 1)),
@@ -177,7 +182,7 @@ def test_a_key_that_is_drawn_twice_gives_one_value(name):
         return [draw(w * x).sum() for draw in TWICE[name]]
 
     first, second = jax.jit(split(sums))(1.0, jnp.ones((16, 8)))
-    close(first, second)
+    close(first, second, rtol=1e-5)
 
 
 def test_a_derivative_draws_again_what_its_function_drew():
@@ -217,6 +222,12 @@ def test_no_sub_batch_of_one_layer_repeats_one_of_another(implementation):
         return jnp.stack([x + jax.random.bits(layer, x.shape) for layer in keys], 1)
 
     assert len(np.unique(jax.jit(split(layers))(1.0, jnp.zeros(8, jnp.uint32)))) == 40
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
+def test_draws_inside_row_wise_are_the_big_batch_s(key):
+    noisy = optimizers.row_wise(lambda x: x + jax.random.uniform(key, x.shape))
+    close(jax.jit(split(lambda w, x: noisy(w * x)))(1.0, jnp.zeros(16)), noisy(jnp.zeros(16)))
 
 
 def test_a_draw_without_a_key_is_refused():

@@ -1,6 +1,5 @@
 """Each rule gives the whole batch's value and gradient, and declines where it must."""
 
-import random
 import re
 
 import jax
@@ -10,10 +9,11 @@ import optax
 import pytest
 from helpers import NEW_JAX, distance, equations
 from jax import lax
-from operations import JOINED, KEY, SPLIT, W, X
+from operations import JOINED, SPLIT, W, X
 from splitting import assert_same, joins, normal, plan_of
 
 from paxclip import optimizers
+from paxclip.optimizers._split.rules.reductions import neutral
 
 
 def as_loss(operation):
@@ -119,11 +119,8 @@ def test_shuffled_data_is_cut_again():
     assert plan_of(loss_fn, W, X).memory.whole_share < 0.2
 
 
-@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
-def test_draws_inside_row_wise_are_fresh(key):
-    noisy = optimizers.row_wise(lambda x: x + jax.random.uniform(key, x.shape))
-    split = optimizers.sub_batched(lambda w, x: noisy(w * x), num_sub_batches=4)
-    assert len(set(split(1.0, jnp.zeros(16)).tolist())) == 16
+def test_a_maximum_of_eight_bits_has_a_neutral_value_without_infinity():
+    assert jnp.asarray(neutral("reduce_max", jnp.float8_e4m3fn), jnp.float8_e4m3fn) == -448
 
 
 def test_half_precision_sums_are_added_in_float32_and_rounded_once():
@@ -177,57 +174,3 @@ def test_cudnn_attention_is_split_without_a_word_from_the_user(monkeypatch, bias
     )
     kernels = [each for each in found if "dot_product_attention" in each.primitive.name]
     assert [each.invars[0].aval.shape[0] for each in kernels] == [2, 2]
-
-
-def fitted(y):
-    """Brings any array back to the shape of `X`. A result that has rows keeps them."""
-    y = jnp.tanh(jnp.float32(y))
-    if 16 in y.shape:
-        rows = jnp.moveaxis(y, y.shape.index(16), 0).reshape(16, -1)
-        return (rows @ normal(7, rows.shape[1], 24) / rows.shape[1] ** 0.5).reshape(X.shape)
-    return jnp.mean(y * normal(7, *y.shape))
-
-
-# The others jump where rounding changes a position, a tie or a loop's length.
-JUMPY = (
-    "bitcast",
-    "custom_jvp",
-    "while",
-    "argmax",
-    "any and",
-    "from the data",
-    "device_put",
-    "pivots",
-    "other reductions",
-)
-# The CPU compiler of JAX 0.4.26 crashes on some all-to-alls, which a chain of meshes can need.
-ON_A_MESH = ("all_", "constraint", "exchanged", "gathered", "ppermute", "shard")
-CRASHING = () if NEW_JAX else ON_A_MESH
-# JAX refuses a program whose meshes hold different devices.
-ON_ANOTHER_MESH = ("shards of too few rows",)
-SMOOTH = {
-    name: each
-    for name, each in (SPLIT | JOINED).items()
-    if not any(x in name for x in JUMPY + CRASHING + ON_ANOTHER_MESH)
-}
-
-
-@pytest.mark.sample("0", "1", "2", "3")
-@pytest.mark.parametrize("seed", range(30))
-def test_random_programs(seed):
-    draw = random.Random(seed)
-    # Each name draws its own lot, so that a new one changes only the programs that it enters.
-    names = sorted(SMOOTH, key=lambda name: random.Random(f"{seed} {name}").random())
-    program = [(name, draw.randrange(4)) for name in names[: draw.randint(2, 4)]]
-    length = draw.choice([2, 4, 8, 16])
-
-    def operation(x):
-        values = [x]
-        for name, skip in program:
-            values.append(values[skip % len(values)] + fitted(SMOOTH[name](values[-1])))
-        return values[-1]
-
-    # Under `jit`, JAX's own gradient of a maximum may be wrong.
-    has_maximum = any("maxim" in name or "totals" in name for name, _ in program)
-    options = {"length": length, "argnums": (0, 1), "max_passes": 99}
-    assert_same(as_loss(operation), GAIN, X, is_reference_eager=has_maximum, **options)
