@@ -146,7 +146,10 @@ def bits(x):
 TWICE = {
     "whole": (lambda x: x * mask(), lambda x: mask()),
     "another shape": (lambda x: x * mask(), lambda x: x.reshape(8, 16) * mask(shape=(8, 16))),
-    "time first": (lambda x: x * mask(), lambda x: x.T * mask(shape=(8, 16))),
+    "time first": (
+        lambda x: x * mask() * np.arange(128).reshape(16, 8),
+        lambda x: x.T * mask(shape=(8, 16)) * np.arange(128).reshape(8, 16),
+    ),
     "in a loop": (
         lambda x: lax.scan(lambda h, _: (h * mask(), 0), x, None, 2)[0],
         lambda x: mask(),

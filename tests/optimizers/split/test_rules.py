@@ -107,6 +107,8 @@ def test_each_query_may_look_up_its_own_group_of_passages():
     batch = normal(0, 32, 6), normal(1, 128, 6)
     result = jax.jit(optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4))(W, *batch)
     assert distance(result.grads, jax.jit(jax.grad(loss_fn))(W, *batch)) < 1e-5
+    # With the queries whole, only the passages are cut, in groups of four.
+    assert_same(lambda w, passages: loss_fn(w, batch[0], passages), W, batch[1])
 
 
 def test_shuffled_data_is_cut_again():
