@@ -134,7 +134,7 @@ def with_mask_drawn_again(x, key):
     dropout = jax.custom_vjp(lambda x, key: x * mask(key))
     dropout.defvjp(
         lambda x, key: (dropout(x, key), key),
-        lambda key, cotangent: ((cotangent[::-1] * mask(key)[::-1])[::-1], None),
+        lambda key, cotangent: (cotangent * mask(key)[::-1][::-1], None),
     )
     return dropout(x, key)
 
