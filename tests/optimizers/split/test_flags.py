@@ -50,7 +50,7 @@ def noisy_loss(w, x):
     y = jnp.tanh(x @ w) * jax.random.uniform(for_rows, x.shape) + jax.random.uniform(
         for_all, (1, 6)
     )
-    return jnp.square(y - y.mean(0, keepdims=True)).mean() + y.max()
+    return jnp.square(y - y.mean(0, keepdims=True)).mean()
 
 
 @pytest.mark.parametrize(

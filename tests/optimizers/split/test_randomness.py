@@ -49,7 +49,7 @@ ARGUMENTS = {
     "logits": np.zeros(5),
     "mean": np.ones(2),
     "p": 0.5,
-    "x": ROWS * WIDTH,
+    "x": np.arange(ROWS * WIDTH),
 }
 """For the parameters that have no default."""
 OTHER_ARGUMENTS = {"multinomial": {"p": np.full(WIDTH, 1 / WIDTH)}, "wald": {"mean": 1.0}}
