@@ -150,7 +150,9 @@ class WholeLoss:
 
     def mean(self, length: int, *, is_replicated: bool) -> means.Mean:
         """What the loss of this one batch is a mean over. See `means.of_batch`."""
-        return means.of_batch(self.problem(), self.arrays, length, is_replicated=is_replicated)
+        whole = self.problem()
+        problem = dataclasses.replace(whole, function=lambda *inputs: whole.function(*inputs)[:2])
+        return means.of_batch(problem, self.arrays, length, is_replicated=is_replicated)
 
     def sizing(self, plan: Plan) -> Sizing:
         """Traces the plan's passes, and finds what kind of loss they make."""

@@ -83,7 +83,7 @@ def line_of(term):
         (("balanced",), "a result of the whole batch"),
         (("focal",), "is not multiplied by the mask that its divisor counts"),
         (("rows", "decay by rows"), "is no sum over rows divided by one count"),
-        (("capped",), "is no sum over rows divided by one count"),
+        (("capped",), "changes with the number of rows"),
         (("only if large",), "changes with the number of rows"),
         (("ramp",), "depends on its rows' places"),
         (("ramp of a table",), "depends on its rows' places"),

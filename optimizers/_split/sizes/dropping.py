@@ -24,16 +24,16 @@ from paxclip.optimizers._split.sizes.twins import Twins
 from paxclip.optimizers._split.steps import Step
 
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
-_DRAWS = ("random_bits", "random_fold_in", "random_seed", "random_split")
+_DRAWS = tuple(f"random_{x}" for x in "bits clone fold_in seed split unwrap wrap".split())
 """Rows keep their random draws, so these may tell them apart."""
-_ROW_BY_ROW = {*_DRAWS, *elementwise.RULES, "broadcast_in_dim", "iota"}
+_ROW_BY_ROW = {*_DRAWS, *elementwise.RULES, "broadcast_in_dim", "iota", "squeeze", "transpose"}
 """These may make all rows at once, as they mix none."""
 
 
 def finished(plan: Plan, kept_apart: Collection[int] = ()) -> Plan:
     """Adds what leaving a sub-batch out takes, or why none can be left out.
 
-    The outputs `kept_apart` stay in pieces, if they are in pieces.
+    The outputs `kept_apart` keep all rows, and stay in pieces if they are in pieces.
     """
     problem, graph, taken = plan.problem, plan.traced.graph, plan.taken()
     dims = {at: cut.dim for at, cut in taken.items() if at < len(problem.types)}
@@ -47,7 +47,8 @@ def finished(plan: Plan, kept_apart: Collection[int] = ()) -> Plan:
         plan = dataclasses.replace(plan, setting=setting, cuts=cuts, body=body)
     plan = dataclasses.replace(plan, sizes=sizes, fewest=sizes.fewest)
 
-    why = misplacement(plan) or (sizes.fewest == plan.layout.length and sizes.why_no_fewer)
+    needs_all = sizes.fewest == plan.layout.length
+    why = misplacement(plan, kept_apart) or (needs_all and sizes.why_no_fewer)
     if not why and (eqn := _reader_of_other_rows(plan)):
         why = f"has a total that meets an array of the batch with other rows at {eqn.line()}"
     # Rows keep their numbers, so the scalars that are part of those stay as they are.
@@ -64,12 +65,14 @@ def trusted(plan: Plan) -> set[Eqn]:
     return inside - {step.eqn for step, _ in plan.body.walk()} if inside else inside
 
 
-def misplacement(plan: Plan) -> str | None:
+def misplacement(plan: Plan, ignored: Collection[int] = ()) -> str | None:
     """Why a piece depends on which pieces there are and on their order, if it does.
 
-    The result is the rest of a sentence about the loss.
+    The result is the rest of a sentence about the loss, less its `ignored` outputs.
     """
-    sizes, eqns = plan.sizes, list(_needed(plan.traced.graph))
+    graph = plan.traced.graph
+    outputs = [var for at, var in enumerate(graph.outputs) if at not in ignored]
+    sizes, eqns = plan.sizes, list(_needed(dataclasses.replace(graph, outputs=outputs)))
     assert sizes
     needed, joined = set(eqns), {join.var for join in plan.body.joins}
     steps = [(step.eqn, step) for step, _ in plan.body.walk() if step.eqn and step.eqn in needed]

@@ -29,6 +29,7 @@ _FOLLOWING_SHAPES = {
     "scan": ["length"],
     "slice": ["start_indices", "limit_indices"],
     "split": ["sizes"],
+    "squares_around": ["jaxpr"],
 }
 """The parameters that may differ. They state shapes or offsets, or change no value."""
 
