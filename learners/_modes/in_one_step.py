@@ -146,7 +146,10 @@ class InOneStep:
             fp8 = done.next_values
             if train_step.replica_axis():  # Pax adds the replicas' own maxima up.
                 fp8 = list(map(Reducer(summed.was_added).maximum, summed.outputs.next_values))
-            return summed, (outputs.aux._replace(updated_vars=outputs.mutable), fp8)
+            paxs = outputs.aux._replace(
+                updated_vars=outputs.mutable, per_example=outputs.per_example
+            )
+            return summed, (paxs, fp8)
 
         summed, by_replica = self._on_replicas(add_up, self._call.inputs)
         return _Done(summed, *jax.tree.map(lambda x: x[0], by_replica))

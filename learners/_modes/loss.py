@@ -62,7 +62,8 @@ def whole(
         return whole_loss.Outputs(
             loss=loss * replicas,
             weight=None if weight is None else weight / replicas,
-            aux=outputs and outputs._replace(updated_vars={}),
+            aux=outputs and outputs._replace(updated_vars={}, per_example=None),
+            per_example=outputs and outputs.per_example,
             mutable=outputs and outputs.updated_vars,
         )
 
@@ -73,6 +74,7 @@ def whole(
         overwritten=overwritten(call, hparams),
         is_apart=bool(train_step.replica_axis()),
         has_forced_weight=True,
+        joins_per_example=True,
         batch=batch,
         is_folded=is_folded,
     )

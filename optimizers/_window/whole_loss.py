@@ -63,6 +63,8 @@ class WholeLoss:
     """Whether each replica has a loss of its own, even if that exchanges nothing."""
     has_forced_weight: bool = False
     """Whether every loss must return a weight. One that learns nothing may then return anything."""
+    joins_per_example: bool = False
+    """Whether each replica gets the per-example outputs of all that the loss spans."""
 
     def __post_init__(self) -> None:
         self._axes = self.loop.axes
@@ -146,7 +148,8 @@ class WholeLoss:
 
     def _finished(self, first: Plan) -> Plan:
         per_example = jax.tree.leaves(first.traced.results.positions.per_example)
-        return replicas.in_order(dropping.finished(first, per_example), is_folded=self.is_folded)
+        plan = dropping.finished(first, per_example, joins_them=self.joins_per_example)
+        return replicas.in_order(plan, is_folded=self.is_folded)
 
     def mean(self, length: int, *, is_replicated: bool) -> means.Mean:
         """What the loss of this one batch is a mean over. See `means.of_batch`."""

@@ -30,11 +30,12 @@ _ROW_BY_ROW = {*_DRAWS, *elementwise.RULES, "broadcast_in_dim", "iota", "squeeze
 """These may make all rows at once, as they mix none."""
 
 
-def finished(plan: Plan, kept_apart: Collection[int] = ()) -> Plan:
+def finished(plan: Plan, per_example: Collection[int] = (), *, joins_them: bool = False) -> Plan:
     """Adds what leaving a sub-batch out takes, or why none can be left out.
 
-    The outputs `kept_apart` keep all rows, and stay in pieces if they are in pieces.
+    The `per_example` outputs keep all rows. They stay in pieces, unless the plan `joins_them`.
     """
+    kept_apart = () if joins_them else per_example
     problem, graph, taken = plan.problem, plan.traced.graph, plan.taken()
     dims = {at: cut.dim for at, cut in taken.items() if at < len(problem.types)}
     sizes = scalars.read(problem, dims, plan.layout.length, trusted(plan))
@@ -48,7 +49,7 @@ def finished(plan: Plan, kept_apart: Collection[int] = ()) -> Plan:
     plan = dataclasses.replace(plan, sizes=sizes, fewest=sizes.fewest)
 
     needs_all = sizes.fewest == plan.layout.length
-    why = misplacement(plan, kept_apart) or (needs_all and sizes.why_no_fewer)
+    why = misplacement(plan, per_example) or (needs_all and sizes.why_no_fewer)
     if not why and (eqn := _reader_of_other_rows(plan)):
         why = f"has a total that meets an array of the batch with other rows at {eqn.line()}"
     # Rows keep their numbers, so the scalars that are part of those stay as they are.
