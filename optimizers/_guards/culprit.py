@@ -103,7 +103,7 @@ def _blame(sample: Sample) -> _Blame:
     # A variable's parts are adjacent. JAX 0.6 has no scatter on an explicit mesh to count them by.
     latest = jax.lax.cummax(jnp.where(bad, owners, -1))
     num_bad = jnp.sum(jnp.diff(latest, prepend=-1) > 0, dtype=jnp.int32)
-    worst = jnp.argmax(jnp.where(bad, jnp.inf, sample.part_norms))
+    worst = jax.lax.argmax(jnp.where(bad, jnp.inf, sample.part_norms), 0, jnp.int32)
     # Backpropagation spreads a NaN, so the first of many is no more to blame than the others.
     is_large = (sample.cause == Cause.THRESHOLD) | (sample.cause == Cause.SPIKE)
     blamed = is_large | ((num_bad == 1) & (sample.cause != Cause.WEIGHT))
