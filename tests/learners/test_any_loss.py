@@ -310,10 +310,9 @@ def test_a_pipeline_keeps_its_microbatches_and_is_split(mode, of_big_batch, of_o
 
 
 def test_a_pipeline_drops_its_microbatches():
-    model, batch = Config(Pipelined, microbatches=(("microbatch_size", 4),)), rows(32)
-    batch.x[5] = np.nan
-    kept = jax.tree.map(lambda x: x[np.arange(32) // 4 % 4 != 1], batch)
-    assert distance(step("in_step", model, batch).change, big(model, kept).change) < 1e-5
+    model = Config(Pipelined, microbatches=(("microbatch_size", 4),))
+    bad, kept = poisoned(rows(32))
+    assert distance(step("in_step", model, bad).change, big(model, kept).change) < 1e-5
 
 
 class Normalized(own_losses.Own):
