@@ -13,7 +13,7 @@ import jax
 from jax._src import core, source_info_util
 from jax._src.interpreters import partial_eval
 from jax.sharding import Mesh, PartitionSpec
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import placement
 from paxclip.optimizers._base.placement import Axes, recent_jax
@@ -120,6 +120,13 @@ def bind(
         return list(placement.make_varying(list(operands), params["axes"]))
     if primitive.name == "psum2":  # It needs the checks that `Mapped.call` turns off.
         return list(jax.lax.psum(list(operands), params["axes"]))
+    if primitive.name == "custom_linear_solve":
+        # JAX ignores the tangents of what the solvers close over, but fails if it gets no others.
+        matvec, vecmat, *solvers = params["const_lengths"]
+        ignored = range(matvec + vecmat, matvec + vecmat + sum(solvers))
+        operands = [
+            jax.lax.stop_gradient(x) if at in ignored else x for at, x in enumerate(operands)
+        ]
     params = primitive.get_bind_params(params)
     functions, params = params if isinstance(params, tuple) else ((), params)
     results = primitive.bind(*functions, *operands, **params)
@@ -229,13 +236,6 @@ def threefry(*words: ArrayLike) -> Sequence[jax.Array]:
     primitive = importlib.import_module("jax.extend.random").threefry2x32_p
     hashed: Sequence[jax.Array] = primitive.bind(*words)
     return hashed
-
-
-@functools.cache
-def is_threefry(dtype: DTypeLike) -> bool:
-    """Whether keys of this dtype belong to JAX's default generator."""
-    key = jax.eval_shape(functools.partial(jax.random.key, impl="threefry2x32"), 0)
-    return bool(dtype == key.dtype)
 
 
 class Mapped(NamedTuple):

@@ -62,14 +62,15 @@ class Gradients:
         """A step's results, with exactly the derivatives that JAX takes through its operation."""
         eqn, members = ctx.eqn, self._members(ctx.infos)
         nonlinear = sum(bit for key, bit in members.items() if isinstance(key, _Nonlinear))
-        is_opaque = not recipe.bodies or eqn.name in derivatives.RULES
-        if is_opaque and not self._setting.in_derivative and not _is_linear(ctx):
-            # The end of the loss is differentiated apart from the rows, so both would run the rule.
+        if not self._setting.in_derivative and (not recipe.bodies or eqn.name in derivatives.RULES):
             pairs = zip(eqn.results, recipe.results, strict=True)
-            whole = [var for var, cut in pairs if var.is_float and not cut]
-            is_whole = len(whole) > len(recipe.crossings)
-            bits = self._setting.bits
-            nonlinear |= bits.setdefault(_Nonlinear(eqn, is_whole), 1 << len(bits))
+            is_whole = sum(var.is_float and not cut for var, cut in pairs) > len(recipe.crossings)
+            # The end of the loss is differentiated by itself. From a whole result that JAX cannot
+            # prune apart from the pieces, it would go on through their derivatives.
+            is_exposed = nonlinear and is_whole and any(recipe.operands)
+            if is_exposed or not _is_linear(ctx):
+                bits = self._setting.bits
+                nonlinear |= bits.setdefault(_Nonlinear(eqn, is_whole), 1 << len(bits))
 
         perturbed = [info.perturbed_by for info in results]
         # A cotangent of zero is not harmless, as 0 * inf is NaN. So no total may get one.
@@ -94,12 +95,15 @@ def _sources(ctx: RuleContext) -> Sequence[Sequence[int]]:
     """For each result, the operands that it has a derivative by. It is empty if all may be."""
     if ctx.eqn.name in _SIDE_BY_SIDE:
         return [[at] for at in range(len(ctx.eqn.results))]
-    return derivatives.sources(ctx) if ctx.eqn.name in derivatives.RULES else ()
+    is_custom = ctx.eqn.name in derivatives.RULES and ctx.eqn.graphs
+    return derivatives.sources(ctx) if is_custom else ()
 
 
 def _is_linear(ctx: RuleContext) -> bool:
     """Whether an operation's way back is proved to be linear. JAX's own derivatives all are."""
     eqn = ctx.eqn
+    if eqn.name == "custom_linear_solve":
+        return derivatives.solves_directly(ctx)
     if eqn.name in derivatives.RULES or not eqn.graphs:
         return not versions.has_custom_vjp(eqn.traced) or derivatives.is_linear(ctx)
     operand = ValueInfo(perturbed_by=met(ctx.infos).perturbed_by)

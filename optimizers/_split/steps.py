@@ -234,9 +234,9 @@ class Body:
     def _flat(self) -> list[Crossing]:
         """The totals by which no output has a derivative of any order."""
         # A custom rule may ignore the tangent of a value that its own derivative depends on.
-        if any(step.eqn and step.eqn.name in versions.CUSTOM_CALLS for step, _ in self.walk()):
-            return []
-        perturbed_by = met(self.infos).perturbed_by
+        calls = [x for x, _ in self.walk() if x.eqn and x.eqn.name in versions.CUSTOM_CALLS]
+        of_calls = [info for step in calls for info in step.recipe.infos or ()]
+        perturbed_by = met([*self.infos, *of_calls]).perturbed_by
         return [x for x in self.crossings if x.partial.perturbed_by and not x.bit & perturbed_by]
 
     @functools.cached_property

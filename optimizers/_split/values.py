@@ -80,8 +80,10 @@ SUMS = frozenset(
 )
 _PRODUCTS = frozenset(
     """conv_general_dilated div dot_general dot_product_attention_bwd_wrapper mul
-    ragged_dot_general""".split()
+    ragged_dot_general triangular_solve""".split()
 )
+_DIVISORS = {"div": 1, "triangular_solve": 0}
+"""The operand in which such a product is not linear."""
 
 
 def degree_of(eqn: Eqn, operands: Sequence[ValueInfo]) -> Degree:
@@ -95,7 +97,7 @@ def degree_of(eqn: Eqn, operands: Sequence[ValueInfo]) -> Degree:
         return Degree.OTHER
     if floats and eqn.name in SUMS:
         return functools.reduce(Degree.plus, floats)
-    is_divisor = eqn.name == "div" and degrees[1] != Degree.FIXED
+    is_divisor = eqn.name in _DIVISORS and degrees[_DIVISORS[eqn.name]] != Degree.FIXED
     if floats and eqn.name in _PRODUCTS and len(varying) < 2 and not is_divisor:
         return Degree.ZERO if Degree.ZERO in degrees[:2] else max(degrees)
     return Degree.OTHER if varying else Degree.FIXED

@@ -10,16 +10,20 @@ value reaches the loss, because what a rule makes of an unused cotangent differs
 """
 
 import dataclasses
+import gc
 import random
 import sys
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import uncompiled
+from helpers import distance
 from jax import lax
 
 from paxclip import optimizers
@@ -53,6 +57,7 @@ RULES = {
 }
 PAIRS = {
     "linear": lambda h, v, g: (2 * g[0] * v, (g[0] * h).sum(0) + 3 * g[1]),
+    "reversed": lambda h, v, g: (-g[0] * v, -g[1]),
     "shifted rows": lambda h, v, g: (g[0] * v + 0.2, (g[0] * h).sum(0) + g[1]),
     "shifted vector": lambda h, v, g: (g[0] * v, (g[0] * h).sum(0) + g[1] + 0.2),
     "clipped terms": lambda h, v, g: (g[0] * v, jnp.tanh(g[0] * h).sum(0) + g[1]),
@@ -76,6 +81,7 @@ PLAIN = {
     "stopped": lambda h, v: (h + lax.stop_gradient(jnp.sin(h.mean(0) + v)), v),
     "ceiling": lambda h, v: (h, v + jnp.ceil(jnp.sqrt(h - lax.stop_gradient(h)).mean() + 0.5) / 3),
     "custom_jvp": lambda h, v: (damped(h, jnp.cos(h.mean(0))) + v, damped(v, jnp.cos(v))),
+    "placed together": lambda h, v: jax.device_put((h, v)),
     "cumsum": lambda h, v: (jnp.cumsum(h, 0) / 3, v),
     "roll": lambda h, v: (h + jnp.roll(h, 1, 0) * v / 2, v),
 }
@@ -86,7 +92,7 @@ class Block:
     """A function of `h` and `v`, and how it was put together."""
 
     text: str
-    function: object
+    function: Callable
 
     def __call__(self, h, v):
         return self.function(h, v)
@@ -221,7 +227,7 @@ class Program(NamedTuple):
     """A loss of the weights and the rows, with its arguments."""
 
     text: str
-    loss_fn: object
+    loss_fn: Callable
     weights: dict
     x: np.ndarray
     num_sub_batches: int
@@ -229,12 +235,12 @@ class Program(NamedTuple):
 
 def program(seed):
     draw, numbers = random.Random(seed), np.random.default_rng(seed)
-    body, last = draw.choice(NESTING)(draw, 2), block(draw, 0)
+    first, body, last = block(draw, 0), draw.choice(NESTING)(draw, 2), block(draw, 0)
     pattern, end = numbers.normal(size=(ROWS, WIDTH)), draw.choice(["sum", "product", "clipped"])
 
     def loss_fn(weights, batch):
         x, pattern = batch[:, 0], batch[:, 1]
-        h, v = last(*body(x * weights["gain"], weights["v"]))
+        h, v = last(*body(*first(x * weights["gain"], weights["v"])))
         of_rows, of_vector = (jnp.sin(h) * pattern).mean(), jnp.sin(v).sum()
         if end == "product":
             return jnp.exp(of_rows) * (4 + of_vector)
@@ -242,45 +248,44 @@ def program(seed):
 
     weights = {"gain": 1 + numbers.normal(size=WIDTH) / 3, "v": numbers.normal(size=WIDTH)}
     batch = np.stack([numbers.normal(size=(ROWS, WIDTH)), pattern], 1)
-    text = f"{body.text}; {last.text}; {end}"
+    text = f"{first.text}; {body.text}; {last.text}; {end}"
     return Program(text, loss_fn, weights, batch, draw.choice([2, 4, 8]))
 
 
-def errors(seed, entry_points=("sub_batched", "accumulate_value_and_grad")):
-    """For each entry point, how far its value and gradient are from plain JAX's, as a share."""
+def errors(seed, call=uncompiled.call):
+    """For each entry point, how far its value and gradient are from plain JAX's, as a share.
+
+    It is empty where plain JAX has no answer, as for some custom derivatives under `vmap`.
+    `call` runs the entry points alone, since under `jit` JAX's gradient of a maximum may be wrong.
+    """
     _, loss_fn, weights, batch, length = program(seed)
     options = {"num_sub_batches": length, "max_passes": 999}
+    try:
+        expected = uncompiled.call(jax.value_and_grad(loss_fn), weights, batch)
+    except ValueError as refusal:
+        if "under vmap" not in str(refusal):
+            raise
+        return {}
 
     def by_window(*args):
         result = optimizers.accumulate_value_and_grad(loss_fn, **options)(*args)
         return result.loss, result.grads
 
-    functions = {
-        "plain": jax.value_and_grad(loss_fn),
-        "sub_batched": jax.value_and_grad(optimizers.sub_batched(loss_fn, **options)),
-        "accumulate_value_and_grad": by_window,
-    }
+    def error(function):
+        pairs = zip(call(function, weights, batch), expected, strict=True)
+        return np.max([distance(ours, theirs) for ours, theirs in pairs])
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "paxclip: the result is right")
-        run = jax.jit(lambda *args: [functions[name](*args) for name in ("plain", *entry_points)])
-        expected, *results = run(weights, batch)
-
-    def error(ours, theirs):
-        ours, theirs = (np.hstack(jax.tree.leaves(tree)) for tree in (ours, theirs))
-        return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-
-    if not np.isfinite(np.hstack(jax.tree.leaves(expected))).all():
-        return {}
-    return {
-        name: np.max(list(map(error, result, expected)))
-        for name, result in zip(entry_points, results, strict=True)
-    }
+        split = jax.value_and_grad(optimizers.sub_batched(loss_fn, **options))
+        return {"sub_batched": error(split), "accumulate_value_and_grad": error(by_window)}
 
 
 def main(first, stop):
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_enable_compilation_cache", False)
+    gc.set_threshold(50_000)
     start, failed, unanswered = time.process_time(), 0, 0
     for seed in range(first, stop):
         try:
@@ -292,10 +297,8 @@ def main(first, stop):
         if fault:
             failed += 1
             print(f"Seed {seed}: {program(seed).text}\n  {fault}", flush=True)
-        if seed % 50 == 0:
-            jax.clear_caches()
     print(
-        f"{failed} of {stop - first} programs failed, and plain JAX had no finite answer for "
+        f"{failed} of {stop - first} programs failed, and plain JAX had no answer for "
         f"{unanswered}, in {time.process_time() - start:.0f} s of CPU on JAX {jax.__version__}."
     )
     return failed

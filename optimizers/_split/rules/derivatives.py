@@ -164,6 +164,15 @@ def is_linear(ctx: RuleContext) -> bool:
     )
 
 
+def solves_directly(ctx: RuleContext) -> bool:
+    """The same for a `custom_linear_solve`. An iteration that stops early is not linear."""
+    if (solve := ctx.params["jaxprs"].transpose_solve) is None:
+        return True
+    count = len(ctx.eqn.operands) - sum(ctx.params["const_lengths"])
+    solutions = _of_linear(ctx, Graph.of(solve), count)[:count]
+    return all(solution.degree in (Degree.ZERO, Degree.LINEAR) for solution in solutions)
+
+
 def sources(ctx: RuleContext) -> list[list[int]]:
     """For each result, the operands to which the rule gives a gradient, if that is known."""
     call, count = _call(ctx), len(ctx.eqn.results)

@@ -69,7 +69,18 @@ def beside_rows(w, x):
     return rows.sum() + whole.sum()
 
 
+def side_by_side(together):
+    def loss_fn(w, x):
+        rows, whole = together((with_backward(lambda g: (g + 1,))(x * w), w))
+        return rows.sum() + whole.sum()
+
+    return loss_fn
+
+
 NOT_LINEAR = {
+    "placed with a whole value": side_by_side(jax.device_put),
+    "through one linear rule": side_by_side(with_backward(lambda g: (g,))),
+    "behind one barrier": side_by_side(getattr(lax, "optimization_barrier", tuple)),
     "in a branch": lambda w, x: (in_a_branch(w, x) * x).sum(),
     "in a carry": lambda w, x: (in_a_carry(w, x) * x).sum(),
     "rows and a whole value": beside_rows,
@@ -79,7 +90,7 @@ NOT_LINEAR = {
 }
 
 
-@pytest.mark.sample("in a branch", "rows and a whole value-by_window")
+@pytest.mark.sample("in a branch", "placed", "rows and a whole value-by_window")
 @both
 @pytest.mark.parametrize("name", NOT_LINEAR)
 def test_a_derivative_that_is_not_linear_sees_its_whole_cotangent_once(name, split):
@@ -111,6 +122,15 @@ def test_one_that_cannot_be_traced_is_not_taken_for_linear():
     plan = plan_of(lambda w, x: loss_fn(w, x, lambda g: (-g,)), W, X)
     assert not plan.joins()
     assert not plan.loss.needs_scale
+
+
+def test_a_direct_solve_is_linear():
+    def loss_fn(w, x):
+        matrix = jnp.diag(w)
+        positive = jax.scipy.linalg.cho_solve((matrix, True), w)
+        return (x @ jnp.linalg.inv(matrix) * jnp.linalg.solve(matrix, w) * positive).sum()
+
+    assert joins(loss_fn, W, X) == set()
 
 
 def steep(w, x):
@@ -229,6 +249,9 @@ SOLVERS = {
     "odeint on the batch": lambda w, x: decayed(x, w),
     "odeint on each row": lambda w, x: jax.vmap(decayed, (0, None))(x, w),
     "odeint on the weights": lambda w, x: decayed(w, w) * x,
+    "cg that stops early": lambda w, x: x * cg(jnp.diag(w * w), W[::-1] * w, maxiter=1)[0],
+    "cg with a fixed matrix": lambda w, x: jax.vmap(lambda b: cg(jnp.diag(W), b)[0])(w * x),
+    "cg from a guess": lambda w, x: jax.vmap(lambda x0: cg(jnp.diag(W), w, x0)[0])(w * x) * x,
     "cg with one matrix": lambda w, x: jax.vmap(lambda b: cg(jnp.diag(w), b)[0])(x),
     "cg with each row's": lambda w, x: jax.vmap(lambda b: cg(jnp.diag(w + b), w)[0])(x),
     "cg with a function": lambda w, x: jax.vmap(lambda b: cg(lambda v: v * (w + b), b)[0])(x),
@@ -236,7 +259,7 @@ SOLVERS = {
 
 
 @pytest.mark.slow
-@pytest.mark.sample("odeint on the batch", "each row's-by_window")
+@pytest.mark.sample("odeint on the batch", "fixed matrix-by_window", "stops early")
 @both
 @pytest.mark.parametrize("name", SOLVERS)
 def test_solvers(name, split):
