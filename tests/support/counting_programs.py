@@ -142,7 +142,7 @@ ODD_ENDS = {
 }
 USUAL_METRICS = {
     "rows": lambda y, b: len(y),
-    "accuracy": lambda y, b: (y.argmax(1) == b["ids"]).mean(),
+    "accuracy": lambda y, b: (y.argmax(1) == b["ids"]).mean(dtype=float),
     "spread": lambda y, b: y.std(),
 }
 ODD_METRICS = {
