@@ -12,7 +12,7 @@ from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.run.pieces import PieceProgram
@@ -29,11 +29,11 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
         return {}
     data = bits(plan.problem.data)
     reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.depends_on)}
-    needed: set[Var] = {plan.traced.graph.outputs[0]}
+    live: set[Var] = {plan.traced.graph.outputs[0]}
     found = {}
     for outer in reversed(plan.traced.graph.eqns):
-        if is_needed := not needed.isdisjoint(outer.results):
-            needed.update(outer.operands)
+        if is_needed := not live.isdisjoint(outer.results):
+            live.update(outer.operands)
         inside = [each for graph in outer.graphs for each in graph.walk()]
         is_opaque = outer in reading and reading.isdisjoint(inside)
         for eqn in (outer, *inside):
@@ -97,11 +97,13 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
     if layout.replicas == 1:
         return plan
     twins = plan.sizes.twins if plan.sizes and plan.obstacle and not is_folded else None
-    if twins and (reader := order.reader_of_row_numbers(plan, twins, outputs=None)):
+    reader = twins and order.reader_of_row_numbers(plan, twins, outputs=None)
+    if not is_folded and (reader := reader or _pooling_by_ids(plan)):
         raise ValueError(
             f"The loss spans the replicas' rows, and at {reader.line()} it takes numbers from the "
-            "batch for row numbers, which may count within each replica or over all. Run it under "
-            f"jit without axis_name, where there is one batch. Or {INEXACT}."
+            "batch for those of rows or segments, which may count within each replica or over all. "
+            "Say which with a collective: pmean the loss, or psum the segments' totals. Or run it "
+            f"under jit without axis_name, where there is one batch. Or {INEXACT}."
         )
     if not (regrouping := _regrouping(plan, groups)):
         block = groups // layout.replicas
@@ -120,6 +122,18 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
     else:  # Nothing sees the order. In turns, each replica's halves lie in the batch's halves.
         block = 1
     return dataclasses.replace(plan, layout=dataclasses.replace(layout, block=block))
+
+
+def _pooling_by_ids(plan: Plan) -> Eqn | None:
+    """A scatter by which the loss merges the rows that the batch gives the same number."""
+    graph, data, weights = plan.traced.graph, bits(plan.problem.data), bits(plan.problem.whole)
+    of_loss = set(Graph(graph.inputs, needed(graph.eqns, graph.outputs[:1]), []).walk())
+    for step, _ in plan.body.walk():
+        if step.eqn and step.eqn in of_loss and step.eqn.name.startswith("scatter"):
+            (_, cut), ids = step.results[0], step.depends_on[1]
+            if not cut and ids & data and not ids & weights:
+                return step.eqn
+    return None
 
 
 def _regrouping(plan: Plan, groups: int) -> Eqn | None:

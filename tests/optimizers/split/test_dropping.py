@@ -363,15 +363,26 @@ def test_two_views_of_the_rows_keep_the_batch_s_order(layout):
     assert_big_batch(on_replicas(layout, two_views, BATCH), two_views, BATCH)
 
 
-def by_segments(p, b):
-    return jnp.square(jax.ops.segment_sum(scores(p, b), b["ids"][:, 0] % 4, len(b["x"]))).sum()
+def by_segments(p, b, count=None, merge=lambda sums: sums):
+    sums = jax.ops.segment_sum(scores(p, b), b["ids"][:, 0] % 4, count or len(b["x"]))
+    return jnp.square(merge(sums)).sum()
+
+
+def test_segments_span_the_replicas_where_a_collective_says_so_or_only_a_metric_reads_them():
+    def summed(p, b):
+        return by_segments(p, b, 4, lambda sums: jax.lax.psum(sums, "x"))
+
+    assert_big_batch(on_replicas("pmap", summed, BATCH), by_segments, BATCH)
+    result = on_replicas("pmap", lambda p, b: (row_mean(p, b), by_segments(p, b, 4)), BATCH)
+    close(result.aux, by_segments(PARAMS, BATCH), 1e-5)
 
 
 @pytest.mark.parametrize(
     ("loss_fn", "message"),
     [
-        (by_segments, "numbers from the batch for row numbers"),
-        (lambda p, b: Loss(row_mean(p, b), aux=by_segments(p, b)), "for row numbers"),
+        (by_segments, "for those of rows or segments"),
+        (lambda p, b: by_segments(p, b, 4), "for those of rows or segments"),
+        (lambda p, b: Loss(row_mean(p, b), aux=by_segments(p, b)), "of rows or segments"),
         (lambda p, b: CASES["halves"].loss(p, b) + two_views(p, b), "cannot keep their order"),
         (lambda p, b: scores(p, b)[:8].mean(), "cannot keep their order"),
     ],
