@@ -16,12 +16,13 @@ from praxis.optimizers import GeneralGradientTransformation
 
 from paxclip.learners._learner import reports, settings, summaries, surroundings
 from paxclip.learners._learner.settings import Settings
-from paxclip.learners._modes.mode import Job
+from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
+from paxclip.learners._modes.in_one_step import InOneStep
+from paxclip.learners._modes.job import Job
 from paxclip.learners._stock import forward_state, handover, sharding, train_step
 from paxclip.learners._stock.forward_state import Fate
 from paxclip.learners._stock.handover import Forward, Handover, NewWeights
 from paxclip.optimizers._base import dtypes, trees
-from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import WholeClipper
 from paxclip.optimizers._norms import measuring
@@ -132,7 +133,7 @@ class Learner(learners.Learner):
                 while accumulating across steps.
         """
         overrides_step = type(self).update_states is not Learner.update_states
-        if self._settings.mode.SPANS_STEPS and overrides_step:
+        if self._settings.mode.spans_steps and overrides_step:
             raise ValueError(
                 f"{type(self).__name__} has its own update_states, in which scale_gradients would "
                 "clip each sub-batch: call super().update_states, and put the rest in clipper."
@@ -175,9 +176,11 @@ class Learner(learners.Learner):
         else:  # Pax's state tree has no room for the entry, and a whole window needs none kept.
             base, entry = states, step.first_entry(optimized(old_vars), states)
 
-        added = mode.add(step.accumulator, entry, step.trained(optimized(grads)), forward)
+        added = reports.Added.of(step.accumulator, entry, step.trained(optimized(grads)), forward)
         closed = step.accumulator.close(added.window, clippers=entry.clip)
-        fate = mode.fate(added.weight, closed.step)
+        # Where the step's batch is the window, it shares the window's fate.
+        weight = added.weight if mode.spans_steps else jnp.where(closed.step, added.weight, 0)
+        fate = Fate(weight, closed.step, calls=mode.steps_per_window)
         if mail.is_report_wanted:
             before = entry.ledger
             if not options.keeps_state:
@@ -185,8 +188,10 @@ class Learner(learners.Learner):
             mail.report.post(reports.of_step(options.rules, before, closed, added))
 
         variables, fp8 = self._untrained(forward, old_vars, grads, var_weight_hparams, fate)
-        if self.exact:
-            fp8 = mode.next_scales(entry, roles.only_fp8(old_vars, var_weight_hparams), fp8)
+        if self.exact and mode.spans_steps:  # Such a loss does not read the scales.
+            old = trees.like_structure(roles.only_fp8(old_vars, var_weight_hparams), fp8)
+            is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
+            fp8 = dtypes.select(is_open, jax.tree.map(jnp.maximum, old, fp8), fp8)
         # Without a stored last window, the summaries describe this one even if it is skipped.
         arguments = (closed, base, entry, optimized(grads), optimized(variables))
         done = step.apply(*arguments, clip_always=not options.keeps_state)
@@ -196,14 +201,14 @@ class Learner(learners.Learner):
             mail.new_weights.post(NewWeights(given, done.weights, entry.last.weight_norm))
 
         if base_layer.JaxContext.has_context():
-            summaries.learning(mode.summaries(entry, done.entry), always=True)
             step.base.write(done.entry.summaries, optimized(old_vars), base)
             summaries.step(
                 self,
                 options,
                 step,
                 done,
-                weight=fate.weight,
+                before=entry.ledger,
+                weight=weight,
                 group_norms=added.group_norms,
                 plot_rate=super().plot_learning_rate,
             )
@@ -237,36 +242,42 @@ class Learner(learners.Learner):
         prng_key: jax.Array,
     ) -> train_step.GradResult:
         """Takes the place of `gradient.grad_fn`, and hands its findings to `update_states`."""
-        no_grad, inputs = mdl_vars_nograd_and_inputs
+        options, (no_grad, inputs) = self._settings, mdl_vars_nograd_and_inputs
         call = train_step.GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
         if step := handover.train_step():
-            is_window = isinstance(inputs, train_step.Batches)
-            surroundings.check(self._settings, step, is_window=is_window)
-        result, forward = self._settings.mode.gradient(self._job(gradient, call, step))
+            surroundings.check(options, step, is_window=isinstance(inputs, train_step.Batches))
+        job = Job(gradient, call, options.weighing.under(step and step.task), step and step.hparams)
+        if options.mode.is_paxs:
+            result, forward = job.as_in_pax()
+        elif options.mode.spans_steps:
+            result, forward = job.across_steps(options.mode.length)
+        elif not options.keeps_state:
+            result, forward = self._loop(job).run(None)
+        elif step:
+            result, forward = self._loop(job).run(layout.load(step.opt_state)[1].state)
+        else:
+            raise ValueError(
+                "With whole windows, a guard or a clipper, grad_fn needs the optimizer's "
+                "state: call it through paxml.trainer_lib.train_step_single_learner."
+            )
         self._handover.forward.post(forward)
         return result
 
-    def _job(
-        self,
-        gradient: sgf.BaseStochasticGradient,
-        call: train_step.GradCall,
-        step: handover.TrainStep | None,
-    ) -> Job:
-        options, hparams = self._settings, step and step.hparams
+    def _job(self, gradient: Any, call: train_step.GradCall, step: handover.TrainStep) -> InOneStep:
+        """The earlier way to `_loop`, until `paxclip check` uses that."""
+        weighing = self._settings.weighing.under(step.task)
+        return self._loop(Job(gradient, call, weighing, step.hparams))
 
-        def accumulator() -> Accumulator:
-            return self._accumulator(hparams) if hparams else Accumulator(rules=options.rules)
-
-        def state() -> StageState | None:
-            if options.keeps_state and step is None:
-                raise ValueError(
-                    "With whole windows, a guard or a clipper, grad_fn needs the optimizer's "
-                    "state: call it through paxml.trainer_lib.train_step_single_learner."
-                )
-            return layout.load(step.opt_state)[1].state if step and options.keeps_state else None
-
-        weighing = options.weighing.under(step and step.task)
-        return Job(gradient, call, weighing, hparams, accumulator, state)
+    def _loop(self, job: Job) -> InOneStep:
+        """The loop over a window's sub-batches, in the two modes where `grad_fn` runs it."""
+        rules, inputs = self._settings.rules, job.call.inputs
+        accumulator = self._accumulator(job.hparams) if job.hparams else Accumulator(rules=rules)
+        if isinstance(job.gradient, SubBatchGradient):
+            return job.gradient._loop(job, accumulator)
+        # Auto-sharding traces one batch.
+        batches = inputs.each if isinstance(inputs, train_step.Batches) else (inputs,)
+        job = job._replace(call=job.call._replace(inputs=batches[0]))
+        return InOneStep(job, accumulator.of_length(len(batches)), batches)
 
     def _untrained(
         self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, fate: Fate
@@ -283,9 +294,7 @@ class Learner(learners.Learner):
             )
         if self._settings.is_plain:
             return old_vars, fp8
-        values = forward.settled(fate)
-        forward.store(values)
-        exposed = {k: v for k, v in values.items() if k == base_layer.NON_TRAINABLE}
+        exposed = {k: v for k, v in forward.settle(fate).items() if k == base_layer.NON_TRAINABLE}
         fp8 = dtypes.select(fate.weight != 0, fp8, roles.only_fp8(old_vars, hparams))
         return forward_state.placed(exposed, old_vars), fp8
 
@@ -316,18 +325,19 @@ class Learner(learners.Learner):
         trained = self._trained(hparams)
         # Where every call makes a step, adding the updates early would only copy the weights.
         add_updates = None
-        if options.mode.SPANS_STEPS and type(self).apply_gradient is Learner.apply_gradient:
+        if options.mode.spans_steps and type(self).apply_gradient is Learner.apply_gradient:
             add_updates = functools.partial(self._add_updates, hparams=trained(hparams))
         get_tx = self._base_tx if options.keeps_state else self.get_grad_tx
+        length = len(summed.kept) if summed else options.mode.steps_per_window
         return OptimizerStep(
-            accumulator=options.mode.sized(self._accumulator(hparams), summed),
+            accumulator=self._accumulator(hparams).of_length(length),
             clipper=options.clipper or self._default_clipper(trained(hparams)),
             base=BaseOptimizer(get_tx(hparams), self._summary_sizes),
             trained=trained,
             norm_summaries=self.grad_norm_summary,
             common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
             add_updates=add_updates,
-            stores=options.mode.STORES,
+            stores=options.mode.stores,
         )
 
     def _with(self, **changes: object) -> "Learner":

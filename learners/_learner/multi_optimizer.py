@@ -115,7 +115,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         for where, optimizer in auxiliary:
             mode = settings.mode_of(optimizer, where)
             is_accumulator = isinstance(optimizer, ShardedStaticAccumulator)
-            if is_accumulator and (shared.DRAWS_BATCHES or mode.DRAWS_BATCHES):
+            if is_accumulator and (shared.draws_batches or mode.draws_batches):
                 raise ValueError(
                     f"{where} is an accumulator, and whole windows are the main optimizer's alone: "
                     "make it a plain optimizer, which shares them."

@@ -11,12 +11,49 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 from paxml import trainer_lib
 
-from paxclip.learners._modes.mode import Added, Judged
+from paxclip.learners._stock.handover import Forward
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards import stop
-from paxclip.optimizers._window.accumulator import Closed
+from paxclip.optimizers._pax.layout import Entry
+from paxclip.optimizers._window.accumulator import Accumulator, Closed, SubBatch, Window
 from paxclip.optimizers._window.ledger import CAUSES, Ledger
 from paxclip.optimizers._window.verdicts import Rules
+
+
+class Judged(NamedTuple):
+    """The sub-batches of one step. Each array has a row for each."""
+
+    causes: jax.Array
+    norms: jax.Array
+    losses: jax.Array
+    part_norms: jax.Array
+
+
+class Added(NamedTuple):
+    """The open window, with this step's sub-batches in it."""
+
+    window: Window
+    weight: jax.Array
+    """That of the kept ones among them."""
+    judged: Judged
+    group_norms: dict[str, jax.Array]
+    parts: Sequence[tuple[str, int | None]]
+
+    @classmethod
+    def of(cls, accumulator: Accumulator, entry: Entry, grads: Tree, forward: Forward) -> "Added":
+        """Takes the window that `grad_fn` has added up, or else adds `grads` as one sub-batch."""
+        if summed := forward.summed:
+            window = Window(summed.state, grads, True, accumulator.meter.read(grads))
+            judged = Judged(summed.causes, summed.norms, summed.losses, summed.part_norms)
+            return cls(window, summed.weight, judged, summed.group_norms, forward.parts)
+        sub_batch = SubBatch(accumulator.constrain(grads), forward.weight, forward.loss)
+        reading = accumulator.meter.read(sub_batch.grads)
+        window = Window(entry.state, entry.buffer)
+        window, verdict = accumulator.add(window, sub_batch, reading=reading)
+        loss = jnp.nan if forward.loss is None else forward.loss
+        measured = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
+        judged = Judged(*(jnp.asarray(value)[None] for value in measured))
+        return cls(window, verdict.share.weight, judged, verdict.group_norms, reading.parts)
 
 
 class Status(NamedTuple):
@@ -38,7 +75,7 @@ class Report:
     status: jax.Array
     judged: Judged
     window: jax.Array
-    """Its norm, its loss and its weight."""
+    """Its norm and its loss."""
     parts: Sequence[tuple[str, int | None]] = struct.field(pytree_node=False)
     """The variable and the layer of each of the part norms."""
 
@@ -85,6 +122,6 @@ def of_step(rules: Rules, before: Ledger, closed: Closed, added: Added) -> Repor
         "num_anomalies": jnp.count_nonzero(judged.causes),
         "window_cause": sum(of_window),
     }
-    window = [jnp.nan if norms is None else norms.total, after.loss, after.weight]
+    window = [jnp.nan if norms is None else norms.total, after.loss]
     packed = jnp.array([status[field] for field in Status._fields], jnp.int32)
     return Report(packed, judged, jnp.array(window, jnp.float32), tuple(added.parts))

@@ -8,10 +8,9 @@ from paxml import learners, sgf
 from praxis import optimizers as praxis_optimizers
 
 from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
-from paxclip.learners._modes import choice
 from paxclip.learners._modes.mode import Mode
 from paxclip.learners._modes.weighing import Weighing
-from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, private_accumulation
+from paxclip.learners._stock.train_step import DP_GRADIENTS, private_accumulation
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
@@ -21,7 +20,7 @@ from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.verdicts import Rules
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Settings:
     """What a Learner's fields ask for."""
 
@@ -39,15 +38,16 @@ class Settings:
         checks.count("save_bad_batches", learner.save_bad_batches, least=0)
         threshold = learner.skip_step_gradient_norm_value
         checks.threshold("skip_step_gradient_norm_value", threshold, off="0.0")
+        has_spares = mode.spans_steps or mode.draws_batches
         rules = Rules(
             length=mode.length,
-            on_anomaly=learner.on_anomaly or mode.ON_ANOMALY,
+            on_anomaly=learner.on_anomaly or ("replace" if has_spares else "drop"),
             max_norm=threshold or None,
             guards=learner.guard,
             name=layout.ACCUMULATOR,
             judge=learner.check_valid_step,
             skip=learner.enable_skip_step_on_gradient_anomalies,
-            judges_loss=not mode.IS_PAXS,
+            judges_loss=not mode.is_paxs,
         )
         if isinstance(gradient, SubBatchGradient):
             # This refuses the rules that one step cannot keep.
@@ -58,30 +58,28 @@ class Settings:
             exact=learner.exact,
             max_passes=learner.max_passes,
         )
-        if weighing.exact and not mode.IS_PAXS:
+        if weighing.exact and not mode.is_paxs:
             _require_standard(gradient)
         _warn_of_idle_fields(learner, rules, accumulates=mode.accumulates)
-        return cls(
-            mode=mode, rules=rules, clipper=_read_clipper(learner.clipper), weighing=weighing
-        )
+        return cls(mode, rules, _read_clipper(learner.clipper), weighing)
 
     @property
     def keeps_state(self) -> bool:
         """Whether the optimizer's state has paxclip's entry. Otherwise it is Pax's own tree."""
-        return bool(self.mode.STORES or self.rules.guards) or self.clipper is not None
+        return bool(self.mode.stores or self.rules.guards) or self.clipper is not None
 
     @property
     def is_plain(self) -> bool:
         """Whether it uses none of paxclip's options, and so must behave as Pax's Learner does."""
-        return self.mode.IS_PAXS and not self.keeps_state
+        return self.mode.is_paxs and not self.keeps_state
 
 
 def _mode(learner: learners.Learner) -> Mode:
     """Reads the mode from the optimizer and the stochastic gradient, which must not both ask."""
     mode, gradient = mode_of(learner.optimizer), learner.stochastic_gradient
     is_split = isinstance(gradient, SubBatchGradient)
-    if mode.IS_PAXS:
-        return choice.chosen(None, gradient if is_split else None)
+    if mode.is_paxs:
+        return Mode.of(None, gradient if is_split else None)
     if is_split:
         raise ValueError(
             "SubBatchGradient is paired with an accumulator of num_sub_batches="
@@ -97,7 +95,7 @@ def _require_standard(gradient: sgf.BaseStochasticGradient | None) -> None:
     field = "stochastic_gradient"
     if isinstance(gradient, SubBatchGradient):
         field, gradient = "per_sub_batch", gradient.per_sub_batch
-    if gradient is not None and not is_standard(gradient):
+    if gradient is not None and type(gradient).grad_fn is not sgf.StandardGradient.grad_fn:
         raise ValueError(
             f"{field} is {type(gradient).__name__}, whose grad_fn would see one sub-batch at a "
             "time, and paxclip cannot tell what it does to the whole batch: leave it out, or give "
@@ -108,7 +106,7 @@ def _require_standard(gradient: sgf.BaseStochasticGradient | None) -> None:
 def mode_of(optimizer: praxis_optimizers.BaseOptimizer, where: str = "optimizer") -> Mode:
     """The mode that an optimizer asks for."""
     is_accumulator = isinstance(optimizer, praxis_optimizers.ShardedStaticAccumulator)
-    mode = choice.chosen(optimizer if is_accumulator else None, None)
+    mode = Mode.of(optimizer if is_accumulator else None)
     if mode.accumulates and not isinstance(optimizer, ShardedStaticAccumulator):
         raise ValueError(
             f"{where} is Praxis's ShardedStaticAccumulator, which repeats decay and EMA and "

@@ -5,7 +5,8 @@ from typing import Any
 
 from paxml import sgf
 
-from paxclip.learners._modes.in_one_step import InOneStep, Split
+from paxclip.learners._modes.in_one_step import InOneStep
+from paxclip.learners._modes.job import Job
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import handover, train_step
 from paxclip.learners._stock.train_step import GradCall, GradResult, LossFn
@@ -45,7 +46,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
     sum_locally: bool = False
     replica_axis: str = "replica"
     per_sub_batch: Any = None
-    counts: Sequence[str] = Split.counts
+    counts: Sequence[str] = InOneStep.counts
     group_size: int = 1
 
     def __post_init__(self) -> None:
@@ -68,15 +69,13 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         accumulator = Accumulator(rules=Rules(length=self.num_sub_batches, on_anomaly="drop"))
         no_grad, inputs = mdl_vars_nograd_and_inputs
         call = GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
-        weighing = Weighing(exact=self.per_sub_batch is None)
-        loop = InOneStep(self._split(), accumulator, weighing, call, hparams=None)
-        result: GradResult = loop.run(None)[0]
-        return result
+        job = Job(self, call, Weighing(exact=self.per_sub_batch is None), hparams=None)
+        return self._loop(job, accumulator).run(None)[0]
 
-    def _split(self) -> Split:
-        """The fields that say how the batch is split."""
-        return Split(
-            gradient=self.per_sub_batch or sgf.StandardGradient(),
+    def _loop(self, job: Job, accumulator: Accumulator) -> InOneStep:
+        return InOneStep(
+            job._replace(gradient=self.per_sub_batch or sgf.StandardGradient()),
+            accumulator,
             sum_locally=self.sum_locally,
             replica_axis=self.replica_axis,
             counts=self.counts,

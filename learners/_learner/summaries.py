@@ -19,6 +19,7 @@ from paxclip.optimizers._clip.groups import GroupClipper
 from paxclip.optimizers._norms import measuring
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
+from paxclip.optimizers._window.ledger import Ledger
 
 _CLIP_KEYS = {
     "norm": "raw_grad_norm",
@@ -110,6 +111,7 @@ def step(
     optimizer_step: OptimizerStep,
     done: Stepped,
     *,
+    before: Ledger,
     weight: jax.Array,
     group_norms: dict[str, jax.Array],
     plot_rate: Callable[[jax.Array], None],
@@ -126,6 +128,11 @@ def step(
     sub_batch(learner, ledger.sub_batch_norm, ledger.is_valid, None, always=not settings.is_plain)
     for name, norm in group_norms.items():
         sub_batch(learner, norm, ledger.is_valid | (norm < (threshold or jnp.inf)), name)
+    if settings.mode.name == "in_step":
+        dropped = ledger.skipped_sub_batches - before.skipped_sub_batches
+        learning({"dropped_sub_batches": dropped}, always=True)
+    if settings.mode.draws_batches and entry.tokens:
+        learning({"tokens_seen": entry.tokens.millions * 1e6 + entry.tokens.rest}, always=True)
     if threshold:
         learning({"skip_threshold": threshold})
     if settings.keeps_state:

@@ -1,7 +1,7 @@
 """Warnings about a train program or a task that leaves one of the Learner's options unserved."""
 
 from paxclip.learners._learner.settings import Settings
-from paxclip.learners._modes import choice
+from paxclip.learners._modes.mode import Mode
 from paxclip.learners._stock.handover import TrainStep
 from paxclip.optimizers._pax.fields import warn
 
@@ -22,7 +22,7 @@ class RescalesStep:
 def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
     """Refuses, or warns of, what this train step's program and task will not do."""
     train, steps = step.task.train, settings.mode.steps_per_window
-    needs_windows = settings.mode.DRAWS_BATCHES
+    needs_windows = settings.mode.draws_batches
     if needs_windows and not (step.program or is_window):
         raise ValueError(
             "Whole windows need several batches for each step, and this step has one: "
@@ -49,7 +49,7 @@ def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
     for rules in (train.init_from_checkpoint_rules or {}).values():
         optimizer = rules.task_p.train.learner.optimizer
         is_accumulator = hasattr(optimizer, "num_sub_batches")
-        source = choice.chosen(optimizer if is_accumulator else None, None).steps_per_window
+        source = Mode.of(optimizer if is_accumulator else None).steps_per_window
         if rules.load_step and source != steps:
             warn(
                 f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "

@@ -78,7 +78,7 @@ class Journal:
             yield line(batch=drawn.number, sub_batch=sub_batch, skipped=self._skips, **details)
         if not status.ended:
             return
-        norm, loss, _ = on_host(unread.report.window)
+        norm, loss = on_host(unread.report.window)
         if status.window_cause or not (status.stepped or self._window_has_anomaly):
             yield line(
                 batch=unread.drawn[-1].number,

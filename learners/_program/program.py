@@ -1,12 +1,15 @@
 """The train program that runs whole windows, logs anomalies and stops a dead run."""
 
+import itertools
 import shlex
+from collections.abc import Callable
 from typing import NoReturn
 
 import jax
+import numpy as np
 from absl import logging
 from etils import epath
-from paxml import programs, summary_utils
+from paxml import programs, summary_utils, trainer_lib
 from paxml.partitioning import Partitioner
 from paxml.tasks_lib import SingleTask
 from paxml.train_states import TrainState
@@ -15,18 +18,26 @@ from praxis.base_input import BaseInput
 
 from paxclip._run import rejections
 from paxclip._run.history import History
+from paxclip.learners._learner import summaries
 from paxclip.learners._learner.learner import Learner
 from paxclip.learners._learner.reports import Outputs, on_host
-from paxclip.learners._learner.settings import Settings
 from paxclip.learners._learner.surroundings import ServesLearner
-from paxclip.learners._program import drivers, feed, intervals
+from paxclip.learners._modes.mode import Mode
+from paxclip.learners._program import feed, intervals, windows
 from paxclip.learners._program.journal import Journal
+from paxclip.learners._stock.train_step import Batches
 from paxclip.optimizers import Anomaly, DeadRunError, last_anomaly
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards import stop
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._window.ledger import Ledger
+
+# Even without `stop_after`, a step gives up after this many windows' worth of batches.
+_MOST_WINDOWS = 100
+_LAST_INT32 = 2**31 - 1
+_Result = tuple[TrainState, Outputs]
+_CompiledStep = Callable[..., _Result]
 
 
 class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
@@ -59,7 +70,8 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self._logged: Anomaly | None = None
         self._counts: rejections.Counts | None = None
         self._journal: Journal | None = None
-        self._settings: Settings | None = None
+        self._mode = Mode("none")
+        self._window_steps: dict[int, _CompiledStep] = {}
 
     @property
     def _has_begun(self) -> bool:
@@ -82,9 +94,9 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         """Pax's set-up, with a summary handler that knows skips and running counts."""
         super().setup(task, train_input, partitioner, job_log_dir, *args, **kw)
         self._log_dir, self._history = job_log_dir, History.read(job_log_dir)
-        learner = task.learners[0] if isinstance(task.learners[0], Learner) else None
-        if learner:
-            self._settings, learner._handover.is_report_wanted = learner._settings, True
+        self._learner = learner = task.learners[0]
+        if isinstance(learner, Learner):
+            self._mode, learner._handover.is_report_wanted = learner._settings.mode, True
             self._journal = Journal(
                 job_log_dir,
                 self._initial_step,
@@ -92,19 +104,10 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
                 num_to_save=learner.save_bad_batches,
             )
         if task.train.summary_accumulate_interval_steps:
-            by_weight = bool(self._settings and self._settings.mode.SPANS_STEPS)
             paxs = self._train_summary_handler
-            self._train_summary_handler = intervals.Handler(paxs, by_weight=by_weight)
-        host = drivers.Host(
-            run_step=super().train_step,
-            partition=self._partition,
-            rows=self.train_unpadded_global_batch_size,
-            draw=self._draw,
-            writes_summaries=self._train_summary_handler.should_write,
-            on_alarms=self._on_alarms,
-            give_up=self._give_up,
-        )
-        self._driver = drivers.choose(host, learner, self._journal, self._history.key_generation)
+            self._train_summary_handler = intervals.Handler(paxs, by_weight=self._mode.spans_steps)
+        if self._mode.draws_batches:
+            self._lengths = self._learner.optimizer._lengths(self.train_unpadded_global_batch_size)
 
     def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
         """One step, and now and then a look at the guards."""
@@ -121,7 +124,16 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self, step: int, state: TrainState, prng_key: jax.Array, inputs: Tree, static_args: Tree
     ) -> tuple[int, TrainState, Outputs]:
         """One of Pax's steps, which is one batch or a whole window."""
-        return step + 1, *self._driver.step(step, state, prng_key, inputs, static_args)
+        if self._mode.draws_batches:
+            return step + 1, *self._whole_window(step, state, prng_key, inputs, static_args)
+        _, state, outputs = super().train_step(step, state, prng_key, inputs, static_args)
+        if self._journal and self._has_begun and (report := getattr(outputs, "report", None)):
+            self._journal.add(step, [self._train_input.drawn], report)
+            if self._mode.spans_steps and self._train_summary_handler.should_write(step + 1):
+                self._journal.read()
+                if (loss := self._journal.window_loss) is not None:
+                    outputs.summary_tensors[summaries.key("window_loss")] = np.float64(loss)
+        return step + 1, state, outputs
 
     def write_anomalies(self) -> None:
         """Brings `anomalies.jsonl` up to date."""
@@ -148,7 +160,68 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         if self._history.to_pass_over and jax.process_index() == 0:
             history.write(self._log_dir)
         self._train_input = feed.Feed(self._train_input, history, used)
-        return self._driver.begin(state, self._train_input)
+        if self._journal and self._mode.spans_steps:
+            replaces = self._learner._settings.rules.on_anomaly == "replace"
+            position = int(on_host(_ledger(state).position))
+            self._journal.reopen_window(self._train_input.number, position, replaces=replaces)
+        if not self._mode.draws_batches:
+            return state
+        self._optimizer_steps = int(on_host(_ledger(state).optimizer_steps))
+        return windows.without_open_window(state)
+
+    def _whole_window(
+        self, step: int, state: TrainState, key: jax.Array, first: Tree, static_args: Tree
+    ) -> _Result:
+        """Runs windows until the optimizer steps. Fresh batches take the places of bad ones."""
+        length = self._lengths(self._optimizer_steps)
+        window, all_valid, count = [(first, self._train_input.drawn)], True, 1
+        limits = [limit + 1 for limit in self._learner._settings.rules.stop_limits]
+        most = max([_MOST_WINDOWS, *limits]) * max(self._lengths.counts)
+        while True:
+            count += length - len(window)
+            window += [self._draw() for _ in range(length - len(window))]
+            given, drawn = zip(*window, strict=True)
+            windows.check(drawn, exact=self._learner.exact)
+            if length not in self._window_steps:
+                self._window_steps[length], _ = self._partition(given)
+            state, outputs = self._window_steps[length](state, key, given, static_args)
+            assert self._journal
+            assert outputs.report
+            self._journal.add(step, drawn, outputs.report)
+            (status,) = self._journal.read()
+            all_valid &= not status.num_anomalies
+            if status.alarms > self._known_alarms:
+                self._poll(state)
+            if status.stepped:
+                self._optimizer_steps += 1
+                return state, windows.described(outputs, drawn[-1].number, all_valid=all_valid)
+            if count >= most:
+                reason = f"{count} batches in a row have made no optimizer step"
+                self._stop(f"Training stopped: {reason}. {self._remedy}")
+            is_sound = on_host(outputs.report.judged.causes) == 0
+            window = [] if status.ended else list(itertools.compress(window, is_sound))
+
+    def _traced_step(
+        self, task: SingleTask, state: TrainState, key: jax.Array, inputs: Tree, *rest: Tree
+    ) -> _Result:
+        """Pax's step, with the Learner's report among its outputs."""
+        learner, is_window = task.learners[0], self._mode.draws_batches
+        # Pax folds its step into the key. That repeats after a migration, and stands still where a
+        # window is run again.
+        if is_window or self._history.key_generation:
+            key = jax.random.fold_in(key, _LAST_INT32 - self._history.key_generation)
+        if is_window:
+            key, inputs = jax.random.fold_in(key, _ledger(state).sub_batches), Batches(inputs)
+        new, outputs = trainer_lib.train_step_single_learner(task, state, key, inputs, *rest)
+        report = learner._handover.report.take() if isinstance(learner, Learner) else None
+        if is_window and report is None:
+            raise ValueError(
+                f"{type(learner).__name__} does not run paxclip's update_states in the train "
+                "step itself, which whole windows need: call super().update_states there."
+            )
+        if is_window:
+            new = new.replace(step=state.step + _ledger(new).stepped.astype(state.step.dtype))
+        return new, Outputs(**vars(outputs), report=report)
 
     def _get_train_step(self, inputs: Tree) -> object:
         """With whole windows this only serves to shard one batch, and is never compiled."""
@@ -157,22 +230,17 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             self._train_step_created = True
         return super()._get_train_step(inputs)
 
-    def _partition(self, inputs: Tree) -> tuple[drivers.CompiledStep, Tree]:
+    def _partition(self, inputs: Tree) -> tuple[_CompiledStep, Tree]:
         shapes = praxis_trees.get_shape_dtype(inputs)
-        step, specs = self._partitioner.partition(self._driver.traced, shapes, False)
+        step, specs = self._partitioner.partition(self._traced_step, shapes, False)
         return step, specs
 
-    def _draw(self) -> Tree:
+    def _draw(self) -> tuple[Tree, feed.Drawn]:
+        """The next batch as it lies on the devices, and as the input gave it."""
         batch = self._train_input.get_next_padded()
         specs = self.train_input_partition_spec(batch)
-        return self._partitioner.preprocess_inputs(self._train_input, batch, specs)
-
-    def _on_alarms(self, state: TrainState, alarms: int) -> None:
-        if alarms > self._known_alarms:
-            self._poll(state)
-
-    def _give_up(self, reason: str) -> NoReturn:
-        self._stop(f"Training stopped: {reason}. {self._remedy}")
+        placed = self._partitioner.preprocess_inputs(self._train_input, batch, specs)
+        return placed, self._train_input.drawn
 
     def _poll(self, state: TrainState) -> None:
         self.write_anomalies()
@@ -184,12 +252,12 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             self._stop(stop.explanation(state.opt_states, self._remedy))
 
     def _watch_rejections(self, state: TrainState) -> None:
-        if not (self._settings and self._settings.rules.guards):
+        if not (isinstance(self._learner, Learner) and self._learner._settings.rules.guards):
             return
-        ledger = Ledger.load(on_host(layout.load(state.opt_states[0])[1].ledger.stored()))
-        windows = int(ledger.optimizer_steps) + int(ledger.skipped_windows)
+        ledger = Ledger.load(on_host(_ledger(state).stored()))
+        ended = int(ledger.optimizer_steps) + int(ledger.skipped_windows)
         rejected, skipped = int(ledger.anomalies["spike"]), int(ledger.skipped_sub_batches)
-        now = rejections.Counts(rejected, skipped, int(ledger.sub_batches), windows)
+        now = rejections.Counts(rejected, skipped, int(ledger.sub_batches), ended)
         if self._counts is None or now.rejected >= self._counts.rejected + rejections.ENOUGH:
             if alarm := now.alarm_since(self._counts or now):
                 logging.warning("paxclip: %s", alarm)
@@ -205,3 +273,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     def _stop(self, message: str) -> NoReturn:
         self.shutdown()  # Writes the summaries that show what happened.
         raise DeadRunError(message)
+
+
+def _ledger(state: TrainState) -> Ledger:
+    return layout.load(state.opt_states[0])[1].ledger

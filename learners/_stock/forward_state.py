@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from praxis import base_layer
 
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.layers import Sized
-from paxclip.learners._stock.train_step import GradCall, have_rows
+from paxclip.learners._stock.train_step import GradCall
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
@@ -38,14 +38,6 @@ class Role(enum.Enum):
     """It reads the batch and has `REQUIRES_MEAN_SYNC`, as batch norm's. Changes are averaged."""
     RUNNING = enum.auto()
     """Nothing says how to merge it. Each sub-batch goes on from the value that the last left."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Variable:
-    """What is known of one such variable."""
-
-    role: Role
-    feeds_loss: bool = False
 
 
 class Fate(NamedTuple):
@@ -70,7 +62,8 @@ class ForwardState:
     """These variables as they were when one of Pax's steps began."""
 
     start: dict[str, Tree]
-    variables: dict[str, Variable]
+    roles: dict[str, Role]
+    read_by_loss: Collection[str] = ()
 
     @classmethod
     def of(cls, call: GradCall) -> "ForwardState":
@@ -80,20 +73,27 @@ class ForwardState:
             for name in COLLECTIONS
             if isinstance(call.no_grad, dict) and name in call.no_grad
         }
-        return cls(start, dict.fromkeys(trees.all_names(start), Variable(Role.RUNNING)))
+        return cls(start, dict.fromkeys(trees.all_names(start), Role.RUNNING))
 
     @classmethod
     def classified(cls, call: GradCall, hparams: Tree) -> "ForwardState":
         """Gathers the variables and finds their roles, by tracing the loss once more."""
         plain = cls.of(call)
-        if not plain.variables or hparams is None:
+        if not plain.roles or hparams is None:
             return plain
-        return cls(plain.start, _classify(call, plain.start, trees.by_name(hparams)))
+        # Pruning the program down to each result shows what that result reads.
+        program = Program.of(functools.partial(_forward, call), plain.start, call.inputs)
+        leaves, flags, roles = trees.by_name(plain.start), trees.by_name(hparams), {}
+        for index, (name, leaf) in enumerate(leaves.items()):
+            reads_batch = any(program.only([index]).reads[len(leaves) :])
+            roles[name] = _role(name, leaf, flags[name], reads_batch=reads_batch)
+        read_by_loss = itertools.compress(leaves, program.only([len(leaves)]).reads)
+        return cls(plain.start, roles, set(read_by_loss))
 
     def names(self, *roles: Role, feeds_loss: bool) -> list[str]:
         """The variables that have one of these roles, and that the loss reads or does not."""
-        pairs = self.variables.items()
-        return [name for name, x in pairs if x.role in roles and x.feeds_loss == feeds_loss]
+        names = [name for name, role in self.roles.items() if role in roles]
+        return [name for name in names if (name in self.read_by_loss) == feeds_loss]
 
     def flaw_across_steps(self, call: GradCall, length: int) -> str | None:
         """Why `length` batches like that of `call` might not leave the big batch's values."""
@@ -102,14 +102,14 @@ class ForwardState:
             return f"it reads {trees.listing(names, 2)}, which every batch changes"
         if names := self.names(Role.AVERAGE, feeds_loss=False):
             return f"the running mean {trees.listing(names, 2)} must move once for all batches"
-        batch = list(itertools.compress(jax.tree.leaves(call.inputs), have_rows(call.inputs)))
-        if not (self.variables and batch):
+        batch = train_step.arrays_with_rows(call.inputs)
+        if not (self.roles and batch):
             return None
-        names, leaves = list(self.variables), jax.tree.leaves(self.start)
+        names, leaves = list(self.roles), jax.tree.leaves(self.start)
         chained = {
-            place: _reductions(variable.role, leaves[place])
-            for place, variable in enumerate(self.variables.values())
-            if variable.role is not Role.CLOCK
+            place: _reductions(role, leaves[place])
+            for place, role in enumerate(self.roles.values())
+            if role is not Role.CLOCK
         }
         update = functools.partial(_update_on_rows, call, self.start)
         for place, why in chaining.unproved(update, leaves, batch, max(length, 2), chained):
@@ -154,8 +154,7 @@ class ForwardState:
 
     def _map(self, function: Callable[..., jax.Array], *values: dict[str, Tree]) -> dict[str, Tree]:
         """Maps `function(role, *leaves)` over trees that hold these variables."""
-        roles = (variable.role for variable in self.variables.values())
-        results = list(map(function, roles, *map(jax.tree.leaves, values)))
+        results = list(map(function, self.roles.values(), *map(jax.tree.leaves, values)))
         mapped: dict[str, Tree] = jax.tree.unflatten(jax.tree.structure(self.start), results)
         return mapped
 
@@ -182,10 +181,8 @@ def _forward(call: GradCall, state: dict[str, Tree], inputs: Tree) -> list[jax.A
 def _update_on_rows(call: GradCall, start: dict[str, Tree], *arrays: jax.Array) -> list[jax.Array]:
     """The variables' next values, from their old ones and the arrays of any number of rows."""
     count = len(jax.tree.leaves(start))
-    state, batch = trees.like_structure(arrays[:count], start), iter(arrays[count:])
-    pairs = zip(jax.tree.leaves(call.inputs), have_rows(call.inputs), strict=True)
-    inputs = trees.like_structure([next(batch) if has else x for x, has in pairs], call.inputs)
-    rows = len(arrays[count])
+    state, rows = trees.like_structure(arrays[:count], start), len(arrays[count])
+    inputs = call.with_rows(arrays[count:]).inputs
     times = rows // train_step.rows_of(call.inputs)
     with Sized(times=Fraction(times), sub_batches=times, run=Fraction(1, rows)).applied():
         # JAX's pruning also looks into loops, such as that over stacked layers.
@@ -200,23 +197,13 @@ def _reductions(role: Role, leaf: jax.Array) -> Sequence[chaining.Reduction]:
     return [chaining.SUM] if role is Role.TOTAL else []
 
 
-def _classify(call: GradCall, start: dict[str, Tree], hparams: Tree) -> dict[str, Variable]:
-    """Prunes the loss's program down to each variable's update, to see what that update reads."""
-    leaves = trees.by_name(start)
-    program = Program.of(functools.partial(_forward, call), start, call.inputs)
-    read_by_loss, variables = program.only([len(leaves)]).reads, {}
-    for index, (name, leaf) in enumerate(leaves.items()):
-        read = program.only([index]).reads
-        is_flax_mean = name.startswith("batch_stats/")
-        averaged = is_flax_mean or base_layer.var_requires_mean_sync(hparams[name])
-        if base_layer.var_requires_sum_sync(hparams[name]):
-            role = Role.TOTAL
-        elif not any(read[len(leaves) :]):
-            role = Role.CLOCK
-        else:
-            role = Role.AVERAGE if averaged and trees.is_gradient(leaf) else Role.RUNNING
-        variables[name] = Variable(role, read_by_loss[index])
-    return variables
+def _role(name: str, leaf: jax.Array, flags: Tree, *, reads_batch: bool) -> Role:
+    if base_layer.var_requires_sum_sync(flags):
+        return Role.TOTAL
+    if not reads_batch:
+        return Role.CLOCK
+    is_averaged = name.startswith("batch_stats/") or base_layer.var_requires_mean_sync(flags)
+    return Role.AVERAGE if is_averaged and trees.is_gradient(leaf) else Role.RUNNING
 
 
 def _change(new: jax.Array, old: jax.Array) -> jax.Array:

@@ -76,20 +76,17 @@ class Forward(NamedTuple):
             return cls(weight)
         return cls(weight, outputs.loss, state, outputs.updated_vars)
 
-    def settled(self, fate: Fate) -> dict[str, Tree]:
-        """The values that these variables should get."""
-        if self.state is None or not self.updated_vars:
-            return {}
-        return self.state.settle(self.updated_vars, fate)
-
-    def store(self, values: dict[str, Tree]) -> None:
-        """Makes the train step store these values in place of those from the forward pass.
+    def settle(self, fate: Fate) -> dict[str, Tree]:
+        """Returns the values that these variables should get, and makes the train step store them.
 
         This works because the step reads its dictionary only after `update_states`. Pax offers no
         other way to take back the statistics of a skipped sub-batch.
         """
-        if self.updated_vars:
-            self.updated_vars.update(values)
+        if self.state is None or not self.updated_vars:
+            return {}
+        values = self.state.settle(self.updated_vars, fate)
+        self.updated_vars.update(values)
+        return values
 
 
 class NewWeights(NamedTuple):

@@ -22,7 +22,7 @@ _Method = Callable[..., Tree]
 _SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class Sized:
     """Fits a model to the rows of one trace, inside a `with` block of `applied`."""
 

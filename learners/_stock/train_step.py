@@ -7,7 +7,8 @@ one trace. Under pmap it sums the replicas' gradients between the first two.
 import collections
 import copy
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +17,11 @@ from paxml import sgf
 from praxis import base_layer
 
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 
 LossFn = Callable[..., tuple[jax.Array, sgf.GradAuxInfo]]
 GradResult = tuple[tuple[jax.Array, sgf.GradAuxInfo], Tree]
 """What `grad_fn` returns: `((loss, aux), grads)`."""
-GradFn = Callable[..., GradResult]
 DP_GRADIENTS = (sgf.DpSgdStochasticGradient, sgf.PercoreClippedDpSgdGradient)
 NOT_PAXS_LOSS = (
     "Accumulating inside one step needs the outputs of Pax's own loss function: for another, use "
@@ -47,6 +47,11 @@ def have_rows(batch: Tree) -> list[bool]:
     return [jnp.shape(x)[:1] == (rows,) for x in jax.tree.leaves(batch)]
 
 
+def arrays_with_rows(batch: Tree) -> Arrays:
+    """The leaves that do."""
+    return list(itertools.compress(jax.tree.leaves(batch), have_rows(batch)))
+
+
 class GradCall(NamedTuple):
     """The arguments of `grad_fn`."""
 
@@ -58,9 +63,18 @@ class GradCall(NamedTuple):
     inputs: Tree
     key: jax.Array | None
 
-    def run(self, grad_fn: GradFn) -> GradResult:
-        """Calls a `grad_fn` with these arguments."""
-        return grad_fn(self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
+    def run(self, gradient: sgf.BaseStochasticGradient) -> GradResult:
+        """Calls the `grad_fn` of a gradient's class, whatever `with_grad_fn` has put on it."""
+        arguments = (self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
+        result: GradResult = type(gradient).grad_fn(gradient, *arguments)
+        return result
+
+    def with_rows(self, arrays: Iterable[jax.Array]) -> "GradCall":
+        """Returns a copy with these in place of the inputs' `arrays_with_rows`."""
+        remaining = iter(arrays)
+        pairs = zip(jax.tree.leaves(self.inputs), have_rows(self.inputs), strict=True)
+        leaves = [next(remaining) if has_rows else leaf for leaf, has_rows in pairs]
+        return self._replace(inputs=trees.like_structure(leaves, self.inputs))
 
     def variables(self, collection: str) -> Tree:
         """Returns one collection of the model's variables, with and without a gradient."""
@@ -143,7 +157,7 @@ def private_accumulation(what: str, fix: str) -> str:
 
 
 def with_grad_fn(
-    gradient: sgf.BaseStochasticGradient, grad_fn: GradFn
+    gradient: sgf.BaseStochasticGradient, grad_fn: Callable[..., GradResult]
 ) -> sgf.BaseStochasticGradient:
     """Returns a copy of `gradient` whose `grad_fn` is this one, bound as a method.
 
@@ -152,13 +166,3 @@ def with_grad_fn(
     gradient = copy.copy(gradient)
     gradient.grad_fn = functools.partial(grad_fn, gradient)
     return gradient
-
-
-def own_grad_fn(gradient: sgf.BaseStochasticGradient) -> GradFn:
-    """The `grad_fn` of a stochastic gradient's class, whatever `with_grad_fn` has put on it."""
-    return functools.partial(type(gradient).grad_fn, gradient)
-
-
-def is_standard(gradient: sgf.BaseStochasticGradient) -> bool:
-    """Whether it takes the plain gradient of the loss."""
-    return type(gradient).grad_fn is sgf.StandardGradient.grad_fn

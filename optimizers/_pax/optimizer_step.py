@@ -1,7 +1,7 @@
 """What runs once a window in Pax: the clip, the base optimizer, and the update of the weights."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -59,8 +59,8 @@ class OptimizerStep:
     """Pax's global clip leaves all gradients in the widest dtype among them. True does so too."""
     add_updates: Callable[[Tree, Tree], Tree] | None = None
     """Adds updates to the trained weights. Done here, that costs nothing between windows."""
-    stores: Collection[str] = ()
-    """The optional parts that the entry has."""
+    stores: str | None = None
+    """The key of the entry's optional part, if it has one."""
 
     def first_entry(self, variables: Tree, base: Tree) -> Entry:
         """Returns paxclip's entry before any gradient."""
@@ -76,11 +76,11 @@ class OptimizerStep:
         num_summaries = max(self.base.count_summaries(variables, base), 1)
         return Entry(
             state=self.accumulator.init(trained),
-            buffer=empty_buffer(trained) if BUFFER_KEY in self.stores else (),
+            buffer=empty_buffer(trained) if self.stores == BUFFER_KEY else (),
             clip=self.clipper.init(trained),
             last=last,
             summaries=jnp.zeros(num_summaries, jnp.float32),
-            tokens=Tokens(jnp.int32(0), jnp.float32(0)) if WHOLE_KEY in self.stores else None,
+            tokens=Tokens(jnp.int32(0), jnp.float32(0)) if self.stores == WHOLE_KEY else None,
         )
 
     def apply(

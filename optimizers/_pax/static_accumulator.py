@@ -134,7 +134,7 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
             base=BaseOptimizer(self.base_optimizer.get_grad_transformation(hparams, include_ema)),
             trained=roles.Trained.of(hparams),
             common_dtype=bool(self.clip_gradient_norm_to_value),
-            stores=[layout.BUFFER_KEY] if self.num_sub_batches > 1 else [],
+            stores=layout.BUFFER_KEY if self.num_sub_batches > 1 else None,
         )
         return transformation(step, var_weight_hparams)
 
