@@ -24,10 +24,10 @@ from paxclip.learners._stock.forward_state import Fate
 from paxclip.learners._stock.handover import Forward, Handover, NewWeights
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import WholeClipper
+from paxclip.optimizers._clip.clipper import of_whole
 from paxclip.optimizers._norms import measuring
 from paxclip.optimizers._pax import fields, layout, roles
-from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
+from paxclip.optimizers._pax.base_optimizer import BaseOptimizer, Shapes
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep
 from paxclip.optimizers._pax.transformation import transformation
 from paxclip.optimizers._window.accumulator import Accumulator
@@ -80,7 +80,7 @@ class Learner(learners.Learner):
         self._settings = Settings.read(self)
         self.clipper = self._settings.clipper
         self._handover = Handover()
-        self._summary_sizes: dict[Hashable, int] = {}
+        self._summary_shapes: dict[Hashable, Shapes] = {}
         self.stochastic_gradient: sgf.BaseStochasticGradient = train_step.with_grad_fn(
             self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
         )
@@ -139,11 +139,8 @@ class Learner(learners.Learner):
                 "clip each sub-batch: call super().update_states, and put the rest in clipper."
             )
         given = (clip_gradient_norm_to_value, clip_gradient_single_norm_to_value)
-        global_norm, single_norm = (
-            getattr(self.optimizer, field) if value is None else value
-            for field, value in zip(fields.CLIP_FIELDS, given, strict=True)
-        )
-        limit = fields.read_limit(global_norm, single_norm, "scale_gradients")
+        thresholds = dict(zip(fields.CLIP_FIELDS, given, strict=True))
+        limit = fields.limit_of(self.optimizer, "scale_gradients", **thresholds)
         leaves = trees.gradients(raw_grads)
         norms = measuring.measure(leaves)
         if type(self).get_grad_norm_valid_step is Learner.get_grad_norm_valid_step:
@@ -332,7 +329,7 @@ class Learner(learners.Learner):
         return OptimizerStep(
             accumulator=self._accumulator(hparams).of_length(length),
             clipper=options.clipper or self._default_clipper(trained(hparams)),
-            base=BaseOptimizer(get_tx(hparams), self._summary_sizes),
+            base=BaseOptimizer(get_tx(hparams), self._summary_shapes),
             trained=trained,
             norm_summaries=self.grad_norm_summary,
             common_dtype=any(o.clip_gradient_norm_to_value for o in self._optimizers().values()),
@@ -372,4 +369,4 @@ class Learner(learners.Learner):
         return None
 
     def _default_clipper(self, trained_hparams: Tree) -> optax.GradientTransformation:
-        return WholeClipper(name="clip", limit=fields.limit_of(self.optimizer)).transformation()
+        return of_whole(fields.limit_of(self.optimizer), "clip")

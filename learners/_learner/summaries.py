@@ -162,7 +162,7 @@ def _clip(
         scale = jnp.where(last.raw_norm > 0, last.clipped_norm / last.raw_norm, 1)
         learning(({"grad_scale": scale} if norms else {}) | stages.metrics(entry.clip))
         return
-    record, limits = entry.clip.stages[clipper.name], clipper.limits()
+    record, limits = entry.clip.stages[clipper.name], clipper.groups
     per_tensor = all(limit.per_tensor for limit in limits.values())
     learning(clip_record(record, per_tensor=per_tensor, norms=False, rate=rate))
     if isinstance(clipper, GroupClipper):

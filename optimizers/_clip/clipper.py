@@ -109,9 +109,10 @@ def tally(record: Record, norm: jax.Array, clipped_norm: jax.Array, scale: jax.A
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Clipper:
-    """What all clippers share. A subclass says which leaves get which `Limit`."""
+    """Clips the whole gradient as one group, which has its name. A subclass may have several."""
 
     name: str
+    groups: dict[str, Limit]
     per_variable: bool = False
     error_if_nonfinite: bool = False
     sharded_over: Tree = None
@@ -127,28 +128,27 @@ class Clipper:
         return tx.update if isinstance(tx.update, Clipper) else None
 
     def limits(self) -> dict[str, Limit]:
-        """The limits by name."""
-        raise NotImplementedError
+        """The earlier name of `groups`, until `paxclip check` uses that."""
+        return self.groups
 
     def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
-        """The positions of the leaves under each limit."""
-        raise NotImplementedError
+        """The positions of the leaves in each group."""
+        return {self.name: list(range(len(names)))}
 
     def pack(self, records: dict[str, Record], last: Record | None, dtype: DTypeLike) -> Record:
-        """The stage's record, from those of its limits and its last one."""
-        raise NotImplementedError
+        """The stage's record, from those of its groups and its last one."""
+        return records[self.name]
 
     def unpack(self, record: Record) -> dict[str, Record]:
-        """The records of the limits."""
-        raise NotImplementedError
+        """The records of the groups."""
+        return {self.name: record}
 
     def init(self, params: Tree) -> StageState:
         """Resolves the variables' names, and starts the counters."""
         names, dtype = trees.names(params), trees.norm_dtype(trees.gradients(params))
         self.members(names)
-        record = self.pack(
-            {k: limit.init(dtype) for k, limit in self.limits().items()}, None, dtype
-        )
+        records = {key: limit.init(dtype) for key, limit in self.groups.items()}
+        record = self.pack(records, None, dtype)
         if self.per_variable:
             # `optax.tree_map_params` calls this without weights, and needs a prefix of the state.
             norms = _nest({name: jnp.zeros((), dtype) for name in names})
@@ -184,7 +184,7 @@ class Clipper:
 
         last = state.stages[self.name]
         records, members, variables = self.unpack(last), self.members(names), {}
-        for key, limit in self.limits().items():
+        for key, limit in self.groups.items():
             group = members[key]
             with jax.named_scope("paxclip_clip"):
                 norms = measure(group, limit.norm_type)
@@ -200,6 +200,12 @@ class Clipper:
             record = record | {"variables": _nest(variables)}
         new_state = trees.like(StageState({self.name: record}), state)
         return trees.with_gradients(updates, leaves), new_state
+
+
+def of_whole(limit: Limit, name: str, **options: Any) -> optax.GradientTransformationExtraArgs:
+    """The transformation that has one limit for the whole gradient."""
+    checks.name(name)
+    return Clipper(name=name, groups={name: limit}, **unpacked(options)).transformation()
 
 
 def _is_placeholder(params: Tree) -> bool:
@@ -231,22 +237,3 @@ def _require_finite(norm: jax.Array, name: str) -> None:
         checkify.check(jnp.isfinite(norm), message, norm=norm)
     elif not jnp.isfinite(norm):
         raise FloatingPointError(message.format(norm=norm))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class WholeClipper(Clipper):
-    """One limit for the whole gradient."""
-
-    limit: Limit
-
-    def limits(self) -> dict[str, Limit]:
-        return {self.name: self.limit}
-
-    def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
-        return {self.name: list(range(len(names)))}
-
-    def pack(self, records: dict[str, Record], last: Record | None, dtype: DTypeLike) -> Record:
-        return records[self.name]
-
-    def unpack(self, record: Record) -> dict[str, Record]:
-        return {self.name: record}

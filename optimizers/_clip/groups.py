@@ -49,16 +49,12 @@ class ClipGroup:
 class GroupClipper(Clipper):
     """A limit for each group."""
 
-    groups: dict[str, Limit]
     assign: Callable[[tuple[str, ...]], Sequence[str]]
     """Maps the variables' names to their groups' names."""
 
     def __post_init__(self) -> None:
         for name in _RESERVED.intersection(self.groups):
             raise ValueError(f"{name!r} is the name of a metric: give the group another name.")
-
-    def limits(self) -> dict[str, Limit]:
-        return self.groups
 
     def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
         owners = self.assign(names)

@@ -7,7 +7,7 @@ import jax
 import optax
 
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import Limit, Rule, WholeClipper, unpacked
+from paxclip.optimizers._clip.clipper import Limit, Rule, of_whole, unpacked
 
 
 def clip_by_global_norm(
@@ -42,13 +42,13 @@ def clip_by_global_norm(
     Raises:
         ValueError: `max_norm` is 0, negative or NaN, or `norm_type` or `name` is not valid.
     """
-    return WholeClipper(
-        limit=Limit(max_norm=max_norm, norm_type=norm_type),
-        name=name,
+    return of_whole(
+        Limit(max_norm=max_norm, norm_type=norm_type),
+        name,
         per_variable=per_variable,
         error_if_nonfinite=error_if_nonfinite,
         sharded_over=sharded_over,
-    ).transformation()
+    )
 
 
 def measure_global_norm(
@@ -89,7 +89,7 @@ def clip_by_tensor_norm(
         ValueError: `max_norm` is 0, negative or NaN, or `norm_type` or `name` is not valid.
     """
     limit = Limit(max_norm=max_norm, norm_type=norm_type, per_tensor=True)
-    return WholeClipper(limit=limit, name=name, **unpacked(options)).transformation()
+    return of_whole(limit, name, **options)
 
 
 def clip_by_rule(
@@ -114,4 +114,4 @@ def clip_by_rule(
         ValueError: `norm_type` or `name` is not valid.
     """
     limit = Limit(max_norm=None, norm_type=norm_type, rule=rule, init_memory=init)
-    return WholeClipper(limit=limit, name=name, **unpacked(options)).transformation()
+    return of_whole(limit, name, **options)

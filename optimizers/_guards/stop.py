@@ -143,22 +143,22 @@ def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
 def explanation(state: optax.OptState, remedy: str) -> str:
     """What has set the last alarm, and what to do. `remedy` is that for anomalies."""
     record = max(_Alarms.find(state).values(), key=lambda alarm: _number(alarm.sub_batch))
-    if _number(record.cause) == _CLIPPED_AWAY:
+    cause, streak, sub_batch = map(_number, (record.cause, record.streak, record.sub_batch))
+    if cause == _CLIPPED_AWAY:
         return (
-            f"Training stopped: {_number(record.streak)} steps in a row were clipped to almost "
-            f"nothing, up to sub-batch {_number(record.sub_batch)}. Raise the clipper's threshold "
-            "or mend its rule; if the weights have diverged, resume from an earlier checkpoint."
+            f"Training stopped: {streak} steps in a row were clipped to almost nothing, up to "
+            f"sub-batch {sub_batch}. Raise the clipper's threshold or mend its rule; if the "
+            "weights have diverged, resume from an earlier checkpoint."
         )
-    if _number(record.cause) <= _IDLE:
+    if cause <= _IDLE:
         return (
-            f"Training stopped: {_number(record.streak)} sub-batches in a row had nothing to learn "
-            f"from, up to sub-batch {_number(record.sub_batch)}. The last had a loss weight of 0: "
-            "mend the data or its masks."
+            f"Training stopped: {streak} sub-batches in a row had nothing to learn from, up to "
+            f"sub-batch {sub_batch}. The last had a loss weight of 0: mend the data or its masks."
         )
-    last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(_number(record.cause)), _OVERFLOW)
+    last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(cause), _OVERFLOW)
     return (
-        f"Training stopped: {_number(record.streak)} anomalies in a row, up to sub-batch "
-        f"{_number(record.sub_batch)}. The last anomaly was {last}. {remedy}"
+        f"Training stopped: {streak} anomalies in a row, up to sub-batch {sub_batch}. The last "
+        f"anomaly was {last}. {remedy}"
     )
 
 

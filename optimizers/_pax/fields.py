@@ -22,8 +22,17 @@ def warn(message: str) -> None:
     warnings.warn(f"paxclip: {message}", stacklevel=2)
 
 
-def read_limit(global_norm: float | None, single_norm: float | None, where: str) -> Limit:
-    """Translates Pax's two thresholds. Pax writes 0.0 for off, where the core writes `None`."""
+def limit_of(
+    optimizer: optimizers.BaseOptimizer, where: str = "optimizer", **given: float | None
+) -> Limit:
+    """Translates an optimizer's two thresholds, or those `given` in their place.
+
+    Pax writes 0.0 for off, where the core writes `None`.
+    """
+    global_norm, single_norm = (
+        getattr(optimizer, field) if given.get(field) is None else given[field]
+        for field in CLIP_FIELDS
+    )
     for field, value in zip(CLIP_FIELDS, (global_norm, single_norm), strict=True):
         checks.threshold(f"{where}.{field}", value, off="0.0")
     if global_norm and single_norm:
@@ -32,9 +41,3 @@ def read_limit(global_norm: float | None, single_norm: float | None, where: str)
             "set one of them to 0.0."
         )
     return Limit(max_norm=global_norm or single_norm or None, per_tensor=bool(single_norm))
-
-
-def limit_of(optimizer: optimizers.BaseOptimizer, where: str = "optimizer") -> Limit:
-    """An optimizer's thresholds."""
-    global_norm, single_norm = (getattr(optimizer, field) for field in CLIP_FIELDS)
-    return read_limit(global_norm, single_norm, where)

@@ -4,14 +4,13 @@ Pax walks its optimizer state by shape, to find the EMA's weights among other th
 state is one more entry beside the base optimizer's entries, and does not wrap them.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._base.stages import Record, StageState, TypedRecord
+from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.ledger import OPEN_WINDOW, Ledger
 
@@ -26,8 +25,7 @@ Whole windows add a key. In version 2 they also had a buffer.
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class LastWindow(TypedRecord):
+class LastWindow(NamedTuple):
     """The norms of the last window that made a step. Summaries repeat them until the next."""
 
     raw_norm: jax.Array
@@ -37,8 +35,7 @@ class LastWindow(TypedRecord):
     variable_norms: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Tokens(TypedRecord):
+class Tokens(NamedTuple):
     """The total weight of the windows that made a step. One float32 would stop growing."""
 
     millions: jax.Array
@@ -68,18 +65,18 @@ class Entry(NamedTuple):
     @classmethod
     def load(cls, record: Record) -> "Entry":
         """Reads a stored entry."""
-        buffer, last = record.get(BUFFER_KEY, ()), LastWindow.load(record["last"])
-        tokens = Tokens.load(record[WHOLE_KEY]) if WHOLE_KEY in record else None
+        buffer, last = record.get(BUFFER_KEY, ()), LastWindow(**record["last"])
+        tokens = Tokens(**record[WHOLE_KEY]) if WHOLE_KEY in record else None
         return cls(record["ledger"], buffer, record["clip"], last, record["summaries"], tokens)
 
     def stored(self) -> Record:
         """Returns the entry to store."""
-        optional = {BUFFER_KEY: self.buffer, WHOLE_KEY: self.tokens and self.tokens.stored()}
+        optional = {BUFFER_KEY: self.buffer, WHOLE_KEY: self.tokens and self.tokens._asdict()}
         return {
             "format": jnp.int32(WHOLE_FORMAT if self.tokens else FORMAT),
             "ledger": self.state,
             "clip": self.clip,
-            "last": self.last.stored(),
+            "last": self.last._asdict(),
             "summaries": self.summaries,
         } | {key: value for key, value in optional.items() if jax.tree.leaves(value)}
 

@@ -1,6 +1,7 @@
 """What runs once a window in Pax: the clip, the base optimizer, and the update of the weights."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxclip.optimizers._base import stages, trees
-from paxclip.optimizers._base.stages import Record
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper
 from paxclip.optimizers._norms import known_norms, measuring
@@ -42,7 +42,7 @@ class _Carried(NamedTuple):
 
     base: Tree
     clip: Tree
-    last: Record
+    last: LastWindow
     summaries: jax.Array
 
 
@@ -72,14 +72,13 @@ class OptimizerStep:
             weight_norm=_norm(trained if self.add_updates else ()).astype(jnp.zeros(()).dtype),
             variable_norms=jnp.zeros(len(trees.gradients(trained))),
         )
-        # A checkpoint cannot hold an empty array.
-        num_summaries = max(self.base.count_summaries(variables, base), 1)
+        size = sum(map(math.prod, self.base.summary_shapes(variables, base).values()))
         return Entry(
             state=self.accumulator.init(trained),
             buffer=empty_buffer(trained) if self.stores == BUFFER_KEY else (),
             clip=self.clipper.init(trained),
             last=last,
-            summaries=jnp.zeros(num_summaries, jnp.float32),
+            summaries=jnp.zeros(max(size, 1), jnp.float32),  # A checkpoint holds no empty array.
             tokens=Tokens(jnp.int32(0), jnp.float32(0)) if self.stores == WHOLE_KEY else None,
         )
 
@@ -99,7 +98,7 @@ class OptimizerStep:
         skipped gradient too. It is only right for a clipper that remembers nothing.
         """
         trained = self.trained(variables)
-        carried = _Carried(base, entry.clip, entry.last.stored(), entry.summaries)
+        carried = _Carried(base, entry.clip, entry.last, entry.summaries)
         like = trees.like_structure(self.trained(grads), trained)
         if clip_always:
             _, carried = self._clip(closed.mean, closed.known, carried, trained)
@@ -118,9 +117,9 @@ class OptimizerStep:
             updates, after, weights = self._advance(closed, update, carried, trained, like)
             kept = trees.gradients(closed.mean)
         weight = jnp.where(closed.step, self.accumulator.rules.ledger(closed.state).weight, 0)
-        last, tokens = LastWindow.load(after.last), entry.tokens and entry.tokens.plus(weight)
+        tokens = entry.tokens and entry.tokens.plus(weight)
         buffer = refilled(entry.buffer, kept)
-        entry = Entry(closed.state, buffer, after.clip, last, after.summaries, tokens)
+        entry = Entry(closed.state, buffer, after.clip, after.last, after.summaries, tokens)
         return Stepped(self.trained.padded(updates, variables), after.base, entry, weights)
 
     def _advance(
@@ -132,8 +131,8 @@ class OptimizerStep:
             assert self.add_updates is not None
             updates, carried = update(mean, inner[1], weights)
             weights = self.add_updates(weights, updates)
-            last = LastWindow.load(carried.last).replace(weight_norm=_norm(weights))
-            return (updates, carried._replace(last=last.stored())), weights
+            last = carried.last._replace(weight_norm=_norm(weights))
+            return (updates, carried._replace(last=last)), weights
 
         inner = (self.accumulator.no_updates(trained, like=like), carried)
         (updates, after), weights = self.accumulator.advance(
@@ -152,17 +151,13 @@ class OptimizerStep:
         else:
             with known_norms.offering(known_norms.Offer(leaves, known)):
                 clipped, state = self.clipper.update(mean, carried.clip, weights)
-        last = LastWindow.load(carried.last).replace(
-            raw_norm=norms.total, variable_norms=norms.parts
-        )
+        last = carried.last._replace(raw_norm=norms.total, variable_norms=norms.parts)
         if self.norm_summaries:
-            if clipper and all(limit.norm_type == 2 for limit in clipper.limits().values()):
-                last = last.replace(
-                    clipped_norm=stages.metrics(state)[f"{clipper.name}/clipped_norm"]
-                )
+            if clipper and all(limit.norm_type == 2 for limit in clipper.groups.values()):
+                last = last._replace(clipped_norm=state.stages[clipper.name]["clipped_norm"])
             else:
-                last = last.replace(clipped_norm=_norm(clipped))
-        return clipped, carried._replace(clip=state, last=last.stored())
+                last = last._replace(clipped_norm=_norm(clipped))
+        return clipped, carried._replace(clip=state, last=last)
 
     def _optimize(self, clipped: Tree, carried: _Carried, variables: Tree) -> tuple[Tree, _Carried]:
         constrain, leaves = self.accumulator.constrain, trees.gradients(clipped)
@@ -173,11 +168,11 @@ class OptimizerStep:
         updates, base, summaries = self.base.update(grads, carried.base, variables)
         updates = constrain(trees.like_structure(self.trained(updates), clipped))
 
-        last = LastWindow.load(carried.last)
+        last = carried.last
         if self.norm_summaries:
-            last = last.replace(applied_norm=_norm(updates))
+            last = last._replace(applied_norm=_norm(updates))
         summaries = carried.summaries.at[: summaries.size].set(summaries)
-        return updates, carried._replace(base=base, last=last.stored(), summaries=summaries)
+        return updates, carried._replace(base=base, last=last, summaries=summaries)
 
 
 def _norm(tree: Tree) -> jax.Array:

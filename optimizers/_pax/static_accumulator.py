@@ -9,7 +9,7 @@ import optax
 from praxis import optimizers, pax_fiddle
 
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._clip.clipper import WholeClipper
+from paxclip.optimizers._clip.clipper import of_whole
 from paxclip.optimizers._pax import call_stack, layout, roles
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
 from paxclip.optimizers._pax.fields import SHARED_FIELDS, limit_of, warn
@@ -130,7 +130,7 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
         hparams = roles.without_fp8(var_weight_hparams, var_weight_hparams)
         step = OptimizerStep(
             accumulator=Accumulator(rules=Rules(length=self.num_sub_batches, on_anomaly="replace")),
-            clipper=WholeClipper(name="clip", limit=limit_of(self)).transformation(),
+            clipper=of_whole(limit_of(self), "clip"),
             base=BaseOptimizer(self.base_optimizer.get_grad_transformation(hparams, include_ema)),
             trained=roles.Trained.of(hparams),
             common_dtype=bool(self.clip_gradient_norm_to_value),

@@ -24,8 +24,7 @@ def transformation(step: OptimizerStep, hparams: Tree) -> optimizers.ShardedGrad
 
     def init(variables: Tree) -> Tree:
         base = step.base.tx.init(variables)
-        entry = step.first_entry(variables, base)
-        return layout.attach(base, entry.stored())
+        return layout.attach(base, step.first_entry(variables, base).stored())
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         (base, entry), gradient = layout.load(state), optimized(grads)
