@@ -1,4 +1,4 @@
-"""What a compiled step tells the train program about its sub-batches and its window."""
+"""A step's judged sub-batches, and what it tells the train program of them and their window."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -37,13 +37,13 @@ def reduced(
     def is_count(key: str) -> bool:
         return any(re.search(pattern, key) for pattern in counts)
 
-    def scalar(key: str, values: jax.Array, own_weights: jax.Array) -> tuple[Tree, Tree]:
-        mean, weight = of_kept.mean(values, own_weights), of_kept.total(own_weights)
-        if not (is_count(key) or key == "aux_loss") or own_weights.ndim > 1:
+    def scalar(key: str, values: jax.Array, declared: jax.Array) -> tuple[Tree, Tree]:
+        mean, weight = of_kept.mean(values, declared), of_kept.total(declared)
+        if not (is_count(key) or key == "aux_loss") or declared.ndim > 1:
             return mean, weight
         # Praxis gives a count, and its auxiliary loss, the weight 1 on each replica.
         unit = train_step.num_replicas()
-        is_unweighted = jnp.all(own_weights == unit)
+        is_unweighted = jnp.all(declared == unit)
         whole = of_present.total(values) if is_count(key) else of_kept.mean(values, weights)
         return jnp.where(is_unweighted, whole, mean), jnp.where(is_unweighted, unit, weight)
 
@@ -56,10 +56,10 @@ def reduced(
         return of_kept.mean(values, weights)
 
     def per_example(values: jax.Array) -> Tree:
-        own_rows = rows // (replicas * length)
-        if values.shape[1:2] in ((own_rows,), (own_rows // loop.group_size,)):
+        piece_rows = rows // (replicas * length)
+        if values.shape[1:2] in ((piece_rows,), (piece_rows // loop.group_size,)):
             by_replica = values.reshape(replicas, length, *values.shape[1:])
-            joined = jax.vmap(lambda x: loop.in_row_order(x, own_rows))(by_replica)
+            joined = jax.vmap(lambda x: loop.in_row_order(x, piece_rows))(by_replica)
             return joined.reshape(-1, *values.shape[2:])
         if trees.is_gradient(values):
             return of_kept.mean(values, weights).astype(values.dtype)
@@ -91,10 +91,10 @@ def _clu(stacked: Tree, kept: jax.Array) -> Tree:
 def replica_states(states: Tree, old: Tree, hparams: Tree) -> Tree:
     """Joins the replicas' non-trainable variables, as Pax does under pmap."""
 
-    def join(new: jax.Array, start: jax.Array, own_hparams: Tree) -> jax.Array:
+    def join(new: jax.Array, start: jax.Array, flags: Tree) -> jax.Array:
         if new.dtype == jnp.bool_:
             return new[0]
-        summed = own_hparams and base_layer.var_requires_sum_sync(own_hparams)
+        summed = flags and base_layer.var_requires_sum_sync(flags)
         change = (jnp.sum if summed else jnp.mean)(new - start, axis=0)
         return start + change.astype(start.dtype)
 

@@ -1,13 +1,12 @@
 """Turning the steps' reports into lines of the anomaly log, and saving offending batches."""
 
-import collections
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
+from numpy.typing import NDArray
 
 from paxclip._run import anomalies, files
 from paxclip._run.anomalies import Line
@@ -19,12 +18,6 @@ from paxclip.optimizers._base import trees
 BATCHES = "bad_batches"
 
 
-class _Unread(NamedTuple):
-    step: int
-    drawn: Sequence[Drawn]
-    report: Report
-
-
 class Journal:
     """Holds reports until `read` is called, so that the host need not wait for every step."""
 
@@ -32,7 +25,7 @@ class Journal:
         self, log_dir: epath.PathLike, step: int, *, skips: bool, num_to_save: int
     ) -> None:
         self._log_dir, self._skips = files.path(log_dir), skips
-        self._unread: collections.deque[_Unread] = collections.deque()
+        self._unread: list[tuple[int, Sequence[Drawn], Report]] = []
         self._window_from: int | None = None
         self._window_has_anomaly = False
         self.window_loss: float | None = None
@@ -54,34 +47,48 @@ class Journal:
     def add(self, step: int, drawn: Sequence[Drawn], report: Report) -> None:
         """Takes the report of a step that was given one batch, or one for each sub-batch."""
         kept = drawn if self._room > 0 else [one._replace(batch=None) for one in drawn]
-        self._unread.append(_Unread(step, kept, report))
+        self._unread.append((step, kept, report))
 
     def read(self) -> list[Status]:
         """Waits for the steps that have not been read, and logs their anomalies."""
         statuses, lines = [], list[Line]()
         while self._unread:
-            unread = self._unread.popleft()
-            statuses.append(unread.report.read_status())
-            lines += self._lines(unread, statuses[-1])
+            step, drawn, report = self._unread.pop(0)
+            statuses.append(report.read_status())
+            lines += self._lines(step, drawn, report, statuses[-1])
         if lines and jax.process_index() == 0:
             anomalies.append(self._log_dir, lines)
         return statuses
 
-    def _lines(self, unread: _Unread, status: Status) -> Iterator[Line]:
-        line = functools.partial(Line, step=unread.step, optimizer_step=status.optimizer_step)
-        self._window_from = self._window_from or unread.drawn[0].number
-        is_split = len(unread.drawn) < unread.report.judged.causes.shape[-1]
-        for index, details in _of_sub_batches(unread.report) if status.num_anomalies else ():
-            self._window_has_anomaly, drawn = True, unread.drawn[0 if is_split else index]
-            self._save(drawn)
-            sub_batch = index if is_split else None
-            yield line(batch=drawn.number, sub_batch=sub_batch, skipped=self._skips, **details)
+    def _lines(
+        self, step: int, drawn: Sequence[Drawn], report: Report, status: Status
+    ) -> Iterator[Line]:
+        line = functools.partial(Line, step=step, optimizer_step=status.optimizer_step)
+        self._window_from = self._window_from or drawn[0].number
+        if status.num_anomalies:
+            self._window_has_anomaly, judged = True, on_host(report.judged)
+            is_split = len(drawn) < len(judged.causes)
+            for index in np.flatnonzero(judged.causes).tolist():
+                batch, cause = drawn[0 if is_split else index], Cause(judged.causes[index])
+                self._save(batch)
+                culprit, layer, num_nonfinite = _blame(report, cause, judged.part_norms[index])
+                yield line(
+                    batch=batch.number,
+                    sub_batch=index if is_split else None,
+                    cause=cause.name.lower(),
+                    norm=anomalies.number(judged.norms[index]),
+                    loss=anomalies.number(judged.losses[index]),
+                    culprit=culprit,
+                    layer=layer,
+                    num_nonfinite=num_nonfinite,
+                    skipped=self._skips,
+                )
         if not status.ended:
             return
-        norm, loss = on_host(unread.report.window)
+        norm, loss = on_host(report.window)
         if status.window_cause or not (status.stepped or self._window_has_anomaly):
             yield line(
-                batch=unread.drawn[-1].number,
+                batch=drawn[-1].number,
                 window_from=self._window_from,
                 cause=Cause(status.window_cause).name.lower() if status.window_cause else "empty",
                 norm=anomalies.number(norm) if status.window_cause == Cause.SPIKE else None,
@@ -98,24 +105,14 @@ class Journal:
             self._room -= 1
 
 
-def _of_sub_batches(report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
-    judged = on_host(report.judged)
-    for index in np.flatnonzero(judged.causes):
-        cause, norms = Cause(judged.causes[index]), judged.part_norms[index]
-        bad = [report.parts[part] for part in np.flatnonzero(~np.isfinite(norms))]
-        variables = {variable for variable, _ in bad}
-        # As in `name_culprit`: where a NaN has spread, no variable is more to blame than another.
+def _blame(
+    report: Report, cause: Cause, norms: NDArray[np.float32]
+) -> tuple[str | None, int | None, int]:
+    """The variable and the layer to blame, if any, and how many variables are not finite."""
+    bad = [report.parts[part] for part in np.flatnonzero(~np.isfinite(norms))]
+    num_bad = len({variable for variable, _ in bad})
+    # As in `name_culprit`: where a NaN has spread, no variable is more to blame than another.
+    if cause in (Cause.THRESHOLD, Cause.SPIKE) or (num_bad == 1 and cause != Cause.WEIGHT):
         variable, layer = bad[0] if bad else report.parts[int(np.argmax(norms))]
-        is_large = cause in (Cause.THRESHOLD, Cause.SPIKE)
-        is_blamed = is_large or (len(variables) == 1 and cause != Cause.WEIGHT)
-        yield (
-            int(index),
-            {
-                "cause": cause.name.lower(),
-                "norm": anomalies.number(judged.norms[index]),
-                "loss": anomalies.number(judged.losses[index]),
-                "culprit": variable if is_blamed else None,
-                "layer": layer if is_blamed and len(bad) <= 1 else None,
-                "num_nonfinite": len(variables),
-            },
-        )
+        return variable, layer if len(bad) <= 1 else None, num_bad
+    return None, None, num_bad

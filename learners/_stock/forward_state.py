@@ -105,16 +105,15 @@ class ForwardState:
         batch = train_step.arrays_with_rows(call.inputs)
         if not (self.roles and batch):
             return None
-        names, leaves = list(self.roles), jax.tree.leaves(self.start)
+        leaves = trees.by_name(self.start)
         chained = {
-            place: _reductions(role, leaves[place])
-            for place, role in enumerate(self.roles.values())
+            place: _reductions(role, leaves[name])
+            for place, (name, role) in enumerate(self.roles.items())
             if role is not Role.CLOCK
         }
         update = functools.partial(_update_on_rows, call, self.start)
-        for place, why in chaining.unproved(update, leaves, batch, max(length, 2), chained):
-            return f"the update of {'its variables' if place is None else names[place]} {why}"
-        return None
+        flaw = chaining.flaw(update, leaves, batch, max(length, 2), chained)
+        return flaw and f"the update of {flaw}"
 
     def seen(self, merged: Merged) -> dict[str, Tree]:
         """What the next forward pass reads. Like the big batch, it sees the step's first values."""

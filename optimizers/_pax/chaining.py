@@ -8,7 +8,7 @@ reduced, and a trace of one batch shows what else follows their number.
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -50,28 +50,27 @@ class _Form(enum.Flag):
     """It is the variable's old value, merged with any number of reduced ones."""
 
 
-def unproved(
+def flaw(
     update: Callable[..., list[jax.Array]],
-    state: Sequence[jax.Array],
+    state: Mapping[str, jax.Array],
     batch: Sequence[jax.Array],
     length: int,
     chained: Mapping[int, Sequence[Reduction]],
-) -> Iterator[tuple[int | None, str]]:
-    """The places in `state` for which the proof fails, each with the reason. `None` is all.
+) -> str | None:
+    """Names a variable of `state` for which the proof fails, and the reason.
 
-    `update` maps `(*state, *batch)` to the next state. The places in `chained` go on from batch to
-    batch, by one of the given reductions. The others move once for all `length` batches.
+    `update` maps the state's arrays and the batch's to the next state. The places in `chained` go on
+    from batch to batch, by one of the given reductions. The others move once for all batches.
     """
     rows = range(len(state), len(state) + len(batch))
-    problem = Problem(function=update, types=versions.types_of([*state, *batch]), batch=rows)
+    types = versions.types_of([*state.values(), *batch])
+    problem = Problem(function=update, types=types, batch=rows)
     big = problem.resized(dict.fromkeys(rows, 0), length)
     if isinstance(traced := big.attempt(), Failure):
-        yield None, f"cannot be read on more rows ({traced.error})"
-        return
+        return f"its variables cannot be read on more rows ({traced.error})"
     graph, twins = traced.graph, pair(traced.graph, problem.trace().graph, Fraction(1, length))
     if isinstance(twins, Difference):
-        yield None, str(twins)
-        return
+        return f"its variables {twins}"
     plan = plans.make(big, traced, Layout(length))
     body = plans.steps(dataclasses.replace(plan.setting, grows=twins.grows), graph, plan.cuts)
     steps = [step for step, _ in body.walk()]
@@ -92,15 +91,17 @@ def unproved(
             inputs[place] = _Form.CHAINED
         return _Reader(reduction, length, twins, fitting, crossing).read(graph, inputs)
 
-    for place, (var, form) in enumerate(zip(graph.outputs, forms(SUM, None), strict=True)):
-        where = f"at {var.source.line()} " if var.source else ""
+    outputs = zip(state, graph.outputs, forms(SUM, None), strict=True)
+    for place, (name, var, form) in enumerate(outputs):
+        subject = f"{name} at {var.source.line()}" if var.source else name
         if place not in chained and _Form.PLAIN not in form:
-            yield place, f"{where}reads the number of rows, or a variable that batches change"
-        elif place in chained and not any(
+            return f"{subject} reads the number of rows, or a variable that batches change"
+        if place in chained and not any(
             _Form.CHAINED in forms(reduction, place)[place] for reduction in chained[place]
         ):
             kinds = "sum, maximum or minimum of the rows" if len(chained[place]) > 1 else _SYNCED
-            yield place, f"{where}is no running {kinds}"
+            return f"{subject} is no running {kinds}"
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
