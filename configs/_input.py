@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from praxis import base_input, py_utils
 
-from paxclip.configs import _text
+from paxclip._run import text
 from paxclip.optimizers._base import checks
 
 VOCABULARY = 256
@@ -35,7 +35,7 @@ class TextInput(base_input.BaseInput):
         checks.count("batch_size", self.batch_size)
         checks.count("sequence_length", self.sequence_length)
         files = [self.text_files] if isinstance(self.text_files, str) else self.text_files
-        training, held_out = _text.split(_text.documents(files, self.sequence_length))
+        training, held_out = text.split(text.documents(files, self.sequence_length))
         self._documents = training if self.is_training else held_out
         self._step = 0
 

@@ -1,22 +1,14 @@
-"""The transformer experiment that the shipped configs size up and down."""
+"""The parts of the shipped experiments: a transformer, its shardings and its optimizer."""
 
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
-from paxml import tasks_lib
 from praxis import layers, pax_fiddle, py_utils, schedules
 from praxis import optimizers as praxis_optimizers
 from praxis.base_layer import WeightInit
 
-from paxclip import learners, optimizers
-from paxclip.configs import _learner_configs
-from paxclip.configs._adopt import convert
-from paxclip.configs._adopt.modes import Count
-from paxclip.configs._experiment import Experiment
-from paxclip.configs._input import VOCABULARY, TextInput
-from paxclip.optimizers._base import checks
+from paxclip.configs._input import VOCABULARY
 
 _AXES = ("replica", "data", "mdl")
 
@@ -67,25 +59,8 @@ def shard(task: pax_fiddle.Config, mesh_shape: Sequence[int]) -> None:
     )
 
 
-def experiment(
-    model_config: pax_fiddle.Config,
-    *,
-    text_files: Sequence[str],
-    steps: int,
-    num_sub_batches: Count,
-    sub_batch_size: int,
-    sequence_length: int,
-    mode: str | None,
-    clip_norm: float,
-    learning_rate: float,
-    mesh_shape: Sequence[int] | None,
-    seed: int,
-    save_interval: int,
-    summary_interval: int,
-    stop_after: int = 100,
-) -> pax_fiddle.Config:
-    """AdamW with warm-up and cosine decay. All step counts are the optimizer's."""
-    checks.count("steps", steps)
+def adamw(steps: int) -> pax_fiddle.Config:
+    """AdamW with warm-up and cosine decay over this many optimizer steps."""
     warmup = steps // 20
     schedule = pax_fiddle.Config(
         schedules.LinearRampupCosineDecay,
@@ -95,60 +70,10 @@ def experiment(
         min_ratio=0.1,
         max=1.0,
     )
-    adam = pax_fiddle.Config(
+    return pax_fiddle.Config(
         praxis_optimizers.Adam,
         beta2=0.98,
-        learning_rate=learning_rate,
+        learning_rate=1e-2,
         lr_schedule=schedule,
         decoupled_weight_decay=0.01,
-    )
-    task = pax_fiddle.Config(tasks_lib.SingleTask, name="task", model=model_config)
-    task.train.set(
-        learner=pax_fiddle.Config(
-            learners.Learner,
-            loss_name="total_loss",
-            optimizer=adam,
-            guard=[pax_fiddle.Config(optimizers.noise_scale)],
-        ),
-        num_train_steps=steps,
-        save_interval_steps=save_interval,
-        save_max_to_keep=3,
-        eval_interval_steps=save_interval,
-        eval_skip_train=True,
-        variable_norm_summary=False,
-        enable_input_checkpointing=True,
-        random_seed=seed,
-    )
-    convert.convert(
-        task,
-        num_sub_batches=num_sub_batches,
-        mode=mode,
-        clip_norm=clip_norm,
-        stop_after=stop_after or None,
-    )
-    learner = task.train.learner
-    task.train.summary_interval_steps = (
-        summary_interval * _learner_configs.mode_of(learner).steps_per_window
-    )
-    if mesh_shape is not None:
-        shard(task, mesh_shape)
-
-    devices = math.prod(mesh_shape[:2]) if mesh_shape else jax.device_count()
-    checks.count("sub_batch_size", sub_batch_size)
-    if sub_batch_size % devices:
-        raise ValueError(
-            f"sub_batch_size={sub_batch_size} does not divide among {devices} devices: use "
-            f"{math.ceil(sub_batch_size / devices) * devices}."
-        )
-    rows = sub_batch_size // jax.process_count()
-    files = [text_files] if isinstance(text_files, str) else list(text_files)
-    text = pax_fiddle.Config(
-        TextInput, text_files=files, sequence_length=sequence_length, input_random_seed=seed
-    )
-    batch_size = rows * _learner_configs.mode_of(learner).sub_batches_per_step
-    return pax_fiddle.Config(
-        Experiment,
-        task=task,
-        train_datasets=[text.clone().set(name="train", is_training=True, batch_size=batch_size)],
-        eval_datasets=[text.clone().set(name="held_out", reset_for_eval=True, batch_size=rows)],
     )

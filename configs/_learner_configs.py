@@ -11,10 +11,10 @@ from paxclip.optimizers._pax.fields import SHARED_FIELDS
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 
-def is_a(config: object, cls: type) -> bool:
-    """Whether `config` builds an instance of `cls`."""
+def is_a(config: object, *classes: type) -> bool:
+    """Whether `config` builds an instance of one of these."""
     target = fdl.get_callable(config) if isinstance(config, fdl.Buildable) else None
-    return isinstance(target, type) and issubclass(target, cls)
+    return isinstance(target, type) and issubclass(target, classes)
 
 
 def is_accumulator(optimizer: pax_fiddle.Config) -> bool:
@@ -36,6 +36,11 @@ def mode_of(learner: pax_fiddle.Config) -> Mode:
     )
 
 
+def auxiliary_optimizers(learner: pax_fiddle.Config) -> list[pax_fiddle.Config]:
+    """A learner with one optimizer lacks this field."""
+    return list(getattr(learner, "auxiliary_optimizers", ()))
+
+
 def without_accumulator(optimizer: pax_fiddle.Config) -> pax_fiddle.Config:
     """The wrapped optimizer's config, with the fields that were set on the accumulator."""
     if not is_accumulator(optimizer):
@@ -49,10 +54,10 @@ def without_accumulator(optimizer: pax_fiddle.Config) -> pax_fiddle.Config:
 
 def ignored_by_praxis(optimizer: pax_fiddle.Config) -> list[str]:
     """Fields on the wrapped optimizer that Praxis's own accumulator leaves without effect."""
-    if not is_stock_accumulator(optimizer):
-        return []
+    fields = SHARED_FIELDS if is_stock_accumulator(optimizer) else {}
     return [
         field
-        for field, default in SHARED_FIELDS.items()
-        if getattr(optimizer, field) == default != getattr(optimizer.optimizer_tpl, field)
+        for field, default in fields.items()
+        if field != "lr_schedule"
+        and getattr(optimizer, field) == default != getattr(optimizer.optimizer_tpl, field)
     ]

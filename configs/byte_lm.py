@@ -3,12 +3,17 @@
 python -m paxml.main --fdl_config=paxclip.configs.byte_lm.experiment --job_log_dir=runs/demo
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
+from paxml import tasks_lib
 from praxis import layers, pax_fiddle
 
-from paxclip.configs import _language_model
+from paxclip import configs, learners, optimizers
+from paxclip.configs import _language_model, _learner_configs
+from paxclip.configs._adopt.convert import Options, convert
+from paxclip.optimizers._base import checks
 
 __all__ = ["experiment"]
 
@@ -55,23 +60,52 @@ def experiment(
     """
     if pmap and mesh_shape is not None:
         raise ValueError(f"pmap=True cannot go with mesh_shape={mesh_shape}: give one of them.")
-    config = _language_model.experiment(
-        _language_model.model(width=width, depth=depth, head_size=16),
-        text_files=text_files,
-        steps=steps,
-        num_sub_batches=num_sub_batches,
-        sub_batch_size=sub_batch_size,
-        sequence_length=sequence_length,
-        mode=mode,
-        clip_norm=clip_norm,
-        learning_rate=1e-2,
-        mesh_shape=None if pmap else mesh_shape or (jax.device_count(), 1, 1),
-        seed=seed,
-        stop_after=stop_after,
-        save_interval=50,
-        summary_interval=1,
-    )
+    checks.count("steps", steps)
+    checks.count("sub_batch_size", sub_batch_size)
+    model = _language_model.model(width=width, depth=depth, head_size=16)
     # A model this small has no need to trade time for memory.
     policy = layers.AutodiffCheckpointType.SAVE_EVERYTHING
-    config.task.model.lm_tpl.stacked_transformer_tpl.checkpoint_policy = policy
-    return config
+    model.lm_tpl.stacked_transformer_tpl.checkpoint_policy = policy
+    task = pax_fiddle.Config(tasks_lib.SingleTask, name="task", model=model)
+    task.train.set(
+        learner=pax_fiddle.Config(
+            learners.Learner,
+            loss_name="total_loss",
+            optimizer=_language_model.adamw(steps),
+            guard=[pax_fiddle.Config(optimizers.noise_scale)],
+        ),
+        num_train_steps=steps,
+        save_interval_steps=50,
+        save_max_to_keep=3,
+        eval_interval_steps=50,
+        eval_skip_train=True,
+        summary_interval_steps=1,
+        variable_norm_summary=False,
+        enable_input_checkpointing=True,
+        random_seed=seed,
+    )
+    options = Options(
+        num_sub_batches, mode=mode, clip_norm=clip_norm, stop_after=stop_after or None
+    )
+    convert(task, options)
+    mesh_shape = mesh_shape or (jax.device_count(), 1, 1)
+    if not pmap:
+        _language_model.shard(task, mesh_shape)
+    devices = math.prod(mesh_shape[:2])
+    if sub_batch_size % devices:
+        raise ValueError(
+            f"sub_batch_size={sub_batch_size} does not divide among {devices} devices: use "
+            f"{math.ceil(sub_batch_size / devices) * devices}."
+        )
+    rows = sub_batch_size // jax.process_count()
+    batch_size = rows * _learner_configs.mode_of(task.train.learner).sub_batches_per_step
+    files = [text_files] if isinstance(text_files, str) else list(text_files)
+    text = pax_fiddle.Config(
+        configs.TextInput, text_files=files, sequence_length=sequence_length, input_random_seed=seed
+    )
+    return pax_fiddle.Config(
+        configs.Experiment,
+        task=task,
+        train_datasets=[text.clone().set(name="train", is_training=True, batch_size=batch_size)],
+        eval_datasets=[text.clone().set(name="held_out", reset_for_eval=True, batch_size=rows)],
+    )

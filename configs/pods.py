@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from praxis import pax_fiddle
+from praxis import layers, pax_fiddle
 
-from paxclip.configs import _language_model
+from paxclip.configs import _learner_configs, byte_lm
 
 __all__ = ["pod_13b", "slice_1b"]
 
@@ -32,16 +32,9 @@ def slice_1b(
     Raises:
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
-    return _experiment(
-        _language_model.model(width=2048, depth=20, head_size=128),
-        mesh_shape=(1, 16, 1),
-        sub_batch_size=64,
-        learning_rate=3e-4,
-        text_files=text_files,
-        steps=steps,
-        num_sub_batches=num_sub_batches,
-        mode=mode,
-    )
+    run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
+    size = {"width": 2048, "depth": 20, "sub_batch_size": 64, "mesh_shape": (1, 16, 1)}
+    return _experiment(learning_rate=3e-4, mode=mode, **run, **size)
 
 
 def pod_13b(
@@ -65,25 +58,22 @@ def pod_13b(
     Raises:
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
-    return _experiment(
-        _language_model.model(width=5120, depth=40, head_size=128),
-        mesh_shape=(1, 256, 1),
-        sub_batch_size=256,
-        learning_rate=1e-4,
-        text_files=text_files,
-        steps=steps,
-        num_sub_batches=num_sub_batches,
-        mode=mode,
-    )
+    run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
+    size = {"width": 5120, "depth": 40, "sub_batch_size": 256, "mesh_shape": (1, 256, 1)}
+    return _experiment(learning_rate=1e-4, mode=mode, **run, **size)
 
 
-def _experiment(model: pax_fiddle.Config, **settings: Any) -> pax_fiddle.Config:
-    return _language_model.experiment(
-        model.set(fprop_dtype=jnp.bfloat16),
-        sequence_length=2048,
-        clip_norm=1.0,
-        seed=0,
-        save_interval=250,
-        summary_interval=10,
-        **settings,
-    )
+def _experiment(learning_rate: float, **settings: Any) -> pax_fiddle.Config:
+    """The small experiment, with the settings that suit a large model."""
+    config = byte_lm.experiment(sequence_length=2048, **settings)
+    model, train = config.task.model, config.task.train
+    model.fprop_dtype = jnp.bfloat16
+    stack = model.lm_tpl.stacked_transformer_tpl
+    stack.checkpoint_policy = layers.AutodiffCheckpointType.SAVE_NOTHING
+    stack.block.num_heads = stack.block.model_dims // 128
+    adam = getattr(train.learner.optimizer, "optimizer_tpl", train.learner.optimizer)
+    adam.learning_rate = learning_rate
+    window = _learner_configs.mode_of(train.learner).steps_per_window
+    train.save_interval_steps = train.eval_interval_steps = 250 * window
+    train.summary_interval_steps = 10 * window
+    return config

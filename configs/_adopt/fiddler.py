@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import fiddle as fdl
 from absl import logging
@@ -13,7 +12,7 @@ from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
-from paxclip.configs._adopt import convert
+from paxclip.configs._adopt.convert import Options, convert
 from paxclip.configs._adopt.modes import Count
 from paxclip.configs._experiment import Experiment, Supervised
 
@@ -63,23 +62,12 @@ def adopt(
         ValueError: `config` is no experiment, an argument is not valid, or the experiment has a
             custom learner or accumulator whose behaviour would be lost.
     """
+    options = Options(**{name: value for name, value in locals().items() if name != "config"})
     if not _learner_configs.is_a(config, BaseExperiment):
         raise ValueError(
             f"adopt was given {type(config).__name__}, which is no experiment's config: name a "
             "function that returns a pax_fiddle.Config of a ParameterizedExperiment."
         )
-    options: dict[str, Any] = {
-        "num_sub_batches": num_sub_batches,
-        "global_batch_size": global_batch_size,
-        "mode": mode,
-        "clip_norm": clip_norm,
-        "steps": steps,
-        "scale_steps": scale_steps,
-        "stop_after": stop_after,
-        "skip_spikes": skip_spikes,
-        "exact": exact,
-        "max_passes": max_passes,
-    }
     cls = fdl.get_callable(config)
     if "task" not in fdl.ordered_arguments(config):  # The class makes its task when it is asked.
         cls = _converting(cls, options)
@@ -92,7 +80,7 @@ def adopt(
     pax_fiddle.update_callable(config, cls)
 
 
-def _converting(cls: type[BaseExperiment], options: dict[str, Any]) -> type:
+def _converting(cls: type[BaseExperiment], options: Options) -> type:
     def task(self: BaseExperiment) -> pax_fiddle.Config:
         config = cls.task(self).clone()
         say(converted(lambda: self, config, options))
@@ -104,7 +92,7 @@ def _converting(cls: type[BaseExperiment], options: dict[str, Any]) -> type:
 
 
 def converted(
-    experiment: Callable[[], BaseExperiment], task: pax_fiddle.Config, options: dict[str, Any]
+    experiment: Callable[[], BaseExperiment], task: pax_fiddle.Config, options: Options
 ) -> tuple[str, ...]:
     """Converts the task of the experiment that the function returns, and says what changed."""
 
@@ -116,7 +104,7 @@ def converted(
             for x in trial.train_programs()
         )
 
-    return tuple(convert.convert(task, draws_windows=draws_windows, **options))
+    return tuple(convert(task, options, draws_windows))
 
 
 @functools.lru_cache(maxsize=1)  # The launcher asks for the task several times.

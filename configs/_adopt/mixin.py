@@ -15,14 +15,9 @@ from paxclip.configs._experiment import Supervised
 from paxclip.configs._learner_configs import is_a
 
 _PREFIX = "PAXCLIP_"
-_EQUIPMENT = {
-    "clip_norm": None,
-    "stop_after": None,
-    "skip_spikes": False,
-    "exact": None,
-    "max_passes": None,
-}
-"""The options that `convert.equip` takes, each turned off."""
+_ATTRIBUTES = [_PREFIX + name.upper() for name in convert.Options._fields]
+_LAST = ("num_sub_batches", "global_batch_size", "mode", "steps", "scale_steps")
+"""The options that `convert.equip` leaves, which apply after the derived classes' edits."""
 
 
 class PaxclipMixin(Supervised):
@@ -65,13 +60,14 @@ class PaxclipMixin(Supervised):
     def task(self) -> pax_fiddle.Config:
         """The experiment's task, with all that leaves its optimizer and its step counts plain."""
         task, options = super().task().clone(), _options(self)
-        if options["mode"] == "in_step":  # This mode wraps no optimizer, and scales no count.
-            self._paxclip_notes = convert.convert(task, **options)
-            return task
-        equipment = {name: options[name] for name in _EQUIPMENT}
-        self._paxclip_notes = convert.equip(task.train.learner, **equipment)
-        if options["steps"] is not None:
-            task.train.num_train_steps = options["steps"]
+        if options.mode == "in_step":  # This mode wraps no optimizer, and scales no count.
+            notes = convert.convert(task, options)
+        else:
+            notes = convert.equip(task.train.learner, options)
+            if options.steps is not None:
+                task.train.num_train_steps = options.steps
+        # The derived classes' methods stand between here and `_finished`, and return only the task.
+        self._paxclip_notes = notes
         return task
 
 
@@ -95,36 +91,33 @@ def _converting_last(cls: Any) -> Callable[[PaxclipMixin], pax_fiddle.Config]:
 def _finished(experiment: PaxclipMixin, task: pax_fiddle.Config) -> pax_fiddle.Config:
     """Converts what the derived classes have left. Their edits hold."""
     task, options = task.clone(), _options(experiment)
-    earlier = experiment.__dict__.pop("_paxclip_notes", None)  # A `task` need not call its base's.
-    notes = list(earlier or ())
-    if earlier is not None and options["steps"] not in (None, task.train.num_train_steps):
-        notes.append("A derived class has set num_train_steps, so PAXCLIP_STEPS has no effect.")
-        options["steps"] = None
-    if is_a(task.train.learner, learners.Learner) and earlier is not None:
-        threshold = task.train.learner.optimizer.clip_gradient_norm_to_value
-        if options["clip_norm"] not in (None, threshold):
-            notes.append(
-                "A derived class has set the threshold, so PAXCLIP_CLIP_NORM has no effect."
-            )
-        options = {} if options["mode"] == "in_step" else options | _EQUIPMENT
-    say((*notes, *converted(lambda: experiment, task, options)))
+    notes = experiment.__dict__.pop("_paxclip_notes", None)
+    if notes is not None:  # A `task` need not call its base's.
+        if options.steps not in (None, task.train.num_train_steps):
+            notes.append("A derived class has set num_train_steps, so PAXCLIP_STEPS has no effect.")
+            options = options._replace(steps=None)
+        if is_a(task.train.learner, learners.Learner):
+            threshold = task.train.learner.optimizer.clip_gradient_norm_to_value
+            if options.clip_norm not in (None, threshold):
+                notes.append(
+                    "A derived class has set the threshold, so PAXCLIP_CLIP_NORM has no effect."
+                )
+            left = {} if options.mode == "in_step" else {x: getattr(options, x) for x in _LAST}
+            options = convert.Options(**left)
+    say((*(notes or ()), *converted(lambda: experiment, task, options)))
     return task
 
 
-def _options(experiment: PaxclipMixin) -> dict[str, Any]:
+def _options(experiment: PaxclipMixin) -> convert.Options:
     _check_names(experiment)
-    return {name.removeprefix(_PREFIX).lower(): getattr(experiment, name) for name in _known()}
-
-
-def _known() -> list[str]:
-    return [name for name in vars(PaxclipMixin) if name.startswith(_PREFIX)]
+    return convert.Options(*(getattr(experiment, name) for name in _ATTRIBUTES))
 
 
 def _check_names(experiment: object) -> None:
     for name in dir(experiment):
-        if name.startswith(_PREFIX) and name not in _known():
-            (nearest,) = difflib.get_close_matches(name, _known(), n=1, cutoff=0)
+        if name.startswith(_PREFIX) and name not in _ATTRIBUTES:
+            (nearest,) = difflib.get_close_matches(name, _ATTRIBUTES, n=1, cutoff=0)
             raise TypeError(
                 f"{name} is no attribute of PaxclipMixin, so it would have no effect: use "
-                f"{nearest}, or another of {', '.join(_known())}."
+                f"{nearest}, or another of {', '.join(_ATTRIBUTES)}."
             )

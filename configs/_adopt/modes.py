@@ -1,7 +1,6 @@
 """Putting a learner's config into one of the three modes. Each function says what it changed."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import fiddle as fdl
 from paxml import sgf
@@ -10,6 +9,7 @@ from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs._learner_configs import (
+    auxiliary_optimizers,
     ignored_by_praxis,
     is_a,
     is_accumulator,
@@ -22,92 +22,73 @@ from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
 
 Count = int | Mapping[int, int]
 """A number, or a ramp of numbers by optimizer step."""
-
-
-class Size(NamedTuple):
-    """A window's `num_sub_batches` or its `global_batch_size`. Either may be a ramp."""
-
-    length: Count | None
-    rows: Count | None
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether it is one number of sub-batches."""
-        return self.rows is None and not isinstance(self.length, Mapping)
-
-    def fixed(self, mode: str) -> int:
-        """That number, for a mode that can follow nothing else."""
-        if not self.is_fixed:
-            raise ValueError(
-                f"mode={mode!r} cannot follow a ramp or a global_batch_size: use "
-                "mode='whole_windows', or give one number as num_sub_batches."
-            )
-        checks.count("num_sub_batches", self.length)
-        return int(self.length)  # type: ignore[arg-type]
+_MODES = ("across_steps", "in_step", "whole_windows")
 
 
 def enter(
-    learner: pax_fiddle.Config, mode: str | None, size: Size, draws_windows: Callable[[], bool]
+    learner: pax_fiddle.Config,
+    mode: str | None,
+    length: Count | None,
+    rows: Count | None,
+    draws_windows: Callable[[], bool],
 ) -> list[str]:
-    """Where `mode` or `size` is not given, the learner keeps its own."""
-    old = mode_of(learner)
-    if size == (None, None):
-        size = Size(old.length, None)
-        if old.DRAWS_BATCHES:
-            size = Size(learner.optimizer.num_sub_batches, learner.optimizer.global_batch_size)
+    """Without `mode`, or without a window's `length` and `rows`, the learner keeps its own."""
+    old, optimizer = mode_of(learner), learner.optimizer
+    if length is None and rows is None and old.DRAWS_BATCHES:
+        length, rows = optimizer.num_sub_batches, optimizer.global_batch_size
+    elif length is None:
+        length = old.length if rows is None else 1
+    is_fixed = rows is None and not isinstance(length, Mapping)
     if mode is None:
-        is_new = old.IS_PAXS and not is_accumulator(learner.optimizer) and size.length != 1
-        if not size.is_fixed or (is_new and draws_windows()):
+        is_new = old.IS_PAXS and not is_accumulator(optimizer) and length != 1
+        if not is_fixed or (is_new and draws_windows()):
             mode = "whole_windows"
         else:
             mode = "across_steps" if old.IS_PAXS else old.NAME
     if mode not in _MODES:
-        raise ValueError(f"mode={mode!r} is not valid: use one of {tuple(_MODES)}.")
-    return _one_accumulator(learner) + _MODES[mode](learner, size)
+        raise ValueError(f"mode={mode!r} is not valid: use one of {_MODES}.")
+    notes = _one_accumulator(learner)
+    if mode == "whole_windows":
+        return notes + _whole_windows(learner, length, rows)
+    if rows is not None or isinstance(length, Mapping):
+        raise ValueError(
+            f"mode={mode!r} cannot follow a ramp or a global_batch_size: use "
+            "mode='whole_windows', or give one number as num_sub_batches."
+        )
+    checks.count("num_sub_batches", length)
+    notes += (_in_step if mode == "in_step" else _across_steps)(learner, int(length))
+    before, after = old.steps_per_window, mode_of(learner).steps_per_window
+    if after != before:
+        notes.append(f"An optimizer step now takes {after} of the input's batches, not {before}.")
+    return notes
 
 
-def _across_steps(learner: pax_fiddle.Config, size: Size) -> list[str]:
-    length, old = size.fixed("across_steps"), mode_of(learner)
+def _across_steps(learner: pax_fiddle.Config, length: int) -> list[str]:
     if length == 1:
-        return _unwrap(learner) + _unsplit(learner) + _takes(1, old.steps_per_window)
-    notes = ["The auxiliary optimizers share the main one's window."] if _auxiliary(learner) else []
+        return _unwrap(learner) + _unsplit(learner)
+    old, notes = mode_of(learner), []
+    if auxiliary_optimizers(learner):
+        notes.append("The auxiliary optimizers share the main one's window.")
     if not (is_a(learner.optimizer, ShardedStaticAccumulator) and old.steps_per_window == length):
         if old.DRAWS_BATCHES:
             learner.optimizer.set(whole_windows=False, global_batch_size=None)
         _wrap(learner).num_sub_batches = length
         notes.append(f"paxclip's ShardedStaticAccumulator now sums {length} sub-batches.")
-    return notes + _unsplit(learner) + _takes(length, old.steps_per_window)
+    return notes + _unsplit(learner)
 
 
-def _in_step(learner: pax_fiddle.Config, size: Size) -> list[str]:
-    length, before = size.fixed("in_step"), mode_of(learner).steps_per_window
-    return _unwrap(learner) + _split(learner, length) + _takes(1, before)
-
-
-def _whole_windows(learner: pax_fiddle.Config, size: Size) -> list[str]:
+def _whole_windows(learner: pax_fiddle.Config, length: Count, rows: Count | None) -> list[str]:
     if is_stock_accumulator(learner.optimizer):
         _unwrap(learner)
-    length = 1 if size.length is None else size.length
-    _wrap(learner).set(whole_windows=True, num_sub_batches=length, global_batch_size=size.rows)
-    taken = f"{length} of the input's batches" if size.rows is None else f"{size.rows} rows"
+    _wrap(learner).set(whole_windows=True, num_sub_batches=length, global_batch_size=rows)
+    taken = f"{length} of the input's batches" if rows is None else f"{rows} rows"
     return [*_unsplit(learner), f"Each of Pax's steps is now an optimizer step on {taken}."]
-
-
-_MODES = {"across_steps": _across_steps, "in_step": _in_step, "whole_windows": _whole_windows}
-
-
-def _takes(batches: int, before: int) -> list[str]:
-    note = f"An optimizer step now takes {batches} of the input's batches, not {before}."
-    return [] if batches == before else [note]
-
-
-def _auxiliary(learner: pax_fiddle.Config) -> list[pax_fiddle.Config]:
-    return list(getattr(learner, "auxiliary_optimizers", ()))
 
 
 def _one_accumulator(learner: pax_fiddle.Config) -> list[str]:
     """Makes the auxiliary optimizers plain, because they will share the main one's window."""
-    auxiliary, length, notes = _auxiliary(learner), mode_of(learner).steps_per_window, []
+    auxiliary, notes = auxiliary_optimizers(learner), []
+    length = mode_of(learner).steps_per_window
     for optimizer in filter(is_accumulator, [learner.optimizer, *auxiliary]):
         cls = fdl.get_callable(optimizer)
         is_derived = cls is not praxis_optimizers.ShardedStaticAccumulator
@@ -117,8 +98,7 @@ def _one_accumulator(learner: pax_fiddle.Config) -> list[str]:
                 "would be lost: derive it from paxclip.optimizers.ShardedStaticAccumulator."
             )
         for field in ignored_by_praxis(optimizer):
-            if field != "lr_schedule":
-                notes.append(f"optimizer_tpl.{field}, which Praxis ignored, now takes effect.")
+            notes.append(f"optimizer_tpl.{field}, which Praxis ignored, now takes effect.")
     for optimizer in filter(is_accumulator, auxiliary):
         if optimizer.num_sub_batches != length:
             raise ValueError(
@@ -158,17 +138,16 @@ def _unsplit(learner: pax_fiddle.Config) -> list[str]:
     return ["SubBatchGradient is removed."]
 
 
-def _split(learner: pax_fiddle.Config, length: int) -> list[str]:
-    gradient = learner.stochastic_gradient
-    in_step = is_a(gradient, learners.SubBatchGradient)
-    if in_step and gradient.num_sub_batches == length:
-        return []
-    if not in_step:
-        standard = gradient is None or fdl.get_callable(gradient) is sgf.StandardGradient
-        custom = None if standard else gradient
+def _in_step(learner: pax_fiddle.Config, length: int) -> list[str]:
+    notes, gradient = _unwrap(learner), learner.stochastic_gradient
+    if not is_a(gradient, learners.SubBatchGradient):
+        is_standard = gradient is None or fdl.get_callable(gradient) is sgf.StandardGradient
+        custom = None if is_standard else gradient
         gradient = pax_fiddle.Config(learners.SubBatchGradient, per_sub_batch=custom)
+    elif gradient.num_sub_batches == length:
+        return notes
     learner.stochastic_gradient = gradient.set(num_sub_batches=length)
-    notes = [f"Each batch is now split into {length} sub-batches within the step."]
+    notes.append(f"Each batch is now split into {length} sub-batches within the step.")
     if learner.on_anomaly == "replace":
         learner.on_anomaly = "drop"
         notes.append("on_anomaly is now 'drop', because one step has no spare sub-batch.")

@@ -14,9 +14,19 @@ from praxis import pax_fiddle
 from training import Config, optimizer, stock_accumulator, stock_learner
 
 from paxclip import configs, learners, optimizers
-from paxclip.configs._adopt import step_fields
+from paxclip.configs._adopt import convert
 
 UNSAVED = "--noenable_checkpoint_saving"
+UNSCALED = {
+    "train.summary_accumulate_interval_steps": "It is the share of batches that summaries sample.",
+    "train.max_inflight_steps": "It is how far the host runs ahead of the devices.",
+    "decode.profiler_capture_step": "It counts batches of decoding.",
+    "decode.profiler_num_steps": "It counts batches of decoding.",
+    "infer_writer.restore_checkpoint_step": "It names a checkpoint.",
+    "train.init_from_checkpoint_rules.step": "It names a checkpoint of another run.",
+    "train.init_from_checkpoint_rules.load_step": "`Task` rescales the step when it is loaded.",
+}
+"""The other fields that speak of steps, and why each stays as it is."""
 
 
 def adopted(config, **options):
@@ -68,7 +78,7 @@ def test_every_step_field_of_pax_s_task_is_classified():
     for name, cls in vars(task).items():
         if isinstance(cls, type) and dataclasses.is_dataclass(cls):
             found |= named_steps(cls, prefixes.get(name, name.lower()) + ".")
-    assert found == {*step_fields.SCALED, *step_fields.UNSCALED}
+    assert found == {*convert.STEP_FIELDS, *UNSCALED}
 
 
 def test_the_scaled_fields_keep_their_meaning_in_optimizer_steps():

@@ -1,1 +1,1 @@
-"""The files that paxclip keeps in a run's log folder. Nothing here imports Pax or JAX."""
+"""A run's files: its text, and those in its log folder. Nothing here imports Pax or JAX."""

@@ -40,7 +40,7 @@ def of_stock_optimizer(learner: pax_fiddle.Config) -> Iterator[Mismatch]:
     if _learner_configs.is_a(learner, learners.Learner):
         return
     optimizer, length = learner.optimizer, _learner_configs.mode_of(learner).steps_per_window
-    for auxiliary in getattr(learner, "auxiliary_optimizers", ()):
+    for auxiliary in _learner_configs.auxiliary_optimizers(learner):
         its_length = auxiliary.num_sub_batches if _learner_configs.is_accumulator(auxiliary) else 1
         if its_length != length:
             why = f"an auxiliary optimizer's is {its_length}, the main one's {length}"
@@ -55,7 +55,7 @@ def of_stock_optimizer(learner: pax_fiddle.Config) -> Iterator[Mismatch]:
         yield Mismatch("repeated decay", why, _CONVERT)
     if optimizer.ema_decay:
         yield Mismatch("repeated EMA", f"the average is updated {length} times a window", _CONVERT)
-    if ignored := [f for f in _learner_configs.ignored_by_praxis(optimizer) if f != "lr_schedule"]:
+    if ignored := _learner_configs.ignored_by_praxis(optimizer):
         why = f"Praxis does not read {', '.join(ignored)} on optimizer_tpl"
         yield Mismatch("ignored fields", why, _CONVERT)
 

@@ -3,6 +3,7 @@
 from paxml.base_experiment import BaseExperiment
 
 from paxclip import configs
+from paxclip.configs._adopt.convert import Options
 
 _TEMPLATE = """\
 from paxml import experiment_registry
@@ -21,13 +22,11 @@ _SUGGESTED_LENGTH = 8
 def source(experiment: BaseExperiment, *, accumulates: bool) -> str:
     """The mixin that does what `adopt` did to the experiment, or else one that converts it."""
     cls = type(experiment)
-    suggested = {} if accumulates else {"num_sub_batches": _SUGGESTED_LENGTH}
-    options = getattr(cls, "adopted_with", suggested)
-    attributes = {f"PAXCLIP_{name.upper()}": value for name, value in options.items()}
+    suggested = Options(num_sub_batches=None if accumulates else _SUGGESTED_LENGTH)
     lines = [
-        f"    {name} = {value!r}"
-        for name, value in attributes.items()
-        if value != getattr(configs.PaxclipMixin, name)
+        f"    PAXCLIP_{name.upper()} = {value!r}"
+        for name, value in getattr(cls, "adopted_with", suggested)._asdict().items()
+        if value != Options._field_defaults[name]
     ]
     has_mixin = issubclass(cls, configs.PaxclipMixin)
     bases = cls.__name__ if has_mixin else f"configs.PaxclipMixin, {cls.__name__}"

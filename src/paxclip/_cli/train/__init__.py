@@ -18,9 +18,8 @@ from typing import Any
 from paxclip._cli import rewind
 from paxclip._cli.train import resuming
 from paxclip._cli.train.progress import Progress
-from paxclip._run import files, lock
+from paxclip._run import files, lock, text
 from paxclip._run.history import History
-from paxclip.configs import _text
 
 _DEFAULT_CONFIG = "paxclip.configs.byte_lm.experiment"
 _DEFAULT_LENGTH = 4  # That config takes long to import.
@@ -186,8 +185,8 @@ def run(arguments: argparse.Namespace) -> int:
     """Trains, and prints a summary."""
     command, settings = launcher_command(arguments), _fixed_settings(arguments)
     if arguments.text_files:  # Fails at once, where the launcher would take half a minute.
-        documents = _text.documents(arguments.text_files, max_bytes=128)
-        _text.split(documents)
+        documents = text.documents(arguments.text_files, max_bytes=128)
+        text.split(documents)
         settings[resuming.TEXT] = hashlib.sha256(b"\0".join(documents)).hexdigest()
     folder = arguments.log_dir
     log_path = pathlib.Path(folder if files.is_local(folder) else ".") / "launcher.log"
