@@ -1,7 +1,6 @@
 """Experiments that run paxclip's train program, and guard their log folder and its checkpoints."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,13 +21,10 @@ from paxclip.learners._program import feed
 _UNTIL_EXIT = contextlib.ExitStack()
 
 
-@contextlib.contextmanager
-def _claimed(log_dir: epath.PathLike) -> Iterator[None]:
+def _claimed(log_dir: epath.PathLike) -> contextlib.AbstractContextManager[None]:
     """The first host holds the lock for all."""
-    with contextlib.ExitStack() as stack:
-        if jax.process_index() == 0:
-            stack.enter_context(lock.held(log_dir, lock.LAUNCHER))
-        yield
+    is_first = jax.process_index() == 0
+    return lock.held(log_dir, lock.LAUNCHER) if is_first else contextlib.nullcontext()
 
 
 class _Checked(base_executor.BaseExecutor):

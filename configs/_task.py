@@ -112,9 +112,7 @@ def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
 def _fit(loaded: Tree, source: pax_fiddle.Config, entry: Record | None) -> Tree:
     """Returns the loaded optimizer state in this task's layout."""
     loaded, loaded_entry = layout.detach(loaded)
-    if _learner_configs.is_stock_accumulator(source.optimizer):
-        length = _learner_configs.mode_of(source).steps_per_window
-        loaded, _ = stock_state.without_accumulator(loaded, length)
+    loaded, _ = stock_state.without_accumulator(loaded, source)
     if entry is None:
         return loaded
     if loaded_entry is not None and _shapes(loaded_entry) == _shapes(entry):

@@ -84,10 +84,8 @@ def experiment(
         enable_input_checkpointing=True,
         random_seed=seed,
     )
-    options = Options(
-        num_sub_batches, mode=mode, clip_norm=clip_norm, stop_after=stop_after or None
-    )
-    convert(task, options)
+    limit = stop_after or None
+    convert(task, Options(num_sub_batches, mode=mode, clip_norm=clip_norm, stop_after=limit))
     mesh_shape = mesh_shape or (jax.device_count(), 1, 1)
     if not pmap:
         _language_model.shard(task, mesh_shape)

@@ -34,17 +34,12 @@ def add_spikes(learner: pax_fiddle.Config) -> list[str]:
     return _add(learner, guard)
 
 
-def has(learner: pax_fiddle.Config, wanted: optimizers.Guard) -> bool:
-    """Whether the learner's config has a guard of this kind."""
-    return type(wanted) in map(type, _built(learner))
-
-
 def _skips(learner: pax_fiddle.Config) -> bool:
     return bool(learner.check_valid_step and learner.enable_skip_step_on_gradient_anomalies)
 
 
 def _listed(learner: pax_fiddle.Config) -> list[pax_fiddle.Config | optimizers.Guard]:
-    guard = getattr(learner, "guard", None)
+    guard = learner.guard
     return [g for g in (guard if isinstance(guard, list | tuple) else [guard]) if g is not None]
 
 
@@ -53,7 +48,7 @@ def _built(learner: pax_fiddle.Config) -> list[optimizers.Guard]:
 
 
 def _add(learner: pax_fiddle.Config, guard: pax_fiddle.Config) -> list[str]:
-    if has(learner, fdl.build(guard)):
+    if type(fdl.build(guard)) in map(type, _built(learner)):
         return []
     learner.guard = [*_listed(learner), guard]
     return [f"The guard {fdl.get_callable(guard).__name__} is added."]

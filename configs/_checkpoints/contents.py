@@ -1,11 +1,9 @@
 """What a checkpoint holds. Pax restores what a config asks for, and ignores the rest."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 from etils import epath
-from flax import serialization
 
 from paxclip._run import files
 from paxclip.configs._checkpoints import damage
@@ -54,10 +52,8 @@ def of(step_dir: epath.Path) -> Contents | None:
         names = [k for k, node in tree.items() if not node["value_metadata"]["skip_deserialize"]]
         count = len(names)
     elif (state / "checkpoint").exists():  # Flax
-        with damage.parsing(state / "checkpoint", step_dir):
-            saved: Any = serialization.msgpack_restore((state / "checkpoint").read_bytes())
-            names = [_BUFFER.sub("paxclip buffer ", saved["str_pytree_state"])]
-        count = len(jax.tree.leaves(saved["flattened_state"]))
+        printed, arrays = damage.read_one_file(step_dir)
+        names, count = [_BUFFER.sub("paxclip buffer ", printed)], len(arrays)
     else:
         return None
     return Contents(count, "/" + "/".join(re.findall(r"[\w-]+", " ".join(names))) + "/")

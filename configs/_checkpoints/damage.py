@@ -15,8 +15,10 @@ from typing import NoReturn
 import jax
 import tensorstore as ts
 from etils import epath
+from flax import serialization
 
 from paxclip._run import files
+from paxclip.optimizers._base.trees import Tree
 
 DIGESTS = "paxclip_digests"
 """The item of a checkpoint that holds its arrays' digests."""
@@ -49,6 +51,13 @@ def is_one_file(step_dir: epath.Path) -> bool:
     return bool((state / "checkpoint").exists() and not has_others)
 
 
+def read_one_file(step_dir: epath.Path) -> tuple[str, list[Tree]]:
+    """The printed tree and the arrays of a checkpoint in Pax's Flax format."""
+    with parsing(file := step_dir / "state" / "checkpoint", step_dir):
+        saved: Tree = serialization.msgpack_restore(file.read_bytes())
+        return saved["str_pytree_state"], jax.tree.leaves(saved["flattened_state"])
+
+
 def store_of(step_dir: epath.Path) -> ts.KvStore:
     """TensorStore's view of the arrays. Orbax's helper for this is not in all of its releases."""
     place = f"{os.fspath(step_dir / 'state')}/"
@@ -68,7 +77,7 @@ def check(step_dir: epath.Path) -> None:
     if not _has_metadata(step_dir):
         return
     if not (step_dir / "state").exists():
-        _refuse(step_dir / "state", step_dir)
+        refuse(step_dir / "state", step_dir)
     if (step_dir / "train_input").exists():
         _check_position(step_dir)
     if not (step_dir / DIGESTS).exists():
@@ -88,12 +97,13 @@ def check_parts(step_dir: epath.Path) -> None:
     stored = {name: parts for name, parts in arrays.items() if parts != {""}}
     for name, parts in stored.items():
         if lost := _lost_parts(store, step_dir, name, parts):
-            _refuse(state / name / min(lost), step_dir)
+            refuse(state / name / min(lost), step_dir)
     if absent := [name for name in _listed(step_dir) if name not in stored]:
-        _refuse(state / absent[0], step_dir)
+        refuse(state / absent[0], step_dir)
 
 
-def _refuse(file: epath.Path, step_dir: epath.Path, flaw: str = "missing") -> NoReturn:
+def refuse(file: epath.Path, step_dir: epath.Path, flaw: str = "missing") -> NoReturn:
+    """Names a flaw of a checkpoint, and the way on."""
     raise files.DamageError(f"{file} is {flaw}: {remedy(step_dir)}.")
 
 
@@ -104,11 +114,11 @@ def _check_position(step_dir: epath.Path) -> None:
     positions = [(int(match[1]), int(match[2]), file) for match, file in named if match]
     hosts = max((count for _, count, _ in positions), default=1)
     if lost := set(range(hosts)) - {index for index, _, _ in positions}:
-        _refuse(folder / f"process_{min(lost)}-of-{hosts}", step_dir)
+        refuse(folder / f"process_{min(lost)}-of-{hosts}", step_dir)
     for index, _, file in positions:
         is_own = index % jax.process_count() == jax.process_index()
         if is_own and not (file.is_dir() or file.stat().length):
-            _refuse(file, step_dir, "empty")
+            refuse(file, step_dir, "empty")
 
 
 def _listed(step_dir: epath.Path) -> list[str]:
@@ -119,19 +129,15 @@ def _listed(step_dir: epath.Path) -> list[str]:
         return [base64.urlsafe_b64decode(name).decode() for name in noted]
 
 
-def _is_read_error(error: Exception, step_dir: epath.Path) -> bool:
-    """TensorStore's errors start with a status code, and name their file."""
-    is_of_file = isinstance(error, FileNotFoundError) or re.match(r"[A-Z_]{6,}: ", str(error))
-    return bool(is_of_file) and str(step_dir) in str(error)
-
-
 @contextlib.contextmanager
 def naming(step_dir: epath.Path) -> Iterator[None]:
     """Says in one line which file TensorStore has failed to read."""
     try:
         yield
     except (ValueError, FileNotFoundError) as error:
-        if not _is_read_error(error, step_dir):
+        # TensorStore's errors start with a status code, and name their file.
+        is_of_file = isinstance(error, FileNotFoundError) or re.match(r"[A-Z_]{6,}: ", str(error))
+        if not (is_of_file and str(step_dir) in str(error)):
             raise
         text = str(error).partition(" [")[0]
         raise files.DamageError(f"{step_dir} is damaged ({text}): {remedy(step_dir)}.") from error

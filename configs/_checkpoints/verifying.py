@@ -1,7 +1,6 @@
 """Keeping a digest of each array with a checkpoint, and comparing what is read with it."""
 
 import json
-import os
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +8,6 @@ import jax
 import numpy as np
 import tensorstore as ts
 from etils import epath
-from flax import serialization
 from jax.experimental import multihost_utils
 from paxml import checkpoints
 from paxml.train_states import TrainState
@@ -76,8 +74,10 @@ def check_stored(step_dir: epath.Path, record: Record) -> None:
     """Reads the arrays of `record` from the files. Each host takes a share of the chunks."""
     if not record:
         return
-    if damage.is_one_file(step_dir):
-        _check_one_file(step_dir, record)
+    if damage.is_one_file(step_dir):  # This format names no array, so only digests can be matched.
+        stored = set(digests.of_arrays(damage.read_one_file(step_dir)[1]))
+        if changed := [name for name, saved in record.items() if saved["digest"] not in stored]:
+            _refuse(step_dir, changed[0])
         return
     store, hosts, of_host = damage.store_of(step_dir).spec().to_json(), jax.process_count(), []
     with damage.naming(step_dir):
@@ -91,21 +91,9 @@ def check_stored(step_dir: epath.Path, record: Record) -> None:
             _refuse(step_dir, name)
 
 
-def _check_one_file(step_dir: epath.Path, record: Record) -> None:
-    """Pax's Flax format names no array, so only the digests can be matched."""
-    with damage.parsing(file := step_dir / "state" / "checkpoint", step_dir):
-        saved: Any = serialization.msgpack_restore(file.read_bytes())
-        stored = set(_digests(jax.tree.leaves(saved["flattened_state"])))
-    for name in (name for name, entry in record.items() if entry["digest"] not in stored):
-        _refuse(step_dir, name)
-
-
 def _refuse(step_dir: epath.Path, name: str) -> None:
     damage.check_parts(step_dir)
-    raise files.DamageError(
-        f"{os.fspath(step_dir)} is damaged, because {name} is not what was saved: "
-        f"{damage.remedy(step_dir)}."
-    )
+    damage.refuse(step_dir, step_dir, f"damaged, because {name} is not what was saved")
 
 
 def check_external(path: epath.PathLike) -> None:

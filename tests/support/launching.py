@@ -67,7 +67,7 @@ def run(log_dir, config, *fiddlers, overrides=(), **options):
 
 @functools.cache
 def _side(config, fiddlers):
-    return migrate.side(loading.load(config, fiddlers))
+    return loading.build(loading.load(config, fiddlers))
 
 
 def restore(log_dir, config, *fiddlers, step=None):

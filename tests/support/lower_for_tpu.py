@@ -13,8 +13,8 @@ from paxclip.learners._stock.train_step import Batches
 for mode in ("whole_windows", "in_step"):
     with loading.quiet():
         experiment = loading.load(f"paxclip.configs.pods.{sys.argv[1]}(mode={mode!r})")
-        task = loading.build_task(experiment.task())
-        batch, key = loading.input_shapes(experiment, task), jax.random.PRNGKey(0)
+        built, key = loading.build(experiment), jax.random.PRNGKey(0)
+        task, batch = built.task, built.batch
         partitioner = partitioning.create_partitioner(task)
         partitioner.setup(task, key, train_inputs_shape_dtype=batch)
         state = partitioner.get_train_state_metadata().padded_global_shapes

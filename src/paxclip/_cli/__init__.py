@@ -1,6 +1,7 @@
 """The `paxclip` command. Each subcommand's module is imported only when it runs."""
 
 import argparse
+import functools
 import importlib
 import os
 import sys
@@ -50,18 +51,11 @@ def _threshold(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not valid: use a positive number, or 0 for off")
 
 
-def _add_changes(parser: argparse.ArgumentParser, of: str) -> None:
-    parser.add_argument(
-        "--fiddler", action="append", default=[], metavar="CALL", help=f"apply a fiddler to {of}"
-    )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        dest="overrides",
-        metavar="PATH=VALUE",
-        help=f"override a field of {of}, such as task.train.random_seed=7",
-    )
+def _add_changes(parser: argparse.ArgumentParser, of: str, prefix: str = "--") -> None:
+    add = functools.partial(parser.add_argument, action="append", default=[])
+    add(f"{prefix}fiddler", metavar="CALL", help=f"apply a fiddler to {of}")
+    example = "task.train.random_seed=7"
+    add(f"{prefix}set", metavar="PATH=VALUE", help=f"override a field of {of}, such as {example}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -133,12 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     migrate.add_argument(
         "--from", dest="source_config", required=True, metavar="CONFIG", help="wrote the checkpoint"
     )
-    migrate.add_argument(
-        "--from-fiddler", action="append", default=[], metavar="CALL", help="applied to --from"
-    )
-    migrate.add_argument(
-        "--from-set", action="append", default=[], metavar="PATH=VALUE", help="applied to --from"
-    )
+    _add_changes(migrate, "--from", prefix="--from-")
     migrate.add_argument("--to", metavar="CONFIG", help="the target; default: the bare --from")
     _add_changes(migrate, "the target")
     migrate.add_argument("--step", type=int, help="default: the latest")

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,12 @@ from absl import logging as absl_logging
 from fiddle import absl_flags
 from paxml import base_experiment, trainer_lib
 from paxml.tasks_lib import SingleTask
+from paxml.train_states import TrainState
 from praxis import base_input, pax_fiddle
 
 from paxclip._cli import one_line
+from paxclip.configs import _learner_configs
+from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._base.trees import Tree
 
 _PREFIX = "paxclip: "
@@ -93,9 +97,31 @@ def train_input(experiment: base_experiment.BaseExperiment) -> pax_fiddle.Config
     return experiment.train_datasets()[0].clone().set(**hosts)
 
 
-def input_shapes(experiment: base_experiment.BaseExperiment, task: SingleTask) -> Tree:
+class Built(NamedTuple):
+    """An experiment's task, as a config and as built."""
+
+    config: pax_fiddle.Config
+    task: SingleTask
+    batch: Tree
     """The shapes of one step's batch."""
-    provider = experiment.get_input_specs_provider_params().clone()
+    hparams: Tree
+    """Pax's description of the variables."""
+
+    @property
+    def mode(self) -> Mode:
+        """Where it accumulates."""
+        return _learner_configs.mode_of(self.config.train.learner)
+
+    def shapes(self) -> TrainState:
+        """The train state's shapes."""
+        return self.task.create_train_state_unpadded_shapes(self.hparams)
+
+
+def build(experiment: base_experiment.BaseExperiment) -> Built:
+    """Builds an experiment's task, and finds its shapes."""
+    config = experiment.task()
+    task, provider = build_task(config), experiment.get_input_specs_provider_params().clone()
     if issubclass(provider.cls, base_input.DatasetInputSpecsProvider):
         provider.input_p = train_input(experiment)
-    return trainer_lib.get_train_input_specs_for_model_init(task, pax_fiddle.build(provider))
+    batch = trainer_lib.get_train_input_specs_for_model_init(task, pax_fiddle.build(provider))
+    return Built(config, task, batch, task.model.abstract_init_with_metadata(batch))

@@ -30,22 +30,14 @@ def _start_of_trouble(lines: Sequence[Line], latest: int) -> int:
     return lines[index].step
 
 
-def _choose(
-    log_dir: epath.PathLike, steps: list[int], lines: Sequence[Line], step: int | None
-) -> int:
-    if not steps:
-        raise ValueError(f"{log_dir} holds no checkpoint: name the launcher's --job_log_dir.")
-    if step is None:
-        if not lines or lines[-1].step < steps[-1] - 1:
-            raise ValueError(
-                f"{log_dir} shows no anomaly since its last checkpoint: to go back all the same, "
-                f"give one of {steps} as --step."
-            )
-        start = _start_of_trouble(lines, steps[-1])
-        return max((saved for saved in steps if saved <= start), default=steps[0])
-    if step not in steps:
-        raise ValueError(f"{log_dir} has no checkpoint of step {step}: use one of {steps}.")
-    return step
+def _before_trouble(log_dir: epath.PathLike, steps: list[int], lines: Sequence[Line]) -> int:
+    if not lines or lines[-1].step < steps[-1] - 1:
+        raise ValueError(
+            f"{log_dir} shows no anomaly since its last checkpoint: to go back all the same, "
+            f"give one of {steps} as --step."
+        )
+    start = _start_of_trouble(lines, steps[-1])
+    return max((saved for saved in steps if saved <= start), default=steps[0])
 
 
 def _finish(folder: epath.Path, past: History) -> epath.Path:
@@ -104,9 +96,9 @@ def rewind(log_dir: epath.PathLike, step: int | None = None, more: Spans = ()) -
 
 
 def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) -> list[str]:
-    lines, saved = anomalies.read(folder), files.checkpoints(folder)
+    lines, saved = anomalies.read(folder), files.require_checkpoints(folder, step)
     steps = list(saved)
-    step = _choose(folder, steps, lines, step)
+    step = _before_trouble(folder, steps, lines) if step is None else step
     cautions = [*_cautions(saved[step], step, lines, more)]
     spans = history.merged([*more, *(line.span for line in lines if line.step >= step)])
     names = (f"{SET_ASIDE}/{number}" for number in itertools.count(1))

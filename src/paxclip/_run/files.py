@@ -34,11 +34,7 @@ def path(log_dir: epath.PathLike) -> epath.Path:
 
 def checkpoints(log_dir: epath.PathLike, *, finished: bool = True) -> dict[int, epath.Path]:
     """The folders of the checkpoints, in the order of their steps."""
-    return checkpoints_in(path(log_dir) / "checkpoints", finished=finished)
-
-
-def checkpoints_in(folder: epath.Path, *, finished: bool = True) -> dict[int, epath.Path]:
-    """The same for a folder of checkpoints that may have any name."""
+    folder = path(log_dir) / "checkpoints"
     needs_mark = finished and os.fspath(folder).startswith(_MARKED)
     by_step = {
         int(match[1]): child
@@ -47,6 +43,21 @@ def checkpoints_in(folder: epath.Path, *, finished: bool = True) -> dict[int, ep
         and (not needs_mark or (child / _MARK).exists())
     }
     return dict(sorted(by_step.items()))
+
+
+def require_checkpoints(log_dir: epath.PathLike, step: int | None) -> dict[int, epath.Path]:
+    """The finished checkpoints. There must be one, and one of `step` if that is given."""
+    saved = checkpoints(log_dir)
+    if not saved:
+        raise ValueError(f"{log_dir} holds no checkpoint: name the launcher's --job_log_dir.")
+    if step is not None and step not in saved:
+        raise ValueError(f"{log_dir} has no checkpoint of step {step}: use one of {[*saved]}.")
+    return saved
+
+
+def has_flax_name(checkpoint: epath.Path) -> bool:
+    """Whether it is named as in Pax's Flax format. The others pad the step to eight digits."""
+    return len(checkpoint.name.partition("_")[2]) < 8
 
 
 def copy(source: epath.Path, target: epath.Path) -> None:

@@ -10,13 +10,11 @@ import jax
 import tqdm
 from paxml.learners import Learner as PaxLearner
 from paxml.parameterized_experiment import ParameterizedExperiment
-from praxis import pax_fiddle
 
 from paxclip import learners, optimizers
 from paxclip._cli import loading
 from paxclip._cli.check import causes, compare, describe, mixin, probe
 from paxclip._cli.check.causes import Mismatch
-from paxclip.configs._adopt import guards
 from paxclip.optimizers._base.trees import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
@@ -61,25 +59,22 @@ def _fits(description: describe.Description, batch: Tree) -> bool:
     return weights <= _MOST_WEIGHTS and weights * inputs <= _MOST_WEIGHTS_TIMES_INPUTS
 
 
-def _lacks_guard(config: pax_fiddle.Config, learner: PaxLearner) -> bool:
+def _lacks_guard(learner: PaxLearner) -> bool:
     """Whether paxclip's learner has neither a skip threshold nor the spike guard."""
-    if not isinstance(learner, learners.Learner) or learner._settings.rules.max_norm is not None:
+    if not isinstance(learner, learners.Learner):
         return False
-    return not guards.has(config.train.learner, optimizers.skip_spikes())
+    rules = learner._settings.rules
+    return rules.max_norm is None and type(optimizers.skip_spikes()) not in map(type, rules.guards)
 
 
 def findings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Everything that `check` reports, as `--json` prints it."""
     with loading.quiet() as notes:
-        experiment = loading.load(arguments.config, arguments.fiddler, arguments.overrides)
-        config = experiment.task()
-        task = loading.build_task(config)
-        batch = loading.input_shapes(experiment, task)
-        hparams = task.model.abstract_init_with_metadata(batch)
-        task.create_train_state_unpadded_shapes(hparams)  # Raises what the launcher would.
+        experiment = loading.load(arguments.config, arguments.fiddler, arguments.set)
+        config, task, batch, hparams = built = loading.build(experiment)
+        built.shapes()  # Raises what the launcher would.
         source = loading.train_input(experiment)
-        rows = source.cls.get_global_batch_size(source)
-        description = describe.describe(config, task, hparams, batch, global_rows=rows)
+        description = describe.describe(built, source.cls.get_global_batch_size(source))
     learner, length = task.learners[0], description.batches_per_window
     accumulates = description.num_sub_batches > 1
     mismatches = list(causes.of_stock_optimizer(config.train.learner))
@@ -93,14 +88,10 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         mismatches += private
         mismatches += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
         if wanted and accumulates and not (private or reading.refusal):
+            by_sgd = compare.stepping_by_sgd(config, without_dropout=arguments.without_dropout)
+            sizes = {"windows": arguments.windows, "group_size": reading.group_size}
             try:
-                result = compare.compare(
-                    experiment,
-                    compare.stepping_by_sgd(config, without_dropout=arguments.without_dropout),
-                    windows=arguments.windows,
-                    length=length,
-                    group_size=reading.group_size,
-                )
+                result = compare.compare(experiment, by_sgd, length=length, **sizes)
             except compare.NothingToCompareError as error:
                 notes.append(str(error))
     if result:
@@ -115,7 +106,7 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
     return dataclasses.asdict(description) | {
         "notes": notes,
         "warnings": [*warnings, _FIDDLER_IGNORED] if fiddler_ignored else warnings,
-        "advice": [_ADD_GUARD] if accumulates and _lacks_guard(config, learner) else [],
+        "advice": [_ADD_GUARD] if accumulates and _lacks_guard(learner) else [],
         "comparison": result and dataclasses.asdict(result),
         "plan": reading.plan,
         "causes": {cause.name: cause.why for cause in mismatches},

@@ -1,8 +1,8 @@
 """The causes of a mismatch that a config and its shapes show, at any size of model."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from paxml import sgf
 from praxis import pax_fiddle
@@ -21,8 +21,7 @@ _DECAY = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Mismatch:
+class Mismatch(NamedTuple):
     """A cause of a difference from the big batch, and what to do about it."""
 
     name: str

@@ -5,7 +5,7 @@ step is then the clipped gradient plus the decay. Adam would blow rounding noise
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import fiddle as fdl
 import jax
@@ -21,6 +21,7 @@ from paxclip import learners
 from paxclip._cli import loading
 from paxclip.configs import _learner_configs
 from paxclip.configs._adopt import convert
+from paxclip.configs._checkpoints.stock_state import is_ema
 from paxclip.learners._learner import summaries
 from paxclip.learners._stock.train_step import Batches, have_rows
 from paxclip.optimizers._base.trees import Tree
@@ -28,6 +29,7 @@ from paxclip.optimizers._pax.fields import SHARED_FIELDS
 
 TOLERANCE = 1e-5
 Arrays = list[NDArray[np.float64]]
+_Change = Callable[[pax_fiddle.Config], pax_fiddle.Config]
 
 
 class NothingToCompareError(Exception):
@@ -74,6 +76,12 @@ def _as_sgd(optimizer: pax_fiddle.Config, *, wrapped: bool = False) -> pax_fiddl
     return probe.set(learning_rate=rate, lr_schedule=schedule)
 
 
+def _change_optimizers(learner: pax_fiddle.Config, change: _Change) -> None:
+    learner.optimizer = change(learner.optimizer)
+    if auxiliary := _learner_configs.auxiliary_optimizers(learner):
+        learner.auxiliary_optimizers = list(map(change, auxiliary))
+
+
 def stepping_by_sgd(
     config: pax_fiddle.Config, *, without_dropout: bool = False
 ) -> pax_fiddle.Config:
@@ -91,9 +99,7 @@ def stepping_by_sgd(
     learner = config.train.learner
     # A threshold on norms judges a sub-batch and the big batch differently, by design.
     learner.set(skip_step_gradient_norm_value=0.0)
-    learner.optimizer = _as_sgd(learner.optimizer)
-    if hasattr(learner, "auxiliary_optimizers"):
-        learner.auxiliary_optimizers = list(map(_as_sgd, learner.auxiliary_optimizers))
+    _change_optimizers(learner, _as_sgd)
     if _learner_configs.is_a(learner, learners.Learner):
         learner.guard = None
     config.train.set(variable_norm_summary=False, init_from_checkpoint_rules={})
@@ -113,7 +119,7 @@ def for_more_rows(config: pax_fiddle.Config, times: int) -> pax_fiddle.Config:
             if _learner_configs.is_a(layer, cls):
                 in_pipelines.update(map(id, configs_in(layer)))
                 setattr(layer, field, getattr(layer, field) and getattr(layer, field) * times)
-        if id(layer) not in in_pipelines and any(_learner_configs.is_a(layer, x) for x in routers):
+        if id(layer) not in in_pipelines and _learner_configs.is_a(layer, *routers):
             layer.num_groups *= times
     return config
 
@@ -122,11 +128,7 @@ def big_batch(config: pax_fiddle.Config, length: int) -> pax_fiddle.Config:
     """The task for `length` batches at once, under Pax's own Learner where that can run it."""
     config = for_more_rows(config, length)
     learner = config.train.learner
-    learner.optimizer = _learner_configs.without_accumulator(learner.optimizer)
-    if hasattr(learner, "auxiliary_optimizers"):
-        learner.auxiliary_optimizers = list(
-            map(_learner_configs.without_accumulator, learner.auxiliary_optimizers)
-        )
+    _change_optimizers(learner, _learner_configs.without_accumulator)
     if _learner_configs.is_a(learner.stochastic_gradient, learners.SubBatchGradient):
         learner.stochastic_gradient = learner.stochastic_gradient.per_sub_batch
     stock = {ours: theirs for theirs, ours in convert.LEARNERS.items()}
@@ -163,10 +165,8 @@ class Runner:
         for batch in batches:
             self.state, output = self._step(self.state, jax.random.PRNGKey(0), batch)
             outputs.append(output)
-        old, new = (self.trained(tree) for tree in (self.start, self.state.mdl_vars))
-        return [
-            np.asarray(b, float) - np.float64(a) for a, b in zip(old, new, strict=True)
-        ], outputs
+        pairs = zip(self.trained(self.start), self.trained(self.state.mdl_vars), strict=True)
+        return [np.asarray(new, float) - np.float64(old) for old, new in pairs], outputs
 
     def trained(self, tree: Tree) -> list[Tree]:
         pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(self.hparams), strict=True)
@@ -178,9 +178,6 @@ class Runner:
         return bool(first.loss != second.loss)
 
     def ema_updates(self) -> int:
-        def is_ema(node: object) -> bool:
-            return isinstance(node, dict) and "ema" in node
-
         nodes = filter(is_ema, jax.tree.leaves(self.state.opt_states, is_leaf=is_ema))
         return max((int(np.max(node["count"])) for node in nodes), default=0)
 

@@ -1,5 +1,6 @@
 """What shapes and configs alone tell about an experiment's accumulation."""
 
+import bisect
 import dataclasses
 import math
 
@@ -7,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from paxml import tasks_lib
 from paxml.learners import Learner as PaxLearner
-from paxml.tasks_lib import SingleTask
 from praxis import base_layer, pax_fiddle
 from praxis.optimizers import BaseOptimizer as Optimizer
 
 from paxclip import learners
+from paxclip._cli.loading import Built
 from paxclip.configs import _learner_configs
 from paxclip.learners._learner import summaries
 from paxclip.optimizers._base import trees
@@ -49,25 +50,20 @@ class Description:
     warnings: list[str]
 
 
-def describe(
-    config: pax_fiddle.Config, task: SingleTask, hparams: Tree, batch: Tree, *, global_rows: int
-) -> Description:
-    """Describes a task, given its config, its variables and the shapes of one step's batch.
-
-    `global_rows` are those of a batch over all hosts. A ramp is described at its last length.
-    """
-    learner, settings = task.learners[0], config.train.learner
-    mode = _learner_configs.mode_of(settings)
+def describe(built: Built, global_rows: int) -> Description:
+    """`global_rows` are those of a batch over all hosts. A ramp is described at its last length."""
+    config, task, batch, hparams = built
+    learner, mode = task.learners[0], built.mode
     across, inside = mode.steps_per_window, mode.sub_batches_per_step
     frozen = tasks_lib.get_excluded_var_mask_for_grad_or_opt(hparams, learner, True, True)
     trained = tasks_lib.filter_vars_for_grad_or_opt(hparams, frozen)
     rows = jax.tree.leaves(batch)[0].shape[0]
     buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
-    optimizers = _optimizers(learner, settings, trained)
+    optimizers = _optimizers(learner, config.train.learner, trained)
     steps = int(config.train.num_train_steps)
     length = learner.optimizer._lengths(global_rows).counts[-1] if mode.DRAWS_BATCHES else across
     return Description(
-        learner=_class_name(type(learner)),
+        learner=f"{type(learner).__module__.split('._')[0]}.{type(learner).__qualname__}",
         mode=mode.NAME if mode.accumulates else "none",
         num_sub_batches=length * inside,
         batches_per_window=length,
@@ -79,10 +75,6 @@ def describe(
         clip_groups=_clip_groups(learner, trained, optimizers),
         warnings=_length_warnings(learner, steps, across),
     )
-
-
-def _class_name(cls: type) -> str:
-    return f"{cls.__module__.split('._')[0]}.{cls.__qualname__}"
 
 
 def _shard_size(hparams: base_layer.WeightHParams, model: base_layer.BaseLayer) -> int:
@@ -101,7 +93,7 @@ def _select(name: str, setting: str, trained: Tree, members: list[int]) -> Varia
 
 
 def _optimizers(learner: PaxLearner, settings: pax_fiddle.Config, trained: Tree) -> list[Variables]:
-    configs = [settings.optimizer, *getattr(settings, "auxiliary_optimizers", ())]
+    configs = [settings.optimizer, *_learner_configs.auxiliary_optimizers(settings)]
     names, masks = ["main"], [jax.tree.map(lambda _: True, trained)]
     if len(configs) > 1:
         auxiliary, main = learner.get_masks(trained)
@@ -165,14 +157,13 @@ def _schedule_end(optimizer: Optimizer) -> int:
     """The step from which the rate stays as it is, or 0 for a rate that never settles."""
     rate = jax.jit(optimizer.get_learning_rate)
     final = rate(jnp.int32(_FOREVER))
-    if rate(jnp.int32(_FOREVER // 2)) != final:
+
+    def is_final(step: int) -> bool:
+        return bool(rate(jnp.int32(step)) == final)
+
+    if not is_final(high := _FOREVER // 2):
         return 0
     # A rate can pass through its final value early on, so come down from above.
-    high = _FOREVER
-    while high and rate(jnp.int32(high // 2)) == final:
+    while high and is_final(high // 2):
         high //= 2
-    low = high // 2
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if rate(jnp.int32(middle)) == final else (middle, high)
-    return high
+    return bisect.bisect_left(range(high), True, lo=high // 2, key=is_final)

@@ -3,7 +3,7 @@
 import math
 import types
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 from paxml import trainer_lib
@@ -18,8 +18,6 @@ from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.handover import TrainStep
 from paxclip.learners._stock.train_step import Batches, GradCall, LossFn
 from paxclip.optimizers._base.trees import Tree
-
-T = TypeVar("T")
 
 
 class Reading(NamedTuple):
@@ -37,6 +35,9 @@ class Reading(NamedTuple):
     """How many adjacent rows of the big batch lie in one sub-batch."""
     plan: str | None = None
     """The plan in words, where the run splits the loss."""
+
+
+_Reader = Callable[[GradCall], Reading]
 
 
 def read(
@@ -92,16 +93,16 @@ def _divisible(batch: Tree, unit: int) -> Tree:
     return jax.tree.map(rounded, batch)
 
 
-def _traced(function: Callable[[GradCall], T], task: SingleTask, hparams: Tree, batch: Tree) -> T:
-    """Calls `function` with what Pax's train step would give to `grad_fn`."""
+def _traced(reader: _Reader, task: SingleTask, hparams: Tree, batch: Tree) -> Reading:
+    """Calls `reader` with what Pax's train step would give to `grad_fn`."""
     context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=task.summary_verbosity)
     loss_fn = trainer_lib._get_default_loss_fn(task, context, task.model.fprop_dtype, hparams)
     masks, results = trainer_lib.get_excluded_var_masks(hparams, task.learners[0]), []
 
     def grad_fn(
-        own_loss_fn: LossFn, with_grad: Tree, rest: tuple[Tree, Tree], key: jax.Array
+        given_loss_fn: LossFn, with_grad: Tree, rest: tuple[Tree, Tree], key: jax.Array
     ) -> tuple[None, Tree]:
-        results.append(function(GradCall(own_loss_fn, with_grad, *rest, key)))
+        results.append(reader(GradCall(given_loss_fn, with_grad, *rest, key)))
         return None, with_grad
 
     def step(*arguments: Tree) -> None:

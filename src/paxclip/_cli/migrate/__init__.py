@@ -8,12 +8,12 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh, PartitionSpec
 from paxml import checkpoint_managers, checkpoint_paths, checkpoints
-from paxml.base_experiment import BaseExperiment
 from paxml.checkpoint_types import CheckpointType
 from paxml.train_states import TrainState
 
 from paxclip import learners
 from paxclip._cli import loading, one_line
+from paxclip._cli.loading import Built
 from paxclip._cli.migrate import arrays, refit
 from paxclip._run import files, lock
 from paxclip._run.history import MIGRATING, History, require_finished
@@ -48,33 +48,20 @@ class Checkpoint(NamedTuple):
 
 def find(log_dir: str, step: int | None = None) -> Checkpoint:
     """A job's latest checkpoint, or that of `step`."""
-    saved = files.checkpoints(log_dir)
-    if not saved:
-        raise ValueError(f"{log_dir!r} holds no checkpoint: name the launcher's --job_log_dir.")
+    saved = files.require_checkpoints(log_dir, step)
     step = max(saved) if step is None else step
-    if step not in saved:
-        raise ValueError(f"{log_dir!r} has no checkpoint of step {step}: use one of {[*saved]}.")
     path = saved[step]
     damage.check_metadata(log_dir)
     damage.check(path)
-    is_flax = path.name != checkpoint_paths.checkpoint_name(step, CheckpointType.GDA)
-    kind = CheckpointType.FLAX if is_flax else CheckpointType.GDA
+    kind = CheckpointType.FLAX if files.has_flax_name(path) else CheckpointType.GDA
     return Checkpoint(path, step, kind, damage.is_ocdbt(path))
-
-
-def side(experiment: BaseExperiment) -> refit.Side:
-    """An experiment's task and variables."""
-    config = experiment.task()
-    task = loading.build_task(config)
-    hparams = task.model.abstract_init_with_metadata(loading.input_shapes(experiment, task))
-    return refit.Side(config, task, hparams)
 
 
 def _host_mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices(backend="cpu")[:1]), ("host",))
 
 
-def restore(checkpoint: Checkpoint, of: refit.Side) -> TrainState:
+def restore(checkpoint: Checkpoint, of: Built) -> TrainState:
     """The train state. Its large arrays stay on disk until they are read."""
     damage.check_parts(checkpoint.path)
     shapes, saved = of.shapes(), contents.of(checkpoint.path)
@@ -108,12 +95,11 @@ def restore(checkpoint: Checkpoint, of: refit.Side) -> TrainState:
         ) from error
 
 
-def _write(
-    state: TrainState, of: refit.Side, source: Checkpoint, log_dir: epath.Path
-) -> Checkpoint:
+def _write(state: TrainState, of: Built, source: Checkpoint, log_dir: epath.Path) -> Checkpoint:
     """Writes beside the destination first, so that a checkpoint appears whole or not at all."""
     partial, step = log_dir / MIGRATING, int(state.step)
-    kind = CheckpointType.GDA if of.has_mesh else source.kind
+    has_mesh = of.task.model.mesh_shape is not None
+    kind = CheckpointType.GDA if has_mesh else source.kind
     path = checkpoint_paths.make_checkpoint_step_dir(partial, step, kind)
     earlier = files.checkpoints(log_dir, finished=False)
     if earlier.keys() - {step}:
@@ -124,7 +110,7 @@ def _write(
     partial.mkdir(parents=True)
     new = Checkpoint(path, step, kind, source.ocdbt)
     # Pax pads a variable that its mesh does not divide, and may insist on finding it so.
-    padded = of.task.create_train_state_padded_shapes(of.hparams) if of.has_mesh else of.shapes()
+    padded = of.task.create_train_state_padded_shapes(of.hparams) if has_mesh else of.shapes()
     pairs = zip(*map(jax.tree.leaves, (state, padded)), strict=True)
     leaves = [Lazy.of(value).like(shape) for value, shape in pairs]
     state = jax.tree.structure(state).unflatten(
@@ -155,13 +141,12 @@ def run(arguments: argparse.Namespace) -> int:
         jax.default_device(_host_mesh().devices.item()),
         damage.naming(checkpoint.path),
     ):
-        old = side(
-            loading.load(arguments.source_config, arguments.from_fiddler, arguments.from_set)
-        )
+        former = loading.load(arguments.source_config, arguments.from_fiddler, arguments.from_set)
+        old = loading.build(former)
         notes.clear()
         config = arguments.to or arguments.source_config
-        experiment = loading.load(config, arguments.fiddler, arguments.overrides)
-        new, before = side(experiment), restore(checkpoint, old)
+        experiment = loading.load(config, arguments.fiddler, arguments.set)
+        new, before = loading.build(experiment), restore(checkpoint, old)
         state, done = refit.refit(before, old, new)
         is_other_kind = old.mode.DRAWS_BATCHES != new.mode.DRAWS_BATCHES
         new_keys = int(state.step) != checkpoint.step or is_other_kind
@@ -172,7 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
             files.move(written.path, destination / "checkpoints" / written.path.name)
             files.remove(written.path.parent)
     flags = " --tensorstore_use_ocdbt" if checkpoint.ocdbt else ""
-    if written.kind == CheckpointType.GDA and not new.has_mesh:
+    if written.kind == CheckpointType.GDA and new.task.model.mesh_shape is None:
         flags += " --pmap_use_tensorstore"
     if history.key_generation and not isinstance(
         experiment.train_programs()[0], learners.TrainProgram

@@ -4,65 +4,34 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.interpreters import partial_eval
 from numpy.typing import NDArray
-from paxml.tasks_lib import SingleTask
 from paxml.train_states import TrainState
-from praxis import pax_fiddle
 
+from paxclip._cli.loading import Built
 from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import fitting, stock_state
 from paxclip.configs._checkpoints.lazy import Lazy
-from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
-Arrays = dict[str, Any]
+Arrays = dict[str, Tree]
+"""The leaves of a tree, by name."""
 
 
-class Side(NamedTuple):
-    """A task, as a config and as built, with its variables' descriptions."""
-
-    config: pax_fiddle.Config
-    task: SingleTask
-    hparams: Tree
-
-    @property
-    def mode(self) -> Mode:
-        """Where it accumulates."""
-        return _learner_configs.mode_of(self.config.train.learner)
-
-    @property
-    def length(self) -> int:
-        """How many of Pax's steps make one of the optimizer's."""
-        return self.mode.steps_per_window
-
-    @property
-    def has_mesh(self) -> bool:
-        """Whether it runs on a mesh, and not under pmap."""
-        return self.task.model.mesh_shape is not None
-
-    def shapes(self) -> TrainState:
-        """The train state's shapes."""
-        return self.task.create_train_state_unpadded_shapes(self.hparams)
-
-
-def refit(state: TrainState, source: Side, target: Side) -> tuple[TrainState, list[str]]:
+def refit(state: TrainState, source: Built, target: Built) -> tuple[TrainState, list[str]]:
     """The state for `target`, and what was done."""
-    learner, shapes = target.config.train.learner, target.shapes()
-    if _learner_configs.is_stock_accumulator(learner.optimizer):
+    shapes, length = target.shapes(), target.mode.steps_per_window
+    if _learner_configs.is_stock_accumulator(target.config.train.learner.optimizer):
         raise ValueError(
             "The target uses Praxis's accumulator: add --fiddler paxclip.configs.adopt."
         )
     base_tree, entry_tree = layout.detach(state.opt_states[0])
-    held = 0
-    if _learner_configs.is_stock_accumulator(source.config.train.learner.optimizer):
-        base_tree, held = stock_state.without_accumulator(base_tree, source.length)
+    base_tree, held = stock_state.without_accumulator(base_tree, source.config.train.learner)
     base, entry = trees.by_name(base_tree), trees.by_name(entry_tree)
     new_base, new_entry = map(trees.by_name, layout.detach(shapes.opt_states[0]))
     variables = [trees.by_name(tree.mdl_vars) for tree in (state, shapes)]
@@ -72,15 +41,15 @@ def refit(state: TrainState, source: Side, target: Side) -> tuple[TrainState, li
     held = int(entry.get(layout.ledger_path("position"), held))
     keeps_window = bool(entry) and source.mode.SPANS_STEPS and target.mode.SPANS_STEPS
     steps, step = int(layout.count_steps(base_tree, state.step)), int(state.step)
-    is_aligned = source.length == target.length and (keeps_window or not held)
+    is_aligned = source.mode.steps_per_window == length and (keeps_window or not held)
     if keeps_window:
         ledger = layout.load(state.opt_states[0])[1].ledger
-        is_aligned &= step in fitting.steps_that_fit(ledger, target.length)
+        is_aligned &= step in fitting.steps_that_fit(ledger, length)
     elif target.mode.STORES:
         is_aligned = False  # The source's step has counted its skips, and nothing else has.
-    new_step = step if is_aligned else steps * target.length
+    new_step = step if is_aligned else steps * length
     if not is_aligned and keeps_window:  # A window that is too long ends with its next sub-batch.
-        new_step += min(held, target.length - 1)
+        new_step += min(held, length - 1)
     kept, stage_notes = _carry_over(entry, new_entry, keeps_window)
     kept.pop("format", None)
     kept.setdefault(layout.ledger_path("optimizer_steps"), steps)
@@ -95,13 +64,11 @@ def refit(state: TrainState, source: Side, target: Side) -> tuple[TrainState, li
     notes = [f"Kept the weights and the optimizer's state after {steps} optimizer steps."]
     if fresh := sorted(new_base.keys() - base.keys()):
         notes.append(f"Started anew, as the source had none: {trees.listing(fresh, 4)}.")
-    step_note = (
-        f"The step counter goes from {step} to {new_step}: an optimizer step is {target.length} of "
-        "Pax's steps."
-        if new_step != step
-        else f"The step counter stays at {step}."
-    )
-    return state, [*notes, *stage_notes, _window_note(held, keeps_window, bool(entry)), step_note]
+    notes += [*stage_notes, _window_note(held, keeps_window, bool(entry))]
+    if new_step == step:
+        return state, [*notes, f"The step counter stays at {step}."]
+    why = f"an optimizer step is {length} of Pax's steps"
+    return state, [*notes, f"The step counter goes from {step} to {new_step}: {why}."]
 
 
 def _misfits(old: Arrays, new: Arrays) -> list[str]:
@@ -136,7 +103,7 @@ def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, l
     return kept, [f"{verb} the state of: {', '.join(sorted(s))}." for verb, s in lists.items() if s]
 
 
-def _assemble(target: Side, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree:
+def _assemble(target: Built, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree:
     """The target's first optimizer state, with these arrays in place of its own."""
     shapes, weights = target.shapes(), jax.tree.leaves(mdl_vars)
     traced, first = jax.make_jaxpr(
@@ -179,9 +146,7 @@ def _window_note(held: int, kept: bool, was_ours: bool) -> str:
         return "No window was part-filled."
     if kept:
         return f"Kept the part-filled window of {held} sub-batches."
-    why = (
-        "the target stores no sum between steps"
-        if was_ours
-        else "Praxis summed them clipped and unweighted"
-    )
+    why = "Praxis summed them clipped and unweighted"
+    if was_ours:
+        why = "the target stores no sum between steps"
     return f"Discarded the part-filled window of {held} sub-batches, because {why}."

@@ -25,6 +25,7 @@ _DEFAULT_CONFIG = "paxclip.configs.byte_lm.experiment"
 _DEFAULT_LENGTH = 4  # That config takes long to import.
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REWIND_SECONDS = 3600
+_Launch = Callable[[Progress], Progress]
 
 
 class _StoppedError(ValueError):
@@ -58,18 +59,18 @@ def launcher_command(arguments: argparse.Namespace) -> list[str]:
         config = arguments.config
         settings |= of_adopt | {"stop_after": arguments.stop_after or None}
         fiddlers.append(_call("paxclip.configs.adopt", settings))
-    for override in arguments.overrides:
+    for override in arguments.set:
         if "=" not in override:
             raise ValueError(f"--set {override!r} has no value: write PATH=VALUE.")
     if any(flag.startswith("--job_log_dir") for flag in arguments.launcher_flags):
         raise ValueError("--job_log_dir cannot go to the launcher: give --log-dir.")
     log_dir = files.path(arguments.log_dir)
     # Under pmap, Pax cannot open a checkpoint of its Flax format with the flag set.
-    is_flax = resuming.has_flax_checkpoint(log_dir)
+    is_flax = any(map(files.has_flax_name, files.checkpoints(log_dir).values()))
     return [
         *(sys.executable, "-m", "paxml.main", f"--fdl_config={config}"),
         *(f"--fiddler={fiddler}" for fiddler in fiddlers),
-        *(f"--fdl.{override}" for override in arguments.overrides),
+        *(f"--fdl.{override}" for override in arguments.set),
         *(f"--job_log_dir={log_dir}", "--eval_on_test"),
         *([] if is_flax else ["--pmap_use_tensorstore"]),
         *arguments.launcher_flags,
@@ -153,11 +154,7 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
 
-def _train(
-    arguments: argparse.Namespace,
-    launch: Callable[[Progress], Progress],
-    record: Callable[[], None],
-) -> Progress:
+def _train(arguments: argparse.Namespace, launch: _Launch, record: Callable[[], None]) -> Progress:
     """Launches, and again after each rewind that is allowed. Only the first host writes."""
     for _ in range(arguments.rewinds):
         progress, earlier = Progress(record), len(History.read(arguments.log_dir).rewinds)
@@ -202,7 +199,10 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"The same command resumes from step {step}.", file=sys.stderr)
             raise
     _print_progress(progress, time.monotonic() - started, arguments.steps)
-    _print_held_out_loss(folder)
+    from paxclip._cli import events  # TensorBoard is slow to load.
+
+    for name, series in events.held_out_losses(files.path(folder)).items():
+        print(f"Loss on {name}: {series.values[-1]:.3f}")
     print(f"Launcher command: {shlex.join(command)}")
     return 0
 
@@ -218,10 +218,3 @@ def _print_progress(progress: Progress, seconds: float, wanted_steps: int | None
         print(f"At step {progress.step}, after {steps:.0f} optimizer steps: {progress.status()}")
         if wanted_steps and steps < wanted_steps and progress.step == progress.total:
             print(f"Skips used up {wanted_steps - steps:.0f} of the steps: raise --steps for more.")
-
-
-def _print_held_out_loss(log_dir: str) -> None:
-    from paxclip._cli import events  # TensorBoard is slow to load.
-
-    for name, series in events.held_out_losses(files.path(log_dir)).items():
-        print(f"Loss on {name}: {series.values[-1]:.3f}")

@@ -18,11 +18,6 @@ def saved_step(folder: epath.PathLike) -> int:
     return max(files.checkpoints(folder), default=0)
 
 
-def has_flax_checkpoint(folder: epath.PathLike) -> bool:
-    """Whether one is in Pax's Flax format. The others pad the step to eight digits."""
-    return any(len(path.name.partition("_")[2]) < 8 for path in files.checkpoints(folder).values())
-
-
 def require_same_run(folder: epath.PathLike, settings: dict[str, object]) -> Callable[[], None]:
     """Refuses other settings than those that trained here. The result records the new ones."""
     path, step = files.path(folder) / _RECORD, saved_step(folder)
