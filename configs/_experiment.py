@@ -86,7 +86,7 @@ class _Checked(base_executor.BaseExecutor):
                 )
             if getattr(config, "deterministic_input", True):
                 return
-        is_whole = _learner_configs.mode_of(task.hparams.train.learner).DRAWS_BATCHES
+        is_whole = _learner_configs.mode_of(task.hparams.train.learner).draws_batches
         if number and (is_whole or task.train.enable_input_checkpointing or past.rewinds):
             logging.warning(
                 "paxclip: %s holds no position of the input, which therefore starts anew, and "

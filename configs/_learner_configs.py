@@ -5,7 +5,6 @@ from praxis import optimizers as praxis_optimizers
 from praxis import pax_fiddle
 
 from paxclip import learners
-from paxclip.learners._modes import choice
 from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._pax.fields import SHARED_FIELDS
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
@@ -30,7 +29,7 @@ def is_stock_accumulator(optimizer: pax_fiddle.Config) -> bool:
 def mode_of(learner: pax_fiddle.Config) -> Mode:
     """Where the learner accumulates. Praxis's accumulator does so across steps."""
     optimizer, gradient = learner.optimizer, learner.stochastic_gradient
-    return choice.chosen(
+    return Mode.of(
         optimizer if is_accumulator(optimizer) else None,
         gradient if is_a(gradient, learners.SubBatchGradient) else None,
     )

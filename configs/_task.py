@@ -75,7 +75,7 @@ def _stages(learner: pax_fiddle.Config) -> tuple[object, ...] | None:
     """The settings that decide which arrays paxclip's entry has, if there is one."""
     if not _learner_configs.is_a(learner, learners.Learner):
         return None
-    stages = (_learner_configs.mode_of(learner).STORES, learner.guard, learner.clipper)
+    stages = (_learner_configs.mode_of(learner).stores, learner.guard, learner.clipper)
     return stages if any(stages) else None
 
 

@@ -34,17 +34,17 @@ def enter(
 ) -> list[str]:
     """Without `mode`, or without a window's `length` and `rows`, the learner keeps its own."""
     old, optimizer = mode_of(learner), learner.optimizer
-    if length is None and rows is None and old.DRAWS_BATCHES:
+    if length is None and rows is None and old.draws_batches:
         length, rows = optimizer.num_sub_batches, optimizer.global_batch_size
     elif length is None:
         length = old.length if rows is None else 1
     is_fixed = rows is None and not isinstance(length, Mapping)
     if mode is None:
-        is_new = old.IS_PAXS and not is_accumulator(optimizer) and length != 1
+        is_new = old.is_paxs and not is_accumulator(optimizer) and length != 1
         if not is_fixed or (is_new and draws_windows()):
             mode = "whole_windows"
         else:
-            mode = "across_steps" if old.IS_PAXS else old.NAME
+            mode = "across_steps" if old.is_paxs else old.name
     if mode not in _MODES:
         raise ValueError(f"mode={mode!r} is not valid: use one of {_MODES}.")
     notes = _one_accumulator(learner)
@@ -70,7 +70,7 @@ def _across_steps(learner: pax_fiddle.Config, length: int) -> list[str]:
     if auxiliary_optimizers(learner):
         notes.append("The auxiliary optimizers share the main one's window.")
     if not (is_a(learner.optimizer, ShardedStaticAccumulator) and old.steps_per_window == length):
-        if old.DRAWS_BATCHES:
+        if old.draws_batches:
             learner.optimizer.set(whole_windows=False, global_batch_size=None)
         _wrap(learner).num_sub_batches = length
         notes.append(f"paxclip's ShardedStaticAccumulator now sums {length} sub-batches.")

@@ -32,7 +32,7 @@ def require_fit(folder: epath.Path, learner: PaxLearner) -> None:
             )
         return
     options = learner._settings
-    is_whole, has_buffer = options.mode.DRAWS_BATCHES, options.mode.SPANS_STEPS
+    is_whole, has_buffer = options.mode.draws_batches, options.mode.spans_steps
     clipper = learner.clipper and Clipper.behind(learner.clipper)
     stages = [guard.name for guard in options.rules.guards if guard.init()]
     stages += [clipper.name] if clipper else []

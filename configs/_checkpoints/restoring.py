@@ -42,9 +42,9 @@ def fit_layout(checkpointer: TrainingCheckpointer, task: SingleTask, folder: epa
     if not (saved and isinstance(learner, learners.Learner)):
         return
     settings, restore = learner._settings, checkpointer.get_model_states
-    if settings.mode.DRAWS_BATCHES and saved.is_format_2:
+    if settings.mode.draws_batches and saved.is_format_2:
         checkpointer.get_model_states = functools.partial(_from_format_2, restore, task)
-    elif settings.keeps_state and not settings.mode.SPANS_STEPS and not saved.holds(layout.KEY):
+    elif settings.keeps_state and not settings.mode.spans_steps and not saved.holds(layout.KEY):
         checkpointer.get_model_states = functools.partial(_from_stock, restore, task)
 
 

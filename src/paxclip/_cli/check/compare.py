@@ -218,7 +218,7 @@ def compare(
     A window takes `length` batches, and `group_size` is as in `joined`.
     """
     learner = config.train.learner
-    is_whole = _learner_configs.mode_of(learner).DRAWS_BATCHES
+    is_whole = _learner_configs.mode_of(learner).draws_batches
     source = pax_fiddle.build(loading.train_input(experiment))
     data = [[source.get_next() for _ in range(length)] for _ in range(windows)]
     ours = Runner(config, data[0][0])

@@ -61,10 +61,10 @@ def describe(built: Built, global_rows: int) -> Description:
     buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
     optimizers = _optimizers(learner, config.train.learner, trained)
     steps = int(config.train.num_train_steps)
-    length = learner.optimizer._lengths(global_rows).counts[-1] if mode.DRAWS_BATCHES else across
+    length = learner.optimizer._lengths(global_rows).counts[-1] if mode.draws_batches else across
     return Description(
         learner=f"{type(learner).__module__.split('._')[0]}.{type(learner).__qualname__}",
-        mode=mode.NAME if mode.accumulates else "none",
+        mode=mode.name if mode.accumulates else "none",
         num_sub_batches=length * inside,
         batches_per_window=length,
         sub_batch_rows=rows // inside,
@@ -117,7 +117,7 @@ def _clip_groups(
         if (clipper := Clipper.behind(learner.clipper)) is None:
             return [_select("all", "a custom clipper", trained, everything)]
         members = clipper.members(trees.all_names(trained))
-        return [_select(k, _setting(v), trained, members[k]) for k, v in clipper.limits().items()]
+        return [_select(k, _setting(v), trained, members[k]) for k, v in clipper.groups.items()]
     if not getattr(learner, "apply_separate_scaling", False):
         return [_select("all", _setting(fields.limit_of(learner.optimizer)), trained, everything)]
     instances = [learner.optimizer, *(x.Instantiate() for x in learner.auxiliary_optimizers)]

@@ -12,10 +12,9 @@ from praxis import base_layer, pax_fiddle
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
-from paxclip.learners._modes import across_steps, one_batch
+from paxclip.learners._modes.job import Job, require_exact
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import ForwardState, Role
-from paxclip.learners._stock.handover import TrainStep
 from paxclip.learners._stock.train_step import Batches, GradCall, LossFn
 from paxclip.optimizers._base.trees import Tree
 
@@ -44,30 +43,27 @@ def read(
     config: pax_fiddle.Config, task: SingleTask, hparams: Tree, batch: Tree, length: int
 ) -> Reading:
     """Reads the loss of a run whose windows take `length` batches of these shapes."""
-    learner = task.learners[0]
-    inside = _learner_configs.mode_of(config.train.learner).sub_batches_per_step
-    is_ours = isinstance(learner, learners.Learner)
+    learner, mode = task.learners[0], _learner_configs.mode_of(config.train.learner)
+    inside, is_ours = mode.sub_batches_per_step, isinstance(learner, learners.Learner)
     weighing = learner._settings.weighing if is_ours else Weighing(loss_name=learner.loss_name)
     weighing, gradient = weighing.under(task), learner.stochastic_gradient
     unit = inside * getattr(gradient, "group_size", 1)
 
     def of_split_loss(call: GradCall) -> Reading:
-        mode = learner._settings.mode
-        if mode.DRAWS_BATCHES:
+        if mode.draws_batches:
             call = call._replace(inputs=Batches((call.inputs,) * length))
-        job = learner._job(gradient, call, TrainStep(task, None, hparams, None))
-        whole, plan = mode.loop(job).planned()
+        whole, plan = learner._loop(Job(gradient, call, weighing, hparams)).planned()
         words = str(whole.window(plan, weighing.max_passes).explanation())
         return Reading(group_size=plan.setting.group_size, plan=words)
 
     def of_mean(call: GradCall) -> Reading:
         inputs = jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
         call = call._replace(inputs=inputs)
-        mean = one_batch.mean_of(call, weighing, hparams, length * inside)
+        mean = Job(gradient, call, weighing, hparams).mean(length * inside)
         state = ForwardState.classified(call, hparams)
         flaw = mean.flaw or state.flaw_across_steps(call, length * inside)
         if is_ours and weighing.exact:
-            across_steps.require_exact(flaw)
+            require_exact(flaw)
         return Reading(
             flaw=flaw,
             has_count=not (mean.flaw or mean.is_fixed),
@@ -75,7 +71,7 @@ def read(
             group_size=mean.group_size,
         )
 
-    is_split = is_ours and weighing.exact and not learner._settings.mode.SPANS_STEPS
+    is_split = is_ours and weighing.exact and not mode.spans_steps
     reader = of_split_loss if is_split else of_mean
     try:
         return _traced(reader, task, hparams, _divisible(batch, unit))

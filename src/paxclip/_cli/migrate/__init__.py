@@ -65,7 +65,7 @@ def restore(checkpoint: Checkpoint, of: Built) -> TrainState:
     """The train state. Its large arrays stay on disk until they are read."""
     damage.check_parts(checkpoint.path)
     shapes, saved = of.shapes(), contents.of(checkpoint.path)
-    if saved and of.mode.DRAWS_BATCHES:
+    if saved and of.mode.draws_batches:
         if saved.is_across_steps:
             raise ValueError(
                 f"{checkpoint.path} counts sub-batches as steps, and --from has whole windows: in "
@@ -148,7 +148,7 @@ def run(arguments: argparse.Namespace) -> int:
         experiment = loading.load(config, arguments.fiddler, arguments.set)
         new, before = loading.build(experiment), restore(checkpoint, old)
         state, done = refit.refit(before, old, new)
-        is_other_kind = old.mode.DRAWS_BATCHES != new.mode.DRAWS_BATCHES
+        is_other_kind = old.mode.draws_batches != new.mode.draws_batches
         new_keys = int(state.step) != checkpoint.step or is_other_kind
         history = history.migrated(*map(feed.batches_used, (before, state)), new_keys=new_keys)
         with lock.held(destination, lock.LAUNCHER):

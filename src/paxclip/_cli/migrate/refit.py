@@ -39,13 +39,13 @@ def refit(state: TrainState, source: Built, target: Built) -> tuple[TrainState, 
     _require_room("The checkpoint", variables[1], variables[0])
 
     held = int(entry.get(layout.ledger_path("position"), held))
-    keeps_window = bool(entry) and source.mode.SPANS_STEPS and target.mode.SPANS_STEPS
+    keeps_window = bool(entry) and source.mode.spans_steps and target.mode.spans_steps
     steps, step = int(layout.count_steps(base_tree, state.step)), int(state.step)
     is_aligned = source.mode.steps_per_window == length and (keeps_window or not held)
     if keeps_window:
         ledger = layout.load(state.opt_states[0])[1].ledger
         is_aligned &= step in fitting.steps_that_fit(ledger, length)
-    elif target.mode.STORES:
+    elif target.mode.stores:
         is_aligned = False  # The source's step has counted its skips, and nothing else has.
     new_step = step if is_aligned else steps * length
     if not is_aligned and keeps_window:  # A window that is too long ends with its next sub-batch.
