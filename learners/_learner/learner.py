@@ -260,11 +260,6 @@ class Learner(learners.Learner):
         self._handover.forward.post(forward)
         return result
 
-    def _job(self, gradient: Any, call: train_step.GradCall, step: handover.TrainStep) -> InOneStep:
-        """The earlier way to `_loop`, until `paxclip check` uses that."""
-        weighing = self._settings.weighing.under(step.task)
-        return self._loop(Job(gradient, call, weighing, step.hparams))
-
     def _loop(self, job: Job) -> InOneStep:
         """The loop over a window's sub-batches, in the two modes where `grad_fn` runs it."""
         rules, inputs = self._settings.rules, job.call.inputs

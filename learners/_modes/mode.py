@@ -59,14 +59,3 @@ class Mode:
     def stores(self) -> str | None:
         """The optional part of paxclip's entry in the optimizer's state that this mode needs."""
         return {"across_steps": layout.BUFFER_KEY, "whole_windows": layout.WHOLE_KEY}.get(self.name)
-
-    # The earlier names, until the commands and the configs use those above.
-    NAME = property(lambda self: self.name)
-    IS_PAXS = property(lambda self: self.is_paxs)
-    SPANS_STEPS = property(lambda self: self.spans_steps)
-    DRAWS_BATCHES = property(lambda self: self.draws_batches)
-    STORES = property(lambda self: self.stores)
-
-    def loop(self, job: Any) -> Any:
-        """The earlier way to `Learner._loop`."""
-        return job

@@ -127,10 +127,6 @@ class Clipper:
         """The clipper that made `tx`, unless `tx` is a chain or comes from elsewhere."""
         return tx.update if isinstance(tx.update, Clipper) else None
 
-    def limits(self) -> dict[str, Limit]:
-        """The earlier name of `groups`, until `paxclip check` uses that."""
-        return self.groups
-
     def members(self, names: tuple[str, ...]) -> dict[str, list[int]]:
         """The positions of the leaves in each group."""
         return {self.name: list(range(len(names)))}
