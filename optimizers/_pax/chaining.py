@@ -189,6 +189,11 @@ class _Reader:
     def _scan(self, eqn: Eqn, operands: list[_Form]) -> list[_Form]:
         """Stacked layers each take their own slice of a variable, and return its next value."""
         num_fixed, num_carried = versions.scan_arity(eqn.traced)
+        if eqn.params["length"] != self.twins.eqns[eqn].params["length"]:
+            # Its turns are rows, which the body's shapes do not show. A carry would mix them.
+            if num_carried:
+                return [_Form.UNKNOWN] * len(eqn.results)
+            return [form & _Form.PLAIN for form in self.read(eqn.graphs[0], operands)]
         fixed = [form & ~_Form.CHAINED for form in operands[:num_fixed]]
         carry = [form & _Form.PLAIN for form in operands[num_fixed : num_fixed + num_carried]]
         while True:

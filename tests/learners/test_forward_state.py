@@ -127,6 +127,10 @@ def test_across_steps_a_running_mean_is_refused_and_a_counter_is_not():
     assert traced_warnings(config, counter, BATCHES[0]) == []
 
 
+def summed_in_turn(x):
+    return jax.lax.scan(lambda total, row: (total + row.sum(), total), 0.0, x)
+
+
 UPDATES = {
     "sum": lambda v, x: v.old + jnp.square(x).sum() / 8,
     "sum and count": lambda v, x: jax.nn.relu(x).sum(0).sum() * 2 + (v.old - len(x)),
@@ -135,6 +139,7 @@ UPDATES = {
     "sum by a schedule": lambda v, x: v.old + (x * v.steps).sum(),
     "maximum": lambda v, x: jnp.maximum(jnp.maximum(x.max(0).max(), 0.5), v.old),
     "minimum": lambda v, x: jnp.minimum(v.old, x.mean(1).min()),
+    "maximum of mapped rows": lambda v, x: jnp.maximum(v.old, jax.lax.map(jnp.sum, x).max()),
 }
 UNPROVED = {
     "moving mean": lambda v, x: 0.9 * v.old + 0.1 * x.mean(),
@@ -159,6 +164,11 @@ UNPROVED = {
     "square of the rows' number": lambda v, x: v.old + len(x) ** 2,
     "copy of a total": lambda v, x: v.rows,
     "a turn for each row": lambda v, x: jax.lax.scan(lambda c, _: (c / 2 + 1, c), v.old, x)[0],
+    "largest sum in turns": lambda v, x: jnp.maximum(v.old, summed_in_turn(x)[0]),
+    "largest partial sum in turns": lambda v, x: jnp.maximum(v.old, summed_in_turn(x)[1].max()),
+    "largest number of turns": lambda v, x: jnp.maximum(
+        v.old, jax.lax.fori_loop(0, len(x), lambda _, turns: turns + 1, 0.0)
+    ),
 }
 
 
