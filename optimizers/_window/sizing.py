@@ -77,7 +77,8 @@ class Sizing:
         weight = self._count(state) if self._is_one_batch else self._weight(state, index)
         if self._is_one_batch and self.kind.count and self.kind.count.floors:
             # No weight is right for a count below its floor, so that must not pass for sound.
-            weight = jnp.where((weight > 0) & (weight < 1), jnp.nan, weight)
+            least = max(floor.least for floor in self.kind.count.floors)
+            weight = jnp.where((weight > 0) & (weight < least), jnp.nan, weight)
         weight, total = replicas.weights(weight, self.apart)
         return jnp.where(weight != 0, weight / total, 0)
 

@@ -139,6 +139,8 @@ def test_groups_of_adjacent_rows_stay_together(term, size):
         ("one-hot positives", 8, "for row numbers"),
         ("wrapped partners", 8, "for row numbers"),
         ("float partners", 8, "for row numbers"),
+        ("least partners", 8, "for row numbers"),
+        ("ramp in a rule", 8, "no order of a window's 4 batches"),
         ("mirrored", 8, "no order of a window's 4 batches"),
         ("next", 8, "no order of a window's 4 batches"),
         ("first four", 8, "no order of a window's 4 batches"),

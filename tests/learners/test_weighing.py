@@ -37,7 +37,7 @@ def off(config, model, mode="across_steps", batch=BATCH, layout=None):
 @pytest.mark.parametrize(
     "terms",
     [
-        ("rows", "positions", "ones", "decay", "halves"),
+        ("rows", "floored rows", "positions", "ones", "decay", "halves"),
         ("tokens", "shared out", "halved", "tested", "decay"),
         ("labelled",),
     ],
@@ -49,6 +49,11 @@ def test_terms_that_one_count_divides_are_exact_whatever_weight_comes_with_them(
 @pytest.mark.parametrize("term", ["tokens", "labelled", "rows"])
 def test_a_batch_of_one_row(term):
     assert off(ACROSS, own_losses.model(term), batch=examples(4, seed=3)) < 1e-5
+
+
+def test_a_loss_that_differs_for_one_row_is_refused():
+    with pytest.raises(ValueError, match="changes with the number of rows"):
+        traced_warnings(ACROSS, own_losses.model("unless alone"), examples(1))
 
 
 def test_weights_by_place_that_repeat_in_each_batch_are_exact():
@@ -74,7 +79,12 @@ def line_of(term):
         (("root",), "a result of the whole batch"),
         (("centred",), "a result of the whole batch"),
         (("largest",), "a result of the whole batch"),
-        (("learned",), "is no sum over rows divided by one count"),
+        (("learned",), "a result of the whole batch"),
+        (("dice",), "a result of the whole batch"),
+        (("integers",), "a result of the whole batch"),
+        (("in a branch",), "a result of the whole batch"),
+        (("unmasked",), "is not multiplied by the mask that its divisor counts"),
+        (("ramp in a rule",), "depends on its rows' places"),
         (("smoothed",), "a result of the whole batch"),
         (("floored",), "a result of the whole batch"),
         (("by column",), "a result of the whole batch"),
@@ -95,7 +105,8 @@ def test_any_other_loss_is_refused_with_its_line_and_the_ways_on(terms, cause):
         traced_warnings(ACROSS, model, BATCH)
     lines = set(map(int, re.findall(r"own_losses\.py:(\d+)", str(raised.value))))
     assert lines
-    assert terms[-1] in ("contrastive", "balance") or line_of(terms[-1]) in lines
+    is_elsewhere = terms[-1] in ("contrastive", "balance", "only if large")
+    assert is_elsewhere or line_of(terms[-1]) in lines
     assert traced_warnings(ACROSS.clone().set(exact=False), model, BATCH) == []
 
 
@@ -114,11 +125,15 @@ def test_one_row_less_is_told_from_the_rows_in_a_batch_of_any_size():
         traced_warnings(ACROSS, own_losses.model("less one"), examples(1024))
 
 
-@pytest.mark.parametrize(("scale", "anomalies"), [(1, 0), (0, 0), (0.01, 1)])
-def test_a_count_below_its_floor_does_not_pass_for_sound(scale, anomalies):
+@pytest.mark.parametrize(
+    ("term", "scale", "anomalies"),
+    [("labelled", 1, 0), ("labelled", 0, 0), ("labelled", 0.01, 1), ("shared out", 1e-8, 1)],
+)
+def test_a_count_below_its_floor_does_not_pass_for_sound(term, scale, anomalies):
     batch = examples(8)
     batch.is_labelled *= scale
-    run = Trainer(ACROSS, own_losses.model("labelled"), batch).feed(batch)
+    batch.mask *= scale if term == "shared out" else 1
+    run = Trainer(ACROSS, own_losses.model(term), batch).feed(batch)
     assert run.summaries["learning/anomalies/weight"] == anomalies
 
 

@@ -74,6 +74,7 @@ USUAL_STAGES = {
     "remat": lambda y, b: jax.checkpoint(lambda y: jnp.sin(y) * y.mean())(y),
     "jitted": lambda y, b: jax.jit(lambda y: y / len(y) + y.mean())(y),
     "inner gradient": lambda y, b: jax.grad(lambda z: jnp.square(jnp.sin(z)).mean())(y) + y,
+    "tiled": lambda y, b: y * jnp.tile(y.mean(0), (len(y), 1)),
     "a fixed rule": lambda y, b: by_rule(jax.nn.relu(y) + y, 2.0, 3.0),
 }
 ODD_STAGES = {
@@ -81,6 +82,11 @@ ODD_STAGES = {
     "first four": lambda y, b: y * column(places(y) < 4),
     "ramp": lambda y, b: y * column(places(y) / len(y)),
     "NumPy's ramp": lambda y, b: y * column(np.linspace(0, 1, len(y))),
+    "a ramp in a rule": lambda y, b: y * column(jax.nn.relu(places(y) - 3.0)),
+    "a ramp in a branch": lambda y, b: y * column(lax.cond(True, *[lambda: places(y)] * 2)),
+    "a tiled pair": lambda y, b: y * column(jnp.tile(y.mean(0)[:2], len(y))[: len(y)]),
+    "by the labels' mean": lambda y, b: y / jnp.repeat(jnp.arange(2.0), len(y)).mean(),
+    "by NumPy's mean": lambda y, b: y / jnp.mean(np.ones(len(y))),
     "signs": lambda y, b: y * column(1 - 2 * (places(y) % 2)),
     "thirds": lambda y, b: y * column(y[places(y), places(y) % 3]),
     "clamped entry": lambda y, b: y * column(y[jnp.minimum(places(y), len(y) - 1), b["ids"]]),
@@ -148,6 +154,8 @@ USUAL_METRICS = {
 ODD_METRICS = {
     "retrieval": lambda y, b: ((y @ y.T).argmax(1) == places(y)).mean(),
     "best": lambda y, b: lax.top_k(y[:, 0], min(len(y), 5))[0].sum(),
+    "first four": lambda y, b: (places(y) < 4).sum(),
+    "named by size": lambda y, b: {f"sum of {len(y)}": y.sum()},
     "by keys": lambda y, b: {f"top{k}": y.sum() / k for k in (1, 7, 10) if k <= len(y)},
 }
 STAGES, ENDS = USUAL_STAGES | ODD_STAGES, USUAL_ENDS | ODD_ENDS

@@ -52,6 +52,7 @@ class Own(base_model.BaseModel):
             "balance": lambda: 4 * jnp.sum(load * gates.mean((0, 1))),
             # These are one mean, whatever weight comes with them.
             "rows": lambda: xent.mean(),
+            "floored rows": lambda: xent.sum() / jnp.maximum(rows, 1),
             "positions": lambda: errors.mean(),
             "ones": lambda: xent.sum() / jnp.ones_like(xent).sum(),
             "shared out": lambda: jnp.sum(
@@ -78,6 +79,11 @@ class Own(base_model.BaseModel):
             "balanced": lambda: xent.mean() * jax.lax.stop_gradient(errors.mean() / xent.mean()),
             "focal": lambda: xent.sum() / jnp.maximum(batch.is_labelled.sum(), 1),
             "decay by rows": lambda: jnp.square(self.theta.w).sum() / rows,
+            "dice": lambda: jnp.divide(*jnp.stack([xent, xent + batch.label], 1).sum(0)),
+            "integers": lambda: xent.mean() / jnp.maximum(rows - 1, 1),
+            "in a branch": lambda: jax.lax.cond(True, lambda: xent / rows, lambda: xent).mean(),
+            "unmasked": lambda: xent.sum() / (batch.is_labelled.sum() + 1e-8),
+            "unless alone": lambda: xent.mean() + (jnp.sin(xent).mean() if rows > 1 else 0),
             "capped": lambda: xent.sum() / min(rows, 64),
             "only if large": lambda: xent.mean() + (errors.mean() if rows > 32 else 0),
             # These pair rows in ways that no slice shows.
@@ -103,10 +109,12 @@ class Own(base_model.BaseModel):
             "next": lambda: jnp.square(xent - jnp.roll(xent, -1)).mean(),
             "first four": lambda: xent[:4].mean() + errors[4:].mean(),
             "ramp": lambda: jnp.mean(xent * places),
+            "ramp in a rule": lambda: jnp.mean(xent * jax.nn.relu(places - 3.0)),
             "ramp of a table": lambda: jnp.mean(xent * np.linspace(0, 1, rows, dtype="float32")),
             "wrapped partners": lambda: jnp.square(pooled - pooled[batch.partner % rows]).mean(),
             "float partners": lambda: jnp.mean(pooled[jnp.int32(batch.x[:, 0, 0])] * pooled),
             "partners": lambda: jnp.square(pooled - pooled[batch.partner]).mean(),
+            "least partners": lambda: pooled[jnp.sort(batch.partner[:, None]).min(1)].var(),
             "named positives": lambda: contrastive(pooled, pooled, batch.partner),
             "one-hot positives": lambda: jnp.mean(
                 jax.nn.one_hot(batch.partner, rows) * (pooled @ pooled.T)

@@ -27,7 +27,6 @@ INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
 _DRAWS = tuple(f"random_{x}" for x in "bits clone fold_in seed split unwrap wrap".split())
 """Rows keep their random draws, so these may tell them apart."""
 _ROW_BY_ROW = {*_DRAWS, *elementwise.RULES, "broadcast_in_dim", "iota", "squeeze", "transpose"}
-"""These may make all rows at once, as they mix none."""
 
 
 def finished(plan: Plan, per_example: Collection[int] = (), *, joins_them: bool = False) -> Plan:
@@ -53,7 +52,7 @@ def finished(plan: Plan, per_example: Collection[int] = (), *, joins_them: bool 
     if not why and (eqn := _reader_of_other_rows(plan)):
         why = f"has a total that meets an array of the batch with other rows at {eqn.line()}"
     # Rows keep their numbers, so the scalars that are part of those stay as they are.
-    numbered = numbering.of(graph.walk(), sizes.twins).numbered if sizes.twins else set()
+    numbered = numbering.numbered(graph, sizes.twins)
     pinned = {x for eqn in graph.walk() if numbered.intersection(eqn.results) for x in eqn.operands}
     laws = {var: law.at for var, law in sizes.laws.items() if var not in pinned}
     return dataclasses.replace(plan, laws=laws, obstacle=f"the loss {why}" if why else None)
@@ -66,13 +65,17 @@ def trusted(plan: Plan) -> set[Eqn]:
     return inside - {step.eqn for step, _ in plan.body.walk()} if inside else inside
 
 
-def misplacement(plan: Plan, ignored: Collection[int] = ()) -> str | None:
+def misplacement(plan: Plan, per_example: Collection[int] = ()) -> str | None:
     """Why a piece depends on which pieces there are and on their order, if it does.
 
-    The result is the rest of a sentence about the loss, less its `ignored` outputs.
+    The result is the rest of a sentence about the loss. Its `per_example` outputs may be gathered
+    from all replicas, as Pax does under pmap.
     """
     graph = plan.traced.graph
-    outputs = [var for at, var in enumerate(graph.outputs) if at not in ignored]
+    outputs = list(graph.outputs)
+    for at in per_example:
+        if (source := outputs[at].source) and source.name == "all_gather":
+            outputs[at] = source.operands[0]
     sizes, eqns = plan.sizes, list(_needed(dataclasses.replace(graph, outputs=outputs)))
     assert sizes
     needed, joined = set(eqns), {join.var for join in plan.body.joins}
@@ -111,7 +114,7 @@ def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[V
     """Whether the step is the one that the smaller batch would have."""
     for var, cut in (*step.operands, *step.results):
         if cut is None:
-            if twins.grows(var) and eqn.name not in _ROW_BY_ROW and not step.recipe.bodies:
+            if twins.grows(var) and not (step.recipe.bodies or _mixes_no_rows(eqn, twins)):
                 return False
         elif twins.grows(var) != (cut.dim,) or not twins.is_proportional(
             var.shape[cut.dim], twins.vars[var].shape[cut.dim]
@@ -129,6 +132,15 @@ def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[V
         and ours.offset * (twins.ratio if cuts and dim == cuts[0].dim else 1) == theirs.offset
         for dim, (ours, theirs) in enumerate(zip(shifts(eqn), shifts(twin), strict=True))
     )
+
+
+def _mixes_no_rows(eqn: Eqn, twins: Twins) -> bool:
+    """Whether an operation may make all rows at once."""
+    if eqn.name == "tile":
+        return all(eqn.operands[0].shape[dim] == 1 for dim in twins.grows(eqn.results[0]))
+    if eqn.name == "slice":  # Any key will do for a row.
+        return bool(eqn.operands[0].source and eqn.operands[0].source.name in _DRAWS)
+    return eqn.name in _ROW_BY_ROW or eqn.name == "random_gamma"
 
 
 class Shift(NamedTuple):
@@ -168,10 +180,10 @@ def _repeats(
     var: Var, eqn: Eqn, cuts: Mapping[Var, Cut | None], count: int, twins: Twins, numbers: Numbering
 ) -> bool:
     """Whether an operand has the same piece everywhere. An index counts within its table's."""
-    both, counts = (var, twins.vars[var]), (count, int(count * twins.ratio))
+    both, counts, cut = (var, twins.vars[var]), (count, int(count * twins.ratio)), cuts.get(var)
 
     def is_same(arrays: list[Known | None], table: Cut | None = None) -> bool:
-        ours, theirs = (_piece(x, cuts[var], n, table) for x, n in zip(arrays, counts, strict=True))
+        ours, theirs = (_piece(x, cut, n, table) for x, n in zip(arrays, counts, strict=True))
         return ours is not None and theirs is not None and np.array_equal(ours, theirs)
 
     dims = numbering.indexed_dims(eqn)

@@ -24,6 +24,7 @@ from paxclip.optimizers._split.sizes.polynomials import (
     ROWS,
     SCALE,
     Factor,
+    Floor,
     Polynomial,
     Term,
     power,
@@ -39,8 +40,7 @@ class Count(NamedTuple):
     """Each of these sums a fixed multiple of it."""
     scalar: Eqn
     """The operation that gives it."""
-    floors: Sequence[tuple[Eqn, int]]
-    """The maxima that keep it from 0, each with the floor's place among its operands."""
+    floors: Sequence[Floor]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,8 +86,7 @@ def of(plan: Plan, *, is_replicated: bool = False) -> Kind:
 
     def as_count(factor: Factor) -> Count:
         assert factor.last
-        marks = sorted(loss.marks, key=_order)
-        floors = [(x.eqn, x.floor) for x in marks if x.eqn and x.floor is not None]
+        floors = [mark.floor for mark in sorted(loss.marks, key=_order) if mark.floor]
         return Count(reading.counted_by[factor.bag], factor.last, floors)
 
     terms = sorted(filter(None, loss.terms), key=lambda term: sorted(x.order for x, _ in term))
@@ -237,17 +236,17 @@ def evaluate(
     """Computes a count of `big` in a trace of one batch, and whether it lies below a floor."""
     inputs, outer = dict(zip(small.inputs, arrays, strict=True)), constants.passed_in(small)
     values = []
-    for eqn in (count.scalar, *(eqn for eqn, _ in count.floors)):
+    for eqn, position in ((count.scalar, None), *(floor[:2] for floor in count.floors)):
         # A trace of very few rows may lack operations of other kinds.
         ours, theirs = ([x for x in graph.walk() if x.name == eqn.name] for graph in (big, small))
         if len(ours) != len(theirs):
             return None
         twin = theirs[ours.index(eqn)]
-        for var in twin.results if eqn is count.scalar else twin.operands:
-            if (value := constants.evaluate(var, inputs, outer)) is None:
-                return None
-            values.append(jnp.reshape(value, ()))
+        var = twin.results[0] if position is None else twin.operands[position]
+        if (value := constants.evaluate(var, inputs, outer)) is None:
+            return None
+        values.append(jnp.reshape(value, ()))
     is_floored = jnp.array(False)
-    for (_, at), *operands in zip(count.floors, values[1::2], values[2::2], strict=True):
-        is_floored |= (operands[1 - at] > 0) & (operands[1 - at] < operands[at])
+    for floor, operand in zip(count.floors, values[1:], strict=True):
+        is_floored |= (operand > 0) & (operand < floor.least)
     return values[0], is_floored

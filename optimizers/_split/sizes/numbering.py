@@ -3,12 +3,12 @@
 Such an array reads no input. So it can be computed, for this number of rows and for another.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._split import constants
-from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.sizes.twins import Twins
 
 
@@ -20,7 +20,7 @@ class Numbering(NamedTuple):
     numbered: set[Var]
     """The constants that may differ between rows, and the indices that have such a column."""
     uses: list[tuple[Var, Eqn]]
-    """Where one of those meets data."""
+    """Where one of those meets data, is reduced over the rows, or leaves an inner graph."""
     outer: Mapping[Var, Var]
     """The variable that is passed in for each input of an inner graph, in both traces."""
 
@@ -35,7 +35,7 @@ class Numbering(NamedTuple):
             yield var
 
 
-def of(eqns: Iterable[Eqn], twins: Twins) -> Numbering:
+def of(eqns: Sequence[Eqn], twins: Twins) -> Numbering:
     """Follows the rows' numbers through these operations of `twins.graph`."""
     outer = constants.passed_in(twins.graph) | constants.passed_in(twins.other)
     fixed: set[Var] = set()
@@ -50,7 +50,8 @@ def of(eqns: Iterable[Eqn], twins: Twins) -> Numbering:
             if origin in numbered or (is_given and twins.grows(origin)):
                 numbered.add(var)
         operands = [var for var in eqn.operands if var in numbered]
-        if constants.is_pure(eqn) and fixed.issuperset(eqn.operands):
+        is_total = any(map(twins.grows, operands)) and not any(map(twins.grows, eqn.results))
+        if constants.is_pure(eqn) and fixed.issuperset(eqn.operands) and not is_total:
             fixed.update(eqn.results)
             if operands or _tells_rows_apart(eqn, twins):
                 numbered.update(eqn.results)
@@ -58,7 +59,16 @@ def of(eqns: Iterable[Eqn], twins: Twins) -> Numbering:
             numbered.update(eqn.results)
         elif eqn.name not in constants.CALLS:
             uses += [(var, eqn) for var in operands]
+    for eqn in eqns:
+        for var in (outer.get(x, x) for graph in eqn.graphs for x in graph.outputs):
+            if var in numbered or (var.value is not None and twins.grows(var)):
+                uses.append((var, eqn))
     return Numbering(fixed, numbered, uses, outer)
+
+
+def numbered(graph: Graph, twins: Twins | None) -> set[Var]:
+    """Those of a whole graph."""
+    return of(list(graph.walk()), twins).numbered if twins else set()
 
 
 def _has_columns(eqn: Eqn) -> bool:

@@ -25,8 +25,9 @@ FITTED = "paxclip_fitted"
 _CARRY_NUMBERS = frozenset(
     """abs add and broadcast_in_dim ceil clamp concatenate convert_element_type copy div floor max
     min mul neg or pad pvary rem reshape rev round select_n sharding_constraint slice squeeze
-    stop_gradient sub transpose xor""".split()
+    split stack stop_gradient sub tile transpose unstack xor""".split()
 )
+"""These do so in floats too."""
 
 
 def in_fitting_groups(plan: Plan, in_groups: Callable[[int], Plan]) -> Plan | str:
@@ -191,7 +192,7 @@ def reader_of_row_numbers(plan: Plan, twins: Twins, outputs: int | None = 1) -> 
 
 
 def _following(graph: Graph, marked: set[Var], numbers: Numbering) -> Iterator[Eqn]:
-    """Marks what arithmetic makes of the marked numbers, and yields their other readers."""
+    """Marks what arithmetic makes of the marked numbers, and yields their readers."""
     for eqn in graph.eqns:
         for inner in eqn.graphs:
             pairs = zip(eqn.operands[::-1], inner.inputs[::-1], strict=False)
@@ -203,10 +204,14 @@ def _following(graph: Graph, marked: set[Var], numbers: Numbering) -> Iterator[E
             continue
         if eqn.name == "add" and any(_is_row_start(var, numbers) for var in eqn.operands):
             continue
-        if eqn.name in _CARRY_NUMBERS or (eqn.name == "gather" and eqn.operands[0] in marked):
+        if eqn.name in ("gather", "sort", "top_k"):  # The last two also give places, which are new.
+            pairs = zip(eqn.operands, eqn.results, strict=False)
+            marked.update(result for operand, result in pairs if operand in marked)
+        if eqn.name in _CARRY_NUMBERS:
             marked.update(eqn.results)
-        if eqn.name not in _CARRY_NUMBERS:
-            yield eqn
+        elif not eqn.name.startswith(("arg", "cum", "sort", "top_k")):
+            marked.update(x for x in eqn.results if jnp.issubdtype(x.aval.dtype, jnp.integer))
+        yield eqn
 
 
 def _is_row_start(var: Var, numbers: Numbering) -> bool:

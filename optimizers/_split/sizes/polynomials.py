@@ -7,6 +7,16 @@ from typing import NamedTuple
 from paxclip.optimizers._split.graph import Eqn
 
 
+class Floor(NamedTuple):
+    """A maximum or an epsilon that keeps a count from 0."""
+
+    eqn: Eqn
+    position: int
+    """The count's, among its operands."""
+    least: float
+    """It changes an operand that lies between 0 and this."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Factor:
     """A sum over rows, or a number that follows how many they are."""
@@ -26,8 +36,8 @@ class Factor:
     """For a count, the bag of what it sums."""
     masks: frozenset[int] = frozenset()
     """For a sum, those of what it sums."""
-    floor: int | None = None
-    """For the mark of a maximum that puts a floor on a count, the floor's place in its operands."""
+    floor: "Floor | None" = None
+    """For the mark that a floor leaves on a count, that floor."""
 
     @property
     def line(self) -> str:
@@ -119,19 +129,15 @@ class Polynomial(NamedTuple):
         return self.factor if self.factor and self.factor.is_count else None
 
     def inverse(self) -> Terms | None:
-        """The terms of its reciprocal. A sum of several products has none."""
+        """The terms of its reciprocal, if it is a product of counts.
+
+        Any other factor stands for a whole array, whose elements would seem to cancel.
+        """
         if self.is_plain:
             return ONE
-        if len(self.terms) > 1:
+        if len(self.terms) > 1 or not self.holds_only_counts:
             return None
         return frozenset(frozenset((factor, -n) for factor, n in term) for term in self.terms)
-
-    def as_index(self) -> "Polynomial":
-        """What it is in arithmetic on indices, where the number of rows is only a bound."""
-        factors = [factor for term in self.terms for factor, _ in term]
-        if factors and all(factor is ROWS or factor.is_odd for factor in factors):
-            return self._replace(terms=ONE, rows=0)
-        return self
 
     def flawed(self, eqn: Eqn) -> "Polynomial":
         """Notes that this operation uses a total in a way that is not linear."""

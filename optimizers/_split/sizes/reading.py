@@ -10,11 +10,13 @@ from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan, bits
+from paxclip.optimizers._split.sizes import numbering
 from paxclip.optimizers._split.sizes.polynomials import (
     ONE,
     ROWS,
     SCALE,
     Factor,
+    Floor,
     Polynomial,
     Term,
     Terms,
@@ -61,6 +63,7 @@ class _Reader:
         self._sizes, self._trained = plan.sizes, bits(plan.problem.whole)
         self._crossings = {x.eqn: x for x in plan.body.crossings if not isinstance(x, Join)}
         self._pieces = {var for step, _ in plan.body.walk() for var, cut in step.results if cut}
+        self._numbered = numbering.numbered(plan.traced.graph, plan.sizes.twins)
         self._numbers: dict[Hashable, int] = {}
         self._factors: dict[Hashable, Factor] = {}
         self.made_at: dict[Term, Eqn] = {}
@@ -110,8 +113,8 @@ class _Reader:
 
     def _flat(self, eqn: Eqn, operands: list[Polynomial]) -> list[Polynomial]:
         """The results of an operation that has no inner graph."""
-        if not any(var.is_float for var in eqn.results) and eqn.name not in _SAME_SUM:
-            operands = [operand.as_index() for operand in operands]
+        if eqn.results[0] in self._numbered:  # Such arrays are compared by their values.
+            operands = [x._replace(terms=ONE, flaw=None, rows=0) for x in operands]
         params = tuple(x if isinstance(x, Hashable) else eqn for x in eqn.params.values())
         key = self._number((eqn.name, params, *(operand.key for operand in operands)))
         result = Polynomial.sum(operands)._replace(key=key, bag=key)
@@ -142,13 +145,15 @@ class _Reader:
         ((at, bound),) = [(at, x.value) for at, x in enumerate(operands) if x.value is not None]
         if eqn.name in _COMPARISONS and bound == 0:
             return result._replace(terms=ONE, is_test=True, marks=result.marks | {count})
-        if eqn.name not in ("add", "max") or bound < 0:
+        is_fraction = count is ROWS and eqn.results[0].is_float and bound > _LARGEST_EPSILON
+        if eqn.name not in ("add", "max") or bound < 0 or is_fraction:
             return None
         result = result._replace(terms=varying[0].terms)
         if bound > (_LARGEST_FLOOR if eqn.name == "max" else _LARGEST_EPSILON):
             return result._replace(flaw=result.flaw or eqn)  # No weight makes up for it.
-        if bound > _LARGEST_EPSILON:
-            mark = self._factor(eqn, eqn=eqn, last=count.last, floor=at)
+        if bound and count is not ROWS:
+            floor = Floor(eqn, 1 - at, bound if eqn.name == "max" else bound / _LARGEST_EPSILON)
+            mark = self._factor(eqn, eqn=eqn, last=count.last, floor=floor)
             return result._replace(marks=result.marks | {mark})
         return result
 
@@ -220,7 +225,7 @@ class _Reader:
             x for each in eqn.graphs for x in self.read(each, list(map(self.opaque, each.inputs)))
         ]
         result = Polynomial.sum([*operands, *inside])
-        is_plain = all(x.as_index().is_plain for x in [*operands, *inside])
+        is_plain = all(x.is_plain for x in [*operands, *inside])
         if eqn.name == "scan" and eqn not in self._crossings:  # A carry would go from row to row.
             is_plain &= not versions.scan_arity(eqn.traced)[1]
         result = result._replace(terms=ONE) if is_plain else result.flawed(eqn)

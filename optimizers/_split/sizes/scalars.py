@@ -17,11 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._split import constants
-from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.sizes.twins import Difference, Twins, at_ratio, change
 
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
+_MOVES = "broadcast_in_dim dynamic_slice gather reshape slice squeeze transpose".split()
 Share: TypeAlias = float | jax.Array
 
 
@@ -67,16 +68,17 @@ def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collec
 
     `dims` has the dimension of each input's rows. The `trusted` operations may differ.
     """
-    sizes, has_simpler_trace = Sizes(fewest=length), False
+    sizes = Sizes(fewest=length)
     for kept in (length - 1, 1, 2, 2 * length):
         if not _is_worth_a_trace(sizes, kept, length):
             continue
         twins = at_ratio(problem, dims, Fraction(kept, length))
-        has_simpler_trace |= kept == 1 and isinstance(twins, Difference)
         sizes = _extended(sizes, twins, min(kept, length), trusted)
-    # JAX leaves out some operations on a dimension of size 1, with no change of meaning.
-    is_excused = has_simpler_trace and sizes.fewest == 2 and _has_a_piece_of_one(sizes, length)
-    return dataclasses.replace(sizes, holds_for_one=is_excused or not sizes.why_no_fewer)
+    if sizes.why_no_fewer and sizes.fewest == 2:
+        alone = problem.resized(dims, Fraction(1, length)).attempt()
+        holds = not isinstance(alone, Failure) and _is_only_simpler(alone.graph, sizes, length)
+        return dataclasses.replace(sizes, holds_for_one=holds)
+    return dataclasses.replace(sizes, holds_for_one=not sizes.why_no_fewer)
 
 
 def _is_worth_a_trace(sizes: Sizes, kept: int, length: int) -> bool:
@@ -86,9 +88,26 @@ def _is_worth_a_trace(sizes: Sizes, kept: int, length: int) -> bool:
     return 0 < kept < sizes.fewest and (is_first or sizes.fewest < length)
 
 
-def _has_a_piece_of_one(sizes: Sizes, length: int) -> bool:
+def _is_only_simpler(alone: Graph, sizes: Sizes, length: int) -> bool:
+    """JAX moves and indexes a dimension of size 1 in other ways, and keeps the arithmetic."""
     variables = sizes.matching[0].vars if sizes.matching else ()
-    return any(var.shape[dim] == length for var in variables for dim in sizes.grows(var))
+    if not any(var.shape[dim] == length for var in variables for dim in sizes.grows(var)):
+        return False
+    ours, theirs = _arithmetic(sizes.matching[0].graph), _arithmetic(alone)
+    if [eqn.name for eqn in ours] != [eqn.name for eqn in theirs]:
+        return False
+    for eqn, twin in zip(ours, theirs, strict=True):
+        for var, other in zip(eqn.operands, twin.operands, strict=False):
+            law = sizes.laws.get(var)
+            value = law.formula(1 / length) if law else _number(var)
+            if not np.isclose(value, _number(other), rtol=1e-2, atol=0, equal_nan=True):
+                return False
+    return True
+
+
+def _arithmetic(graph: Graph) -> list[Eqn]:
+    eqns = (eqn for eqn in graph.walk() if eqn.name not in _MOVES)
+    return [eqn for eqn in eqns if any(var.is_float for var in eqn.results)]
 
 
 def _extended(
@@ -123,7 +142,7 @@ def _laws(matching: Sequence[Twins]) -> dict[Var, Law] | Difference:
 
 def _number(constant: Var) -> float:
     """A scalar's value, or NaN if it is no real number that is known now."""
-    if not constants.is_concrete(constant):
+    if constant.value is None or constant.shape or not constants.is_concrete(constant):
         return math.nan
     number = complex(np.asarray(constant.value))
     return math.nan if number.imag or math.isinf(number.real) else number.real
@@ -133,12 +152,15 @@ def _candidates(var: Var, values: Mapping[float, float]) -> Iterator[Law]:
     whole, (share, value) = _number(var), min(values.items())
     for power in _POWERS:
         yield Law(var, functools.partial(_scaled, whole, power), power)
-    if 1 < whole <= 2 and share > 1 - 1 / whole:  # Bessel's n / (n - 1).
+    # In half precision, rounding would let these pass for other curves.
+    is_coarse = var.is_float and var.aval.dtype.itemsize < 4
+    if 1 < whole <= 2 and share > 1 - 1 / whole and not is_coarse:  # Bessel's n / (n - 1).
         yield Law(var, lambda share: share / (share - 1 + 1 / whole))
     # A line gives any scalar its traced value for one sub-batch fewer. It must keep a large integer
     # exact in float32.
     rate = (whole - value) / (1 - share)
-    if var.is_float or max(abs(whole), abs(value)) < 2**20:
+    is_exact = var.is_float or max(abs(whole), abs(value)) < 2**20
+    if is_exact and (len(values) == 1 or not is_coarse):
         yield Law(var, lambda share: whole + rate * (share - 1))
 
 

@@ -30,6 +30,7 @@ _FOLLOWING_SHAPES = {
     "slice": ["start_indices", "limit_indices"],
     "split": ["sizes"],
     "squares_around": ["jaxpr"],
+    "tile": ["reps"],
 }
 """The parameters that may differ. They state shapes or offsets, or change no value."""
 
@@ -80,7 +81,9 @@ def at_ratio(
         return other
     twins = pair(traced.graph, other.graph, ratio)
     is_same_closure = list(map(id, traced.closure)) == list(map(id, other.closure))
-    return twins if isinstance(twins, Difference) or is_same_closure else Difference(None)
+    ours, theirs = (trees.all_names(each.results.positions) for each in (traced, other))
+    is_same = is_same_closure and ours == theirs
+    return twins if isinstance(twins, Difference) or is_same else Difference(None)
 
 
 def pair(graph: Graph, other: Graph, ratio: Fraction = Fraction(1)) -> Twins | Difference:

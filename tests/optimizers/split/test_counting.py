@@ -1,5 +1,7 @@
 """However a loss uses its number of rows, dropping gives the smaller batch or no step."""
 
+import math
+
 import counting_programs as programs
 import jax
 import jax.numpy as jnp
@@ -36,6 +38,8 @@ PROVED = {
     "neighbours": 1,
     "halves": 1,
     "real and fake": 1,
+    "by the labels' mean": 1,
+    "by NumPy's mean": 1,
     "capped": 2,
     "floored": 2,
     "logarithm": 3,
@@ -50,11 +54,12 @@ def test_other_losses_drop_only_as_far_as_is_proved():
     assert {name: count for name, count in found.items() if count < 4} == PROVED
     assert fewest(loss_of(["first half"]), rows=12) == 4
     assert fewest(loss_of([], end="power")) == 4
-    assert fewest(loss_of([], metric="retrieval")) == 4
+    for metric in ("retrieval", "first four", "named by size"):
+        assert fewest(loss_of([], metric=metric)) == 4
     assert fewest(loss_of([], metric="by keys")) == 3
 
 
-@pytest.mark.sample("first half", "capped", "logarithm")
+@pytest.mark.sample("first half", "capped", "logarithm", "labels")
 @pytest.mark.parametrize("name", PROVED)
 def test_what_is_proved_is_the_smaller_batch(name):
     stepped = verdicts(loss_of([name]), 16, 4, [[1], [0, 2], [0, 1, 3]])
@@ -73,6 +78,26 @@ def test_what_is_proved_is_the_smaller_batch(name):
 def test_what_is_not_proved_costs_the_step(loss_fn):
     x = jnp.arange(4.0).at[1].set(np.nan)
     assert optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)(1.0, x).weight == 0
+
+
+def test_a_curve_in_half_precision_is_not_taken_for_a_line():
+    x = jnp.ones(256, jnp.bfloat16)
+
+    def loss_fn(w, x):
+        return (w * x).sum() / math.log(len(x))
+
+    assert optimizers.explain(loss_fn, x[0], x, num_sub_batches=16).fewest == 15
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key, n: jax.random.beta(key, 2, 2, (n,)),
+        lambda key, n: jax.vmap(jax.random.uniform)(jax.random.split(key, n + 1)[1:]),
+    ],
+)
+def test_draws_that_are_made_whole_allow_dropping(draw):
+    assert fewest(lambda w, b: (b["x"] @ w).sum(1) @ draw(jax.random.PRNGKey(0), len(b["x"]))) == 1
 
 
 @pytest.mark.sample("0", "1", "2", "3")

@@ -114,8 +114,7 @@ def test_metrics_and_state_are_those_of_the_kept_rows_and_a_skip_leaves_the_stat
         each = scores(p, b)
         aux = {"rows": len(each), "best": each.max(), "spread": each.std()}
         aux["squares"] = jnp.sum(jnp.square(each - each.mean()))
-        rows = each, jnp.argsort(b["reward"])
-        return Loss(each.mean(), b["mask"].sum(), aux, rows, 0.9 * mutable + b["x"].mean(0))
+        return Loss(each.mean(), b["mask"].sum(), aux, each, 0.9 * mutable + b["x"].mean(0))
 
     def step(batch, **options):
         grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=4, **options)
@@ -127,11 +126,17 @@ def test_metrics_and_state_are_those_of_the_kept_rows_and_a_skip_leaves_the_stat
         (wanted.aux, wanted.mutable, wanted.weight),
         1e-5,
     )
-    close(np.delete(result.per_example[0], 1), np.delete(scores(PARAMS, BATCH), 1), 1e-5)
-    same_bits(result.per_example[1], jnp.argsort(spoiled([1])["reward"]))
+    close(np.delete(result.per_example, 1), np.delete(scores(PARAMS, BATCH), 1), 1e-5)
     skipped = step(spoiled([1]), on_anomaly="skip_window")
     assert_no_step(skipped)
     same_bits(skipped.mutable, jnp.ones(8))
+
+
+def test_per_example_outputs_that_mix_rows_cost_the_step():
+    def loss_fn(p, b):
+        return Loss(row_mean(p, b), per_example=jnp.argsort(b["reward"]))
+
+    assert_no_step(run(loss_fn, spoiled([1])))
 
 
 @pytest.mark.parametrize(
