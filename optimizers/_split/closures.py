@@ -9,15 +9,14 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import jax
-from jax.tree_util import PyTreeDef
+from jax.tree_util import Partial
 
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._base.versions import Jaxpr
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.rules import derivatives
 
@@ -65,37 +64,22 @@ def _orders(count: int) -> Iterator[None]:
         _ORDERS.reset(token)
 
 
-class _Closed(NamedTuple):
-    """A traced function that holds no traced value."""
-
-    jaxpr: Jaxpr
-    constants: Sequence[jax.Array | None]
-    """`None` stands for the next value of the closure."""
-    structure: PyTreeDef
-
-    def __call__(self, closure: Arrays, *args: Tree) -> Tree:
-        given = iter(closure)
-        constants = [next(given) if x is None else x for x in self.constants]
-        leaves = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args))
-        return self.structure.unflatten(leaves)
-
-
-def _traced(function: Callable[..., Tree], *args: Tree) -> tuple[_Closed, Arrays, Tree]:
-    """Returns the function, its closure, and the types of its results."""
+def _traced(function: Callable[..., Tree], *args: Tree) -> tuple[Partial, Tree]:
+    """The function as a tree of the traced values that it closes over, and its results' types."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr, constants = versions.opened(program)
-    structure = jax.tree.structure(shapes)
-    closed = _Closed(jaxpr, [None if trees.is_traced(x) else x for x in constants], structure)
-    return closed, list(filter(trees.is_traced, constants)), structure.unflatten(program.out_avals)
+    (jaxpr, constants), structure = versions.opened(program), jax.tree.structure(shapes)
+    concrete = [None if trees.is_traced(x) else x for x in constants]
+
+    def run(closure: Arrays, *args: Tree) -> Tree:
+        given = iter(closure)
+        values = [next(given) if x is None else x for x in concrete]
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, values, *jax.tree.leaves(args)))
+
+    closure = list(filter(trees.is_traced, constants))
+    return Partial(run, closure), structure.unflatten(program.out_avals)
 
 
-def _call(
-    custom: _Custom,
-    call: Callable[..., Tree],
-    /,
-    *args: Tree,
-    **kwargs: Tree,
-) -> Tree:
+def _call(custom: _Custom, call: Callable[..., Tree], /, *args: Tree, **kwargs: Tree) -> Tree:
     """Stands in for `call`, which is JAX's own method."""
     as_written = functools.partial(call, custom)
     static = {at: args[at] for at in custom.nondiff_argnums if at < len(args)}
@@ -116,40 +100,36 @@ def _call(
     plain, with_rule = functools.partial(on, custom.fun), functools.partial(on, as_written)
     try:
         with _orders(_ORDERS.get() - 1):
-            closed, closures = close(plain, with_rule, xs)
+            closed, rules = close(plain, with_rule, xs)
     except Exception:  # The user's rule raises it again, if it is ever differentiated.
         return as_written(*args, **kwargs)
-    if set(map(id, jax.tree.leaves(closures))) <= set(map(id, leaves)):
+    if set(map(id, jax.tree.leaves(rules))) <= set(map(id, leaves)):
         return as_written(*args, **kwargs)
-    return call(closed, xs, closures)
+    return call(closed, xs, rules)
 
 
-def _with_jvp(plain: _Function, custom: _Function, xs: Arrays) -> tuple[_Custom, list[Arrays]]:
-    """Returns a function of `xs` and of its rule's closures, and those."""
-    rule, closure, _ = _traced(lambda xs, tangents: jax.jvp(custom, [xs], [tangents]), xs, xs)
-
-    def jvp(primals: tuple[Arrays, list[Arrays]], tangents: tuple[Arrays, Tree]) -> Tree:
-        xs, (closure,) = primals
-        return rule(closure, xs, tangents[0])
-
+def _with_jvp(plain: _Function, custom: _Function, xs: Arrays) -> tuple[_Custom, Tree]:
+    """Returns a function of `xs` and of its own rule, and that rule."""
+    rule, _ = _traced(lambda xs, tangents: jax.jvp(custom, [xs], [tangents]), xs, xs)
     function = jax.custom_jvp(lambda xs, _: plain(xs))
-    function.defjvp(jvp)
-    return function, [closure]
+    function.defjvp(lambda primals, tangents: primals[1](primals[0], tangents[0]))
+    return function, rule
 
 
-def _with_vjp(plain: _Function, custom: _Function, xs: Arrays) -> tuple[_Custom, list[Arrays]]:
+def _with_vjp(plain: _Function, custom: _Function, xs: Arrays) -> tuple[_Custom, Tree]:
     """The same for a reverse derivative, which has two rules."""
-    first, of_first, (results, pullback) = _traced(functools.partial(jax.vjp, custom), xs)
+    first, (results, pullback) = _traced(functools.partial(jax.vjp, custom), xs)
     cotangents = jax.tree.map(versions.tangent_type, results)
-    second, of_second, _ = _traced(lambda back, cotangents: back(cotangents), pullback, cotangents)
+    second, _ = _traced(lambda back, cotangents: back(cotangents), pullback, cotangents)
 
-    def forward(xs: Arrays, closures: list[Arrays]) -> Tree:
-        results, pullback = first(closures[0], xs)
-        return results, (closures[1], jax.tree.leaves(pullback))
+    def forward(xs: Arrays, rules: tuple[Partial, Partial]) -> Tree:
+        results, pullback = rules[0](xs)
+        return results, (rules[1], jax.tree.leaves(pullback))
 
-    def backward(saved: tuple[Arrays, Arrays], cotangents: Tree) -> Tree:
-        return *second(*saved, cotangents), None
+    def backward(saved: tuple[Partial, Arrays], cotangents: Tree) -> Tree:
+        rule, residuals = saved
+        return *rule(residuals, cotangents), None
 
     function = jax.custom_vjp(lambda xs, _: plain(xs))
     function.defvjp(forward, backward)
-    return function, [of_first, of_second]
+    return function, (first, second)

@@ -5,12 +5,11 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 
 Known: TypeAlias = NDArray[np.generic]
@@ -53,7 +52,7 @@ def evaluate(
         last = waiting[-1]
         if last in known or last.source in order:
             waiting.pop()
-        elif last.value is not None and (inputs or is_concrete(last)):
+        elif last.is_concrete or (inputs and last.value is not None):
             known[last] = last.value if inputs else np.asarray(last.value)
         elif last.source is None or not (inputs or is_pure(last.source)):
             return None
@@ -71,8 +70,7 @@ def evaluate(
 
 def is_concrete(constant: Var) -> bool:
     """Whether a constant holds numbers that are known now."""
-    is_key = jnp.issubdtype(constant.aval.dtype, jax.dtypes.extended)
-    return not (is_key or trees.is_traced(constant.value))
+    return constant.is_concrete
 
 
 def value(var: Var, outer: Mapping[Var, Var] = _NOTHING) -> Known | None:

@@ -135,6 +135,17 @@ class RuleContext:
         match = self.match(operands, results)
         return match.bound() if match and all(match.results) else None
 
+    def mixing(self, dims: Collection[int]) -> Recipe | None:
+        """The same for one that may mix the elements along `dims`, and leaves the rest in place."""
+        results = [every(var.shape, but=dims) for var in self.eqn.results]
+        return self.along([every(shape, but=dims) for shape in self.shapes], results)
+
+    def removing(self, dims: Collection[int]) -> Recipe | None:
+        """The same for one whose results lack these dimensions of the operands."""
+        operands = [every(shape, but=dims) for shape in self.shapes]
+        result = [dim for dim in operands[0] if dim is not None]
+        return self.along(operands, [result] * len(self.eqn.results))
+
     def blame(self, body: Body) -> None:
         """Notes a body's crossings as the cause of declining, and a join before any other."""
         crossings = sorted(body.crossings, key=lambda crossing: not isinstance(crossing, Join))
@@ -188,3 +199,13 @@ def table(*entries: tuple[str, Rule]) -> dict[str, Rule]:
 def every(shape: Sequence[int], but: Collection[int] = ()) -> list[int | None]:
     """Labels each dimension by its number, except those that cannot be cut."""
     return [None if dim in but else dim for dim in range(len(shape))]
+
+
+def where_equal(shape: Sequence[int], other: Sequence[int]) -> list[int | None]:
+    """Labels the dimensions whose size `other` has too. The rest are broadcast or sliced."""
+    return [dim if size == other[dim] else None for dim, size in enumerate(shape)]
+
+
+def rows_first(shape: Sequence[int], *, has_rows: bool) -> list[int | None]:
+    """Labels an array that can be cut only along its first dimension, if it `has_rows`."""
+    return [dim if has_rows and dim == 0 else None for dim in range(len(shape))]

@@ -6,42 +6,18 @@ is known to differ, has another size, or is fresh in the same pieces. The rest a
 """
 
 import collections
-import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import trees
-from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import RULES
 from paxclip.optimizers._split.steps import Body, Recipe
 
 _CASTS = frozenset({"pvary", "random_clone", "random_unwrap", "random_wrap", "squeeze"})
-
-
-def consistent(setting: Setting, graph: Graph, analyse: Callable[[Setting], Body]) -> Body:
-    """The result of `analyse`, with as many draws made whole as it takes."""
-    body = analyse(setting)
-    if setting.count > 1:
-        _check_keyless(graph)
-    while clashing := _clashing(graph, body):
-        setting = dataclasses.replace(setting, whole_draws=setting.whole_draws | clashing)
-        body = analyse(setting)
-    return body
-
-
-def _check_keyless(graph: Graph) -> None:
-    for eqn in graph.walk():
-        if eqn.name == "rng_uniform":
-            raise ValueError(
-                f"The loss draws without a key (rng_uniform) at {eqn.line()}, so each pass would "
-                "see other numbers: draw them with jax.random, draw them outside the loss and "
-                "pass them in, or give accumulate_value_and_grad exact=False."
-            )
 
 
 class _Draw(NamedTuple):
@@ -61,7 +37,7 @@ class _Draw(NamedTuple):
         return all(ours is None or theirs is None or ours == theirs for ours, theirs in pairs)
 
 
-def _clashing(graph: Graph, body: Body) -> set[Eqn]:
+def clashing(graph: Graph, body: Body) -> set[Eqn]:
     """The fresh draws that may equal a draw in another form."""
     forms: dict[Eqn, set[Hashable]] = collections.defaultdict(set)
     for step, _ in body.walk():
@@ -112,9 +88,8 @@ def _draw_of(eqn: Eqn) -> _Draw | None:
 
 
 def _may_be_key(var: Var) -> bool:
-    dtype = getattr(var.aval, "dtype", bool)
-    is_raw = dtype == jnp.uint32 and var.shape[-1:] in ((2,), (4,))
-    return is_raw or jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    is_raw = var.is_of(jnp.uint32) and var.shape[-1:] in ((2,), (4,))
+    return is_raw or var.is_of(jax.dtypes.prng_key)
 
 
 def _lineage(key: Var) -> Iterator[int | None]:
@@ -147,5 +122,4 @@ def _number(var: Var) -> int | None:
     """The value of a constant scalar, as `fold_in` takes it."""
     if var.source and var.source.name == "convert_element_type":
         var = var.source.operands[0]
-    is_constant = var.value is not None and not var.shape and not trees.is_traced(var.value)
-    return int(var.value) % 2**32 if is_constant else None
+    return int(var.value) % 2**32 if var.is_concrete and not var.shape else None

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.source_info_util import NameStack
 
-from paxclip.optimizers._base import versions
+from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._base.versions import Aval, ClosedJaxpr, Jaxpr, JaxprEqn
 
 ROW_WISE = "row_wise"
@@ -55,7 +55,17 @@ class Var:
     @functools.cached_property
     def is_float(self) -> bool:
         """Whether it is real or complex."""
-        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
+        return self.is_of(jnp.inexact)
+
+    def is_of(self, kind: type) -> bool:
+        """Whether its dtype is of a kind, such as `jnp.integer`. A token has none."""
+        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, kind)
+
+    @property
+    def is_concrete(self) -> bool:
+        """Whether it is a constant whose numbers are known now."""
+        is_opaque = trees.is_traced(self.value) or self.is_of(jax.dtypes.extended)
+        return self.value is not None and not is_opaque
 
     @property
     def nbytes(self) -> int:
@@ -99,6 +109,12 @@ class Eqn:
         """Equal for the operations of one inlined call, and empty for those of none."""
         is_inlined = bool(self.callers) and versions.name_of(self.callers[-1]) in _CALLS
         return tuple(map(id, self.callers)) if is_inlined else ()
+
+    def walk(self) -> Iterator["Eqn"]:
+        """It, and all operations inside it."""
+        yield self
+        for graph in self.graphs:
+            yield from graph.walk()
 
     def line(self) -> str:
         """The user's file and line. That is a library's only where the whole loss is."""
@@ -166,9 +182,7 @@ class Graph:
     def walk(self) -> Iterator[Eqn]:
         """All operations, including those inside others."""
         for eqn in self.eqns:
-            yield eqn
-            for graph in eqn.graphs:
-                yield from graph.walk()
+            yield from eqn.walk()
 
 
 def needed(eqns: Sequence[Eqn], outputs: Iterable[Var]) -> list[Eqn]:
@@ -241,16 +255,13 @@ def _runs(eqns: list[Eqn], depth: int) -> list[list[Eqn]]:
     """
     stages = {Role.ARGUMENT: 0, Role.ROWS: 0, None: 1, Role.RESULT: 2}
     runs: list[list[Eqn]] = []
-    for is_marked, stretch in itertools.groupby(eqns, lambda eqn: _depth(eqn) >= depth):
-        runs.append([])
+    for _, stretch in itertools.groupby(eqns, lambda eqn: _depth(eqn) >= depth):
+        before = len(stages)
         for eqn in stretch:
-            if (
-                is_marked
-                and runs[-1]
-                and stages[_role(eqn, depth)] < stages[_role(runs[-1][-1], depth)]
-            ):
+            if (stage := stages[_role(eqn, depth)]) < before:
                 runs.append([])
             runs[-1].append(eqn)
+            before = stage
     return runs
 
 
@@ -286,9 +297,9 @@ def _call(run: list[Eqn], live: set[Var], depth: int) -> Eqn:
     made: dict[Var, Var] = {}
 
     def inner(var: Var) -> Var:
-        return (
-            var if var.value is not None else made.get(var) or inputs.setdefault(var, Var(var.aval))
-        )
+        if var.value is not None:
+            return var
+        return made.get(var) or inputs.setdefault(var, Var(var.aval))
 
     eqns = []
     for eqn in work:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
 from typing import cast
 
 import jax
@@ -31,10 +30,6 @@ def of(graph: Graph, around: tuple[object, ...] | None = ()) -> list[object]:
 
     `around` outlines the custom derivatives that the graph is a part of. `None` leaves its own out.
     """
-    return list(_items(graph, around))
-
-
-def _items(graph: Graph, around: tuple[object, ...] | None) -> Iterator[object]:
     numbers: dict[Var, int] = {}
 
     def named(variables: list[Var]) -> list[object]:
@@ -43,15 +38,15 @@ def _items(graph: Graph, around: tuple[object, ...] | None) -> Iterator[object]:
             for x in variables
         ]
 
-    yield named(graph.inputs)
+    items: list[object] = [named(graph.inputs)]
     for eqn in graph.eqns:
-        yield eqn.name, named(eqn.operands), named(eqn.results), versions.settings(eqn.traced)
-        yield from (of(inner, around) for inner in eqn.graphs)
+        items += eqn.name, named(eqn.operands), named(eqn.results), versions.settings(eqn.traced)
+        items.append([of(inner, around) for inner in eqn.graphs])
         if not is_custom(eqn):
-            yield parameters(eqn)
+            items.append(parameters(eqn))
         elif around is not None:
-            yield _of_derivative(eqn, around)
-    yield named(graph.outputs)
+            items.append(_of_derivative(eqn, around))
+    return [*items, named(graph.outputs)]
 
 
 def is_custom(eqn: Eqn) -> bool:

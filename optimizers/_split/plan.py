@@ -14,7 +14,7 @@ from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.marked.marks import Marks, joined_calls
-from paxclip.optimizers._split.problem import Failure, Problem, Traced, check_effects
+from paxclip.optimizers._split.problem import Failure, Problem, Traced, check_repeatable
 from paxclip.optimizers._split.sizes.scalars import Sizes
 from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
@@ -27,7 +27,7 @@ def bits(positions: Collection[int]) -> int:
     return sum(1 << position for position in set(positions))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """How a loss runs in sub-batches."""
 
@@ -41,6 +41,7 @@ class Plan:
     """The steps for one sub-batch."""
     marks: Marks
     """The calls of `row_wise` functions at a piece's size, if the plan needs them."""
+    _: dataclasses.KW_ONLY
     local: Collection[int] = ()
     """The inputs that hold only one replica's rows."""
     sizes: Sizes | None = None
@@ -138,13 +139,15 @@ def steps(
         for at, var in enumerate(graph.inputs)
     ]
     wanted = [... if at in apart else None for at in range(len(graph.outputs))]
-    return draws.consistent(setting, graph, lambda setting: setting.body(graph, inputs, wanted))
+    while clashing := draws.clashing(graph, body := setting.body(graph, inputs, wanted)):
+        setting = dataclasses.replace(setting, whole_draws=setting.whole_draws | clashing)
+    return body
 
 
 def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     """Finds the smallest group of adjacent rows with which the least is left whole."""
     if layout.count > 1:
-        check_effects(traced.graph)
+        check_repeatable(traced.graph)
     rows, aval = problem.rows, traced.graph.inputs[problem.batch[0]].aval
     sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
     plans: list[Plan] = []
@@ -182,16 +185,7 @@ def in_groups(
     )
     with_rows = [*problem.batch, *problem.maybe_batched]
     cuts = {at: cut for at in with_rows if cut.fits(inputs[at].aval, layout.count)}
-    body = steps(setting, traced.graph, cuts)
-    return Plan(
-        problem=problem,
-        traced=traced,
-        layout=layout,
-        setting=setting,
-        cuts=cuts,
-        body=body,
-        marks=marks,
-    )
+    return Plan(problem, traced, layout, setting, cuts, steps(setting, traced.graph, cuts), marks)
 
 
 def _of_one_piece(plan: Plan) -> Traced | Failure:

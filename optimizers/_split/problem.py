@@ -29,17 +29,14 @@ class Results(NamedTuple):
     def filled(self, arrays: Iterable[object]) -> Tree:
         """The results, with these in the places of their arrays."""
         remaining = iter(arrays)
-        return self.structure.unflatten(
-            [next(remaining) if x is _ARRAY else x for x in self.leaves]
-        )
+        leaves = [next(remaining) if x is _ARRAY else x for x in self.leaves]
+        return self.structure.unflatten(leaves)
 
     @property
     def positions(self) -> Tree:
         """The results' tree, with each array's place among the arrays, and `None` for the rest."""
-        places = iter(range(len(self.leaves)))
-        return self.structure.unflatten(
-            [next(places) if x is _ARRAY else None for x in self.leaves]
-        )
+        blank = tuple(x if x is _ARRAY else None for x in self.leaves)
+        return Results(self.structure, blank).filled(range(len(blank)))
 
 
 class Traced(NamedTuple):
@@ -142,16 +139,21 @@ def _is_input(constant: object) -> bool:
     return is_key or trees.is_traced(constant)
 
 
-def check_effects(graph: Graph) -> None:
+def check_repeatable(graph: Graph, *, allows_effects: bool = False) -> None:
     """Passes repeat operations and change their order, which only a pure one allows."""
-    for eqn in filter(lambda each: each.has_effects, graph.eqns):
-        if eqn.name == ROW_WISE:
-            continue
+    for eqn in graph.eqns:
+        is_harmless = allows_effects or eqn.name == ROW_WISE or not eqn.has_effects
         for inner in eqn.graphs:
-            check_effects(inner)
-        if not eqn.graphs and (eqn.results or eqn.uses_reference):
+            check_repeatable(inner, allows_effects=is_harmless)
+        if not (is_harmless or eqn.graphs) and (eqn.results or eqn.uses_reference):
             raise ValueError(
                 f"The loss depends on a side effect ({eqn.name}) at {eqn.line()}, which cannot be "
                 "repeated in each pass: move it out of the loss, mark it with row_wise if it may "
                 "run more than once for a row, or give accumulate_value_and_grad exact=False."
+            )
+        if eqn.name == "rng_uniform":
+            raise ValueError(
+                f"The loss draws without a key (rng_uniform) at {eqn.line()}, so each pass would "
+                "see other numbers: draw them with jax.random, draw them outside the loss and "
+                "pass them in, or give accumulate_value_and_grad exact=False."
             )

@@ -114,8 +114,7 @@ class PieceContext:
 
     def take(self, whole: jax.Array, cut: Cut) -> jax.Array:
         """This sub-batch's piece."""
-        piece: jax.Array = self.layout.take(whole, cut, self.number)
-        return piece
+        return self.layout.take(whole, cut, self.number)
 
     def given(self, crossings: Sequence[Crossing]) -> Arrays | None:
         """The totals to pass into a loop or a call."""
@@ -157,6 +156,12 @@ class Recipe(NamedTuple):
     """How often the bodies run."""
     is_fresh: bool = False
     """Whether it draws other random numbers than the whole operation would."""
+
+    def around(self, *bodies: "Body") -> "Recipe":
+        """The same for an operation that runs these bodies, and passes their crossings on."""
+        crossings = [crossing for body in bodies for crossing in body.crossings]
+        is_fresh = any(step.recipe.is_fresh for body in bodies for step in body.steps)
+        return self._replace(bodies=bodies, crossings=crossings, is_fresh=is_fresh)
 
 
 class Step(NamedTuple):

@@ -16,7 +16,7 @@ _EXTREMES = {"reduce_max": jnp.max, "reduce_min": jnp.min}
 
 def has_ties(eqn: Eqn) -> bool:
     """Whether an operation's derivative goes by them."""
-    return eqn.name in _EXTREMES and jnp.issubdtype(eqn.results[0].aval.dtype, jnp.floating)
+    return eqn.name in _EXTREMES and eqn.results[0].is_of(jnp.floating)
 
 
 def of(eqn: Eqn, operand: jax.Array) -> jax.Array:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Traced
 
@@ -57,7 +56,7 @@ def _calls_in(big: Graph, small: Graph, start: Counterparts) -> Iterator[Call]:
 
 
 def _holds_mark(eqn: Eqn) -> bool:
-    return eqn.name == ROW_WISE or any(_holds_mark(x) for graph in eqn.graphs for x in graph.eqns)
+    return any(inner.name == ROW_WISE for inner in eqn.walk())
 
 
 def inputs_by_operand(eqn: Eqn, number: int) -> dict[int, Var]:
@@ -87,11 +86,9 @@ def _positions(big: Eqn, small: Eqn, known: Counterparts) -> dict[int, int]:
 
 
 def _is_same(var: Var, other: Var) -> bool:
-    if var.value is None or other.value is None:
-        return var is other
-    if var.value is other.value or trees.is_traced(var.value) or trees.is_traced(other.value):
-        return var.value is other.value
-    return var.aval == other.aval and np.array_equal(var.value, other.value)
+    if var.is_concrete and other.is_concrete and var.value is not other.value:
+        return var.aval == other.aval and np.array_equal(var.value, other.value)
+    return var is other or (var.value is not None and var.value is other.value)
 
 
 def _followed(big: Graph, small: Graph, start: Counterparts) -> Counterparts:

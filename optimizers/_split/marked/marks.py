@@ -93,7 +93,7 @@ def joined_calls(graph: Graph, body: Body) -> Iterator[tuple[Eqn, list[str]]]:
 
 
 def _causes_join(call: Eqn, body: Body) -> bool:
-    return not {join.eqn for join in body.joins}.isdisjoint([call, *call.graphs[0].walk()])
+    return not {join.eqn for join in body.joins}.isdisjoint(call.walk())
 
 
 def _joined_results(call: Eqn, body: Body) -> list[str]:

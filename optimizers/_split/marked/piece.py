@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Role, Var, needed
 from paxclip.optimizers._split.marked.counterparts import Call, inputs_by_operand
@@ -110,7 +110,7 @@ def _computing(call: Call, outputs: list[Var]) -> Graph:
     for eqn in small.eqns:
         if eqn.has_effects or from_rows.intersection(eqn.operands):
             from_rows.update(eqn.results)
-        elif all(var in known for var in eqn.results) and _draws_or_derives(eqn):
+        elif all(var in known for var in eqn.results) and any(map(_draws_or_derives, eqn.walk())):
             continue
         if eqn.results or _is_stateful(eqn):
             inside.append(eqn)
@@ -125,17 +125,8 @@ def _inputs(eqns: Sequence[Eqn], outputs: Sequence[Var]) -> list[Var]:
 
 
 def _draws_or_derives(eqn: Eqn) -> bool:
-    if (
-        eqn.name in _DRAWS
-        or eqn.name in _CUSTOM
-        or any(_is(x, jax.dtypes.prng_key) for x in eqn.results)
-    ):
-        return True
-    return any(_draws_or_derives(inner) for graph in eqn.graphs for inner in graph.eqns)
-
-
-def _is(var: Var, kind: type) -> bool:
-    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, kind)
+    makes_key = any(var.is_of(jax.dtypes.prng_key) for var in eqn.results)
+    return makes_key or eqn.name in _DRAWS or eqn.name in _CUSTOM
 
 
 def _is_stateful(eqn: Eqn) -> bool:
@@ -170,9 +161,8 @@ def _with_shared_operands(graph: Graph, inputs: Collection[Var]) -> Iterator[tup
         yield eqn, shared
         for number, inner in enumerate(eqn.graphs):
             given = inputs_by_operand(eqn, number).items()
-            yield from _with_shared_operands(
-                inner, [x for at, x in given if eqn.operands[at] in shared]
-            )
+            passed = [var for at, var in given if eqn.operands[at] in shared]
+            yield from _with_shared_operands(inner, passed)
 
 
 def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
@@ -186,10 +176,8 @@ def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
         return True
     # A kernel shows what it does with an index or an offset. A callback may take it for a seed.
     words = jnp.unsignedinteger if kernels else jnp.integer
-    return any(
-        _is(var, jax.dtypes.prng_key) or (_is(var, words) and math.prod(var.shape) <= _LARGEST_SEED)
-        for var in shared
-    )
+    seeds = [var for var in shared if var.is_of(words) and math.prod(var.shape) <= _LARGEST_SEED]
+    return bool(seeds) or any(var.is_of(jax.dtypes.prng_key) for var in shared)
 
 
 def _constants(
@@ -209,10 +197,6 @@ def _constants(
         for inner in eqn.graphs:
             ends = [var for at, var in enumerate(inner.outputs) if var.is_float or at in read]
             constants |= _constants(inner, ends)
-    return constants | {_value(var) for var in live if var.value is not None}
-
-
-def _value(constant: Var) -> Hashable:
-    """A number's value, and the shape of anything else."""
-    is_opaque = trees.is_traced(constant.value) or _is(constant, jax.dtypes.extended)
-    return constant.shape if constant.shape or is_opaque else np.asarray(constant.value).tobytes()
+    numbers = {var for var in live if var.is_concrete and not var.shape}
+    constants |= {var.shape for var in live - numbers if var.value is not None}
+    return constants | {np.asarray(var.value).tobytes() for var in numbers}

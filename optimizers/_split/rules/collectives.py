@@ -6,13 +6,10 @@ import jax
 from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement, versions
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.context import RuleContext, at_least, every, table
-from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.rules.elementwise import side_by_side
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
-
-Arrays = list[jax.Array]
 
 
 def _over_devices(ctx: RuleContext) -> Recipe | None:
@@ -35,9 +32,8 @@ def _gather_or_scatter(ctx: RuleContext) -> Recipe | None:
 
 def _all_to_all(ctx: RuleContext) -> Recipe | None:
     is_tiled = ctx.params.get("tiled", True) and len(ctx.shapes[0]) == len(ctx.shape)
-    along = [ctx.params["split_axis"], ctx.params["concat_axis"]]
-    labels = every(ctx.shape, but=along if along[0] == along[1] else [])
-    return ctx.along([labels], [labels]) if is_tiled else None
+    split, concat = ctx.params["split_axis"], ctx.params["concat_axis"]
+    return ctx.mixing([split] if split == concat else []) if is_tiled else None
 
 
 def _shard_map(ctx: RuleContext) -> Recipe | None:
@@ -84,7 +80,7 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
         return list(outputs)
 
     match = ctx.checked(body.operands, body.results)
-    return match.running(run, **nested([body], infos=body.infos)) if match else None
+    return match.running(run, infos=body.infos).around(body) if match else None
 
 
 RULES = table(

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +10,14 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._split.context import RuleContext, at_least, table
+from paxclip.optimizers._split.context import RuleContext, at_least, rows_first, table
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.graph import Graph, Var
+from paxclip.optimizers._split.graph import Graph
 from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Sum
 from paxclip.optimizers._split.values import Degree, ValueInfo, met
 
-T = TypeVar("T")
 _Turn = Callable[[list[ValueInfo]], Body]
 """Analyses one turn of a loop, given its carry."""
-
-
-def nested(bodies: Sequence[Body], **fields: object) -> dict[str, Any]:
-    """The fields of a recipe that runs these bodies."""
-    crossings = [crossing for body in bodies for crossing in body.crossings]
-    is_fresh = any(step.recipe.is_fresh for body in bodies for step in body.steps)
-    return {"bodies": bodies, "crossings": crossings, "is_fresh": is_fresh} | fields
 
 
 def _moved(cuts: Cuts, by: int) -> list[Cut | None]:
@@ -72,7 +63,7 @@ def _scan(ctx: RuleContext) -> Recipe | None:
             ctx.blame(body)
             return None
         start = [x._replace(cut=cut) for x, cut in zip(start, cuts, strict=True)]
-        return _unrolled(ctx, turn, start, Recipe(operands, results, lambda piece, xs: xs))
+        return _unrolled(ctx, turn, start, operands, results)
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
         def step(state: Arrays, scanned: tuple[Arrays, Arrays | None]) -> tuple[Arrays, Tree]:
@@ -86,8 +77,8 @@ def _scan(ctx: RuleContext) -> Recipe | None:
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return [*last, *stacked]
 
-    fields = nested([body], infos=[*carry, *body.infos[carried:]], repeats=length)
-    return Recipe(operands, results, run, **fields)
+    infos = [*carry, *body.infos[carried:]]
+    return Recipe(operands, results, run, infos=infos, repeats=length).around(body)
 
 
 def _scan_like(ctx: RuleContext, length: int) -> Callable[..., tuple[Arrays, Tree]]:
@@ -95,11 +86,13 @@ def _scan_like(ctx: RuleContext, length: int) -> Callable[..., tuple[Arrays, Tre
     return functools.partial(jax.lax.scan, length=length, **options)
 
 
-def _unrolled(ctx: RuleContext, turn: _Turn, carry: list[ValueInfo], forms: Recipe) -> Recipe:
+def _unrolled(
+    ctx: RuleContext, turn: _Turn, carry: list[ValueInfo], operands: Cuts, results: Cuts
+) -> Recipe:
     """A scan whose turns wait for each other's totals, as layers with batch norm do."""
     fixed, carried = versions.scan_arity(ctx.eqn.traced)
     first, order = fixed + carried, -1 if ctx.params["reverse"] else 1
-    given = [*forms.operands[:first], *_moved(forms.operands[first:], -1)]
+    given = [*operands[:first], *_moved(operands[first:], -1)]
     bodies = []
     for _ in range(ctx.params["length"]):
         bodies.append(turn(carry))
@@ -114,14 +107,14 @@ def _unrolled(ctx: RuleContext, turn: _Turn, carry: list[ValueInfo], forms: Reci
         return [*state, *map(jnp.stack, zip(*stacked[::order], strict=True))]
 
     outputs = map(met, zip(*(body.infos[carried:] for body in bodies), strict=True))
-    return forms._replace(run=run, **nested(bodies, infos=[*carry, *outputs]))
+    return Recipe(operands, results, run, infos=[*carry, *outputs]).around(*bodies)
 
 
 def _over_rows(ctx: RuleContext, fixed: int, carried: int) -> Recipe | None:
     """A scan along the cut, as in `lax.map`. It may carry only sums that no turn reads."""
     (graph,), first = ctx.eqn.graphs, fixed + carried
-    operands = [_by_rows(var, at >= first) for at, var in enumerate(ctx.eqn.operands)]
-    results = [_by_rows(var, at >= carried) for at, var in enumerate(ctx.eqn.results)]
+    operands = [rows_first(shape, has_rows=at >= first) for at, shape in enumerate(ctx.shapes)]
+    results = [rows_first(x.shape, has_rows=at >= carried) for at, x in enumerate(ctx.eqn.results)]
     match = ctx.match(operands, results)
     only_sums = all(_is_sum(graph, fixed, at) for at in range(carried))
     if not match or ctx.eqn.has_effects or not only_sums:
@@ -152,10 +145,6 @@ def _over_rows(ctx: RuleContext, fixed: int, carried: int) -> Recipe | None:
         return [*merged, *stacked]
 
     return match.running(run, crossings=crossings, infos=[*totals, *outputs[carried:]])
-
-
-def _by_rows(var: Var, is_scanned: bool) -> list[str | None]:
-    return ["rows" if is_scanned and dim == 0 else None for dim in range(len(var.shape))]
 
 
 def _is_sum(graph: Graph, fixed: int, position: int) -> bool:
@@ -210,7 +199,7 @@ def _while(ctx: RuleContext) -> Recipe | None:
 
     info = met([*ctx.infos, *carry]).opaque()
     infos = [info._replace(perturbed_by=x.perturbed_by) for x in carry]
-    return Recipe(operands, cuts, run, **nested([condition, body], infos=infos))
+    return Recipe(operands, cuts, run, infos=infos).around(condition, body)
 
 
 def _cond(ctx: RuleContext) -> Recipe | None:
@@ -240,29 +229,22 @@ def _cond(ctx: RuleContext) -> Recipe | None:
             outputs, partials = branch()
             return outputs, [partials if x is branch else x.zeros()[1] for x in branches]
 
-        calls = [functools.partial(taken, branch) for branch in branches]
-        outputs, partials = _choose(ctx.params.get("branches_platforms"), xs[0], calls)
+        outputs: Arrays
+        outputs, partials = _choose(ctx, xs[0], [functools.partial(taken, x) for x in branches])
         for body, of_body in zip(bodies, partials, strict=True):
             piece.partials.update(zip(body.crossings, of_body, strict=True))
         return outputs
 
-    return Recipe([None, *given], results, run, **nested(bodies, infos=infos))
+    return Recipe([None, *given], results, run, infos=infos).around(*bodies)
 
 
-def _choose(
-    platforms: Sequence[Sequence[str] | None] | None,
-    index: jax.Array,
-    calls: Sequence[Callable[[], T]],
-) -> T:
+def _choose(ctx: RuleContext, index: jax.Array, calls: Sequence[Callable[[], Tree]]) -> Tree:
     """A branch for one platform may hold kernels that others cannot compile."""
-    chosen: T
-    if platforms is None:
-        chosen = jax.lax.switch(index, calls)
-    else:
-        pairs = zip(platforms, calls, strict=True)
-        by_name = {name: call for names, call in pairs for name in names or ["default"]}
-        chosen = jax.lax.platform_dependent(**by_name)
-    return chosen
+    if (platforms := ctx.params.get("branches_platforms")) is None:
+        return jax.lax.switch(index, calls)
+    pairs = zip(platforms, calls, strict=True)
+    by_name = {name: call for names, call in pairs for name in names or ["default"]}
+    return jax.lax.platform_dependent(**by_name)
 
 
 RULES = table(("cond", _cond), ("scan", _scan), ("while", _while))

@@ -1,5 +1,6 @@
 """Functions with a custom derivative. The derivative is traced and split as the function is."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +15,6 @@ from paxclip.optimizers._base.versions import JaxprEqn
 from paxclip.optimizers._split.context import RuleContext, Wanted, at_least
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
-from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Run, Sum
 from paxclip.optimizers._split.values import Degree, ValueInfo, met
 
@@ -30,6 +30,19 @@ class Halves(NamedTuple):
     """It returns the results, and then the residuals."""
     backward: Graph
     """It takes the residuals, and then the cotangents of the results that are floats."""
+
+
+def _once(trace: Callable[["_Call"], T]) -> Callable[["_Call"], T | None]:
+    """Keeps a trace, and no failure, as that may be for want of the axes of a `shard_map`."""
+
+    def traced(call: "_Call") -> T | None:
+        memo, key = call.eqn.memo, (trace.__name__, call.moving)
+        if key not in memo:
+            with contextlib.suppress(Exception):  # The user's rule raises it again, if it is used.
+                memo[key] = trace(call)
+        return memo.get(key)
+
+    return traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,31 +65,15 @@ class _Call:
         """The results that have a derivative."""
         return [at for at, var in enumerate(self.eqn.results) if var.is_float]
 
-    def halves(self) -> Halves | None:
-        return self._once(self._trace_halves)
-
-    def jvp(self) -> Graph | None:
-        """The graph from the operands and their tangents to the results and theirs."""
-        return self._once(self._trace_jvp)
-
-    def _once(self, trace: Callable[[], T]) -> T | None:
-        """A failure is not kept, as it may be for want of the axes of a `shard_map`."""
-        memo, key = self.eqn.memo, (trace.__name__, self.moving)
-        if key not in memo:
-            try:
-                memo[key] = trace()
-            except Exception:  # The user's rule raises it again, if it is ever differentiated.
-                return None
-        traced: T = memo[key]
-        return traced
-
     def _results(self, xs: Sequence[jax.Array], *moved: jax.Array) -> tuple[Arrays, Arrays]:
         """The floats and all results, as a function of the moving operands."""
         changed = dict(zip(self.moving, moved, strict=True))
         results = versions.bind(self.eqn.traced, [changed.get(*x) for x in enumerate(xs)], {})
         return [results[at] for at in self.floats], results
 
-    def _trace_jvp(self) -> Graph:
+    @_once
+    def jvp(self) -> Graph:
+        """The graph from the operands and their tangents to the results and theirs."""
         operands = self.eqn.operands
 
         def jvp(*given: jax.Array) -> tuple[Arrays, Arrays]:
@@ -87,7 +84,8 @@ class _Call:
 
         return Graph.traced(jvp, operands + [operands[at] for at in self.moving], self.eqn)
 
-    def _trace_halves(self) -> Halves:
+    @_once
+    def halves(self) -> Halves:
         eqn, structures = self.eqn, []
 
         def forward(*xs: jax.Array) -> tuple[Arrays, Arrays]:
@@ -222,7 +220,7 @@ def _custom(ctx: RuleContext) -> Recipe | None:
         ctx.setting.settle(sums[at], (eqn, at), info, info) if at in sums else info
         for at in range(len(eqn.results))
     ]
-    recipe = Recipe(primal.operands, primal.results, run, **nested([primal], infos=infos))
+    recipe = Recipe(primal.operands, primal.results, run, infos=infos).around(primal)
     return recipe._replace(crossings=list(sums.values()))
 
 

@@ -1,6 +1,6 @@
 """Operations that treat each element by itself."""
 
-from paxclip.optimizers._split.context import Labels, RuleContext, every, table
+from paxclip.optimizers._split.context import RuleContext, every, table, where_equal
 from paxclip.optimizers._split.steps import Recipe
 
 _ELEMENTWISE = """
@@ -16,22 +16,15 @@ _ELEMENTWISE = """
 _PLACING = "layout_constraint reshard sharding_constraint"
 
 
-def _broadcast_to(shape: tuple[int, ...], result: tuple[int, ...]) -> Labels:
-    """The labels of an operand whose dimensions of size 1 may be broadcast."""
-    return [dim if size == result[dim] else None for dim, size in enumerate(shape)]
-
-
 def elementwise(ctx: RuleContext) -> Recipe | None:
     """Each element of the results depends on the same element of the operands."""
-    operands = [_broadcast_to(shape, ctx.shape) for shape in ctx.shapes]
+    operands = [where_equal(shape, ctx.shape) for shape in ctx.shapes]
     return ctx.along(operands, [every(ctx.shape)] * len(ctx.eqn.results))
 
 
 def leading(ctx: RuleContext) -> Recipe | None:
     """The result has the operand's dimensions, give or take some at the end."""
-    at_the_end = range(*sorted([len(ctx.shapes[0]), len(ctx.shape)]))
-    operand, result = every(ctx.shapes[0], but=at_the_end), every(ctx.shape, but=at_the_end)
-    return ctx.along([operand], [result] * len(ctx.eqn.results))
+    return ctx.mixing(range(*sorted([len(ctx.shapes[0]), len(ctx.shape)])))
 
 
 def side_by_side(ctx: RuleContext) -> Recipe | None:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from paxclip.optimizers._base.versions import Jaxpr
 from paxclip.optimizers._split import constants
-from paxclip.optimizers._split.context import Match, RuleContext, every, table
+from paxclip.optimizers._split.context import Match, RuleContext, every, table, where_equal
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.rules.reductions import neutral
@@ -19,18 +19,14 @@ from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack, Sum, wi
 
 def _dynamic_slice(ctx: RuleContext) -> Recipe | None:
     """Where a slice has its operand's full size, any start is clamped to 0."""
-    labels = _where_equal(ctx.shapes[0], ctx.shape)
+    labels = where_equal(ctx.shapes[0], ctx.shape)
     match = ctx.match([labels] + [[]] * len(labels), [labels])
     return match.bound(slice_sizes=match.cut.piece(ctx.shape, ctx.count)) if match else None
 
 
 def _dynamic_update(ctx: RuleContext) -> Recipe | None:
-    labels = _where_equal(*ctx.shapes[:2])
+    labels = where_equal(*ctx.shapes[:2])
     return ctx.along([labels] * 2 + [[]] * len(labels), [labels])
-
-
-def _where_equal(first: Sequence[int], second: Sequence[int]) -> list[int | None]:
-    return [dim if size == second[dim] else None for dim, size in enumerate(first)]
 
 
 class _Lookup(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import jax
 
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._split.context import Labels, Match, RuleContext, every, table
+from paxclip.optimizers._split.context import Labels, Match, RuleContext, rows_first, table
 from paxclip.optimizers._split.steps import Recipe, Sum
 
 
@@ -59,8 +59,7 @@ def _attention(ctx: RuleContext) -> Recipe | None:
         return None
 
     def labels(shape: tuple[int, ...]) -> Labels:
-        has_rows = shape[:1] == ctx.shapes[0][:1]
-        return ["rows" if has_rows and dim == 0 else None for dim in range(len(shape))]
+        return rows_first(shape, has_rows=shape[:1] == ctx.shapes[0][:1])
 
     results = [labels(var.shape) for var in ctx.eqn.results]
     if not (match := ctx.match(list(map(labels, ctx.shapes)), results)):
@@ -76,12 +75,8 @@ def _attention(ctx: RuleContext) -> Recipe | None:
 def _matrices(ctx: RuleContext) -> Recipe | None:
     """An operation on the last dimensions of each array, for any number of leading ones."""
     core_ranks = {"fft": len(ctx.params.get("fft_lengths", ())), "lu_pivots_to_permutation": 1}
-    leading = len(ctx.shapes[0]) - core_ranks.get(ctx.eqn.name, 2)
-    operands, results = (
-        [every(var.shape, but=range(leading, len(var.shape))) for var in side]
-        for side in (ctx.eqn.operands, ctx.eqn.results)
-    )
-    return ctx.along(operands, results)
+    rank = len(ctx.shapes[0])
+    return ctx.mixing(range(rank - core_ranks.get(ctx.eqn.name, 2), rank))
 
 
 RULES = table(

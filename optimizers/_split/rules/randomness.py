@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,8 +50,9 @@ def _bits(ctx: RuleContext) -> Recipe | None:
         return _fresh(ctx, match)
     if len(ctx.eqn.results) > 1:
         return None
-    draw = _Draw(ctx.eqn.results[0].aval, match.cut, by_position)
-    return match.running(lambda piece, xs: [_threefry(draw, piece.layout, xs[0], piece.number)])
+    aval = ctx.eqn.results[0].aval
+    draw = functools.partial(_threefry, aval=aval, cut=match.cut, by_position=by_position)
+    return match.running(lambda piece, xs: [draw(xs[0], piece.number, piece.layout)])
 
 
 def _fresh(ctx: RuleContext, match: Match) -> Recipe | None:
@@ -85,24 +85,18 @@ def _split(ctx: RuleContext) -> Recipe | None:
 
 def _gamma(ctx: RuleContext) -> Recipe | None:
     """It splits each key among that key's elements, so it is cut only along the keys."""
-    rank = len(ctx.shapes[0])
-    labels = every(ctx.shape, but=range(rank, len(ctx.shape)))
-    is_cuttable = _generator(ctx) in _SPLIT_KEY_BY_KEY
-    return ctx.along([labels[:rank], labels], [labels]) if is_cuttable else None
+    per_key = range(len(ctx.shapes[0]), len(ctx.shape))
+    return ctx.mixing(per_key) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
 
 
-class _Draw(NamedTuple):
-    """The type of a whole draw, its cut, and whether JAX's generator is the partitionable one."""
-
-    aval: Aval
-    cut: Cut
-    by_position: bool
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))  # So that layers of one shape share a trace.
-def _threefry(draw: _Draw, layout: Layout, keys: jax.Array, number: jax.Array) -> jax.Array:
-    (aval, cut, by_position), rank = draw, keys.ndim
-    whole, width, shape = aval.shape, 8 * aval.dtype.itemsize, cut.piece(aval.shape, layout.count)
+# It is jitted so that layers of one shape share a trace.
+@functools.partial(jax.jit, static_argnames=("aval", "cut", "layout", "by_position"))
+def _threefry(
+    keys: jax.Array, number: jax.Array, layout: Layout, *, aval: Aval, cut: Cut, by_position: bool
+) -> jax.Array:
+    """A piece of a draw of the type `aval`. The partitionable generator goes `by_position`."""
+    rank, dtype = keys.ndim, aval.dtype
+    whole, width, shape = aval.shape, 8 * dtype.itemsize, cut.piece(aval.shape, layout.count)
 
     def flat(dims: range) -> jax.Array:
         """Each element's position, counted over these dimensions alone."""
@@ -124,7 +118,6 @@ def _threefry(draw: _Draw, layout: Layout, keys: jax.Array, number: jax.Array) -
         first, second = versions.threefry(*placement.make_varying(words, axes))
         return first, second
 
-    dtype = aval.dtype
     if by_position:
         if math.prod(whole[rank:]) <= _WORD:
             position = flat(range(rank, len(shape)))

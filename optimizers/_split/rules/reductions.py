@@ -76,19 +76,10 @@ def _extreme(match: Match, fill: float) -> Recipe:
     return match.running(run, crossings=[values, tied])
 
 
-def _elsewhere(ctx: RuleContext) -> Recipe | None:
-    """A reduction that can be cut only along the dimensions that it keeps."""
-    gone = ctx.params["axes" if "axes" in ctx.params else "dimensions"]
-    operands = [every(shape, but=gone) for shape in ctx.shapes]
-    result = [dim for dim in operands[0] if dim is not None]
-    return ctx.along(operands, [result] * len(ctx.eqn.results))
-
-
 def _along_one(ctx: RuleContext) -> Recipe | None:
     """An operation that works along one dimension, and keeps the rank."""
     keys = [key for key in ("axis", "dimension", "reduction_dimension") if key in ctx.params]
-    labels = every(ctx.shape, but=[(ctx.params[keys[0]] if keys else -1) % len(ctx.shape)])
-    return ctx.along([labels] * len(ctx.shapes), [labels] * len(ctx.eqn.results))
+    return ctx.mixing([(ctx.params[keys[0]] if keys else -1) % len(ctx.shape)])
 
 
 def _window(ctx: RuleContext) -> Recipe | None:
@@ -99,13 +90,13 @@ def _window(ctx: RuleContext) -> Recipe | None:
         for dim, padding in enumerate(ctx.params["padding"])
         if any(padding) or any(span[dim] != 1 for span in spans)
     ]
-    operands = [every(shape, but=moving) for shape in ctx.shapes]
-    return ctx.along(operands, [every(ctx.shape, but=moving)] * len(ctx.eqn.results))
+    return ctx.mixing(moving)
 
 
 RULES = table(
     ("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor", _reduce),
-    ("argmax argmin reduce", _elsewhere),
+    ("argmax argmin", lambda ctx: ctx.removing(ctx.params["axes"])),
+    ("reduce", lambda ctx: ctx.removing(ctx.params["dimensions"])),
     ("approx_top_k cumlogsumexp cummax cummin cumprod cumsum sort top_k", _along_one),
     ("reduce_window reduce_window_max reduce_window_min reduce_window_sum", _window),
     ("select_and_gather_add select_and_scatter_add", _window),

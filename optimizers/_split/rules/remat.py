@@ -8,7 +8,6 @@ from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split.context import Match, RuleContext, at_least, table
 from paxclip.optimizers._split.graph import ROW_WISE, Graph
-from paxclip.optimizers._split.rules.control import nested
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe, Step
 
 ON_TRUST = "row_wise_piece"
@@ -26,7 +25,7 @@ def _remat(ctx: RuleContext) -> Recipe:
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
 
-    return Recipe(body.operands, body.results, run, **nested([body], infos=body.infos))
+    return Recipe(body.operands, body.results, run, infos=body.infos).around(body)
 
 
 def _marked(ctx: RuleContext) -> Recipe | None:
@@ -35,7 +34,7 @@ def _marked(ctx: RuleContext) -> Recipe | None:
     if uses_references(body):
         whole = Match(ctx.eqn, ctx.cuts, ctx.wanted).running(_as_traced(graph).run)
         return None if any([*ctx.cuts, *ctx.wanted]) else whole
-    return Recipe(body.operands, body.results, body.run, **nested([body], infos=body.infos))
+    return Recipe(body.operands, body.results, body.run, infos=body.infos).around(body)
 
 
 def uses_references(body: Body) -> bool:

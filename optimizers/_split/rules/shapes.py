@@ -57,29 +57,14 @@ def _same_stride(cut: Cut, source: Sequence[int], target: Sequence[int], count: 
     return None
 
 
-def _transpose(ctx: RuleContext) -> Recipe | None:
-    return ctx.along([every(ctx.shape)], [list(ctx.params["permutation"])])
-
-
-def _squeeze(ctx: RuleContext) -> Recipe | None:
-    operand = every(ctx.shapes[0], but=ctx.params["dimensions"])
-    return ctx.along([operand], [[dim for dim in operand if dim is not None]])
-
-
 def _stack(ctx: RuleContext) -> Recipe | None:
     result = every(ctx.shape, but=[ctx.params["axis"]])
     return ctx.along([[dim for dim in result if dim is not None]] * len(ctx.shapes), [result])
 
 
-def _unstack(ctx: RuleContext) -> Recipe | None:
-    operand = every(ctx.shapes[0], but=[ctx.params["axis"]])
-    result = [dim for dim in operand if dim is not None]
-    return ctx.along([operand], [result] * len(ctx.eqn.results))
-
-
 def _concatenate(ctx: RuleContext) -> Recipe | None:
     """Along the cut, this holds too, as long as each array has whole turns of all pieces."""
-    return ctx.along([every(ctx.shape)] * len(ctx.shapes), [every(ctx.shape)])
+    return ctx.mixing(())
 
 
 def _tile(ctx: RuleContext) -> Recipe | None:
@@ -121,23 +106,18 @@ def _pad(ctx: RuleContext) -> Recipe | None:
     return match.bound(padding_config=tuple(config)) if is_aligned else None
 
 
-def _reverse(ctx: RuleContext) -> Recipe | None:
-    labels = every(ctx.shape, but=ctx.params["dimensions"])
-    return ctx.along([labels], [labels])
-
-
 RULES = table(
     ("broadcast_in_dim", _broadcast),
     ("concatenate", _concatenate),
     ("iota", _iota),
     ("pad", _pad),
     ("reshape", _reshape),
-    ("rev", _reverse),
+    ("rev", lambda ctx: ctx.mixing(ctx.params["dimensions"])),
     ("slice", _slice),
     ("split", _split),
-    ("squeeze", _squeeze),
+    ("squeeze", lambda ctx: ctx.removing(ctx.params["dimensions"])),
     ("stack", _stack),
     ("tile", _tile),
-    ("transpose", _transpose),
-    ("unstack", _unstack),
+    ("transpose", lambda ctx: ctx.along([every(ctx.shape)], [list(ctx.params["permutation"])])),
+    ("unstack", lambda ctx: ctx.removing([ctx.params["axis"]])),
 )

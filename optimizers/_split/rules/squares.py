@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import trees, versions
-from paxclip.optimizers._split.context import RuleContext, every, table
-from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
+from paxclip.optimizers._split.context import RuleContext, table, where_equal
+from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var, needed
 from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack
 
 _NAME = "squares_around"
@@ -24,12 +24,11 @@ def gather(graph: Graph, of_loss: Collection[Var]) -> None:
     """Makes one operation of each such sum, unless the outputs `of_loss` depend on it."""
     live = set(of_loss)
     for at, eqn in reversed(list(enumerate(graph.eqns))):
-        if eqn.name in ("remat2", "row_wise", "scan"):
+        if eqn.name in ("remat2", ROW_WISE, "scan"):
             carried = versions.scan_arity(eqn.traced)[1] if eqn.name == "scan" else 0
             pairs = enumerate(zip(eqn.results, eqn.graphs[0].outputs, strict=True))
-            gather(
-                eqn.graphs[0], [inner for n, (var, inner) in pairs if n < carried or var in live]
-            )
+            outputs = [inner for n, (var, inner) in pairs if n < carried or var in live]
+            gather(eqn.graphs[0], outputs)
         if live.intersection(eqn.results):
             live.update(eqn.operands)
         elif operands := _operands(eqn):
@@ -53,7 +52,7 @@ def _operands(eqn: Eqn) -> list[Var] | None:
     if not inner or inner.name != "sub" or inner.operands[1].shape:
         return None
     x = inner.operands[0]
-    is_real = jnp.issubdtype(x.aval.dtype, jnp.floating) and eqn.results[0].is_float
+    is_real = x.is_of(jnp.floating) and eqn.results[0].is_float
     return [*inner.operands, *mask] if is_real and x.shape == eqn.operands[0].shape else None
 
 
@@ -67,9 +66,7 @@ def _as_one(eqn: Eqn, operands: list[Var]) -> Eqn:
 
 
 def _squares(ctx: RuleContext) -> Recipe | None:
-    full = ctx.shapes[0]
-    labels = [every(x, but=[dim for dim, n in enumerate(x) if n != full[dim]]) for x in ctx.shapes]
-    if not (match := ctx.match(labels, [[]])):
+    if not (match := ctx.match([where_equal(shape, ctx.shapes[0]) for shape in ctx.shapes], [[]])):
         return None
     crossing, dtype = Stack(ctx.eqn, fill=0), ctx.eqn.results[0].aval.dtype
 

@@ -1,6 +1,5 @@
 """A split loss as one function that JAX can differentiate."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +16,9 @@ from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram, State
+
+_Gradient = dict[int, jax.Array]
+"""By the positions of the inputs."""
 
 
 def call(plan: Plan, inputs: Sequence[jax.Array]) -> Arrays:
@@ -37,20 +39,11 @@ def _function(plan: Plan) -> "_Function":
     return function
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Moving:
-    """The inputs that are differentiated, as a part of the residuals."""
-
-    positions: tuple[int, ...]
-
-
 class _Residuals(NamedTuple):
-    moving: _Moving
     inputs: Arrays
     totals: Arrays
-    grads: Arrays | None
-    """Those of the loss, if they were made on the way forward."""
+    grads: dict[int, jax.Array | None]
+    """The loss's by each input that moves. They are `None` unless made on the way forward."""
 
 
 class _Function:
@@ -95,30 +88,27 @@ class _Function:
         pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
         moving = tuple(at for at, (primal, var) in pairs if primal.perturbed and var.is_float)
         if self._needs_cotangent(moving):
-            (outputs, totals), grads = self._values(inputs), None
+            (outputs, totals), grads = self._values(inputs), dict.fromkeys(moving)
         else:
             (outputs, totals), grads = self._values_and_gradient(moving, inputs)
-        return outputs, _Residuals(_Moving(moving), inputs, totals, grads)
+        return outputs, _Residuals(inputs, totals, grads)
 
     def _with_gradient(
         self, moving: Sequence[int], inputs: Arrays
-    ) -> tuple[tuple[Arrays, Arrays], Arrays]:
+    ) -> tuple[tuple[Arrays, Arrays], _Gradient]:
         passes = Passes(self.piece_program, moving)
         state = passes.gathered(State(inputs, {}), passes.early(passes.read))
         grads, state = _gradient(passes, state, [1.0])
         return self._outputs(state), grads
 
-    def _from_cotangents(self, used: Sequence[int], saved: _Residuals, of_used: Arrays) -> Arrays:
+    def _from_cotangents(self, used: Sequence[int], saved: _Residuals, given: Arrays) -> _Gradient:
         state = State(saved.inputs, {}).with_totals(self.piece_program.crossings, saved.totals)
-        passes = Passes(self.piece_program, saved.moving.positions, used)
-        return _gradient(passes, state, of_used)[0]
+        return _gradient(Passes(self.piece_program, sorted(saved.grads), used), state, given)[0]
 
     def _needs_cotangent(self, moving: Sequence[int]) -> bool:
         """Whether a gradient that is scaled afterwards would differ, as one in float16 would."""
         graph = self.plan.traced.graph
-        if graph.outputs[0].shape:
-            return True
-        if not jnp.issubdtype(graph.outputs[0].aval.dtype, jnp.floating):
+        if graph.outputs[0].shape or not graph.outputs[0].is_of(jnp.floating):
             return True
         variables = [*graph.inputs, *(var for eqn in graph.walk() for var in eqn.results)]
         dtypes = {var.aval.dtype for var in variables if var.is_float}
@@ -132,25 +122,23 @@ class _Function:
         graph = self.plan.traced.graph
         pairs = enumerate(zip(cotangents, graph.outputs, strict=True))
         used = [at for at, (x, var) in pairs if var.is_float and not isinstance(x, SymbolicZero)]
+        made = {at: grad for at, grad in saved.grads.items() if grad is not None}
         if not used:
-            return (None,) * len(graph.inputs)
-        if saved.grads is not None and used == [0]:
-            grads = [grad * cotangents[0].astype(grad.dtype) for grad in saved.grads]
+            grads = {}
+        elif made and used == [0]:
+            grads = {at: grad * cotangents[0].astype(grad.dtype) for at, grad in made.items()}
         else:
-            of_used = [cotangents[at] for at in used]
-            grads = self._late_gradient(tuple(used), saved._replace(grads=None), of_used)
-        by_input = dict(zip(saved.moving.positions, grads, strict=True))
+            saved = saved._replace(grads=dict.fromkeys(saved.grads))
+            grads = self._late_gradient(tuple(used), saved, [cotangents[at] for at in used])
         return tuple(
-            memory.in_memory_of(by_input[at].astype(var.aval.dtype), var.aval)
-            if at in by_input
-            else None
+            memory.in_memory_of(grads[at].astype(var.aval.dtype), var.aval) if at in grads else None
             for at, var in enumerate(graph.inputs)
         )
 
 
 def _gradient(
     passes: Passes, state: State, of_outputs: Sequence[ArrayLike]
-) -> tuple[Arrays, State]:
+) -> tuple[_Gradient, State]:
     """Runs the passes back. Returns the gradient, and the state with all totals."""
     cotangents, _ = passes.cotangents(state, passes.end_cotangents(state, of_outputs))
     last = passes.last(state, lambda _, pulled: (pulled.back(cotangents), None))
@@ -163,4 +151,4 @@ def _gradient(
     for at, direct in passes.direct(state, of_outputs).items():
         is_next_value = at in passes.plan.problem.overwritten
         grads[at] = jnp.maximum(grads[at], direct) if is_next_value else grads[at] + direct
-    return [grads[at] for at in passes.moving], state
+    return grads, state

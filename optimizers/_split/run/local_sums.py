@@ -153,8 +153,5 @@ def _keeps_types(step: Step) -> bool:
     """Whether it runs an inner program as that was traced, with the types of the whole mesh."""
     if step.eqn is None or step.recipe.bodies or step.eqn.name.startswith(_ON_SCALARS):
         return False
-    return bool(step.eqn.graphs) or any(map(_is_program, jax.tree.leaves(step.eqn.params)))
-
-
-def _is_program(parameter: object) -> bool:
-    return hasattr(parameter, "eqns")
+    has_program = any(hasattr(value, "eqns") for value in jax.tree.leaves(step.eqn.params))
+    return has_program or bool(step.eqn.graphs)

@@ -91,8 +91,8 @@ class Passes:
         return dict(zip(self.active, Program.of(cotangents)() if self.active else (), strict=True))
 
     @functools.cached_property
-    def cotangents_read(self) -> list[list[Crossing]]:
-        """For each active crossing, the totals that its `end_cotangents` depends on."""
+    def read(self) -> set[Crossing]:
+        """The totals that `end_cotangents` depends on."""
         graph, types = self.plan.traced.graph, self.piece_program.totals
 
         def cotangents(totals: Arrays, of_outputs: Arrays, inputs: Arrays) -> Arrays:
@@ -101,13 +101,7 @@ class Passes:
 
         outputs = [graph.outputs[at].aval for at in self.of]
         program = Program.of(cotangents, list(types.values()), outputs, self.plan.input_types())
-        parts = [program.only([at]) for at in range(len(self.active))]
-        return [list(itertools.compress(types, part.reads)) for part in parts]
-
-    @property
-    def read(self) -> set[Crossing]:
-        """The totals that any of the cotangents depends on."""
-        return set(itertools.chain.from_iterable(self.cotangents_read))
+        return set(itertools.compress(types, program.reads))
 
     def count(self, read: Collection[Crossing]) -> int:
         """How often the model runs forward for the loss, if the cotangents `read` these totals."""
@@ -126,16 +120,15 @@ class Passes:
     ) -> State:
         """Adds the totals of these crossings to `state`, in one pass for each level."""
         for level in by_level(crossings):
-            forward = functools.partial(self._partials, state, level, kept)
-            partials = Partials(*_over_sub_batches(forward, self.layout.length))
-            state = state._replace(totals=state.totals | self.merged(level, partials, kept))
+            state = state._replace(totals=state.totals | self._totals(state, level, kept))
         return state
 
-    def _partials(
-        self, state: State, crossings: list[Crossing], kept: jax.Array | None, index: jax.Array
-    ) -> tuple[Arrays, Arrays]:
-        sums, stacks = _by_kind(self.piece_program.run(state, index, crossings=crossings)[1])
-        return _if_kept(sums, kept, index), stacks
+    def _totals(self, state: State, level: list[Crossing], kept: jax.Array | None) -> ByCrossing:
+        def forward(index: jax.Array) -> tuple[Arrays, Arrays]:
+            sums, stacks = _by_kind(self.piece_program.run(state, index, crossings=level)[1])
+            return _if_kept(sums, kept, index), stacks
+
+        return self.merged(level, Partials(*_over_sub_batches(forward, self.layout.length)), kept)
 
     def merged(
         self, crossings: Sequence[Crossing], partials: Partials, kept: jax.Array | None = None
@@ -168,32 +161,29 @@ class Passes:
         cotangents = dict(zip(at_end, self.of_all_replicas(list(at_end.values())), strict=True))
         fed_back, sizes = met(crossing.partial for crossing in self.active).perturbed_by, []
         for level in reversed(by_level([x for x in self.active if x.bit & fed_back])):
-            backward = functools.partial(self._cotangent_terms, state, cotangents, level, kept)
-            terms, size = _over_sub_batches(backward, self.layout.length)
+            terms, size = self._cotangent_terms(state, cotangents, level, kept)
             for crossing, term in zip(level, self.of_all_replicas(terms), strict=True):
                 cotangents[crossing] += term.astype(cotangents[crossing].dtype)
             sizes.append(size)
         return cotangents, sizes
 
     def _cotangent_terms(
-        self,
-        state: State,
-        cotangents: ByCrossing,
-        level: list[Crossing],
-        kept: jax.Array | None,
-        index: jax.Array,
+        self, state: State, cotangents: ByCrossing, level: list[Crossing], kept: jax.Array | None
     ) -> tuple[Arrays, jax.Array]:
-        """What one sub-batch adds to the cotangents of one level, through all later levels."""
+        """What the sub-batches add to the cotangents of one level, through all later levels."""
         later = [x for x in self.active if x.total.level > level[0].total.level]
 
-        def partials(totals: Arrays) -> Arrays:
-            moved = state.with_totals(level, totals)
-            return list(self.piece_program.run(moved, index, crossings=later)[1].values())
+        def backward(index: jax.Array) -> tuple[Arrays, jax.Array]:
+            def partials(totals: Arrays) -> Arrays:
+                moved = state.with_totals(level, totals)
+                return list(self.piece_program.run(moved, index, crossings=later)[1].values())
 
-        totals = [state.totals[crossing] for crossing in level]
-        terms = _pull_back(partials, totals, self._of_partials(cotangents, later, index))
-        size = jnp.asarray(sum(jnp.abs(term).max(initial=0) for term in terms))
-        return _if_kept(terms, kept, index), size
+            totals = [state.totals[crossing] for crossing in level]
+            terms = _pull_back(partials, totals, self._of_partials(cotangents, later, index))
+            size = jnp.asarray(sum(jnp.abs(term).max(initial=0) for term in terms))
+            return _if_kept(terms, kept, index), size
+
+        return _over_sub_batches(backward, self.layout.length)
 
     def _of_partials(
         self, cotangents: ByCrossing, crossings: Sequence[Crossing], index: jax.Array
@@ -238,25 +228,22 @@ class Passes:
         return LastPass(grads, apart, Partials(sums, stacks), kept_sums, outputs, measured)
 
     def _pull(self, state: State, index: jax.Array) -> Pulled:
-        program = self.piece_program
+        program, crossings = self.piece_program, self.piece_program.crossings
         pieces = program.pieces(state.inputs, index, range(len(state.inputs)))
 
         def forward(moved: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
             cut = state._replace(inputs=_placed(pieces, self.moving, moved))
-            outputs, partials = program.run(
-                cut, index, program.apart, program.crossings, is_cut=True
-            )
+            outputs, partials = program.run(cut, index, program.apart, crossings, is_cut=True)
             return [partials[x] for x in self.active], (outputs, list(partials.values()))
 
-        moved = [pieces[at] for at in self.moving]
-        _, pullback, aux = jax.vjp(forward, moved, has_aux=True)
+        _, pullback, aux = jax.vjp(forward, [pieces[at] for at in self.moving], has_aux=True)
         outputs, partials = aux
 
         def back(cotangents: ByCrossing) -> Arrays:
             (grads,) = pullback(self._of_partials(cotangents, self.active, index))
             return list(memory.on_device(grads))
 
-        return Pulled(dict(zip(program.crossings, partials, strict=True)), outputs, back)
+        return Pulled(dict(zip(crossings, partials, strict=True)), outputs, back)
 
     def direct(
         self, state: State, of_outputs: Sequence[ArrayLike], index: ArrayLike = 0
