@@ -18,18 +18,18 @@ import pax_runs
 from etils import epath
 from harness import race, show
 from jax.sharding import PartitionSpec
-from paxml import checkpoint_managers, checkpoints, train, train_states
+from paxml import checkpoint_managers, checkpoints, executors, train, train_states
 from praxis import pax_fiddle
 
 from paxclip._cli import loading
-from paxclip.configs import _experiment, byte_lm
+from paxclip.configs import byte_lm
 from paxclip.configs._checkpoints import seams
 from paxclip.learners._stock.train_step import Batches
 
 WINDOWS = 10
 
 
-class _Paused(_experiment._Executor):
+class _Paused(executors.DefaultExecutor):
     """Sets a run up as the launcher does, and leaves the stepping to `advance`."""
 
     def start(self) -> None:

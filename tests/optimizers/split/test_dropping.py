@@ -166,7 +166,7 @@ def test_explain_says_how_many_sub_batches_a_step_needs():
     assert re.search("needs 3 sound ones, as the loss changes .*py:", str(plan))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(("rows", "length"), [(2, 2), (6, 6), (21, 7), (3000, 3), (3000, 1000)])
 def test_usual_constants_hold_on_fewer_rows(rows, length, dtype):
     def loss_fn(w, x):
