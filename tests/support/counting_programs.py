@@ -199,7 +199,10 @@ def verdicts(loss_fn, rows, length, bad_sets, *, trusts_explain=False):
         assert stepped[-1] == (length - len(bad) >= plan.fewest), f"{bad}: {plan}"
         if stepped[-1]:
             rest = {name: jnp.asarray(array[~is_bad]) for name, array in batch.items()}
-            (loss, aux), grads = jax.jit(jax.value_and_grad(loss_fn, has_aux=True))(w, rest)
+            plain = jax.value_and_grad(loss_fn, has_aux=True)
+            (loss, aux), grads = jax.jit(plain)(w, rest)
+            if not np.isfinite(grads).all():  # Under jit, JAX may not find a maximum again.
+                (loss, aux), grads = plain(w, rest)
             assert jax.tree.structure(result.aux) == jax.tree.structure(aux)
             found = jax.tree.leaves((result.loss, result.grads, result.aux))
             for ours, theirs in zip(found, jax.tree.leaves((loss, grads, aux)), strict=True):
