@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from paxclip.optimizers._api.accumulate import accumulate, has_stepped, metrics
 from paxclip.optimizers._api.check import AccumulationCheck, check_accumulation
 from paxclip.optimizers._api.choosing import choose_num_sub_batches
-from paxclip.optimizers._api.explain import explain
 from paxclip.optimizers._api.frameworks.holders import apply_gradients, flush, update_train_state
 from paxclip.optimizers._api.grad_fn import WindowResult
 from paxclip.optimizers._api.losses import Loss
 from paxclip.optimizers._api.row_wise import row_wise
-from paxclip.optimizers._api.sub_batched import sub_batched
+from paxclip.optimizers._api.sub_batched import explain, sub_batched
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
 from paxclip.optimizers._base import stages as _stages
 from paxclip.optimizers._clip.autoclip import autoclip

@@ -112,10 +112,12 @@ class Adapter:
         kinds.check_gradient(updates)
         if loss is not None:
             given["loss"] = loss
-        extra_args.warn(given, accumulates=rules.length != 1)
+        if rules.length != 1:
+            extra_args.warn(given)
 
-        sub_batch = SubBatch(updates, loss_weight, extra_args.loss_in(given), overflowed=overflow)
-        window, _ = accumulator.add(Window(state.ledger, state.buffer), sub_batch, flush=flush)
+        sub_batch = SubBatch(updates, loss_weight, extra_args.loss_in(given))
+        window = Window(state.ledger, state.buffer)
+        window, _ = accumulator.add(window, sub_batch, flush=flush, overflowed=overflow)
         if overflow is not False:
             window = window._replace(state=rules.given_up(window.state, jnp.asarray(overflow)))
         closed = accumulator.close(window, flush=flush | overflow, clippers=state.inner)

@@ -2,14 +2,11 @@
 
 import collections
 import math
-import sys
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from paxclip.optimizers._api.frameworks import graphs
+from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.batches import first_dimension
 
@@ -17,18 +14,6 @@ from paxclip.optimizers._window.batches import first_dimension
 def leaves(tree: Tree) -> list[Tree]:
     """The leaves, with each NNX module as one."""
     return list(jax.tree.leaves(tree, is_leaf=graphs.is_shared))
-
-
-def is_model(argument: Tree) -> bool:
-    """Whether an argument is one of Equinox's modules, or their state."""
-    equinox = sys.modules.get("equinox")
-    return equinox is not None and isinstance(argument, equinox.Module | equinox.nn.State)
-
-
-def is_static(leaf: object, rows: int) -> bool:
-    """Whether it is a NumPy array that the loss may use to index or to shape, and not as data."""
-    is_index = isinstance(leaf, np.ndarray) and not jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return is_index and first_dimension(leaf) != rows
 
 
 def positions(argnums: int | Sequence[int], count: int) -> list[int]:
@@ -55,7 +40,7 @@ def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
         shapes = [leaf.shape for leaf in leaves(argument) if first_dimension(leaf)]
         for shape in shapes:
             rows, vote = shape[0], min(len(shape), 2) / 2 / len(shapes)
-            of_data[rows] += 0 if is_model(argument) else vote
+            of_data[rows] += 0 if models.is_equinox(argument) else vote
             of_all[rows] += vote
             sizes[rows] += math.prod(shape)
             first_argument.setdefault(rows, number)

@@ -6,13 +6,14 @@ Every entry point that takes a loss comes here to find the batch and to take mod
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api import arguments
-from paxclip.optimizers._api.frameworks import graphs
+from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base import flags, trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
@@ -23,6 +24,7 @@ from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._window.batches import Roles, first_dimension, is_array
 
+C = TypeVar("C", bound="Call")
 _GUESSES = 3
 """So many first dimensions are tried for the number of rows."""
 
@@ -61,7 +63,6 @@ class Call:
         kwargs: Mapping[str, Tree],
         batch_argnums: int | Sequence[int] | None = None,
     ) -> "Call":
-        """Takes the arguments apart."""
         given = [*args, *kwargs.values()]
         named, structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_shared)
         modules = graphs.Modules([leaf for _, leaf in named if graphs.is_shared(leaf)])
@@ -81,12 +82,14 @@ class Call:
     @property
     def arguments(self) -> list[Tree]:
         """The arguments, with the user's own modules in them."""
-        given: list[Tree] = self.structure.unflatten(self.leaves[len(self.modules.leaves) :])
-        return given
+        return list(self.structure.unflatten(self.leaves[len(self.modules.leaves) :]))
 
-    def replaced(self, leaves: Mapping[int, Tree]) -> "Call":
+    def replaced(self: C, leaves: Mapping[int, Tree]) -> C:
         """The same with other leaves at these positions."""
         return dataclasses.replace(self, leaves=[leaves.get(*x) for x in enumerate(self.leaves)])
+
+    def with_leaves(self: C, positions: Sequence[int], leaves: Sequence[Tree]) -> C:
+        return self.replaced(dict(zip(positions, leaves, strict=True)))
 
     def opened(self) -> tuple[list[Tree], list[object]]:
         """The arguments with new modules in them, and those modules."""
@@ -126,7 +129,7 @@ class Call:
             for number, argument in self._searched.items()
             if rows in map(first_dimension, arguments.leaves(argument))
         ]
-        return [min(with_rows, key=lambda number: arguments.is_model(self._searched[number]))]
+        return [min(with_rows, key=lambda number: models.is_equinox(self._searched[number]))]
 
     def roles(self, inputs: Sequence[int], rows: int) -> Roles:
         """The roles of the leaves at the positions `inputs`, by their places in that list."""
@@ -172,7 +175,7 @@ class Call:
         arrays = [self.leaves[at] for at in inputs]
 
         def function(*arrays: jax.Array) -> tuple[Tree, Tree]:
-            results = self.replaced(dict(zip(inputs, arrays, strict=True))).run()
+            results = self.with_leaves(inputs, arrays).run()
             if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(results)):
                 raise TypeError(
                     f"loss_fn returned {results[0]!r}: return the loss as an array of JAX's."
@@ -205,6 +208,8 @@ def _is_input(leaf: Tree, rows: int) -> bool:
     """A flag or a count that is not traced stays as it is, so that the function can read it."""
     if isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf):
         return True
-    if not is_array(leaf) or arguments.is_static(leaf, rows):
+    if not is_array(leaf):
         return False
+    if isinstance(leaf, np.ndarray) and not trees.is_gradient(leaf):
+        return leaf.ndim > 0 and first_dimension(leaf) == rows  # Others may index, or give shapes.
     return bool(leaf.shape) or (isinstance(leaf, jax.Array) and trees.is_gradient(leaf))

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from paxclip.optimizers._api import causes
-from paxclip.optimizers._api.causes import Finding
 from paxclip.optimizers._api.grad_fn import GradFn, WindowResult
 from paxclip.optimizers._api.losses import LossCall
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
@@ -20,12 +18,23 @@ from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard, Sample
 from paxclip.optimizers._split.graph import Graph
-from paxclip.optimizers._window import batches
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.rules.remat import ON_TRUST
+from paxclip.optimizers._split.sizes import dropping, means
+from paxclip.optimizers._window import batches, whole_loss
 
 Vector = npt.NDArray[np.inexact[Any]]
 _TOLERANCE = 1e-5
 # bfloat16 has 8 bits, and a gradient is rounded several times on its way.
 _HALF_TOLERANCE = 2e-2
+_EXACT = "leave exact=False out"
+_Finding = tuple[str, str, str]
+"""The `cause`, the `why` and the `remedy` of an `AccumulationCheck`."""
+_OF_DROPPING = (
+    "dropping",
+    "without a sub-batch, the gradient is not that of the batch without its rows",
+    "remove any row_wise whose function counts its rows, or give on_anomaly='skip_window'",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,18 +87,18 @@ class _Rejecting(Guard):
 
 @flags.standard()
 def check_accumulation(
-    loss_fn: Callable[..., Any],
+    loss_fn: Callable[..., Tree],
     params: Tree,
     batch: Tree,
-    *unsplit: Any,
+    *unsplit: Tree,
     num_sub_batches: int,
     exact: bool = True,
     max_passes: int = 4,
     group_size: int = 1,
-    wrt: Any = None,
+    wrt: Tree = None,
     key: jax.Array | None = None,
     mutable: Tree = None,
-    **keywords: Any,
+    **keywords: Tree,
 ) -> AccumulationCheck:
     """Tells whether accumulation gives the big batch's gradient, and if it does not, why.
 
@@ -138,7 +147,7 @@ def check_accumulation(
     params, args, keywords, mutable = jax.tree.map(
         _on_host, (params, (batch, *unsplit), keywords, mutable)
     )
-    given = LossCall.of(loss_fn, params, args, keywords, wrt=wrt, key=key, mutable=mutable)
+    given = LossCall.of_loss(loss_fn, params, args, keywords, wrt=wrt, key=key, mutable=mutable)
     loss = grad_fn.with_batch(given)
     with jax.default_matmul_precision("float32"):
         whole, tolerance = _big_batch(loss)
@@ -167,12 +176,16 @@ def check_accumulation(
     if check.matches:
         return check
     if dropped is not None:
-        return dataclasses.replace(check, **causes.OF_DROPPING._asdict())
-    if counts := _anomalies(result.state):
-        why = f"the big batch is finite, but sub-batches are not ({counts})"
+        cause, why, remedy = _OF_DROPPING
+    elif counts := _anomalies(result.state):
+        cause, why = "anomaly", f"the big batch is finite, but sub-batches are not ({counts})"
         remedy = "give a sub-batch of padding the weight 0, and keep divisors from reaching 0"
-        return dataclasses.replace(check, **Finding("anomaly", why, remedy)._asdict())
-    return dataclasses.replace(check, **_from_plan(grad_fn, given)._asdict())
+    else:
+        loss = dataclasses.replace(grad_fn, exact=True).with_batch(given)
+        plan = loss.whole(grad_fn.loop, grad_fn.overwritten).plan()
+        has_state = bool(jax.tree.leaves(loss.state))
+        cause, why, remedy = _of_split_loss(plan) if exact else _of_mean(plan, has_state=has_state)
+    return dataclasses.replace(check, cause=cause, why=why, remedy=remedy)
 
 
 def _big_batch(loss: LossCall) -> tuple[Vector, float]:
@@ -181,7 +194,9 @@ def _big_batch(loss: LossCall) -> tuple[Vector, float]:
 
     @jax.jit
     def forward(leaves: list[jax.Array], rows: list[jax.Array]) -> Tree:
-        return loss.with_weights(trees.with_gradients(weights, leaves)).with_rows(rows).run().loss
+        return (
+            loss.with_weights(trees.with_gradients(weights, leaves)).with_rows(rows).outputs().loss
+        )
 
     value, backward = jax.vjp(lambda leaves: forward(leaves, loss.rows), trees.gradients(weights))
     # Only the way back to the weights counts. A mask in half precision rounds nothing.
@@ -220,13 +235,51 @@ def _without_first(grad_fn: GradFn, loss: LossCall) -> Vector | None:
     return grads if np.isfinite(grads).all() and grads.any() else None
 
 
-def _from_plan(grad_fn: GradFn, given: LossCall) -> Finding:
-    loss = dataclasses.replace(grad_fn, exact=True).with_batch(given)
-    whole = loss.whole(grad_fn.loop, grad_fn.overwritten)
-    sizing = whole.sizing(whole.plan())
-    if grad_fn.exact:
-        return causes.of_split_loss(sizing)
-    return causes.of_mean(sizing, has_state=bool(jax.tree.leaves(loss.state)))
+def _of_split_loss(plan: Plan) -> _Finding:
+    """Only what the plan cannot see, or cannot reproduce, makes a split loss differ."""
+    for step, _ in plan.body.walk():
+        if step.eqn and step.recipe.is_fresh and not step.recipe.bodies:
+            return _random(step.eqn.line())
+    for step, _ in plan.body.walk():
+        if step.eqn and step.eqn.name == ON_TRUST:
+            why = f"the row_wise function at {step.eqn.line()} does not treat each row by itself"
+            return "mixed examples", why, "remove row_wise"
+    why = "the sub-batches' sums are rounded in another order, and the loss magnifies that"
+    return "rounding", why, "training needs no change; to compare, use float64"
+
+
+def _of_mean(plan: Plan, *, has_state: bool) -> _Finding:
+    """The likeliest of the causes that the plan shows. Those that are certain come first."""
+    kind = means.of(plan)
+    why = f"the loss {kind.why}"
+    if (size := plan.setting.group_size) > plan.problem.group_size:
+        why = f"the loss couples each {size} adjacent rows, which sub-batches pull apart"
+        return "split groups", why, f"{_EXACT}, or give group_size={size}"
+    if isinstance(kind, means.Coupled):
+        return "mixed examples", why, _EXACT
+    if isinstance(kind, means.SumOfMeans):
+        return "several terms", why, _EXACT
+    if isinstance(kind, means.OneSum):
+        remedy = f"{_EXACT}, or divide it and return the divisor as its weight"
+        return "summed loss", f"{why}, and sub-batches are averaged", remedy
+    if draws := [eqn for eqn in plan.traced.graph.walk() if eqn.name == "random_bits"]:
+        return _random(draws[0].line())
+    if misplacement := dropping.misplacement(plan):
+        return "mixed examples", f"the loss {misplacement}", _EXACT
+    if has_state and bool(kind.count) == whole_loss.has_weight(plan):
+        why = "the loss may read mutable state, which each sub-batch changes"
+        return "moving state", why, _EXACT
+    if kind.count:
+        line = kind.count.scalar.line()
+        why = f"the loss is divided by the count at {line}, which is not its weight"
+        return "wrong weight", why, f"{_EXACT}, or return Loss(value, weight) with that count"
+    why = "the loss is a mean over a fixed number, and its weight varies"
+    return "wrong weight", why, f"{_EXACT}, or return the loss without a weight"
+
+
+def _random(line: str) -> _Finding:
+    why = f"the sub-batches draw other numbers than the big batch at {line}"
+    return "randomness", why, "training needs no change; to compare, turn the draws off"
 
 
 def _vector(grads: Tree) -> Vector:
@@ -234,10 +287,10 @@ def _vector(grads: Tree) -> Vector:
     return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
 
-def _distance(found: Vector, expected: Vector) -> float:
+def _distance(actual: Vector, expected: Vector) -> float:
     """The norm of the difference, as a share of the norm of `expected`, which is finite."""
     wide = expected.astype(np.result_type(expected, np.float64))
-    return float(np.nan_to_num(np.linalg.norm(found - wide) / np.linalg.norm(wide), nan=1.0))
+    return float(np.nan_to_num(np.linalg.norm(actual - wide) / np.linalg.norm(wide), nan=1.0))
 
 
 def _on_host(leaf: Tree) -> Tree:

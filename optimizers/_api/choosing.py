@@ -1,7 +1,6 @@
 """Choosing the number of sub-batches by what the compiler says of a step's memory."""
 
-import bisect
-import functools
+import contextlib
 import itertools
 import math
 import os
@@ -48,27 +47,26 @@ def choose_num_sub_batches(
         checks.between("memory_limit", memory_limit, 1)
     limit = _capacity() if memory_limit is None else memory_limit
     rows = _rows(args, batch_argnums)
-    candidates = [k for k in range(1, rows + 1) if rows % k == 0]
     needs: dict[int, float] = {}
     failures: list[Exception] = []
 
     def fits(k: int) -> bool:
-        if k not in needs:
-            try:
-                needs[k] = _bytes(make_step(k), args)
-            except IndivisibleError:  # The step keeps groups of rows together, or shares them out.
-                candidates.remove(k)
-                raise
-            except versions.CompilerError as error:  # It may refuse what is far too large.
-                needs[k] = math.inf
-                failures.append(error)
+        try:
+            needs[k] = _bytes(make_step(k), args)
+        except versions.CompilerError as error:  # It may refuse what is far too large.
+            needs[k] = math.inf
+            failures.append(error)
         return needs[k] <= limit
 
     if fits(1):  # This needs no sum of gradients, so it may take less than 2 does.
         return 1
-    place = _retried(functools.partial(bisect.bisect_left, candidates, True, lo=1, key=fits))
-    if place < len(candidates):
-        return candidates[place]
+    untried = [k for k in range(2, rows + 1) if rows % k == 0]
+    while untried:
+        k = untried.pop(middle := len(untried) // 2)
+        with contextlib.suppress(IndivisibleError):  # The step may keep groups of rows together.
+            untried = untried[:middle] if fits(k) else untried[middle:]
+    if fitting := [k for k, need in needs.items() if need <= limit]:
+        return min(fitting)
     least = min(needs, key=needs.__getitem__)
     if needs[least] == math.inf:
         raise failures[-1]
@@ -78,14 +76,6 @@ def choose_num_sub_batches(
         "shard the weights and the optimizer's state, use jax.checkpoint, or shorten the rows. "
         f"If the batch does not have {rows} rows, give its position as batch_argnums."
     )
-
-
-def _retried(search: Callable[[], int]) -> int:
-    while True:
-        try:
-            return search()
-        except IndivisibleError:
-            continue
 
 
 def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None) -> int:

@@ -30,16 +30,16 @@ def check_inner(state: Tree) -> None:
             raise ValueError(f"accumulate() cannot wrap this optimizer. {reason}.")
 
 
-def warn(given: dict[str, Tree], *, accumulates: bool) -> None:
-    """Tells of keywords that may not do what the user expects."""
+def warn(given: dict[str, Tree]) -> None:
+    """Tells of keywords that may not do what the user expects in a window of several calls."""
     messages = []
-    if accumulates and (functions := _FUNCTIONS.intersection(given)):
+    if functions := _FUNCTIONS.intersection(given):
         messages.append(
             f"the inner optimizer calls {min(functions)}= only in the call that ends a window, so "
             "it must cover all of the window's data: if it sees one sub-batch, use "
             "accumulate_value_and_grad, and give a function of the whole batch"
         )
-    if accumulates and len({id(given[name]) for name in _LOSSES if name in given}) > 1:
+    if len({id(given[name]) for name in _LOSSES if name in given}) > 1:
         messages.append(
             "only loss= is averaged over the window, and a value= that differs from it comes from "
             "the window's last call: give just one of the two, unless that is meant"

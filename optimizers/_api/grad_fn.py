@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from paxclip.optimizers._api import losses, weighted
-from paxclip.optimizers._api.losses import CallArrays, LossCall
+from paxclip.optimizers._api.losses import CallArrays, LossCall, Mutable
 from paxclip.optimizers._base import (
     exchange,
     flags,
@@ -30,9 +30,9 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import precision
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._window import batches, sharding, traffic
+from paxclip.optimizers._window import batches, traffic
 from paxclip.optimizers._window.accumulator import Window
-from paxclip.optimizers._window.loop import Loop, Summed, moved_on
+from paxclip.optimizers._window.loop import Loop, Summed
 from paxclip.optimizers._window.plain import PlainWindow
 from paxclip.optimizers._window.scaling import Scaler
 from paxclip.optimizers._window.sharding import WeightSharding
@@ -93,7 +93,7 @@ class GradFn:
     @flags.standard()
     def init(self, params: Tree) -> StageState:
         """Returns the first state."""
-        return self._first_state(LossCall.of(self.loss_fn, params, (), {}, wrt=self.wrt))
+        return self._first_state(LossCall.of_loss(self.loss_fn, params, (), {}, wrt=self.wrt))
 
     @flags.standard()
     def __call__(
@@ -113,17 +113,21 @@ class GradFn:
                 "state=grad_fn.init(params), and then each result's."
             )
         args = args if batch is _NO_BATCH else (batch, *args)
-        loss = LossCall.of(
+        loss = LossCall.of_loss(
             self.loss_fn, params, args, keywords, wrt=self.wrt, key=key, mutable=mutable
         )
         kinds.check_gradient(loss.weights)
         self.overwritten.check(loss.weights)
         is_eager = not any(map(trees.is_traced, jax.tree.leaves((loss.arrays, state))))
         if is_eager and not (self.loop.axes or jax.config.values["jax_disable_jit"]):
-            result = self._eagerly(loss, state)
+            # It is traced all the same, so that no array becomes a constant of the plan.
+            def window(arrays: CallArrays, state: StageState | None) -> WindowResult:
+                return self.window(self.with_batch(loss.with_arrays(arrays)), state, is_eager=True)
+
+            result = Program.of(window, loss.arrays, state)(loss.arrays, state)
         else:
             result = self.window(self.with_batch(loss), state)
-        loss.call.modules.write_judged(result.mutable.in_modules)
+        loss.modules.write_judged(result.mutable.in_modules)
         return result._replace(
             grads=loss.like_params(result.grads) if self.wrt is None else result.grads,
             aux=losses.unboxed(result.aux),
@@ -137,7 +141,7 @@ class GradFn:
             return loss.with_second_argument_as_batch()
         unit = self.loop.length * self.loop.group_size
         if self._shares_out:  # The loss may then be one that can be traced only on a replica.
-            return loss.with_batch_of(loss.call.guesses(unit)[0])
+            return loss.with_batch_of(loss.guesses(unit)[0])
         return loss.with_batch_of(loss.likeliest_rows(unit, self.plans))
 
     @property
@@ -153,8 +157,7 @@ class GradFn:
         placement.require_support(versions.types_of(trees.gradients((loss.weights, loss.rows))))
         reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(loss.weights)]
         loss = loss.with_weights(placement.plain(loss.weights))
-        loop, axes = self.loop, self.loop.axes
-        mesh = self.mesh or current_mesh()
+        loop, axes, mesh = self.loop, self.loop.axes, self.mesh or current_mesh()
         if any(reduced) and (are_explicit(mesh, axes) or not axes):
             loop = self._for_reduced(loss.weights, reduced)
         elif self._shares_out:
@@ -169,14 +172,6 @@ class GradFn:
     def _first_state(self, loss: LossCall) -> StageState:
         state = self.loop.accumulator.init(loss.weights)
         return self.scaler.added_to(state) if self.scaler else state
-
-    def _eagerly(self, loss: LossCall, state: StageState | None) -> WindowResult:
-        """Outside `jit`, traces all the same, so that no array becomes a constant of the plan."""
-
-        def window(arrays: CallArrays, state: StageState | None) -> WindowResult:
-            return self.window(self.with_batch(loss.with_arrays(arrays)), state, is_eager=True)
-
-        return Program.of(window, loss.arrays, state)(loss.arrays, state)
 
     def _compiled(
         self, loop: Loop, loss: LossCall, state: StageState, plan: Plan | None
@@ -235,11 +230,6 @@ class GradFn:
 
     def _for_reduced(self, weights: Tree, reduced: list[Axes]) -> Loop:
         """The loop for weights that are typed `reduced`, which asks for one all-reduce a window."""
-        if needy := self.loop.in_need_of_norms():
-            raise ValueError(
-                f"Weights typed reduced never form a sub-batch's gradient, and {needy[0]} needs "
-                "its norm: remove it, or leave the weights' types plain."
-            )
         pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
         reduced = [() if is_overwritten else axes for axes, is_overwritten in pairs]
         return dataclasses.replace(
@@ -248,20 +238,16 @@ class GradFn:
 
     def _spread(self, loss: LossCall) -> WeightSharding:
         """Finds out which weights are sharded over the replicas."""
-        loop, weights = self.loop, loss.weights
+        loop = self.loop
 
-        def forward(leaves: Arrays, data: tuple[Tree, jax.Array | None, Tree]) -> Tree:
-            rows, key, mutable = data
-            traced = loss.with_weights(trees.with_gradients(weights, leaves))
-            return traced.with_rows(rows).with_state(mutable).run(loop.axes, key)[:2]
+        def forward(weights: Tree, data: tuple[Arrays, jax.Array | None, Mutable]) -> Tree:
+            batch, key, mutable = data
+            arranged = batches.split(batch, 1 if self.exact else loop.length, loop.group_size)
+            traced = loss.with_weights(weights).with_rows(batches.take(arranged, 0))
+            return traced.with_state(mutable).outputs(loop.axes, key)[:2]
 
-        def trace() -> traffic.Traffic:
-            length = 1 if self.exact else loop.length
-            rows = batches.take(batches.split(loss.rows, length, loop.group_size), 0)
-            data = (rows, loss.key, loss.state)
-            return traffic.of(forward, trees.gradients(weights), data, loop.axes)
-
-        return sharding.decided(weights, loop.axes, loop.accumulator.meter.sharded_over, trace)
+        data, sharded_over = (loss.rows, loss.key, loss.state), loop.accumulator.meter.sharded_over
+        return traffic.weight_sharding(forward, loss.weights, data, loop.axes, sharded_over)
 
     def _plan(self, loop: Loop, loss: LossCall, replicas: int | None = None) -> Plan | None:
         return loss.whole(loop, self.overwritten, replicas).plan(self.plans) if self.exact else None
@@ -282,14 +268,14 @@ class GradFn:
                 if not whole.is_needless(plan):
                     window = whole.window(plan, self.max_passes, self.ways, scale)
                     done = window(state)
-                    outputs = whole.outputs(window, done, self.ways)
-                    return _opened(loop, loss, done.summed, outputs, done.next_values)
+                    return _opened(loop, loss, done.summed, window.outputs(done), done.next_values)
         plain = PlainWindow(
             loop=loop,
             weights=memory.on_device(loss.weights),
             overwritten=self.overwritten,
             axes=loop.axes,
             scale=scale,
+            moved_on=Mutable.moved_on,
         )
         added, outputs = weighted.add_up(plain, loss, state, self.ways, exact=self.exact)
         return _opened(loop, loss, added.summed, outputs, added.next_values)
@@ -311,7 +297,7 @@ class GradFn:
         values = trees.select(step, next_values, self.overwritten.picked(weights))
         mutable = result.mutable
         if self.exact:
-            mutable = moved_on(step, mutable, loss.state.only(mutable.in_modules))
+            mutable = Mutable.moved_on(step, mutable, loss.state.only(mutable.in_modules))
         return result._replace(
             grads=self.overwritten.placed(trees.with_gradients(mean, leaves), values),
             weight=jnp.where(step, result.weight, 0),

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._api.frameworks import graphs, models
-from paxclip.optimizers._base import exchange, trees, versions
+from paxclip.optimizers._base import dtypes, exchange, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -21,7 +21,7 @@ from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.rules.randomness import folded
 from paxclip.optimizers._window import batches
-from paxclip.optimizers._window.loop import Counters, Loop
+from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.whole_loss import Outputs, WholeLoss
 
 
@@ -53,24 +53,29 @@ class Mutable(NamedTuple):
     given: Tree
     """The user's `mutable`."""
     statistics: dict[int, jax.Array]
-    streams: Counters
-    """The counts of random streams, which advance even where a sub-batch is dropped."""
+    streams: dict[int, jax.Array]
+    """The counts of random streams."""
 
     @property
     def in_modules(self) -> dict[int, jax.Array]:
-        return {**self.statistics, **self.streams.values}
+        return self.statistics | self.streams
 
     def holding(self, in_modules: Mapping[int, jax.Array]) -> "Mutable":
         """The same with these values for the modules, and without those that are not among them."""
         statistics, streams = (
             {at: in_modules[at] for at in positions if at in in_modules}
-            for positions in (self.statistics, self.streams.values)
+            for positions in (self.statistics, self.streams)
         )
-        return Mutable(self.given, statistics, Counters(streams))
+        return Mutable(self.given, statistics, streams)
 
     def only(self, positions: Collection[int]) -> "Mutable":
         """The same with the modules' values at these positions alone."""
         return self.holding({at: x for at, x in self.in_modules.items() if at in positions})
+
+    @staticmethod
+    def moved_on(kept: jax.Array, new: "Mutable", old: "Mutable") -> "Mutable":
+        """The `new` state where `kept` holds. Random streams advance in any case."""
+        return dtypes.select(kept, new, old)._replace(streams=new.streams)
 
 
 class CallArrays(NamedTuple):
@@ -81,13 +86,12 @@ class CallArrays(NamedTuple):
     mutable: Tree
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LossCall:
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class LossCall(Call):
     """A call whose first argument holds the weights. It changes nothing in place."""
 
-    call: Call
-    structure: PyTreeDef
-    """That of the first argument, in which each NNX module is a leaf."""
+    of_params: PyTreeDef
+    """The structure of the first argument, in which each NNX module is a leaf."""
     trained: Sequence[Tree]
     """See `models.trained`."""
     key: jax.Array | None
@@ -96,7 +100,7 @@ class LossCall:
     """The positions of the leaves that are split, once they have been found."""
 
     @classmethod
-    def of(
+    def of_loss(
         cls,
         loss_fn: Callable[..., Tree],
         params: Tree,
@@ -116,7 +120,7 @@ class LossCall:
 
         call = Call.of(function, (nodes, *args), kwargs)
         trained = models.trained(params, wrt, call.modules)
-        loss = cls(call=call, structure=structure, trained=trained, key=key, mutable=mutable)
+        loss = cls(**vars(call), of_params=structure, trained=trained, key=key, mutable=mutable)
         is_filtered = wrt is not None or any(map(graphs.is_module, nodes))
         if is_filtered and not trees.gradients(loss.weights):
             raise ValueError(
@@ -128,12 +132,11 @@ class LossCall:
     @property
     def weights(self) -> Tree:
         """`params`, with `None` for a leaf that is not trained and a state for an NNX module."""
-        return self.structure.unflatten(jax.tree.map(self.call.leaves.__getitem__, self.trained))
+        return self.of_params.unflatten(jax.tree.map(self.leaves.__getitem__, self.trained))
 
     @property
     def rows(self) -> list[jax.Array]:
-        """The arrays of the batch."""
-        return [self.call.leaves[at] for at in self.batch]
+        return [self.leaves[at] for at in self.batch]
 
     @property
     def state(self) -> Mutable:
@@ -142,58 +145,51 @@ class LossCall:
         statistics = self._in_modules(models.is_statistic)
         streams = self._in_modules(lambda variable: graphs.is_a(variable.node, "RngCount"))
         untrained = {at: x for at, x in statistics.items() if at not in trained}
-        return Mutable(self.mutable, untrained, Counters(streams))
+        return Mutable(self.mutable, untrained, streams)
 
     @property
     def arrays(self) -> CallArrays:
         """All arrays but the batch."""
-        positions = {*self.call.inputs(), *self._differentiated, *self.state.in_modules}
-        positions -= {*self.batch}
-        return CallArrays({at: self.call.leaves[at] for at in positions}, self.key, self.mutable)
+        positions = {*self.inputs(), *self._differentiated, *self.state.in_modules}
+        leaves = {at: self.leaves[at] for at in positions.difference(self.batch)}
+        return CallArrays(leaves, self.key, self.mutable)
 
     def with_arrays(self, arrays: CallArrays) -> "LossCall":
-        """The same with other `arrays`."""
-        call = self.call.replaced(arrays.leaves)
-        return dataclasses.replace(self, call=call, key=arrays.key, mutable=arrays.mutable)
+        leaves, key, mutable = arrays
+        return dataclasses.replace(self.replaced(leaves), key=key, mutable=mutable)
 
     def with_weights(self, weights: Tree) -> "LossCall":
-        """The same with other `weights`."""
-        return self._with_leaves(jax.tree.leaves(self.trained), jax.tree.leaves(weights))
+        return self.with_leaves(jax.tree.leaves(self.trained), jax.tree.leaves(weights))
 
     def with_rows(self, rows: Sequence[jax.Array]) -> "LossCall":
-        """The same with other `rows`."""
-        return self._with_leaves(self.batch, rows)
+        return self.with_leaves(self.batch, rows)
 
     def with_state(self, state: Mutable) -> "LossCall":
-        """The same with another `state`."""
-        call = self.call.replaced(state.in_modules)
-        return dataclasses.replace(self, call=call, mutable=state.given)
+        return dataclasses.replace(self.replaced(state.in_modules), mutable=state.given)
 
-    def likeliest_rows(self, unit: int, kept: Plans) -> int:
+    def likeliest_rows(self, unit: int, plans: Plans) -> int:
         """The number of rows that `sub_batched` would take among those that `unit` divides."""
-        guesses = self.call.guesses(unit)
+        guesses = self.guesses(unit)
         divisible = [rows for rows in guesses if rows % unit == 0]
         if len(divisible) < 2:
             return guesses[0]
-        function = functools.partial(self.call.function, **self._keywords(self.key))
-        call = dataclasses.replace(self.call, function=function)
-        return call.planned(unit, kept, divisible).problem.rows
+        function = functools.partial(self.function, **self._keywords(self.key))
+        call = dataclasses.replace(self, function=function)
+        return call.planned(unit, plans, divisible).problem.rows
 
     def with_batch_of(self, rows: int) -> "LossCall":
         """Finds the batch, which has so many rows."""
-        call, (owner,) = self.call, self.call.batch_owners(rows)
-        sizes = list(map(batches.first_dimension, call.leaves))
+        (owner,), sizes = self.batch_owners(rows), list(map(batches.first_dimension, self.leaves))
         # Even NumPy's integers are data where they come with the batch.
-        with_batch = [at for at, size in enumerate(sizes) if size and call.owners[at] == owner]
-        data = [*with_batch, *(at for at in call.inputs(rows) if sizes[at] and call.owners[at])]
-        converted = self._with_leaves(data, [jnp.asarray(call.leaves[at]) for at in data])
+        with_batch = [at for at, size in enumerate(sizes) if size and self.owners[at] == owner]
+        data = [*with_batch, *(at for at in self.inputs(rows) if sizes[at] and self.owners[at])]
+        converted = self.with_leaves(data, [jnp.asarray(self.leaves[at]) for at in data])
         return dataclasses.replace(converted, batch=[at for at in with_batch if sizes[at] == rows])
 
     def with_second_argument_as_batch(self) -> "LossCall":
         """Takes the argument after the weights for the batch, as `exact=False` does."""
-        call = self.call
-        _, *given = call.arguments
-        if len(given) == len(call.keywords):
+        _, *given = self.arguments
+        if len(given) == len(self.keywords):
             raise TypeError("Under exact=False, the batch is the argument after the weights.")
         if self.key is None and any(map(_is_key, given[1:])):
             warnings.warn(
@@ -201,21 +197,21 @@ class LossCall:
                 "draw the same numbers: pass it as key=.",
                 stacklevel=5,
             )
-        leaves = enumerate(zip(call.leaves, call.owners, strict=True))
+        leaves = enumerate(zip(self.leaves, self.owners, strict=True))
         batch = [at for at, (x, owner) in leaves if owner == 1 and batches.is_array(x) and x.ndim]
         return dataclasses.replace(self, batch=batch)
 
-    def run(self, axes: Axes = (), key: jax.Array | None = None) -> Outputs:
+    def outputs(self, axes: Axes = (), key: jax.Array | None = None) -> Outputs:
         """Calls the loss. Each replica over `axes` draws random numbers of its own.
 
         `key` is one for this pass and replica alone. Of the modules' state, the outputs hold only
         what was written.
         """
         keys = self._in_modules(lambda variable: graphs.is_a(variable.node, "RngKey"))
-        own_keys = {at: folded(x, jax.lax.axis_index(axes)) for at, x in keys.items() if axes}
+        of_replica = {at: folded(x, jax.lax.axis_index(axes)) for at, x in keys.items() if axes}
         key = exchange.own_key(self.key, axes) if key is None else key
-        loss, changes = self.call.replaced(own_keys).run(**self._keywords(key))
-        written = self.call.modules.by_position(changes)
+        loss, changes = self.replaced(of_replica).run(**self._keywords(key))
+        written = self.modules.by_position(changes)
         self._check_writes(written)
         state = self.state.holding(written)
         return Outputs(
@@ -228,30 +224,29 @@ class LossCall:
 
     def whole(self, loop: Loop, overwritten: Overwritten, replicas: int | None = None) -> WholeLoss:
         """The loss, ready to be planned. `replicas` counts those that paxclip has given rows."""
-        call = self.call
-        given = (at for at, owner in enumerate(call.owners) if owner and at not in self.batch)
-        further = [at for at in given if _has_dimensions(call.leaves[at])]
+        arrays = [at for at, x in enumerate(self.leaves) if isinstance(x, jax.Array) and x.ndim]
+        further = [at for at in arrays if self.owners[at] and at not in self.batch]
 
         def loss_fn(
             weights: Tree, rows: Sequence[jax.Array], others: Sequence[jax.Array], axes: Axes
         ) -> Outputs:
-            filled = self._with_leaves([*self.batch, *further], [*rows, *others])
-            return filled.with_weights(weights).run(axes)
+            filled = self.with_leaves([*self.batch, *further], [*rows, *others])
+            return filled.with_weights(weights).outputs(axes)
 
         # The further arrays have not been shared out, so the roles go by the rows of all replicas.
         rows = len(self.rows[0]) * (replicas or 1)
         whole = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in self.rows]
-        inputs, owner = [*self._differentiated, *self.batch, *further], call.owners[self.batch[0]]
-        roles = self._with_leaves(self.batch, whole).call.roles(inputs, rows)
+        inputs, owner = [*self._differentiated, *self.batch, *further], self.owners[self.batch[0]]
+        roles = self.with_leaves(self.batch, whole).roles(inputs, rows)
         # What does not come with the batch may be a second model, which is no part of its rows.
-        with_batch = [at for at in roles.unbatched_data if call.owners[inputs[at]] == owner]
+        with_batch = [at for at in roles.unbatched_data if self.owners[inputs[at]] == owner]
         return WholeLoss(
             loss_fn=loss_fn,
             loop=loop,
             weights=self.weights,
             batch=self.rows,
             overwritten=overwritten,
-            further=[call.leaves[at] for at in further],
+            further=[self.leaves[at] for at in further],
             roles=roles._replace(
                 unbatched_data=with_batch, weights=sorted({*roles.weights} - {*with_batch})
             ),
@@ -261,37 +256,33 @@ class LossCall:
     def of_sub_batch(self, loop: Loop) -> Problem:
         """One pass of the plain loop, as a function of the weights and a sub-batch's rows."""
         inputs, rows = [*self._differentiated, *self.batch], loop.rows_of(self.rows)
-        types = versions.types_of([self.call.leaves[at] for at in inputs])
+        types = versions.types_of([self.leaves[at] for at in inputs])
         batch = range(len(inputs) - len(self.batch), len(inputs))
 
         def function(*arrays: jax.Array) -> Tree:
-            return jax.tree.map(jnp.asarray, self._with_leaves(inputs, arrays).run(loop.axes))
+            return jax.tree.map(jnp.asarray, self.with_leaves(inputs, arrays).outputs(loop.axes))
 
         problem = Problem(function=function, types=types, batch=batch)
         return problem.resized(dict.fromkeys(batch, 0), Fraction(rows, problem.rows))
 
     def like_params(self, grads: Tree) -> Tree:
         """Gives an NNX module's gradient its own structure, with zeros for what is not trained."""
-        if not any(map(graphs.is_module, self.call.arguments[0])):
+        if not any(map(graphs.is_module, self.arguments[0])):
             return grads
-        trained, in_modules = {*jax.tree.leaves(self.trained)}, enumerate(self.call.modules.leaves)
+        trained, in_modules = {*jax.tree.leaves(self.trained)}, enumerate(self.modules.leaves)
         others = {at: x for at, x in in_modules if at not in trained and trees.is_numeric(x)}
         zeros = jax.tree.map(jnp.zeros_like, others)
-        (nodes, *_), _ = self.with_weights(grads).call.replaced(zeros).opened()
-        return self.structure.unflatten(nodes)
+        (nodes, *_), _ = self.with_weights(grads).replaced(zeros).opened()
+        return self.of_params.unflatten(nodes)
 
     @property
     def _differentiated(self) -> list[int]:
         trained = jax.tree.leaves(self.trained)
-        return [at for at in trained if trees.is_gradient(self.call.leaves[at])]
-
-    def _with_leaves(self, positions: Sequence[int], leaves: Sequence[Tree]) -> "LossCall":
-        call = self.call.replaced(dict(zip(positions, leaves, strict=True)))
-        return dataclasses.replace(self, call=call)
+        return [at for at in trained if trees.is_gradient(self.leaves[at])]
 
     def _in_modules(self, picks: Callable[[graphs.Variable], bool]) -> dict[int, jax.Array]:
-        picked = [variable.positions for variable in self.call.modules.variables if picks(variable)]
-        return {at: self.call.leaves[at] for at in jax.tree.leaves(picked)}
+        picked = [variable.positions for variable in self.modules.variables if picks(variable)]
+        return {at: self.leaves[at] for at in jax.tree.leaves(picked)}
 
     def _keywords(self, key: jax.Array | None) -> dict[str, Tree]:
         return {k: v for k, v in (("key", key), ("mutable", self.mutable)) if v is not None}
@@ -299,7 +290,7 @@ class LossCall:
     def _check_writes(self, written: Collection[int]) -> None:
         """A layer's write to a parameter of its own is meant to last only for the call."""
         trained = set(jax.tree.leaves(self.trained)).intersection(written)
-        for path, node, positions in self.call.modules.variables if trained else ():
+        for path, node, positions in self.modules.variables if trained else ():
             if trained.intersection(jax.tree.leaves(positions)) and not graphs.is_a(node, "Param"):
                 raise ValueError(
                     f"The loss writes to {'/'.join(map(str, path[1:]))}, which is trained, so the "
@@ -346,16 +337,12 @@ def _boxed(tree: Tree) -> Tree:
 
 
 def unboxed(tree: Tree) -> Tree:
-    """Gives the `aux` or the `per_example` of `LossCall.run` all of its leaves back."""
+    """Gives the `aux` or the `per_example` of `LossCall.outputs` all of its leaves back."""
 
     def is_box(node: object) -> bool:
         return isinstance(node, _Box)
 
     return jax.tree.map(lambda node: node.leaf if is_box(node) else node, tree, is_leaf=is_box)
-
-
-def _has_dimensions(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.ndim > 0
 
 
 def _is_key(value: object) -> bool:

@@ -25,9 +25,8 @@ def add_up(
     def run(rows: Tree, key: jax.Array | None, mutable: Mutable) -> Pass:
         def forward(leaves: list[jax.Array]) -> tuple[jax.Array, Outputs]:
             weights = trees.with_gradients(loss.weights, leaves)
-            outputs = (
-                loss.with_weights(weights).with_rows(rows).with_state(mutable).run(loop.axes, key)
-            )
+            call = loss.with_weights(weights).with_rows(rows).with_state(mutable)
+            outputs = call.outputs(loop.axes, key)
             spread.check_loss(outputs.loss)
             if not exact:
                 programs.if_differentiated(outputs.weight, _warn_of_ratio)
@@ -43,23 +42,24 @@ def add_up(
             return spread.terms(trees.with_gradients(loss.weights, memory.on_device(leaves)))
 
         weight, written = 1.0 if outputs.weight is None else outputs.weight, outputs.mutable
+        after = mutable.holding(mutable.in_modules | written.in_modules)
         return Pass(
             loss=outputs.loss,
             weight=jax.lax.stop_gradient(jnp.asarray(weight, dtype)),
             outputs=(outputs.aux, outputs.per_example, dict.fromkeys(written.in_modules)),
-            mutable=mutable.holding(mutable.in_modules | written.in_modules)._replace(
-                given=written.given
-            ),
+            mutable=after._replace(given=written.given),
             gradient=gradient,
         )
 
     added = window(run, loss.rows, state=state, key=None if exact else loss.key, mutable=loss.state)
     summed, (aux, per_example, written) = added.summed, added.outputs
-    rows = loop.rows_of(loss.rows)
+    rows, reducer = loop.rows_of(loss.rows), reducers.Reducer(summed.kept, loop.axes)
+    chosen = zip(reducers.chosen(aux, ways), jax.tree.leaves(aux), strict=True)
+    reduced = [reducer.by(way or "mean", values, added.weights) for way, values in chosen]
     return added, Outputs(
         loss=summed.loss,
         weight=summed.weight,
-        aux=reducers.reduced(aux, ways, reducers.Reducer(summed.kept, loop.axes), added.weights),
+        aux=trees.like_structure(reduced, aux),
         mutable=summed.mutable.only(written),
         per_example=jax.tree.map(lambda x: loop.in_row_order(x, rows), per_example),
     )

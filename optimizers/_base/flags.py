@@ -17,21 +17,18 @@ _STANDARD = {"numpy_rank_promotion": "allow", "numpy_dtype_promotion": "standard
 _CALLERS: contextvars.ContextVar[Mapping[str, object]] = contextvars.ContextVar("callers_flags")
 
 
-def standard(*, x64: bool = False) -> "contextlib._GeneratorContextManager[None]":
+@contextlib.contextmanager
+def standard(*, x64: bool = False) -> Iterator[None]:
     """A block, or a decorator, for paxclip's own arithmetic. `x64` turns types of 64 bits on."""
-    return _replaced(_STANDARD | ({"enable_x64": True} if x64 else {}))
+    flags = _STANDARD | ({"enable_x64": True} if x64 else {})
+    before = {name: getattr(jax.config, f"jax_{name}") for name in flags}
+    with _set(flags, replaced=before | dict(_CALLERS.get({}))):
+        yield
 
 
 def callers() -> contextlib.AbstractContextManager[None]:
     """A block for the user's function, with the flags that `standard` has replaced."""
     return _set(_CALLERS.get({}), replaced={})
-
-
-@contextlib.contextmanager
-def _replaced(flags: Mapping[str, object]) -> Iterator[None]:
-    before = {name: getattr(jax.config, f"jax_{name}") for name in flags}
-    with _set(flags, replaced=before | dict(_CALLERS.get({}))):
-        yield
 
 
 @contextlib.contextmanager

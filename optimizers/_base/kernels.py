@@ -45,9 +45,8 @@ def compute_if(flag: jax.Array, function: Callable[[], T], default: T) -> T:
 
 def compute_if_or_always(flag: jax.Array, function: Callable[[], T], default: T) -> T:
     """The same for a result that is not used unless `flag` holds. A GPU takes no branch."""
-    if not trees.is_traced(flag):
-        return function() if flag else default
-    return _on_gpu(function, lambda: compute_if(flag, function, default))
+    branch = functools.partial(compute_if, flag, function, default)
+    return _on_gpu(function, branch) if trees.is_traced(flag) else branch()
 
 
 def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
@@ -154,7 +153,6 @@ def for_stacking(outputs: T, index: jax.Array) -> T:
     A GPU stacks a finished array by a copy that runs in the background. XLA then reorders the whole
     turn to hide that copy, and holds all gradients at once. It leaves a computed array alone.
     """
-
     true = index >= 0  # XLA does not foresee this.
 
     def computed(leaf: jax.Array) -> jax.Array:

@@ -42,7 +42,6 @@ class Overwritten:
         ]
 
     def picked(self, tree: Tree) -> list[jax.Array]:
-        """The picked leaves."""
         return list(itertools.compress(trees.gradients(tree), self.flags(tree)))
 
     def placed(self, tree: Tree, values: Sequence[ArrayLike]) -> Tree:

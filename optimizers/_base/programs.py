@@ -94,15 +94,14 @@ class Program(Generic[R]):
             if hasattr(param, "consts") and param.jaxpr is not param:
                 return param.replace(jaxpr=rewritten(param.jaxpr))
             if hasattr(param, "eqns"):
-                return param.replace(eqns=list(map(rewritten_eqn, param.eqns)))
+                return param.replace(eqns=[x.replace(params=params_of(x)) for x in param.eqns])
             return param
 
-        def rewritten_eqn(eqn: JaxprEqn) -> JaxprEqn:
+        def params_of(eqn: JaxprEqn) -> dict[str, Tree]:
             params = {key: rewritten(value) for key, value in eqn.params.items()}
             if eqn.primitive.name == "sharding_constraint":
                 params["sharding"] = change(params["sharding"])
-            replaced: JaxprEqn = eqn.replace(params=params)
-            return replaced
+            return params
 
         return dataclasses.replace(self, _jaxpr=rewritten(self._jaxpr))
 

@@ -16,8 +16,6 @@ from paxclip.optimizers._base import checks, trees
 R = TypeVar("R", bound="TypedRecord")
 Record: TypeAlias = dict[str, Any]
 """One stage's arrays by name. Names that start with `_` are memory; the rest are metrics."""
-
-
 _LAST_COUNT = 2**31 - 1
 
 
@@ -70,7 +68,6 @@ class TypedRecord:
 
     @classmethod
     def stored_keys(cls) -> dict[str, str]:
-        """The stored key of each field."""
         names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
         return {name: f"_{name}" if name in cls.MEMORY else name for name in names}
 
@@ -81,15 +78,12 @@ class TypedRecord:
 
     @classmethod
     def load(cls: type[R], record: Record) -> R:
-        """Reads a stored record."""
         return cls(**{name: record[key] for name, key in cls.stored_keys().items()})
 
     def stored(self) -> Record:
-        """Returns the record to store."""
         return {key: getattr(self, name) for name, key in self.stored_keys().items()}
 
     def replace(self: R, **fields: object) -> R:
-        """Returns a copy with these fields changed."""
         return dataclasses.replace(self, **fields)  # type: ignore[type-var]
 
     @classmethod

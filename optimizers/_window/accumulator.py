@@ -31,12 +31,6 @@ class SubBatch(NamedTuple):
     weight: ArrayLike | None = None
     """What its loss is a mean over. `None` means 1."""
     loss: ArrayLike | None = None
-    outputs: Tree = None
-    """Whatever else its pass returned. Inside one step, the loop stacks these."""
-    mutable: Tree = None
-    """The mutable state as its pass left it. The loop takes it over if the sub-batch is kept."""
-    overflowed: ArrayLike = False
-    """Whether its gradient has overflowed under a loss scale, which is no anomaly."""
 
 
 class Window(NamedTuple):
@@ -93,11 +87,9 @@ class Accumulator:
             object.__setattr__(self, "meter", dataclasses.replace(self.meter, layer_rank=None))
 
     def of_length(self, length: int) -> "Accumulator":
-        """A copy whose windows have this length."""
         return dataclasses.replace(self, rules=dataclasses.replace(self.rules, length=length))
 
     def init(self, params: Tree) -> StageState:
-        """Returns the state before any sub-batch."""
         return self.rules.init(trees.norm_dtype(trees.gradients(params)))
 
     def add(
@@ -107,13 +99,14 @@ class Accumulator:
         *,
         reading: Reading | None = None,
         flush: ArrayLike = False,
+        overflowed: ArrayLike = False,
     ) -> tuple[Window, Verdict]:
         """Judges a sub-batch, and blends it into the mean if it is kept.
 
         `reading` has the gradient's norms, where they are known already. `flush` marks a call that
-        ends the window early.
+        ends the window early. A gradient that has `overflowed` under a loss scale is no anomaly.
         """
-        grads, weight, loss, *_, overflowed = sub_batch
+        grads, weight, loss = sub_batch
         with jax.named_scope("paxclip_guard"):
             reading = reading or self.meter.read(grads)
             state, verdict = self.rules.admit(
@@ -131,14 +124,11 @@ class Accumulator:
         would read a wrong mean.
         """
         with jax.named_scope("paxclip_accumulate"):
-            pairs, share = _paired(mean, grads), verdict.share
-            if hopeful:
-                share = verdict.presumed
-            elif self.rules.discards_anomalous_windows:
+            pairs, discards = _paired(mean, grads), self.rules.discards_anomalous_windows
+            if discards and not hopeful:
                 # No harm comes of a bad gradient here, but a stored state should hold no NaN.
-                share = verdict.presumed
                 pairs = [(old, jnp.where(jnp.isfinite(new), new, 0)) for old, new in pairs]
-            share = kernels.apart(share)
+            share = kernels.apart(verdict.presumed if hopeful or discards else verdict.share)
             flagged = zip(pairs, self.meter.are_overwritten(grads), strict=True)
             leaves = [(share.largest if flag else share.blend)(*pair) for pair, flag in flagged]
         return self.constrain(trees.with_gradients(grads, leaves))
@@ -148,18 +138,15 @@ class Accumulator:
 
         `clippers` is a state in which the clippers have recorded what they did to the last step.
         """
-        ends, reading = self.rules.ends(window.state, flush), window.reading
-        if self.rules.needs_window_norms and reading is None:
-            reading = self.meter.read_if(ends, window.mean)
-        state = self.rules.close(
-            window.state,
-            ends,
-            reading or self.meter.blank(window.mean),
-            has_loss=window.has_loss,
-            clipped_away=starving.has_clipped_away(clippers),
-        )
-        step = self.rules.ledger(state).stepped
-        return Closed(state, window.mean, step, self.meter.known(window.mean, reading))
+        rules, meter = self.rules, self.meter
+        state, mean, has_loss, reading = window
+        ends, blank = rules.ends(state, flush), meter.blank(mean)
+        if rules.needs_window_norms and reading is None:
+            norms = kernels.compute_if_or_always(ends, lambda: meter.norms(mean), blank.norms)
+            reading = meter.reading(mean, norms)
+        away = starving.has_clipped_away(clippers)
+        state = rules.close(state, ends, reading or blank, has_loss=has_loss, clipped_away=away)
+        return Closed(state, mean, rules.ledger(state).stepped, meter.known(mean, reading))
 
     def apply(
         self, closed: Closed, update: Update, inner: Tree, params: Tree, *, like: Tree

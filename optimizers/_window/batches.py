@@ -1,4 +1,4 @@
-"""Splitting a batch's rows into sub-batches, and putting results back in the batch's order."""
+"""Telling which arrays have rows, and splitting those into sub-batches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -60,11 +60,6 @@ def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1)
     return rows
 
 
-def fold(batch: Tree, shape: tuple[int, ...]) -> Tree:
-    """Reshapes the first dimension of each array to `shape`. Scalars stay as they are."""
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]) if jnp.ndim(x) else x, batch)
-
-
 def split(batch: Tree, length: int, group_size: int = 1) -> Tree:
     """Arranges the batch for `take`.
 
@@ -72,7 +67,8 @@ def split(batch: Tree, length: int, group_size: int = 1) -> Tree:
     keeps each device's rows on that device, where contiguous sub-batches would move all of them.
     """
     rows = check_rows(batch, length, group_size=group_size)
-    return fold(batch, (rows // (length * group_size), length, group_size))
+    shape = (rows // (length * group_size), length, group_size)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]) if jnp.ndim(x) else x, batch)
 
 
 def take(arranged: Tree, index: jax.Array | int) -> Tree:
@@ -83,15 +79,3 @@ def take(arranged: Tree, index: jax.Array | int) -> Tree:
         return groups.reshape(x.shape[0] * x.shape[2], *x.shape[3:])
 
     return jax.tree.map(lambda x: one(x) if jnp.ndim(x) else x, arranged)
-
-
-def in_row_order(stacked: jax.Array, group_size: int = 1) -> jax.Array:
-    """Turns per-example results of shape (K, rows, ...) back into the batch's order."""
-    length, rows, *rest = stacked.shape
-    groups = stacked.reshape(length, rows // group_size, group_size, *rest)
-    return jnp.swapaxes(groups, 0, 1).reshape(length * rows, *rest)
-
-
-def fold_in(key: jax.Array | None, index: jax.Array | int) -> jax.Array | None:
-    """Derives the random key of a sub-batch or a replica, where there is a key."""
-    return None if key is None else jax.random.fold_in(key, index)

@@ -7,7 +7,7 @@ attempt starts from the same state, so guards and counters see each sub-batch on
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,14 +20,15 @@ from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
 from paxclip.optimizers._guards.protocol import Cause
 from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._split import report
-from paxclip.optimizers._split.cuts import interleaved
+from paxclip.optimizers._split.cuts import Cut, interleaved
 from paxclip.optimizers._split.run.passes import LastPass, Partials, Passes, Pulled
 from paxclip.optimizers._split.run.pieces import State
 from paxclip.optimizers._split.steps import Join
-from paxclip.optimizers._window import blame, replicas
+from paxclip.optimizers._window import blame
 from paxclip.optimizers._window.loop import Loop, Measured, Summed
 from paxclip.optimizers._window.reducers import Reducer
 from paxclip.optimizers._window.sizing import LOSS, Sizing
+from paxclip.optimizers._window.verdicts import Verdict
 
 
 class Stacked(NamedTuple):
@@ -75,8 +76,8 @@ class ExactWindow:
     scale: jax.Array | None
     common: Sequence[jax.Array]
     """The inputs on which the replicas must agree."""
-    by_sub_batch: Sequence[int]
-    """The outputs that are also wanted for each sub-batch alone."""
+    ways: Mapping[int, str]
+    """How to reduce the outputs at these positions from what each sub-batch alone gives."""
 
     def __call__(self, state: StageState) -> Finished:
         """Adds up the sub-batches' terms, and the gradient that passes through no total."""
@@ -87,16 +88,34 @@ class ExactWindow:
         return self._finish(loop.settled(attempt, (lambda x: x.culprits) if rules.skips else None))
 
     def explanation(self) -> report.Explanation:
-        """The plan in words."""
         return report.explanation(self.passes.plan, self.passes.count(self.passes.read))
 
-    def averaged(self, value: jax.Array, fraction: Scalar) -> jax.Array:
-        """The replicas' mean of a float."""
-        if not self.loop.axes:
-            return value
-        term = jnp.where(fraction != 0, trees.widen(value) * fraction, 0)
-        total: jax.Array = exchange.total(term, self.loop.axes)
-        return total.astype(value.dtype)
+    def outputs(self, done: Finished) -> Tree:
+        """The loss's outputs, with this replica's rows, and all else the same on all replicas."""
+        plan, axes, stacked = self.passes.plan, self.loop.axes, done.summed.outputs
+        values, positions = list(done.outputs), plan.traced.results.positions
+        alone = dict(zip(self.ways, stacked.alone, strict=True))
+        for at in jax.tree.leaves(positions.aux):
+            if at in alone:
+                reducer = Reducer(done.summed.kept, axes)
+                values[at] = reducer.by(self.ways[at], alone[at], stacked.weight)
+            elif self.sizing.apart:
+                values[at] = self._averaged(values[at] * 1.0, done.fraction)
+            elif trees.is_gradient(values[at]):
+                values[at] = self._averaged(values[at], done.fraction)
+            else:
+                values[at] = exchange.largest(values[at], axes)
+        layout, groups = plan.layout, plan.problem.rows // plan.setting.group_size
+        for at in jax.tree.leaves(positions.per_example):
+            value = values[at]
+            if not plan.body.results[at] and value.ndim and len(value) % layout.replicas == 0:
+                cut = Cut(0, max(len(value) // groups, 1))
+                values[at] = layout.local(layout.of_replica(value, cut, layout.number(0)))
+        return plan.traced.results.filled(values)
+
+    def _averaged(self, value: jax.Array, fraction: Scalar) -> jax.Array:
+        axes = self.loop.axes
+        return exchange.averaged(value, fraction, axes).astype(value.dtype) if axes else value
 
     @property
     def _has_direct_terms(self) -> bool:
@@ -114,7 +133,14 @@ class ExactWindow:
         measured, flaws, replica_weights, alone = last.measured
         mean = self.overwritten.hidden(trees.with_gradients(self.weights, last.grads))
         stacked = Stacked(replica_weights, alone, last.outputs, list(last.stacked_grads.values()))
-        summed = loop.judged(state, measured, rejected, mean)._replace(outputs=stacked)
+
+        def turn(state: StageState, given: Tree) -> tuple[StageState, Verdict]:
+            return loop.admit(state, mean, *given, is_own_loss=False)
+
+        state, is_repeated = loop.reopened(state)
+        state, verdicts = jax.lax.scan(turn, state, (measured, rejected, is_repeated))
+        summed = loop.summed(state, trees.gradients(mean), rejected, measured, verdicts)
+        summed = summed._replace(was_added=kept, outputs=stacked)
 
         ledger = rules.ledger(summed.state)
         if rules.on_anomaly == "drop" and rules.skips:
@@ -158,7 +184,7 @@ class ExactWindow:
         fraction = sizing.fraction(state, sound)
         before, after = self._loss_cotangent(fraction)
         at_end = {
-            crossing: replicas.without_empty(cotangent * after, fraction == 0)
+            crossing: exchange.without_empty(cotangent * after, fraction == 0)
             for crossing, cotangent in passes.end_cotangents(state, [before], sound).items()
         }
         cotangents, magnitudes = passes.cotangents(state, at_end, kept)
@@ -177,7 +203,7 @@ class ExactWindow:
             for at, whole in direct.items():
                 terms[at] += whole if self._is_next_value[at] else whole / count
             if sizing.apart:
-                terms = replicas.without_empty(terms, size.replica_weight == 0)
+                terms = exchange.without_empty(terms, size.replica_weight == 0)
 
             hidden = self.overwritten.hidden(trees.with_gradients(self.weights, terms))
             of_term = self.loop.norms(hidden, streaming=True)
@@ -186,7 +212,7 @@ class ExactWindow:
             # Under a loss scale, what goes wrong on the way back is an overflow.
             backward = [of_pass[index] for of_pass in magnitudes] if self.scale is None else []
             flaws = blame.flaws(passes.plan, pulled.partials, backward, self.loop.axes)
-            alone = program.end(sizing.alone(state, pulled.partials, 1), self.by_sub_batch, index)
+            alone = program.end(sizing.alone(state, pulled.partials, 1), list(self.ways), index)
             return terms, (measured, flaws, size.replica_weight, alone)
 
         return passes.last(state, term, kept, self._constrained)
@@ -218,7 +244,7 @@ class ExactWindow:
         for at, grad in self.passes.direct(state, [before], index).items():
             term = self._unscaled(at, grad, self.scale)
             terms[at] = term if self._is_next_value[at] else term * after
-        return dict(replicas.without_empty(terms, fraction == 0))
+        return dict(exchange.without_empty(terms, fraction == 0))
 
     def _end(self, shown: jax.Array, partials: Partials) -> tuple[State, Scalar, jax.Array]:
         """The state with all totals, this replica's fraction, and the loss."""
@@ -229,7 +255,7 @@ class ExactWindow:
         state = State(self.inputs, totals, shown.sum() / self.loop.length)
         fraction = self.sizing.fraction(state, sound)
         loss = trees.widen(passes.piece_program.end(state, [LOSS], sound)[0])
-        return state, fraction, self.averaged(loss, fraction)
+        return state, fraction, self._averaged(loss, fraction)
 
     def _finish(self, attempt: _Attempt) -> Finished:
         """Makes the outputs, and judges what only the whole window has."""
@@ -255,8 +281,7 @@ class ExactWindow:
 
         weight = self.sizing.total(state, sound, summed.weight).astype(summed.weight.dtype)
         weight = jnp.where((summed.weight != 0) & (weight > 0), weight, summed.weight)
-        ledger = rules.ledger(summed.state).replace(weight=weight)
-        judged = rules.with_window_loss(ledger.into(summed.state, rules.name), loss, cause)
+        judged = rules.with_window_loss(rules.entered(summed.state, weight=weight), loss, cause)
         summed = summed._replace(
             state=judged, mean=mean, loss=loss, weight=weight, overflowed=overflowed
         )

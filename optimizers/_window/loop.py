@@ -1,51 +1,28 @@
 """A window inside one compiled step: its settings, its verdicts, and its attempts.
 
-A split loss adds its sub-batches in the plan's last pass, and they are judged afterwards. The plain
-loop here judges each in its turn, since the next one's mutable state depends on the verdict.
+A split loss adds its sub-batches in the plan's last pass, and they are judged afterwards. The loop
+of `plain.py` judges each in its turn, since the next one's mutable state depends on the verdict.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import checks, dtypes, kernels, memory, placement, trees
+from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._window import batches
-from paxclip.optimizers._window.accumulator import Accumulator, SubBatch, empty_buffer
+from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.sharding import WeightSharding
 from paxclip.optimizers._window.verdicts import Verdict
 
 R = TypeVar("R")
-PassFn = Callable[[Tree, jax.Array | None, Tree], SubBatch]
-"""One forward and backward pass. It takes a sub-batch's rows, its key and the mutable state."""
-
-
-class Counters(NamedTuple):
-    """A part of the mutable state that moves on even where its sub-batch is dropped."""
-
-    values: Tree
-
-
-def moved_on(kept: jax.Array, new: Tree, old: Tree) -> Tree:
-    """Returns the `new` mutable state where `kept` holds. Its counters move on in any case."""
-
-    def is_counters(node: Tree) -> bool:
-        return isinstance(node, Counters)
-
-    return jax.tree.map(
-        lambda selected, node: node if is_counters(node) else selected,
-        dtypes.select(kept, new, old),
-        trees.like_structure(new, old),
-        is_leaf=is_counters,
-    )
 
 
 class Summed(NamedTuple):
@@ -58,9 +35,6 @@ class Summed(NamedTuple):
     weight: jax.Array
     loss: jax.Array
     """The kept sub-batches' mean loss. If none was kept it is that of all, so that a NaN shows."""
-    mutable: Tree
-    outputs: Tree
-    """Each pass's outputs, stacked on a new first axis as `kept` is."""
     kept: jax.Array
     causes: jax.Array
     losses: jax.Array
@@ -72,6 +46,9 @@ class Summed(NamedTuple):
     """Whether a gradient overflowed under the loss scale. The caller must give the window up."""
     was_added: jax.Array
     """Which gradients `mean` holds. It is wrong if one of them has turned out to be an anomaly."""
+    mutable: Tree = None
+    outputs: Tree = None
+    """Each pass's outputs, stacked on a new first axis as `kept` is."""
 
 
 class Measured(NamedTuple):
@@ -82,16 +59,9 @@ class Measured(NamedTuple):
     loss: jax.Array | None
 
 
-class _Carry(NamedTuple):
-    mean: Arrays
-    """XLA combines all-reduces in this order. So the gradients share one, and their norms too."""
-    state: StageState
-    mutable: Tree
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop:
-    """Sums and judges all sub-batches of a batch."""
+    """Judges the sub-batches of a batch."""
 
     accumulator: Accumulator
     axes: Axes = ()
@@ -122,10 +92,13 @@ class Loop:
                 "on_anomaly='replace' needs another sub-batch, and one step has no spare: use "
                 "'drop' or 'skip_window'."
             )
-        if self.sum_locally and (needy := self.in_need_of_norms()):
+        needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
+        needy += [] if rules.max_norm is None else ["a threshold on sub-batch norms"]
+        if self.sum_locally and needy:
+            setting = "Having weights typed reduced" if self.placed.reduced else "sum_locally=True"
             raise ValueError(
-                f"sum_locally=True never forms a sub-batch's gradient, and {needy[0]} needs its "
-                "norm: remove one of the two."
+                f"{setting} never forms a sub-batch's gradient, and {needy[0]} needs its norm: "
+                "remove one of the two."
             )
 
     @property
@@ -146,56 +119,21 @@ class Loop:
         is_run_again = rules.on_anomaly == "replace" and rules.skips
         return is_run_again or rules.discards_anomalous_windows
 
-    def in_need_of_norms(self) -> list[str]:
-        """Names the settings that cannot do without each sub-batch's norm."""
-        rules = self.accumulator.rules
-        needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
-        return needy if rules.max_norm is None else [*needy, "a threshold on sub-batch norms"]
-
     def rows_of(self, batch: Tree) -> int:
         """How many rows each of a batch's sub-batches has. It refuses rows that do not divide."""
         return batches.check_rows(batch, self.length, group_size=self.group_size) // self.length
 
     def in_row_order(self, stacked: jax.Array, rows: int) -> jax.Array:
         """Joins outputs that have a row for each of a sub-batch's `rows`, or for each group."""
-        return batches.in_row_order(stacked, self.group_size if stacked.shape[1] == rows else 1)
+        length, count, *rest = stacked.shape
+        size = self.group_size if count == rows else 1
+        groups = stacked.reshape(length, count // size, size, *rest)
+        return jnp.swapaxes(groups, 0, 1).reshape(length * count, *rest)
 
     def with_rules(self, **changes: Any) -> "Loop":
-        """Returns a copy whose rules have these fields changed."""
         rules = dataclasses.replace(self.accumulator.rules, **changes)
         accumulator = dataclasses.replace(self.accumulator, rules=rules)
         return dataclasses.replace(self, accumulator=accumulator)
-
-    def __call__(
-        self,
-        pass_fn: PassFn,
-        batch: Tree,
-        *,
-        params: Tree,
-        state: StageState,
-        key: jax.Array | None,
-        mutable: Tree,
-    ) -> Summed:
-        """Runs the passes and adds them up. `params` gives the mean its shapes.
-
-        It adds each gradient without waiting for its verdict, so that no whole gradient is in
-        memory beside the mean. Verdicts do not depend on the mean, so two attempts are the most.
-        """
-        arranged = batches.split(batch, self.length, self.group_size)
-
-        def one_pass(index: jax.Array, mutable: Tree) -> SubBatch:
-            return pass_fn(batches.take(arranged, index), batches.fold_in(key, index), mutable)
-
-        attempt = functools.partial(self._attempt, one_pass, params, state, mutable)
-        if self.length == 1 or jax.config.values["jax_disable_jit"]:
-            return attempt(None)
-        if (program := self.traced(attempt)).has_effects:  # They must not happen twice.
-            return attempt(None)
-
-        def culprits(summed: Summed) -> jax.Array:
-            return jnp.where(summed.was_added & ~summed.kept, summed.causes, 0)
-
-        return self.settled(program, None if self.discards_anomalous_windows else culprits)
 
     def traced(self, attempt: Callable[[jax.Array], R]) -> Program[R]:
         """Traces an attempt at the window, as a function of the causes of the known anomalies."""
@@ -228,72 +166,15 @@ class Loop:
             grads = trees.with_gradients(grads, whole)
         return meter.norms(grads, streaming=streaming)
 
-    def judged(
-        self, state: StageState, measured: Measured, rejected: jax.Array, mean: Tree
-    ) -> Summed:
-        """Gives the verdicts on sub-batches that are in `mean` already, unless they are `rejected`.
-
-        `measured` has a first axis for them. Each loss in it only describes a share of the
-        window's, and is not judged.
-        """
-
-        def turn(state: StageState, given: Tree) -> tuple[StageState, Verdict]:
-            return self._admit(state, mean, *given, is_own_loss=False)
-
-        state, is_repeated = self._reopened(state)
-        state, verdicts = jax.lax.scan(turn, state, (measured, rejected, is_repeated))
-        last = _Carry(trees.gradients(mean), state, None)
-        return self._summed(last, rejected, measured, verdicts)._replace(was_added=rejected == 0)
-
-    def _attempt(
-        self,
-        one_pass: Callable[[jax.Array, Tree], SubBatch],
-        params: Tree,
-        state: StageState,
-        mutable: Tree,
-        rejected: jax.Array | None,
-    ) -> Summed:
-        """The plain loop. `one_pass` takes a sub-batch's index and the mutable state.
-
-        `rejected` has the cause of each known anomaly, and the others are added while they are
-        measured. Without it, each is judged first.
-        """
-        accumulator, is_hopeful = self.accumulator, rejected is not None
-        known = jnp.zeros(self.length, jnp.int32) if rejected is None else rejected
-        state, is_repeated = self._reopened(state)
-
-        def turn(carry: _Carry, index: jax.Array) -> tuple[_Carry, Tree]:
-            grads, weight, loss, outputs, mutable, _ = one_pass(index, carry.mutable)
-            norms = self.norms(grads, streaming=is_hopeful)
-            measured = Measured(norms, jnp.asarray(weight), jnp.asarray(loss))
-            state, verdict = self._admit(
-                carry.state, grads, measured, known[index], is_repeated[index], is_own_loss=True
-            )
-            mean = accumulator.blend(carry.mean, grads, verdict, hopeful=is_hopeful)
-            mutable = moved_on(verdict.share.kept, mutable, carry.mutable)
-            stacked = kernels.for_stacking((measured, verdict, outputs), index)
-            return _Carry(trees.gradients(mean), state, dtypes.fit(mutable, carry.mutable)), stacked
-
-        buffer = accumulator.constrain(empty_buffer(memory.on_device(params)))
-        zeros = self.placed.zeros(trees.gradients(buffer))
-
-        def scan(mutable: Tree) -> Summed:
-            first = _Carry(zeros, state, mutable)
-            last, stacked = jax.lax.scan(turn, first, jnp.arange(self.length))
-            return self._summed(last, known, *stacked)
-
-        return dtypes.widening(scan, placement.make_varying(mutable, self.placed.axes))
-
-    def _reopened(self, state: StageState) -> tuple[StageState, jax.Array]:
+    def reopened(self, state: StageState) -> tuple[StageState, jax.Array]:
         """The state at the window's start, and which sub-batches an earlier run has counted."""
         if not self.has_spares:
             return state, jnp.zeros(self.length, bool)
-        rules = self.accumulator.rules
-        ledger = rules.ledger(state)
-        start = ledger.replace(position=jnp.zeros_like(ledger.position))
-        return start.into(state, rules.name), jnp.arange(self.length) < ledger.position
+        position = self.accumulator.rules.ledger(state).position
+        start = self.accumulator.rules.entered(state, position=jnp.zeros_like(position))
+        return start, jnp.arange(self.length) < position
 
-    def _admit(
+    def admit(
         self,
         state: StageState,
         like: Tree,
@@ -325,27 +206,24 @@ class Loop:
             is_sound &= jnp.isfinite(measured.loss)
         return is_sound & ~jnp.isfinite(measured.norms.total)
 
-    def _summed(
+    def summed(
         self,
-        last: _Carry,
+        state: StageState,
+        mean: Arrays,
         known: jax.Array,
         measured: Measured,
         verdicts: Verdict,
-        outputs: Tree = None,
     ) -> Summed:
-        """All but `last` have a first axis for the sub-batches. One of weight 0 shows no norm."""
+        """The last three have a first axis for the sub-batches. One of weight 0 shows no norm."""
         rules, has_weight = self.accumulator.rules, measured.weight != 0
         norms = jnp.where(has_weight, measured.norms.total, 0)
         losses = jnp.full(self.length, jnp.nan) if measured.loss is None else measured.loss
-        ledger = rules.ledger(last.state)
-        ledger = ledger.replace(is_valid=verdicts.valid.all(), sub_batch_norm=norms.max())
+        ledger = rules.ledger(state)
         return Summed(
-            state=ledger.into(last.state, rules.name),
-            mean=last.mean,
+            state=rules.entered(state, is_valid=verdicts.valid.all(), sub_batch_norm=norms.max()),
+            mean=mean,
             weight=ledger.weight,
             loss=jnp.where(ledger.weight != 0, ledger.loss, losses.mean()),
-            mutable=last.mutable,
-            outputs=outputs,
             kept=verdicts.share.kept,
             causes=verdicts.cause,
             losses=losses,

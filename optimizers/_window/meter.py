@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import checks, kernels, placement, trees
+from paxclip.optimizers._base import checks, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -48,7 +48,6 @@ class Meter:
     overwritten: Overwritten | None = None
 
     def read(self, grads: Tree) -> Reading:
-        """Measures a gradient."""
         return self.reading(grads, self.norms(grads))
 
     def norms(
@@ -66,12 +65,6 @@ class Meter:
         if self.overwritten is None:
             return [False] * len(trees.gradients(grads))
         return self.overwritten.flags(grads)
-
-    def read_if(self, flag: jax.Array, grads: Tree) -> Reading:
-        """Measures a gradient for use where `flag` holds. Elsewhere the norms may be zeros."""
-        zeros = self.blank(grads).norms
-        norms = kernels.compute_if_or_always(flag, lambda: self.norms(grads), zeros)
-        return self.reading(grads, norms)
 
     def blank(self, grads: Tree) -> Reading:
         """A reading of zeros, for a gradient that is not measured."""

@@ -33,7 +33,6 @@ class Reducer:
         return total / jnp.where(weight != 0, weight, 1)
 
     def maximum(self, values: jax.Array) -> jax.Array:
-        """The largest value."""
         return self._masked(values, -jnp.inf).max(0)
 
     def by(self, way: str, values: jax.Array, weights: jax.Array) -> jax.Array:
@@ -43,8 +42,7 @@ class Reducer:
         values, weights = placement.make_varying((_summable(values), weights), self.axes)
         counts = _expanded(self.kept & (weights != 0), values.ndim)
         if way == "sum":
-            total: jax.Array = jnp.where(counts, values, 0).sum(0)
-            return exchange.total(total, self.axes)
+            return exchange.total(jnp.sum(jnp.where(counts, values, 0), 0), self.axes)
         limits = (jnp.finfo if trees.is_gradient(values) else jnp.iinfo)(values.dtype)
         neutral = jnp.asarray(limits.min if way == "max" else limits.max, values.dtype)
         values = jnp.where(counts, values, neutral)
@@ -87,12 +85,6 @@ def chosen(aux: Tree, ways: Mapping[str, str]) -> list[str | None]:
             f"[{trees.listing(names)}]."
         )
     return [ways.get(max(paths(name), key=len, default="")) for name in names]
-
-
-def reduced(aux: Tree, ways: Mapping[str, str], reducer: Reducer, weights: jax.Array) -> Tree:
-    """Reduces each leaf in its way, or else to its mean."""
-    pairs = zip(chosen(aux, ways), jax.tree.leaves(aux), strict=True)
-    return trees.like_structure([reducer.by(way or "mean", x, weights) for way, x in pairs], aux)
 
 
 def _summable(values: jax.Array) -> jax.Array:

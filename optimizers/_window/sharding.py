@@ -5,7 +5,7 @@ weight that is sharded over the replicas gets its shard's whole gradient from th
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -13,12 +13,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window.traffic import Traffic
-
-_SAY = (
-    "give sharded_over=, with the weights' in_specs or a tree of axis names, or with "
-    "PartitionSpec() if every replica holds them whole"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +28,6 @@ class WeightSharding:
 
     JAX allows few operations on its gradient, so the replicas' terms stand on a new last dimension.
     """
-
-    def is_shard(self, position: int) -> bool:
-        """Whether the leaf at this position is sharded over the replicas."""
-        return bool(self.shards and self.shards[position])
 
     def check_loss(self, loss: jax.Array) -> None:
         """Requires a loss that differs between devices only as the replicas do."""
@@ -107,46 +97,3 @@ def _zero_terms(zeros: jax.Array, axes: Axes) -> jax.Array:
     shape = (*zeros.shape, replicas)
     terms: jax.Array = recent_jax.numpy.zeros(shape, zeros.dtype, out_sharding=wider)
     return terms
-
-
-def decided(
-    weights: Tree, axes: Axes, sharded_over: Tree, trace: Callable[[], Traffic]
-) -> WeightSharding:
-    """Finds the shards from `sharded_over`, or else from the types and what the loss exchanges."""
-    names, is_typed = trees.names(weights), placement.is_typed(axes)
-    varying = [_among(placement.varying_axes(leaf), axes) for leaf in trees.gradients(weights)]
-    if sharded_over is not None:
-        shards = [_among(told, axes) for told in placement.shard_axes(weights, sharded_over)]
-        pairs = zip(names, shards, varying, strict=True)
-        if is_typed and (whole := [name for name, told, typed in pairs if {*told} - {*typed}]):
-            raise ValueError(
-                f"sharded_over calls {trees.listing(whole, 3)} a shard, and shard_map gives it "
-                "whole to every replica: give the same specs to both."
-            )
-        return WeightSharding(axes, shards)
-    if is_typed and not any(varying):
-        return WeightSharding(axes)
-
-    exchanges, visited = trace()
-    gathers = [exchange for exchange in exchanges if exchange.kind.startswith("all_gather")]
-    gathered = [
-        _among([axis for gather in gathers if at in gather.weights for axis in gather.axes], axes)
-        for at in range(len(names))
-    ]
-    if is_typed:
-        pairs = zip(names, varying, gathered, strict=True)
-        unknown = [name for name, typed, known in pairs if {*typed} - {*known}]
-        doubt = f"may differ over {axes}, and is not gathered"
-    elif exchanged := {at for exchange in exchanges for at in exchange.weights}:
-        unknown, doubt = [names[at] for at in sorted(exchanged)], f"is exchanged over {axes}"
-    else:
-        unknown, doubt = [names[at] for at in sorted(visited)], f"meets rows from across {axes}"
-    if unknown:
-        raise ValueError(
-            f"{trees.listing(unknown, 3)} {doubt}, so it may be a shard or a copy: {_SAY}."
-        )
-    return WeightSharding(axes, list(map(_among, gathered, varying)))
-
-
-def _among(names: Sequence[str], axes: Axes) -> Axes:
-    return tuple(axis for axis in axes if axis in names)

@@ -15,7 +15,7 @@ from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import ByCrossing, State
 from paxclip.optimizers._split.sizes.means import Count, Kind, OneMean, OneSum
 from paxclip.optimizers._split.steps import Crossing, Sum
-from paxclip.optimizers._window import blame, replicas
+from paxclip.optimizers._window import blame
 
 LOSS, WEIGHT = 0, 1
 """The positions of these two among a split loss's outputs."""
@@ -40,7 +40,7 @@ class Sizing:
     def __init__(
         self, passes: Passes, kind: Kind, axes: Axes, *, has_weight: bool, is_one_batch: bool
     ) -> None:
-        self.passes, self.kind, self.has_weight = passes, kind, has_weight
+        self.passes, self._kind, self._has_weight = passes, kind, has_weight
         self._axes, self._is_one_batch = axes, is_one_batch
         self.apart = () if passes.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
@@ -61,12 +61,12 @@ class Sizing:
         return max(count.crossings, key=self.passes.read.__contains__)
 
     def _count(self, state: State) -> jax.Array:
-        if self.kind.count is None:
+        if self._kind.count is None:
             return jnp.ones(())
-        return jnp.abs(state.totals[self._sum_of(self.kind.count)].sum()).astype(jnp.float32)
+        return jnp.abs(state.totals[self._sum_of(self._kind.count)].sum()).astype(jnp.float32)
 
     def _weight(self, state: State, index: ArrayLike) -> jax.Array:
-        if not self.has_weight:
+        if not self._has_weight:
             return self._count(state)
         return jax.lax.stop_gradient(self.passes.piece_program.end(state, [WEIGHT], index)[0])
 
@@ -75,23 +75,20 @@ class Sizing:
         if not self.apart:
             return 1 / self.passes.layout.replicas
         weight = self._count(state) if self._is_one_batch else self._weight(state, index)
-        if self._is_one_batch and self.kind.count and self.kind.count.floors:
+        if self._is_one_batch and self._kind.count and self._kind.count.floors:
             # No weight is right for a count below its floor, so that must not pass for sound.
-            least = max(floor.least for floor in self.kind.count.floors)
+            least = max(floor.least for floor in self._kind.count.floors)
             weight = jnp.where((weight > 0) & (weight < least), jnp.nan, weight)
-        weight, total = replicas.weights(weight, self.apart)
-        return jnp.where(weight != 0, weight / total, 0)
+        return exchange.fraction(weight, exchange.total_weight(weight, self.apart), self.apart)
 
     def total(self, state: State, index: ArrayLike, of_kept: jax.Array) -> jax.Array:
         """The weight of the kept rows. `of_kept` is the sum of the kept sub-batches' own."""
-        if self._is_fixed:
-            return of_kept
-        return self._agreed(self._weight(state, index))
+        return of_kept if self._is_fixed else self._agreed(self._weight(state, index))
 
     def _agreed(self, weight: jax.Array) -> jax.Array:
         if not self._axes:
             return weight
-        return replicas.weights(weight, self._axes)[1] / self.passes.layout.replicas
+        return exchange.total_weight(weight, self._axes) / self.passes.layout.replicas
 
     def alone(self, state: State, partials: ByCrossing, replicas: int) -> State:
         """The state of a batch that holds only these partials, which are those of `replicas`."""
@@ -138,7 +135,7 @@ class Sizing:
     ) -> jax.Array:
         """Padding alone weighs 0. Rows without tokens may still count in a mean over rows."""
         terms = [jnp.isfinite(partials[x]) & (partials[x] != 0) for x in self.passes.active]
-        counts = [partials[self._sum_of(count)] != 0 for count in self.kind.counts]
+        counts = [partials[self._sum_of(count)] != 0 for count in self._kind.counts]
         flags = [blame.any_of(terms), blame.any_of(counts or [jnp.array(True)]), replica_weight < 0]
         has_terms, has_counts, is_negative = exchange.anywhere(flags, self._axes)
         weight = jnp.where(has_terms | has_counts | ~jnp.isfinite(weight), weight, 0)

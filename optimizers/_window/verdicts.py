@@ -73,7 +73,6 @@ class Verdict(NamedTuple):
 
     @property
     def valid(self) -> jax.Array:
-        """Whether it is no anomaly."""
         return self.cause == Cause.NONE
 
 
@@ -136,8 +135,11 @@ class Rules:
         return StageState({self.name: Ledger.empty(dtype).stored()} | guards)
 
     def ledger(self, state: StageState) -> Ledger:
-        """Reads the ledger in `state`."""
         return Ledger.of(state, self.name)
+
+    def entered(self, state: StageState, **fields: jax.Array) -> StageState:
+        """Returns `state` with these fields of its ledger changed."""
+        return self.ledger(state).replace(**fields).into(state, self.name)
 
     def admit(
         self,
@@ -213,10 +215,8 @@ class Rules:
     ) -> StageState:
         """Takes away the window's step where `flag` holds. Guards see that only if `alarming`."""
         old = self.ledger(state)
-        ledger = old.replace(
-            weight=jnp.where(flag, 0, old.weight), spoiled=old.spoiled | (flag & alarming)
-        )
-        return ledger.into(state, self.name)
+        spoiled = old.spoiled | (flag & alarming)
+        return self.entered(state, weight=jnp.where(flag, 0, old.weight), spoiled=spoiled)
 
     def length_at(self, state: StageState) -> jax.Array | int:
         """The length of the open window."""

@@ -1,4 +1,4 @@
-"""Planning one window's loss, and reading its outputs back. The core and Pax both come here."""
+"""Planning one window's loss. The core and Pax both come here."""
 
 import contextlib
 import dataclasses
@@ -68,7 +68,6 @@ class WholeLoss:
 
     def __post_init__(self) -> None:
         self._axes = self.loop.axes
-        self._replicas = exchange.count(self._axes)
         trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
         self._trained = trees.gradients(trained)
 
@@ -95,23 +94,20 @@ class WholeLoss:
         return numeric
 
     def problem(self) -> Problem:
-        """The loss as a function of arrays."""
-        count = len(self._trained)
+        count, flags = len(self._trained), self.overwritten.flags(self.weights)
         roles = self.roles or Roles(range(count, count + len(self.batch)), range(count))
         return Problem(
             function=functools.partial(self._function, self._axes if self.is_apart else ()),
             types=versions.types_of(self.arrays),
             **roles._asdict(),
             whole=range(count),
-            overwritten=[
-                at for at, flag in enumerate(self.overwritten.flags(self.weights)) if flag
-            ],
+            overwritten=[at for at, flag in enumerate(flags) if flag],
             group_size=self.loop.group_size,
         )
 
     def _first_plan(self, problem: Problem) -> Plan:
         length = self.loop.length
-        shared = Layout(length, self._replicas, self._axes)
+        shared = Layout(length, exchange.count(self._axes), self._axes)
         if self.is_folded:
             local = dict.fromkeys(problem.batch, 0)
             plan = _of_own_rows(problem.resized(local, shared.replicas), shared.count)
@@ -157,22 +153,6 @@ class WholeLoss:
         problem = dataclasses.replace(whole, function=lambda *inputs: whole.function(*inputs)[:2])
         return means.of_batch(problem, self.arrays, length, is_replicated=is_replicated)
 
-    def sizing(self, plan: Plan) -> Sizing:
-        """Traces the plan's passes, and finds what kind of loss they make."""
-        passes = Passes(PieceProgram(plan), range(len(self._trained)))
-        has_weight = _has_weight(plan) and bool(passes.active or not self.has_forced_weight)
-        kind, collective = means.of(plan), self._only_for_metrics(plan)
-        if collective and (why := kind.why or dropping.misplacement(plan)):
-            raise ValueError(
-                f"The collective at {collective.line()} serves only a metric or the state, and "
-                "keeps the loss from spanning the replicas, whose losses do not average to the "
-                f"batch's: the loss {why}. Remove the collective, as metrics span them too. Or "
-                f"{dropping.INEXACT}."
-            )
-        return Sizing(
-            passes, kind, self._axes, has_weight=has_weight, is_one_batch=bool(collective)
-        )
-
     def _only_for_metrics(self, plan: Plan) -> Eqn | None:
         """A collective of the function's own, if it has some and the loss needs none."""
         is_needed = {} if self.is_apart else replicas.exchanges(plan, self._axes)
@@ -182,7 +162,7 @@ class WholeLoss:
         """Whether one plain pass over the batch does as well as the plan."""
         if plan.layout.count > 1 or self._only_for_metrics(plan):
             return False
-        if _has_weight(plan) or plan.has_effects:
+        if has_weight(plan) or plan.has_effects:
             return True
         kind = means.of(plan)  # The plan serves only to find the loss's count.
         return not (kind.count and (self._axes or not isinstance(kind, means.Coupled)))
@@ -195,15 +175,28 @@ class WholeLoss:
         scale: jax.Array | None = None,
     ) -> ExactWindow:
         """The window that carries the plan out."""
-        sizing = self.sizing(plan)
-        passes = sizing.passes
+        passes = Passes(PieceProgram(plan), range(len(self._trained)))
+        kind, collective = means.of(plan), self._only_for_metrics(plan)
+        if collective and (why := kind.why or dropping.misplacement(plan)):
+            raise ValueError(
+                f"The collective at {collective.line()} serves only a metric or the state, and "
+                "keeps the loss from spanning the replicas, whose losses do not average to the "
+                f"batch's: the loss {why}. Remove the collective, as metrics span them too. Or "
+                f"{dropping.INEXACT}."
+            )
+        is_weighed = has_weight(plan) and bool(passes.active or not self.has_forced_weight)
+        sizing = Sizing(
+            passes, kind, self._axes, has_weight=is_weighed, is_one_batch=bool(collective)
+        )
         if plan.layout.count > 1:
             report.check(plan, passes.count(passes.read), max_passes, "give exact=False")
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
-        by_sub_batch = list(_ways_by_position(plan, ways or {}))
-        if by_sub_batch and plan.sizes and not plan.sizes.holds_for_one:
+        aux = plan.traced.results.positions.aux
+        chosen = zip(jax.tree.leaves(aux), reducers.chosen(aux, ways or {}), strict=True)
+        by_position = {at: way for at, way in chosen if way and not plan.joins([at])}
+        if by_position and plan.sizes and not plan.sizes.holds_for_one:
             raise ValueError(
                 f"reduce needs each sub-batch's own aux, but the loss {plan.sizes.why_no_fewer}: "
                 "leave reduce out, which gives the whole batch's aux, or give exact=False."
@@ -217,7 +210,7 @@ class WholeLoss:
             weights=memory.on_device(self.weights),
             overwritten=self.overwritten,
             scale=scale,
-            by_sub_batch=by_sub_batch,
+            ways=by_position,
         )
 
     def own_outputs(self, plan: Plan, done: Finished) -> Outputs:
@@ -225,52 +218,13 @@ class WholeLoss:
         outputs: Outputs = plan.traced.results.filled(done.outputs)
         return outputs
 
-    def outputs(self, window: ExactWindow, done: Finished, ways: Mapping[str, str]) -> Outputs:
-        """The same, with this replica's rows, and with all else the same on all replicas."""
-        stacked, plan = done.summed.outputs, window.passes.plan
-        reducer = reducers.Reducer(done.summed.kept, self._axes)
-        chosen = _ways_by_position(plan, ways)
-        alone = dict(zip(chosen, stacked.alone, strict=True))
-        is_apart = bool(window.sizing.apart)
-
-        def agreed(at: int) -> jax.Array:
-            value = done.outputs[at]
-            if at in alone:
-                return reducer.by(chosen[at], alone[at], stacked.weight)
-            if not self._axes or trees.is_gradient(value) or is_apart:
-                return window.averaged(value * 1.0 if is_apart else value, done.fraction)
-            return exchange.largest(value, self._axes)
-
-        def own_rows(at: int) -> jax.Array:
-            value, layout = done.outputs[at], plan.layout
-            groups = plan.problem.rows // plan.setting.group_size
-            if plan.body.results[at] or not value.ndim or value.shape[0] % layout.replicas:
-                return value
-            cut = Cut(0, max(value.shape[0] // groups, 1))
-            rows: jax.Array = layout.local(layout.of_replica(value, cut, layout.number(0)))
-            return rows
-
-        at: Outputs = plan.traced.results.positions
-        changed = {position: agreed(position) for position in jax.tree.leaves(at.aux)}
-        changed |= {position: own_rows(position) for position in jax.tree.leaves(at.per_example)}
-        outputs: Outputs = plan.traced.results.filled(
-            changed.get(*pair) for pair in enumerate(done.outputs)
-        )
-        return outputs
-
-
-def _ways_by_position(plan: Plan, ways: Mapping[str, str]) -> dict[int, str]:
-    """The outputs that are reduced from each sub-batch's own, and how."""
-    aux = plan.traced.results.positions.aux
-    chosen = zip(jax.tree.leaves(aux), reducers.chosen(aux, ways), strict=True)
-    return {at: way for at, way in chosen if way and not plan.joins([at])}
-
 
 def _of_own_rows(problem: Problem, length: int) -> Plan:
     return plans.make(problem, problem.trace(), Layout(length))
 
 
-def _has_weight(plan: Plan) -> bool:
+def has_weight(plan: Plan) -> bool:
+    """Whether the loss declares its weight."""
     return plan.traced.results.positions.weight is not None
 
 

@@ -20,7 +20,8 @@ def weights_of(params: Tree) -> Tree:
     """
     leaves = jax.tree.leaves(params)
     has_numbers = not all(hasattr(leaf, "dtype") for leaf in leaves)
-    if all(map(trees.is_numeric, leaves)) and not (has_numbers and _has_equinox(params)):
+    has_settings = has_numbers and any(map(is_equinox, jax.tree.leaves(params, is_equinox)))
+    if all(map(trees.is_numeric, leaves)) and not has_settings:
         return params
     return jax.tree.map(lambda x: x if _is_float_array(x) else None, params)
 
@@ -35,10 +36,10 @@ def _is_float_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and trees.is_gradient(leaf)
 
 
-def _has_equinox(tree: Tree) -> bool:
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
-    return any(isinstance(node, module) for node in nodes)
+def is_equinox(node: object) -> bool:
+    """Whether it is one of Equinox's modules, or their state."""
+    equinox = sys.modules.get("equinox")
+    return equinox is not None and isinstance(node, equinox.Module | equinox.nn.State)
 
 
 def trained(params: Tree, wrt: Tree, modules: Modules) -> list[Tree]:
