@@ -1,13 +1,16 @@
 """The user's word that a function treats each row by itself."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 import jax
 import jax.ad_checkpoint
+import jax.numpy as jnp
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._api import arguments
+from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._split.graph import ROW_WISE, Role
 
@@ -43,11 +46,13 @@ def row_wise(
         A function with the arguments and the results of `function`.
     """
     role = Role.ARGUMENT if batch_argnums is None else Role.ROWS
+    versions.allow_names_in_shard_map()
 
-    @functools.wraps(function, updated=())
+    # A function's attributes include Linen's `compact`. Those of a module are its state.
+    @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
     def marked(*args: P.args, **kwargs: P.kwargs) -> R:
         given = dict[int | str, object](enumerate(args)) | kwargs
-        positions = [at + len(args) if at < 0 else at for at in jax.tree.leaves(batch_argnums)]
+        positions = arguments.positions(() if batch_argnums is None else batch_argnums, len(args))
         with jax.named_scope(ROW_WISE):
             for key, value in given.items():
                 if batch_argnums is None or key in positions:
@@ -69,6 +74,14 @@ def _labelled(value: object, label: str) -> object:
     named = [
         recent_jax.ad_checkpoint.checkpoint_name(leaf, f"{label} {at}")
         for at, leaf in enumerate(jax.tree.leaves(value))
-        if trees.is_traced(leaf) and isinstance(leaf, jax.Array)
+        if _takes_name(leaf)
     ]
     return named[0] if named and isinstance(value, jax.Array) else value
+
+
+def _takes_name(leaf: object) -> bool:
+    """`jax_debug_key_reuse` would take a name for a use of a key."""
+    if not (trees.is_traced(leaf) and isinstance(leaf, jax.Array)):
+        return False
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return not (is_key and recent_jax.config.jax_debug_key_reuse)

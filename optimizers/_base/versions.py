@@ -31,7 +31,9 @@ _RENAMED = {
     "pjit": "jit",
 }
 _INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
-CUSTOM_CALLS = ("call_hi_primitive", "custom_jvp_call", "custom_vjp_call")
+CUSTOM_VJPS = ("call_hi_primitive", "custom_vjp_call")
+"""The primitives whose way back JAX has not derived itself."""
+CUSTOM_CALLS = (*CUSTOM_VJPS, "custom_jvp_call")
 """The primitives whose derivative is the user's."""
 TRANSPOSES_TWICE = jax.__version_info__ >= (0, 7)
 """Whether one trace of a `custom_vjp` may be differentiated more than once. JAX 0.6 asserts."""
@@ -82,7 +84,7 @@ def inner_programs(equation: JaxprEqn) -> "list[Jaxpr | ClosedJaxpr]":
 
 def has_custom_vjp(equation: JaxprEqn) -> bool:
     """Whether it or an equation inside it may have a way back that JAX has not derived itself."""
-    return name_of(equation) in ("call_hi_primitive", "custom_vjp_call") or any(
+    return name_of(equation) in CUSTOM_VJPS or any(
         has_custom_vjp(inner)
         for jaxpr in core.jaxprs_in_params(equation.params)
         for inner in jaxpr.eqns
@@ -236,6 +238,16 @@ def threefry(*words: ArrayLike) -> Sequence[jax.Array]:
     primitive = importlib.import_module("jax.extend.random").threefry2x32_p
     hashed: Sequence[jax.Array] = primitive.bind(*words)
     return hashed
+
+
+@functools.cache
+def allow_names_in_shard_map() -> None:
+    """Old JAX has no rule by which `shard_map` checks the replication of a `checkpoint_name`."""
+    if not hasattr(jax, "shard_map"):
+        old = importlib.import_module("jax.experimental.shard_map")
+        primitive = importlib.import_module("jax._src.ad_checkpoint").name_p
+        old.register_standard_check(primitive)
+        old.register_standard_rewrite(primitive)
 
 
 class Mapped(NamedTuple):

@@ -138,7 +138,10 @@ class _Forward:
     def _by_default(self, ctx: RuleContext, recipe: Recipe) -> list[ValueInfo]:
         """Each result depends on all operands, and each whole one on the crossings."""
         setting, operands = self.setting, ctx.infos
-        piece = met([setting.floor, *operands])._replace(degree=degree_of(ctx.eqn, operands))
+        degree = degree_of(ctx.eqn, operands)
+        if setting.is_trusting and ctx.eqn.name not in RULES:
+            degree = max([Degree.FIXED, *(info.degree for info in operands)])
+        piece = met([setting.floor, *operands])._replace(degree=degree)
         if not recipe.crossings:
             return [piece] * len(recipe.results)
         early = [info for at, info in enumerate(operands) if at not in recipe.late]

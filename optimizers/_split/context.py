@@ -50,6 +50,8 @@ class Setting:
     """The dimensions of a variable that follow the number of rows, where that is known."""
     in_derivative: bool = False
     """Whether the graph is a custom derivative, which may call the function that it belongs to."""
+    is_trusting: bool = False
+    """Whether an operation that has no rule is taken to be linear, as `row_wise` allows."""
     whole_draws: frozenset[Eqn] = frozenset()
     """The draws that may not give each piece fresh numbers."""
 

@@ -45,7 +45,7 @@ def clashing(graph: Graph, body: Body) -> set[Eqn]:
             forms[step.eqn].add(_form(step.eqn, step.recipe))
     if not any(map(any, forms.values())):
         return set()
-    draws = {eqn: draw for eqn in _with_derivatives(graph) if (draw := _draw_of(eqn))}
+    draws = {eqn: draw for eqn in graph.walk_with_derivatives() if (draw := _draw_of(eqn))}
     by_form: dict[Hashable, list[Eqn]] = collections.defaultdict(list)
     for eqn in draws:
         for form in forms.get(eqn, [None]):
@@ -65,14 +65,6 @@ def _form(eqn: Eqn, recipe: Recipe) -> tuple[int, bool] | None:
     if not cut or not recipe.is_fresh:
         return None
     return cut.run * math.prod(eqn.results[0].shape[cut.dim + 1 :]), bool(recipe.operands[0])
-
-
-def _with_derivatives(graph: Graph) -> Iterator[Eqn]:
-    for eqn in graph.walk():
-        yield eqn
-        for derivative in jax.tree.leaves(eqn.memo):
-            if isinstance(derivative, Graph):
-                yield from _with_derivatives(derivative)
 
 
 def _draw_of(eqn: Eqn) -> _Draw | None:

@@ -15,6 +15,7 @@ from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.context import RuleContext, Setting
 from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.rules import derivatives
+from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.steps import Recipe
 from paxclip.optimizers._split.values import ValueInfo, met
 
@@ -95,6 +96,13 @@ def _sources(ctx: RuleContext) -> Sequence[Sequence[int]]:
     """For each result, the operands that it has a derivative by. It is empty if all may be."""
     if ctx.eqn.name in _SIDE_BY_SIDE:
         return [[at] for at in range(len(ctx.eqn.results))]
+    if ctx.eqn.name == ON_TRUST and not any(eqn.uses_reference for eqn in ctx.eqn.walk()):
+        (graph,) = ctx.eqn.graphs
+        bits: dict[Hashable, int] = {var: 1 << at for at, var in enumerate(graph.inputs)}
+        operands = [ValueInfo(perturbed_by=bit) for bit in bits.values()]
+        setting = dataclasses.replace(ctx.setting, bits=bits, floor=ValueInfo(), in_derivative=True)
+        results = setting.body(graph, operands).infos
+        return [[at for at in range(len(operands)) if x.perturbed_by >> at & 1] for x in results]
     is_custom = ctx.eqn.name in derivatives.RULES and ctx.eqn.graphs
     return derivatives.sources(ctx) if is_custom else ()
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.source_info_util import NameStack
 
 from paxclip.optimizers._base import trees, versions
@@ -151,6 +152,10 @@ class Graph:
     ) -> "Graph":
         """Reads a jaxpr. The constants at the positions `lifted` become the last inputs."""
         jaxpr, constants = _opened(program)
+        # A graph may be kept. While JAX's 32-bit copy of a wider array lives, every trace takes it
+        # for that array, even after a write in place.
+        for var in constants:
+            var.value = var.value.copy() if isinstance(var.value, np.ndarray) else var.value
         for position in lifted:
             constants[position].value = None
         inputs = [Var(_type(var)) for var in jaxpr.invars]
@@ -183,6 +188,13 @@ class Graph:
         """All operations, including those inside others."""
         for eqn in self.eqns:
             yield from eqn.walk()
+
+    def walk_with_derivatives(self) -> Iterator[Eqn]:
+        """Also those of the custom derivatives that have been traced."""
+        for eqn in self.walk():
+            yield eqn
+            for derivative in jax.tree.leaves(eqn.memo):
+                yield from derivative.walk_with_derivatives()
 
 
 def needed(eqns: Sequence[Eqn], outputs: Iterable[Var]) -> list[Eqn]:

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from paxclip.optimizers._split import analysis
 from paxclip.optimizers._split.context import Setting, Wanted
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph
-from paxclip.optimizers._split.marked import counterparts, piece
+from paxclip.optimizers._split.marked import counterparts, mixing, piece
 from paxclip.optimizers._split.problem import Failure, Traced
 from paxclip.optimizers._split.rules.remat import uses_references
 from paxclip.optimizers._split.steps import Body
@@ -25,7 +25,7 @@ class Marks:
     calls: Mapping[Graph, counterparts.Call] = dataclasses.field(default_factory=dict)
     failure: Failure | None = None
     """What the loss has raised at a piece's size."""
-    _operations: dict[Hashable, Eqn | str] = dataclasses.field(default_factory=dict)
+    _operations: dict[tuple[Hashable, ...], Eqn | str] = dataclasses.field(default_factory=dict)
     """Each is made once. A loop around it settles only if each turn meets the same one."""
 
     @classmethod
@@ -45,7 +45,7 @@ class Marks:
         var, cut = next((var, cut) for var, cut in body.inputs if cut)
         groups = var.shape[cut.dim] // cut.run
         if (key := (graph, groups, *names)) not in self._operations:
-            self._operations[key] = piece.operation(call, names, setting.count, groups)
+            self._operations[key] = _operation(setting, call, names, body, groups)
         if isinstance(eqn := self._operations[key], str):
             return body
         trusting = analysis.analyse(setting, piece.substituted(graph, eqn), inputs, wanted)
@@ -70,10 +70,22 @@ class Marks:
             )
         if call.graphs[0] not in self.calls:
             return "the loss calls other functions for a sub-batch's rows: let it call the same"
-        eqn = piece.operation(self.calls[call.graphs[0]], names, count, groups=1)
-        if isinstance(eqn, str):
-            return eqn
+        tried = [eqn for (graph, *_), eqn in self._operations.items() if graph is call.graphs[0]]
+        for eqn in tried or [piece.operation(self.calls[call.graphs[0]], names, count, groups=1)]:
+            if isinstance(eqn, str):
+                return eqn
         return "one of its operands cannot be split as the others are: explain shows where"
+
+
+def _operation(
+    setting: Setting, call: counterparts.Call, names: Sequence[str], body: Body, groups: int
+) -> Eqn | str:
+    """The operation for the results that the rules' `body` joins, or the obstacle to it."""
+    slots = [slot for step in body.steps for slot in step.operands]
+    eqn = piece.operation(call, names, setting.count, groups, slots)
+    if isinstance(eqn, str):
+        return eqn
+    return mixing.obstacle(setting, call, eqn, body.operands, groups) or eqn
 
 
 def joined_calls(graph: Graph, body: Body) -> Iterator[tuple[Eqn, list[str]]]:
@@ -93,7 +105,8 @@ def joined_calls(graph: Graph, body: Body) -> Iterator[tuple[Eqn, list[str]]]:
 
 
 def _causes_join(call: Eqn, body: Body) -> bool:
-    return not {join.eqn for join in body.joins}.isdisjoint(call.walk())
+    causes = {join.eqn for join in body.joins}
+    return call in causes or not causes.isdisjoint(call.graphs[0].walk_with_derivatives())
 
 
 def _joined_results(call: Eqn, body: Body) -> list[str]:

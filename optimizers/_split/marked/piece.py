@@ -4,21 +4,22 @@ The user's word covers the rows of the function's arguments, and no more. Whatev
 from the big batch is an obstacle, for which the rows stay joined.
 """
 
+import functools
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Role, Var, needed
+from paxclip.optimizers._split.marked import numbers
 from paxclip.optimizers._split.marked.counterparts import Call, inputs_by_operand
-from paxclip.optimizers._split.rules import RULES, indexing
+from paxclip.optimizers._split.rules import RULES
 from paxclip.optimizers._split.rules.remat import ON_TRUST
+from paxclip.optimizers._split.steps import Slot
 
-_CUSTOM = ("call_hi_primitive", "custom_vjp_call")
 _DRAWS = frozenset(
     """prng_random_bits random_bits random_gamma rng_bit_generator rng_uniform
     threefry2x32""".split()
@@ -27,21 +28,25 @@ _LARGEST_SEED = 4
 """The number of words in the longest of JAX's keys."""
 
 
-def operation(call: Call, names: Collection[str], count: int, groups: int) -> Eqn | str:
+def cut_of(whole: Var, piece: Var, count: int, groups: int) -> Cut | None:
+    """The cut into `count` such pieces, each of which takes its turn among `groups` runs."""
+    cuts = [Cut(dim, n // groups) for dim, n in enumerate(whole.shape) if n and n % groups == 0]
+    return next((cut for cut in cuts if cut.piece(whole.shape, count) == piece.shape), None)
+
+
+def operation(
+    call: Call, names: Collection[str], count: int, groups: int, slots: Collection[Slot] = ()
+) -> Eqn | str:
     """The operation for those of the named results that have rows, or the obstacle to it.
 
-    Each of its `count` pieces takes its turn among `groups` runs of rows.
+    `slots` are the forms in which the rules read the variables of the big trace.
     """
     (big,), (small,), known = call.big.graphs, call.small.graphs, call.counterparts
-
-    def cut_of(whole: Var, piece: Var) -> Cut | None:
-        cuts = [Cut(dim, n // groups) for dim, n in enumerate(whole.shape) if n and n % groups == 0]
-        return next((cut for cut in cuts if cut.piece(whole.shape, count) == piece.shape), None)
-
+    cut_like = functools.partial(cut_of, count=count, groups=groups)
     rows = {
         var: name
         for var, name in zip(small.inputs, call.small.params["arguments"], strict=True)
-        if name and var in known and (cut := cut_of(known[var], var)) and cut.dim == 0
+        if name and var in known and (cut := cut_like(known[var], var)) and cut.dim == 0
     }
     if not rows:
         return "none of its arguments has the batch's rows first: pass them so"
@@ -49,11 +54,12 @@ def operation(call: Call, names: Collection[str], count: int, groups: int) -> Eq
     if len({var.shape[0] for var in by_default}) > 1:
         return "its arguments have different numbers of rows: name its own in batch_argnums"
     returned = dict(zip(call.small.params["returned"], small.outputs, strict=True))
+    sizes = {known[argument].shape[0] for argument in rows}
     results = {
         var: returned[name]
         for var, name in zip(big.outputs, call.big.params["returned"], strict=True)
-        if name in names and name in returned and (cut := cut_of(var, returned[name]))
-        if any(var.shape[cut.dim] == known[argument].shape[0] for argument in rows)
+        if name in names and name in returned and (cut := cut_like(var, returned[name]))
+        if var.shape[cut.dim] in sizes
     }
     if not results:
         return "no result has one row for each of its arguments' rows: let it return those"
@@ -61,7 +67,7 @@ def operation(call: Call, names: Collection[str], count: int, groups: int) -> Eq
     graph = _computing(call, list(results.values()))
     if any(var not in known or var.aval.dtype != known[var].aval.dtype for var in graph.inputs):
         return "it closes over a value that is made from the rows: pass that as an argument"
-    cuts = {var: cut_of(known[var], var) for var in graph.inputs}
+    cuts = {var: cut_like(known[var], var) for var in graph.inputs}
     for var, cut in cuts.items():
         is_own = var in rows or var not in small.inputs  # It is an argument's rows, or a draw.
         if var.shape != known[var].shape and not (cut and is_own):
@@ -69,13 +75,24 @@ def operation(call: Call, names: Collection[str], count: int, groups: int) -> Eq
                 "each row may read all rows of another array: if it reads only its own, pass that "
                 "array as an argument with its rows first, and name it in any batch_argnums"
             )
+        if cut and var not in small.inputs:
+            # Its shape does not tell whether a longer draw is two views, or the tokens of each row.
+            forms = {form for whole, form in slots if form and whole is known[var]}
+            if not forms and known[var].shape[cut.dim] in sizes:
+                forms = {cut}
+            if [form.piece(known[var].shape, count) for form in forms] != [var.shape]:
+                return "it is not known which rows its draws belong to: draw for each row"
+            (cuts[var],) = forms
     if obstacle := _repeated(graph, [var for var, cut in cuts.items() if not cut]):
         return obstacle
     operands = [known[var] for var in graph.inputs]
-    if _constants(big, results, operands) != _constants(graph, graph.outputs):
-        return "its result depends on the number of rows: move that part out of it"
+    if numbers.of(big, results, operands) != numbers.of(graph, graph.outputs):
+        return "a number in it follows the number of rows: move that part out of it"
 
-    params = {"operands": [*cuts.values()], "results": [cut_of(*pair) for pair in results.items()]}
+    params = {
+        "operands": [*cuts.values()],
+        "results": [cut_like(*pair) for pair in results.items()],
+    }
     effects = {effect for eqn in graph.eqns for effect in eqn.traced.effects}
     traced = call.big.traced.replace(params=params, effects=effects)
     return Eqn(ON_TRUST, operands, [*results], [graph], traced, call.big.callers, call.big.scopes)
@@ -126,7 +143,7 @@ def _inputs(eqns: Sequence[Eqn], outputs: Sequence[Var]) -> list[Var]:
 
 def _draws_or_derives(eqn: Eqn) -> bool:
     makes_key = any(var.is_of(jax.dtypes.prng_key) for var in eqn.results)
-    return makes_key or eqn.name in _DRAWS or eqn.name in _CUSTOM
+    return makes_key or eqn.name in _DRAWS or eqn.name in versions.CUSTOM_VJPS
 
 
 def _is_stateful(eqn: Eqn) -> bool:
@@ -143,7 +160,7 @@ def _repeated(graph: Graph, common: Collection[Var]) -> str | None:
                 "each row, or numbers drawn before it, and let a callback close over other integers"
             )
         is_weight = shared == eqn.operands and any(x.is_float and x.value is None for x in shared)
-        if eqn.name in _CUSTOM and is_weight:
+        if eqn.name in versions.CUSTOM_VJPS and is_weight:
             return (
                 f"the custom derivative at {eqn.line()} may need the gradient of all rows at once: "
                 "move it out of the function"
@@ -178,25 +195,3 @@ def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
     words = jnp.unsignedinteger if kernels else jnp.integer
     seeds = [var for var in shared if var.is_of(words) and math.prod(var.shape) <= _LARGEST_SEED]
     return bool(seeds) or any(var.is_of(jax.dtypes.prng_key) for var in shared)
-
-
-def _constants(
-    graph: Graph, outputs: Collection[Var], given: Collection[Var] = ()
-) -> set[Hashable]:
-    """The constants that go into the outputs' values. A closure may hold the number of rows so.
-
-    Those that only go into positions are left out, as they follow an array's size by right.
-    """
-    live, constants = set(outputs), set[Hashable]()
-    for eqn in reversed(graph.eqns):
-        read = [at for at, var in enumerate(eqn.results) if var in live and var not in given]
-        if not read:
-            continue
-        takes_positions = eqn.graphs or eqn.name not in RULES or eqn.name in indexing.RULES
-        live.update(var for var in eqn.operands if var.is_float or not takes_positions)
-        for inner in eqn.graphs:
-            ends = [var for at, var in enumerate(inner.outputs) if var.is_float or at in read]
-            constants |= _constants(inner, ends)
-    numbers = {var for var in live if var.is_concrete and not var.shape}
-    constants |= {var.shape for var in live - numbers if var.value is not None}
-    return constants | {np.asarray(var.value).tobytes() for var in numbers}

@@ -229,11 +229,10 @@ def _cond(ctx: RuleContext) -> Recipe | None:
             outputs, partials = branch()
             return outputs, [partials if x is branch else x.zeros()[1] for x in branches]
 
-        outputs: Arrays
         outputs, partials = _choose(ctx, xs[0], [functools.partial(taken, x) for x in branches])
         for body, of_body in zip(bodies, partials, strict=True):
             piece.partials.update(zip(body.crossings, of_body, strict=True))
-        return outputs
+        return list(outputs)
 
     return Recipe([None, *given], results, run, infos=infos).around(*bodies)
 

@@ -106,6 +106,11 @@ class _Call:
         return Halves(first, Graph.traced(backward, residuals + cotangents, eqn))
 
 
+def differentiated(eqn: Eqn) -> Sequence[int]:
+    """The operands whose gradients the second of the `halves` returns."""
+    return _Call.of(eqn).moving
+
+
 def halves(eqn: Eqn) -> Sequence[Graph]:
     """Both halves of a call's derivative by all its floats, or nothing if it has none."""
     call = _Call.of(eqn)

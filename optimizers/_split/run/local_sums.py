@@ -77,7 +77,7 @@ def _meaning(graph: Graph) -> tuple[list[tuple[str, list[Axes]]], list[bytes]]:
     """
 
     def types(eqn: Eqn) -> list[Axes]:
-        is_custom = eqn.name in ("call_hi_primitive", "custom_vjp_call")
+        is_custom = eqn.name in versions.CUSTOM_VJPS
         return [placement.varying_axes_of(var.aval) for var in eqn.operands if is_custom]
 
     values = [var.value for eqn in graph.walk() for var in eqn.operands if not var.shape]

@@ -76,12 +76,11 @@ def reversing(gain, x):
 
 
 reversing.defvjp(lambda gain, x: (x, None), lambda gain, _, slope: (-gain * slope,))
-TABLE = np.ones(8, np.float32)
 
 
-def in_place(h, number):
-    TABLE[0] = number
-    return h * TABLE
+def in_place(table, h, number):
+    table[0] = number
+    return h * table
 
 
 def by_its_first_operand(h, number):
@@ -101,7 +100,8 @@ CHANGES = {
     "a derivative that only some operands have": by_its_first_operand,
     "a number": lambda h, number: h * number,
     "an array": lambda h, number: h * jnp.asarray(np.arange(8.0) ** number),
-    "a NumPy array in place": in_place,
+    "a NumPy array in place": functools.partial(in_place, np.ones(8, np.float32)),
+    "one that JAX narrows": functools.partial(in_place, np.ones(8, np.float64)),
     "an operation": lambda h, number: [jnp.sin, jnp.cos][number - 1](h),
     "a parameter": lambda h, number: h ** (number + 1),
     "the order of operands": lambda h, number: jnp.subtract(*[h, jnp.sin(h)][:: 3 - 2 * number]),

@@ -43,6 +43,17 @@ def clipped(x):
 clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.25, 0.25),))
 
 
+def with_backward(function, backward):
+    """`backward` takes the cotangent, and then the arguments."""
+    custom = jax.custom_vjp(function)
+    custom.defvjp(lambda *args: (function(*args), args), lambda args, g: backward(g, *args))
+    return custom
+
+
+def product(x, w):
+    return x @ w
+
+
 def obstacle(loss_fn, *args, length=4):
     return plan_of(loss_fn, *args, length=length).why_marks_join()
 
@@ -118,7 +129,21 @@ def with_a_total(w, x):
     return result["rows"] * result["spread"]
 
 
+def two_views(x):
+    views = jnp.vstack([x, 2 * x])
+    return opaque(views * jax.random.bernoulli(KEY, 0.5, views.shape)).reshape(2, -1, 6).sum(0)
+
+
+def gradient_on_host(g, x, w):
+    like = jax.ShapeDtypeStruct(w.shape, w.dtype)
+    return g @ w.T, jax.pure_callback(lambda x, g: x.T @ g, like, x, g)
+
+
 SPLIT = {
+    "a draw for two views": lambda w, x: row_wise(two_views)(x @ w),
+    "a weight's gradient on the host": lambda w, x: row_wise(
+        with_backward(product, gradient_on_host)
+    )(x, w),
     "weights first": lambda w, x: row_wise(lambda p, x: opaque(x @ p["w"]))({"w": w}, x),
     "as many rows by chance": lambda w, x: row_wise(lambda v, x: opaque(x @ v.T) @ v)(X + w[0], x),
     "a tree and a keyword": lambda w, x: row_wise(lambda b, y: opaque(b[0]) * y)([x @ w], y=x),
@@ -172,7 +197,40 @@ def in_a_loop(x):
     return opaque(lax.scan(noisy, x, None, 2)[0])
 
 
+def scaled_on_host(x, scale):
+    return x * on_host(lambda x: np.cos(x) * np.float32(scale), x)
+
+
+def scaled_backward(x, scale):
+    return with_backward(opaque, lambda g, x: (g * scale,))(x)
+
+
+def late_views(x):
+    views = jnp.vstack([opaque(x), x])
+    return (views * jax.random.bernoulli(KEY, 0.5, views.shape)).reshape(2, -1, 6).sum(0)
+
+
+def normalized(x):
+    return x / jnp.linalg.norm(x)
+
+
+clipping = with_backward(product, lambda g, x, w: (g @ w.T, jnp.clip(x.T @ g, -0.01, 0.01)))
 JOINED = {
+    "a callback's closure": (lambda h: row_wise(scaled_on_host)(h, len(h)), "the number of rows"),
+    "a rule's closure": (lambda h: row_wise(scaled_backward)(h, 1 / len(h)), "the number of rows"),
+    "an array": (
+        lambda h: row_wise(lambda x: opaque(x) * (np.ones(6) / len(h)))(h),
+        "the number of rows",
+    ),
+    "an exponent": (row_wise(lambda x: jnp.tanh(opaque(x)) ** len(x)), "the number of rows"),
+    "a draw of unknown order": (row_wise(late_views), "which rows"),
+    "a total first": (row_wise(lambda x: opaque(x / jnp.abs(x).max())), "mixes rows"),
+    "a total last": (row_wise(lambda x: normalized(opaque(x))), "mixes rows"),
+    "a rule's total": (
+        row_wise(with_backward(opaque, lambda g, x: (normalized(g),))),
+        "at once",
+    ),
+    "a clipped weight": (lambda h: row_wise(clipping)(h, h.T @ h / 9), "at once"),
     "a closure with rows": (lambda h: row_wise(lambda q: against_all(q, h))(h), "all rows"),
     "another argument": (lambda h: row_wise(against_all, batch_argnums=0)(h, h), "all rows"),
     "a longer argument": (lambda h: row_wise(against_all)(h, jnp.tile(h, (2, 1))), "different"),
@@ -261,6 +319,32 @@ def test_an_array_that_meets_the_rows_only_later_is_made_smaller_too():
     assert joins(loss_fn, W, X, X.ravel()) == set()
 
 
+def test_a_total_that_it_does_not_differentiate_gets_no_cotangent():
+    function = row_wise(lambda h, scale: opaque(h) * lax.stop_gradient(scale))
+
+    def loss_fn(w, x):
+        return function(w * x, jnp.sqrt(w * x).mean()).mean()
+
+    assert_split(loss_fn, jnp.ones(6), jnp.abs(X).at[5, 0].set(0))
+
+
+def test_a_key_is_not_used_up_by_the_mark():
+    noisy = row_wise(lambda x, key: opaque(x * jax.random.normal(key, x.shape)))
+    with jax.debug_key_reuse(True):
+        split = sub_batched(lambda w, x, key: noisy(x @ w, key).mean(), num_sub_batches=4)
+        assert np.isfinite(jax.jit(split)(W, X, jax.random.key(0)))
+
+
+def test_in_a_shard_map_that_checks_replication():
+    mapped = shard_map(row_wise(jnp.sin), mesh=mesh((2,), "x"), in_specs=P("x"), out_specs=P("x"))
+    assert_split(lambda w, x: mapped(x @ w).sum(), W, X, length=2)
+
+
+def test_batch_argnums_must_name_arguments():
+    with pytest.raises(ValueError, match="batch_argnums=1 is not valid"):
+        row_wise(opaque, batch_argnums=1)(X)
+
+
 def test_a_gradient_inside_the_loss():
     def loss_fn(w, x):
         energy = row_wise(lambda x: jnp.tanh(opaque(x @ w)))
@@ -343,6 +427,12 @@ def test_around_a_kernel_unless_it_draws():
     dropped = row_wise(lambda x: run(dropout, x, two))
     assert "the same numbers" in obstacle(lambda w, x: (dropped(x) @ w).mean(), W, X)
 
+    def mean(x, out, rows):
+        out[...] = x[...] / rows
+
+    averaged = row_wise(lambda x: run(functools.partial(mean, rows=len(x)), x))
+    assert "the number of rows" in obstacle(lambda w, x: (averaged(x) @ w).mean(), W, X)
+
 
 class Block(nn.Module):
     @nn.compact
@@ -357,6 +447,16 @@ class Block(nn.Module):
     @row_wise
     def head(self, x):
         return opaque(nn.Dense(6)(x))
+
+
+def test_above_linen_s_compact():
+    class Layer(nn.Module):
+        @row_wise
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(3)(x)
+
+    assert list(jax.eval_shape(Layer().init, KEY, X)["params"]) == ["Dense_0"]
 
 
 @ONE_ROW_AND_TWO

@@ -1,0 +1,88 @@
+"""Where the trace of a marked function shows that it mixes rows, against the user's word.
+
+The word covers what the rules cannot see into. So they read the function once more, and take the
+rows that come out of each join for pieces again. A total that they still meet is an obstacle.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+
+from paxclip.optimizers._base import versions
+from paxclip.optimizers._split import analysis
+from paxclip.optimizers._split.context import Setting
+from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.marked.counterparts import Call
+from paxclip.optimizers._split.marked.piece import cut_of
+from paxclip.optimizers._split.rules import derivatives
+from paxclip.optimizers._split.steps import Crossing, Cuts, Join
+from paxclip.optimizers._split.values import Degree, ValueInfo, met
+
+
+def obstacle(setting: Setting, call: Call, piece: Eqn, cuts: Cuts, groups: int) -> str | None:
+    """Why `piece` would not give the call's rows or their gradient, for operands with `cuts`."""
+    setting = dataclasses.replace(
+        setting,
+        weights=0,
+        bits={},
+        analyse=analysis.analyse,
+        floor=ValueInfo(),
+        in_derivative=True,
+        is_trusting=True,
+    )
+    (big,), (small,) = call.big.graphs, call.small.graphs
+    body = setting.body(big, list(map(ValueInfo, cuts)))
+    rows = [body.infos[big.outputs.index(var)] for var in piece.results]
+    if total := _total(body.crossings, rows):
+        return f"it mixes rows at {total.line()}: move that part out of it"
+
+    def cuts_of(eqn: Eqn, twin: Eqn) -> Cuts:
+        pairs = zip([*eqn.operands, *eqn.results], [*twin.operands, *twin.results], strict=True)
+        return [cut_of(*pair, setting.count, groups) for pair in pairs]
+
+    ours, theirs, trusted = _custom_calls(big), _custom_calls(small), set(piece.walk())
+    if list(map(_arity, ours)) != list(map(_arity, theirs)):
+        return "it calls other functions for a sub-batch's rows: let it call the same"
+    for eqn, twin in zip(ours, theirs, strict=True):
+        if twin in trusted and _needs_all_rows(setting, eqn, cuts_of(eqn, twin)):
+            return (
+                f"the custom derivative at {eqn.line()} needs all rows at once: move it out of "
+                "the function"
+            )
+    return None
+
+
+def _custom_calls(graph: Graph) -> list[Eqn]:
+    return [eqn for eqn in graph.walk() if eqn.name in versions.CUSTOM_CALLS]
+
+
+def _arity(eqn: Eqn) -> tuple[int, int]:
+    return len(eqn.operands), len(eqn.results)
+
+
+def _total(crossings: Iterable[Crossing], rows: Iterable[ValueInfo]) -> Eqn | None:
+    """A total that these rows read. Sorting rows may count them, and scatter them back."""
+    read = met(rows).depends_on
+    totals = [x.eqn for x in crossings if x.eqn and x.bit & read and not isinstance(x, Join)]
+    floats = [eqn for eqn in totals if eqn.results[0].is_float]
+    return next((eqn for eqn in floats if not eqn.name.startswith("scatter")), None)
+
+
+def _needs_all_rows(setting: Setting, eqn: Eqn, cuts: Cuts) -> bool:
+    """Whether a row or its gradient reads a total, or a weight's gradient is no sum of terms."""
+    if not (halves := derivatives.halves(eqn)):
+        return False
+    operands, results = cuts[: len(eqn.operands)], cuts[len(eqn.operands) :]
+    forward = setting.body(halves[0], list(map(ValueInfo, operands)))
+    residuals = [info._replace(degree=Degree.FIXED) for info in forward.infos[len(results) :]]
+    floats = [cut for var, cut in zip(eqn.results, results, strict=True) if var.is_float]
+    backward = setting.body(halves[1], residuals + [ValueInfo(cut) for cut in floats])
+    grads = [operands[at] for at in derivatives.differentiated(eqn)]
+    rows = [*itertools.compress(forward.infos, results), *itertools.compress(backward.infos, grads)]
+    if _total(forward.crossings + backward.crossings, rows):
+        return True
+    # Each piece pulls its own term back, so the way to a whole operand must be linear.
+    terms = [ValueInfo()] * len(residuals) + [ValueInfo(degree=Degree.LINEAR)] * len(floats)
+    pairs = zip(grads, setting.body(halves[1], terms).infos, strict=True)
+    is_linear = all(cut or grad.degree in (Degree.ZERO, Degree.LINEAR) for cut, grad in pairs)
+    return not is_linear and eqn.name in versions.CUSTOM_VJPS

@@ -1,0 +1,78 @@
+"""The numbers that a marked function holds. One that differs between two traces counts the rows."""
+
+import functools
+import inspect
+import types
+from collections.abc import Collection, Hashable, Iterator
+
+import numpy as np
+
+from paxclip.optimizers._base import versions
+from paxclip.optimizers._split.constants import Known
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.rules import RULES, derivatives, indexing
+
+
+def of(
+    graph: Graph, outputs: Collection[Var], given: Collection[Var] = (), *, order: int = 1
+) -> set[Hashable]:
+    """Those that go into the outputs' values, and into their custom derivatives up to an `order`.
+
+    Those that only go into positions are left out, as they follow an array's size by right.
+    """
+    live, numbers = set(outputs), set[Hashable]()
+    for eqn in reversed(graph.eqns):
+        read = [at for at, var in enumerate(eqn.results) if var in live and var not in given]
+        if not read:
+            continue
+        takes_positions = eqn.graphs or eqn.name not in RULES or eqn.name in indexing.RULES
+        live.update(var for var in eqn.operands if var.is_float or not takes_positions)
+        for inner in eqn.graphs:
+            ends = [var for at, var in enumerate(inner.outputs) if var.is_float or at in read]
+            numbers |= of(inner, ends, order=order)
+        for half in derivatives.halves(eqn) if order and eqn.name in derivatives.RULES else ():
+            numbers |= of(half, [var for var in half.outputs if var.is_float], order=order - 1)
+        if not eqn.graphs:
+            numbers.update(_of_parameters(eqn))
+    return numbers | {_described(var) for var in live if var.value is not None}
+
+
+def _described(constant: Var) -> Hashable:
+    return constant.shape, np.asarray(constant.value).tobytes() if constant.is_concrete else None
+
+
+def _of_parameters(eqn: Eqn) -> Iterator[Hashable]:
+    """A kernel's floats, an exponent, and all that a callback closes over."""
+    for program in versions.inner_programs(eqn.traced):
+        operands = (var for inner in Graph.of(program).walk() for var in inner.operands)
+        yield from (_described(var) for var in operands if var.value is not None and var.is_float)
+    for value in eqn.params.values():
+        for number in _held(value, set()):
+            if callable(value) or number.dtype.kind == "f" or eqn.name == "integer_pow":
+                yield eqn.name, number.tobytes()
+
+
+def _held(value: object, seen: set[int]) -> Iterator[Known]:
+    """The numbers in a container or a closure. `seen` gathers those that have been opened."""
+    if isinstance(value, int | float | complex | np.generic | np.ndarray):
+        yield np.asarray(value)
+    elif id(value) not in seen:
+        seen.add(id(value))
+        for part in _parts(value):
+            yield from _held(part, seen)
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, getattr(value.__self__, "__dict__", None)]
+    if inspect.isfunction(value):
+        cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
+        return [value.__defaults__, value.__kwdefaults__, *(cell.cell_contents for cell in cells)]
+    if not callable(value) or inspect.isclass(value):
+        return []
+    names = [*getattr(value, "__slots__", ()), "__dict__"]
+    return [getattr(value, name, None) for name in names]
