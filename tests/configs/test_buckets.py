@@ -1,6 +1,7 @@
 """Training, resuming, rewinding and migrating in a bucket, stopped at every write."""
 
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -123,7 +124,7 @@ def test_a_job_that_evaluates_goes_back_with_a_rewind(tmp_path, monkeypatch):
     events = iter(
         [lambda: rewind.rewind(tmp_path, 0), lambda: None, lambda: fake_checkpoints(tmp_path, [2])]
     )
-    monkeypatch.setattr(seams.time, "sleep", lambda _: next(events)())
+    monkeypatch.setattr(seams, "time", types.SimpleNamespace(sleep=lambda _: next(events)()))
     names = {"step_prefix": "checkpoint", "step_format_fixed_length": 8}
     seams.install()
     from paxml.eval_lib import orbax_checkpoint_utils
