@@ -27,7 +27,6 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.replicas import Replicas, are_explicit, current_mesh
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._split import precision
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._window import batches, traffic
@@ -264,7 +263,7 @@ class GradFn:
         scale = self.scaler.scale(state) if self.scaler else None
         if plan:
             whole = loss.whole(loop, self.overwritten, replicas)
-            with precision.flags_for(plan.traced.graph):
+            with plan.flags():
                 if not whole.is_needless(plan):
                     window = whole.window(plan, self.max_passes, self.ways, scale)
                     done = window(state)

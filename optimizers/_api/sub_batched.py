@@ -10,7 +10,7 @@ from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.calls import Call, Planned
 from paxclip.optimizers._base import checks, flags
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import precision, report
+from paxclip.optimizers._split import report
 from paxclip.optimizers._split.report import Explanation
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run import differentiable, local_sums
@@ -134,7 +134,7 @@ def explain(
 def _run(planned: Planned, max_passes: int) -> Tree:
     """Returns what `Call.run` would."""
     plan, problem, traced, arrays = planned
-    with precision.flags_for(plan.traced.graph):
+    with plan.flags():
         inexact = "use accumulate_value_and_grad with exact=False"
         report.check(plan, differentiable.passes(plan), max_passes, inexact)
         inputs = [*map(jnp.asarray, arrays), *traced.closure]

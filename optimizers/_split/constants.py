@@ -68,11 +68,6 @@ def evaluate(
     return known[outer.get(var, var)]
 
 
-def is_concrete(constant: Var) -> bool:
-    """Whether a constant holds numbers that are known now."""
-    return constant.is_concrete
-
-
 def value(var: Var, outer: Mapping[Var, Var] = _NOTHING) -> Known | None:
     """The value of a variable that reads no input."""
     array = evaluate(var, {}, outer)

@@ -1,5 +1,6 @@
 """Making a plan for a loss. It works on shapes alone."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from paxclip.optimizers._base import versions
+from paxclip.optimizers._base import flags, versions
 from paxclip.optimizers._split import draws
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
@@ -20,6 +21,7 @@ from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
 
 _LAYERS = ("conv_general_dilated", "dot_general")
+_WIDE = ("complex128", "float64", "int64", "uint64")
 
 
 def bits(positions: Collection[int]) -> int:
@@ -62,6 +64,12 @@ class Plan:
     @property
     def has_effects(self) -> bool:
         return any(eqn.has_effects for eqn in self.traced.graph.eqns)
+
+    def flags(self) -> "contextlib._GeneratorContextManager[None]":
+        """A block, or a decorator, for its passes. They need 64 bits where the loss has them."""
+        results = (var for eqn in self.traced.graph.walk() for var in eqn.results)
+        dtypes = {getattr(var.aval, "dtype", None) for var in results}
+        return flags.standard(x64=any(str(dtype) in _WIDE for dtype in dtypes))
 
     def input_types(self) -> list[versions.Aval]:
         """Those that one replica has."""

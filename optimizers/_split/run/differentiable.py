@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import memory
 from paxclip.optimizers._base.trees import Arrays
-from paxclip.optimizers._split import precision, replicas
+from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.run.passes import Passes
@@ -33,7 +33,7 @@ def passes(plan: Plan) -> int:
 
 def _function(plan: Plan) -> "_Function":
     if _Function not in plan.memo:
-        with precision.flags_for(plan.traced.graph):
+        with plan.flags():
             plan.memo[_Function] = _Function(plan)
     function: _Function = plan.memo[_Function]
     return function
@@ -55,7 +55,7 @@ class _Function:
         self._values_and_gradient = jax.jit(self._with_gradient, static_argnums=0)
         self._late_gradient = jax.jit(self._from_cotangents, static_argnums=0)
         # JAX calls the derivative's rules later, under the user's flags.
-        with_flags = precision.flags_for(plan.traced.graph)
+        with_flags = plan.flags()
         function = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
         function.defvjp(with_flags(self._forward), with_flags(self._backward), symbolic_zeros=True)
         self.differentiable = with_flags(function.__call__)
@@ -68,7 +68,7 @@ class _Function:
             return 1
         moving = [at for at in range(len(graph.inputs)) if weights >> at & 1]
         passes = Passes(self.piece_program, moving)
-        with precision.flags_for(graph):
+        with self.plan.flags():
             return passes.count(passes.read)
 
     def _forward_only(self, inputs: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan, bits
@@ -101,7 +101,7 @@ class _Reader:
         return polynomials(graph.outputs)
 
     def _constant(self, var: Var) -> Polynomial:
-        if var.shape or trees.is_traced(var.value) or not constants.is_concrete(var):
+        if var.shape or not var.is_concrete:
             return self.opaque(id(var.value))._replace(is_known=True)
         value, law = complex(np.asarray(var.value)).real, self._sizes.laws.get(var)
         number = self.opaque(("number", value, law and law.power))._replace(is_known=True)

@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.sizes.twins import Difference, Twins, at_ratio, change
@@ -142,7 +141,7 @@ def _laws(matching: Sequence[Twins]) -> dict[Var, Law] | Difference:
 
 def _number(constant: Var) -> float:
     """A scalar's value, or NaN if it is no real number that is known now."""
-    if constant.value is None or constant.shape or not constants.is_concrete(constant):
+    if constant.shape or not constant.is_concrete:
         return math.nan
     number = complex(np.asarray(constant.value))
     return math.nan if number.imag or math.isinf(number.real) else number.real
