@@ -115,6 +115,7 @@ class GradFn:
         loss = LossCall.of_loss(
             self.loss_fn, params, args, keywords, wrt=self.wrt, key=key, mutable=mutable
         )
+        loss = dataclasses.replace(loss, keeps_numpy=not self.exact)
         kinds.check_gradient(loss.weights)
         self.overwritten.check(loss.weights)
         is_eager = not any(map(trees.is_traced, jax.tree.leaves((loss.arrays, state))))
@@ -199,7 +200,7 @@ class GradFn:
         leaves, structure = jax.tree.flatten((args, loss.weights))
         key = (GradFn, sources, structure, *versions.types_of(leaves))
         if key not in memo:
-            memo[key] = jax.jit(Program.of(window, *args).__call__)
+            memo[key] = jax.jit(Program.of(window, *args).for_keeping().__call__)
         result: WindowResult = memo[key](*args)
         return result
 

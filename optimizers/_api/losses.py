@@ -1,7 +1,6 @@
 """A call of the `loss_fn` of a window: what is trained in it, its batch, and its state."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api.calls import Call
@@ -98,6 +98,8 @@ class LossCall(Call):
     mutable: Tree
     batch: Sequence[int] = ()
     """The positions of the leaves that are split, once they have been found."""
+    keeps_numpy: bool = False
+    """Whether the loss gets NumPy's arrays as they are, in the arguments after the second."""
 
     @classmethod
     def of_loss(
@@ -151,6 +153,11 @@ class LossCall(Call):
     def arrays(self) -> CallArrays:
         """All arrays but the batch."""
         positions = {*self.inputs(), *self._differentiated, *self.state.in_modules}
+        for at, (leaf, owner) in enumerate(zip(self.leaves, self.owners, strict=True)):
+            if isinstance(leaf, jax.Array):  # As a constant, each step or key would compile anew.
+                positions.add(at)
+            elif self.keeps_numpy and isinstance(leaf, np.ndarray) and owner and owner > 1:
+                positions.discard(at)
         leaves = {at: self.leaves[at] for at in positions.difference(self.batch)}
         return CallArrays(leaves, self.key, self.mutable)
 
@@ -173,7 +180,10 @@ class LossCall(Call):
         divisible = [rows for rows in guesses if rows % unit == 0]
         if len(divisible) < 2:
             return guesses[0]
-        function = functools.partial(self.function, **self._keywords(self.key))
+
+        def function(*args: Tree, **kwargs: Tree) -> Tree:
+            return self.function(*args, **kwargs, **self._keywords(self.key))
+
         call = dataclasses.replace(self, function=function)
         return call.planned(unit, plans, divisible).problem.rows
 
@@ -285,7 +295,9 @@ class LossCall(Call):
         return {at: self.leaves[at] for at in jax.tree.leaves(picked)}
 
     def _keywords(self, key: jax.Array | None) -> dict[str, Tree]:
-        return {k: v for k, v in (("key", key), ("mutable", self.mutable)) if v is not None}
+        """Each trace gets containers of its own, since the loss may update its state in place."""
+        given = {"key": key, "mutable": jax.tree.map(trees.unchanged, self.mutable)}
+        return {name: value for name, value in given.items() if value is not None}
 
     def _check_writes(self, written: Collection[int]) -> None:
         """A layer's write to a parameter of its own is meant to last only for the call."""

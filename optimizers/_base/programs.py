@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap  # type: ignore[attr-defined]
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, partial_eval
@@ -104,6 +105,15 @@ class Program(Generic[R]):
             return params
 
         return dataclasses.replace(self, _jaxpr=rewritten(self._jaxpr))
+
+    def for_keeping(self) -> "Program[R]":
+        """A copy that shares no NumPy array with the traced function.
+
+        While JAX's 32-bit copy of a wider array lives, every trace takes it for that array, even
+        after a write in place.
+        """
+        constants = [x.copy() if isinstance(x, np.ndarray) else x for x in self._constants]
+        return dataclasses.replace(self, _constants=constants)
 
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""

@@ -136,11 +136,7 @@ class WholeLoss:
             return self._finished(self._first_plan(problem))
         how = length, jax.tree.structure(problem.trace().results.positions)
         plan = kept.get(problem, how, lambda: self._finished(_of_own_rows(problem, length)))
-        current = dataclasses.replace(
-            plan, traced=problem.trace()._replace(graph=plan.traced.graph)
-        )
-        vars(current)["memo"] = plan.memo  # What has been traced from the kept plan still holds.
-        return current
+        return dataclasses.replace(plan, traced=problem.trace()._replace(graph=plan.traced.graph))
 
     def _finished(self, first: Plan) -> Plan:
         per_example = jax.tree.leaves(first.traced.results.positions.per_example)

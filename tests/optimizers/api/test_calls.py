@@ -78,18 +78,19 @@ def test_a_loss_fn_that_is_no_function(entry):
 def test_a_second_call_outside_jit_compiles_nothing_and_reads_its_own_arguments(options, caplog):
     gains = [1.0]
 
-    def loss_fn(params, x, shift, key, mutable):
-        noise = jax.random.uniform(key, (len(x),))
+    def loss_fn(params, x, shift, step, seed, key, mutable):
+        noise = jax.random.uniform(key, (len(x),)) + step * jax.random.uniform(seed)
         loss = gains[-1] * jnp.mean(scores(params["w"] * params["frozen"], x + shift) * noise)
         return Loss(loss, len(x), mutable=mutable + x.sum())
 
     def call(grad_fn, given):
-        params, x, shift, key, mutable = given
-        return grad_fn(params, x, shift, key=key, mutable=mutable)
+        *positional, key, mutable = given
+        return grad_fn(*positional, key=key, mutable=mutable)
 
     def given(n):
         params = {"w": W + n, "frozen": jnp.full(8, n / 4)}
-        return params, X / n, jnp.float32(n / 8), jax.random.key(n), jnp.float32(n)
+        scalars = jnp.float32(n / 8), jnp.int32(n), jax.random.key(10 + n)
+        return params, X / n, *scalars, jax.random.key(n), jnp.float32(n)
 
     options = {"num_sub_batches": 4, "wrt": {"w": True, "frozen": False}} | options
     grad_fn, second = accumulate_value_and_grad(loss_fn, **options), given(2)
@@ -119,6 +120,41 @@ def test_outside_jit_a_kept_plain_loop_notices_another_argument_and_another_numb
     assert results() == (21, 1)
     choice["number"] = 2
     assert results() == (21, 2)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_outside_jit_a_wide_numpy_array_may_change_in_place(exact):
+    closed_over, counts, floats = np.zeros(2), np.zeros(2, np.int64), np.zeros(2)
+
+    def loss_fn(w, x, counts, floats):
+        return jnp.mean(w * x * closed_over + 10 * x * counts + 100 * x * floats)
+
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=exact)
+    for array, wanted in ((closed_over, 1), (closed_over, 2), (counts, 12), (floats, 112)):
+        array += 1
+        assert grad_fn(1.0, jnp.ones((4, 2)), counts, floats).loss == wanted
+
+
+def test_a_plain_loop_s_loss_may_give_a_further_array_to_numpy():
+    def loss_fn(w, x, priors):
+        return jnp.mean(w * x * np.sqrt(priors))
+
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=False)
+    assert grad_fn(1.0, np.ones((4, 2)), np.array([4.0, 16.0])).loss == 3
+
+
+@pytest.mark.parametrize(("exact", "calls"), [(True, 1), (False, 2)])
+def test_a_loss_may_update_its_state_in_place(exact, calls):
+    def loss_fn(w, x, table, mutable):  # With two first dimensions, the rows must be chosen.
+        mutable["calls"] += 1
+        mutable["sum"] += x.sum()
+        return Loss(jnp.mean(w * x[:, None] * table), mutable=mutable)
+
+    before = {"calls": jnp.int32(0), "sum": jnp.float32(0)}
+    grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=exact)
+    result = grad_fn(1.0, jnp.arange(4.0), jnp.ones(6), mutable=before)
+    assert result.mutable == {"calls": calls, "sum": 6}
+    assert before == {"calls": 0, "sum": 0}
 
 
 def test_outside_jit_a_pass_after_grad_fn_still_needs_the_statistics_from_before():
