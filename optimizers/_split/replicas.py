@@ -12,7 +12,7 @@ from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
+from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.run.pieces import PieceProgram
@@ -96,14 +96,13 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
         )
     if layout.replicas == 1:
         return plan
-    twins = plan.sizes.twins if plan.sizes and plan.obstacle and not is_folded else None
-    reader = twins and order.reader_of_row_numbers(plan, twins, outputs=None)
-    if not is_folded and (reader := reader or _pooling_by_ids(plan)):
+    if not is_folded and (reader := _reader_of_ids(plan)):
         raise ValueError(
             f"The loss spans the replicas' rows, and at {reader.line()} it takes numbers from the "
             "batch for those of rows or segments, which may count within each replica or over all. "
-            "Say which with a collective: pmean the loss, or psum the segments' totals. Or run it "
-            f"under jit without axis_name, where there is one batch. Or {INEXACT}."
+            "Say which with a collective: pmean the loss, or psum the segments' totals. For "
+            "classes, use one_hot. Or run it under jit without axis_name, where there is one "
+            f"batch. Or {INEXACT}."
         )
     if not (regrouping := _regrouping(plan, groups)):
         block = groups // layout.replicas
@@ -124,16 +123,14 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
     return dataclasses.replace(plan, layout=dataclasses.replace(layout, block=block))
 
 
-def _pooling_by_ids(plan: Plan) -> Eqn | None:
-    """A scatter by which the loss merges the rows that the batch gives the same number."""
-    graph, data, weights = plan.traced.graph, bits(plan.problem.data), bits(plan.problem.whole)
-    of_loss = set(Graph(graph.inputs, needed(graph.eqns, graph.outputs[:1]), []).walk())
-    for step, _ in plan.body.walk():
-        if step.eqn and step.eqn in of_loss and step.eqn.name.startswith("scatter"):
-            (_, cut), ids = step.results[0], step.depends_on[1]
-            if not cut and ids & data and not ids & weights:
-                return step.eqn
-    return None
+def _reader_of_ids(plan: Plan) -> Eqn | None:
+    """Where numbers from the batch name rows, or the segments that the loss merges rows into."""
+    if not (twins := plan.sizes and plan.sizes.twins):
+        return None
+    if plan.obstacle and (reader := order.reader_of_row_numbers(plan, twins, outputs=None)):
+        return reader
+    scatters = {x.eqn for x in plan.body.crossings if x.eqn and x.eqn.name.startswith("scatter")}
+    return order.reader_of_row_numbers(plan, twins, totals=scatters) if scatters else None
 
 
 def _regrouping(plan: Plan, groups: int) -> Eqn | None:

@@ -173,7 +173,8 @@ class WholeLoss:
         """The window that carries the plan out."""
         passes = Passes(PieceProgram(plan), range(len(self._trained)))
         kind, collective = means.of(plan), self._only_for_metrics(plan)
-        if collective and (why := kind.why or dropping.misplacement(plan)):
+        why = kind.why or (kind.count and kind.count.scaled_floor())
+        if collective and (why := why or dropping.misplacement(plan)):
             raise ValueError(
                 f"The collective at {collective.line()} serves only a metric or the state, and "
                 "keeps the loss from spanning the replicas, whose losses do not average to the "

@@ -38,7 +38,8 @@ def off(config, model, mode="across_steps", batch=BATCH, layout=None):
     "terms",
     [
         ("rows", "floored rows", "positions", "ones", "decay", "halves"),
-        ("tokens", "shared out", "halved", "tested", "decay"),
+        ("tokens", "shared out", "halved", "tested", "by scales", "decay"),
+        ("ignored",),
         ("labelled",),
     ],
 )
@@ -51,9 +52,10 @@ def test_a_batch_of_one_row(term):
     assert off(ACROSS, own_losses.model(term), batch=examples(4, seed=3)) < 1e-5
 
 
-def test_a_loss_that_differs_for_one_row_is_refused():
+@pytest.mark.parametrize("term", ["unless alone", "table if alone"])
+def test_a_loss_that_differs_for_one_row_is_refused(term):
     with pytest.raises(ValueError, match="changes with the number of rows"):
-        traced_warnings(ACROSS, own_losses.model("unless alone"), examples(1))
+        traced_warnings(ACROSS, own_losses.model(term), examples(1))
 
 
 def test_weights_by_place_that_repeat_in_each_batch_are_exact():
@@ -80,6 +82,7 @@ def line_of(term):
         (("centred",), "a result of the whole batch"),
         (("largest",), "a result of the whole batch"),
         (("learned",), "a result of the whole batch"),
+        (("relabelled",), "a result of the whole batch"),
         (("dice",), "a result of the whole batch"),
         (("integers",), "a result of the whole batch"),
         (("in a branch",), "a result of the whole batch"),

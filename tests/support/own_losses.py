@@ -44,6 +44,7 @@ class Own(base_model.BaseModel):
         errors, places = jnp.square(hidden[..., 0] - 1) * batch.mask, jnp.arange(rows)
         logits, gates = pooled @ self.theta.head, jax.nn.softmax(hidden @ self.theta.head)
         xent = -jax.nn.log_softmax(logits)[places, batch.label]
+        ids = batch.label
         load = jax.nn.one_hot(gates.argmax(-1), 4).mean((0, 1))
         terms = {
             "tokens": lambda: errors.sum() / tokens,
@@ -59,6 +60,8 @@ class Own(base_model.BaseModel):
                 hidden[..., 1] * (batch.mask / (batch.mask.sum() + 1e-8))
             ),
             "halved": lambda: jnp.sum(hidden[..., 2] * batch.mask) / (2 * batch.mask.sum(0)).sum(),
+            "ignored": lambda: jnp.where(ids == 0, 0, xent).sum() / ((ids != 0).sum() + 1e-8),
+            "by scales": lambda: jnp.sum(errors.sum(0) / (tokens * np.arange(1.0, 6) + 1e-8)),
             "tested": lambda: jnp.where(
                 tokens > 0, errors.sum() / jnp.where(tokens == 0, 1, tokens), 0
             ),
@@ -84,6 +87,8 @@ class Own(base_model.BaseModel):
             "in a branch": lambda: jax.lax.cond(True, lambda: xent / rows, lambda: xent).mean(),
             "unmasked": lambda: xent.sum() / (batch.is_labelled.sum() + 1e-8),
             "unless alone": lambda: xent.mean() + (jnp.sin(xent).mean() if rows > 1 else 0),
+            "relabelled": lambda: logits[places, jnp.int32(xent > xent.mean())].mean(),
+            "table if alone": lambda: jnp.mean(logits * (np.arange(4.0) * min(rows, 2))),
             "capped": lambda: xent.sum() / min(rows, 64),
             "only if large": lambda: xent.mean() + (errors.mean() if rows > 32 else 0),
             # These pair rows in ways that no slice shows.

@@ -42,6 +42,17 @@ class Count(NamedTuple):
     """The operation that gives it."""
     floors: Sequence[Floor]
 
+    def scaled_floor(self) -> str | None:
+        """Where a floor is put on a multiple of the count, as the rest of a sentence."""
+        sums = {crossing.eqn for crossing in self.crossings}
+        for floor in self.floors:
+            eqn = floor.eqn.operands[floor.position].source
+            while eqn and eqn not in sums and eqn.name in ("convert_element_type", "reduce_sum"):
+                eqn = eqn.operands[0].source
+            if eqn not in sums:
+                return f"puts a floor on a multiple of its count at {floor.eqn.line()}"
+        return None
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kind:
@@ -245,8 +256,8 @@ def evaluate(
         var = twin.results[0] if position is None else twin.operands[position]
         if (value := constants.evaluate(var, inputs, outer)) is None:
             return None
-        values.append(jnp.reshape(value, ()))
+        values.append(jnp.asarray(value))
     is_floored = jnp.array(False)
     for floor, operand in zip(count.floors, values[1:], strict=True):
-        is_floored |= (operand > 0) & (operand < floor.least)
-    return values[0], is_floored
+        is_floored |= jnp.any((operand > 0) & (operand < floor.least))
+    return values[0].reshape(()), is_floored

@@ -67,8 +67,9 @@ def of(eqns: Sequence[Eqn], twins: Twins) -> Numbering:
 
 
 def numbered(graph: Graph, twins: Twins | None) -> set[Var]:
-    """Those of a whole graph."""
-    return of(list(graph.walk()), twins).numbered if twins else set()
+    """Those of a whole graph that read no input."""
+    numbers = twins and of(list(graph.walk()), twins)
+    return numbers.numbered & numbers.constants if numbers else set()
 
 
 def _has_columns(eqn: Eqn) -> bool:

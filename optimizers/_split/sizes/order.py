@@ -6,7 +6,7 @@ array that is computed from those places must repeat the one batch's, or name th
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -173,18 +173,20 @@ def _of_batch(big: Known, runs: Mapping[int, int], length: int, batch: int) -> K
     return big
 
 
-def reader_of_row_numbers(plan: Plan, twins: Twins, outputs: int | None = 1) -> Eqn | None:
-    """Where numbers from the batch index rows, or are compared with the rows' numbers."""
+def reader_of_row_numbers(
+    plan: Plan, twins: Twins, outputs: int | None = 1, totals: Collection[Eqn | None] = ()
+) -> Eqn | None:
+    """Where numbers from the batch index rows or these `totals`, or meet the rows' numbers."""
     eqns = _of_loss(plan, outputs)
     numbers, needed = numbering.of(eqns, twins), set(eqns)
     from_data = {plan.traced.graph.inputs[at] for at in plan.cuts}
     for eqn in filter(needed.__contains__, _following(plan.traced.graph, from_data, numbers)):
-        is_compared = eqn.name in ("eq", "ne") and any(
+        is_compared = eqn.name in ("eq", "ge", "gt", "le", "lt", "ne", "sub") and any(
             var in numbers.numbered and not jnp.issubdtype(var.aval.dtype, bool)
             for var in eqn.operands
         )
         if is_compared or any(
-            column in from_data and dim in twins.grows(eqn.operands[0])
+            column in from_data and (dim in twins.grows(eqn.operands[0]) or eqn in totals)
             for column, dim in numbering.indices(eqn)
         ):
             return eqn

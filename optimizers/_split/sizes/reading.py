@@ -64,6 +64,7 @@ class _Reader:
         self._crossings = {x.eqn: x for x in plan.body.crossings if not isinstance(x, Join)}
         self._pieces = {var for step, _ in plan.body.walk() for var, cut in step.results if cut}
         self._numbered = numbering.numbered(plan.traced.graph, plan.sizes.twins)
+        self._opposites: dict[int, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._factors: dict[Hashable, Factor] = {}
         self.made_at: dict[Term, Eqn] = {}
@@ -124,7 +125,12 @@ class _Reader:
             result = result._replace(bag=(varying or operands)[0].bag)
             if eqn.name not in ("mul", "reduce_sum"):
                 result = result._replace(value=operands[0].value, is_test=operands[0].is_test)
-        result = result._replace(masks=_masks(eqn, operands) | {result.bag})
+        masks = _masks(eqn, operands) | {result.bag}
+        if eqn.name == "eq":
+            self._opposites[key] = self._number(("ne", params, *(x.key for x in operands)))
+        elif eqn.name == "select_n" and operands[-1].value == 0:  # As in `where(a == b, 0, x)`.
+            masks |= {self._opposites.get(operands[0].bag, key)}
+        result = result._replace(masks=masks)
         if guarded := self._guarded_count(eqn, operands, result):
             return [guarded]
         terms = None if is_rounded and not result.is_plain else self._terms(eqn, operands)

@@ -74,8 +74,10 @@ def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collec
         twins = at_ratio(problem, dims, Fraction(kept, length))
         sizes = _extended(sizes, twins, min(kept, length), trusted)
     if sizes.why_no_fewer and sizes.fewest == 2:
-        alone = problem.resized(dims, Fraction(1, length)).attempt()
-        holds = not isinstance(alone, Failure) and _is_only_simpler(alone.graph, sizes, length)
+        one = Fraction(1, length)
+        holds = isinstance(at_ratio(problem, dims, one), Difference) and _is_only_simpler(
+            problem.resized(dims, one).trace().graph, sizes, length
+        )
         return dataclasses.replace(sizes, holds_for_one=holds)
     return dataclasses.replace(sizes, holds_for_one=not sizes.why_no_fewer)
 

@@ -216,8 +216,10 @@ def test_a_collective_in_a_metric_alone():
 
 
 def test_under_such_a_collective_replicas_weigh_by_the_divisor_alone():
-    def loss_fn(w, x, y, floor=1, total=lambda x: jax.lax.psum(x, "x")):
-        loss = (scores(w, x) * y).sum() / jnp.maximum(y.sum(), floor)
+    def loss_fn(w, x, y, floor=1, factor=None, total=lambda x: jax.lax.psum(x, "x")):
+        loss = (scores(w, x) * y).sum() / jnp.maximum(
+            factor * y.sum() if factor else y.sum(), floor
+        )
         return optimizers.Loss(loss, weight=len(x), aux=total(loss))
 
     mask = jnp.float32(Y > 0.3)
@@ -225,6 +227,8 @@ def test_under_such_a_collective_replicas_weigh_by_the_divisor_alone():
     assert on_two(loss_fn, X, mask / 99).weight == 0
     with pytest.raises(ValueError, match=r"serves only a metric.*test_arguments.py:\d+"):
         on_two(lambda *given: loss_fn(*given, floor=100), X, mask)
+    with pytest.raises(ValueError, match="a floor on a multiple of its count"):
+        on_two(lambda *given: loss_fn(*given, factor=0.25), X, mask)
 
 
 @pytest.mark.parametrize("length", [1, 2])

@@ -373,6 +373,10 @@ def by_segments(p, b, count=None, merge=lambda sums: sums):
     return jnp.square(merge(sums)).sum()
 
 
+def by_gated_segments(p, b):
+    return by_segments(p, b | {"ids": jnp.where(scores(p, b)[:, None] > 0, b["ids"], 0)}, 4)
+
+
 def test_segments_span_the_replicas_where_a_collective_says_so_or_only_a_metric_reads_them():
     def summed(p, b):
         return by_segments(p, b, 4, lambda sums: jax.lax.psum(sums, "x"))
@@ -387,6 +391,8 @@ def test_segments_span_the_replicas_where_a_collective_says_so_or_only_a_metric_
     [
         (by_segments, "for those of rows or segments"),
         (lambda p, b: by_segments(p, b, 4), "for those of rows or segments"),
+        (by_gated_segments, "for those of rows or segments"),
+        (lambda p, b: scores(p, b) @ (jnp.arange(len(b["x"])) < b["ids"][:, 0]), "those of rows"),
         (lambda p, b: Loss(row_mean(p, b), aux=by_segments(p, b)), "of rows or segments"),
         (lambda p, b: CASES["halves"].loss(p, b) + two_views(p, b), "cannot keep their order"),
         (lambda p, b: scores(p, b)[:8].mean(), "cannot keep their order"),
