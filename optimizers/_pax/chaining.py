@@ -59,8 +59,8 @@ def flaw(
 ) -> str | None:
     """Names a variable of `state` for which the proof fails, and the reason.
 
-    `update` maps the state's arrays and the batch's to the next state. The places in `chained` go on
-    from batch to batch, by one of the given reductions. The others move once for all batches.
+    `update` maps the state's arrays and the batch's to the next state. The places in `chained` go
+    on from batch to batch, by one of the given reductions. The others move once for all batches.
     """
     rows = range(len(state), len(state) + len(batch))
     types = versions.types_of([*state.values(), *batch])

@@ -217,9 +217,8 @@ def test_a_collective_in_a_metric_alone():
 
 def test_under_such_a_collective_replicas_weigh_by_the_divisor_alone():
     def loss_fn(w, x, y, floor=1, factor=None, total=lambda x: jax.lax.psum(x, "x")):
-        loss = (scores(w, x) * y).sum() / jnp.maximum(
-            factor * y.sum() if factor else y.sum(), floor
-        )
+        count = factor * y.sum() if factor else y.sum()
+        loss = (scores(w, x) * y).sum() / jnp.maximum(count, floor)
         return optimizers.Loss(loss, weight=len(x), aux=total(loss))
 
     mask = jnp.float32(Y > 0.3)
