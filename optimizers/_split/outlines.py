@@ -13,6 +13,8 @@ from paxclip.optimizers._split.rules import derivatives
 
 _DEEPEST = 3
 """So many custom derivatives may call each other."""
+FIRST_ORDER = (object(),)
+"""As `around`, this leaves out the custom derivatives that others call."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +63,7 @@ def _of_derivative(eqn: Eqn, around: tuple[object, ...]) -> object:
     if len(around) > _DEEPEST or not (halves := derivatives.halves(eqn)):
         return object()  # It is not known to equal anything.
     shallow = [of(half, None) for half in halves]
-    if shallow in around:  # A derivative may call its own function, without end.
+    if around is FIRST_ORDER or shallow in around:  # One may call its own function without end.
         return shallow
     return [of(half, (*around, shallow)) for half in halves]
 

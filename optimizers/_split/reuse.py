@@ -69,7 +69,9 @@ def _outline(problem: Problem, types: Sequence[Aval]) -> object:
     if isinstance(traced, Failure):
         return None
     pairs = enumerate(zip(traced.closure, problem.trace().closure, strict=False))
-    return outlines.of(traced.graph), [at for at, (ours, theirs) in pairs if ours is not theirs]
+    # The other sizes never run, and the plan has read only their first derivatives.
+    outline = outlines.of(traced.graph, () if traced is problem.trace() else outlines.FIRST_ORDER)
+    return outline, [at for at, (ours, theirs) in pairs if ours is not theirs]
 
 
 def _bare(plan: Plan) -> Plan:

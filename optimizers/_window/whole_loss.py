@@ -193,7 +193,7 @@ class WholeLoss:
         aux = plan.traced.results.positions.aux
         chosen = zip(jax.tree.leaves(aux), reducers.chosen(aux, ways or {}), strict=True)
         by_position = {at: way for at, way in chosen if way and not plan.joins([at])}
-        if by_position and plan.sizes and not plan.sizes.holds_for_one:
+        if by_position and plan.sizes and plan.sizes.why_no_fewer:
             raise ValueError(
                 f"reduce needs each sub-batch's own aux, but the loss {plan.sizes.why_no_fewer}: "
                 "leave reduce out, which gives the whole batch's aux, or give exact=False."

@@ -51,9 +51,7 @@ def finished(plan: Plan, per_example: Collection[int] = (), *, joins_them: bool 
     why = misplacement(plan, per_example) or (needs_all and sizes.why_no_fewer)
     if not why and (eqn := _reader_of_other_rows(plan)):
         why = f"has a total that meets an array of the batch with other rows at {eqn.line()}"
-    # Rows keep their numbers, so the scalars that are part of those stay as they are.
-    numbered = numbering.numbered(graph, sizes.twins)
-    pinned = {x for eqn in graph.walk() if numbered.intersection(eqn.results) for x in eqn.operands}
+    pinned = numbering.scalars(graph, sizes.twins)
     laws = {var: law.at for var, law in sizes.laws.items() if var not in pinned}
     return dataclasses.replace(plan, laws=laws, obstacle=f"the loss {why}" if why else None)
 

@@ -109,8 +109,8 @@ def of(plan: Plan, *, is_replicated: bool = False) -> Kind:
         kind, why = Coupled, f"joins rows at {line_of(joins[0])}"
     elif loss.flaw:
         kind, why = Coupled, f"uses a result of the whole batch at {loss.flaw.line()}"
-    elif not plan.sizes.holds_for_one:
-        kind, why = SumOfMeans, str(plan.sizes.why_no_fewer)
+    elif plan.sizes.why_no_fewer:
+        kind, why = SumOfMeans, plan.sizes.why_no_fewer
     elif finding := _odd_terms(terms, reading.made_at, is_replicated) or _flaw(plan, loss, divisor):
         kind, why = finding
     return kind(

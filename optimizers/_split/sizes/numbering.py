@@ -72,6 +72,12 @@ def numbered(graph: Graph, twins: Twins | None) -> set[Var]:
     return numbers.numbered & numbers.constants if numbers else set()
 
 
+def scalars(graph: Graph, twins: Twins | None) -> set[Var]:
+    """The constants that go into those. Rows keep their numbers, so these stay as they are."""
+    results = numbered(graph, twins)
+    return {x for eqn in graph.walk() if results.intersection(eqn.results) for x in eqn.operands}
+
+
 def _has_columns(eqn: Eqn) -> bool:
     return constants.keeps_columns(eqn) and len(eqn.results[0].shape) > 1
 

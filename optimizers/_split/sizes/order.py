@@ -36,7 +36,7 @@ def in_fitting_groups(plan: Plan, in_groups: Callable[[int], Plan]) -> Plan | st
     `plan` is the big batch's, and `in_groups` plans it again with a least size of group.
     """
     length, rows = plan.layout.length, dict.fromkeys(plan.problem.batch, 0)
-    if length == 1 or (not plan.obstacle and plan.sizes and plan.sizes.holds_for_one):
+    if length == 1 or (not plan.obstacle and plan.sizes and not plan.sizes.why_no_fewer):
         return plan  # Each of its pieces has been shown to be one batch's program.
     # Very few rows have a simpler trace, so twice as many may have to do.
     candidates = (

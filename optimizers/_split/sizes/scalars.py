@@ -18,6 +18,7 @@ import numpy as np
 
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Failure, Problem
+from paxclip.optimizers._split.sizes import numbering
 from paxclip.optimizers._split.sizes.twins import Difference, Twins, at_ratio, change
 
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
@@ -49,8 +50,6 @@ class Sizes:
     """Down to so many sub-batches, the loss differs only in its shapes and by the `laws`."""
     why_no_fewer: str | None = None
     """What the loss does with fewer, as the rest of a sentence about it."""
-    holds_for_one: bool = False
-    """Whether the `laws` give the loss of one sub-batch by itself."""
     laws: Mapping[Var, Law] = dataclasses.field(default_factory=dict)
     matching: Sequence[Twins] = ()
     """The traces that bear this out."""
@@ -67,19 +66,17 @@ def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collec
 
     `dims` has the dimension of each input's rows. The `trusted` operations may differ.
     """
-    sizes = Sizes(fewest=length)
+    sizes, alone = Sizes(fewest=length), None
     for kept in (length - 1, 1, 2, 2 * length):
         if not _is_worth_a_trace(sizes, kept, length):
             continue
         twins = at_ratio(problem, dims, Fraction(kept, length))
         sizes = _extended(sizes, twins, min(kept, length), trusted)
-    if sizes.why_no_fewer and sizes.fewest == 2:
-        one = Fraction(1, length)
-        holds = isinstance(at_ratio(problem, dims, one), Difference) and _is_only_simpler(
-            problem.resized(dims, one).trace().graph, sizes, length
-        )
-        return dataclasses.replace(sizes, holds_for_one=holds)
-    return dataclasses.replace(sizes, holds_for_one=not sizes.why_no_fewer)
+        if kept == 1 and isinstance(twins, Difference):
+            alone = problem.resized(dims, Fraction(1, length)).trace().graph
+        if alone and sizes.matching and _is_only_simpler(alone, sizes, length):
+            return dataclasses.replace(sizes, fewest=1, why_no_fewer=None)
+    return sizes
 
 
 def _is_worth_a_trace(sizes: Sizes, kept: int, length: int) -> bool:
@@ -91,24 +88,25 @@ def _is_worth_a_trace(sizes: Sizes, kept: int, length: int) -> bool:
 
 def _is_only_simpler(alone: Graph, sizes: Sizes, length: int) -> bool:
     """JAX moves and indexes a dimension of size 1 in other ways, and keeps the arithmetic."""
-    variables = sizes.matching[0].vars if sizes.matching else ()
-    if not any(var.shape[dim] == length for var in variables for dim in sizes.grows(var)):
+    twins = sizes.matching[0]
+    (names, ours), (own_names, theirs) = _arithmetic(twins.graph), _arithmetic(alone)
+    has_one = any(var.shape[dim] == length for var in twins.vars for dim in twins.grows(var))
+    unchecked = set(sizes.laws) - set(ours) - numbering.scalars(twins.graph, twins)
+    if not has_one or unchecked or (names, len(ours)) != (own_names, len(theirs)):
         return False
-    ours, theirs = _arithmetic(sizes.matching[0].graph), _arithmetic(alone)
-    if [eqn.name for eqn in ours] != [eqn.name for eqn in theirs]:
-        return False
-    for eqn, twin in zip(ours, theirs, strict=True):
-        for var, other in zip(eqn.operands, twin.operands, strict=False):
-            law = sizes.laws.get(var)
-            value = law.formula(1 / length) if law else _number(var)
-            if not np.isclose(value, _number(other), rtol=1e-2, atol=0, equal_nan=True):
-                return False
-    return True
+    return all(
+        _fits(sizes.laws[var], {1 / length: _number(other)})
+        if var in sizes.laws
+        else np.array_equal(_number(var), _number(other), equal_nan=True)
+        for var, other in zip(ours, theirs, strict=True)
+    )
 
 
-def _arithmetic(graph: Graph) -> list[Eqn]:
-    eqns = (eqn for eqn in graph.walk() if eqn.name not in _MOVES)
-    return [eqn for eqn in eqns if any(var.is_float for var in eqn.results)]
+def _arithmetic(graph: Graph) -> tuple[list[str], list[Var]]:
+    """The names of the operations that compute floats, and their operands and the outputs."""
+    eqns = [eqn for eqn in graph.walk() if any(var.is_float for var in eqn.results)]
+    eqns = [eqn for eqn in eqns if eqn.name not in _MOVES]
+    return [eqn.name for eqn in eqns], [x for eqn in eqns for x in eqn.operands] + graph.outputs
 
 
 def _extended(

@@ -80,6 +80,14 @@ def test_what_is_not_proved_costs_the_step(loss_fn):
     assert optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)(1.0, x).weight == 0
 
 
+@pytest.mark.parametrize("length", [2, 4])
+def test_sub_batches_of_one_row_drop_down_to_the_last(length):
+    loss_fn = loss_of(["taken along", "own entry", "by the rows"])
+    assert verdicts(loss_fn, length, length, [range(1, length)]) == [True]
+    for stage in (lambda y: y / min(len(y), 2), lambda y: y * (y > min(len(y), 2) // 2)):
+        assert fewest(lambda w, b, f=stage: f(b["x"] @ w)[:, 0].mean(), 4, 4) == 2
+
+
 def test_a_curve_in_half_precision_is_not_taken_for_a_line():
     x = jnp.ones(256, jnp.bfloat16)
 
