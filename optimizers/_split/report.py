@@ -54,6 +54,7 @@ class Explanation:
         whole_share: The share of the loss's intermediate bytes that are not split, from 0 to 1.
         cannot_drop: Why an anomaly costs the whole step. `None` if it costs only its sub-batch.
         fewest: With fewer sound sub-batches than this, the step is lost in any case.
+        why_no_fewer: What the loss does with fewer, if that sets the limit.
     """
 
     rows: int
@@ -64,7 +65,7 @@ class Explanation:
     whole_share: float
     cannot_drop: str | None
     fewest: int = 1
-    _why_no_fewer: str | None = dataclasses.field(default=None, repr=False)
+    why_no_fewer: str | None = None
 
     def __str__(self) -> str:
         groups = f", in groups of {self.group_size} adjacent rows" if self.group_size > 1 else ""
@@ -73,7 +74,7 @@ class Explanation:
         if self.cannot_drop:
             cost = f"An anomaly costs the step, because {self.cannot_drop}."
         elif self.fewest > 1:
-            cost += f" A step needs {self.fewest} sound ones, as the loss {self._why_no_fewer}."
+            cost += f" A step needs {self.fewest} sound ones, as the loss {self.why_no_fewer}."
         lines = [
             f"{self.rows} rows run as {self.num_sub_batches} sub-batches{groups}.",
             f"The loss takes {passes} through the model.",
@@ -118,7 +119,7 @@ def explanation(plan: Plan, passes: int) -> Explanation:
         whole_share=plan.memory.whole_share,
         cannot_drop=plan.obstacle,
         fewest=plan.layout.length if plan.obstacle else plan.fewest,
-        _why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
+        why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
     )
 
 
