@@ -8,6 +8,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 
+import jax.numpy as jnp
+
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split import analysis
 from paxclip.optimizers._split.context import Setting
@@ -33,7 +35,7 @@ def obstacle(setting: Setting, call: Call, piece: Eqn, cuts: Cuts, groups: int) 
     (big,), (small,) = call.big.graphs, call.small.graphs
     body = setting.body(big, list(map(ValueInfo, cuts)))
     rows = [body.infos[big.outputs.index(var)] for var in piece.results]
-    if total := _total(body.crossings, rows):
+    if total := _total([x for x in body.crossings if not _is_count(x, big)], rows):
         return f"it mixes rows at {total.line()}: move that part out of it"
 
     def cuts_of(eqn: Eqn, twin: Eqn) -> Cuts:
@@ -60,6 +62,15 @@ def _arity(eqn: Eqn) -> tuple[int, int]:
     return len(eqn.operands), len(eqn.results)
 
 
+def _is_count(crossing: Crossing, graph: Graph) -> bool:
+    """Whether a total is read only as integers, as a sum of `one_hot` may be."""
+    results = set(crossing.eqn.results if crossing.eqn else ())
+    readers = [eqn for eqn in graph.walk() if results.intersection(eqn.operands)]
+    return bool(readers) and all(
+        eqn.name == "convert_element_type" and eqn.results[0].is_of(jnp.integer) for eqn in readers
+    )
+
+
 def _total(crossings: Iterable[Crossing], rows: Iterable[ValueInfo]) -> Eqn | None:
     """A total that these rows read. Sorting rows may count them, and scatter them back."""
     read = met(rows).depends_on
@@ -76,10 +87,16 @@ def _needs_all_rows(setting: Setting, eqn: Eqn, cuts: Cuts) -> bool:
     forward = setting.body(halves[0], list(map(ValueInfo, operands)))
     residuals = [info._replace(degree=Degree.FIXED) for info in forward.infos[len(results) :]]
     floats = [cut for var, cut in zip(eqn.results, results, strict=True) if var.is_float]
-    backward = setting.body(halves[1], residuals + [ValueInfo(cut) for cut in floats])
+    bit = setting.bits.setdefault(eqn, 1 << len(setting.bits))
+    cotangents = [ValueInfo(cut, depends_on=bit) for cut in floats]
+    backward = setting.body(halves[1], residuals + cotangents)
     grads = [operands[at] for at in derivatives.differentiated(eqn)]
     rows = [*itertools.compress(forward.infos, results), *itertools.compress(backward.infos, grads)]
-    if _total(forward.crossings + backward.crossings, rows):
+    crossings = forward.crossings + backward.crossings
+    if _total(crossings, rows + [crossing.partial for crossing in backward.crossings]):
+        return True
+    # A total that no cotangent goes into is a factor of a weight's gradient, and no term of it.
+    if _total([x for x in crossings if not x.partial.depends_on & bit], backward.infos):
         return True
     # Each piece pulls its own term back, so the way to a whole operand must be linear.
     terms = [ValueInfo()] * len(residuals) + [ValueInfo(degree=Degree.LINEAR)] * len(floats)

@@ -1,5 +1,7 @@
 """The numbers that a marked function holds. One that differs between two traces counts the rows."""
 
+import collections
+import dataclasses
 import functools
 import inspect
 import types
@@ -10,31 +12,41 @@ import numpy as np
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.marked.counterparts import inputs_by_operand
 from paxclip.optimizers._split.rules import RULES, derivatives, indexing
 
 
 def of(
-    graph: Graph, outputs: Collection[Var], given: Collection[Var] = (), *, order: int = 1
-) -> set[Hashable]:
-    """Those that go into the outputs' values, and into their custom derivatives up to an `order`.
+    graph: Graph, outputs: Collection[Var], given: Collection[Var] = ()
+) -> collections.Counter[Hashable]:
+    """Those that go into the outputs' values and their custom derivatives, with their counts.
 
     Those that only go into positions are left out, as they follow an array's size by right.
     """
-    live, numbers = set(outputs), set[Hashable]()
+    return collections.Counter(_read(graph, set(outputs), given, order=1))
+
+
+def _read(graph: Graph, live: set[Var], given: Collection[Var], order: int) -> list[Hashable]:
+    """The numbers that the `live` variables read. It adds the variables that they read."""
+    numbers: list[Hashable] = []
     for eqn in reversed(graph.eqns):
         read = [at for at, var in enumerate(eqn.results) if var in live and var not in given]
         if not read:
             continue
         takes_positions = eqn.graphs or eqn.name not in RULES or eqn.name in indexing.RULES
         live.update(var for var in eqn.operands if var.is_float or not takes_positions)
-        for inner in eqn.graphs:
-            ends = [var for at, var in enumerate(inner.outputs) if var.is_float or at in read]
-            numbers |= of(inner, ends, order=order)
+        for number, inner in enumerate(eqn.graphs):
+            ends = {var for at, var in enumerate(inner.outputs) if var.is_float or at in read}
+            numbers += _read(inner, ends, (), order)
+            inputs = inputs_by_operand(eqn, number).items()
+            live.update(eqn.operands[at] for at, var in inputs if var in ends)
+        if eqn.name in versions.CUSTOM_CALLS:  # Its derivative may be all that reads a count.
+            live.update(var for var in eqn.operands if not var.shape)
         for half in derivatives.halves(eqn) if order and eqn.name in derivatives.RULES else ():
-            numbers |= of(half, [var for var in half.outputs if var.is_float], order=order - 1)
+            numbers += _read(half, {var for var in half.outputs if var.is_float}, (), order - 1)
         if not eqn.graphs:
-            numbers.update(_of_parameters(eqn))
-    return numbers | {_described(var) for var in live if var.value is not None}
+            numbers += _of_parameters(eqn)
+    return numbers + [_described(var) for var in live if var.value is not None]
 
 
 def _described(constant: Var) -> Hashable:
@@ -72,7 +84,8 @@ def _parts(value: object) -> list[object]:
     if inspect.isfunction(value):
         cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
         return [value.__defaults__, value.__kwdefaults__, *(cell.cell_contents for cell in cells)]
-    if not callable(value) or inspect.isclass(value):
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+    if not (callable(value) or is_record) or inspect.isclass(value):
         return []
     names = [*getattr(value, "__slots__", ()), "__dict__"]
     return [getattr(value, name, None) for name in names]

@@ -163,6 +163,9 @@ SPLIT = {
     "another order": by_rows,
     "a total as an argument": lambda w, x: row_wise(lambda x, s: opaque(x @ w * s))(x, x.mean(0)),
     "a total of its rows": with_a_total,
+    "a count in floats": lambda w, x: row_wise(
+        lambda x: opaque(x @ w) * (jnp.int32(jnp.float32(x > 9).sum()) + 1)
+    )(x),
     "a shared draw": lambda w, x: row_wise(
         lambda x: opaque(x @ (w + jax.random.normal(KEY, w.shape)))
     )(x),
@@ -215,7 +218,19 @@ def normalized(x):
 
 
 clipping = with_backward(product, lambda g, x, w: (g @ w.T, jnp.clip(x.T @ g, -0.01, 0.01)))
+quantizing = with_backward(product, lambda g, x, w: (g @ w.T, normalized(x).T @ g))
+squaring = with_backward(product, lambda g, x, w: (g @ w.T, jnp.outer(x.sum(0), g.sum(0))))
 JOINED = {
+    "a checkpoint's argument": (
+        lambda h: row_wise(jax.checkpoint(lambda x, n: opaque(x) / n))(h, len(h)),
+        "the number of rows",
+    ),
+    "a number that occurs twice": (
+        lambda h: row_wise(lambda x: opaque(2 * x / 8) / len(h))(h),
+        "the number of rows",
+    ),
+    "a total in a weight's gradient": (lambda h: row_wise(quantizing)(h, h.T @ h), "at once"),
+    "a product of totals there": (lambda h: row_wise(squaring)(h, h.T @ h / 9), "at once"),
     "a callback's closure": (lambda h: row_wise(scaled_on_host)(h, len(h)), "the number of rows"),
     "a rule's closure": (lambda h: row_wise(scaled_backward)(h, 1 / len(h)), "the number of rows"),
     "an array": (
