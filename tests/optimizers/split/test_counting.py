@@ -84,8 +84,17 @@ def test_what_is_not_proved_costs_the_step(loss_fn):
 def test_sub_batches_of_one_row_drop_down_to_the_last(length):
     loss_fn = loss_of(["taken along", "own entry", "by the rows"])
     assert verdicts(loss_fn, length, length, [range(1, length)]) == [True]
-    for stage in (lambda y: y / min(len(y), 2), lambda y: y * (y > min(len(y), 2) // 2)):
-        assert fewest(lambda w, b, f=stage: f(b["x"] @ w)[:, 0].mean(), 4, 4) == 2
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda ids: 1 / max(len(ids), 2), lambda ids: ids < max(len(ids), 2)]
+)
+def test_a_number_that_breaks_its_law_at_one_row_needs_two(factor):
+    def loss_fn(w, b):
+        picked = jnp.take_along_axis(b["x"] @ w, b["ids"][:, None], 1)
+        return (picked[:, 0] * factor(b["ids"])).sum()
+
+    assert fewest(loss_fn, 4, 4) == 2
 
 
 def test_a_curve_in_half_precision_is_not_taken_for_a_line():
