@@ -18,7 +18,7 @@ OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # The Learner's tests run the core on Pax's old JAX. So do these, which depend most on JAX's version.
 ON_OLD_JAX := $(addprefix tests/optimizers/,base norms split/test_rules.py \
 	split/test_sub_batched.py test_pickles.py $(addprefix split/test_,counting.py derivatives.py \
-	flags.py randomness.py table.py) api/test_calls.py)
+	flags.py randomness.py row_wise.py table.py) api/test_calls.py)
 # These run a second time, with the branches and sums that a GPU gets.
 AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
 	norms/test_norms.py window/test_late_verdict.py)
