@@ -115,8 +115,11 @@ def _dims_in_order(eqn: Eqn, twins: Twins, numbers: Numbering) -> set[int]:
     if eqn.name == "reshape":  # Merging dimensions pairs no rows.
         least = min((result.shape[dim] for dim in twins.grows(result)), default=0)
         return {dim for dim in dims if source.shape[dim] > least}
-    fixed = numbers.constants - numbers.numbered if dims else set()
-    return dims & {dim for var, dim in numbering.indices(eqn) if var in fixed}
+    return dims & {
+        dim
+        for var, dim in numbering.indices(eqn)
+        if var in numbers.constants and var not in numbers.numbered
+    }
 
 
 def _misfit(plan: Plan, twins: Twins, numbers: Numbering) -> Eqn | None:
