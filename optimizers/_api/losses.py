@@ -201,7 +201,7 @@ class LossCall(Call):
         _, *given = self.arguments
         if len(given) == len(self.keywords):
             raise TypeError("Under exact=False, the batch is the argument after the weights.")
-        if self.key is None and any(map(_is_key, given[1:])):
+        if self.key is None and any(map(trees.is_key, given[1:])):
             warnings.warn(
                 "paxclip: a random key after the batch goes to every sub-batch unchanged, so all "
                 "draw the same numbers: pass it as key=.",
@@ -355,7 +355,3 @@ def unboxed(tree: Tree) -> Tree:
         return isinstance(node, _Box)
 
     return jax.tree.map(lambda node: node.leaf if is_box(node) else node, tree, is_leaf=is_box)
-
-
-def _is_key(value: object) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)

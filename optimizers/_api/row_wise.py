@@ -7,7 +7,6 @@ from typing import ParamSpec, TypeVar, cast
 
 import jax
 import jax.ad_checkpoint
-import jax.numpy as jnp
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import trees, versions
@@ -83,5 +82,5 @@ def _takes_name(leaf: object) -> bool:
     """`jax_debug_key_reuse` would take a name for a use of a key."""
     if not (trees.is_traced(leaf) and isinstance(leaf, jax.Array)):
         return False
-    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    is_key = trees.is_key(leaf)
     return not (is_key and recent_jax.config.jax_debug_key_reuse)

@@ -138,6 +138,11 @@ def select(flag: ArrayLike, new: Tree, old: T) -> T:
     return result
 
 
+def is_key(value: object) -> bool:
+    """Whether it is an array of typed random keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def is_traced(value: object) -> bool:
     """Whether `value` is only known when the compiled program runs."""
     return isinstance(value, jax.core.Tracer)

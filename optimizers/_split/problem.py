@@ -6,7 +6,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._base import placement, trees, versions
@@ -135,8 +134,7 @@ def _trace(function: Callable[..., Tree], types: Sequence[Aval]) -> Traced:
 
 def _is_input(constant: object) -> bool:
     """A key is new on every call, and its value does not bear on the plan."""
-    is_key = isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-    return is_key or trees.is_traced(constant)
+    return trees.is_key(constant) or trees.is_traced(constant)
 
 
 def check_repeatable(graph: Graph, *, allows_effects: bool = False) -> None:

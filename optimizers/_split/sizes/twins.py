@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import trees
@@ -126,7 +125,7 @@ def _is_equal(constant: Var, other: Var) -> bool:
         return True
     if trees.is_traced(constant.value) or trees.is_traced(other.value):
         return False
-    is_key = jnp.issubdtype(constant.aval.dtype, jax.dtypes.prng_key)
+    is_key = constant.is_of(jax.dtypes.prng_key)
     ours, theirs = (jax.random.key_data(x.value) if is_key else x.value for x in (constant, other))
     return np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
 
