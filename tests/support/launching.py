@@ -18,7 +18,8 @@ SUPPORT = pathlib.Path(__file__).parent
 
 def environment(devices):
     flags = f"--xla_force_host_platform_device_count={devices}"
-    return os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": str(SUPPORT)}
+    path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": path}
 
 
 def start(log_dir, *flags, devices=1, gloo=False):
