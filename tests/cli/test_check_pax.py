@@ -51,7 +51,7 @@ def test_a_transformer(check, arguments, causes):
 
 
 def test_the_text_report(capsys):
-    assert main(["check", "experiments.linear(length=4, steps=14)"]) == 1
+    assert main(["check", "experiments.linear(length=4, steps=14)", "--verbose"]) == 1
     output = capsys.readouterr().out
     for expected in (
         "Effective batch: 64 rows = 4 x 16",
@@ -61,6 +61,16 @@ def test_the_text_report(capsys):
         "Cause, repeated EMA",
     ):
         assert expected in output
+
+
+def test_by_default_the_text_has_the_joins_and_no_lists(capsys):
+    config = "own_losses.experiment('contrastive', mode='in_step')"
+    assert main(["check", config, "--run", "never"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    (join,) = [line for line in lines if line.startswith("Rows are joined for dot_general at")]
+    assert "own_losses.py:" in join
+    assert lines[-1] == "Verdict: match"
+    assert not any("params/" in line or "a total by" in line for line in lines)
 
 
 @pytest.mark.slow

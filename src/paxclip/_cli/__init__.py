@@ -115,6 +115,9 @@ def _parser() -> argparse.ArgumentParser:
         help="compare by running; auto does where the model is small",
     )
     check.add_argument("--without-dropout", action="store_true", help="compare with dropout off")
+    check.add_argument(
+        "--verbose", action="store_true", help="also list the variables, and the whole plan"
+    )
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
 
     report = command("report", "Summarize runs from their TensorBoard events, and draw them.")

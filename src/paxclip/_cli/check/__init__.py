@@ -67,6 +67,16 @@ def _lacks_guard(learner: PaxLearner) -> bool:
     return rules.max_norm is None and type(optimizers.skip_spikes()) not in map(type, rules.guards)
 
 
+def _joins(plan: optimizers.Explanation) -> list[str]:
+    """Each place where rows are joined, once for all layers and operands."""
+    places = (
+        f"for {x.operation} at {x.line}{'' if x.is_needed else ', for outputs only'}"
+        for x in plan.crossings
+        if x.is_join
+    )
+    return list(dict.fromkeys(places))
+
+
 def findings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Everything that `check` reports, as `--json` prints it."""
     with loading.quiet() as notes:
@@ -108,7 +118,8 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
         "warnings": [*warnings, _FIDDLER_IGNORED] if fiddler_ignored else warnings,
         "advice": [_ADD_GUARD] if accumulates and _lacks_guard(learner) else [],
         "comparison": result and dataclasses.asdict(result),
-        "plan": reading.plan,
+        "plan": reading.plan and str(reading.plan),
+        "joins": reading.plan and _joins(reading.plan),
         "causes": {cause.name: cause.why for cause in mismatches},
         "remedies": {cause.name: cause.remedy for cause in mismatches},
         "mixin": mixin.source(experiment, accumulates=accumulates) if needs_mixin else None,
@@ -116,15 +127,10 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _text(report: dict[str, Any], run: str) -> str:
+def _details(report: dict[str, Any]) -> list[str]:
+    """The lists that grow with the model."""
     size = tqdm.tqdm.format_sizeof(report["accumulator_bytes_per_device"], "B")
-    lines = [
-        f"Learner: {report['learner']}",
-        f"Accumulation: {report['mode']}, for {report['optimizer_steps']:,} optimizer steps",
-        f"Effective batch: {report['effective_batch_rows']} rows = {report['num_sub_batches']} x "
-        f"{report['sub_batch_rows']}, as the input is configured on this machine",
-        f"Accumulator: {size} per device",
-    ]
+    lines = [f"Accumulator: {size} per device"]
     for kind, key in (("Optimizer", "optimizers"), ("Clip group", "clip_groups")):
         for group in report[key]:
             lines.append(
@@ -135,8 +141,20 @@ def _text(report: dict[str, Any], run: str) -> str:
                 lines.append(f"  the variables of optimizer {twins[0]['name']}")
             else:
                 lines += [f"  {name}" for name in group["variables"]]
-    if report["plan"]:
-        lines.append(f"Plan: {report['plan']}")
+    return [*lines, f"Plan: {report['plan']}"] if report["plan"] else lines
+
+
+def _text(report: dict[str, Any], run: str, *, is_verbose: bool) -> str:
+    lines = [
+        f"Learner: {report['learner']}",
+        f"Accumulation: {report['mode']}, for {report['optimizer_steps']:,} optimizer steps",
+        f"Effective batch: {report['effective_batch_rows']} rows = {report['num_sub_batches']} x "
+        f"{report['sub_batch_rows']}, as the input is configured on this machine",
+    ]
+    if is_verbose:
+        lines += _details(report)
+    elif report["plan"]:
+        lines += [f"Rows are joined {join}" for join in report["joins"]] or ["No rows are joined."]
     lines += [f"Note: {note}" for note in report["notes"]]
     lines += [f"Warning: {warning}" for warning in report["warnings"]]
     lines += [f"Advice: {advice}" for advice in report["advice"]]
@@ -161,5 +179,6 @@ def _text(report: dict[str, Any], run: str) -> str:
 def run(arguments: argparse.Namespace) -> int:
     """Prints the findings. The status is 1 on a mismatch."""
     report = findings(arguments)
-    print(json.dumps(report, indent=2) if arguments.json else _text(report, arguments.run))
+    text = _text(report, arguments.run, is_verbose=arguments.verbose)
+    print(json.dumps(report, indent=2) if arguments.json else text)
     return 1 if report["verdict"] == "mismatch" else 0

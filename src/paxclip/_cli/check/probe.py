@@ -10,7 +10,7 @@ from paxml import trainer_lib
 from paxml.tasks_lib import SingleTask
 from praxis import base_layer, pax_fiddle
 
-from paxclip import learners
+from paxclip import learners, optimizers
 from paxclip.configs import _learner_configs
 from paxclip.learners._modes.job import Job, require_exact
 from paxclip.learners._modes.weighing import Weighing
@@ -32,8 +32,8 @@ class Reading(NamedTuple):
     """The variables that the loss reads, and that move on with each call of the model."""
     group_size: int = 1
     """How many adjacent rows of the big batch lie in one sub-batch."""
-    plan: str | None = None
-    """The plan in words, where the run splits the loss."""
+    plan: optimizers.Explanation | None = None
+    """There is one where the run splits the loss."""
 
 
 _Reader = Callable[[GradCall], Reading]
@@ -53,8 +53,8 @@ def read(
         if mode.draws_batches:
             call = call._replace(inputs=Batches((call.inputs,) * length))
         whole, plan = learner._loop(Job(gradient, call, weighing, hparams)).planned()
-        words = str(whole.window(plan, weighing.max_passes).explanation())
-        return Reading(group_size=plan.setting.group_size, plan=words)
+        explanation = whole.window(plan, weighing.max_passes).explanation()
+        return Reading(group_size=plan.setting.group_size, plan=explanation)
 
     def of_mean(call: GradCall) -> Reading:
         inputs = jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
