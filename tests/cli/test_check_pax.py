@@ -67,8 +67,9 @@ def test_by_default_the_text_has_the_joins_and_no_lists(capsys):
     config = "own_losses.experiment('contrastive', mode='in_step')"
     assert main(["check", config, "--run", "never"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    (join,) = [line for line in lines if line.startswith("Rows are joined for dot_general at")]
-    assert "own_losses.py:" in join
+    joins = [line for line in lines if line.startswith("Rows are joined for dot_general at")]
+    assert [join.endswith("for outputs only") for join in joins] == [False, True]
+    assert "own_losses.py:" in joins[0]
     assert lines[-1] == "Verdict: match"
     assert not any("params/" in line or "a total by" in line for line in lines)
 
