@@ -17,7 +17,7 @@ from paxclip.optimizers._split.context import Match, RuleContext, Setting, Wante
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.gradients import Gradients
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.rules import RULES, kernels
 from paxclip.optimizers._split.steps import Body, Join, Recipe, Slot, Step
 from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
 
@@ -104,7 +104,8 @@ class _Forward:
         if holders := self.gradients.holders(ctx.infos):
             ctx.culprits.extend(holders)
             return None
-        recipe = RULES[ctx.eqn.name](ctx) if ctx.eqn.name in RULES else None
+        rule = RULES.get(ctx.eqn.name) or kernels.RULES.get(ctx.eqn.name)
+        recipe = rule(ctx) if rule else None
         if recipe is None:
             return None
         pairs = zip(map(self.info, ctx.eqn.operands), recipe.operands, strict=True)
@@ -142,6 +143,8 @@ class _Forward:
         if setting.is_trusting and ctx.eqn.name not in RULES:
             degree = max([Degree.FIXED, *(info.degree for info in operands)])
         piece = met([setting.floor, *operands])._replace(degree=degree)
+        if ctx.eqn.name == kernels.PALLAS and not setting.is_trusting:
+            return [piece._replace(degree=x) for x in kernels.degrees(ctx.eqn, operands)]
         if not recipe.crossings:
             return [piece] * len(recipe.results)
         early = [info for at, info in enumerate(operands) if at not in recipe.late]

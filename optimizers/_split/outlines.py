@@ -9,7 +9,7 @@ import numpy as np
 
 from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.rules import derivatives
+from paxclip.optimizers._split.rules import derivatives, kernels
 
 _DEEPEST = 3
 """So many custom derivatives may call each other."""
@@ -74,12 +74,15 @@ def parameters(eqn: Eqn) -> dict[str, object]:
     def described(value: object) -> object:
         if isinstance(value, list | tuple):
             return list(map(described, value))
+        if isinstance(value, dict):
+            return {key: described(item) for key, item in value.items()}
         if hasattr(value, "eqns"):
             return None if eqn.graphs else of(Graph.of(cast(versions.Jaxpr, value)))
         return _frozen(value)
 
+    params = kernels.parameters(eqn) if eqn.name == kernels.PALLAS else eqn.params
     # A reduction's function is new on every trace, and its jaxpr says the same.
-    return {key: described(value) for key, value in eqn.params.items() if key != "computation"}
+    return {key: described(value) for key, value in params.items() if key != "computation"}
 
 
 def _frozen(value: object) -> object:

@@ -1,0 +1,202 @@
+"""Pallas kernels. One is split along an axis of its grid whose steps cannot see each other.
+
+They have a table of their own, as the other readers of `RULES` must take a kernel for opaque.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from paxclip.optimizers._base import grids, versions
+from paxclip.optimizers._split import constants, rules
+from paxclip.optimizers._split.context import RuleContext, table
+from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.steps import Recipe
+from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
+
+PALLAS = "pallas_call"
+_WRITES = ("addupdate", "masked_swap", "swap")
+_ACCESSES = (*_WRITES, "get", "masked_load")
+_PLACES = ("num_programs", "program_id")
+_MOVES = ("repeat", "roll")
+_ARITHMETIC = ("bitcast", "max_contiguous", "multiple_of", "reciprocal")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """A kernel that only computes, and reads and writes its references."""
+
+    eqn: Eqn
+    grid: grids.Grid
+    body: Graph
+    index_maps: list[Graph | None]
+    """One for each of `Grid.blocks`."""
+
+    @classmethod
+    def of(cls, eqn: Eqn) -> "_Kernel | None":
+        """`None` if it may also copy memory, signal, print or draw."""
+        if eqn.uses_reference or not (grid := grids.Grid.of(eqn.traced)):
+            return None
+        index_maps = [block and Graph.of(block.index_map) for block in grid.blocks]
+        kernel = cls(eqn, grid, Graph.of(eqn.params["jaxpr"]), index_maps)
+        return kernel if all(map(_is_known, kernel.eqns)) else None
+
+    @functools.cached_property
+    def eqns(self) -> list[Eqn]:
+        return [eqn for graph in (self.body, *self.index_maps) if graph for eqn in graph.walk()]
+
+    @property
+    def arrays(self) -> list[Var]:
+        return [*self.eqn.operands, *self.eqn.results]
+
+    @property
+    def _bounds(self) -> int:
+        """How many operands are sizes of the grid. The body does not get those."""
+        return sum(not isinstance(size, int) for size in self.grid.sizes)
+
+    @functools.cached_property
+    def references(self) -> dict[Var, int]:
+        """The position among the `arrays` behind each reference. Scratch lies past their end."""
+        positions = {var: self._bounds + at for at, var in enumerate(self.body.inputs)}
+        for eqn in self.body.walk():
+            for outer, inner in _passed_in(eqn):
+                if outer in positions:
+                    positions[inner] = positions[outer]
+        return positions
+
+    @property
+    def aliases(self) -> list[tuple[int, int]]:
+        """The positions of an operand and a result that share their memory."""
+        pairs = self.eqn.params["input_output_aliases"]
+        return [(self._bounds + old, len(self.eqn.operands) + new) for old, new in pairs]
+
+    def blocks(self, axis: int) -> list[Cut | None] | None:
+        """How the steps along an axis divide each array, if they share nothing that is written."""
+        steps = self.grid.sizes[axis]
+        places = [self.grid.numbered[x.params["axis"]] for x in self.eqns if x.name in _PLACES]
+        has_scratch = self._bounds + len(self.body.inputs) > len(self.arrays)
+        is_ordered = has_scratch and axis in self.grid.sequential
+        if not isinstance(steps, int) or axis in places or is_ordered:
+            return None
+        cuts: list[Cut | None] = [None] * len(self.arrays)
+        for at, (block, graph) in enumerate(zip(self.grid.blocks, self.index_maps, strict=True)):
+            if not (block and graph):
+                continue
+            dims = [dim for dim, var in enumerate(graph.outputs) if var is graph.inputs[axis]]
+            if len(dims) > 1 or any(graph.inputs[axis] in eqn.operands for eqn in graph.eqns):
+                return None
+            for dim in dims:
+                size = block.sizes.get(dim)
+                if not size or size * steps != self.arrays[at].shape[dim]:
+                    return None
+                cuts[at] = Cut(dim, size)
+        written = [self.references[x.operands[0]] for x in self.body.walk() if x.name in _WRITES]
+        written += range(len(self.eqn.operands), len(cuts))
+        is_shared = any(at in written and not cut for at, cut in enumerate(cuts))
+        return None if is_shared or any(cuts[x] != cuts[y] for x, y in self.aliases) else cuts
+
+
+def _is_known(eqn: Eqn) -> bool:
+    if eqn.graphs:
+        return eqn.name != "shard_map" and not eqn.params.get("cond_nconsts")
+    is_plain = eqn.name in rules.RULES and constants.is_pure(eqn)
+    return is_plain or eqn.name in (*_ACCESSES, *_PLACES, *_MOVES, *_ARITHMETIC)
+
+
+def _passed_in(eqn: Eqn) -> Iterator[tuple[Var, Var]]:
+    """The operands of a loop, a branch or a call, each with the input that it becomes."""
+    for graph in eqn.graphs:
+        yield from zip(eqn.operands[::-1], graph.inputs[::-1], strict=False)
+
+
+def _pallas_call(ctx: RuleContext) -> Recipe | None:
+    """A step may mix the rows of its block, so a piece must consist of whole blocks."""
+    if not (kernel := _Kernel.of(ctx.eqn)):
+        return None
+    given, first = [*ctx.cuts, *ctx.wanted], len(ctx.cuts)
+    for axis in range(len(kernel.grid.sizes)):
+        if not (blocks := kernel.blocks(axis)):
+            continue
+        steps = max(
+            (x.run // y.run for x, y in zip(given, blocks, strict=True) if x and y), default=0
+        )
+        cuts = [block and Cut(block.dim, block.run * steps) for block in blocks]
+        agrees = steps and all(x in (None, cut) for x, cut in zip(given, cuts, strict=True))
+        if agrees and (match := ctx.checked(cuts[:first], cuts[first:])):
+            pairs = zip(kernel.arrays, cuts, strict=True)
+            shapes = [cut.piece(var.shape, ctx.count) if cut else var.shape for var, cut in pairs]
+            return match.bound(**grids.shrunk(ctx.eqn.traced, axis, ctx.count, shapes))
+    return None
+
+
+def parameters(eqn: Eqn) -> dict[str, object]:
+    """A kernel's parameters, less the sizes that follow from the shapes of its arrays."""
+    if not (kernel := _Kernel.of(eqn)):
+        return eqn.params
+    sizes = ["tiled" if kernel.blocks(at) else n for at, n in enumerate(kernel.grid.sizes)]
+    return grids.parameters(eqn.traced, sizes)
+
+
+def degrees(eqn: Eqn, operands: Sequence[ValueInfo]) -> list[Degree]:
+    """Those of a kernel's results. A reference has the degree of all that is ever written to it."""
+    if all(info.degree <= Degree.FIXED for info in operands):
+        return [Degree.FIXED] * len(eqn.results)
+    unknown = [Degree.OTHER] * len(eqn.results)
+    pairs = zip(eqn.operands, operands, strict=True)
+    is_steered = any(info.degree > Degree.FIXED and not var.is_float for var, info in pairs)
+    if is_steered or not (kernel := _Kernel.of(eqn)):
+        return unknown
+    known: dict[Var | int, Degree] = dict(enumerate(info.degree for info in operands))
+
+    def read(var: Var) -> Degree:
+        if var.value is None:
+            return known.get(kernel.references.get(var, var), Degree.ZERO)
+        return Degree.ZERO if var.is_concrete and not np.any(var.value) else Degree.FIXED
+
+    def add(key: Var | int, degree: Degree) -> None:
+        known[key] = degree.plus(known.get(key, Degree.ZERO))
+
+    before = None
+    while before != known:
+        before = dict(known)
+        for at, other in (*kernel.aliases, *(pair[::-1] for pair in kernel.aliases)):
+            add(at, known.get(other, Degree.ZERO))
+        for inner in kernel.body.walk():
+            for var, degree in _flows(inner, read):
+                if degree > Degree.FIXED and not var.is_float:  # It may pick a branch or an index.
+                    return unknown
+                add(kernel.references.get(var, var), degree)
+    return [known.get(len(operands) + at, Degree.ZERO) for at in range(len(eqn.results))]
+
+
+def _flows(eqn: Eqn, read: Callable[[Var], Degree]) -> list[tuple[Var, Degree]]:
+    """The variables to which an operation in a kernel gives a value, each with its degree."""
+    if eqn.graphs:
+        links = [*_passed_in(eqn), *_carried(eqn), *(pair[::-1] for pair in _carried(eqn))]
+        links += [pair for x in eqn.graphs for pair in zip(x.outputs, eqn.results, strict=False)]
+        return [(target, read(source)) for source, target in links]
+    operands = [ValueInfo(degree=read(var)) for var in eqn.operands]
+    targets = [*eqn.results, *(eqn.operands[:1] if eqn.name in _WRITES else ())]
+    floats = [var for var in (*eqn.operands, *eqn.results) if var.is_float]
+    if eqn.name in (*_ACCESSES, *_MOVES):
+        degree = met(x for x, var in zip(operands, eqn.operands, strict=True) if var in floats)
+        # A reference may be viewed as another dtype.
+        is_cast = len(floats) < 2 or {x.aval.dtype for x in floats} != {eqn.operands[0].aval.dtype}
+        return [(var, (degree.opaque() if is_cast else degree).degree) for var in targets]
+    is_zero = eqn.name == "convert_element_type" and operands[0].degree == Degree.ZERO
+    return [(var, Degree.ZERO if is_zero else degree_of(eqn, operands)) for var in targets]
+
+
+def _carried(eqn: Eqn) -> list[tuple[Var, Var]]:
+    """The results of a loop that it carries, each with the inputs that it becomes."""
+    if eqn.name == "scan":
+        fixed, carried = versions.scan_arity(eqn.traced)
+        return list(zip(eqn.results[:carried], eqn.graphs[0].inputs[fixed:], strict=False))
+    graphs = eqn.graphs if eqn.name == "while" else []
+    return [pair for x in graphs for pair in zip(eqn.results[::-1], x.inputs[::-1], strict=False)]
+
+
+RULES = table((PALLAS, _pallas_call))
