@@ -6,6 +6,8 @@ This file knows how JAX's releases differ in that, so that the splitter need not
 import contextlib
 import functools
 import importlib
+import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -30,7 +32,7 @@ _RENAMED = {
     "custom_vjp_call_jaxpr": "custom_vjp_call",
     "pjit": "jit",
 }
-_INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
+_INNER = ("jaxpr", "call_jaxpr", "fun_jaxpr", "fwd_jaxpr", "call", "cond_jaxpr", "body_jaxpr")
 CUSTOM_VJPS = ("call_hi_primitive", "custom_vjp_call")
 """The primitives whose way back JAX has not derived itself."""
 CUSTOM_CALLS = (*CUSTOM_VJPS, "custom_jvp_call")
@@ -79,7 +81,17 @@ def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:
 def inner_programs(equation: JaxprEqn) -> "list[Jaxpr | ClosedJaxpr]":
     """The jaxprs that a call, a loop or a branch runs."""
     params = equation.params
-    return [*params.get("branches", ()), *(params[key] for key in _INNER if key in params)]
+    programs = [*params.get("branches", ()), *params.get("jaxprs", ()), *map(params.get, _INNER)]
+    return [program for program in programs if program is not None]
+
+
+def constant_counts(equation: JaxprEqn) -> list[int]:
+    """How many of the first operands belong to each of those alone. They share the others."""
+    params = equation.params
+    if name_of(equation) == "custom_linear_solve":
+        pairs = zip(params["const_lengths"], params["jaxprs"], strict=True)
+        return [count for count, program in pairs if program is not None]
+    return [params["cond_nconsts"], params["body_nconsts"]] if "cond_nconsts" in params else []
 
 
 def has_custom_vjp(equation: JaxprEqn) -> bool:
@@ -190,6 +202,13 @@ def defined_at(program: "Jaxpr | ClosedJaxpr") -> str:
     return getattr(opened(program)[0].debug_info, "func_src_info", None) or ""
 
 
+def is_softmax(equation: JaxprEqn) -> bool:
+    """Whether it is the custom derivative inside JAX's own `softmax` or `logsumexp`."""
+    programs = inner_programs(equation) if name_of(equation) == "custom_jvp_call" else []
+    name, _, file = "".join(map(defined_at, programs)).partition(" at ")
+    return name in ("_logsumexp_impl", "_softmax") and file.startswith(jax.__path__[0] + os.sep)
+
+
 def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     params = equation.params
@@ -238,6 +257,12 @@ def threefry(*words: ArrayLike) -> Sequence[jax.Array]:
     primitive = importlib.import_module("jax.extend.random").threefry2x32_p
     hashed: Sequence[jax.Array] = primitive.bind(*words)
     return hashed
+
+
+def poisson_by_position() -> Callable[..., jax.Array] | None:
+    """JAX's sampler for the elements at the positions `counts` of a draw, where it has one."""
+    draw = getattr(inspect.getmodule(jax.random.poisson), "_poisson_impl_local", None)
+    return draw if draw and "counts" in inspect.signature(draw).parameters else None
 
 
 @functools.cache

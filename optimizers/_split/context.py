@@ -125,6 +125,29 @@ class RuleContext:
         ]
         return self.checked(*cuts)
 
+    def in_proportion(
+        self, operands: Sequence[Labels], results: Sequence[Labels]
+    ) -> "Match | None":
+        """The same where dimensions with one label differ in size, as values and their scales do.
+
+        They are cut into the same number of runs.
+        """
+        variables, names = [*self.eqn.operands, *self.eqn.results], [*operands, *results]
+        given = zip(variables, [*self.cuts, *self.wanted], names, strict=True)
+        (label, runs), *others = {
+            (labels[cut.dim], var.shape[cut.dim] // cut.run) for var, cut, labels in given if cut
+        }
+        if label is None or others:
+            return None
+        cuts: list[Cut | None] = [None] * len(variables)
+        for at, (var, labels) in enumerate(zip(variables, names, strict=True)):
+            if label in labels:
+                size = var.shape[labels.index(label)]
+                if size % runs:
+                    return None
+                cuts[at] = Cut(labels.index(label), size // runs)
+        return self.checked(cuts[: len(operands)], cuts[len(operands) :])
+
     def checked(self, operands: Cuts, results: Cuts) -> "Match | None":
         """These cuts, if they fit."""
         variables: list[Var] = [*self.eqn.operands, *self.eqn.results]
@@ -148,9 +171,10 @@ class RuleContext:
         result = [dim for dim in operands[0] if dim is not None]
         return self.along(operands, [result] * len(self.eqn.results))
 
-    def blame(self, body: Body) -> None:
-        """Notes a body's crossings as the cause of declining, and a join before any other."""
-        crossings = sorted(body.crossings, key=lambda crossing: not isinstance(crossing, Join))
+    def blame(self, *bodies: Body) -> None:
+        """Notes the bodies' crossings as the cause of declining, and a join before any other."""
+        crossings = [crossing for body in bodies for crossing in body.crossings]
+        crossings.sort(key=lambda crossing: not isinstance(crossing, Join))
         self.culprits.extend(crossing.eqn for crossing in crossings if crossing.eqn)
 
 

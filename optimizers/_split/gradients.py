@@ -63,7 +63,8 @@ class Gradients:
         """A step's results, with exactly the derivatives that JAX takes through its operation."""
         eqn, members = ctx.eqn, self._members(ctx.infos)
         nonlinear = sum(bit for key, bit in members.items() if isinstance(key, _Nonlinear))
-        if not self._setting.in_derivative and (not recipe.bodies or eqn.name in derivatives.RULES):
+        is_custom = eqn.name in derivatives.RULES or eqn.name == "custom_linear_solve"
+        if not self._setting.in_derivative and (not recipe.bodies or is_custom):
             pairs = zip(eqn.results, recipe.results, strict=True)
             is_whole = sum(var.is_float and not cut for var, cut in pairs) > len(recipe.crossings)
             # The end of the loss is differentiated by itself. From a whole result that JAX cannot
@@ -110,8 +111,8 @@ def _sources(ctx: RuleContext) -> Sequence[Sequence[int]]:
 def _is_linear(ctx: RuleContext) -> bool:
     """Whether an operation's way back is proved to be linear. JAX's own derivatives all are."""
     eqn = ctx.eqn
-    if eqn.name == "custom_linear_solve":
-        return derivatives.solves_directly(ctx)
+    if eqn.name == "custom_linear_solve" and not derivatives.solves_directly(ctx):
+        return False
     if eqn.name in derivatives.RULES or not eqn.graphs:
         return not versions.has_custom_vjp(eqn.traced) or derivatives.is_linear(ctx)
     operand = ValueInfo(perturbed_by=met(ctx.infos).perturbed_by)

@@ -21,8 +21,9 @@ from paxclip.optimizers._base.versions import Aval, ClosedJaxpr, Jaxpr, JaxprEqn
 
 ROW_WISE = "row_wise"
 """The scope that `row_wise` opens, and the name of the operation that stands for such a call."""
-_CALLS = ("jit", "call", "closed_call", "core_call", "custom_vmap_call", "eval_jaxpr")
-_NESTING = ("scan", "while", "cond", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "call", "closed_call", "core_call", "custom_vmap_call", "eval_jaxpr", "remat_opt")
+_NESTING = """compute_on cond custom_jvp_call custom_linear_solve custom_vjp_call remat2 scan
+    shard_map while xla_metadata_call""".split()
 _OURS = str(pathlib.Path(__file__).parents[1])
 _MARK = str(pathlib.Path(_OURS, "_api", "row_wise.py"))
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
@@ -116,6 +117,13 @@ class Eqn:
         yield self
         for graph in self.graphs:
             yield from graph.walk()
+
+    def inputs_by_operand(self, number: int) -> dict[int, Var]:
+        """The inputs of one of its graphs, by the positions of the operands."""
+        counts = versions.constant_counts(self.traced)
+        constants = range(sum(counts[:number]), sum(counts[: number + 1]))
+        positions = [*constants, *range(sum(counts), len(self.operands))]
+        return dict(zip(reversed(positions), reversed(self.graphs[number].inputs), strict=False))
 
     def line(self) -> str:
         """The user's file and line. That is a library's only where the whole loss is."""

@@ -68,6 +68,10 @@ class Stack(Crossing):
         return jnp.where(kept, stack, jnp.asarray(self.fill, stack.dtype))
 
 
+class Largest(Stack):
+    """A stack of which only the maximum is read, and that has no derivative."""
+
+
 @dataclasses.dataclass(eq=False)
 class Join(Stack):
     """A stack of the pieces of `var`, from which the whole is put together."""
@@ -105,12 +109,15 @@ class PieceContext:
             return crossing.alone(partial, self.layout.count)
         return self.totals[crossing]
 
-    def summed(self, crossings: Mapping[int, Crossing], results: Sequence[jax.Array]) -> Arrays:
-        """Replaces the results at these positions by their sums, which are rounded once."""
-        return [
-            self.total(crossings[at], widened(x)).astype(x.dtype) if at in crossings else x
-            for at, x in enumerate(results)
-        ]
+    def merged(self, crossings: Mapping[int, Sum | Largest], results: Arrays) -> Arrays:
+        """Replaces the results at these positions by their totals, which are rounded once."""
+
+        def merged(crossing: Sum | Largest, partial: jax.Array) -> jax.Array:
+            if isinstance(crossing, Largest):
+                return self.total(crossing, jax.lax.stop_gradient(partial)).max(-1)
+            return self.total(crossing, widened(partial)).astype(partial.dtype)
+
+        return [merged(crossings[at], x) if at in crossings else x for at, x in enumerate(results)]
 
     def take(self, whole: jax.Array, cut: Cut) -> jax.Array:
         """This sub-batch's piece."""

@@ -76,7 +76,7 @@ SUMS = frozenset(
     cumsum device_put dynamic_slice dynamic_update_slice gather name neg optimization_barrier pad
     ppermute psum psum2 psum_invariant pvary real reduce_scatter reduce_sum reshape reshard rev
     scatter scatter-add select_n sharding_constraint slice split squeeze stack sub tile transpose
-    unstack""".split()
+    unstack xla_metadata_value""".split()
 )
 _PRODUCTS = frozenset(
     """conv_general_dilated div dot_general dot_product_attention_bwd_wrapper mul

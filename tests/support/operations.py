@@ -6,7 +6,9 @@ import numpy as np
 from helpers import NEW_JAX, mesh, shard_map
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.ode import odeint
 from jax.scipy import special
+from jax.scipy.sparse.linalg import cg
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from splitting import integers, normal
@@ -60,6 +62,15 @@ def centred_slope(x):
 
 
 centred_slope.defjvp(lambda xs, ts: (xs[0], ts[0] - ts[0].mean(0)))
+
+
+@jax.custom_jvp
+def _softmax(x):
+    """It has the name of JAX's own, and another derivative."""
+    return jnp.exp(x) / jnp.exp(x).sum(0)
+
+
+_softmax.defjvp(lambda xs, ts: (_softmax(*xs), ts[0]))
 product = with_vjp(
     lambda x, w: x @ w, lambda x, w, g: (2 * g @ w.T, 3 * jnp.einsum("bti,btj->ij", x, g))
 )
@@ -101,6 +112,51 @@ def pooled(x, start, combine):
 
 def gram(x):
     return x @ x.swapaxes(1, 2) + 3 * jnp.eye(4)
+
+
+def with_own_kernels(x, kernel=KERNEL, **options):
+    """Each row is convolved with a kernel that it makes."""
+    return jax.vmap(lambda row: convolved(row[None], kernel * row[0], **options)[0])(x)
+
+
+def solved(matvec, solve, x, transposed=None):
+    transposed = transposed or solve
+    return lax.custom_linear_solve(matvec, x, lambda _, b: solve(b), lambda _, b: transposed(b))
+
+
+def by_cg(row, **options):
+    return cg(lambda v: v * (1 + row[1] ** 2) + 0.1 * v.sum(), row[0], **options)[0]
+
+
+def with_lean_forward(function):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(
+        lambda x: (function(x), jnp.cos(function(x))), lambda r, g: (r * g,), optimize_remat=True
+    )
+    return custom
+
+
+def scaled(a, b, block):
+    """The product over the last dimensions, with one scale for each block of terms."""
+    scales = [jnp.exp(y[..., ::block] / 4) for y in (a, b)]
+    return jax.nn.scaled_matmul(*lax.stop_gradient((a, b, *scales)))
+
+
+def rows_last(x):
+    return x.reshape(1, 64, 6).swapaxes(1, 2)
+
+
+def on_host(function):
+    from jax.experimental.compute_on import compute_on
+
+    space = jax.memory.Space.Device
+    return compute_on(function, compute_type="device_host", out_memory_spaces=space)
+
+
+def with_metadata(function):
+    from jax.experimental.xla_metadata import xla_metadata_call
+
+    return xla_metadata_call(function, group="one")
 
 
 SPLIT = {
@@ -151,6 +207,43 @@ SPLIT = {
     "product over rows": lambda x: jnp.einsum("bti,btj->ij", x, jnp.sin(x)),
     "convolution": lambda x: convolved(x) * convolved(x, KERNEL[:, :1], feature_group_count=6),
     "a kernel's gradient": lambda x: jax.grad(lambda k: jnp.sin(convolved(x, k)).sum())(KERNEL),
+    "convolutions with each row's kernel": lambda x: (
+        with_own_kernels(x) * with_own_kernels(x, KERNEL[:, :2], feature_group_count=3)
+    ),
+    "each row's kernel on one image": lambda x: jax.vmap(
+        lambda row: convolved(X[:2], KERNEL[:, :2] * row[0], feature_group_count=3)
+    )(x),
+    "convolutions in groups of images": lambda x: jax.vmap(
+        lambda row: (
+            convolved(row[:, None], KERNEL * row[0], batch_group_count=2)
+            * convolved(row[:, None], batch_group_count=2)
+        )
+    )(x),
+    "a depthwise kernel's gradient": lambda x: jax.grad(
+        lambda k: jnp.sin(convolved(x, k, feature_group_count=6)).sum()
+    )(KERNEL[:, :1]),
+    "triangular solves with one matrix": lambda x: jax.vmap(
+        lambda row: (
+            lax.linalg.triangular_solve(weights(x) + 3 * jnp.eye(6), row)
+            * lax.linalg.triangular_solve(gram(X)[0], row, left_side=True)
+        )
+    )(x),
+    "solves": lambda x: jnp.linalg.solve(gram(x), x) * jnp.linalg.inv(gram(x))[..., :1],
+    "solves with one matrix": lambda x: jax.vmap(jnp.linalg.solve, (None, 0))(
+        weights(x) + 3 * jnp.eye(6), x[:, 0]
+    ),
+    "solves with one right-hand side": lambda x: jax.vmap(jnp.linalg.solve, (0, None))(
+        gram(x), W[0, :4]
+    ),
+    "determinants": lambda x: jnp.linalg.slogdet(gram(x))[1] + jnp.linalg.det(gram(x) / 9),
+    "conjugate gradients": lambda x: jax.vmap(by_cg)(x) * jax.vmap(lambda r: by_cg(r, atol=0.3))(x),
+    "odeint": lambda x: jax.vmap(
+        lambda y: odeint(lambda y, t, w: jnp.tanh(y @ w), y, jnp.arange(2.0), weights(x), rtol=1e-3)
+    )(x[:, 0]),
+    "the normal distribution": lambda x: special.ndtr(x) * special.ndtri(jax.nn.sigmoid(x)),
+    "softmax over the rows": lambda x: (
+        jax.nn.softmax(x, 0) * 9 + jax.nn.logsumexp(x, (0, 1)) * jax.nn.log_softmax(x, 0) / 9
+    ),
     "linear algebra": lambda x: jax.scipy.linalg.solve_triangular(
         jnp.linalg.cholesky(gram(x)), x, lower=True
     ),
@@ -279,6 +372,37 @@ if NEW_JAX:
             P("x", "y"),
         ),
         "barrier": lambda x: jnp.multiply(*lax.optimization_barrier((x, W[0]))),
+        "a polynomial": lambda x: lax.polynomial(x / 3, [x[:, :1], weights(x)[0, 0], 0.5]),
+        "masked softmax over the rows": lambda x: (
+            jax.nn.softmax(x, 0, where=(X > 0) & (W[0] > 0))
+            + jnp.exp(jax.nn.logsumexp(x, 0, where=(X > 0) & (W[0] > 0))) / 9
+        ),
+        "softmax with a sub-batch of minus infinity": lambda x: (
+            jax.nn.softmax(x + np.float32([0, -np.inf, -200, 0] * 4)[:, None, None], 0)
+            * jax.nn.logsumexp(x + np.float32([-np.inf, -200, 2, 0] * 4)[:, None, None], 0)
+        ),
+        "a mapped softmax over the rows": lambda x: jax.vmap(
+            lambda y, mask: jax.nn.softmax(y, 0, where=mask)
+        )(x.transpose(2, 0, 1), W[:, :4] > -0.5),
+        "softmax over the rows in a scan": lambda x: layers(
+            lambda total, w: (total + jax.nn.logsumexp(x @ w, 0), None), X[0]
+        )[0],
+        "tridiagonal solves": lambda x: lax.linalg.tridiagonal_solve(
+            x[..., 0].at[:, 0].set(0), 9 + x[..., 1], x[..., 2].at[:, -1].set(0), x
+        ),
+        "poisson": lambda x: x * jax.random.poisson(KEY, 9 * x * x) / 9,
+        "poisson with rows last": lambda x: x * jax.random.poisson(KEY, 3.0, (4, 16)).T[..., None],
+        "poisson with each row's key": lambda x: (
+            x * jax.vmap(jax.random.poisson)(jax.random.split(KEY, 16), x * x)
+        ),
+        "scaled products": lambda x: x[..., :4] * scaled(x, x, 3),
+        "scaled products with one matrix": lambda x: (
+            x * scaled(x.reshape(1, 64, 6), W[None], 2).reshape(x.shape)
+        ),
+        "a scaled product over rows": lambda x: x @ scaled(rows_last(x), rows_last(x), 4)[0] / 99,
+        "a lean forward rule": with_lean_forward(jnp.sin),
+        "metadata": with_metadata(lambda x: jnp.sin(x @ W - x.mean(0))),
+        "on the host": on_host(lambda x: jnp.sin(x @ W - x.mean(0))),
     }
 
 JOINED = {
@@ -316,4 +440,33 @@ JOINED = {
     "a gradient with a term of its own": lambda x: decayed(x, weights(x)),
     "a weight's clipped gradient": lambda x: x @ clipped(weights(x)),
     "row_wise with a total": lambda x: optimizers.row_wise(lambda y: called_back(y).sum(0))(x) * x,
+    "rows as features in groups of two": lambda x: convolved(
+        x.transpose(2, 1, 0), normal(5, 3, 8, 2), feature_group_count=2
+    ),
+    "a convolution along the rows": lambda x: convolved(x.swapaxes(0, 1)),
+    "a triangular solve along the rows": lambda x: lax.linalg.triangular_solve(
+        normal(5, 16, 16) + 9 * jnp.eye(16), x[:, 0], left_side=True
+    ),
+    "a solve along the rows": lambda x: jnp.linalg.solve(
+        normal(5, 16, 16) + 9 * jnp.eye(16), x[:, 0]
+    ),
+    "one solver for all rows": lambda x: cg(lambda v: v * (1 + x * x), x, maxiter=2)[0],
+    "an operator that mixes rows": lambda x: solved(lambda v: v * x[::-1], lambda b: b / 2, x),
+    "a transposed solver that mixes rows": lambda x: solved(
+        lambda v: v, lambda b: b, x, lambda b: b - b.mean(0)
+    ),
+    "an operator with a clipped weight": lambda x: jax.vmap(
+        lambda b: solved(lambda v: v * clipped(weights(x))[0], lambda b: b / 2, b)
+    )(x),
+    "a look-alike of softmax": _softmax,
 }
+if NEW_JAX:
+    JOINED |= {
+        "blocks of several sub-batches' rows": lambda x: (
+            x @ scaled(rows_last(x), rows_last(x), 32)[0] / 99
+        ),
+        "logsumexp with weights": lambda x: jax.nn.logsumexp(x, 0, b=jnp.abs(X)),
+        "a lean forward rule that mixes rows": with_lean_forward(lambda x: x.cumsum(0)),
+        "reversed rows with metadata": with_metadata(lambda x: x[::-1]),
+        "reversed rows on the host": on_host(lambda x: x[::-1]),
+    }

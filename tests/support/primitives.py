@@ -4,9 +4,11 @@ A primitive without parameters needs no entry: `call_of` finds out what it takes
 """
 
 import functools
+import importlib
 import inspect
 import itertools
-import sys
+import pathlib
+import re
 import types
 
 import jax
@@ -16,7 +18,6 @@ import operations
 from helpers import NEW_JAX, UNCHECKED, equations, explicit_mesh, mesh, shard_map
 from jax import lax
 from jax._src.core import Primitive
-from jax._src.cudnn import fused_attention_stablehlo  # noqa: F401  It defines primitives.
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -24,10 +25,22 @@ from jax.sharding import PartitionSpec as P
 from paxclip.optimizers._base import versions
 
 SHAPE = (8, 4, 4)
+_NOT_FOR_LOSSES = re.compile("jax2tf|mosaic|thunky|pallas/(?!pallas_call|mpmd)")
+"""Those need other packages, or stand only inside a kernel."""
+
+
+def _modules():
+    """All of JAX's that may define a primitive, whether or not `import jax` loads them."""
+    root = pathlib.Path(jax.__file__).parents[1]
+    for file in sorted(root.glob("jax/**/*.py")):
+        path = file.relative_to(root).with_suffix("").as_posix()
+        if not _NOT_FOR_LOSSES.search(path) and re.search(rb"_p\b.* = ", file.read_bytes()):
+            yield importlib.import_module(path.replace("/", "."))
+
+
 PRIMITIVES = {
     versions.name_of(types.SimpleNamespace(primitive=value, params={"axes": ()})): value
-    for name, module in list(sys.modules.items())
-    if name.startswith("jax")
+    for module in _modules()
     for value in list(vars(module).values())
     if isinstance(value, Primitive)
 }
@@ -114,6 +127,14 @@ def hashed(key, counter):
     return versions.threefry(key, key + 1, counter, counter + 1)
 
 
+def hashed_by(name, count):
+    return lambda x: PRIMITIVES[name].bind(*(integers(x) + np.uint32(n) for n in range(count)))
+
+
+def factors(x):
+    return PRIMITIVES["geqrf"].bind(definite(x))
+
+
 def squares_around(x, mask):
     return jnp.square((x - x.mean()) * mask).sum()
 
@@ -131,20 +152,28 @@ CALLS = {
     "broadcast_in_dim": lambda x: lax.broadcast_in_dim(x, (2, *SHAPE), (1, 2, 3)),
     "call_hi_primitive": high_level,
     "cholesky": lambda x: lax.linalg.cholesky(definite(x)),
+    "compute_on": lambda x, y: operations.on_host(jnp.subtract)(x, y),
     "concatenate": lambda x, y: (lax.concatenate([x, y], 1), lax.concatenate([x, y], 0)),
     "cond": lambda x, y: lax.cond(KEY == KEY, jnp.subtract, jnp.add, x, y),
     "conj": lambda x: lax.conj(complexes(x)),
     "conv_general_dilated": lambda x: lax.conv(x, operations.X[:3, :, :2], (1,), "SAME"),
     "convert_element_type": lambda x: x.astype(jnp.float16),
     "custom_jvp_call": lambda x, y: jnp.logaddexp(x, y),
+    "custom_linear_solve": lambda x: jnp.linalg.solve(definite(x), x),
     "custom_vjp_call": lambda x, y: custom_product(x, y),
     "device_put": lambda x: jax.device_put(x, NamedSharding(mesh((2,), "x"), P("x"))),
     "dot_general": lambda x, y: lax.dot_general(x, y, (((2,), (1,)), ((0,), (0,)))),
     "dynamic_slice": lambda x: lax.dynamic_slice(x, (1, jnp.int32(1), 0), (8, 2, 4)),
     "dynamic_update_slice": lambda x, y: lax.dynamic_update_slice(x, y[:8, :1], (0, 1, 0)),
+    "eig": lambda x: jnp.linalg.eigvals(definite(x)),
     "eigh": lambda x: jnp.linalg.eigvalsh(definite(x)),
+    "exponentials_around": lambda x: jax.nn.logsumexp(x, 0),
     "fft": lambda x: jnp.fft.fft2(x),
     "gather": lambda x, at: jnp.take_along_axis(x, positions(at), 1),
+    "geqp3": lambda x: PRIMITIVES["geqp3"].bind(x, positions(x[:, 0]) * 0, use_magma=None),
+    "geqrf": factors,
+    "hessenberg": lambda x: lax.linalg.hessenberg(definite(x)),
+    "householder_product": lambda x: lax.linalg.householder_product(*factors(x)),
     "integer_pow": lambda x: x**3,
     "iota": lambda x: x + lax.broadcasted_iota(x.dtype, SHAPE, 0),
     "is_finite": lambda x: lax.is_finite(jnp.log(x)),
@@ -154,10 +183,14 @@ CALLS = {
     "mulhi": lambda x, y: lax.mulhi(integers(x) << 20, integers(y) << 20),
     "name": lambda x: checkpoint_name(x, "saved"),
     "optimization_barrier": lambda x, y: PRIMITIVES["optimization_barrier"].bind(x, y),
+    "ormqr": lambda x: lax.linalg.ormqr(*factors(x), x),
     "pad": lambda x: lax.pad(x, x.max(), [(4, 0, 0), (1, -1, 1), (0, 0, 0)]),
+    "philox2x32": hashed_by("philox2x32", 3),
+    "philox4x32": hashed_by("philox4x32", 6),
     "pmax": without_types(lambda x: lax.pmax(x, "x")),
     "pmin": without_types(lambda x: lax.pmin(x, "x")),
     "polygamma": lambda m, x: lax.polygamma(jnp.floor(m * m), x),
+    "polynomial": lambda x, y, z: lax.polynomial(x, [y, z, 2.0]),
     "ppermute": without_types(lambda x: lax.ppermute(x, "x", [(0, 1), (1, 0)])),
     "psum": without_types(lambda x: lax.psum(x, "x")),
     "psum2": on_two_devices(lambda x: lax.psum(x, "x"), P()),
@@ -171,6 +204,7 @@ CALLS = {
     ),
     "random_gamma": lambda x, a: jax.vmap(jax.random.gamma)(keys(x)[:, 0, 0], jnp.abs(a)),
     "random_gamma_grad": lambda a, x: PRIMITIVES["random_gamma_grad"].bind(jnp.abs(a), jnp.abs(x)),
+    "random_poisson": lambda x: jax.random.poisson(KEY, 9 * x * x),
     "random_seed": lambda x: jax.random.key_data(for_each(jax.random.key, integers(x))),
     "random_split": lambda x: jax.random.key_data(for_each(jax.random.split, keys(x))),
     "random_unwrap": lambda x: jax.random.key_data(keys(x)),
@@ -198,6 +232,8 @@ CALLS = {
     "rev": lambda x: lax.rev(x, (1, 2)),
     "row_wise": lambda x: operations.kernel(operations.W[:4, :4])(x),
     "row_wise_piece": lambda x: operations.kernel(operations.W[:4, :4])(x),
+    "scaled_dot": lambda x: lax.scaled_dot(x, x, lhs_scale=x[..., ::2], rhs_scale=x[:, ::2]),
+    "scaled_matmul_wrapper": lambda x: operations.scaled(x, x, 2),
     "scan": lambda x, y: lax.scan(lambda h, w: (h * w + y, h), x, np.arange(3.0)),
     "scatter": written("set"),
     "scatter-add": written("add"),
@@ -205,6 +241,7 @@ CALLS = {
     "scatter-min": written("min"),
     "scatter-mul": written("multiply"),
     "scatter-sub": written("subtract"),
+    "schur": lambda x: lax.linalg.schur(definite(x)),
     "select_and_gather_add": lambda x, y: jax.jvp(largest_of_two, [x], [y])[1],
     "select_and_scatter_add": lambda x, y: jax.vjp(largest_of_two, x)[1](y),
     "select_n": lambda which, x, y: lax.select_n(which > 0, x, y),
@@ -219,15 +256,23 @@ CALLS = {
     "squeeze": lambda x: lax.squeeze(x[:, :1], (1,)),
     "stack": lambda x, y: jnp.stack([x, y]),
     "svd": lambda x: jnp.linalg.svd(x, compute_uv=False),
+    "symmetric_product": lambda x: lax.linalg.symmetric_product(x, definite(x), beta=1.0),
     "threefry2x32": hashed,
+    "threefry4x32": hashed_by("threefry4x32", 8),
     "tile": lambda x: jnp.tile(x, (2, 1, 2)),
     "top_k": lambda x: lax.top_k(x, 2),
     "transpose": lambda x: x.transpose(1, 2, 0),
     "triangular_solve": lambda x: lax.linalg.triangular_solve(definite(x), x, left_side=True),
+    "tridiagonal": lambda x: lax.linalg.tridiagonal(definite(x)),
+    "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(
+        x[..., 0].at[:, 0].set(0), 9 + x[..., 1], x[..., 2].at[:, -1].set(0), x
+    ),
     "unstack": lambda x: jnp.unstack(x, axis=1),
     "while": lambda x, y: lax.while_loop(
         lambda carry: carry[0] < 2, lambda carry: (carry[0] + 1, carry[1] * y), (0, x)
     )[1],
+    "xla_metadata_call": lambda x, y: operations.with_metadata(jnp.subtract)(x, y),
+    "xla_metadata_value": lambda x: jax.experimental.xla_metadata.set_xla_metadata(x, group="one"),
 } | {
     name: lambda x, name=name: getattr(lax, name)(x, 1, reverse=True)
     for name in ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum")

@@ -48,7 +48,7 @@ def _calls_in(big: Graph, small: Graph, start: Counterparts) -> Iterator[Call]:
     for eqn, other in zip(ours, theirs, strict=True):
         positions = _positions(eqn, other, known)
         for number, (graph, smaller) in enumerate(zip(eqn.graphs, other.graphs, strict=True)):
-            given, taken = inputs_by_operand(eqn, number), inputs_by_operand(other, number)
+            given, taken = eqn.inputs_by_operand(number), other.inputs_by_operand(number)
             inner = {taken[j]: given[i] for j, i in positions.items() if j in taken and i in given}
             if eqn.name == ROW_WISE:
                 yield Call(eqn, other, _followed(graph, smaller, inner))
@@ -57,15 +57,6 @@ def _calls_in(big: Graph, small: Graph, start: Counterparts) -> Iterator[Call]:
 
 def _holds_mark(eqn: Eqn) -> bool:
     return any(inner.name == ROW_WISE for inner in eqn.walk())
-
-
-def inputs_by_operand(eqn: Eqn, number: int) -> dict[int, Var]:
-    """The inputs of one of an operation's graphs, by the positions of the operands."""
-    positions = list(range(len(eqn.operands)))
-    if eqn.name == "while" and number == 0:
-        start = eqn.params["cond_nconsts"]
-        del positions[start : start + eqn.params["body_nconsts"]]
-    return dict(zip(reversed(positions), reversed(eqn.graphs[number].inputs), strict=False))
 
 
 def _positions(big: Eqn, small: Eqn, known: Counterparts) -> dict[int, int]:

@@ -12,7 +12,6 @@ import numpy as np
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.marked.counterparts import inputs_by_operand
 from paxclip.optimizers._split.rules import RULES, derivatives, indexing
 
 
@@ -38,7 +37,7 @@ def _read(graph: Graph, live: set[Var], given: Collection[Var], order: int) -> l
         for number, inner in enumerate(eqn.graphs):
             ends = {var for at, var in enumerate(inner.outputs) if var.is_float or at in read}
             numbers += _read(inner, ends, (), order)
-            inputs = inputs_by_operand(eqn, number).items()
+            inputs = eqn.inputs_by_operand(number).items()
             live.update(eqn.operands[at] for at, var in inputs if var in ends)
         if eqn.name in versions.CUSTOM_CALLS:  # Its derivative may be all that reads a count.
             live.update(var for var in eqn.operands if not var.shape)

@@ -15,15 +15,14 @@ from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Role, Var, needed
 from paxclip.optimizers._split.marked import numbers
-from paxclip.optimizers._split.marked.counterparts import Call, inputs_by_operand
+from paxclip.optimizers._split.marked.counterparts import Call
 from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.rules.randomness import DRAWS
 from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.steps import Slot
 
-_DRAWS = frozenset(
-    """prng_random_bits random_bits random_gamma rng_bit_generator rng_uniform
-    threefry2x32""".split()
-)
+_OF_EQUINOX = "maybe_set nonbatchable select_if_vmap unvmap_all unvmap_any unvmap_max vprim".split()
+"""What its loops are made of. They read counters, which are no seeds."""
 _LARGEST_SEED = 4
 """The number of words in the longest of JAX's keys."""
 
@@ -143,7 +142,7 @@ def _inputs(eqns: Sequence[Eqn], outputs: Sequence[Var]) -> list[Var]:
 
 def _draws_or_derives(eqn: Eqn) -> bool:
     makes_key = any(var.is_of(jax.dtypes.prng_key) for var in eqn.results)
-    return makes_key or eqn.name in _DRAWS or eqn.name in versions.CUSTOM_VJPS
+    return makes_key or eqn.name in (*DRAWS, "pure_callback", *versions.CUSTOM_VJPS)
 
 
 def _is_stateful(eqn: Eqn) -> bool:
@@ -177,19 +176,19 @@ def _with_shared_operands(graph: Graph, inputs: Collection[Var]) -> Iterator[tup
             common.update(eqn.results)
         yield eqn, shared
         for number, inner in enumerate(eqn.graphs):
-            given = inputs_by_operand(eqn, number).items()
+            given = eqn.inputs_by_operand(number).items()
             passed = [var for at, var in given if eqn.operands[at] in shared]
             yield from _with_shared_operands(inner, passed)
 
 
 def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
     """Whether an operation draws from its `shared` operands, or cannot be shown not to."""
-    if eqn.name in _DRAWS:
+    if eqn.name in DRAWS:
         return eqn.operands[0] in shared
-    if eqn.name in RULES:
+    if eqn.name in RULES or eqn.name in _OF_EQUINOX:
         return bool(eqn.params.get("dropout_rate"))
     kernels = [Graph.of(program) for program in versions.inner_programs(eqn.traced)]
-    if any(inner.name in _DRAWS for kernel in kernels for inner in kernel.walk()):
+    if any(inner.name in DRAWS for kernel in kernels for inner in kernel.walk()):
         return True
     # A kernel shows what it does with an index or an offset. A callback may take it for a seed.
     words = jnp.unsignedinteger if kernels else jnp.integer

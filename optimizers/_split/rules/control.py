@@ -1,4 +1,4 @@
-"""Loops and branches. Each analyses its body, and passes the body's crossings on."""
+"""Loops, branches and calls. Each analyses its body, and passes the body's crossings on."""
 
 import dataclasses
 import functools
@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import versions
+from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._split.context import RuleContext, at_least, rows_first, table
+from paxclip.optimizers._base.versions import ClosedJaxpr
+from paxclip.optimizers._split.context import RuleContext, Wanted, at_least, rows_first, table
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Graph
 from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Sum
@@ -141,7 +143,7 @@ def _over_rows(ctx: RuleContext, fixed: int, carried: int) -> Recipe | None:
         start = xs[fixed:first]
         zeros = piece.layout.local(list(map(jnp.zeros_like, start)))
         sums, stacked = _scan_like(ctx, ctx.params["length"] // ctx.count)(step, zeros, xs[first:])
-        merged = map(jnp.add, start, piece.summed(dict(enumerate(crossings)), sums))
+        merged = map(jnp.add, start, piece.merged(dict(enumerate(crossings)), sums))
         return [*merged, *stacked]
 
     return match.running(run, crossings=crossings, infos=[*totals, *outputs[carried:]])
@@ -171,15 +173,14 @@ def _while(ctx: RuleContext) -> Recipe | None:
         wanted = at_least([info.cut for info in carry])
         return ctx.setting.body(graph, [*ctx.infos[tested:first], *carry], wanted)
 
-    carry, body, _ = _settled(turn, ctx.infos[first:])
+    carry, body, is_settled = _settled(turn, ctx.infos[first:])
     condition = ctx.setting.body(test, [*ctx.infos[:tested], *carry])
     if flags := condition.results[0]:  # Under `vmap`, each row stops by itself.
-        carry, body, _ = _settled(turn, [x._replace(cut=x.cut or flags) for x in carry])
+        carry, body, is_settled = _settled(turn, [x._replace(cut=x.cut or flags) for x in carry])
         condition = ctx.setting.body(test, [*ctx.infos[:tested], *carry])
     cuts = [info.cut for info in carry]
     if condition.crossings or body.crossings or (flags and set(cuts) != {flags}):
-        ctx.blame(condition)
-        ctx.blame(body)
+        ctx.blame(condition, body)
         return None
     operands = [*condition.operands[:tested], *body.operands[: first - tested], *cuts]
 
@@ -199,6 +200,8 @@ def _while(ctx: RuleContext) -> Recipe | None:
 
     info = met([*ctx.infos, *carry]).opaque()
     infos = [info._replace(perturbed_by=x.perturbed_by) for x in carry]
+    if is_settled and condition.infos[0].degree <= Degree.FIXED:  # No sum decides when it stops.
+        infos = [x._replace(degree=last.degree) for x, last in zip(infos, carry, strict=True)]
     return Recipe(operands, cuts, run, infos=infos).around(condition, body)
 
 
@@ -246,4 +249,90 @@ def _choose(ctx: RuleContext, index: jax.Array, calls: Sequence[Callable[[], Tre
     return jax.lax.platform_dependent(**by_name)
 
 
-RULES = table(("cond", _cond), ("scan", _scan), ("while", _while))
+def _as_jaxpr(body: Body, piece: PieceContext, xs: Arrays) -> tuple[ClosedJaxpr, Arrays]:
+    """Traces a body for a primitive that takes a jaxpr. Its partials follow its outputs.
+
+    A jaxpr may not close over tracers, so it first takes the arrays that are returned with it.
+    """
+
+    def call(state: tuple[jax.Array, jax.Array | None, Arrays | None], xs: Arrays) -> Tree:
+        number, share, totals = state
+        inner = dataclasses.replace(piece, number=number, share=share)
+        return body.run_inside(inner, totals, xs)
+
+    state = piece.number, piece.share, piece.given(body.crossings)
+    return jax.make_jaxpr(call)(state, xs), jax.tree.leaves(state)
+
+
+def _annotated(ctx: RuleContext) -> Recipe:
+    """A call that tells the compiler how or where to run its function."""
+    body = ctx.setting.body(ctx.eqn.graphs[0], ctx.infos, at_least(ctx.wanted))
+    count = len(body.outputs)
+
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        jaxpr, state = _as_jaxpr(body, piece, xs)
+        changes: dict[str, object] = {"jaxpr": jaxpr}
+        if spaces := ctx.params.get("out_memory_spaces"):
+            on_device = [recent_jax.memory.Space.Device] * len(body.crossings)
+            changes["out_memory_spaces"] = (*spaces, *on_device)
+        results = versions.bind(ctx.eqn.traced, [*state, *xs], changes)
+        piece.partials.update(zip(body.crossings, results[count:], strict=True))
+        return results[:count]
+
+    return Recipe(body.operands, body.results, run, infos=body.infos).around(body)
+
+
+def _linear_solve(ctx: RuleContext) -> Recipe | None:
+    """The operator, the solver and their transposes must all keep the rows apart.
+
+    JAX's own primitive then runs them on a piece, and differentiates the solution as it would.
+    """
+    eqn, programs = ctx.eqn, ctx.params["jaxprs"]
+    if eqn.has_effects or not any([*ctx.cuts, *ctx.wanted]):
+        return None
+    first = sum(ctx.params["const_lengths"])
+    names = [name for name, program in programs._asdict().items() if program is not None]
+    positions = {name: sorted(eqn.inputs_by_operand(at)) for at, name in enumerate(names)}
+    graphs = dict(zip(names, eqn.graphs, strict=True))
+
+    def analysed(name: str, infos: Sequence[ValueInfo], wanted: Wanted) -> Body:
+        graph, inputs = graphs[name], [infos[at] for at in positions[name]]
+        return ctx.setting.body(graph, inputs, wanted[: len(graph.outputs)])
+
+    cuts = analysed("solve", ctx.infos, at_least(ctx.wanted)).results
+    sides = list(zip(ctx.cuts[first:], cuts, strict=False))
+    if not all(cuts) or any(given and given != cut for given, cut in sides):
+        return None
+    # The operator is also applied to the solution, which depends on all operands.
+    infos = [*ctx.infos[:first], *(met(ctx.infos)._replace(cut=cut) for _, cut in sides)]
+    bodies = {name: analysed(name, infos, cuts) for name in names}
+    if any(body.crossings for body in bodies.values()):
+        ctx.blame(*bodies.values())
+        return None
+    operands = [cut for body in bodies.values() for cut in body.operands[: -len(sides)]]
+
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        jaxprs, lengths, constants = {}, {}, []
+        for name, body in bodies.items():
+            arrays = [xs[at] for at in positions[name]]
+            jaxprs[name], state = _as_jaxpr(body, piece, arrays)
+            constants += [*state, *arrays[: -len(sides)]]
+            lengths[name] = len(state) + len(arrays) - len(sides)
+        changes = {
+            "jaxprs": programs._replace(**jaxprs),
+            "const_lengths": ctx.params["const_lengths"]._replace(**lengths),
+        }
+        return versions.bind(eqn.traced, [*constants, *xs[first:]], changes)
+
+    info = met([*ctx.infos, *bodies["matvec"].infos]).opaque()
+    recipe = Recipe([*operands, *cuts[: len(sides)]], cuts, run, infos=[info] * len(cuts))
+    return recipe.around(*bodies.values())
+
+
+RULES = table(
+    ("compute_on xla_metadata_call", _annotated),
+    ("cond", _cond),
+    ("custom_linear_solve", _linear_solve),
+    ("scan", _scan),
+    ("while", _while),
+)

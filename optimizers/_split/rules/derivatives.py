@@ -15,6 +15,8 @@ from paxclip.optimizers._base.versions import JaxprEqn
 from paxclip.optimizers._split.context import RuleContext, Wanted, at_least
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.rules.products import total_of
+from paxclip.optimizers._split.rules.squares import softmax
 from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Run, Sum
 from paxclip.optimizers._split.values import Degree, ValueInfo, met
 
@@ -208,10 +210,13 @@ def _custom(ctx: RuleContext) -> Recipe | None:
     operands = [ValueInfo(x.cut, perturbed_by=x.perturbed_by) for x in ctx.infos]
     primal = _body(ctx, eqn.graphs[0], operands, at_least(ctx.wanted))
     # A result may be a sum over the rows, as that of a fused loss is.
-    sums = {at: Sum(eqn) for at, x in enumerate(primal.infos) if x.degree > Degree.FIXED}
-    if any(primal.infos[at].degree != Degree.LINEAR or primal.results[at] for at in sums):
+    outputs = enumerate(zip(eqn.graphs[0].outputs, primal.infos, strict=True))
+    totals = {at: total_of(eqn, var) for at, (var, x) in outputs if x.degree > Degree.FIXED}
+    sums = [at for at, total in totals.items() if isinstance(total, Sum)]
+    are_linear = all(primal.infos[at].degree == Degree.LINEAR for at in sums)
+    if not are_linear or any(primal.results[at] for at in totals):
         ctx.blame(primal)
-        return None
+        return softmax(ctx)
     split = (_SplitJvp if eqn.name == "custom_jvp_call" else _SplitVjp)(ctx, call, primal)
     # A derivative inside a derivative is split only when it is taken, as it may never end.
     if call.moving and not ctx.setting.in_derivative and split.derivative is None:
@@ -219,14 +224,14 @@ def _custom(ctx: RuleContext) -> Recipe | None:
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
         function = split.differentiable if call.moving else split.plain
-        return piece.summed(sums, function(piece.layout, piece.number, piece.layout.local(xs)))
+        return piece.merged(totals, function(piece.layout, piece.number, piece.layout.local(xs)))
 
     infos = [
-        ctx.setting.settle(sums[at], (eqn, at), info, info) if at in sums else info
+        ctx.setting.settle(totals[at], (eqn, at), info, info) if at in totals else info
         for at in range(len(eqn.results))
     ]
     recipe = Recipe(primal.operands, primal.results, run, infos=infos).around(primal)
-    return recipe._replace(crossings=list(sums.values()))
+    return recipe._replace(crossings=list(totals.values()))
 
 
 def _whole(eqn: Eqn) -> Run:

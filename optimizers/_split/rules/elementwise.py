@@ -9,11 +9,11 @@ _ELEMENTWISE = """
     digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
     igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
     lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma
-    population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
-    stop_gradient sub tan tanh tanpi xor zeta
+    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
+    square stop_gradient sub tan tanh tanpi xor zeta
 """
-_PLACING = "layout_constraint reshard sharding_constraint"
+_PLACING = "layout_constraint reshard sharding_constraint xla_metadata_value"
 
 
 def elementwise(ctx: RuleContext) -> Recipe | None:

@@ -1,12 +1,16 @@
 """Matrix products, convolutions, attention kernels and batched linear algebra."""
 
+import math
 from collections.abc import Hashable
 
 import jax
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.context import Labels, Match, RuleContext, rows_first, table
-from paxclip.optimizers._split.steps import Recipe, Sum
+from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.steps import Largest, Recipe, Sum
+
+_FP8_ATTENTION = "dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper"
 
 
 def _product(match: Match | None) -> Recipe | None:
@@ -25,30 +29,63 @@ def _product(match: Match | None) -> Recipe | None:
     )
 
 
-def _dot(ctx: RuleContext) -> Recipe | None:
-    contracted, batched = ctx.params["dimension_numbers"]
-    sides: list[list[Hashable]] = []
+def _dot_labels(ctx: RuleContext, numbers: jax.lax.DotDimensionNumbers) -> list[Labels]:
+    """Those of a product's two factors, and of its result."""
+    contracted, batched = numbers
+    sides: list[Labels] = []
     free: list[Hashable] = []
-    for side, shape in enumerate(ctx.shapes):
+    for side, shape in enumerate(ctx.shapes[:2]):
         shared = {dim: ("summed", at) for at, dim in enumerate(contracted[side])}
         shared |= {dim: ("batch", at) for at, dim in enumerate(batched[side])}
         sides.append([shared.get(dim, (side, dim)) for dim in range(len(shape))])
         free += [(side, dim) for dim in range(len(shape)) if dim not in shared]
-    return _product(ctx.match(sides, [[("batch", at) for at in range(len(batched[0]))] + free]))
+    return [*sides, [("batch", at) for at in range(len(batched[0]))] + free]
+
+
+def _dot(ctx: RuleContext) -> Recipe | None:
+    *factors, result = _dot_labels(ctx, ctx.params["dimension_numbers"])
+    return _product(ctx.match(factors, [result]))
+
+
+def _scaled_dot(ctx: RuleContext) -> Recipe | None:
+    """Each factor has a scale for each block of its terms, so a piece must hold whole blocks."""
+    numbers = ctx.params.get("dimension_numbers", (((2,), (2,)), ((0,), (0,))))
+    *factors, result = _dot_labels(ctx, numbers)
+    match = ctx.in_proportion(factors * 2, [result])
+    if not match or match.results[0]:
+        return match.bound() if match else None
+    dtype = jax.dtypes.canonicalize_dtype(trees.wide_dtype(ctx.eqn.results[0].aval.dtype))
+    return match.summed(lambda piece, xs: piece.bind(ctx.eqn, xs, preferred_element_type=dtype)[0])
 
 
 def _convolution(ctx: RuleContext) -> Recipe | None:
-    """In the gradient of a kernel, which a loss may hold, the rows stand as input features."""
-    if ctx.params["batch_group_count"] != 1:
+    """In the gradient of a kernel, which a loss may hold, the rows stand as input features.
+
+    Under `vmap`, rows that each have a kernel of their own become groups.
+    """
+
+    def labels(*names: tuple[str | None, str | None]) -> list[Labels]:
+        """From the names of the two dimensions that are not spatial."""
+        return [
+            [dict(zip(spec, roles, strict=False)).get(dim) for dim in range(len(spec))]
+            for spec, roles in zip(ctx.params["dimension_numbers"], names, strict=True)
+        ]
+
+    of_features = ctx.params["feature_group_count"] > 1
+    key = "feature_group_count" if of_features else "batch_group_count"
+    groups, inputs = ctx.params[key], None if of_features else "inputs"
+    *factors, result = labels(("rows", inputs), ("outputs", inputs), ("rows", "outputs"))
+    if match := ctx.match(factors, [result]):
+        cut = match.results[0]
+        parts = groups if cut and result[cut.dim] == "outputs" else 1
+        if not cut or cut.fits(ctx.eqn.results[0].aval, ctx.count * parts):
+            return _product(match)  # Each group has a share of each piece.
+    image = (None, "groups") if of_features else ("groups", None)
+    *factors, result = labels(image, ("groups", None), (None, "groups"))
+    match = ctx.in_proportion(factors, [result])
+    if not match or groups % (ctx.shape[match.cut.dim] // match.cut.run):
         return None
-    is_dense = ctx.params["feature_group_count"] == 1
-    inputs, outputs = ("inputs", "outputs") if is_dense else (None, None)
-    names = (("rows", inputs), (outputs, inputs), ("rows", outputs))
-    image, kernel, result = (
-        [dict(zip(spec, roles, strict=False)).get(dim) for dim in range(len(spec))]
-        for spec, roles in zip(ctx.params["dimension_numbers"], names, strict=True)
-    )
-    return _product(ctx.match([image, kernel], [result]))
+    return match.bound(**{key: groups // ctx.count})
 
 
 def _attention(ctx: RuleContext) -> Recipe | None:
@@ -62,26 +99,61 @@ def _attention(ctx: RuleContext) -> Recipe | None:
         return rows_first(shape, has_rows=shape[:1] == ctx.shapes[0][:1])
 
     results = [labels(var.shape) for var in ctx.eqn.results]
-    if not (match := ctx.match(list(map(labels, ctx.shapes)), results)):
-        return None
-    # The gradient of a bias that all rows share is their sum.
-    crossings = {at: Sum(ctx.eqn) for at, cut in enumerate(match.results) if not cut}
-    return match.running(
-        lambda piece, xs: piece.summed(crossings, piece.bind(ctx.eqn, xs)),
-        crossings=list(crossings.values()),
+    match = ctx.match(list(map(labels, ctx.shapes)), results)
+    return _with_totals(match) if match else None
+
+
+def _fp8_attention(ctx: RuleContext) -> Recipe | None:
+    """Its scales are single numbers, and so are the largest magnitudes that it reports."""
+    operands, results = (
+        [rows_first(var.shape, has_rows=math.prod(var.shape) > 1) for var in side]
+        for side in (ctx.eqn.operands, ctx.eqn.results)
     )
+    match = ctx.match(operands, results)
+    return _with_totals(match) if match else None
+
+
+def _with_totals(match: Match) -> Recipe:
+    """Whole results are totals, as the gradient of a bias that all rows share is."""
+    eqn = match.eqn
+    totals = {at: total_of(eqn, eqn.results[at]) for at, cut in enumerate(match.results) if not cut}
+    return match.running(
+        lambda piece, xs: piece.merged(totals, piece.bind(eqn, xs)), crossings=[*totals.values()]
+    )
+
+
+def total_of(eqn: Eqn, result: Var) -> Sum | Largest:
+    """The crossing for a whole result that a kernel makes from all rows."""
+    is_largest = result.source and result.source.name in _FP8_ATTENTION.split()
+    return Largest(eqn, fill=0) if is_largest else Sum(eqn)
 
 
 def _matrices(ctx: RuleContext) -> Recipe | None:
     """An operation on the last dimensions of each array, for any number of leading ones."""
-    core_ranks = {"fft": len(ctx.params.get("fft_lengths", ())), "lu_pivots_to_permutation": 1}
+    core_ranks = {
+        "fft": len(ctx.params.get("fft_lengths", ())),
+        "lu_pivots_to_permutation": 1,
+        "tridiagonal_solve": 1,
+    }
     rank = len(ctx.shapes[0])
-    return ctx.mixing(range(rank - core_ranks.get(ctx.eqn.name, 2), rank))
+    return ctx.mixing(range(rank - core_ranks.get(ctx.eqn.name, 2), rank + 1))
+
+
+def _triangular_solve(ctx: RuleContext) -> Recipe | None:
+    """It solves for each right-hand side by itself. Under `vmap`, those may be the rows."""
+    leading = list(range(len(ctx.shape) - 2))
+    sides: Labels = [*leading, *((None, "sides") if ctx.params["left_side"] else ("sides", None))]
+    return ctx.along([[*leading, None, None], sides], [sides])
 
 
 RULES = table(
     ("dot_general", _dot),
+    ("scaled_dot scaled_matmul_wrapper", _scaled_dot),
     ("conv_general_dilated", _convolution),
     ("dot_product_attention_bwd_wrapper dot_product_attention_fwd_wrapper", _attention),
-    ("cholesky eigh fft lu lu_pivots_to_permutation qr svd triangular_solve", _matrices),
+    (_FP8_ATTENTION, _fp8_attention),
+    ("cholesky eig eigh fft geqp3 geqrf hessenberg householder_product lu", _matrices),
+    ("lu_pivots_to_permutation ormqr qr schur svd symmetric_product", _matrices),
+    ("tridiagonal tridiagonal_solve", _matrices),
+    ("triangular_solve", _triangular_solve),
 )

@@ -16,6 +16,12 @@ from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.rules.elementwise import elementwise, leading
 from paxclip.optimizers._split.steps import PieceContext, Recipe
 
+_HASHES = "philox2x32 philox4x32 threefry2x32 threefry4x32"
+DRAWS = frozenset(
+    f"""prng_random_bits random_bits random_gamma random_poisson rng_bit_generator rng_uniform
+    {_HASHES}""".split()
+)
+"""The primitives that make random numbers. The first operand is any key that they have."""
 _WORD = 2**32
 _THREEFRY = "key<fry>"
 _DRAW_KEY_BY_KEY = frozenset({_THREEFRY, "key<fry4>", "key<phx2>", "key<phx4>"})
@@ -30,6 +36,11 @@ def _generator(ctx: RuleContext) -> str:
     return str(ctx.eqn.operands[0].aval.dtype)
 
 
+def _goes_by_position(ctx: RuleContext) -> bool:
+    with versions.as_traced(ctx.eqn.traced, ctx.eqn.scopes):
+        return bool(jax.config.values["jax_threefry_partitionable"])
+
+
 def _bits(ctx: RuleContext) -> Recipe | None:
     """Threefry hashes each element's position, so a piece can get the whole draw's own bits."""
     generator, rank, labels = _generator(ctx), len(ctx.shapes[0]), every(ctx.shape)
@@ -39,9 +50,7 @@ def _bits(ctx: RuleContext) -> Recipe | None:
         if generator in _DRAW_FROM_THE_FIRST_KEY:
             return _fresh(ctx, match)
         return match.bound() if generator in _DRAW_KEY_BY_KEY else None
-    with versions.as_traced(ctx.eqn.traced, ctx.eqn.scopes):
-        by_position = bool(jax.config.values["jax_threefry_partitionable"])
-    if by_position:
+    if by_position := _goes_by_position(ctx):
         end = match.cut.dim + 1
         counters = max(math.prod(ctx.shape[rank:end]), math.prod(ctx.shape[end:]))
     else:
@@ -89,6 +98,43 @@ def _gamma(ctx: RuleContext) -> Recipe | None:
     return ctx.mixing(per_key) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
 
 
+def _poisson(ctx: RuleContext) -> Recipe | None:
+    """Each element follows from its rate and from the hashes of its position, in every round."""
+    rank, labels = len(ctx.shapes[0]), every(ctx.shape)
+    match = ctx.match([labels[:rank], labels], [labels])
+    if not match or _generator(ctx) != _THREEFRY:
+        return None
+    if match.operands[0]:
+        return match.bound()
+    draw = versions.poisson_by_position()
+    if not draw or rank or not _goes_by_position(ctx) or math.prod(ctx.shape) > _WORD:
+        return None
+
+    def run(piece: PieceContext, xs: Sequence[jax.Array]) -> list[jax.Array]:
+        key, rates = xs[0], jax.lax.stop_gradient(xs[1])
+        positions = _positions(ctx.shape, match.cut, piece.layout, piece.number, range(rates.ndim))
+        positions = versions.typed_like(positions, ctx.eqn.results[0].aval)
+        key = placement.make_varying(key, placement.varying_axes(rates))
+        return [draw(key, rates, dtype=ctx.params["dtype"], counts=(positions & 0, positions))]
+
+    return match.running(run)
+
+
+def _positions(
+    whole: Sequence[int], cut: Cut, layout: Layout, number: jax.Array, dims: range
+) -> jax.Array:
+    """The position of each of a piece's elements in the whole, counted over `dims` alone."""
+    shape = cut.piece(whole, layout.count)
+    total = jnp.zeros((1,) * len(shape), jnp.uint32)
+    for dim in dims:
+        along = jnp.arange(shape[dim], dtype=jnp.uint32)
+        if dim == cut.dim:
+            along = layout.in_whole(along, whole[dim], cut, number)
+        along = along.reshape([-1 if other == dim else 1 for other in range(len(shape))])
+        total = total * np.uint32(whole[dim]) + along
+    return total
+
+
 # It is jitted so that layers of one shape share a trace.
 @functools.partial(jax.jit, static_argnames=("aval", "cut", "layout", "by_position"))
 def _threefry(
@@ -97,17 +143,7 @@ def _threefry(
     """A piece of a draw of the type `aval`. The partitionable generator goes `by_position`."""
     rank, dtype = keys.ndim, aval.dtype
     whole, width, shape = aval.shape, 8 * dtype.itemsize, cut.piece(aval.shape, layout.count)
-
-    def flat(dims: range) -> jax.Array:
-        """Each element's position, counted over these dimensions alone."""
-        total = jnp.zeros((1,) * len(shape), jnp.uint32)
-        for dim in dims:
-            along = jnp.arange(shape[dim], dtype=jnp.uint32)
-            if dim == cut.dim:
-                along = layout.in_whole(along, whole[dim], cut, number)
-            along = along.reshape([-1 if other == dim else 1 for other in range(len(shape))])
-            total = total * np.uint32(whole[dim]) + along
-        return total
+    flat = functools.partial(_positions, whole, cut, layout, number)
 
     def hashed(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
         data = jax.random.key_data(keys)
@@ -154,9 +190,10 @@ def _times(words: jax.Array, factor: int) -> tuple[jax.Array, jax.Array]:
 
 RULES = table(
     ("random_bits", _bits),
-    ("random_clone random_gamma_grad threefry2x32", elementwise),
+    (f"random_clone random_gamma_grad {_HASHES}", elementwise),
     ("random_fold_in", _fold_in),
     ("random_gamma", _gamma),
+    ("random_poisson", _poisson),
     ("random_seed random_unwrap random_wrap", leading),
     ("random_split", _split),
 )

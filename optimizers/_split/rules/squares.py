@@ -1,22 +1,23 @@
-"""A metric's sum of squares around a mean, such as the one in a summary of a layer's spread.
+"""Sums around a centre: a metric's squares around a mean, and a softmax's exponentials.
 
-As it is written, it waits for the mean, and so costs a pass through the model. Each sub-batch can
-instead take its squares around its own mean, and those merge exactly once the other is known.
+As such a sum is written, it waits for the centre, and so costs a pass through the model. Each
+sub-batch can instead sum around its own centre, and those merge exactly once the other is known.
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import trees, versions
-from paxclip.optimizers._split.context import RuleContext, table, where_equal
+from paxclip.optimizers._split.context import RuleContext, at_least, table, where_equal
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var, needed
 from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack
 
-_NAME = "squares_around"
+_NAME, _EXPONENTIALS = "squares_around", "exponentials_around"
+_SOFTMAX = ["reduce_max", "sub", "exp", "reduce_sum"]
 _SQUARES = (("square", None), ("integer_pow", 2))
 
 
@@ -32,7 +33,7 @@ def gather(graph: Graph, of_loss: Collection[Var]) -> None:
         if live.intersection(eqn.results):
             live.update(eqn.operands)
         elif operands := _operands(eqn):
-            graph.eqns[at] = eqn.results[0].source = _as_one(eqn, operands)
+            graph.eqns[at] = eqn.results[0].source = _as_one(eqn, _NAME, _all_squares, operands)
     graph.eqns = needed(graph.eqns, graph.outputs)
 
 
@@ -56,13 +57,19 @@ def _operands(eqn: Eqn) -> list[Var] | None:
     return [*inner.operands, *mask] if is_real and x.shape == eqn.operands[0].shape else None
 
 
-def _as_one(eqn: Eqn, operands: list[Var]) -> Eqn:
-    def whole(x: jax.Array, centre: jax.Array, mask: ArrayLike = 1) -> jax.Array:
-        return jnp.square((x - centre) * mask).astype(eqn.results[0].aval.dtype).sum()
+def _as_one(eqn: Eqn, name: str, terms: Callable[..., jax.Array], operands: list[Var]) -> Eqn:
+    """One operation in place of a `reduce_sum` and of the `terms` that it adds up."""
+
+    def whole(*xs: jax.Array) -> jax.Array:
+        return terms(*xs).astype(eqn.results[0].aval.dtype).sum(tuple(eqn.params["axes"]))
 
     with versions.as_traced(eqn.traced, eqn.scopes):
         program = jax.make_jaxpr(jax.jit(whole))(*(var.aval for var in operands))
-    return dataclasses.replace(eqn, name=_NAME, operands=operands, traced=program.jaxpr.eqns[-1])
+    return dataclasses.replace(eqn, name=name, operands=operands, traced=program.jaxpr.eqns[-1])
+
+
+def _all_squares(x: jax.Array, centre: jax.Array, mask: ArrayLike = 1) -> jax.Array:
+    return jnp.square((x - centre) * mask)
 
 
 def _squares(ctx: RuleContext) -> Recipe | None:
@@ -82,4 +89,46 @@ def _squares(ctx: RuleContext) -> Recipe | None:
     return match.running(run, crossings=[crossing], late=[1])
 
 
-RULES = table((_NAME, _squares))
+def softmax(ctx: RuleContext) -> Recipe | None:
+    """JAX's `softmax` and `logsumexp` along the cut. They need no custom derivative to be right."""
+    eqn, (graph,) = ctx.eqn, ctx.eqn.graphs
+    # Weights bring a product, and `vmap` may bring arrays of different layouts together.
+    parts = [x for x in graph.eqns if x.name in (*_SOFTMAX, "mul", "real", "transpose")]
+    if not versions.is_softmax(eqn.traced) or [part.name for part in parts] != _SOFTMAX:
+        return None
+    key = (_EXPONENTIALS, ())
+    if key not in eqn.memo:  # A loop around it settles only if each turn meets the same graph.
+        # The maximum's operand has minus infinity wherever a mask leaves an element out.
+        largest, difference, _, total = parts
+        operands = [largest.operands[0], difference.operands[1]]
+        one = _as_one(total, _EXPONENTIALS, _all_exponentials, operands)
+        eqns = [one if inner is total else inner for inner in graph.eqns]
+        eqn.memo[key] = Graph(graph.inputs, needed(eqns, graph.outputs), graph.outputs)
+    body = ctx.setting.body(eqn.memo[key], ctx.infos, at_least(ctx.wanted))
+    return Recipe(body.operands, body.results, body.run, infos=body.infos).around(body)
+
+
+def _all_exponentials(x: jax.Array, centre: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.where(x == -jnp.inf, x, x - centre))
+
+
+def _exponentials(ctx: RuleContext) -> Recipe | None:
+    shape, dtype = ctx.shapes[0], ctx.eqn.results[0].aval.dtype
+    axes = tuple(dim for dim, size in enumerate(ctx.shapes[1]) if size != shape[dim])
+    if not ctx.cuts[0] or ctx.cuts[0].dim not in axes or ctx.cuts[1]:
+        return None
+    crossing = Stack(ctx.eqn, fill=0)
+
+    def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
+        x, centre = map(trees.widen, xs)
+        largest = jax.lax.stop_gradient(x).max(axes, keepdims=True)
+        largest = jnp.where(jnp.isfinite(largest), largest, 0)
+        partial = jnp.stack([largest, jnp.exp(x - largest).sum(axes, keepdims=True)])
+        centres, sums = piece.total(crossing, partial)
+        shifts = jnp.where(sums == 0, 0, centres - centre[..., None])
+        return [(sums * jnp.exp(shifts)).sum(-1).reshape(ctx.shape).astype(dtype)]
+
+    return Recipe([ctx.cuts[0], None], [None], run, crossings=[crossing], late=[1])
+
+
+RULES = table((_NAME, _squares), (_EXPONENTIALS, _exponentials))

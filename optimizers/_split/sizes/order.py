@@ -199,9 +199,9 @@ def reader_of_row_numbers(
 def _following(graph: Graph, marked: set[Var], numbers: Numbering) -> Iterator[Eqn]:
     """Marks what arithmetic makes of the marked numbers, and yields their readers."""
     for eqn in graph.eqns:
-        for inner in eqn.graphs:
-            pairs = zip(eqn.operands[::-1], inner.inputs[::-1], strict=False)
-            marked.update(inside for outside, inside in pairs if outside in marked)
+        for number, inner in enumerate(eqn.graphs):
+            inputs = eqn.inputs_by_operand(number).items()
+            marked.update(inside for at, inside in inputs if eqn.operands[at] in marked)
             yield from _following(inner, marked, numbers)
             pairs = zip(eqn.results, inner.outputs, strict=False)
             marked.update(outside for outside, inside in pairs if inside in marked)

@@ -17,6 +17,7 @@ from paxclip.optimizers._split.rules import derivatives
 
 _FOLLOWING_SHAPES = {
     "broadcast_in_dim": ["shape"],
+    "conv_general_dilated": ["batch_group_count", "feature_group_count"],
     "dynamic_slice": ["slice_sizes"],
     "gather": ["slice_sizes"],
     "iota": ["shape"],

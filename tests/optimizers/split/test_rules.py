@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import NEW_JAX, distance, equations
+from helpers import NEW_JAX, distance, equations, mesh, put
 from jax import lax
+from jax.interpreters import mlir
 from operations import JOINED, SPLIT, W, X
 from splitting import assert_same, joins, normal, plan_of
 
@@ -29,10 +30,20 @@ def as_loss(operation):
 GAIN = 1 + normal(8, 4, 6) / 9
 
 
-@pytest.mark.parametrize("name", SPLIT)
+# These are dear to compile.
+WITH_LOOPS = [x for x in SPLIT if re.search("^solves|conjugate|determinants|odeint|poisson", x)]
+
+
+@pytest.mark.parametrize("name", [name for name in SPLIT if name not in WITH_LOOPS])
 def test_it_is_split(name):
     assert joins(as_loss(SPLIT[name]), GAIN, X) == set()
     assert_same(as_loss(SPLIT[name]), GAIN, X, argnums=(0, 1), max_passes=9)
+
+
+@pytest.mark.sample("conjugate")
+@pytest.mark.parametrize("name", WITH_LOOPS)
+def test_a_solver_or_a_sampler_is_split(name):
+    test_it_is_split(name)
 
 
 @pytest.mark.parametrize("name", JOINED)
@@ -176,3 +187,120 @@ def test_cudnn_attention_is_split_without_a_word_from_the_user(monkeypatch, bias
     )
     kernels = [each for each in found if "dot_product_attention" in each.primitive.name]
     assert [each.invars[0].aval.shape[0] for each in kernels] == [2, 2]
+
+
+@pytest.fixture
+def fp8_attention(monkeypatch):
+    """JAX's function, with plain arithmetic in place of the two kernels, which need a GPU."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    def largest(*arrays):
+        return [jnp.abs(x).max(keepdims=True) for x in arrays]
+
+    def forward(q, k, v, descale, *scales, is_training, **_):
+        logits = jnp.einsum("btnh,bsnh->bnts", q * descale, k)
+        result = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(logits), v)
+        return [result, *largest(logits, result), *([logits.max(-1)] if is_training else [])]
+
+    def backward(q, k, v, result, cotangent, statistics, descale, *scales, **_):
+        _, pullback = jax.vjp(lambda *xs: forward(*xs, descale, is_training=False)[0], q, k, v)
+        grads = pullback(cotangent)
+        return [*grads, *largest(*grads, cotangent)]
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    for check in ("check_layout", "check_is_flash_attention_fp8"):
+        monkeypatch.setattr(cudnn, check, lambda *_, **__: None)
+    for half, kernel in (("fwd", forward), ("bwd", backward)):
+        primitive = getattr(cudnn, f"_dot_product_attention_fp8_{half}_p_wrapper")
+        mlir.register_lowering(primitive, mlir.lower_fun(kernel), platform="cpu")
+    scales = dict.fromkeys(cudnn.fp8_params_keys, jnp.full((1, 1, 1, 1), 0.5))
+    return lambda x, **given: cudnn.dot_product_attention(
+        x, x, x, fp8_params=scales | given, use_fp8=True
+    )
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 has no such attention.")
+def test_fp8_attention_is_split_and_reports_the_whole_batch_s_maxima(fp8_attention):
+    def loss_fn(w, x):
+        result, *maxima = fp8_attention((x * w).reshape(16, 4, 2, 3))
+        return jnp.sin(result).mean() * maxima[1].sum(), maxima
+
+    def across_rows(w, x):
+        return jnp.sin(fp8_attention((x * w).reshape(1, 16, 4, 6))[0]).mean()
+
+    assert not joins(loss_fn, GAIN, X)
+    assert_same(loss_fn, GAIN, X, has_aux=True)
+    assert joins(across_rows, GAIN, X)
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 has no such attention.")
+def test_fp8_attention_is_joined_where_a_maximum_would_be_summed_as_a_gradient(fp8_attention):
+    def loss_fn(weights, x):
+        result = fp8_attention((x * weights[0]).reshape(16, 4, 2, 3), amax_dQ=weights[1])[0]
+        return jnp.sin(result).mean()
+
+    weights = GAIN, jnp.ones((1, 1, 1, 1))
+    assert joins(loss_fn, weights, X)
+    assert_same(loss_fn, weights, X)
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 has neither call.")
+def test_a_call_keeps_what_it_tells_the_compiler():
+    def loss_fn(w, x):
+        return SPLIT["on the host"](SPLIT["metadata"](x @ w)).mean()
+
+    split = optimizers.sub_batched(loss_fn, num_sub_batches=4)
+    calls = {x.primitive.name: x for x in equations(jax.make_jaxpr(split)(W, X))}
+    assert calls["compute_on"].params["compute_type"] == "device_host"
+    assert dict(calls["xla_metadata_call"].params["xla_metadata"]) == {"group": "one"}
+    for name in ("compute_on", "xla_metadata_call"):
+        assert (4, 4, 6) in [var.aval.shape for var in calls[name].invars]
+
+
+DROPPING = [
+    "convolutions with each row's kernel",
+    "solves with one matrix",
+    "conjugate gradients",
+    "softmax over the rows",
+    *(["a lean forward rule", "metadata", "on the host"] if NEW_JAX else []),
+]
+
+
+@pytest.mark.sample("solves")
+@pytest.mark.parametrize("name", DROPPING)
+def test_without_a_bad_sub_batch_it_gives_the_smaller_batch_s_gradient(name):
+    def loss_fn(w, x):
+        return jnp.sin(SPLIT[name](x * w)).mean()
+
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=4)
+    result = jax.jit(grad_fn)(GAIN, X.at[5].set(jnp.nan))
+    expected = jax.jit(jax.grad(loss_fn))(GAIN, X[np.arange(16) % 4 != 1])
+    assert distance(result.grads, expected) < 1e-5
+
+
+@pytest.mark.sample("solves")
+@pytest.mark.parametrize("name", [*DROPPING, *(["poisson"] if NEW_JAX else [])])
+def test_it_runs_on_replicas(name):
+    def loss_fn(w, x):
+        return jnp.sin(SPLIT[name](x * w)).mean()
+
+    on = mesh((2,), ("x",))
+    options = {"num_sub_batches": 2, "axis_name": "x", "mesh": on, "sum_locally": True}
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, **options)
+    result = jax.jit(grad_fn)(GAIN, put(X, on, "x"))
+    assert distance(result.grads, jax.jit(jax.grad(loss_fn))(GAIN, X)) < 1e-5
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 spells them out.")
+@pytest.mark.parametrize("function", [jax.nn.softmax, jax.nn.logsumexp])
+def test_a_softmax_over_the_rows_takes_no_more_passes_than_a_join(function):
+    def loss_fn(w, x):
+        return jnp.sin(function(x * w, 0)).mean()
+
+    assert optimizers.explain(loss_fn, GAIN, X, num_sub_batches=4).passes == 2
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 draws it in a loop over all rows.")
+def test_a_poisson_draw_that_does_not_go_by_position_is_joined():
+    with jax.threefry_partitionable(False):
+        assert "random_poisson" in joins(as_loss(SPLIT["poisson"]), GAIN, X)

@@ -9,16 +9,20 @@ import pytest
 from helpers import NEW_JAX
 from primitives import CALLS, PRIMITIVES, SHAPE, call_of, traced
 from splitting import plan_of
+from unsplit import WITHOUT_RULE
 
 from paxclip import optimizers
 from paxclip.optimizers._split.rules import RULES
 
-OWN = {"row_wise", "row_wise_piece", "squares_around"}
+OWN = {"row_wise", "row_wise_piece", "squares_around", *(["exponentials_around"] * NEW_JAX)}
 """The splitter makes these operations itself."""
 # The attention kernels need a GPU. test_rules.py checks their traces.
 AVAILABLE = sorted(
     x for x in RULES.keys() & {*PRIMITIVES, *OWN} if "dot_product_attention" not in x
 )
+DEAR = [x for x in AVAILABLE if x.startswith(("philox", "random_poisson", "threefry4x32"))]
+"""Those that take long to compile."""
+CHEAP = [name for name in AVAILABLE if name not in DEAR]
 JOIN_FOR_ONE_ROW = {"dynamic_update_slice"}
 # Few values, so that some are equal. Most functions are finite for the positive ones under 1.
 VALUES = np.float32([-2.6, -0.7, 0.2, 0.3, 0.6, 0.8, 1.4, 2.2])
@@ -79,7 +83,7 @@ def in_pieces_and_whole(names):
 
 
 @pytest.mark.filterwarnings("ignore:paxclip. the result is right")
-@pytest.mark.parametrize("name", AVAILABLE)
+@pytest.mark.parametrize("name", CHEAP)
 def test_it_runs_on_pieces_and_gives_the_whole_s_result(name):
     plan = plan_of(case(name), WEIGHTS, BATCH)
     steps = [step for step, _ in plan.body.walk() if step.eqn and step.eqn.name == name]
@@ -91,8 +95,8 @@ def test_it_runs_on_pieces_and_gives_the_whole_s_result(name):
             assert name in JOIN_FOR_ONE_ROW
             assert any(var.shape[:1] == (1,) for var in step.eqn.operands)
 
-    first = AVAILABLE.index(name) // IN_ONE_PROGRAM * IN_ONE_PROGRAM
-    split, whole = in_pieces_and_whole(tuple(AVAILABLE[first : first + IN_ONE_PROGRAM]))
+    programs = [CHEAP[at : at + IN_ONE_PROGRAM] for at in range(0, len(CHEAP), IN_ONE_PROGRAM)]
+    split, whole = in_pieces_and_whole(tuple(next((x for x in programs if name in x), [name])))
     for ours, theirs in zip(split[name], whole[name], strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
@@ -100,6 +104,19 @@ def test_it_runs_on_pieces_and_gives_the_whole_s_result(name):
     assert len(np.unique(values[np.isfinite(values)])) > 1, "No disorder would show."
 
 
+@pytest.mark.sample("philox2x32")
+@pytest.mark.parametrize("name", DEAR)
+def test_so_does_one_that_is_dear_to_compile(name):
+    test_it_runs_on_pieces_and_gives_the_whole_s_result(name)
+
+
 @pytest.mark.skipif(not NEW_JAX, reason="Most names that JAX 0.4.26 lacks are newer.")
 def test_a_name_that_this_jax_lacks_has_a_call_for_an_older_one():
     assert RULES.keys() - PRIMITIVES.keys() <= CALLS.keys()
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="The list is that of the newest JAX.")
+def test_each_primitive_has_a_rule_or_a_reason_for_none():
+    """When JAX gains one, give it a rule, or enter it in tests/support/unsplit.py."""
+    listed = {name for names in WITHOUT_RULE.values() for name in names.split()}
+    assert PRIMITIVES.keys() - RULES.keys() == listed
