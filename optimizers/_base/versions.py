@@ -120,6 +120,12 @@ def is_named_axis(effect: object) -> bool:
     return isinstance(effect, getattr(core, "NamedAxisEffect", ()))
 
 
+def named_axes(mesh: Mesh) -> contextlib.AbstractContextManager[object]:
+    """A block in which the axes of a mesh may be named."""
+    block: contextlib.AbstractContextManager[object] = core.extend_axis_env_nd(mesh.shape.items())
+    return block
+
+
 def has_effects(equation: JaxprEqn) -> bool:
     """Whether an equation does more than compute its results, as a print does."""
     return not all(map(is_named_axis, equation.effects))

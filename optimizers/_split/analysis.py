@@ -143,8 +143,8 @@ class _Forward:
         if setting.is_trusting and ctx.eqn.name not in RULES:
             degree = max([Degree.FIXED, *(info.degree for info in operands)])
         piece = met([setting.floor, *operands])._replace(degree=degree)
-        if ctx.eqn.name == kernels.PALLAS and not setting.is_trusting:
-            return [piece._replace(degree=x) for x in kernels.degrees(ctx.eqn, operands)]
+        if ctx.eqn.name in kernels.RULES and not setting.is_trusting:
+            return [piece._replace(degree=x) for x in kernels.degrees(ctx)]
         if not recipe.crossings:
             return [piece] * len(recipe.results)
         early = [info for at, info in enumerate(operands) if at not in recipe.late]

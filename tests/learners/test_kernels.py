@@ -69,20 +69,26 @@ def trainer(config, batch):
     return Trainer(config, model(), jax.tree.map(lambda x: x[:2], batch), LAYOUT)
 
 
-@functools.cache
-def big_batch_s_change():
-    return trainer(stock_learner(SGD), BATCH).feed(BATCH).change
-
-
 BATCH = tokens(16, WIDTH)
+IS_BAD = np.arange(16) % K == 5
+
+
+@functools.cache
+def big_batch_s_change(has_nan):
+    batch = jax.tree.map(lambda x: x[~IS_BAD], BATCH) if has_nan else BATCH
+    return trainer(stock_learner(SGD), batch).feed(batch).change
 
 
 @pytest.mark.sample("across_steps")
 @pytest.mark.filterwarnings("error:paxclip")
-@pytest.mark.parametrize("mode", MODES)
-def test_it_gives_the_big_batch(mode):
-    ours = trainer(accumulating(mode, K, SGD), BATCH).windows(mode, K, BATCH)
-    assert distance(ours.change, big_batch_s_change()) < 1e-5
+@pytest.mark.parametrize(
+    ("mode", "has_nan"), [*((mode, False) for mode in MODES), ("in_step", True)]
+)
+def test_it_gives_the_big_batch_less_any_bad_sub_batch(mode, has_nan):
+    batch = BATCH.copy()
+    batch.weights = np.where(IS_BAD[:, None] & has_nan, np.nan, BATCH.weights)
+    ours = trainer(accumulating(mode, K, SGD), batch).windows(mode, K, batch)
+    assert distance(ours.change, big_batch_s_change(has_nan)) < 1e-5
 
 
 def temporaries(config, batch):

@@ -15,8 +15,9 @@ WITHOUT_RULE = {
         axis_index create_token after_all dim_as_value empty empty2 platform_index shape_assertion
         dimension_size stage""",
     "It runs code that the trace does not show, or that the compiler may replace.": """
-        buffer_callback call_exported composite cudnn_fusion custom_partitioning ffi_call fused_call
-        io_callback mpmd_map pallas_call pure_callback rnn_bwd rnn_fwd tpu_custom_call""",
+        buffer_callback call_exported composite cudnn_fusion ffi_call fused_call io_callback
+        mpmd_map pure_callback rnn_bwd rnn_fwd tpu_custom_call""",
+    "It is a kernel, and those have a table of their own.": "custom_partitioning pallas_call",
     "It prints or checks, and sees all rows at once.": """
         assert_consumed_value check consume dce_sink debug_callback debug_print inspect_sharding""",
     "It works on a reference or a pinned buffer, whose contents no variable shows.": """

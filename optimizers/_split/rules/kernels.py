@@ -5,7 +5,7 @@ They have a table of their own, as the other readers of `RULES` must take a kern
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,12 +14,14 @@ from paxclip.optimizers._split import constants, rules
 from paxclip.optimizers._split.context import RuleContext, table
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.rules import partitioned
 from paxclip.optimizers._split.steps import Recipe
 from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
 
 PALLAS = "pallas_call"
 _WRITES = ("addupdate", "masked_swap", "swap")
 _ACCESSES = (*_WRITES, "get", "masked_load")
+_NESTING = ("cond", "scan", "while", *constants.CALLS)
 _PLACES = ("num_programs", "program_id")
 _MOVES = ("repeat", "roll")
 _ARITHMETIC = ("bitcast", "max_contiguous", "multiple_of", "reciprocal")
@@ -73,13 +75,32 @@ class _Kernel:
         pairs = self.eqn.params["input_output_aliases"]
         return [(self._bounds + old, len(self.eqn.operands) + new) for old, new in pairs]
 
+    @functools.cached_property
+    def _sets_scratch_first(self) -> bool:
+        """Whether the first access to each scratch is a write, in no branch that data choose."""
+        from_data: set[Var] = set()
+        chosen: set[Eqn] = set()
+        first: dict[int, Eqn] = {}
+        for eqn in self.body.walk():
+            if eqn.graphs or eqn.name in _ACCESSES or from_data.intersection(eqn.operands):
+                from_data.update(eqn.results, *(graph.inputs for graph in eqn.graphs))
+            if eqn.name == "cond" and eqn.operands[0] in from_data:
+                chosen.update(eqn.walk())
+            if eqn.name in _ACCESSES:
+                first.setdefault(self.references[eqn.operands[0]], eqn)
+        accesses = [eqn for at, eqn in first.items() if at >= len(self.arrays)]
+        return all(eqn.name == "swap" and eqn not in chosen for eqn in accesses)
+
     def blocks(self, axis: int) -> list[Cut | None] | None:
         """How the steps along an axis divide each array, if they share nothing that is written."""
         steps = self.grid.sizes[axis]
         places = [self.grid.numbered[x.params["axis"]] for x in self.eqns if x.name in _PLACES]
         has_scratch = self._bounds + len(self.body.inputs) > len(self.arrays)
-        is_ordered = has_scratch and axis in self.grid.sequential
-        if not isinstance(steps, int) or axis in places or is_ordered:
+        if not isinstance(steps, int) or axis in places:
+            return None
+        # The place along an outer axis could keep a row's first step from setting its scratch.
+        is_in_order = axis in self.grid.sequential or any(place < axis for place in places)
+        if has_scratch and (is_in_order or not self._sets_scratch_first):
             return None
         cuts: list[Cut | None] = [None] * len(self.arrays)
         for at, (block, graph) in enumerate(zip(self.grid.blocks, self.index_maps, strict=True)):
@@ -101,15 +122,15 @@ class _Kernel:
 
 def _is_known(eqn: Eqn) -> bool:
     if eqn.graphs:
-        return eqn.name != "shard_map" and not eqn.params.get("cond_nconsts")
+        return eqn.name in _NESTING
     is_plain = eqn.name in rules.RULES and constants.is_pure(eqn)
     return is_plain or eqn.name in (*_ACCESSES, *_PLACES, *_MOVES, *_ARITHMETIC)
 
 
 def _passed_in(eqn: Eqn) -> Iterator[tuple[Var, Var]]:
     """The operands of a loop, a branch or a call, each with the input that it becomes."""
-    for graph in eqn.graphs:
-        yield from zip(eqn.operands[::-1], graph.inputs[::-1], strict=False)
+    for number in range(len(eqn.graphs)):
+        yield from ((eqn.operands[at], var) for at, var in eqn.inputs_by_operand(number).items())
 
 
 def _pallas_call(ctx: RuleContext) -> Recipe | None:
@@ -140,10 +161,13 @@ def parameters(eqn: Eqn) -> dict[str, object]:
     return grids.parameters(eqn.traced, sizes)
 
 
-def degrees(eqn: Eqn, operands: Sequence[ValueInfo]) -> list[Degree]:
+def degrees(ctx: RuleContext) -> list[Degree]:
     """Those of a kernel's results. A reference has the degree of all that is ever written to it."""
+    eqn, operands = ctx.eqn, ctx.infos
     if all(info.degree <= Degree.FIXED for info in operands):
         return [Degree.FIXED] * len(eqn.results)
+    if eqn.name == partitioned.NAME:
+        return partitioned.degrees(ctx)
     unknown = [Degree.OTHER] * len(eqn.results)
     pairs = zip(eqn.operands, operands, strict=True)
     is_steered = any(info.degree > Degree.FIXED and not var.is_float for var, info in pairs)
@@ -199,4 +223,4 @@ def _carried(eqn: Eqn) -> list[tuple[Var, Var]]:
     return [pair for x in graphs for pair in zip(eqn.results[::-1], x.inputs[::-1], strict=False)]
 
 
-RULES = table((PALLAS, _pallas_call))
+RULES = table((PALLAS, _pallas_call), (partitioned.NAME, partitioned.rule))

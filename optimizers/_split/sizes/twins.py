@@ -18,6 +18,7 @@ from paxclip.optimizers._split.rules import derivatives
 _FOLLOWING_SHAPES = {
     "broadcast_in_dim": ["shape"],
     "conv_general_dilated": ["batch_group_count", "feature_group_count"],
+    "custom_partitioning": ["call"],
     "dynamic_slice": ["slice_sizes"],
     "gather": ["slice_sizes"],
     "iota": ["shape"],
@@ -158,15 +159,19 @@ def does_the_same(eqn: Eqn, twins: Twins) -> bool:
     if eqn.traced is twin.traced:
         return True
     if not outlines.is_custom(eqn):
-        return _parameters(eqn) == _parameters(twin)
+        return _has_same_parameters(eqn, twin)
     ours, theirs = ([each.graphs[0], *derivatives.halves(each)] for each in (eqn, twin))
     halves = [pair(*graphs) for graphs in zip(ours, theirs, strict=False)]
     return len(halves) > 1 and all(isinstance(x, Twins) and _ignores_size(x) for x in halves)
 
 
-def _parameters(eqn: Eqn) -> dict[str, object]:
-    free = _FOLLOWING_SHAPES.get(eqn.name, ())
-    return {key: value for key, value in outlines.parameters(eqn).items() if key not in free}
+def _has_same_parameters(eqn: Eqn, twin: Eqn) -> bool:
+    if eqn.name == "custom_partitioning":
+        calls = pair(Graph.of(eqn.params["call"]), Graph.of(twin.params["call"]))
+        if not (isinstance(calls, Twins) and _ignores_size(calls)):
+            return False
+    free = dict.fromkeys(_FOLLOWING_SHAPES.get(eqn.name, ()))
+    return outlines.parameters(eqn) | free == outlines.parameters(twin) | free
 
 
 def _ignores_size(twins: Twins) -> bool:
@@ -178,7 +183,7 @@ def _ignores_size(twins: Twins) -> bool:
     for eqn, twin in twins.eqns.items():
         if eqn.name == "iota" and eqn.params["dimension"] in twins.grows(eqn.results[0]):
             return False
-        if not outlines.is_custom(eqn) and _parameters(eqn) != _parameters(twin):
+        if not outlines.is_custom(eqn) and not _has_same_parameters(eqn, twin):
             return False
         if with_rows.intersection(eqn.operands):
             with_rows.update(eqn.results, *(inner.inputs for inner in eqn.graphs))

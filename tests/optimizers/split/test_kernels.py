@@ -18,6 +18,7 @@ from paxclip import optimizers
 from paxclip.optimizers._split.sizes import dropping, means
 
 pytestmark = pytest.mark.filterwarnings("ignore:paxclip. the result is right")
+COMPILING = pl.pallas_call
 X, W, TABLE = normal(0, 16, 4), normal(1, 4, 4), normal(2, 16, 4)
 
 
@@ -74,6 +75,22 @@ def running_sum(x, out, scratch):
     out[...] = scratch[...]
 
 
+def restarted(is_first):
+    def kernel(x, out, scratch):
+        @pl.when(is_first(x))
+        def _():
+            scratch[...] = jnp.zeros_like(scratch)
+
+        scratch[...] += x[...]
+        out[...] = scratch[...]
+
+    return kernel
+
+
+BY_SECOND = {"specs": [spec(lambda _, i: (i, 0))], "out": spec(lambda _, i: (i, 0))}
+PARALLEL = {"scratch": SCRATCH, "axes": ("parallel",)}
+
+
 def into_shared(x, shared, out):
     @pl.when(x[0, 0] < 9)
     def _():
@@ -112,14 +129,10 @@ def unblocked(x):
 PLACE = writing(lambda x: x + pl.program_id(0))
 SPLIT = {
     "no scratch": lambda x: call(SINE, x),
-    "scratch, declared parallel": lambda x: call(
-        through_scratch, x, scratch=SCRATCH, axes=("parallel",)
-    ),
+    "scratch, declared parallel": lambda x: call(through_scratch, x, **PARALLEL),
     "scratch, vmapped": lambda x: by_vmap(x, through_scratch, scratch=SCRATCH),
     "the place along another axis, vmapped": lambda x: by_vmap(x, PLACE),
-    "the second axis": lambda x: call(
-        PLACE, x, specs=[spec(lambda _, i: (i, 0))], out=spec(lambda _, i: (i, 0)), grid=(2, len(x))
-    ),
+    "the second axis": lambda x: call(PLACE, x, grid=(2, len(x)), **BY_SECOND),
     "a shared operand": lambda x: call(TIMES, x, W, specs=[ROW, FIRST]),
     "a whole operand with rows": lambda x: call(TIMES, x, TABLE),
     "blocks of several rows": lambda x: in_blocks(x, 2),
@@ -141,9 +154,21 @@ SPLIT = {
     "a baked number of rows": lambda x: call(writing(lambda row: row / len(x)), x),
 }
 JOINED = {
-    "scratch, not declared parallel": lambda x: call(running_sum, x, scratch=SCRATCH),
+    "scratch, not declared parallel": lambda x: call(through_scratch, x, scratch=SCRATCH),
+    "scratch that is read first": lambda x: call(running_sum, x, **PARALLEL),
+    "scratch that the data restart": lambda x: call(
+        restarted(lambda x: x[0, 0] == np.asarray(X)[0, 0]), x, **PARALLEL
+    ),
+    "scratch that an outer axis restarts": lambda x: call(
+        restarted(lambda _: pl.program_id(0) == 0),
+        x,
+        grid=(2, len(x)),
+        scratch=SCRATCH,
+        axes=("parallel", "parallel"),
+        **BY_SECOND,
+    ),
     "scratch, with another axis parallel": lambda x: call(
-        running_sum, x, scratch=SCRATCH, grid=(len(x), 1), axes=("arbitrary", "parallel")
+        through_scratch, x, scratch=SCRATCH, grid=(len(x), 1), axes=("arbitrary", "parallel")
     ),
     "its place": lambda x: call(PLACE, x, axes=("parallel",)),
     "its place, vmapped over another dimension": lambda x: jax.vmap(functools.partial(call, PLACE))(
@@ -182,6 +207,9 @@ JOINED = {
     "a write to a shared operand": lambda x: call(into_shared, x, W, specs=[ROW, FIRST]),
     "a shared result": lambda x: call(
         into_result, x, TABLE, specs=[ROW, FIRST], out=FIRST, input_output_aliases={1: 0}
+    ),
+    "a shared result that is only an alias": lambda x: call(
+        lambda *_: None, x, TABLE, specs=[ROW, FIRST], out=FIRST, input_output_aliases={1: 0}
     ),
     "an alias of other blocks": lambda x: call(
         TIMES, x, TABLE, specs=[ROW, FIRST], input_output_aliases={1: 0}
@@ -258,7 +286,6 @@ COUNTING = {
     ),
     "in another axis": lambda x: call(PLACE, x, grid=(len(x), len(x)), **BY_SECOND),
 }
-BY_SECOND = {"specs": [spec(lambda _, i: (i, 0))], "out": spec(lambda _, i: (i, 0))}
 
 
 @pytest.mark.parametrize("name", COUNTING)
@@ -269,7 +296,7 @@ def test_no_sub_batch_is_dropped_where_a_kernel_counts_the_rows(name):
 
 
 def with_backward(kernel, **options):
-    """The loss of a product whose cotangent passes through a kernel, and is then scaled."""
+    """A loss whose cotangent passes through a kernel, and has a scale that is known last."""
 
     def loss(w, x):
         function = jax.custom_vjp(lambda y: y)
@@ -288,8 +315,9 @@ def guarded(g, y, out):
 
 
 def squaring_the_last(g, y, out, scratch):
-    """What it reads first was written by the step before."""
-    out[...] = g[...] * jnp.where(pl.program_id(1) > 0, scratch[...], 0)
+    """What it reads was written further down, by the step before."""
+    pl.when(pl.program_id(1) == 0)(lambda: writing(jnp.zeros_like)(g, scratch))
+    out[...] = g[...] * scratch[...]
     scratch[...] = g[...]
 
 
@@ -304,9 +332,10 @@ def accumulating(g, y, out, scratch):
     out[...] = scratch[...]
 
 
-def looped(step):
+def looped(step, is_open=False):
     def function(g, y):
-        return jax.lax.fori_loop(0, 3, lambda _, pair: step(*pair), (g, g))[0]
+        turns = dynamic(3) if is_open else 3
+        return jax.lax.fori_loop(0, turns, lambda _, pair: step(*pair), (g, g))[0]
 
     return writing(function)
 
@@ -323,6 +352,7 @@ NOT_LINEAR = {
     "a branch": with_backward(guarded),
     "a square in scratch": with_backward(squaring_the_last, **TWO_STEPS),
     "a later turn of a loop": with_backward(looped(lambda a, b: (b, b * b))),
+    "a later turn of an open loop": with_backward(looped(lambda a, b: (b, b * b), is_open=True)),
     "a shift by an alias": with_backward(into_result, input_output_aliases={1: 0}),
 }
 
@@ -401,8 +431,9 @@ def test_attention_is_one_mean_from_which_any_sub_batch_may_be_dropped(name):
     assert isinstance(means.of(plan), means.OneMean)
 
 
-@pytest.mark.sample("flash" if NEW_JAX else "fused")
-@pytest.mark.parametrize("name", [name for name in ATTENTION if NEW_JAX or "splash" in name])
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 gives no figures for a CPU.")
+@pytest.mark.sample("flash")
+@pytest.mark.parametrize("name", ATTENTION)
 def test_attention_takes_a_scan_s_memory(name):
     loss = attending(name)
 
@@ -417,15 +448,27 @@ def test_attention_takes_a_scan_s_memory(name):
     ours, theirs = (jax.jit(f).lower(PROJECTION, TOKENS).compile() for f in (split, scan))
     for found, wanted in zip(ours(PROJECTION, TOKENS), theirs(PROJECTION, TOKENS), strict=True):
         assert distance(found, wanted) < 1e-5
-    if NEW_JAX:  # JAX 0.4.26 gives no figures for a CPU.
-        memory = [x.memory_analysis().temp_size_in_bytes for x in (ours, theirs)]
-        assert memory[0] < 1.15 * memory[1]
+    memory = [x.memory_analysis().temp_size_in_bytes for x in (ours, theirs)]
+    assert memory[0] < 1.15 * memory[1]
 
 
-def test_a_sub_batch_with_a_nan_is_dropped_from_attention():
-    loss = attending("splash under shard_map")
-    bad = TOKENS | {"x": TOKENS["x"].at[5, 0, 0].set(np.nan)}
-    rest = jax.tree.map(lambda x: x[np.arange(16) % 8 != 5], TOKENS)
-    grad_fn = optimizers.accumulate_value_and_grad(loss, num_sub_batches=8)
-    result = jax.jit(grad_fn)(PROJECTION, bad)
-    assert distance(result.grads, jax.jit(jax.grad(loss))(PROJECTION, rest)) < 1e-5
+@pytest.mark.sample("a product")
+@pytest.mark.parametrize("name", ["a product", "splash under shard_map"])
+def test_a_sub_batch_with_a_nan_is_dropped(name):
+    loss = LINEAR.get(name) or attending(name)
+    w, batch = (W, X) if name in LINEAR else (PROJECTION, TOKENS)
+    bad = jax.tree.map(lambda x: x.at[5].set(np.nan) if x.dtype == np.float32 else x, batch)
+    rest = jax.tree.map(lambda x: x[np.arange(16) % 8 != 5], batch)
+    result = jax.jit(optimizers.accumulate_value_and_grad(loss, num_sub_batches=8))(w, bad)
+    assert distance(result.grads, jax.jit(jax.grad(loss))(w, rest)) < 1e-5
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 lowers for another platform in another way.")
+@pytest.mark.parametrize("name", ["splash", "flash"])
+def test_the_pieces_lower_for_a_tpu_and_run_each_kernel_once(name, monkeypatch):
+    monkeypatch.setattr(pl, "pallas_call", COMPILING)
+    # At the other tests' length, the kernels' own `jit` has kept their interpreted traces.
+    batch = jax.tree.map(lambda x: jnp.repeat(x, 2, 1), TOKENS)
+    split = jax.value_and_grad(optimizers.sub_batched(attending(name), num_sub_batches=8))
+    text = jax.jit(split).trace(PROJECTION, batch).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("tpu_custom_call") == 3
