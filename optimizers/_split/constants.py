@@ -98,19 +98,30 @@ def column(var: Var, at: int, outer: Mapping[Var, Var] = _NOTHING) -> Known | No
         return None
     if eqn.name == "broadcast_in_dim":
         array = _placed(array, eqn.params["broadcast_dimensions"][:-1], var.shape[:-1])
-    return array.astype(var.aval.dtype, copy=False)
+    return _as_type_of(var, array, array.shape)
+
+
+def compact(array: Known) -> Known:
+    """Undoes a broadcast, so that the work on `arange(rows)[:, None]` follows the rows alone."""
+    return np.asarray(array[tuple(slice(None if stride else 1) for stride in array.strides)])
+
+
+def _as_type_of(var: Var, array: object, shape: tuple[int, ...]) -> Known:
+    return np.broadcast_to(compact(np.asarray(array)).astype(var.aval.dtype, copy=False), shape)
 
 
 def _at_once(eqn: Eqn, operands: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
     """NumPy runs the usual operations on indices, because JAX would compile each."""
     results: Sequence[ArrayLike]
-    if eqn.name in _IN_NUMPY and len(eqn.results) == 1:
+    if eqn.name in _ELEMENTWISE and len(eqn.results) == 1:
+        results = [_ELEMENTWISE[eqn.name](*(compact(np.asarray(x)) for x in operands))]
+    elif eqn.name in _IN_NUMPY and len(eqn.results) == 1:
         results = [_IN_NUMPY[eqn.name](eqn, *operands)]
     else:
         with jax.ensure_compile_time_eval():
             results = versions.bind(eqn.traced, operands, {})
     pairs = zip(results, eqn.results, strict=True)
-    return [np.asarray(array).astype(var.aval.dtype, copy=False) for array, var in pairs]
+    return [_as_type_of(var, array, var.shape) for array, var in pairs]
 
 
 def _placed(values: Known, dims: Sequence[int], shape: tuple[int, ...]) -> Known:
@@ -128,23 +139,21 @@ def _reshape(eqn: Eqn, x: Known) -> Known:
     return (x.transpose(order) if order else x).reshape(eqn.results[0].shape)
 
 
-def _unchanged(eqn: Eqn, x: Known) -> Known:
-    return x
-
-
+_ELEMENTWISE: dict[str, Callable[..., Known]] = {
+    "add": np.add,
+    "lt": np.less,
+    "mul": np.multiply,
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+    "sub": np.subtract,
+    **dict.fromkeys("convert_element_type pvary reshard sharding_constraint".split(), np.asarray),
+}
 _IN_NUMPY: dict[str, Callable[..., Known]] = {
-    "add": lambda eqn, x, y: x + y,
     "broadcast_in_dim": lambda eqn, x: _placed(
         x, eqn.params["broadcast_dimensions"], eqn.results[0].shape
     ),
     "concatenate": lambda eqn, *xs: np.concatenate(xs, eqn.params["dimension"]),
     "iota": _iota,
-    "lt": lambda eqn, x, y: x < y,
-    "mul": lambda eqn, x, y: x * y,
     "reshape": _reshape,
-    "select_n": lambda eqn, which, *cases: np.choose(which.astype(int), cases),
     "squeeze": _reshape,
-    "sub": lambda eqn, x, y: x - y,
     "transpose": lambda eqn, x: x.transpose(eqn.params["permutation"]),
-    **dict.fromkeys("convert_element_type pvary reshard sharding_constraint".split(), _unchanged),
 }

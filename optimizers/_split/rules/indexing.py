@@ -77,9 +77,9 @@ class _Lookup(NamedTuple):
             return None
         if (column := constants.column(ctx.eqn.operands[1], self.columns[cut.dim])) is None:
             return None
-        read = column.astype(np.int64) // cut.run
+        read = constants.compact(column).astype(np.int64) // cut.run
         groups = ctx.shapes[0][cut.dim] // cut.run
-        for dim, size in enumerate(read.shape):
+        for dim, size in enumerate(column.shape):
             run, at = size // groups, self.rows[dim]
             # Cutting a batching dimension would cut the table a second time.
             if not run or size % groups or at in self.table:

@@ -200,12 +200,16 @@ def _piece(array: Known | None, cut: Cut | None, count: int, table: Cut | None) 
     """The piece that all `count` sub-batches have, if they have the same."""
     if array is None or cut is None:
         return array
+    shape, array = cut.piece(array.shape, count), constants.compact(array)
     if table:
         places = array.astype(np.int64)
         array = places // (table.run * count) * table.run + places % table.run
-    rows_first = np.moveaxis(array, cut.dim, 0)
-    pieces = rows_first.reshape(-1, count, cut.run, *rows_first.shape[1:])
-    return pieces[:, 0] if (pieces == pieces[:, :1]).all() else None
+    if array.shape[cut.dim] == 1:
+        return np.broadcast_to(array, shape)
+    before, after = array.shape[: cut.dim], array.shape[cut.dim + 1 :]
+    pieces = np.moveaxis(array.reshape(*before, -1, count, cut.run, *after), cut.dim + 1, 0)
+    first = np.broadcast_to(pieces[0].reshape(*before, -1, *after), shape)
+    return first if (pieces == pieces[0]).all() else None
 
 
 def _resized(eqns: list[Eqn], numbers: Numbering, laws: Collection[Var]) -> Eqn | None:
