@@ -18,6 +18,7 @@ from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.gradients import Gradients
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import RULES, kernels
+from paxclip.optimizers._split.rules.remat import RUN_ONCE, only_results
 from paxclip.optimizers._split.steps import Body, Join, Recipe, Slot, Step
 from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
 
@@ -26,7 +27,7 @@ def analyse(
     setting: Setting, graph: Graph, inputs: Sequence[ValueInfo], wanted: Wanted | None
 ) -> Body:
     """See `Setting.body`."""
-    forward = _Forward(setting, dict(zip(graph.inputs, inputs, strict=True)))
+    forward = _Forward(setting, graph, inputs)
     for eqn in graph.eqns:
         forward.add(eqn)
     outputs: list[Slot] = [
@@ -54,13 +55,14 @@ def analyse(
 class _Forward:
     """The steps so far, and what is known about each variable."""
 
-    def __init__(self, setting: Setting, inputs: dict[Var, ValueInfo]) -> None:
-        self.setting, self.gradients = setting, Gradients(setting)
+    def __init__(self, setting: Setting, graph: Graph, inputs: Sequence[ValueInfo]) -> None:
+        self.setting, self.gradients = setting, Gradients(setting, graph)
         self.steps: list[Step] = []
         floor = setting.floor._replace(degree=Degree.ZERO)
-        self._infos = {var: info.meet(floor) for var, info in inputs.items()}
+        self._infos = {var: x.meet(floor) for var, x in zip(graph.inputs, inputs, strict=True)}
         self._whole: dict[Var, ValueInfo] = {}
         """The whole form of those cut variables that have one."""
+        self._contexts: dict[Eqn, RuleContext] = {}
 
     def info(self, var: Var) -> ValueInfo:
         if var.value is None:
@@ -125,7 +127,7 @@ class _Forward:
         return True
 
     def _enter(self, ctx: RuleContext, recipe: Recipe, results: Sequence[ValueInfo]) -> None:
-        depends_on = [info.depends_on for info in ctx.infos]
+        self._contexts[ctx.eqn], depends_on = ctx, [info.depends_on for info in ctx.infos]
         self.steps.append(Step.of(ctx.eqn, recipe)._replace(depends_on=depends_on))
         for var, info in zip(ctx.eqn.results, results, strict=True):
             has_rows = not info.cut and math.prod(var.shape) >= self.setting.count
@@ -193,6 +195,17 @@ class _Forward:
         is_usable = recipe and not recipe.crossings and (var, cut) in Step.of(eqn, recipe).results
         return recipe if is_usable else None
 
+    def narrowed(self, step: Step, read: Sequence[int]) -> Step:
+        """The step of a call without the joins that serve only its unread results."""
+        eqn, has_joins = step.eqn, any(body.joins for body in step.recipe.bodies)
+        if not (eqn and eqn.name in RUN_ONCE and has_joins) or len(read) == len(eqn.results):
+            return step
+        call, ctx = only_results(eqn, read), self._contexts[eqn]
+        recipe = self._on_pieces(RuleContext(call, ctx.infos, [None] * len(read), self.setting))
+        if not recipe or list(recipe.results) != [step.recipe.results[at] for at in read]:
+            return step
+        return Step.of(call, recipe)._replace(eqn=eqn, depends_on=step.depends_on)
+
 
 def _backward(forward: _Forward, needed: dict[Var, set[Cut | None]]) -> list[Step]:
     """Returns the steps that are needed, from the last to the first."""
@@ -219,6 +232,9 @@ def _backward(forward: _Forward, needed: dict[Var, set[Cut | None]]) -> list[Ste
                     keep(Step.of(eqn, recipe)._replace(depends_on=step.depends_on))
                 else:
                     keep(Step.taking(var, cut))
-        if any(cut in needed[var] for var, cut in step.results) or (eqn and eqn.has_effects):
+        read = [at for at, (var, cut) in enumerate(step.results) if cut in needed[var]]
+        if eqn and eqn.has_effects:
             keep(step)
+        elif read:
+            keep(forward.narrowed(step, read))
     return steps

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.context import RuleContext, Setting
-from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import derivatives
 from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.steps import Recipe
@@ -37,8 +37,9 @@ class _Nonlinear:
 class Gradients:
     """Follows the derivatives through the steps of one graph."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, graph: Graph) -> None:
         self._setting = setting
+        self._read = set(graph.outputs).union(*(eqn.operands for eqn in graph.eqns))
         self._inputs = sum(bit for key, bit in setting.bits.items() if isinstance(key, int))
 
     def _members(self, infos: Iterable[ValueInfo]) -> dict[Hashable, int]:
@@ -66,7 +67,8 @@ class Gradients:
         is_custom = eqn.name in derivatives.RULES or eqn.name == "custom_linear_solve"
         if not self._setting.in_derivative and (not recipe.bodies or is_custom):
             pairs = zip(eqn.results, recipe.results, strict=True)
-            is_whole = sum(var.is_float and not cut for var, cut in pairs) > len(recipe.crossings)
+            wholes = [var for var, cut in pairs if var.is_float and not cut]
+            is_whole = len(wholes) > len(recipe.crossings) and not self._read.isdisjoint(wholes)
             # The end of the loss is differentiated by itself. From a whole result that JAX cannot
             # prune apart from the pieces, it would go on through their derivatives.
             is_exposed = nonlinear and is_whole and any(recipe.operands)

@@ -11,8 +11,9 @@ import numpy as np
 
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.constants import Known
-from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.rules import RULES, derivatives, indexing
+from paxclip.optimizers._split.rules.remat import RUN_ONCE
 
 
 def of(
@@ -34,8 +35,10 @@ def _read(graph: Graph, live: set[Var], given: Collection[Var], order: int) -> l
             continue
         takes_positions = eqn.graphs or eqn.name not in RULES or eqn.name in indexing.RULES
         live.update(var for var in eqn.operands if var.is_float or not takes_positions)
+        runs_once = eqn.name in (*RUN_ONCE, ROW_WISE)
         for number, inner in enumerate(eqn.graphs):
-            ends = {var for at, var in enumerate(inner.outputs) if var.is_float or at in read}
+            fed_back = [x for x in inner.outputs if x.is_float and not runs_once]
+            ends = {*fed_back, *(var for at, var in enumerate(inner.outputs) if at in read)}
             numbers += _read(inner, ends, (), order)
             inputs = eqn.inputs_by_operand(number).items()
             live.update(eqn.operands[at] for at, var in inputs if var in ends)

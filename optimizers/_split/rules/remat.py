@@ -1,17 +1,33 @@
 """`jax.checkpoint`, and the calls of functions that `row_wise` marks."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split.context import Match, RuleContext, at_least, table
-from paxclip.optimizers._split.graph import ROW_WISE, Graph
+from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe, Step
 
 ON_TRUST = "row_wise_piece"
 """The name of the operation that runs part of a marked function as traced at a piece's size."""
+RUN_ONCE = ("cond", "remat2", "shard_map")
+"""An unread result of these, such as a balance loss, goes into no other, as a loop's carry may."""
+_BY_RESULT = ("out_names", "out_specs")
+
+
+def only_results(call: Eqn, kept: Sequence[int]) -> Eqn:
+    """One of those with fewer results. It is for its rule, as JAX's own program still has all."""
+    params = {k: [v[at] for at in kept] if k in _BY_RESULT else v for k, v in call.params.items()}
+    return dataclasses.replace(
+        call,
+        results=[call.results[at] for at in kept],
+        graphs=[Graph(x.inputs, x.eqns, [x.outputs[at] for at in kept]) for x in call.graphs],
+        traced=call.traced.replace(params=params),
+    )
 
 
 def _remat(ctx: RuleContext) -> Recipe:

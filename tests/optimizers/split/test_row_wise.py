@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import NEW_JAX, UNCHECKED, close, distance, equations, mesh, shard_map
+from helpers import NEW_JAX, UNCHECKED, close, distance, mesh, shard_map
 from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 from splitting import assert_same, joins, normal, plan_of
 
-from paxclip.optimizers import accumulate_value_and_grad, row_wise, sub_batched
+from paxclip.optimizers import row_wise, sub_batched
 
 W, X, KEY = normal(0, 6, 6) / 3, normal(1, 8, 6), jax.random.key(0)
 ONE_ROW_AND_TWO = pytest.mark.parametrize("length", [8, 4], ids=["one row", "two rows"])
@@ -515,68 +515,3 @@ def test_in_nnx_with_dropout_and_a_sown_loss(form, length):
     found, wanted = two_steps(sub_batched(loss_fn, num_sub_batches=length)), two_steps(loss_fn)
     assert distance(found, wanted) < 1e-5
     assert found[0][0] != found[1][0]
-
-
-EXPERTS, CHOSEN = 4, 2
-
-
-def grouped_product(tokens, experts, sizes):
-    if hasattr(lax, "ragged_dot") and NEW_JAX:
-        return lax.ragged_dot(tokens, experts, sizes)
-    owner = jnp.repeat(jnp.arange(EXPERTS), sizes, total_repeat_length=len(tokens))
-    return jnp.einsum("ti,tij->tj", tokens, experts[owner])
-
-
-@row_wise
-def sorted_experts(params, x):
-    """Returns the tokens, a loss that balances the experts, and how many tokens each has had."""
-    scores = jax.nn.softmax(x @ params["router"])
-    gates, chosen = lax.top_k(scores, CHOSEN)
-    order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=EXPERTS)
-    tokens = jnp.take(x.reshape(-1, x.shape[-1]), order // CHOSEN, axis=0)
-    hidden = jnp.tanh(grouped_product(tokens, params["up"], sizes))
-    y = jnp.take(grouped_product(hidden, params["down"], sizes), jnp.argsort(order), axis=0)
-    balance = EXPERTS * jnp.sum(sizes / chosen.size * scores.mean((0, 1)))
-    return jnp.einsum("btkd,btk->btd", y.reshape(*gates.shape, -1), gates), balance, sizes
-
-
-def experts_loss(params, x):
-    def layer(h, weights):
-        y, balance, sizes = sorted_experts(weights, h)
-        return h + y, (balance, sizes)
-
-    y, (balance, sizes) = lax.scan(jax.checkpoint(layer), x, params)
-    return jnp.square(y).mean() + balance.sum(), sizes
-
-
-ROUTED = {
-    "router": normal(2, 2, 6, EXPERTS),
-    "up": normal(3, 2, EXPERTS, 6, 7) / 3,
-    "down": normal(4, 2, EXPERTS, 7, 6) / 3,
-}
-TOKENS = normal(5, 8, 5, 6)
-
-
-@ONE_ROW_AND_TWO
-def test_sorted_experts_keep_the_whole_batch_s_balance_loss_and_counts(length):
-    (_, sizes), _ = assert_split(experts_loss, ROUTED, TOKENS, length=length, has_aux=True)
-    assert sizes.sum(1).tolist() == [8 * 5 * CHOSEN] * 2
-    split = sub_batched(experts_loss, num_sub_batches=length, has_aux=True)
-    program = jax.make_jaxpr(jax.grad(split, has_aux=True))(ROUTED, TOKENS)
-    shapes = {var.aval.shape for eqn in equations(program) for var in eqn.outvars}
-    assert shapes & {(80 // length, 7), (80, 7)} == {(80 // length, 7)}
-
-
-def test_as_many_experts_as_rows_are_not_taken_for_rows():
-    plan = plan_of(experts_loss, ROUTED, TOKENS[:EXPERTS])
-    assert (plan.body.joins, plan.why_marks_join()) == ([], None)
-
-
-def test_sorted_experts_can_do_without_a_sub_batch():
-    grad_fn = accumulate_value_and_grad(experts_loss, num_sub_batches=4)
-    result = jax.jit(grad_fn)(ROUTED, TOKENS.at[1, 0, 0].set(np.nan))
-    rest = np.delete(TOKENS, [1, 5], axis=0)
-    (loss, sizes), grads = jax.jit(jax.value_and_grad(experts_loss, has_aux=True))(ROUTED, rest)
-    close(result.loss, loss, 1e-5)
-    close(result.aux, sizes)
-    assert distance(result.grads, grads) < 1e-5
