@@ -200,8 +200,7 @@ class Call:
 
 def _cost(plan: Plan) -> tuple[bool, float]:
     """The batch is what goes through the model. A queue may be larger, and meets no weight."""
-    whole, pieces, unsplit = plan.memory
-    return unsplit is not None, whole + pieces / plan.layout.count
+    return plan.memory.unsplit is not None, plan.memory.peak(plan.layout.count)
 
 
 def _is_input(leaf: Tree, rows: int) -> bool:

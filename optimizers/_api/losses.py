@@ -261,6 +261,7 @@ class LossCall(Call):
                 unbatched_data=with_batch, weights=sorted({*roles.weights} - {*with_batch})
             ),
             is_folded=replicas is not None,
+            has_batch_axis=True,
         )
 
     def of_sub_batch(self, loop: Loop) -> Problem:

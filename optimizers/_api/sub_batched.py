@@ -82,6 +82,7 @@ def sub_batched(
         with flags.standard():
             call = Call.of(checked, args, kwargs, batch_argnums)
             planned = call.planned(num_sub_batches, kept)
+        report.warn(report.cost(planned.plan, num_sub_batches, has_batch_axis=True))
         if planned.plan.layout.count == 1:
             return loss_fn(*args, **kwargs)
         result: R
@@ -128,7 +129,8 @@ def explain(
     checks.count("num_sub_batches", num_sub_batches)
     call = Call.of(loss_fn, args, kwargs, batch_argnums)
     plan = dropping.finished(call.planned(num_sub_batches).plan)
-    return report.explanation(plan, differentiable.passes(plan))
+    cost = report.cost(plan, num_sub_batches, has_batch_axis=True)
+    return report.explanation(plan, differentiable.passes(plan), cost)
 
 
 def _run(planned: Planned, max_passes: int) -> Tree:

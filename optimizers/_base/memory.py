@@ -1,13 +1,30 @@
-"""Weights that are kept in the host's memory. Their gradient is summed on the device."""
+"""Where memory is: weights that the host keeps, and rows that devices share out."""
 
 import jax
 
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Tree
 
+DATA_AXES = ("batch", "data", "dp", "fsdp", "replica")
+"""An automatic mesh does not show which axes share the rows out, except by these usual names."""
+
+
+def too_few_rows(rows: int, devices: int, asked: int) -> str | None:
+    """The warning where the batch has a row for each device, and a sub-batch has not."""
+    if not 1 < devices <= rows < devices * asked:
+        return None
+    return (
+        f"the result is right, but each of {asked} sub-batches has fewer rows than the {devices} "
+        f"devices that share them. More than {rows // devices} saves no memory, and adds time and "
+        f"traffic: give num_sub_batches={rows // devices}, or a larger batch."
+    )
+
 
 def on_device(tree: Tree) -> Tree:
-    """Moves the arrays whose type says that they are elsewhere. On old JAX no type does."""
+    """Moves the arrays whose type says that they are elsewhere. On old JAX no type does.
+
+    Their gradient is summed on the device.
+    """
     if not hasattr(jax, "memory"):
         return tree
     return jax.tree.map(lambda leaf: _moved(leaf, recent_jax.memory.Space.Device), tree)

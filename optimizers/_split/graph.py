@@ -8,8 +8,9 @@ import math
 import pathlib
 import site
 import sysconfig
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,21 @@ class Role(enum.Enum):
     RESULT = "row_wise result"
 
 
+class Frame(NamedTuple):
+    """A line of a Python function."""
+
+    file: str
+    line: int
+    code: types.CodeType
+
+    @property
+    def is_library(self) -> bool:
+        return self.file.startswith((*_LIBRARIES, "<frozen", "<string>"))
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
 @dataclasses.dataclass(eq=False)
 class Var:
     """One array of the program, with the shape that it has for the whole batch."""
@@ -70,8 +86,12 @@ class Var:
         return self.value is not None and not is_opaque
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.aval.dtype.itemsize if self.shape else 0
+        return self.size * self.aval.dtype.itemsize if self.shape else 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -125,22 +145,35 @@ class Eqn:
         positions = [*constants, *range(sum(counts), len(self.operands))]
         return dict(zip(reversed(positions), reversed(self.graphs[number].inputs), strict=False))
 
-    def line(self) -> str:
-        """The user's file and line. That is a library's only where the whole loss is."""
-        frames: list[tuple[str, int]] = []
-        for equation in (self.traced, *reversed(self.callers)):
-            called = versions.inner_programs(equation) if equation is not self.traced else []
-            if any(_JAX in versions.defined_at(program) for program in called):
-                frames = []  # JAX traces its own functions once, for whoever calls them first.
-            for file, line in versions.frames(equation):
+    def frames(self) -> list[Frame]:
+        """The calls that led to it from within the loss, from the innermost on, less JAX's."""
+        frames = []
+        for equation in self._own_equations():
+            for (file, line), code in zip(versions.frames(equation), _codes(equation), strict=True):
                 if file.startswith(_OURS) and file != _MARK:
                     break
                 if not file.startswith((_JAX, _PACKAGE)):
-                    frames.append((file, line))
-        frames = frames or versions.frames(self.traced)  # The operation may be paxclip's own.
-        hidden = (*_LIBRARIES, _OURS, "<frozen", "<string>")
-        users = [(file, line) for file, line in frames if not file.startswith(hidden)]
-        return "{}:{}".format(*(users or frames or [("an unknown file", 0)])[0])
+                    frames.append(Frame(file, line, code))
+        return list(dict.fromkeys(frames))
+
+    def codes(self) -> set[int]:
+        """The identities of the code of all calls that led to it. It is quicker than `frames`."""
+        return {id(code) for equation in self._own_equations() for code in _codes(equation)}
+
+    def _own_equations(self) -> list[JaxprEqn]:
+        """Its own and its callers'. JAX traces its own functions once, for their first caller."""
+        equations = [*self.callers, self.traced]
+        for at, caller in enumerate(self.callers):
+            if any(_JAX in versions.defined_at(x) for x in versions.inner_programs(caller)):
+                return equations[at::-1]
+        return equations[::-1]
+
+    def line(self) -> str:
+        """The user's file and line. That is a library's only where the whole loss is."""
+        frames = sorted(self.frames(), key=lambda frame: frame.is_library)
+        # The operation may be paxclip's own.
+        places = [*frames, *versions.frames(self.traced), ("an unknown file", 0)]
+        return "{}:{}".format(*places[0])
 
 
 @dataclasses.dataclass(eq=False)
@@ -214,6 +247,12 @@ def needed(eqns: Sequence[Eqn], outputs: Iterable[Var]) -> list[Eqn]:
             live.update(eqn.operands)
             kept.append(eqn)
     return kept[::-1]
+
+
+def _codes(equation: JaxprEqn) -> list[types.CodeType]:
+    """The code of each of its `versions.frames`."""
+    traceback = equation.source_info.traceback
+    return list(traceback.raw_frames()[0]) if traceback else []
 
 
 def _type(atom: Any) -> Aval:

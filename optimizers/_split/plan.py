@@ -5,22 +5,21 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from paxclip.optimizers._base import flags, versions
-from paxclip.optimizers._split import draws
+from paxclip.optimizers._split import draws, peak
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.cuts import Cut, Layout
-from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.graph import Graph, Var
 from paxclip.optimizers._split.marked.marks import Marks, joined_calls
 from paxclip.optimizers._split.problem import Failure, Problem, Traced, check_repeatable
 from paxclip.optimizers._split.sizes.scalars import Sizes
 from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
 
-_LAYERS = ("conv_general_dilated", "dot_general")
 _WIDE = ("complex128", "float64", "int64", "uint64")
 
 
@@ -94,24 +93,21 @@ class Plan:
         return self.marks.why_joined(self.traced.graph, self.body, self.layout.count)
 
     @functools.cached_property
-    def memory(self) -> "Memory":
-        """The sizes of the arrays that the loss computes from the batch."""
-        data, whole, pieces, unsplit = bits(self.problem.data), 0, 0, None
-        # A call that gives a total may still list joins for rows which now come from elsewhere.
-        read = -1 if self.has_effects else met(self.body.infos).depends_on
-        unread = sum({join.bit for join in self.body.joins}) & ~read
-        for step, repeats in self.body.walk():
-            eqn, from_data = step.eqn, [inputs & data for inputs in step.depends_on]
-            made = [crossing.bit for crossing in step.recipe.crossings]
-            is_unread = any(members & unread for members in (*step.depends_on, *made))
-            if step.recipe.bodies or is_unread or not any(from_data):
-                continue
-            whole += repeats * sum(var.nbytes for var, cut in step.results if not cut)
-            pieces += repeats * sum(var.nbytes for var, cut in step.results if cut)
-            is_layer = eqn and eqn.name in _LAYERS and not all(from_data)
-            if is_layer and not any(step.recipe.operands):
-                unsplit = unsplit or eqn
-        return Memory(whole, pieces, unsplit)
+    def memory(self) -> peak.Memory:
+        """The likely size of the activations."""
+        return peak.of(
+            self.body,
+            count=self.layout.count,
+            data=bits(self.problem.data),
+            read=-1 if self.has_effects else met(self.body.infos).depends_on,
+            weights=self.weights,
+        )
+
+    @property
+    def weights(self) -> list[Var]:
+        """The inputs that make up the model."""
+        inputs = enumerate(self.traced.graph.inputs)
+        return [var for at, var in inputs if self.setting.weights & bits([at])]
 
     def taken(self) -> dict[int, Cut]:
         """The cuts of all inputs of which a piece is read."""
@@ -123,19 +119,6 @@ class Plan:
         """Into how many runs the cuts divide their dimensions. Pairs of halves have fewer."""
         slots = [slot for step, _ in self.body.walk() for slot in (*step.operands, *step.results)]
         return {var.shape[cut.dim] // cut.run for var, cut in slots + self.body.inputs if cut}
-
-
-class Memory(NamedTuple):
-    """Bytes, as the big batch would have them."""
-
-    whole: int
-    pieces: int
-    unsplit: Eqn | None
-    """The first layer of the model that runs on the whole batch, if one does."""
-
-    @property
-    def whole_share(self) -> float:
-        return self.whole / (self.whole + self.pieces or 1)
 
 
 def steps(
@@ -168,7 +151,7 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
         if layout.count > 1 and any(joined_calls(traced.graph, plan.body)):
             plan = in_groups(problem, traced, layout, size, Marks.of(traced, _of_one_piece(plan)))
         plans.append(plan)
-        best = min(plans, key=lambda plan: plan.memory.whole)
+        best = min(plans, key=lambda plan: (plan.memory.whole, len(plan.body.crossings)))
         # A cut that falls inside the loss's own groups makes fewer runs.
         if not best.joins() and min(best.groups(), default=rows) >= rows // size:
             break

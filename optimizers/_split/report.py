@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Sequence
 
 from paxclip.optimizers._base import trees
-from paxclip.optimizers._split import steps
+from paxclip.optimizers._base.memory import too_few_rows
+from paxclip.optimizers._split import advice, steps
 from paxclip.optimizers._split.plan import Plan
 
 # Below this many bytes, only a model that runs whole is worth a warning.
@@ -51,10 +52,12 @@ class Explanation:
         group_size: How many adjacent rows stay in one sub-batch.
         passes: How often each sub-batch runs forward through the model. `max_passes` limits this.
         crossings: Each `Crossing`, in the order in which they become known.
-        whole_share: The share of the loss's intermediate bytes that are not split, from 0 to 1.
+        whole_share: The likely share of the activations' memory that is not split, from 0 to 1.
         cannot_drop: Why an anomaly costs the whole step. `None` if it costs only its sub-batch.
         fewest: With fewer sound sub-batches than this, the step is lost in any case.
         why_no_fewer: What the loss does with fewer, if that sets the limit.
+        warning: Why the plan saves less than half of what K promises, and what to do. `None` if it
+            saves more.
     """
 
     rows: int
@@ -66,6 +69,7 @@ class Explanation:
     cannot_drop: str | None
     fewest: int = 1
     why_no_fewer: str | None = None
+    warning: str | None = None
 
     def __str__(self) -> str:
         groups = f", in groups of {self.group_size} adjacent rows" if self.group_size > 1 else ""
@@ -76,9 +80,10 @@ class Explanation:
         elif self.fewest > 1:
             cost += f" A step needs {self.fewest} sound ones, as the loss {self.why_no_fewer}."
         lines = [
+            *([f"Warning: {self.warning}"] if self.warning else []),
             f"{self.rows} rows run as {self.num_sub_batches} sub-batches{groups}.",
             f"The loss takes {passes} through the model.",
-            f"{1 - self.whole_share:.0%} of its intermediate bytes are split.",
+            f"About {1 - self.whole_share:.0%} of its activations' memory is split.",
             cost,
             "These cross rows:" if self.crossings else "Nothing crosses rows.",
             *dict.fromkeys(f"  {crossing}" for crossing in self.crossings),
@@ -97,8 +102,8 @@ def _shape(crossing: steps.Crossing) -> tuple[int, ...]:
     return crossing.eqn.results[0].shape if crossing.eqn else ()
 
 
-def explanation(plan: Plan, passes: int) -> Explanation:
-    """Describes a plan."""
+def explanation(plan: Plan, passes: int, warning: str | None) -> Explanation:
+    """Describes a plan. The `warning` is that of `cost`."""
     crossings = [
         Crossing(
             line=line_of(crossing),
@@ -120,11 +125,12 @@ def explanation(plan: Plan, passes: int) -> Explanation:
         cannot_drop=plan.obstacle,
         fewest=plan.layout.length if plan.obstacle else plan.fewest,
         why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
+        warning=warning,
     )
 
 
 def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
-    """Refuses a plan of too many passes, and warns of one that saves little.
+    """Refuses a plan of too many passes.
 
     `inexact` says how the caller's user can have each sub-batch taken for a batch of its own.
     """
@@ -138,24 +144,41 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
             f"max_passes={passes} to pay for them, or use layers that treat each row by itself, "
             f"such as group norm. To take each sub-batch for a batch of its own, {inexact}."
         )
-    whole, _, unsplit = plan.memory
-    if plan.layout.count > 1 and plan.memory.whole_share > 0.5 and (unsplit or whole > _SMALL):
-        joins = sorted(
-            plan.joins(range(len(plan.body.infos))), key=lambda crossing: crossing.total.level
-        )
-        if joins and joins[0].eqn:
-            cause = f"the rows are joined for {joins[0].eqn.name} at {line_of(joins[0])}"
-        else:
-            cause = (
-                f"the work at {unsplit.line() if unsplit else _lines(plan.body.crossings)} is whole"
-            )
-        way_on = "If that code treats each row by itself, wrap it in row_wise."
-        warnings.warn(
-            f"paxclip: the result is right, but {plan.memory.whole_share:.0%} of the loss's "
-            f"memory is not split, because {cause}. {plan.why_marks_join() or way_on} "
-            "explain prints the whole plan.",
-            stacklevel=2,
-        )
+
+
+def cost(plan: Plan, asked: int, *, has_batch_axis: bool) -> str | None:
+    """Why a plan saves less than half of what `asked` sub-batches promise, if it does.
+
+    That is half of the bytes, or half of the factor by which the peak would fall. `has_batch_axis`
+    says whether the caller's user has that argument to try.
+    """
+    if asked == 1:
+        return None
+    memory, replicas = plan.memory, plan.layout.replicas
+    for rows, devices in advice.shared_rows(plan):
+        if warning := too_few_rows(rows, devices, asked):
+            return warning
+    big, ours = (memory.whole + memory.pieces) / replicas, memory.peak(plan.layout.count)
+    promised, weights = big / asked, sum(var.nbytes for var in plan.weights)
+    is_large = ours - promised > _SMALL
+    is_model_whole = memory.unsplit and memory.whole_share > 0.5
+    loses_bytes = ours > (big + promised) / 2 and (is_large or is_model_whole)
+    if not (loses_bytes or (is_large and ours + weights > 2 * (promised + weights))):
+        return None
+    if memory.whole < memory.pieces / plan.layout.count and plan.layout.length < asked:
+        cause = f"its rows make only {plan.layout.length}. Use more rows, and shorter ones."
+    else:
+        cause = advice.cause(plan, has_batch_axis=has_batch_axis)
+    return (
+        f"the result is right, but the activations take about {ours / big:.0%} of the big batch's "
+        f"memory, where {asked} sub-batches promise {1 / asked:.0%}, because {cause}"
+    )
+
+
+def warn(cost: str | None) -> None:
+    """Gives the warning of `cost`, if there is one."""
+    if cost:
+        warnings.warn(f"paxclip: {cost} explain prints the whole plan.", stacklevel=2)
 
 
 def _lines(crossings: Sequence[steps.Crossing]) -> str:

@@ -19,7 +19,6 @@ from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
 from paxclip.optimizers._guards.protocol import Cause
 from paxclip.optimizers._norms.measuring import Norms
-from paxclip.optimizers._split import report
 from paxclip.optimizers._split.cuts import Cut, interleaved
 from paxclip.optimizers._split.run.passes import LastPass, Partials, Passes, Pulled
 from paxclip.optimizers._split.run.pieces import State
@@ -86,9 +85,6 @@ class ExactWindow:
             loop = loop.with_rules(on_anomaly="skip_window")
         attempt = loop.traced(functools.partial(self._attempt, loop, state))
         return self._finish(loop.settled(attempt, (lambda x: x.culprits) if rules.skips else None))
-
-    def explanation(self) -> report.Explanation:
-        return report.explanation(self.passes.plan, self.passes.count(self.passes.read))
 
     def outputs(self, done: Finished) -> Tree:
         """The loss's outputs, with this replica's rows, and all else the same on all replicas."""

@@ -65,6 +65,8 @@ class WholeLoss:
     """Whether every loss must return a weight. One that learns nothing may then return anything."""
     joins_per_example: bool = False
     """Whether each replica gets the per-example outputs of all that the loss spans."""
+    has_batch_axis: bool = False
+    """Whether the user could say that the rows are not first."""
 
     def __post_init__(self) -> None:
         self._axes = self.loop.axes
@@ -187,6 +189,7 @@ class WholeLoss:
         )
         if plan.layout.count > 1:
             report.check(plan, passes.count(passes.read), max_passes, "give exact=False")
+        report.warn(self._cost(plan))
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
@@ -209,6 +212,13 @@ class WholeLoss:
             scale=scale,
             ways=by_position,
         )
+
+    def explanation(self, window: ExactWindow) -> report.Explanation:
+        passes = window.passes
+        return report.explanation(passes.plan, passes.count(passes.read), self._cost(passes.plan))
+
+    def _cost(self, plan: Plan) -> str | None:
+        return report.cost(plan, self.loop.length, has_batch_axis=self.has_batch_axis)
 
     def own_outputs(self, plan: Plan, done: Finished) -> Outputs:
         """The outputs in their trees, as this replica's loss has them."""

@@ -1,11 +1,32 @@
 import json
 
+import costly
+import fiddle as fdl
+import jax.numpy as jnp
+import own_losses
 import pytest
+from helpers import UNCHECKED, shard_map
+from jax.interpreters import pxla
+from jax.sharding import PartitionSpec as P
 
 from paxclip._cli import main
 
 STOCK = ("--fiddler", "experiments.with_stock_accumulator")
 DROPOUT = ("--set", "task.model.lm_tpl.stacked_transformer_tpl.block.dropout_prob=0.1")
+
+
+class Mapped(own_losses.Own):
+    def compute_predictions(self, batch):
+        specs = {"in_specs": P("replica"), "out_specs": P("replica"), **UNCHECKED}
+        mesh = pxla.thread_resources.env.physical_mesh
+        x = shard_map(jnp.tanh, mesh=mesh, **specs)(batch.x * self.theta.w[0, 0])
+        return jnp.tanh(costly.called_back(x) @ self.theta.w)
+
+
+def on_its_mesh():
+    config = own_losses.experiment("tokens", mode="in_step")
+    fdl.update_callable(config.task.model, Mapped)
+    return config
 
 
 @pytest.fixture
@@ -72,6 +93,17 @@ def test_by_default_the_text_has_the_joins_and_no_lists(capsys):
     assert "own_losses.py:" in joins[0]
     assert lines[-1] == "Verdict: match"
     assert not any("params/" in line or "a total by" in line for line in lines)
+
+
+@pytest.mark.parametrize("devices", [8, 32])
+def test_a_model_that_needs_its_mesh_gets_its_verdict_and_its_costs(check, devices):
+    mesh = ("--set", f"task.model.ici_mesh_shape=[{devices}]")
+    found = check(f"{__name__}.on_its_mesh", *mesh, "--run", "always" if devices == 8 else "never")
+    assert found["verdict"] == "match"
+    *of_rows, of_memory = found["warnings"]
+    assert ["fewer rows than the 32 devices" in x for x in of_rows] == [True] * (devices == 32)
+    assert "joined for pure_callback" in of_memory
+    assert "`@optimizers.row_wise` above it" in of_memory
 
 
 @pytest.mark.slow

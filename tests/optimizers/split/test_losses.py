@@ -1,5 +1,7 @@
 """Usual losses, unchanged, against the big batch."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -70,6 +72,8 @@ def test_the_plan(case):
 @each_case
 def test_memory_shrinks_with_the_sub_batches(case):
     rows = len(case.batch["x"])
+    if case.joins:  # So many sub-batches promise more than a join allows.
+        warnings.filterwarnings("ignore", "paxclip: the result is right")
 
     def described(x, times=1):
         """The array of a wider model, with more rows."""

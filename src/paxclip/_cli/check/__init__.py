@@ -1,15 +1,19 @@
 """`paxclip check`: is this experiment's accumulation right?"""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import math
 from typing import Any
 
 import jax
+import numpy as np
 import tqdm
+from paxml.base_experiment import BaseExperiment
 from paxml.learners import Learner as PaxLearner
 from paxml.parameterized_experiment import ParameterizedExperiment
+from praxis.base_model import BaseModel
 
 from paxclip import learners, optimizers
 from paxclip._cli import loading
@@ -81,10 +85,28 @@ def findings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Everything that `check` reports, as `--json` prints it."""
     with loading.quiet() as notes:
         experiment = loading.load(arguments.config, arguments.fiddler, arguments.set)
+        model = loading.build_task(experiment.task()).model
+    with _mesh_of_one_device(model):
+        return _findings(experiment, arguments, notes)
+
+
+def _mesh_of_one_device(model: BaseModel) -> contextlib.AbstractContextManager[object]:
+    """A layer may need the mesh's axes. Their sizes do not change what the model computes."""
+    if model.mesh_shape is None:
+        return contextlib.nullcontext()
+    device = np.array(jax.local_devices()[0], ndmin=len(model.mesh_shape))
+    return jax.sharding.Mesh(device, model.mesh_axis_names)
+
+
+def _findings(
+    experiment: BaseExperiment, arguments: argparse.Namespace, notes: list[str]
+) -> dict[str, Any]:
+    with loading.quiet() as of_building:
         config, task, batch, hparams = built = loading.build(experiment)
         built.shapes()  # Raises what the launcher would.
         source = loading.train_input(experiment)
         description = describe.describe(built, source.cls.get_global_batch_size(source))
+    notes = list(dict.fromkeys(notes + of_building))
     learner, length = task.learners[0], description.batches_per_window
     accumulates = description.num_sub_batches > 1
     mismatches = list(causes.of_stock_optimizer(config.train.learner))

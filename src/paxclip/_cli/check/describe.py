@@ -15,7 +15,7 @@ from paxclip import learners
 from paxclip._cli.loading import Built
 from paxclip.configs import _learner_configs
 from paxclip.learners._learner import summaries
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import memory, trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper, Limit
 from paxclip.optimizers._pax import fields
@@ -73,7 +73,7 @@ def describe(built: Built, global_rows: int) -> Description:
         accumulator_bytes_per_device=4 * buffer if length * inside > 1 else 0,
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
-        warnings=_length_warnings(learner, steps, across),
+        warnings=_length_warnings(learner, steps, across) + _row_warnings(task.model, rows, inside),
     )
 
 
@@ -151,6 +151,14 @@ def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> list[s
             "shorten the schedule."
         )
     return warnings
+
+
+def _row_warnings(model: base_layer.BaseLayer, rows: int, length: int) -> list[str]:
+    """The loss is read on one device, so its plan cannot show this."""
+    sizes = dict(zip(model.mesh_axis_names or (), model.mesh_shape or (), strict=False))
+    devices = math.prod(sizes.get(axis, 1) for axis in memory.DATA_AXES)
+    warning = memory.too_few_rows(rows, devices, length)
+    return [warning] if warning else []
 
 
 def _schedule_end(optimizer: Optimizer) -> int:

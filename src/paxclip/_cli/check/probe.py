@@ -53,7 +53,7 @@ def read(
         if mode.draws_batches:
             call = call._replace(inputs=Batches((call.inputs,) * length))
         whole, plan = learner._loop(Job(gradient, call, weighing, hparams)).planned()
-        explanation = whole.window(plan, weighing.max_passes).explanation()
+        explanation = whole.explanation(whole.window(plan, weighing.max_passes))
         return Reading(group_size=plan.setting.group_size, plan=explanation)
 
     def of_mean(call: GradCall) -> Reading:

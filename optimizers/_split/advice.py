@@ -1,0 +1,203 @@
+"""Why a plan saves little memory, and the line of `row_wise` that may mend it."""
+
+import collections
+import functools
+import inspect
+import itertools
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+
+import jax
+from jax.sharding import PartitionSpec
+
+from paxclip.optimizers._base import memory, placement, replicas, versions
+from paxclip.optimizers._split.graph import Eqn, Frame, Graph, Var
+from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.rules import elementwise
+from paxclip.optimizers._split.steps import Crossing, Join
+
+_FRAMEWORKS = re.compile("/(equinox/[_i]|flax/(core|linen/(module|transforms)|nnx/transforms))")
+_ALONG_TIME = ("dynamic_slice", "scan", "slice", "unstack")
+_OTHER_AXIS = "If the rows are not first, as in [time, rows, features], give batch_axis=1."
+_TEST = "The mark is wrong where a row reads other rows, so test it with check_accumulation."
+
+
+def shared_rows(plan: Plan) -> Iterator[tuple[int, int]]:
+    """The size of each cut dimension that devices share out, and the number of those devices."""
+    batch = plan.traced.graph.inputs[plan.problem.batch[0]].aval
+    yield batch.shape[0], versions.shards(batch, 0)
+    mesh = getattr(getattr(batch, "sharding", None), "mesh", None)
+    automatic = [axis for axis in getattr(mesh, "auto_axes", ()) if axis in memory.DATA_AXES]
+    if mesh and automatic and not plan.layout.axes:
+        yield batch.shape[0], placement.size(mesh, tuple(automatic))
+    cuts = {}
+    for step, _ in plan.body.walk():
+        cuts.update({var: cut for var, cut in step.operands if cut})
+        if not step.eqn or step.eqn.name not in ("shard_map", "sharding_constraint"):
+            continue
+        for var, (mesh, spec) in zip(step.eqn.operands, _shardings(step.eqn), strict=False):
+            if var in cuts:
+                names = placement.as_axes(tuple(spec)[cuts[var].dim :][:1])
+                axes = tuple(name for name in (*names, replicas.AXIS) if name in mesh.shape)
+                yield var.shape[cuts[var].dim], placement.size(mesh, axes)
+
+
+def _shardings(eqn: Eqn) -> list[tuple[jax.sharding.Mesh, PartitionSpec]]:
+    """Those that an operation gives its operands, where they name axes."""
+    if eqn.name == "shard_map":
+        mapped = versions.Mapped.of(eqn.traced)
+        return [(mapped.mesh, spec) for spec in mapped.in_specs]
+    # Old JAX has converted it for the compiler.
+    sharding = getattr(eqn.params["sharding"], "_original_sharding", eqn.params["sharding"])
+    return [(sharding.mesh, sharding.spec)] if hasattr(sharding, "spec") else []
+
+
+def cause(plan: Plan, *, has_batch_axis: bool) -> str:
+    """Why arrays stay whole, as the rest of a sentence, and then what can be done."""
+    crossing = _first_crossing(plan)
+    if not crossing or not (eqn := crossing.eqn):
+        unsplit = plan.memory.unsplit
+        work = f"the work {_place(unsplit)}" if unsplit else "most of the work"
+        return (
+            f"{work} is on arrays that are not cut with the batch's {plan.problem.rows} rows. "
+            "Give all of the batch's arrays the same number of rows."
+        ) + (f" {_OTHER_AXIS}" if has_batch_axis else "")
+    what = "the rows are joined for" if isinstance(crossing, Join) else "all rows are summed by"
+    finding = f"{what} {eqn.name} {_place(eqn)}."
+    if marks := plan.why_marks_join():
+        return f"{finding} {marks}"
+    joined = {join.var for join in plan.body.joins if join.eqn is eqn}
+    is_pairing = eqn.name == "dot_general" or eqn.name in elementwise.RULES
+    if is_pairing and sum(var in joined for var in eqn.operands) > 1:
+        return (
+            f"{finding} Each row meets all others there, as in a contrastive loss, so row_wise "
+            "would be wrong: keep the work that follows it small."
+        )
+    has_second_axis = any(plan.problem.types[at].ndim > 1 for at in plan.problem.batch)
+    if has_batch_axis and has_second_axis and eqn.name in _ALONG_TIME:
+        finding += f" {_OTHER_AXIS}"
+    if eqn.name == "scan" and versions.scan_arity(eqn.traced)[1]:
+        return f"{finding} The scan carries a value from row to row, so row_wise would be wrong."
+    return f"{finding} {_mark(plan, eqn, _array(crossing))} {_TEST}"
+
+
+def _array(crossing: Crossing) -> Var:
+    """The whole array that it makes."""
+    if isinstance(crossing, Join):
+        return crossing.var
+    assert crossing.eqn
+    return max(crossing.eqn.results, key=lambda var: var.nbytes)
+
+
+def _first_crossing(plan: Plan) -> Crossing | None:
+    """The one that keeps the most bytes whole.
+
+    What the model has made stays whole from its first join on. The data may be cut again.
+    """
+    crossings = [x for x in plan.body.crossings if x.eqn and _array(x).nbytes]
+    of_model = [x for x in crossings if x.total.is_joined]
+    suspects = [*of_model, *sorted(crossings, key=lambda x: -_array(x).nbytes)]
+    blame = collections.Counter[Crossing | None]()
+    for sources, size in plan.memory.sources.items():
+        blame[next((x for x in suspects if x.bit & sources), None)] += size
+    return max(blame, key=blame.__getitem__, default=None)
+
+
+def _frames(eqn: Eqn) -> list[Frame]:
+    """Those that are the model's own. A framework's only pass a call on."""
+    return [x for x in eqn.frames() if not (x.is_library and _FRAMEWORKS.search(x.file))]
+
+
+def _place(eqn: Eqn) -> str:
+    """Where an operation is, in the library's own function if it lies in one."""
+    frames = _frames(eqn)
+    if not frames or not frames[0].is_library:
+        return f"at {eqn.line()}"
+    caller = "" if eqn.line() == str(frames[0]) else f", called from {eqn.line()}"
+    return f"in {_name(frames[0].code) or frames[0].code.co_name} at {frames[0]}{caller}"
+
+
+def _mark(plan: Plan, eqn: Eqn, array: Var) -> str:
+    """A sentence with the line that marks the innermost fitting function around an operation."""
+    frames, codes = _frames(eqn), functools.cache(Eqn.codes)
+    calls = list(itertools.zip_longest(frames, frames[1:]))
+    # What the user has mapped is row-wise as a whole, and the parts of a solver need not be.
+    if any("vmap" in str(x.source_info.name_stack) for x in (*eqn.callers, eqn.traced)):
+        calls.sort(key=lambda call: call[0].is_library)
+    slots = [slot for step, _ in plan.body.walk() for slot in step.operands]
+    cut_first = {var for var, cut in slots if cut and cut.dim == 0}
+
+    def fits(code: types.CodeType, has_rows: Callable[[Var], bool]) -> bool:
+        """Whether it takes rows, and returns as many and no other array as large as the joined."""
+        border = list(_border(plan.traced.graph, lambda x: id(code) in codes(x)))
+        rows = {var.shape[:1] for var, leaves in border if not leaves and has_rows(var)}
+        results = {var for var, leaves in border if leaves}
+        # One that returns the order of a sort leaves it to its caller to undo that.
+        kept = {x for x in results if x.shape[:1] in rows and (x.is_float or eqn.name != "sort")}
+        return bool(kept) and all(x.size < array.size for x in results - kept)
+
+    # Between two functions of tokens, the tokens may stand in another order than the rows.
+    for has_rows in (lambda var: var.shape[:1] == (plan.problem.rows,), cut_first.__contains__):
+        for frame, caller in calls:
+            if (line := _line(frame, caller)) and fits(frame.code, has_rows):
+                name = frame.code.co_name
+                return f"If each row that {name} returns depends on that row alone, {line}."
+    return (
+        "If that code treats each row by itself, move it into a function that takes and returns "
+        "the rows, and write `@optimizers.row_wise` above that."
+    )
+
+
+def _border(graph: Graph, is_inside: Callable[[Eqn], bool]) -> Iterator[tuple[Var, bool]]:
+    """The arrays that enter or leave a function's calls, each with whether it leaves."""
+    readers = [(eqn.operands, is_inside(eqn)) for eqn in graph.eqns] + [(graph.outputs, False)]
+    for variables, reads_inside in readers:
+        for var in variables:
+            if (leaves := bool(var.source and is_inside(var.source))) != reads_inside:
+                yield var, leaves
+    for eqn in graph.eqns:
+        for inner in () if is_inside(eqn) else eqn.graphs:
+            yield from _border(inner, is_inside)
+
+
+def _line(frame: Frame, caller: Frame | None) -> str | None:
+    """What the user writes to mark a function, if they can reach the name by which it is called."""
+    code = frame.code
+    if not frame.is_library:
+        place = f"{frame.file}:{code.co_firstlineno}"
+        if code.co_name == "<lambda>":
+            return f"wrap it in `optimizers.row_wise` at {place}"
+        is_named = code.co_name.isidentifier()
+        return f"write `@optimizers.row_wise` above it at {place}" if is_named else None
+    if not (name := _name(code)):
+        return None
+    is_method = not name.endswith(f"{getattr(_module(code), '__name__', '')}.{code.co_name}")
+    if is_method or (caller and caller.file == frame.file):
+        return f"write `{name} = optimizers.row_wise({name})` before you build the model"
+    if caller and not caller.is_library:
+        return f"call `optimizers.row_wise({name})` in its place at {caller}"
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _module(code: types.CodeType) -> types.ModuleType | None:
+    # Reading an attribute would make a lazy module import itself.
+    modules = [x for x in list(sys.modules.values()) if type(x) is types.ModuleType]
+    return next((x for x in modules if vars(x).get("__file__") == code.co_filename), None)
+
+
+def _name(code: types.CodeType) -> str | None:
+    """The full name of a module's function or of a plain method. A closure has none."""
+    if not (module := _module(code)):
+        return None
+    classes = [x for x in vars(module).values() if issubclass(type(x), type)]
+    owners = {f"{x.__module__}.{x.__qualname__}": x for x in classes} | {module.__name__: module}
+    for name, owner in owners.items():
+        function = vars(owner).get(code.co_name)
+        if not callable(function) or isinstance(function, staticmethod):
+            continue
+        if getattr(inspect.unwrap(function), "__code__", None) is code:
+            return f"{name}.{code.co_name}"
+    return None
