@@ -166,7 +166,7 @@ def _reader_of_numbers(plan: Plan, twins: Twins, numbers: Numbering) -> Eqn | No
         steps.setdefault(step.eqn, []).append(step)
     replaced, count = trusted(plan), plan.layout.count
     for var, eqn in numbers.uses:
-        if eqn.name in _DRAWS or var.source in replaced:
+        if eqn.name in _DRAWS or numbers.outer.get(var, var).source in replaced:
             continue
         cuts = [dict(step.operands) for step in steps.get(eqn, ())]
         if not cuts or not all(_repeats(var, eqn, each, count, twins, numbers) for each in cuts):

@@ -30,7 +30,9 @@ def sorted_experts(params, x):
     scores = jax.nn.softmax(x @ params["router"])
     gates, chosen = lax.top_k(scores, CHOSEN)
     order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=EXPERTS)
-    tokens = jnp.take(x.reshape(-1, x.shape[-1]), order // CHOSEN, axis=0)
+    # Megablox too hands the tokens' numbers to a call.
+    places = jax.checkpoint(jnp.take)(jnp.arange(chosen.size) // CHOSEN, order)
+    tokens = jnp.take(x.reshape(-1, x.shape[-1]), places, axis=0)
     hidden = jnp.tanh(grouped_product(tokens, params["up"], sizes))
     y = jnp.take(grouped_product(hidden, params["down"], sizes), jnp.argsort(order), axis=0)
     balance = EXPERTS * jnp.sum(sizes / chosen.size * scores.mean((0, 1)))
