@@ -10,6 +10,7 @@ TPU := .venv-tpu/bin
 GPU := .venv-gpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 TRAINERS := .venv-trainers/bin
+EXPERTS := .venv-experts/bin
 CUDA := .venv-cuda/bin
 BENCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA),$(CORE))
 FORTUNES := .tools/debian/usr/share/games/fortunes
@@ -18,7 +19,8 @@ OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # The Learner's tests run the core on Pax's old JAX. So do these, which depend most on JAX's version.
 ON_OLD_JAX := $(addprefix tests/optimizers/,base norms split/test_rules.py \
 	split/test_sub_batched.py test_pickles.py $(addprefix split/test_,counting.py derivatives.py \
-	flags.py randomness.py row_wise.py table.py) api/test_calls.py)
+	experts.py flags.py kernels.py partitioned.py randomness.py row_wise.py table.py) \
+	api/test_calls.py)
 # These run a second time, with the branches and sums that a GPU gets.
 AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
 	norms/test_norms.py window/test_late_verdict.py)
@@ -28,8 +30,8 @@ CASES := some
 PYTEST = -m pytest -q -n 2 --dist worksteal --cases $(CASES) $(PYTEST_ARGS)
 
 .DELETE_ON_ERROR:
-.PHONY: demo test test-all quick test-core test-pax test-trainers lint bazel bench bench-stability \
-	gpu-check tpu-check zoo api
+.PHONY: demo test test-all quick test-core test-pax test-trainers test-experts lint bazel bench \
+	bench-stability gpu-check tpu-check zoo api
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --skip-spikes --log-dir "$(DEMO_DIR)"
@@ -58,6 +60,11 @@ endif
 
 test-trainers: $(TRAINERS)/.synced
 	$(FAST) $(TRAINERS)/python $(PYTEST) -n 0 tests/trainers/test_trainers.py
+
+# MaxText knows of cloud services. Without a network, nothing can reach for them.
+test-experts: $(EXPERTS)/.synced
+	$(OFFLINE) env DECOUPLE_GCLOUD=TRUE $(FAST) \
+		$(EXPERTS)/python $(PYTEST) -n 0 tests/trainers/test_experts.py
 
 lint: $(CORE)/.synced $(if $(HAS_PAX),$(PAX)/.synced)
 	$(CORE)/ruff check .
@@ -137,9 +144,11 @@ $(GPU)/.synced: uv.lock pyproject.toml benchmarks/gpu-compiler.txt | $(UV) .tool
 	$(UV) pip install --quiet --python $(GPU)/python -r benchmarks/gpu-compiler.txt
 	touch $@
 
-$(TRAINERS)/.synced: pyproject.toml tests/trainers/requirements.txt | $(UV) .tools/python3.12
+$(TRAINERS)/.synced: tests/trainers/requirements.txt
+$(EXPERTS)/.synced: tests/trainers/experts.txt
+$(TRAINERS)/.synced $(EXPERTS)/.synced: pyproject.toml | $(UV) .tools/python3.12
 	$(UV) venv --quiet --clear $(call python,3.12) $(dir $(@D))
-	$(UV) pip install --quiet --python $(TRAINERS)/python -e . -r tests/trainers/requirements.txt
+	$(UV) pip install --quiet --python $(@D)/python -e . -r $(filter %.txt,$^)
 	touch $@
 
 $(CUDA)/.synced: uv.lock pyproject.toml | $(UV) .tools/python3.12
