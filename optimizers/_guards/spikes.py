@@ -15,6 +15,8 @@ from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
 # A moderate spike is at least this many times the usual norm, and an enormous one more than that.
 _MODERATE, _ENORMOUS = math.log(3), math.log(50)
+# The first norm has none to be compared with. A run whose usual norm is this large loses only that.
+_ENORMOUS_AT_FIRST = 1e8
 # Norms cannot tell moderate faults from a second source of data, so only this many are skipped.
 # One more is allowed after every `_REFILL` values. That is a prime, so that the skips do not keep
 # falling on a source that comes in a fixed rhythm.
@@ -74,7 +76,8 @@ class _Spikes(Guard):
         is_warm = self._is_warm(norms.seen, logs)
         # A long sub-batch counts for more, but its norm must be enormous as it stands.
         is_large = jnp.log(sample.norm) > _usual(jnp.log(norms.values)) + _ENORMOUS
-        is_enormous = is_warm & is_large & self._is_enormous(logs, log_norm)
+        is_enormous = is_large & self._is_enormous(logs, log_norm)
+        is_enormous |= (norms.seen == 0) & (sample.norm > _ENORMOUS_AT_FIRST)
         is_high = is_warm & self._stands_out(logs, log_norm, _LEAST_OF_NORM)
         if self.strict:
             return _Reasons(is_enormous | is_high | is_high_loss)
@@ -123,7 +126,9 @@ class _Spikes(Guard):
         fits_recent = log_norm <= median(logs[: self.accept_after]) + _ENORMOUS
         is_new_level = is_raised[: self.accept_after].all() & fits_recent
         alike = jnp.sum(is_raised & (logs >= log_norm - _ENORMOUS))
-        is_common = alike >= _COMMON_IF_ENORMOUS * jnp.sum(~jnp.isnan(logs))
+        # Two faults among the first three norms are no sign that such norms are common.
+        count = jnp.maximum(jnp.sum(~jnp.isnan(logs)), min(self.warmup, self.history // 2))
+        is_common = alike >= _COMMON_IF_ENORMOUS * count
         return (log_norm > limit) & ~is_new_level & ~is_common
 
     def _remember(self, state: Record, sample: Sample) -> Record:
@@ -173,8 +178,8 @@ def skip_spikes(
         sigmas: How many standard deviations above the median the logarithm of a spike lies. The
             default is 4, or 6 under `published_rule`.
         history: How many sub-batches or windows the statistics span.
-        warmup: How many to see before rejecting any. The default is half of `history`, and at most
-            16 unless `published_rule` is set.
+        warmup: How many to see before rejecting a moderate spike, or any under `published_rule`.
+            The default is half of `history`, and at most 16 unless `published_rule` is set.
         accept_after: After this many high values in a row, their level is accepted for as long as
             it lasts. The default is 3/8 of `history`, and at most 48. Keep it below the limit of
             `stop_after`.

@@ -141,3 +141,16 @@ def test_a_source_that_lags_is_still_learned(tx, is_learned):
     common, rare = np.abs(weights - 1).mean(1)
     assert common < 0.01
     assert (rare < 0.01) == is_learned
+
+
+@pytest.mark.parametrize("tx", [DEFAULT, BY_WINDOW])
+def test_an_enormous_fault_is_skipped_from_the_first_norm_on(tx):
+    for places in ([0], [1], [1, 2, 3], [0, 2, 15]):
+        factors = np.ones(COUNT)
+        factors[places] = 1e12
+        assert np.flatnonzero(skipped(factors, tx)).tolist() == places
+
+
+def test_large_norms_that_last_cost_little_at_the_start():
+    assert np.flatnonzero(skipped(np.full(COUNT, 1e12))).tolist() == [0]
+    assert skipped(np.where(np.arange(COUNT) == 0, 1e-6, 1)).sum() <= 8
