@@ -23,7 +23,7 @@ from praxis import pax_fiddle
 
 from paxclip._cli import loading
 from paxclip.configs import byte_lm
-from paxclip.configs._checkpoints import seams
+from paxclip.configs._checkpoints import manager as managers
 from paxclip.learners._stock.train_step import Batches
 
 WINDOWS = 10
@@ -111,7 +111,7 @@ def digests() -> None:
         placed = {"mesh": mesh, "specs": jax.tree.map(lambda _: PartitionSpec(), shapes)}
         with tempfile.TemporaryDirectory() as scratch:
             kind, saving, loading_ = checkpoints.CheckpointType.GDA, {}, {}
-            for name, cls in (("Pax", seams.Manager.__base__), ("paxclip", seams.Manager)):
+            for name, cls in (("Pax", managers.Manager.__base__), ("paxclip", managers.Manager)):
                 options = checkpoint_managers.CheckpointManagerOptions(max_to_keep=2, create=True)
                 given = (epath.Path(scratch) / name, checkpoints.get_checkpointer(kind))
                 manager = cls(*given, None, options, kind, tensorstore_use_ocdbt=False)

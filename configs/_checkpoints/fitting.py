@@ -1,17 +1,18 @@
 """Checking that a checkpoint fits the config that resumes from it."""
 
-from etils import epath
+from typing import NoReturn
+
 from paxml.learners import Learner as PaxLearner
 from paxml.tasks_lib import SingleTask
 from paxml.train_states import TrainState
 
 from paxclip import learners
-from paxclip.configs._checkpoints import contents
+from paxclip._run.history import History
+from paxclip.configs._checkpoints.contents import Contents
 from paxclip.learners._learner import settings
 from paxclip.learners._learner.reports import on_host
-from paxclip.optimizers._clip.clipper import Clipper
+from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._pax import layout
-from paxclip.optimizers._pax.fields import warn
 from paxclip.optimizers._window.ledger import Ledger
 
 ACROSS_STEPS = (
@@ -19,43 +20,30 @@ ACROSS_STEPS = (
 )
 
 
-def require_fit(folder: epath.Path, learner: PaxLearner) -> None:
-    """Pax would drop a window in silence, and fail obscurely where the checkpoint lacks one."""
-    saved = contents.of(folder)
-    if saved is None:
-        return
-    if not isinstance(learner, learners.Learner):
-        if saved.is_across_steps or saved.holds(layout.WHOLE_KEY):
-            raise ValueError(
-                f"The checkpoint {folder} holds paxclip's accumulator, unlike this config: fit it "
-                "with `paxclip migrate`."
-            )
-        return
-    options = learner._settings
-    is_whole, has_buffer = options.mode.draws_batches, options.mode.spans_steps
-    clipper = learner.clipper and Clipper.behind(learner.clipper)
-    stages = [guard.name for guard in options.rules.guards if guard.init()]
-    stages += [clipper.name] if clipper else []
-    is_stock = hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl")
+def _mode(learner: PaxLearner) -> Mode:
+    return learner._settings.mode if isinstance(learner, learners.Learner) else Mode("none")
+
+
+def refuse(saved: Contents, reason: str) -> NoReturn:
+    """Names what a resume would have to alter or discard."""
+    raise ValueError(f"The checkpoint {saved.step_dir} {reason}: fit it with `paxclip migrate`.")
+
+
+def require_mode(saved: Contents, learner: PaxLearner) -> None:
+    """Refuses a checkpoint whose window would be lost, or whose step counts something else."""
+    mode, is_stock = _mode(learner), hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl")
     if saved.holds("accumulated_update") and not is_stock:
-        reason = "holds the state of Praxis's accumulator"
-    elif is_whole and saved.is_across_steps:
+        refuse(saved, "holds the state of Praxis's accumulator")
+    if mode.draws_batches and saved.is_across_steps:
         raise ValueError(
-            f"The checkpoint {folder} counts sub-batches as steps, and this config has whole "
-            f"windows. To resume it as it was, {ACROSS_STEPS}. To move it to whole windows, use "
-            "`paxclip migrate`."
+            f"The checkpoint {saved.step_dir} counts sub-batches as steps, and this config has "
+            f"whole windows. To resume it as it was, {ACROSS_STEPS}. To move it to whole windows, "
+            "use `paxclip migrate`."
         )
-    elif saved.holds(layout.WHOLE_KEY) != is_whole:
-        reason = f"is {'not ' if is_whole else ''}of a run of whole windows, unlike this config"
-    elif saved.is_across_steps != has_buffer:
-        reason = f"holds {'no' if has_buffer else 'an'} accumulator, unlike this config"
-    elif missing := [
-        name for name in stages if not (saved.holds(layout.KEY) and saved.holds(name))
-    ]:
-        reason = f"has no state for {', '.join(missing)}"
-    else:
-        return
-    raise ValueError(f"The checkpoint {folder} {reason}: fit it with `paxclip migrate`.")
+    if saved.is_whole and not mode.draws_batches:
+        refuse(saved, "is of a run of whole windows, unlike this config")
+    if saved.is_across_steps != mode.spans_steps:
+        refuse(saved, f"holds {'no' if mode.spans_steps else 'an'} accumulator, unlike this config")
 
 
 def steps_that_fit(ledger: Ledger, length: int) -> range:
@@ -65,27 +53,27 @@ def steps_that_fit(ledger: Ledger, length: int) -> range:
     return range(made + min(held, length - 1), made + held + skipped + 1)
 
 
-def check_length(task: SingleTask, state: TrainState) -> None:
-    """Across steps, Pax's step counts sub-batches, so another window length moves the run's end."""
+def require_counts(saved: Contents, task: SingleTask, state: TrainState, past: History) -> None:
+    """Refuses a restored state whose counts would mean something else under this task."""
     learner, train = task.learners[0], task.train
-    if not isinstance(learner, learners.Learner):
-        return
-    if (length := learner._settings.mode.steps_per_window) == 1:
+    mode = _mode(learner)
+    if not mode.stores:
         return
     stages, step = on_host((layout.load(state.opt_states[0])[1].state, state.step))
-    ledger = learner._settings.rules.ledger(stages)
+    ledger, length = learner._settings.rules.ledger(stages), mode.steps_per_window
+    if mode.draws_batches:
+        if not saved.is_whole and ledger.sub_batches != step:
+            refuse(saved, "has not counted one sub-batch for each of the input's batches")
+        return
     fitting = steps_that_fit(ledger, length)
     is_warm = train.init_from_checkpoint_rules or train.external_checkpoint_path
-    if int(step) in fitting or (is_warm and int(ledger.sub_batches) in fitting):
+    adds_up = int(step) in fitting or (is_warm and int(ledger.sub_batches) in fitting)
+    if adds_up and not (ledger.optimizer_steps and past.steps_per_window not in (None, length)):
         return
     total = int(ledger.optimizer_steps) + max(train.num_train_steps - int(step), 0) // length
-    message = (
+    raise ValueError(
         f"The checkpoint has made {ledger.optimizer_steps} optimizer steps in {step} of Pax's "
         f"steps, which does not fit num_sub_batches={length}, so the run would end after "
         f"{total:.0f} optimizer steps: fit it with `paxclip migrate`. With mode='whole_windows', "
         "the length can change at any time."
     )
-    planned = getattr(task, "optimizer_steps", None)
-    if planned and planned * length == train.num_train_steps and total != planned:
-        raise ValueError(message)
-    warn(message)

@@ -1,32 +1,34 @@
-"""Restoring a checkpoint whose optimizer state has another tree than the config's.
+"""Restoring a checkpoint whose entry of paxclip's is not the config's.
 
-There are two such kinds. Format 2 has a buffer that whole windows no longer keep. And the external
-checkpoint from which a run starts may be stock Pax's, which has no entry of paxclip's.
+A stock run's checkpoint has no entry. One from before a guard or a clipper was added lacks their
+state. And format 2 has a buffer that whole windows no longer keep. Pax is asked for the tree that
+the checkpoint holds, and what that lacks starts anew.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from etils import epath
+from absl import logging
 from jax.sharding import NamedSharding, PartitionSpec
-from paxml.checkpoints import TrainingCheckpointer
+from paxml import trainer_lib
 from paxml.partitioning import Partitioner
 from paxml.tasks_lib import SingleTask
 from paxml.train_states import TrainState
 from paxml.trainer_lib import TrainStateMetadata as Metadata
 from praxis import pax_fiddle
 
-from paxclip import learners
-from paxclip.configs._checkpoints import contents
-from paxclip.optimizers._base.stages import Record
+from paxclip.configs._checkpoints.contents import Contents
+from paxclip.learners._learner.reports import on_host
+from paxclip.optimizers._base import stages, trees
+from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
-_Restore = Callable[..., tuple[Tree, ...]]
-"""A checkpointer's `get_model_states`. The train state comes first."""
+T = TypeVar("T")
 _TREES = {
     "unpadded_global_shapes": "create_train_state_unpadded_shapes",
     "padded_global_shapes": "create_train_state_padded_shapes",
@@ -35,17 +37,135 @@ _TREES = {
 """The fields of Pax's metadata that describe a train state, and the task's methods for them."""
 
 
-def fit_layout(checkpointer: TrainingCheckpointer, task: SingleTask, folder: epath.Path) -> None:
-    """Makes the checkpointer read the tree that `folder` holds, and return the task's."""
-    learner = task.learners[0]
-    saved = contents.of(folder) or contents.of(folder.parent)
-    if not (saved and isinstance(learner, learners.Learner)):
-        return
-    settings, restore = learner._settings, checkpointer.get_model_states
-    if settings.mode.draws_batches and saved.is_format_2:
-        checkpointer.get_model_states = functools.partial(_from_format_2, restore, task)
-    elif settings.keeps_state and not settings.mode.spans_steps and not saved.holds(layout.KEY):
-        checkpointer.get_model_states = functools.partial(_from_stock, restore, task)
+class Held(NamedTuple):
+    """How much of a config's entry a checkpoint holds."""
+
+    parts: Record | None
+    """The shapes of its ledger and its clip, if it has an entry."""
+    clippers: Sequence[int] = ()
+    """The places of its clippers among the config's."""
+
+
+def held_by(saved: Contents, task: SingleTask, metadata: Metadata) -> Held | None:
+    """`None` if the checkpoint holds something that the task has no place for."""
+    if not saved.holds(layout.KEY):
+        return Held(None)
+    entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
+    if entry is None:
+        return None
+    records, clips = entry["ledger"].stages, _clips(task, entry)
+    ledgers = (StageState({name: records[name] for name in names}) for names in _subsets(records))
+    ledger = next((x for x in ledgers if saved.has_part("ledger", x)), None)
+    for places in _subsets(range(len(clips))) if ledger else ():
+        if places:
+            clip = tuple(clips[at] for at in places) if len(places) > 1 else clips[places[0]]
+        else:  # A first clipper has taken the place of the optimizers' thresholds.
+            clip = _clip_by_thresholds(task, metadata)
+        if saved.has_part("clip", clip):
+            return Held({"ledger": ledger, "clip": clip}, places)
+    return None
+
+
+def _clip_by_thresholds(task: SingleTask, metadata: Metadata) -> Tree:
+    config = task.hparams.clone()
+    config.train.learner.clipper = None
+    state = pax_fiddle.build(config).create_train_state_unpadded_shapes(metadata.var_weight_hparams)
+    return (layout.entry_of(state.opt_states) or {}).get("clip")
+
+
+def _subsets(items: Sequence[T] | dict[T, Tree]) -> Iterator[tuple[T, ...]]:
+    """From the largest down. A config has a handful of guards and clippers."""
+    for size in range(len(items), -1, -1):
+        yield from itertools.combinations(items, size)
+
+
+def _clips(task: SingleTask, entry: Record) -> list[Tree]:
+    """The state of each clipper. Several are chained."""
+    clipper = task.hparams.train.learner.clipper
+    is_chain = isinstance(clipper, list | tuple) and len(clipper) > 1
+    return list(entry["clip"]) if is_chain else [entry["clip"]]
+
+
+def is_needed(saved: Contents, metadata: Metadata) -> bool:
+    """Whether the checkpoint has another entry than the config, and only lacks what may be new."""
+    entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
+    if entry is None or saved.has_entry(entry):
+        return False
+    loses_mark = saved.is_whole and layout.WHOLE_KEY not in entry
+    return saved.is_across_steps == (layout.BUFFER_KEY in entry) and not loses_mark
+
+
+def described(saved: Contents, held: Held, task: SingleTask, metadata: Metadata) -> Metadata:
+    """Pax's description of the train state that the checkpoint holds."""
+    across = across_steps(task) if saved.has_buffer and saved.is_whole else None
+
+    def as_saved(field: str, state: TrainState) -> TrainState:
+        entry = layout.entry_of(state.opt_states)
+        if held.parts is None or entry is None:
+            return with_entry(state, None)
+        is_spec = field == "partition_specs"
+        entry = entry | jax.tree.map(lambda x: PartitionSpec() if is_spec else x, held.parts)
+        if not saved.is_whole:
+            entry.pop(layout.WHOLE_KEY, None)
+        state = with_entry(state, entry)
+        if across is None:
+            return state
+        return with_buffer(state, getattr(across, _TREES[field])(metadata.var_weight_hparams))
+
+    fields = {field: getattr(metadata, field) for field in _TREES}
+    changed = {field: as_saved(field, x) for field, x in fields.items() if x is not None}
+    return dataclasses.replace(metadata, **changed)
+
+
+def completed(
+    state: TrainState, held: Held, task: SingleTask, metadata: Metadata, partitioner: Partitioner
+) -> TrainState:
+    """A restored state with the task's entry, in which all that the checkpoint lacks is new."""
+    base, old = layout.detach(state.opt_states[0])
+    counts = {}
+    if old is None:
+        step = int(on_host(state.step))
+        steps = int(on_host(jax.jit(layout.count_steps)(base, state.step)))
+        counts = {"optimizer_steps": steps, "sub_batches": step * _per_step(task)}
+
+    def first_entry() -> Record:
+        """The compiler prunes the variables, the base optimizer's state and the buffer."""
+        shapes = metadata.unpadded_global_shapes.mdl_vars
+        variables = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        entry = layout.load(task.create_opt_states(variables, metadata.var_weight_hparams)[0])[1]
+        ledger = entry.ledger.replace(**jax.tree.map(jnp.int32, counts))
+        return layout.with_ledger(entry._replace(buffer=()).stored(), ledger)
+
+    new = entry = _replicated(first_entry, partitioner)
+    if old is not None:
+        clips = _clips(task, new)
+        kept = old["clip"] if len(held.clippers) > 1 else [old["clip"]]
+        for place, clip in zip(held.clippers, kept, strict=False):
+            clips[place] = clip
+        entry = new | {key: old[key] for key in old if key != "format"}
+        entry["ledger"] = StageState(new["ledger"].stages | old["ledger"].stages)
+        entry["clip"] = tuple(clips) if len(clips) > 1 else clips[0]
+        if layout.WHOLE_KEY in entry:
+            entry.pop(layout.BUFFER_KEY, None)
+    if lacking := [name for name in _names(entry) if name not in _names(old)]:
+        message = "paxclip: The checkpoint has no state for these, so they start anew: %s."
+        logging.warning(message, ", ".join(lacking))
+    return with_entry(state, entry)
+
+
+def _per_step(task: SingleTask) -> int:
+    return int(task.learners[0]._settings.mode.sub_batches_per_step)
+
+
+def _names(entry: Record | None) -> list[str]:
+    named = [name for name, record in stages.named_records(entry) if trees.by_name(record)]
+    return named + ([layout.WHOLE_KEY] if entry and layout.WHOLE_KEY in entry else [])
+
+
+def _replicated(make: Callable[[], Record], partitioner: Partitioner) -> Record:
+    if mesh := partitioner.global_mesh:
+        return dict(jax.jit(make, out_shardings=NamedSharding(mesh, PartitionSpec()))())
+    return dict(trainer_lib.replicate_model_state(jax.jit(make)()))
 
 
 def across_steps(task: SingleTask) -> SingleTask:
@@ -60,48 +180,10 @@ def across_steps(task: SingleTask) -> SingleTask:
 def with_buffer(state: TrainState, across: TrainState) -> TrainState:
     """Returns a description of a train state with the buffer of another."""
     buffer = {layout.BUFFER_KEY: layout.load(across.opt_states[0])[1].buffer}
-    return _with_entry(state, lambda entry: entry | buffer)
+    return with_entry(state, (layout.entry_of(state.opt_states) or {}) | buffer)
 
 
-def _with_entry(state: TrainState, change: Callable[[Record], Record | None]) -> TrainState:
-    base, entry = layout.detach(state.opt_states[0])
-    entry = entry and change(entry)
+def with_entry(state: TrainState, entry: Record | None) -> TrainState:
+    """Returns a train state, or its description, with another entry or with none."""
+    base, _ = layout.detach(state.opt_states[0])
     return state.replace(opt_states=[base if entry is None else layout.attach(base, entry)])
-
-
-def _described(metadata: Metadata, change: Callable[[TrainState, str], TrainState]) -> Metadata:
-    fields = {name: getattr(metadata, name) for name in _TREES}
-    changed = {name: change(x, _TREES[name]) for name, x in fields.items() if x is not None}
-    return dataclasses.replace(metadata, **changed)
-
-
-def _from_format_2(
-    restore: _Restore, task: SingleTask, partitioner: Partitioner, metadata: Metadata, *rest: Tree
-) -> tuple[Tree, ...]:
-    across, hparams = across_steps(task), metadata.var_weight_hparams
-    saved = _described(metadata, lambda x, method: with_buffer(x, getattr(across, method)(hparams)))
-    state, *others = restore(partitioner, saved, *rest)
-    kept = _with_entry(state, lambda x: {key: x[key] for key in x if key != layout.BUFFER_KEY})
-    return kept, *others
-
-
-def _from_stock(
-    restore: _Restore, task: SingleTask, partitioner: Partitioner, metadata: Metadata, *rest: Tree
-) -> tuple[Tree, ...]:
-    saved = _described(metadata, lambda state, _: _with_entry(state, lambda entry: None))
-    state, *others = restore(partitioner, saved, *rest)
-    steps = int(jax.jit(layout.count_steps)(state.opt_states[0], state.step))
-
-    def first_entry() -> Tree:
-        """The compiler prunes the variables and the base optimizer's state."""
-        shapes = metadata.unpadded_global_shapes.mdl_vars
-        variables = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        entry = layout.load(task.create_opt_states(variables, metadata.var_weight_hparams)[0])[1]
-        ledger = entry.ledger.replace(optimizer_steps=jnp.int32(steps))
-        return layout.with_ledger(entry.stored(), ledger)
-
-    if mesh := partitioner.global_mesh:
-        entry = jax.jit(first_entry, out_shardings=NamedSharding(mesh, PartitionSpec()))()
-    else:
-        entry = jax.device_put_replicated(jax.jit(first_entry)(), jax.local_devices())
-    return state.replace(opt_states=[layout.attach(state.opt_states[0], entry)]), *others

@@ -1,154 +1,89 @@
-"""The two places at which paxclip steps into all of Pax's jobs.
+"""The two places at which paxclip steps into Pax's jobs.
 
 Pax lets an experiment choose its executor for training, and nothing like it for evaluating or
 decoding. All of them save and restore through one class, which Pax looks up by name each time, and
-wait for checkpoints through one function. `install` replaces both, for the whole process.
+wait for checkpoints through one function. Both are replaced while a job of paxclip's runs.
+
+A job is the call of a function of Pax, which tells nobody when it ends. So the replacement is tied
+to that call's frame: it serves only what is called from there, and is undone when that is freed.
 """
 
 import contextlib
-import functools
-import io
 import time
+import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
-from absl import logging
 from etils import epath
-from paxml import checkpoint_managers, checkpoint_paths
-from paxml.checkpoint_types import CheckpointType
-from paxml.train_states import TrainState
-from praxis.base_input import BaseInput
+from paxml import checkpoint_managers
 
 from paxclip._run import files
 from paxclip._run.history import History
-from paxclip.configs._checkpoints import contents, damage, verifying
-from paxclip.optimizers._base.trees import Tree
+from paxclip.configs._checkpoints.manager import Manager
+from paxclip.optimizers._pax import call_stack
 
+_PaxsManager = checkpoint_managers.OrbaxCheckpointManager
 _wait_for_checkpoint = ocp.checkpoint_utils.wait_for_new_checkpoint
 
 
-def install() -> None:
-    """From now on, every checkpoint is saved with digests and checked when it is read."""
-    checkpoint_managers.OrbaxCheckpointManager = Manager
-    ocp.checkpoint_utils.wait_for_new_checkpoint = _waiting_across_rewinds
+class _Job:
+    """Lies among the locals of a job's frame."""
+
+    rewinds_seen: int | None = None
 
 
-class Manager(checkpoint_managers.OrbaxCheckpointManager):
-    """Pax's checkpoint manager, which refuses a damaged checkpoint."""
-
-    def __init__(self, *args: object, aux_checkpointers: Tree = None, **kwargs: object) -> None:
-        ours = {damage.DIGESTS: ocp.Checkpointer(ocp.JsonCheckpointHandler())}
-        super().__init__(*args, aux_checkpointers=(aux_checkpointers or {}) | ours, **kwargs)
-
-    def save(
-        self,
-        step: int,
-        train_state: TrainState,
-        train_state_unpadded_shape_dtype_struct: TrainState | None = None,
-        train_input_pipeline: BaseInput | None = None,
-        *args: object,
-        aux_items: dict[str, Tree] | None = None,
-        **kwargs: object,
-    ) -> object:
-        """The digests are an item of the checkpoint, so they are committed with it."""
-        in_folders = not (
-            self._tensorstore_use_ocdbt or self._checkpoint_type == CheckpointType.FLAX
-        )
-        ours = {damage.DIGESTS: verifying.record_of(train_state, in_folders=in_folders)}
-        given = (train_state, train_state_unpadded_shape_dtype_struct, _with(train_input_pipeline))
-        return super().save(step, *given, *args, aux_items=(aux_items or {}) | ours, **kwargs)
-
-    def restore(
-        self,
-        step: int,
-        train_state: TrainState,
-        train_state_unpadded_shape_dtype_struct: TrainState | None = None,
-        train_input_pipeline: BaseInput | None = None,
-        restore_kwargs: dict[str, Tree] | None = None,
-        **kwargs: object,
-    ) -> Tree:
-        step_dir = checkpoint_paths.make_checkpoint_step_dir(
-            self.directory, step, self._checkpoint_type
-        )
-        damage.check(step_dir)
-        record = verifying.read(step_dir)
-        given = (train_state, train_state_unpadded_shape_dtype_struct, _with(train_input_pipeline))
-        try:
-            with damage.naming(step_dir):
-                restored = super().restore(step, *given, restore_kwargs=restore_kwargs, **kwargs)
-        except Exception:  # These may know the cause, and otherwise the config is at fault.
-            damage.check_parts(step_dir)
-            contents.of(step_dir)
-            raise
-        if (restore_kwargs or {}).get("transforms") is not None:
-            verifying.check_stored(step_dir, record)
-        elif record:
-            state = restored["state"] if kwargs.get("aux_items") else restored
-            verifying.check_restored(step_dir, record, state)
-        return restored
+_jobs = weakref.WeakValueDictionary[int, _Job]()
+"""By the id of the frame."""
 
 
-def _with(source: BaseInput | None) -> "_WithPeeked | None":
-    return source and _WithPeeked(source)
+def cover(frame: types.FrameType) -> None:
+    """If this is a call of Pax's, its checkpoints are saved with digests, and checked when read."""
+    if frame.f_globals.get("__package__") != "paxml" or id(frame) in _jobs:
+        return
+    frame.f_locals["paxclip job"] = _jobs[id(frame)] = job = _Job()
+    weakref.finalize(job, _replace)
+    _replace()
 
 
-class _WithPeeked:
-    """Saves an input with the batch that evaluating on the training data has taken ahead.
-
-    An input that saves as SeqIO's does has moved past that batch. A resumed run would lose it, and
-    all later batches would have other numbers.
-    """
-
-    def __init__(self, source: BaseInput) -> None:
-        self._source = source
-
-    def save(self, path: epath.Path) -> None:
-        source = self._source
-        source.save(path)
-        if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
-            files.write_arrays(_beside(path), *jax.tree.leaves(source._peek))
-
-    def restore(self, path: epath.Path) -> None:
-        if not (file := _beside(path)).exists():
-            self._source.restore(path)
-            return
-        likes, structure = jax.tree.flatten(self._source.peek_padded())
-        self._source.restore(path)
-        with damage.parsing(file, path.parent.parent):
-            arrays = list(np.load(io.BytesIO(file.read_bytes())).values())
-        if list(map(np.shape, arrays)) != list(map(np.shape, likes)):
-            logging.warning("paxclip: The batch in %s has other shapes, and is left out.", file)
-            return
-        # NumPy's archive keeps the bytes of bfloat16, and not its name.
-        pairs = zip(arrays, likes, strict=True)
-        arrays = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
-        self._source._peek = structure.unflatten(arrays)
+def uncover() -> None:
+    """Ends the calling job's replacement, without waiting for its frame to be freed."""
+    for frame in call_stack.frames():
+        _jobs.pop(id(frame), None)
+    _replace()
 
 
-def _beside(path: epath.Path) -> epath.Path:
-    return path.parent / f"peeked_{path.name}.npz"
+def _replace() -> None:
+    is_needed = any(_jobs.values())
+    checkpoint_managers.OrbaxCheckpointManager = _EitherManager if is_needed else _PaxsManager
+    ocp.checkpoint_utils.wait_for_new_checkpoint = _waiting if is_needed else _wait_for_checkpoint
 
 
-@functools.cache
-def _rewinds_seen(folder: str) -> list[int]:
-    return list(History.read(files.path(folder).parent).rewinds)
+def _calling_job() -> _Job | None:
+    """Another thread may run a stock job, and a traceback may keep a finished job's frame."""
+    return next(filter(None, (_jobs.get(id(frame)) for frame in call_stack.frames())), None)
+
+
+class _EitherManager(_PaxsManager):  # type: ignore[misc, valid-type]
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return (Manager if _calling_job() else _PaxsManager)(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _waiting_across_rewinds(
+def _waiting(
     folder: epath.PathLike, *, until_step: int | None = None, **options: Any
 ) -> Iterator[int]:
     """A job that has evaluated later steps must go back with the run. The first host decides."""
-    folder, seen = files.path(folder), _rewinds_seen(str(folder))
-    while until_step is not None and options.get("timeout") is None and jax.process_index() == 0:
+    job, folder = _calling_job(), files.path(folder)
+    while job and until_step is not None and jax.process_index() == 0:
         history = History.read(folder.parent)
-        until_step = min([until_step, *(step + 1 for step in history.rewinds[len(seen) :])])
-        seen[:] = history.rewinds
-        steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else ()
-        if not history.rewinding and max(steps, default=-1) >= until_step:
+        unseen = () if job.rewinds_seen is None else history.rewinds[job.rewinds_seen :]
+        until_step = min([until_step, *(step + 1 for step in unseen)])
+        job.rewinds_seen = len(history.rewinds)
+        is_there = not history.rewinding and max(files.by_step(folder), default=-1) >= until_step
+        if is_there or options.get("timeout") is not None:
             break
         time.sleep(options.get("seconds_to_sleep", 1))
     with _wait_for_checkpoint(folder, until_step=until_step, **options) as step:

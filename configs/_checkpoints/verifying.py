@@ -8,20 +8,23 @@ import jax
 import numpy as np
 import tensorstore as ts
 from etils import epath
+from flax import serialization
 from jax.experimental import multihost_utils
 from paxml import checkpoints
 from paxml.train_states import TrainState
 
-from paxclip._run import files
-from paxclip.configs._checkpoints import damage, digests
+from paxclip._run import damage, files
+from paxclip.configs._checkpoints import digests
 from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
 
 Record = dict[str, dict[str, Any]]
 """The shape, the dtype and the digest of each array, by the name under which it is stored."""
 
 
-def _by_stored_name(state: TrainState, *, in_folders: bool) -> dict[str, Lazy | digests.Array]:
+def by_stored_name(state: TrainState, *, in_folders: bool) -> dict[str, Lazy | digests.Array]:
+    """A train state's arrays. `in_folders` is for the format with a folder for each."""
     if in_folders:
         arrays, names, _ = checkpoints._tensorstore_prepare(state)
         return dict(zip(names, arrays, strict=True))
@@ -34,8 +37,8 @@ def _digests(arrays: Collection[Lazy | digests.Array]) -> list[int]:
 
 
 def record_of(state: TrainState, *, in_folders: bool) -> Record:
-    """Describes a train state. `in_folders` is for the format with a folder for each array."""
-    arrays = _by_stored_name(state, in_folders=in_folders)
+    """Describes a train state."""
+    arrays = by_stored_name(state, in_folders=in_folders)
     return {
         name: {"shape": np.shape(x), "dtype": np.result_type(x.dtype).name, "digest": digest}
         for (name, x), digest in zip(arrays.items(), _digests(arrays.values()), strict=True)
@@ -52,11 +55,18 @@ def read(step_dir: epath.Path) -> Record:
         return {name: {key: x[key] for key in ("shape", "dtype", "digest")} for name, x in pairs}
 
 
+def read_one_file(step_dir: epath.Path) -> tuple[str, list[Tree]]:
+    """The printed tree of a checkpoint in Pax's Flax format, and what each of its places holds."""
+    with damage.parsing(file := step_dir / "state" / "checkpoint", step_dir):
+        saved: Tree = serialization.msgpack_restore(file.read_bytes())
+        return saved["str_pytree_state"], list(saved["flattened_state"])
+
+
 def check_restored(step_dir: epath.Path, record: Record, state: TrainState) -> None:
     """Compares restored arrays where they lie, so that nothing is read twice."""
     is_flax = damage.is_one_file(step_dir)
     in_folders = not (is_flax or damage.is_ocdbt(step_dir))
-    arrays = {k: x for k, x in _by_stored_name(state, in_folders=in_folders).items() if k in record}
+    arrays = {k: x for k, x in by_stored_name(state, in_folders=in_folders).items() if k in record}
     changed = []
     for (name, x), digest in zip(arrays.items(), _digests(arrays.values()), strict=True):
         saved = record[name]
@@ -75,7 +85,7 @@ def check_stored(step_dir: epath.Path, record: Record) -> None:
     if not record:
         return
     if damage.is_one_file(step_dir):  # This format names no array, so only digests can be matched.
-        stored = set(digests.of_arrays(damage.read_one_file(step_dir)[1]))
+        stored = set(digests.of_arrays(jax.tree.leaves(read_one_file(step_dir)[1])))
         if changed := [name for name, saved in record.items() if saved["digest"] not in stored]:
             _refuse(step_dir, changed[0])
         return

@@ -1,4 +1,4 @@
-"""Warnings about a train program or a task that leaves one of the Learner's options unserved."""
+"""Finding a train program or a task that leaves one of the Learner's options unserved."""
 
 from paxclip.learners._learner.settings import Settings
 from paxclip.learners._modes.mode import Mode
@@ -51,7 +51,7 @@ def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
         is_accumulator = hasattr(optimizer, "num_sub_batches")
         source = Mode.of(optimizer if is_accumulator else None).steps_per_window
         if rules.load_step and source != steps:
-            warn(
+            raise ValueError(
                 f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "
                 f"step, and this one has {steps}: use paxclip.configs.Task, "
                 "which rescales it."

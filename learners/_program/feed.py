@@ -14,9 +14,26 @@ from paxclip.optimizers._pax import layout
 
 def batches_used(state: TrainState) -> int:
     """How many of the input's batches a train state has been given."""
-    stored = layout.detach(state.opt_states[0])[1]
+    stored = layout.entry_of(state.opt_states)
     entry = stored and layout.Entry.load(stored)
     return int(on_host(entry.ledger.sub_batches if entry and entry.tokens else state.step))
+
+
+def warn_of_unmet(asked: History, resumed: History, used: int) -> None:
+    """Says which of the batches that a rewind has named the run will not pass over."""
+    number = asked.number(used)
+    ahead = [last for _, last in (*asked.passed_over, *asked.to_pass_over) if last > number]
+    if not all(map(resumed.passes_over, ahead)):
+        logging.warning(
+            "paxclip: The input does not go on as it did, so the numbers that a rewind has named "
+            "would be other data. No batch is passed over."
+        )
+    elif any(first <= number for first, _ in asked.to_pass_over):
+        logging.warning(
+            "paxclip: The checkpoint has already been given the batches up to %d, so those "
+            "cannot be passed over: rewind to an earlier --step to undo them.",
+            number,
+        )
 
 
 class Drawn(NamedTuple):

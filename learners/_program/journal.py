@@ -1,6 +1,7 @@
 """Turning the steps' reports into lines of the anomaly log, and saving offending batches."""
 
 import functools
+import time
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -16,6 +17,8 @@ from paxclip.optimizers import Cause
 from paxclip.optimizers._base import trees
 
 BATCHES = "bad_batches"
+_BUCKET_SECONDS, _BUCKET_SHARE = 30, 0.01
+"""A bucket rewrites the whole log. It does so at most this often, and in this share of the time."""
 
 
 class Journal:
@@ -26,6 +29,10 @@ class Journal:
     ) -> None:
         self._log_dir, self._skips = files.path(log_dir), skips
         self._unread: list[tuple[int, Sequence[Drawn], Report]] = []
+        self._unwritten: list[Line] = []
+        self._next_write = 0.0
+        self.known_alarms = 0
+        """How many alarms the run had set before it was started."""
         self._window_from: int | None = None
         self._window_has_anomaly = False
         self.window_loss: float | None = None
@@ -51,14 +58,23 @@ class Journal:
 
     def read(self) -> list[Status]:
         """Waits for the steps that have not been read, and logs their anomalies."""
-        statuses, lines = [], list[Line]()
+        statuses = []
         while self._unread:
             step, drawn, report = self._unread.pop(0)
             statuses.append(report.read_status())
-            lines += self._lines(step, drawn, report, statuses[-1])
+            self._unwritten += self._lines(step, drawn, report, statuses[-1])
+        if time.monotonic() >= self._next_write:
+            self.write()
+        return statuses
+
+    def write(self) -> None:
+        """Puts all that has been read into the file."""
+        lines, self._unwritten, started = self._unwritten, [], time.monotonic()
         if lines and jax.process_index() == 0:
             anomalies.append(self._log_dir, lines)
-        return statuses
+            if not files.is_local(self._log_dir):
+                pause = max(_BUCKET_SECONDS, (time.monotonic() - started) / _BUCKET_SHARE)
+                self._next_write = started + pause
 
     def _lines(
         self, step: int, drawn: Sequence[Drawn], report: Report, status: Status
@@ -68,6 +84,7 @@ class Journal:
         if status.num_anomalies:
             self._window_has_anomaly, judged = True, on_host(report.judged)
             is_split = len(drawn) < len(judged.causes)
+            is_harmless = self._skips and status.stepped and status.alarms == self.known_alarms
             for index in np.flatnonzero(judged.causes).tolist():
                 batch, cause = drawn[0 if is_split else index], Cause(judged.causes[index])
                 self._save(batch)
@@ -82,6 +99,7 @@ class Journal:
                     layer=layer,
                     num_nonfinite=num_nonfinite,
                     skipped=self._skips,
+                    rest_trained=bool(is_harmless) if is_split else None,
                 )
         if not status.ended:
             return

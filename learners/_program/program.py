@@ -1,5 +1,7 @@
 """The train program that runs whole windows, logs anomalies and stops a dead run."""
 
+import dataclasses
+import functools
 import itertools
 import shlex
 from collections.abc import Callable
@@ -29,7 +31,7 @@ from paxclip.learners._stock.train_step import Batches
 from paxclip.optimizers import Anomaly, DeadRunError, last_anomaly
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._guards import stop
+from paxclip.optimizers._guards import culprit, stop
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._window.ledger import Ledger
 
@@ -58,6 +60,8 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             of batches have not made a whole window's step.
     """
 
+    _input_goes_on: bool | None = None
+    """Whether the input goes on as it did after the checkpoint. paxclip's executor knows that."""
     _train_input: BaseInput
     _train_step_created: bool
     _train_summary_handler: summary_utils.SummaryHandler
@@ -112,11 +116,13 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
         """One step, and now and then a look at the guards."""
         if not self._has_begun:
-            state = self._begin(state)
+            state = self._begin(state, step)
         output = super().run(state, step)
         train, step = self._task.train, output.new_train_step
-        intervals = (self._poll_interval_steps, train.save_interval_steps or 1)
-        if step >= train.num_train_steps or any(step % interval == 0 for interval in intervals):
+        if step >= train.num_train_steps or step % (train.save_interval_steps or 1) == 0:
+            self.write_anomalies()
+            self._poll(output.state)
+        elif step % self._poll_interval_steps == 0:
             self._poll(output.state)
         return output
 
@@ -139,27 +145,27 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         """Brings `anomalies.jsonl` up to date."""
         if self._journal:
             self._journal.read()
+            self._journal.write()
 
     def shutdown(self) -> None:
         """Writes what is left to write."""
         self.write_anomalies()
         super().shutdown()
 
-    def _begin(self, state: TrainState) -> TrainState:
+    def _begin(self, state: TrainState, step: int) -> TrainState:
         """Reads the first state, and returns it. Its alarms and its last anomaly are old news."""
         self._known_alarms = stop.count_alarms(state.opt_states)
         self._watch_rejections(state)
         self._logged, used = last_anomaly(state.opt_states), feed.batches_used(state)
-        history, number = self._history.resumed(used), self._history.number(used)
-        if any(first <= number for first, _ in self._history.to_pass_over):
-            logging.warning(
-                "paxclip: The checkpoint has already been given the batches up to %d, so those "
-                "cannot be passed over: rewind to an earlier --step to undo them.",
-                number,
-            )
-        if self._history.to_pass_over and jax.process_index() == 0:
-            history.write(self._log_dir)
+        goes_on = self._input_goes_on
+        if goes_on is None:
+            goes_on = self._task.train.enable_input_checkpointing
+        history = self._history.resumed(step, used, goes_on=goes_on)
+        feed.warn_of_unmet(self._history, history, used)
+        self._record(dataclasses.replace(history, steps_per_window=self._mode.steps_per_window))
         self._train_input = feed.Feed(self._train_input, history, used)
+        if self._journal:
+            self._journal.known_alarms = self._known_alarms
         if self._journal and self._mode.spans_steps:
             replaces = self._learner._settings.rules.on_anomaly == "replace"
             position = int(on_host(_ledger(state).position))
@@ -168,6 +174,11 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             return state
         self._optimizer_steps = int(on_host(_ledger(state).optimizer_steps))
         return windows.without_open_window(state)
+
+    def _record(self, history: History) -> None:
+        self._history = history
+        if jax.process_index() == 0:
+            history.write(self._log_dir)
 
     def _whole_window(
         self, step: int, state: TrainState, key: jax.Array, first: Tree, static_args: Tree
@@ -243,13 +254,22 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         return placed, self._train_input.drawn
 
     def _poll(self, state: TrainState) -> None:
-        self.write_anomalies()
-        if (anomaly := last_anomaly(state.opt_states)) != self._logged:
+        if self._journal:
+            self._journal.read()
+        place = functools.partial(self._place, state)
+        if (anomaly := last_anomaly(state.opt_states)) and anomaly != self._logged:
             self._logged = anomaly
-            logging.warning("paxclip: anomaly: %s", anomaly)
+            logging.warning("paxclip: anomaly: %s", culprit.described(anomaly, place))
         self._watch_rejections(state)
         if stop.count_alarms(state.opt_states) > self._known_alarms:
-            self._stop(stop.explanation(state.opt_states, self._remedy))
+            self._stop(stop.explanation(state.opt_states, self._remedy, place))
+
+    def _place(self, state: TrainState, count: int) -> str:
+        """Names a sub-batch as the anomaly log does. The guards count only those that they see."""
+        length = self._mode.sub_batches_per_step
+        batches_ago, later = divmod(int(on_host(_ledger(state).sub_batches)) - count, length)
+        number = self._history.number(feed.batches_used(state) - batches_ago)
+        return f"batch {number}" + (f", sub-batch {length - 1 - later}" if length > 1 else "")
 
     def _watch_rejections(self, state: TrainState) -> None:
         if not (isinstance(self._learner, Learner) and self._learner._settings.rules.guards):
@@ -266,12 +286,13 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     @property
     def _remedy(self) -> str:
         return (
-            "Mend the data or the settings, or go back and pass over those batches with: "
+            "Mend the data or the settings, or go back to before those batches with: "
             f"paxclip rewind {shlex.quote(str(self._log_dir))}"
         )
 
     def _stop(self, message: str) -> NoReturn:
         self.shutdown()  # Writes the summaries that show what happened.
+        self._record(dataclasses.replace(self._history, stopped=message))
         raise DeadRunError(message)
 
 

@@ -56,8 +56,7 @@ def without_open_window(state: TrainState) -> TrainState:
     if not (held := int(on_host(layout.Entry.load(entry).ledger.position))):
         return state
     logging.warning("paxclip: Discarded the checkpoint's part-filled window of %d batches.", held)
-    leaves = [
-        np.zeros(x.shape, x.dtype) if layout.is_of_open_window(name) else x
-        for name, x in trees.by_name(entry).items()
-    ]
+    arrays = trees.by_name(entry)
+    emptied = layout.of_open_window(arrays)
+    leaves = [np.zeros(x.shape, x.dtype) if name in emptied else x for name, x in arrays.items()]
     return state.replace(opt_states=[layout.attach(base, trees.like_structure(leaves, entry))])

@@ -1,6 +1,7 @@
 """Remembering the last anomaly, and which variable was most to blame."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -46,16 +47,26 @@ class Anomaly:
     loss_finite: bool | None
 
     def __str__(self) -> str:
-        text = f"{WORDS[self.cause]} at sub-batch {self.sub_batch}"
-        text += f" (after {self.optimizer_step} optimizer steps)"
-        if self.variable is not None:
-            text += f", {'in' if self.num_nonfinite else 'mostly from'} {self.variable}"
-            text += "" if self.layer is None else f", layer {self.layer}"
-        elif self.num_nonfinite:
-            text += f", in {self.num_nonfinite} variables"
-        if self.loss_finite is False or (self.num_nonfinite and self.loss_finite):
-            text += f"; the loss was {'finite' if self.loss_finite else 'not finite'}"
-        return text
+        return described(self, by_count)
+
+
+def by_count(count: int) -> str:
+    """Names a sub-batch by its count over the run."""
+    return f"sub-batch {count}"
+
+
+def described(anomaly: Anomaly, place: Callable[[int], str]) -> str:
+    """One line about an anomaly, in which `place` names its sub-batch."""
+    text = f"{WORDS[anomaly.cause]} at {place(anomaly.sub_batch)}"
+    text += f" (after {anomaly.optimizer_step} optimizer steps)"
+    if anomaly.variable is not None:
+        text += f", {'in' if anomaly.num_nonfinite else 'mostly from'} {anomaly.variable}"
+        text += "" if anomaly.layer is None else f", layer {anomaly.layer}"
+    elif anomaly.num_nonfinite:
+        text += f", in {anomaly.num_nonfinite} variables"
+    if anomaly.loss_finite is False or (anomaly.num_nonfinite and anomaly.loss_finite):
+        text += f"; the loss was {'finite' if anomaly.loss_finite else 'not finite'}"
+    return text
 
 
 @dataclasses.dataclass(frozen=True)

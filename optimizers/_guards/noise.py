@@ -8,6 +8,10 @@ from paxclip.optimizers._base import checks, trees
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
+OPEN_WINDOW = ("_weighted_squares", "_count")
+"""The keys of the guard's record that sum over the open window."""
+KEYS = ("critical_batch", "noise", "signal", "_mass", *OPEN_WINDOW)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _NoiseScale(Guard):
@@ -15,8 +19,7 @@ class _NoiseScale(Guard):
     decay: float
 
     def init(self) -> Record:
-        keys = "critical_batch noise signal _mass _weighted_squares _count".split()
-        return {key: jnp.zeros((), jnp.float32) for key in keys}
+        return {key: jnp.zeros((), jnp.float32) for key in KEYS}
 
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
         squares = state["_weighted_squares"] + sample.weight * jnp.square(sample.norm)
@@ -35,7 +38,7 @@ class _NoiseScale(Guard):
         signal = state["signal"] + (signal - state["signal"]) / mass
         ratio = jnp.where(signal > 0, jnp.maximum(noise, 0) / signal, 0)
         smoothed = {"noise": noise, "signal": signal, "critical_batch": ratio, "_mass": mass}
-        emptied = state | {key: jnp.zeros_like(count) for key in ("_weighted_squares", "_count")}
+        emptied = state | {key: jnp.zeros_like(count) for key in OPEN_WINDOW}
         return trees.select(usable, emptied | smoothed, emptied)
 
 

@@ -1,6 +1,7 @@
 """Stopping a run that skips everything."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -140,24 +141,31 @@ def raise_if_stopped(state: optax.OptState, *, known_alarms: int = 0) -> None:
         raise DeadRunError(explanation(state, remedy))
 
 
-def explanation(state: optax.OptState, remedy: str) -> str:
-    """What has set the last alarm, and what to do. `remedy` is that for anomalies."""
+def explanation(
+    state: optax.OptState, remedy: str, place: Callable[[int], str] = culprit.by_count
+) -> str:
+    """What has set the last alarm, and what to do.
+
+    `remedy` is that for anomalies. `place` names a sub-batch, given its count over the run.
+    """
     record = max(_Alarms.find(state).values(), key=lambda alarm: _number(alarm.sub_batch))
     cause, streak, sub_batch = map(_number, (record.cause, record.streak, record.sub_batch))
     if cause == _CLIPPED_AWAY:
         return (
             f"Training stopped: {streak} steps in a row were clipped to almost nothing, up to "
-            f"sub-batch {sub_batch}. Raise the clipper's threshold or mend its rule; if the "
+            f"{place(sub_batch)}. Raise the clipper's threshold or mend its rule; if the "
             "weights have diverged, resume from an earlier checkpoint."
         )
     if cause <= _IDLE:
         return (
             f"Training stopped: {streak} sub-batches in a row had nothing to learn from, up to "
-            f"sub-batch {sub_batch}. The last had a loss weight of 0: mend the data or its masks."
+            f"{place(sub_batch)}. The last had a loss weight of 0: mend the data or its masks."
         )
-    last = culprit.last_anomaly(state) or culprit.WORDS.get(Cause(cause), _OVERFLOW)
+    last = culprit.WORDS.get(Cause(cause), _OVERFLOW)
+    if anomaly := culprit.last_anomaly(state):
+        last = culprit.described(anomaly, place)
     return (
-        f"Training stopped: {streak} anomalies in a row, up to sub-batch {sub_batch}. The last "
+        f"Training stopped: {streak} anomalies in a row, up to {place(sub_batch)}. The last "
         f"anomaly was {last}. {remedy}"
     )
 

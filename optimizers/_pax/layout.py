@@ -4,6 +4,7 @@ Pax walks its optimizer state by shape, to find the EMA's weights among other th
 state is one more entry beside the base optimizer's entries, and does not wrap them.
 """
 
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.stages import Record, StageState
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._guards import noise
 from paxclip.optimizers._window.ledger import OPEN_WINDOW, Ledger
 
 KEY, BUFFER_KEY, WHOLE_KEY = "paxclip", "buffer", "whole_windows"
@@ -107,6 +109,11 @@ def detach(state: Tree) -> tuple[Tree, Record | None]:
     return state, None
 
 
+def entry_of(opt_states: Sequence[Tree]) -> Record | None:
+    """The stored entry among a train state's optimizer states, if there is one."""
+    return detach(opt_states[0])[1] if opt_states else None
+
+
 def load(state: Tree) -> tuple[Tree, Entry]:
     """Returns the base optimizer's state and the entry, which must be there."""
     base, record = detach(state)
@@ -134,10 +141,13 @@ def stage_of(path: str) -> str | None:
     return stage if stage not in ("", ACCUMULATOR) else None
 
 
-def is_of_open_window(path: str) -> bool:
-    """Whether this array of the stored entry describes the open window."""
-    of_noise_scale = ("_weighted_squares", "_count")
-    return path in map(ledger_path, OPEN_WINDOW) or path.split("/")[-1] in of_noise_scale
+def of_open_window(paths: Collection[str]) -> set[str]:
+    """Those among the stored entry's arrays that describe the open window."""
+    chosen = set(map(ledger_path, OPEN_WINDOW))
+    for record in {path.rpartition("/")[0] for path in paths}:
+        if all(f"{record}/{key}" in paths for key in noise.KEYS):
+            chosen |= {f"{record}/{key}" for key in noise.OPEN_WINDOW}
+    return chosen
 
 
 def count_steps(base: Tree, default: jax.Array) -> jax.Array:

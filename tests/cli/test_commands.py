@@ -53,7 +53,7 @@ def test_the_report_counts_windows_that_made_no_step(tmp_path, capsys):
         tmp_path, 0, [1, 2], loss=[2, 1], skipped_sub_batches=[0, 0], skipped_windows=[1, 2]
     )
     assert main(["report", str(tmp_path)]) == 0
-    assert "2 windows made no step" in capsys.readouterr().out
+    assert "2 windows made no step, by step 2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

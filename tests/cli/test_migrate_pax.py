@@ -1,3 +1,5 @@
+import experiments
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import by_name, close, flat, same_bits
@@ -144,3 +146,27 @@ def test_refusals_write_nothing(tmp_path, capsys):
         assert main(command) == 2
         assert message in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+class Counting(optimizers.Guard):
+    name = "counting"
+
+    def init(self):
+        return {"_count": jnp.int32(0)}
+
+    def record_sub_batch(self, state, sample):
+        return {"_count": state["_count"] + 1}
+
+
+def test_a_guard_s_own_count_is_not_taken_for_the_open_window_s(tmp_path, monkeypatch):
+    def config(mode):
+        own = experiments.ours(2, mode, steps=3, pmap=True)
+        own.task.train.learner.guard = [Counting(), optimizers.noise_scale()]
+        return own
+
+    monkeypatch.setattr(experiments, "counting", config, raising=False)
+    old, new = (f"experiments.counting({mode!r})" for mode in ("across_steps", "whole_windows"))
+    folders = [str(run(tmp_path / "old", old)), str(tmp_path / "new")]
+    assert main(["migrate", *folders, "--from", old, "--to", new]) == 0
+    assert named(restore(folders[0], old), "_count") == [3, 1]
+    assert named(restore(folders[1], new), "_count") == [3, 0]

@@ -15,6 +15,7 @@ from launching import environment, last, run
 
 from paxclip._cli import _parser, main, train
 from paxclip._cli.train import resuming
+from paxclip._cli.train.progress import Progress
 from paxclip._run.history import History
 from paxclip.configs import byte_lm
 
@@ -103,10 +104,10 @@ def test_bad_input_fails_before_the_launcher_starts(arguments, message, tmp_path
 def test_a_stock_pmap_run_resumes(tmp_path, capsys):
     run(tmp_path / "run", "experiments.linear(steps=3, pmap=True)")
     arguments = ["train", "--log-dir", "run", "--config", "experiments.linear(pmap=True)"]
-    assert main(arguments) == 2
-    assert "with --stop-after 0" in capsys.readouterr().err
-    assert main([*arguments, "--stop-after", "0"]) == 0
-    assert "resumed from step 3" in capsys.readouterr().out
+    assert main([*arguments, "--sub-batches", "2", "--skip-spikes"]) == 0
+    output, notes = capsys.readouterr()
+    assert "resumed from step 3" in output
+    assert "so they start anew" in notes
 
 
 @pytest.mark.slow
@@ -165,15 +166,22 @@ def as_host(monkeypatch, tmp_path, index, body):
     monkeypatch.setattr(train, "launcher_command", lambda _: [sys.executable, str(script)])
 
 
-def test_the_launcher_gets_a_termination_and_has_time_to_save(tmp_path, monkeypatch):
-    body = """
-signal.signal(15, lambda *_: (time.sleep(0.3), pathlib.Path("saved").touch(), sys.exit(1)))
-time.sleep(0.3)
-os.kill(os.getppid(), 15)
-time.sleep(60)"""
-    as_host(monkeypatch, tmp_path, 0, body)
-    assert main(["train", "--log-dir", "run"]) == 130
-    assert (tmp_path / "saved").exists()
+@pytest.mark.slow
+@pytest.mark.usefixtures("_forked")
+def test_a_termination_of_the_command_saves_a_checkpoint(tmp_path, monkeypatch, capsys):
+    read = Progress._take
+
+    def terminating(self, *summary):
+        if self.step == 8 and not terminated:
+            terminated.append(os.kill(os.getpid(), signal.SIGTERM))
+        read(self, *summary)
+
+    terminated = []
+    monkeypatch.setattr(Progress, "_take", terminating)
+    config = "experiments.stock_sgd(steps=99999, save=99999, position=False)"
+    assert main(["train", "--log-dir", "run", "--config", config, "--sub-batches", "2"]) == 130
+    assert 8 <= (step := resuming.saved_step("run")) < 99999
+    assert f"resumes from step {step}." in capsys.readouterr().err
 
 
 def test_another_host_writes_nothing_and_waits_for_the_rewind(tmp_path, monkeypatch, capsys):

@@ -1,10 +1,14 @@
 """Training, resuming, rewinding and migrating in a bucket, stopped at every write."""
 
+import collections
+import functools
 import shutil
+import sys
 import types
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from bucket import Bucket, objects
 from helpers import close, same_bits
@@ -16,8 +20,9 @@ from paxclip import optimizers
 from paxclip._cli import main, rewind
 from paxclip._run import anomalies, files
 from paxclip._run.history import History
-from paxclip.configs._checkpoints import damage, seams
+from paxclip.configs._checkpoints import seams
 from paxclip.learners._learner.reports import on_host
+from paxclip.learners._program import journal
 
 pytestmark = pytest.mark.slow
 OPTIONS = "adopt={'num_sub_batches': 2}, learner={'save_bad_batches': 2}"
@@ -27,6 +32,7 @@ SEEDS = [(0, 2), (3, 4), (5, 7), (8, 9)]
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_WRITE_SECONDS", 0)
     return Bucket(tmp_path / "bucket", monkeypatch)
 
 
@@ -88,19 +94,30 @@ def test_a_migration_that_stops_at_any_write_shows_no_partial_checkpoint(bucket,
         same_bits(restore(each, CONFIG), restore(new, CONFIG))
 
 
+def test_many_anomalies_write_no_object_more_than_once_a_second(bucket, monkeypatch):
+    clock, writes, put = [0.0], collections.defaultdict(list), bucket._put
+    fake = {"monotonic": lambda: clock[0], "sleep": lambda x: clock.__setitem__(0, clock[0] + x)}
+    for module in (files, journal):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(**fake))
+    monkeypatch.setattr(files, "_WRITE_SECONDS", 1)
+    monkeypatch.setattr(bucket, "_put", lambda x, y: (writes[x].append(clock[0]), put(x, y)))
+    folder = run(bucket.root / "run", f"experiments.sgd(steps=30, bad={list(range(0, 99, 2))})")
+    assert len(anomalies.read(folder)) == 50
+    times = writes[str(folder / anomalies.FILE)]
+    assert len(times) <= 3
+    assert min(np.diff(times)) >= 1
+
+
 def fake_checkpoints(folder, steps, mark=True):
     for step in steps:
         path = folder / "checkpoints" / f"checkpoint_{step:08d}"
         (path / "metadata").mkdir(parents=True)
         (path / "metadata" / "metadata").write_text('{"version": 1.1}')
+        (path / "state").mkdir()
+        (path / "train_input").mkdir()
+        (path / "train_input" / "process_0-of-1").write_text("0")
         if mark:
             (path / "commit_success.txt").touch()
-
-
-def test_the_check_at_the_start_grows_with_the_number_of_checkpoints_and_no_faster(bucket):
-    fake_checkpoints(bucket.root, range(100))
-    damage.check_metadata(bucket.root)
-    assert 100 <= bucket.calls < 400
 
 
 def test_a_bucket_of_another_kind_has_no_marks(bucket, monkeypatch):
@@ -115,7 +132,7 @@ def test_a_rewind_past_very_many_batches_says_little(tmp_path):
     said = rewind.rewind(tmp_path, 0, [(number, number) for number in range(1, 200_000, 2)])
     assert "1, 3, 5, 7, 9, 11, 13, 15 and 99,992 more" in said[1]
     assert max(map(len, said)) < 300
-    history = History.read(tmp_path).resumed(0)
+    history = History.read(tmp_path).resumed(0, 0)
     assert list(filter(history.passes_over, range(300_000))) == list(range(1, 200_000, 2))
 
 
@@ -126,12 +143,14 @@ def test_a_job_that_evaluates_goes_back_with_a_rewind(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(seams, "time", types.SimpleNamespace(sleep=lambda _: next(events)()))
     names = {"step_prefix": "checkpoint", "step_format_fixed_length": 8}
-    seams.install()
-    from paxml.eval_lib import orbax_checkpoint_utils
-
-    folder = files.path(tmp_path / "checkpoints")
-    with orbax_checkpoint_utils.wait_for_new_checkpoint(folder, until_step=5, **names) as step:
-        assert step == 2
+    monkeypatch.setitem(globals(), "__package__", "paxml")  # This frame stands for Pax's job.
+    seams.cover(sys._getframe())
+    wait = functools.partial(
+        ocp.checkpoint_utils.wait_for_new_checkpoint, files.path(tmp_path / "checkpoints"), **names
+    )
+    for until_step, expected in ((0, 4), (5, 2)):
+        with wait(until_step=until_step) as step:
+            assert step == expected
 
 
 def test_an_input_that_saves_as_seqio_does_loses_no_batch_and_keeps_its_numbers(tmp_path):

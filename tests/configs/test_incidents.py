@@ -179,21 +179,14 @@ def test_an_executor_of_one_s_own_and_a_warm_start_refuse_damage_too(tmp_path, s
 def test_pax_s_learner_may_not_drop_the_accumulator(saved):
     config = experiments.sgd()
     config.task.train.learner = experiments.linear().task.train.learner
-    with pytest.raises(ValueError, match="holds paxclip's accumulator"):
+    with pytest.raises(ValueError, match="is of a run of whole windows"):
         train.train_and_evaluate(pax_fiddle.build(config), saved, False, False)
 
 
-@pytest.mark.parametrize(
-    ("file", "message"),
-    [
-        ("00000002/metadata/metadata", "or move it out of its folder"),
-        ("00000006/train_input/process_0-of-1", "process_0-of-1 is missing"),
-    ],
-)
-def test_migrate_names_a_lost_file_and_a_harmless_way_on(tmp_path, saved, capsys, file, message):
-    (saved / f"checkpoints/checkpoint_{file}").unlink()
+def test_migrate_names_a_lost_position(tmp_path, saved, capsys):
+    (saved / "checkpoints/checkpoint_00000006/train_input/process_0-of-1").unlink()
     assert main(["migrate", str(saved), str(tmp_path / "new"), "--from", "experiments.sgd"]) == 2
-    assert message in capsys.readouterr().err
+    assert "process_0-of-1 is missing" in capsys.readouterr().err
 
 
 def test_a_rewind_says_what_it_cannot_pass_over(saved, capsys, caplog):
@@ -203,6 +196,3 @@ def test_a_rewind_says_what_it_cannot_pass_over(saved, capsys, caplog):
     assert "no position" not in output
     run(saved, "experiments.sgd(save=2)")
     assert "already been given the batches up to 16" in caplog.text
-    shutil.rmtree(saved / "checkpoints/checkpoint_00000004/train_input")
-    assert main(["rewind", str(saved), "--step", "4"]) == 0
-    assert "no position" in capsys.readouterr().out

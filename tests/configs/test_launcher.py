@@ -65,7 +65,7 @@ def test_sigkill_in_mid_window_and_while_saving(tmp_path):
 def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     config = f"experiments.ours(mode={mode!r}, bad=[2], stop_after=5)"
     for log in two_hosts(tmp_path / "two", config):
-        assert "paxclip: anomaly: NaN at sub-batch" in log
+        assert "paxclip: anomaly: NaN at batch 3" in log
     found, expected = (
         restore(each, config) for each in (tmp_path / "two", run(tmp_path / "one", config))
     )
@@ -96,7 +96,7 @@ def test_losses_of_one_s_own_give_stock_pax_s_big_batch(tmp_path, layout):
 def test_a_dead_run_stops_on_every_host_and_resumes(tmp_path):
     dead = f"experiments.ours(steps=40, bad={list(range(11, 40))}, stop_after=3, save=5)"
     for log in two_hosts(tmp_path / "run", dead, status=1):
-        assert "DeadRunError: Training stopped: 4 anomalies in a row, up to sub-batch 15" in log
+        assert "DeadRunError: Training stopped: 4 anomalies in a row, up to batch 15" in log
         assert "in 2 variables; the loss was not finite" in log
     state = restore(tmp_path / "run", dead)
     assert (state.step, np.isfinite(flat(state)).all()) == (10, True)
@@ -105,7 +105,7 @@ def test_a_dead_run_stops_on_every_host_and_resumes(tmp_path):
 
 
 def test_under_pmap_a_dead_run_stops_too(tmp_path):
-    with pytest.raises(optimizers.DeadRunError, match="NaN at sub-batch 12"):
+    with pytest.raises(optimizers.DeadRunError, match="NaN at batch 12"):
         run(tmp_path, "experiments.ours(pmap=True, bad=[10, 11], stop_after=2)")
 
 
@@ -120,11 +120,14 @@ def test_another_window_length_on_resume(tmp_path):
     run(tmp_path, "experiments.ours(4, steps=7)")
     with pytest.raises(ValueError, match=r"holds an accumulator.*`paxclip migrate`"):
         run(tmp_path, "experiments.ours(1)")
-    with pytest.raises(ValueError, match="has no state for stop, culprit"):
-        run(tmp_path, "experiments.ours(stop_after=3)")
-    with pytest.warns(UserWarning, match="would end after 2 optimizer steps"):
+    with pytest.raises(ValueError, match="would end after 2 optimizer steps"):
         run(tmp_path, "experiments.ours(2, steps=10)")
-    assert list(events.read_run(tmp_path).get("optimizer_steps").values[-4:]) == [1, 2, 2, 3]
+
+
+def test_another_window_length_is_refused_where_skips_make_the_counts_add_up(tmp_path):
+    run(tmp_path, "experiments.ours(2, steps=7, bad=[0, 1, 2])")
+    with pytest.raises(ValueError, match="does not fit num_sub_batches=3"):
+        run(tmp_path, "experiments.ours(3)")
 
 
 @pytest.mark.sample("False")

@@ -69,10 +69,10 @@ def test_the_optimizer_s_state_is_loaded(tmp_path, source, old, new, options, st
     assert optimizers.metrics(after).get("accumulate/position") == position
 
 
-def test_pax_s_own_task_warns_that_it_does_not_rescale(tmp_path, source):
+def test_pax_s_own_task_is_refused_where_the_step_needs_rescaling(tmp_path, source):
     config = warm("ours(4, steps=4)", source, "linear(steps=3)")
     fdl.update_callable(config.task, tasks_lib.SingleTask)
-    with pytest.warns(UserWarning, match=r"use paxclip\.configs\.Task"):
+    with pytest.raises(ValueError, match=r"use paxclip\.configs\.Task"):
         launch(config, tmp_path)
 
 

@@ -25,7 +25,9 @@ class Rows(base_input.BaseInput):
 
     bad: tuple[int, ...] = ()
     empty: tuple[int, ...] = ()
+    all_bad: tuple[int, ...] = ()
     kill_at: int | None = None
+    term_at: int | None = None
 
     def __post_init__(self):
         super().__post_init__()
@@ -34,8 +36,11 @@ class Rows(base_input.BaseInput):
     def get_next(self):
         if self._step == self.kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
+        if self._step == self.term_at and self.infeed_host_index == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
         batch = rows(self.batch_size * self.num_infeed_hosts, self._step)
         batch.x[-1] *= np.nan if self._step in self.bad else 1
+        batch.x *= np.nan if self._step in self.all_bad else 1
         batch.mask *= self._step not in self.empty
         self._step += 1
         return jax.tree.map(
@@ -47,6 +52,16 @@ class Rows(base_input.BaseInput):
 
     def _set_state_internal(self, state):
         self._step = int(state)
+
+
+class Unplaced(Rows):
+    _get_state_internal = base_input.BaseInput._get_state_internal
+    _set_state_internal = base_input.BaseInput._set_state_internal
+
+
+class Failing(Rows):
+    def save(self, checkpoint_path):
+        raise NotImplementedError("This pipeline has state of its own.")
 
 
 class LikeSeqIO(Rows):
@@ -68,7 +83,9 @@ class LikeSeqIO(Rows):
         self._peek, self._step = None, int(step)
 
 
-def linear(length=1, steps=12, bad=(), kill_at=None, pmap=False, save=100, ema_decay=0.9):
+def linear(
+    length=1, steps=12, bad=(), kill_at=None, pmap=False, save=100, ema_decay=0.9, position=True
+):
     """Stock Pax throughout, with its own accumulator where `length` is above 1."""
     fields = {"learning_rate": 0.1, "clip_gradient_norm_to_value": 0.5, "ema_decay": ema_decay}
     main = optimizer(praxis.Adam, **fields)
@@ -86,7 +103,7 @@ def linear(length=1, steps=12, bad=(), kill_at=None, pmap=False, save=100, ema_d
         summary_interval_steps=1,
         eval_interval_steps=steps,
         eval_skip_train=True,
-        enable_input_checkpointing=True,
+        enable_input_checkpointing=position,
     )
     data = Config(Rows, batch_size=16 // jax.process_count())
     return Config(
@@ -117,11 +134,17 @@ def ours(num_sub_batches=4, mode="across_steps", stop_after=None, everything=Fal
     return config
 
 
-def sgd(mode="whole_windows", steps=6, source=(), adopt=(), learner=(), **options):
+def stock_sgd(**options):
     """The linear model under clipped SGD, for which `training.big_batches` is the oracle."""
-    config = linear(steps=steps, **options)
+    config = linear(**options)
     main = optimizer(learning_rate=0.1, clip_gradient_norm_to_value=0.5)
     config.task.train.learner.optimizer = main
+    return config
+
+
+def sgd(mode="whole_windows", steps=6, source=(), adopt=(), learner=(), kind="Rows", **options):
+    config = stock_sgd(steps=steps, **options)
+    pax_fiddle.update_callable(config.train_datasets[0], globals()[kind])
     config.train_datasets[0].set(**dict(source))
     configs.adopt(config, mode=mode, **dict(adopt) or {"num_sub_batches": 4})
     config.task.train.learner.set(**dict(learner))
@@ -129,8 +152,7 @@ def sgd(mode="whole_windows", steps=6, source=(), adopt=(), learner=(), **option
 
 
 def like_seqio(**options):
-    config = sgd(**options)
-    pax_fiddle.update_callable(config.train_datasets[0], LikeSeqIO)
+    config = sgd(kind="LikeSeqIO", position=False, **options)
     config.task.train.set(eval_skip_train=False, eval_interval_steps=2)
     return config
 

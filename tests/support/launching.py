@@ -9,9 +9,10 @@ import sys
 import jax
 import numpy as np
 from forking import Forked
-from paxml import train
+from paxml import eval_lib, train
 
 from paxclip._cli import events, loading, migrate
+from paxclip._run import files
 
 SUPPORT = pathlib.Path(__file__).parent
 
@@ -51,12 +52,15 @@ def launch(log_dir, *flags, status=0, **options):
 
 
 def two_hosts(log_dir, config, status=0):
+    return finish(*on_two_hosts(log_dir, config), status=status)
+
+
+def on_two_hosts(log_dir, config, *flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"--server_addr=127.0.0.1:{probe.getsockname()[1]}"
-    flags = (f"--fdl_config={config}", "--multiprocess_gpu", address, "--num_hosts=2")
-    hosts = [start(log_dir, *flags, f"--host_idx={i}", gloo=True) for i in range(2)]
-    return finish(*hosts, status=status)
+    flags = (f"--fdl_config={config}", "--multiprocess_gpu", address, "--num_hosts=2", *flags)
+    return [start(log_dir, *flags, f"--host_idx={i}", gloo=True) for i in range(2)]
 
 
 def run(log_dir, config, *fiddlers, overrides=(), **options):
@@ -64,6 +68,11 @@ def run(log_dir, config, *fiddlers, overrides=(), **options):
     experiment = loading.load(config, fiddlers, overrides)
     train.train_and_evaluate(experiment, log_dir, False, eval_on_test=True, **options)
     return log_dir
+
+
+def evaluate(config, log_dir, **options):
+    """Pax's job that evaluates the last checkpoint."""
+    eval_lib.evaluate(loading.load(config), files.path(log_dir), False, **options)
 
 
 @functools.cache

@@ -37,9 +37,9 @@ class Run(NamedTuple):
     name: str
     scalars: dict[str, Series]
     held_out: dict[str, Series]
-    skips: Sequence[anomalies.Line] = ()
-    rewinds: Sequence[int] = ()
-    """The step to which each rewind went back."""
+    skips: Sequence[anomalies.Line] | None = None
+    """The anomaly log, if the run keeps one."""
+    history: History = History()
 
     def in_optimizer_steps(self, steps: Sequence[int] | NDArray[np.int64]) -> NDArray[np.float64]:
         """Converts Pax's steps. A stock run does not log its optimizer's, so they stay."""
@@ -100,21 +100,22 @@ def read_run(given: epath.PathLike) -> Run:
     log_dir = files.path(given)
     if not log_dir.is_dir():
         raise ValueError(f"{str(given)!r} is no folder: name the launcher's --job_log_dir.")
+    history = History.read(log_dir)
     candidates = (log_dir / "summaries" / "train", log_dir / "train", log_dir)
-    scalars = next(filter(None, map(_read_folder, candidates)), None)
-    if not scalars or "loss" not in scalars:
+    scalars = next(filter(None, (_read_folder(folder, history) for folder in candidates)), {})
+    if "loss" not in scalars and not (history.stopped or history.rewinds):
         raise ValueError(
             f"{str(given)!r} holds no training events: name the launcher's --job_log_dir, or "
             "wait for the first summary."
         )
-    incidents = anomalies.read(log_dir), History.read(log_dir).rewinds
-    return Run(str(given), scalars, held_out_losses(log_dir), *incidents)
+    skips = anomalies.read(log_dir) if (log_dir / anomalies.FILE).exists() else None
+    return Run(str(given), scalars, held_out_losses(log_dir), skips, history)
 
 
 def held_out_losses(log_dir: epath.Path) -> dict[str, Series]:
     """The loss of each evaluation set."""
-    folders = sorted((log_dir / "summaries").glob("eval_test_*"))
-    by_set = {folder.name.removeprefix("eval_test_"): _read_folder(folder) for folder in folders}
+    folders, history = sorted((log_dir / "summaries").glob("eval_test_*")), History.read(log_dir)
+    by_set = {x.name.removeprefix("eval_test_"): _read_folder(x, history) for x in folders}
     return {name: scalars["loss"] for name, scalars in by_set.items() if "loss" in scalars}
 
 
@@ -129,7 +130,7 @@ def _warn_if_cut(path: epath.Path) -> None:
         )
 
 
-def _read_folder(folder: epath.Path) -> dict[str, Series]:
+def _read_folder(folder: epath.Path, history: History) -> dict[str, Series]:
     """Each start of the launcher writes one file."""
     points: dict[str, dict[int, float]] = {}
     for path in sorted(folder.glob("*tfevents*")):
@@ -137,6 +138,7 @@ def _read_folder(folder: epath.Path) -> dict[str, Series]:
         logged = [
             (value.tag.removesuffix("_scalar"), event.step, tensor_util.make_ndarray(value.tensor))
             for event in event_file_loader.EventFileLoader(str(path)).Load()
+            if event.wall_time >= (history.rewound_at or 0) or event.step <= history.rewinds[-1]
             for value in event.summary.value
             if value.metadata.plugin_data.plugin_name == "scalars"
         ]

@@ -1,19 +1,25 @@
 """`paxclip rewind`: going back to a checkpoint from before the trouble. It deletes nothing."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import re
+import time
 from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from paxclip._run import anomalies, files, history, lock
+from paxclip._run import anomalies, damage, files, history, lock, positions
 from paxclip._run.anomalies import Line
 from paxclip._run.history import History, Spans
 
 SET_ASIDE = "rewound"
 _MOST_SPANS = 8
+_BY_HAND = (
+    "take the bad data out of the input yourself. The Learner's save_bad_batches shows it. Where "
+    "the input can save its position, as with _get_state_internal, new checkpoints hold it."
+)
 
 
 def _start_of_trouble(lines: Sequence[Line], latest: int) -> int:
@@ -30,14 +36,31 @@ def _start_of_trouble(lines: Sequence[Line], latest: int) -> int:
     return lines[index].step
 
 
-def _before_trouble(log_dir: epath.PathLike, steps: list[int], lines: Sequence[Line]) -> int:
+def _before_trouble(log_dir: epath.PathLike, lines: Sequence[Line]) -> int:
+    """The last sound checkpoint from before the trouble, or else the first after it."""
+    saved = files.checkpoints(log_dir)
+    steps = list(saved)
     if not lines or lines[-1].step < steps[-1] - 1:
         raise ValueError(
             f"{log_dir} shows no anomaly since its last checkpoint: to go back all the same, "
             f"give one of {steps} as --step."
         )
     start = _start_of_trouble(lines, steps[-1])
-    return max((saved for saved in steps if saved <= start), default=steps[0])
+    choices = [x for x in reversed(steps) if x <= start] + [x for x in steps if x > start]
+    for step in choices:
+        with contextlib.suppress(files.DamageError):
+            _check(saved[step])
+            return step
+    return choices[0]
+
+
+def _check(checkpoint: epath.Path) -> None:
+    """A kill may have left a checkpoint half deleted, and no run could resume from that."""
+    if not damage.has_metadata(checkpoint) and not any(checkpoint.glob("[cms]*")):
+        damage.refuse(checkpoint / "state", checkpoint)
+    damage.check(checkpoint)
+    damage.check_parts(checkpoint)
+    positions.check_all(checkpoint)
 
 
 def _finish(folder: epath.Path, past: History) -> epath.Path:
@@ -65,18 +88,20 @@ def _listed(spans: Spans) -> str:
     return ", ".join(first) + (f" and {rest:,} more, which {history.FILE} lists" if rest else "")
 
 
-def _cautions(
-    checkpoint: epath.Path, step: int, lines: Sequence[Line], more: Spans
-) -> Iterator[str]:
+def _why_unnumbered(checkpoint: epath.Path, step: int, past: History) -> str | None:
+    """Why the batches would have other numbers after a resume, if they would."""
+    if not positions.count_hosts(checkpoint):
+        return f"the checkpoint of step {step} holds no position of the input"
+    if not past.names_data_from(step):
+        return f"the input has started anew or changed at step {max(past.restarts)}"
+    return None
+
+
+def _cautions(step: int, lines: Sequence[Line], more: Spans) -> Iterator[str]:
     if lines and _start_of_trouble(lines, step) < step <= lines[-1].step:
         yield "That checkpoint was saved after the anomalies had begun."
     if more:
         yield "A batch that it has already trained on stays in its weights. The run warns of those."
-    if step and not (checkpoint / "train_input").exists():
-        yield (
-            "It holds no position of the input. Unless the input is deterministic SeqIO, it starts "
-            "anew and these numbers name other batches: set train.enable_input_checkpointing."
-        )
 
 
 def rewind(log_dir: epath.PathLike, step: int | None = None, more: Spans = ()) -> list[str]:
@@ -98,23 +123,31 @@ def rewind(log_dir: epath.PathLike, step: int | None = None, more: Spans = ()) -
 def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) -> list[str]:
     lines, saved = anomalies.read(folder), files.require_checkpoints(folder, step)
     steps = list(saved)
-    step = _before_trouble(folder, steps, lines) if step is None else step
-    cautions = [*_cautions(saved[step], step, lines, more)]
-    spans = history.merged([*more, *(line.span for line in lines if line.step >= step)])
+    step = _before_trouble(folder, lines) if step is None else step
+    _check(saved[step])
+    bad = [line.span for line in lines if line.step >= step and not line.rest_trained]
+    spans = history.merged([*more, *bad])
+    passing = f"these batches: {_listed(spans)}." if spans else "no further batch."
+    if spans and (why := _why_unnumbered(saved[step], step, past)):
+        if more:
+            raise ValueError(f"--pass-over would name other data, because {why}: {_BY_HAND}")
+        spans, passing = [], f"no batch, and may meet the bad ones again, because {why}: {_BY_HAND}"
     names = (f"{SET_ASIDE}/{number}" for number in itertools.count(1))
     past = dataclasses.replace(
         past,
         to_pass_over=history.merged([*past.to_pass_over, *spans]),
         rewinds=[*past.rewinds, step],
+        rewound_at=time.time(),
+        stopped=None,
         rewinding=next(name for name in names if not (folder / name).exists()),
     )
     past.write(folder)  # From here on, no run starts until a call has finished this.
     aside = _finish(folder, past)
     return [
         f"The run now resumes from step {step}. Its last checkpoint was of step {steps[-1]}.",
-        f"It passes over {f'these batches: {_listed(spans)}' if spans else 'no further batch'}.",
+        f"It passes over {passing}",
         f"The anomaly log and {sum(s > step for s in steps)} later checkpoints are in {aside}.",
-        *cautions,
+        *_cautions(step, lines, more),
     ]
 
 

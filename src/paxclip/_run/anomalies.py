@@ -29,6 +29,7 @@ class Line:
     layer: int | None = None
     num_nonfinite: int | None = None
     skipped: bool = True
+    rest_trained: bool | None = None
 
     @property
     def span(self) -> tuple[int, int]:

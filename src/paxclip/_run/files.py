@@ -3,8 +3,10 @@
 import contextlib
 import io
 import json
+import math
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from zipfile import BadZipFile
@@ -16,6 +18,9 @@ from numpy.typing import ArrayLike
 _MARKED = "gs://"
 """Where Orbax writes a checkpoint in its place and then marks it. Elsewhere it renames a folder."""
 _MARK = "commit_success.txt"
+_WRITE_SECONDS = 1.0
+"""A bucket refuses to write one object more often than this."""
+_last_writes: dict[epath.Path, float] = {}
 
 
 class DamageError(ValueError):
@@ -33,16 +38,20 @@ def path(log_dir: epath.PathLike) -> epath.Path:
 
 
 def checkpoints(log_dir: epath.PathLike, *, finished: bool = True) -> dict[int, epath.Path]:
-    """The folders of the checkpoints, in the order of their steps."""
-    folder = path(log_dir) / "checkpoints"
+    """The folders of a log folder's checkpoints, in the order of their steps."""
+    return by_step(path(log_dir) / "checkpoints", finished=finished)
+
+
+def by_step(folder: epath.Path, *, finished: bool = True) -> dict[int, epath.Path]:
+    """The same for the folder that holds them."""
     needs_mark = finished and os.fspath(folder).startswith(_MARKED)
-    by_step = {
+    saved = {
         int(match[1]): child
         for child in (folder.iterdir() if folder.exists() else ())
         if (match := re.fullmatch(r"checkpoint_(\d+)", child.name))
         and (not needs_mark or (child / _MARK).exists())
     }
-    return dict(sorted(by_step.items()))
+    return dict(sorted(saved.items()))
 
 
 def require_checkpoints(log_dir: epath.PathLike, step: int | None) -> dict[int, epath.Path]:
@@ -110,8 +119,10 @@ def replace(file: epath.Path, content: str | bytes) -> None:
         partial = file.with_name(f"{file.name}.partial")
         partial.write_bytes(data)
         partial.replace(file)
-    else:  # An object appears whole or not at all.
-        file.write_bytes(data)
+        return
+    time.sleep(max(_last_writes.get(file, -math.inf) + _WRITE_SECONDS - time.monotonic(), 0))
+    file.write_bytes(data)  # An object appears whole or not at all.
+    _last_writes[file] = time.monotonic()
 
 
 def append(file: epath.Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""What `paxclip rewind` and `paxclip migrate` have done to a run, which its checkpoints do not say.
+"""What has happened to a run, which its checkpoints do not say: rewinds, migrations and stops.
 
 A batch's number is its place in the input, counted from 1. A checkpoint tells how many batches the
 run has used. The history turns that into a number, by adding those that were passed over.
@@ -35,6 +35,14 @@ class History:
     """The step to which each rewind went back."""
     rewinding: str | None = None
     """Where the last rewind sets things aside, for as long as it has not finished."""
+    rewound_at: float | None = None
+    """The time of the last rewind. Earlier summaries of later steps are out of date."""
+    restarts: Sequence[int] = ()
+    """The steps at which the input did not go on as before, so that numbers named other data."""
+    steps_per_window: int | None = None
+    """How many of Pax's steps have made an optimizer step."""
+    stopped: str | None = None
+    """Why the run has stopped itself, until it is rewound or started again."""
 
     @classmethod
     def read(cls, log_dir: epath.PathLike) -> "History":
@@ -60,15 +68,32 @@ class History:
         after = bisect.bisect(self.passed_over, number, key=lambda span: span[0])
         return after > 0 and number <= self.passed_over[after - 1][1]
 
-    def resumed(self, used: int) -> "History":
-        """The history of a run that starts from a checkpoint that has used this many batches."""
-        spans = merged([*self.passed_over, *_after(self.to_pass_over, self.number(used))])
-        return dataclasses.replace(self, passed_over=spans, to_pass_over=())
+    def names_data_from(self, step: int) -> bool:
+        """Whether the numbers of the batches since this step are places in one series."""
+        return all(restart < step for restart in self.restarts)
 
-    def migrated(self, used: int, new_used: int, *, new_keys: bool) -> "History":
+    def resumed(self, step: int, used: int, *, goes_on: bool = True) -> "History":
+        """The history of a run that starts from a checkpoint that has used this many batches.
+
+        `goes_on` says whether its input goes on as it did after that checkpoint was saved.
+        """
+        number = self.number(used)
+        spans = merged([*self.passed_over, *_after(self.to_pass_over, number)])
+        if not (goes_on and self.names_data_from(step)):
+            spans = [span for span in self.passed_over if span[0] <= number]
+        restarts = [restart for restart in self.restarts if restart < step]
+        return dataclasses.replace(
+            self,
+            passed_over=spans,
+            to_pass_over=[],
+            restarts=restarts if goes_on else [*restarts, step],
+            stopped=None,
+        )
+
+    def migrated(self, step: int, used: int, new_used: int, *, new_keys: bool) -> "History":
         """The history of a copy whose checkpoint counts `new_used` batches in place of `used`."""
         number = self.number(used)
-        ahead = _after(self.resumed(used).passed_over, number)
+        ahead = _after(self.resumed(step, used).passed_over, number)
         generation = self.key_generation + 1 if new_keys else self.key_generation
         return History(generation, number - new_used, ahead)
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from etils import epath
 from jax.sharding import Mesh, PartitionSpec
-from paxml import checkpoint_managers, checkpoint_paths, checkpoints
+from paxml import checkpoint_paths, checkpoints
 from paxml.checkpoint_types import CheckpointType
 from paxml.train_states import TrainState
 
@@ -15,11 +15,13 @@ from paxclip import learners
 from paxclip._cli import loading, one_line
 from paxclip._cli.loading import Built
 from paxclip._cli.migrate import arrays, refit
-from paxclip._run import files, lock
+from paxclip._run import damage, files, lock, positions
 from paxclip._run.history import MIGRATING, History, require_finished
-from paxclip.configs._checkpoints import contents, damage, fitting, restoring, seams
+from paxclip.configs._checkpoints import contents, fitting, restoring
 from paxclip.configs._checkpoints.lazy import Lazy
+from paxclip.configs._checkpoints.manager import Manager
 from paxclip.learners._program import feed
+from paxclip.optimizers._pax import layout
 
 
 class Checkpoint(NamedTuple):
@@ -35,10 +37,10 @@ class Checkpoint(NamedTuple):
         """Whether each array is stored by itself. Flax's format is one file."""
         return self.ocdbt or self.kind == CheckpointType.GDA
 
-    def manager(self) -> seams.Manager:
+    def manager(self) -> Manager:
         """Pax's checkpoint manager, as the launcher sets it up for this format."""
         kind = CheckpointType.GDA if self.has_tensorstore else self.kind
-        return seams.Manager(
+        return Manager(
             self.path.parent,
             checkpoints.get_checkpointer(kind, tensorstore_use_ocdbt=self.ocdbt),
             checkpoint_type=self.kind,
@@ -51,8 +53,8 @@ def find(log_dir: str, step: int | None = None) -> Checkpoint:
     saved = files.require_checkpoints(log_dir, step)
     step = max(saved) if step is None else step
     path = saved[step]
-    damage.check_metadata(log_dir)
     damage.check(path)
+    positions.check_all(path)
     kind = CheckpointType.FLAX if files.has_flax_name(path) else CheckpointType.GDA
     return Checkpoint(path, step, kind, damage.is_ocdbt(path))
 
@@ -72,7 +74,7 @@ def restore(checkpoint: Checkpoint, of: Built) -> TrainState:
                 f"--from, {fitting.ACROSS_STEPS}. Adding --from-fiddler "
                 "\"paxclip.configs.adopt(mode='across_steps')\" does the same."
             )
-        if saved.is_format_2:
+        if saved.has_buffer:
             across = restoring.across_steps(of.task)
             shapes = restoring.with_buffer(
                 shapes, across.create_train_state_unpadded_shapes(of.hparams)
@@ -81,6 +83,8 @@ def restore(checkpoint: Checkpoint, of: Built) -> TrainState:
     try:
         if saved and saved.num_arrays != (wanted := len(jax.tree.leaves(shapes))):
             raise ValueError(f"it holds {saved.num_arrays} arrays, and the config has {wanted}")
+        if saved and (entry := layout.entry_of(shapes.opt_states)) and not saved.has_entry(entry):
+            raise ValueError("it holds other guards or clippers")
         with arrays.lazily():
             options = placed if checkpoint.has_tensorstore else None
             return checkpoint.manager().restore(
@@ -120,7 +124,7 @@ def _write(state: TrainState, of: Built, source: Checkpoint, log_dir: epath.Path
     is_numpy = new.ocdbt and kind == CheckpointType.FLAX
     with arrays.lazily(np.ndarray if is_numpy else jax.Array):
         new.manager().save(step, state, of.shapes())
-    position = source.path / checkpoint_managers.INPUT_ITEM_NAME
+    position = source.path / positions.FOLDER
     if position.exists():
         files.copy(position, path / position.name)
     return new
@@ -150,7 +154,9 @@ def run(arguments: argparse.Namespace) -> int:
         state, done = refit.refit(before, old, new)
         is_other_kind = old.mode.draws_batches != new.mode.draws_batches
         new_keys = int(state.step) != checkpoint.step or is_other_kind
-        history = history.migrated(*map(feed.batches_used, (before, state)), new_keys=new_keys)
+        history = history.migrated(
+            checkpoint.step, *map(feed.batches_used, (before, state)), new_keys=new_keys
+        )
         with lock.held(destination, lock.LAUNCHER):
             written = _write(state, new, checkpoint, destination)
             history.write(destination)

@@ -92,13 +92,8 @@ def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, l
     """What the target keeps of the window's entry. A stage is kept whole or started anew."""
     dropped, started = _misfits(old, new), _misfits(new, old)
     changed = _stages(dropped + started)
-    kept = {
-        name: value
-        for name, value in old.items()
-        if name not in dropped
-        and not _stages([name]) & changed
-        and (keeps_window or not layout.is_of_open_window(name))
-    }
+    dropped += [] if keeps_window else layout.of_open_window(old)
+    kept = {k: x for k, x in old.items() if k not in dropped and layout.stage_of(k) not in changed}
     lists = {"Dropped": _stages(old) & changed, "Started": _stages(new) & changed}
     return kept, [f"{verb} the state of: {', '.join(sorted(s))}." for verb, s in lists.items() if s]
 

@@ -1,6 +1,7 @@
 """`paxclip report`: what a run did, in a few lines and one picture."""
 
 import argparse
+import collections
 import io
 
 import numpy as np
@@ -13,7 +14,15 @@ _PERCENTILES = (10, 50, 90, 99, 100)
 
 
 def summary(run: events.Run) -> list[str]:
-    """One run's figures."""
+    """One run's figures, and what has happened to it."""
+    lines = _figures(run) if "loss" in run.scalars else ["no summary of a step yet"]
+    lines += _skips(run)
+    if run.history.rewinds:
+        lines.append(f"rewound to step {', '.join(map(str, run.history.rewinds))}")
+    return lines + list(filter(None, [_alarm(run), run.history.stopped]))
+
+
+def _figures(run: events.Run) -> list[str]:
     loss, last = run.loss(), run.scalars["loss"].steps[-1]
     steps = run.get("optimizer_steps")
     lines = [
@@ -39,20 +48,30 @@ def summary(run: events.Run) -> list[str]:
         lines.append(f"clipped in {rate.values[-1]:.1%} of optimizer steps")
     elif clipped := run.clipped():
         lines.append(f"clipped in {clipped.values.mean():.1%} of logged steps")
-    if skipped := run.get("skipped_sub_batches"):
-        causes = ", ".join(f"{c} {s.values[-1]:.0f}" for c, s in run.anomalies().items())
-        lines.append(f"skipped {skipped.values[-1]:.0f} sub-batches" + (causes and f" ({causes})"))
-        if (windows := run.get("skipped_windows")) and windows.values[-1]:
-            lines.append(f"{windows.values[-1]:.0f} windows made no step")
-    elif valid := run.get("is_valid_step"):
-        lines.append(f"{np.sum(valid.values < 1)} of {valid.values.size} logged steps were invalid")
-    lines += filter(None, [_alarm(run)])
-    if run.rewinds:
-        lines.append(f"rewound to step {', '.join(map(str, run.rewinds))}")
     for series in run.by_prefix("critical_batch").values():
         if series.values[-1] > 0:
             lines.append(f"critical batch {series.values[-1]:,.0f} in units of the loss weight")
     return lines
+
+
+def _skips(run: events.Run) -> list[str]:
+    """The anomaly log goes on past the last summary, which is where a run dies."""
+    if run.skips is not None:
+        lines = [line for line in run.skips if line.cause != "empty"]
+        count = sum(line.skipped and line.window_from is None for line in lines)
+        causes = dict(collections.Counter(line.cause for line in lines))
+    elif skipped := run.get("skipped_sub_batches"):
+        count = int(skipped.values[-1])
+        causes = {cause: int(series.values[-1]) for cause, series in run.anomalies().items()}
+    elif valid := run.get("is_valid_step"):
+        return [f"{np.sum(valid.values < 1)} of {valid.values.size} logged steps were invalid"]
+    else:
+        return []
+    listed = ", ".join(f"{cause} {number}" for cause, number in causes.items())
+    said = [f"skipped {count} sub-batches" + (listed and f" ({listed})")]
+    if (windows := run.get("skipped_windows")) and windows.values[-1]:
+        said.append(f"{windows.values[-1]:.0f} windows made no step, by step {windows.steps[-1]}")
+    return said
 
 
 def _alarm(run: events.Run) -> str | None:
@@ -73,6 +92,8 @@ def run(arguments: argparse.Namespace) -> int:
     runs = [events.read_run(folder) for folder in arguments.log_dirs]
     for one in runs:
         print(one.name, *summary(one), sep="\n  ")
+    if not (runs := [one for one in runs if "loss" in one.scalars]):
+        return 0
     output = files.path(arguments.output or files.path(arguments.log_dirs[0]) / "report.png")
     output.parent.mkdir(parents=True, exist_ok=True)
     drawn = io.BytesIO()

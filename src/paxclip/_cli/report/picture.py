@@ -93,7 +93,7 @@ def _causes(run: Run) -> dict[str, Series]:
 def _skips(run: Run) -> _Numbers:
     """The optimizer steps at which the run skipped, from its anomaly log or else its counts."""
     if run.skips or (counts := run.get("skipped_sub_batches")) is None:
-        return sorted({line.optimizer_step for line in run.skips})
+        return sorted({line.optimizer_step for line in run.skips or ()})
     return run.in_optimizer_steps(counts.steps[np.diff(counts.values, prepend=0) > 0])
 
 
@@ -111,7 +111,7 @@ def _panels(runs: Sequence[Run], colors: Sequence[str]) -> list[_Panel]:
         for (name, series), marker in zip(run.held_out.items(), itertools.cycle("osD^")):
             loss.line(run, series, color, name, ls="", marker=marker, mec="black")
         loss.mark(_skips(run), color, "skip", "|")
-        loss.mark(run.in_optimizer_steps(run.rewinds), color, "rewind", "<")
+        loss.mark(run.in_optimizer_steps(run.history.rewinds), color, "rewind", "<")
         sub_batch = run.get("sub_batch_grad_norm")
         norms.line(run, sub_batch, color, "sub-batch", ls="", marker=".", ms=4, alpha=0.4)
         label, style = ("full batch", "-") if sub_batch else ("each step, stock Pax", "-.")

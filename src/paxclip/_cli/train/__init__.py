@@ -71,7 +71,7 @@ def launcher_command(arguments: argparse.Namespace) -> list[str]:
         *(sys.executable, "-m", "paxml.main", f"--fdl_config={config}"),
         *(f"--fiddler={fiddler}" for fiddler in fiddlers),
         *(f"--fdl.{override}" for override in arguments.set),
-        *(f"--job_log_dir={log_dir}", "--eval_on_test"),
+        *(f"--job_log_dir={log_dir}", "--eval_on_test", "--exit_after_ondemand_checkpoint"),
         *([] if is_flax else ["--pmap_use_tensorstore"]),
         *arguments.launcher_flags,
     ]
@@ -108,7 +108,7 @@ def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> P
     terminations: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
-        """A preemption announces itself so, and Pax may then save. A second one does not wait."""
+        """A preemption announces itself so, and the launcher saves. A second does not wait."""
         if terminations:
             raise KeyboardInterrupt
         terminations.append(number)
@@ -137,10 +137,6 @@ def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> P
         raise KeyboardInterrupt
     if launcher.returncode:
         reason = progress.error or f"The launcher ended with status {launcher.returncode}."
-        if "has no state for stop, culprit:" in reason:
-            reason += " Or resume it as it is, with --stop-after 0."
-        if "has no state for spikes:" in reason:
-            reason += " Or resume it as it is, without --skip-spikes."
         can_rewind = reason.startswith("Training stopped") and "paxclip rewind" in reason
         kind = _StoppedError if can_rewind else ValueError
         raise kind(f"{reason} (log: {log_path})")

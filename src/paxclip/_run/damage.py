@@ -7,21 +7,19 @@ import functools
 import itertools
 import json
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from typing import NoReturn
 
-import jax
 import tensorstore as ts
 from etils import epath
-from flax import serialization
 
 from paxclip._run import files
-from paxclip.optimizers._base.trees import Tree
 
 DIGESTS = "paxclip_digests"
 """The item of a checkpoint that holds its arrays' digests."""
+_OF_FILES = ("NOT_FOUND", "DATA_LOSS", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
+"""TensorStore's errors start with a status. The others tell of permissions or of the network."""
 
 
 def remedy(step_dir: epath.Path) -> str:
@@ -51,13 +49,6 @@ def is_one_file(step_dir: epath.Path) -> bool:
     return bool((state / "checkpoint").exists() and not has_others)
 
 
-def read_one_file(step_dir: epath.Path) -> tuple[str, list[Tree]]:
-    """The printed tree and the arrays of a checkpoint in Pax's Flax format."""
-    with parsing(file := step_dir / "state" / "checkpoint", step_dir):
-        saved: Tree = serialization.msgpack_restore(file.read_bytes())
-        return saved["str_pytree_state"], jax.tree.leaves(saved["flattened_state"])
-
-
 def store_of(step_dir: epath.Path) -> ts.KvStore:
     """TensorStore's view of the arrays. Orbax's helper for this is not in all of its releases."""
     place = f"{os.fspath(step_dir / 'state')}/"
@@ -66,25 +57,20 @@ def store_of(step_dir: epath.Path) -> ts.KvStore:
     return ts.KvStore.open(spec).result()
 
 
-def check_metadata(log_dir: epath.PathLike) -> None:
-    """Pax reads the metadata of any one checkpoint in the folder, and names no file if it fails."""
-    for step_dir in files.checkpoints(log_dir).values():
-        _has_metadata(step_dir)
+def check(step_dir: epath.Path, unread: tuple[str, ...] = ()) -> None:
+    """Refuses a checkpoint that lacks a part. Where it has digests, those show a lost chunk.
 
-
-def check(step_dir: epath.Path) -> None:
-    """Refuses a checkpoint that lacks a part. Where it has digests, those show a lost chunk."""
-    if not _has_metadata(step_dir):
+    `unread` has the beginnings of the names of arrays that the job does not need.
+    """
+    if not has_metadata(step_dir):
         return
     if not (step_dir / "state").exists():
         refuse(step_dir / "state", step_dir)
-    if (step_dir / "train_input").exists():
-        _check_position(step_dir)
     if not (step_dir / DIGESTS).exists():
-        check_parts(step_dir)
+        check_parts(step_dir, unread)
 
 
-def check_parts(step_dir: epath.Path) -> None:
+def check_parts(step_dir: epath.Path, unread: tuple[str, ...] = ()) -> None:
     """Lists the arrays' files, and names one that is missing."""
     state = step_dir / "state"
     if not state.exists() or is_one_file(step_dir):
@@ -96,29 +82,17 @@ def check_parts(step_dir: epath.Path) -> None:
             arrays[name].add(part)
     stored = {name: parts for name, parts in arrays.items() if parts != {""}}
     for name, parts in stored.items():
-        if lost := _lost_parts(store, step_dir, name, parts):
+        if not name.startswith(unread) and (lost := _lost_parts(store, step_dir, name, parts)):
             refuse(state / name / min(lost), step_dir)
-    if absent := [name for name in _listed(step_dir) if name not in stored]:
+    if absent := [
+        name for name in _listed(step_dir) if not (name in stored or name.startswith(unread))
+    ]:
         refuse(state / absent[0], step_dir)
 
 
 def refuse(file: epath.Path, step_dir: epath.Path, flaw: str = "missing") -> NoReturn:
     """Names a flaw of a checkpoint, and the way on."""
     raise files.DamageError(f"{file} is {flaw}: {remedy(step_dir)}.")
-
-
-def _check_position(step_dir: epath.Path) -> None:
-    """Each host has saved its input's position in files whose names give the number of hosts."""
-    folder = step_dir / "train_input"
-    named = [(re.match(r"process_(\d+)-of-(\d+)", x.name), x) for x in folder.iterdir()]
-    positions = [(int(match[1]), int(match[2]), file) for match, file in named if match]
-    hosts = max((count for _, count, _ in positions), default=1)
-    if lost := set(range(hosts)) - {index for index, _, _ in positions}:
-        refuse(folder / f"process_{min(lost)}-of-{hosts}", step_dir)
-    for index, _, file in positions:
-        is_own = index % jax.process_count() == jax.process_index()
-        if is_own and not (file.is_dir() or file.stat().length):
-            refuse(file, step_dir, "empty")
 
 
 def _listed(step_dir: epath.Path) -> list[str]:
@@ -135,8 +109,7 @@ def naming(step_dir: epath.Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, FileNotFoundError) as error:
-        # TensorStore's errors start with a status code, and name their file.
-        is_of_file = isinstance(error, FileNotFoundError) or re.match(r"[A-Z_]{6,}: ", str(error))
+        is_of_file = isinstance(error, FileNotFoundError) or str(error).startswith(_OF_FILES)
         if not (is_of_file and str(step_dir) in str(error)):
             raise
         text = str(error).partition(" [")[0]
@@ -157,7 +130,7 @@ def _lost_parts(store: ts.KvStore, step_dir: epath.Path, name: str, parts: set[s
         return {".".join(map(str, index)) or "0" for index in grid} - parts
 
 
-def _has_metadata(step_dir: epath.Path) -> bool:
+def has_metadata(step_dir: epath.Path) -> bool:
     """Reads Pax's metadata. Its oldest checkpoints have none, and no folder for the state."""
     file = step_dir / "metadata" / "metadata"
     if not (file.parent.exists() or (step_dir / "state").exists()):

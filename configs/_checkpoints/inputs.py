@@ -1,0 +1,163 @@
+"""Saving the training input's position with a checkpoint, and going on from it."""
+
+import io
+import re
+import zlib
+
+import jax
+import numpy as np
+from absl import logging
+from etils import epath
+from jax.experimental import multihost_utils
+from praxis import base_hyperparams, pax_fiddle
+from praxis.base_input import BaseInput
+
+from paxclip._run import damage, files, positions
+from paxclip.configs._input import TextInput
+from paxclip.optimizers._base import trees
+
+_FLAG = "task.train.enable_input_checkpointing"
+_OF_JOB = (
+    "_latest_model_step",
+    "batch_padding_size",
+    "custom_device_order",
+    "input_checkpointing_enabled",
+    "tf_data_service_address",
+)
+"""Pax sets these anew for each job, and they change no batch's rows."""
+
+
+class Position:
+    """The position of a host's training input.
+
+    With `is_required`, which is Pax's `enable_input_checkpointing`, a position that cannot be saved
+    or restored is an error. Without it, the input may start anew, as it does in Pax.
+    """
+
+    def __init__(self, source: BaseInput, config: pax_fiddle.Config, *, is_required: bool) -> None:
+        self._source, self._is_required = source, is_required
+        self.goes_by_number = (
+            hasattr(source, "deterministic_input_start_index")
+            and getattr(source, "deterministic_input", True)
+            and not is_required
+        )
+        """Deterministic SeqIO saves nothing, and is told how many batches lie behind it."""
+        text = base_hyperparams.nested_struct_to_text(config)
+        lines = (line.partition(" : ") for line in re.sub(r" at 0x\w+", "", text).splitlines())
+        kept = ((name, value) for name, _, value in lines if not name.endswith(_OF_JOB))
+        self._settings = {name: zlib.crc32(value.encode()) for name, value in kept}
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether checkpoints get a position. Praxis lets an input save in any of three ways."""
+
+        def has(*methods: str) -> bool:
+            return any(getattr(type(self._source), x) is not getattr(BaseInput, x) for x in methods)
+
+        saves = has("save", "get_state", "_get_state_internal")
+        restores = has("restore", "set_state", "_set_state_internal")
+        return self._is_required or self.goes_by_number or (saves and restores)
+
+    def save(self, path: epath.Path) -> None:
+        """Pax's handler calls this, as it would the input's own method."""
+        try:
+            if not self.goes_by_number:
+                self._save(path)
+        except Exception as error:  # Only the input knows what it cannot save.
+            if self._is_required:
+                raise
+            message = "paxclip: The input has failed to save its position (%r), so a resume will "
+            message += f"start it anew. If it needs {_FLAG} for that, set it."
+            logging.log_first_n(logging.WARNING, message, 1, error)
+            positions.record_failure(path)
+        else:
+            positions.record(path, self._settings)
+
+    def resume(self, step_dir: epath.Path) -> bool:
+        """Moves the input to a checkpoint's position. All hosts must call this together.
+
+        Returns whether it goes on with the batches that the run which saved it would have drawn.
+        """
+        hosts = positions.count_hosts(step_dir)
+        if not hosts or not self.is_kept:
+            why = f"{step_dir} holds no position of it"
+            if not self.is_kept:
+                why = "it cannot save its position: give it _get_state_internal and "
+                why += "_set_state_internal"
+            return self._starts_anew(why)
+        if hosts != jax.process_count() and not isinstance(self._source, TextInput):
+            why = f"{step_dir} holds the input's position on {hosts} hosts, and this job has "
+            why += str(jax.process_count())
+            if self._is_required:
+                raise ValueError(f"{why}: use {hosts}, or set {_FLAG}=False to start it anew.")
+            return self._starts_anew(why)
+        path = positions.path(step_dir, jax.process_index() % hosts, hosts)
+        changed = self._changes(path)
+        if changed and not self._is_required:
+            why = f"it has changed ({trees.listing(changed, 4)}). With {_FLAG} it would go on"
+            return self._starts_anew(why)
+        is_whole = self.goes_by_number or self._restore(path)
+        return is_whole and not changed and hosts == jax.process_count()
+
+    def _starts_anew(self, why: str) -> bool:
+        if not self.goes_by_number:
+            logging.warning("paxclip: The input starts anew, because %s.", why)
+        return False
+
+    def _changes(self, path: epath.Path) -> list[str]:
+        """Checks the files, and names the settings that differ. All hosts come to one verdict."""
+        try:
+            saved = positions.check(path) or self._settings
+        except files.DamageError:
+            _on_each_host(None)
+            raise
+        changed = sorted({name for name, _ in saved.items() ^ self._settings.items()})
+        counts = _on_each_host(len(changed))
+        if None in counts:
+            damaged = positions.path(path.parent.parent, counts.index(None), len(counts))
+            damage.refuse(damaged, path.parent.parent, "damaged")
+        return changed or (["on another host"] if any(counts) else [])
+
+    def _save(self, path: epath.Path) -> None:
+        """Keeps the batch that evaluating on the training data has taken ahead.
+
+        An input that saves as SeqIO's does has moved past that batch. A resumed run would lose it,
+        and all later batches would have other numbers.
+        """
+        source = self._source
+        source.save(path)
+        if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
+            files.write_arrays(_peeked(path), *jax.tree.leaves(source._peek))
+
+    def _restore(self, path: epath.Path) -> bool:
+        """Returns whether no batch is lost."""
+        file = _peeked(path)
+        likes, structure = jax.tree.flatten(self._source.peek_padded() if file.exists() else None)
+        try:
+            self._source.restore(path)
+        except Exception as error:
+            raise ValueError(
+                f"The input cannot go on from {path} ({error}): to start it anew, move the folder "
+                f"{path.parent} away."
+            ) from error
+        if not likes:
+            return True
+        with damage.parsing(file, path.parent.parent):
+            arrays = list(np.load(io.BytesIO(file.read_bytes())).values())
+        if list(map(np.shape, arrays)) != list(map(np.shape, likes)):
+            logging.warning("paxclip: The batch in %s has other shapes, and is left out.", file)
+            return False
+        # NumPy's archive keeps the bytes of bfloat16, and not its name.
+        pairs = zip(arrays, likes, strict=True)
+        arrays = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
+        self._source._peek = structure.unflatten(arrays)
+        return True
+
+
+def _peeked(path: epath.Path) -> epath.Path:
+    return path.parent / f"peeked_{path.name}.npz"
+
+
+def _on_each_host(count: int | None) -> list[int | None]:
+    counts = multihost_utils.process_allgather(np.int32(-1 if count is None else count))
+    return [None if x < 0 else x for x in np.ravel(counts).tolist()]

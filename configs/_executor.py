@@ -1,0 +1,162 @@
+"""Pax's executor, with what paxclip does as a training job starts, saves and is told to end."""
+
+import contextlib
+import functools
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from absl import logging
+from etils import epath
+from paxml import base_executor, executors
+from paxml.checkpoints import TrainingCheckpointer
+from paxml.partitioning import Partitioner
+from paxml.tasks_lib import SingleTask
+from paxml.trainer_lib import TrainStateMetadata
+from praxis import pax_fiddle
+
+from paxclip import learners
+from paxclip._run import damage, files, history, lock
+from paxclip.configs._checkpoints import contents, fitting, restoring, seams, verifying
+from paxclip.configs._checkpoints.inputs import Position
+from paxclip.learners._program import feed
+from paxclip.optimizers._base.trees import Tree
+
+
+def claimed(log_dir: epath.PathLike) -> contextlib.AbstractContextManager[None]:
+    """The first host holds the log folder's lock for all."""
+    is_first = jax.process_index() == 0
+    return lock.held(log_dir, lock.LAUNCHER) if is_first else contextlib.nullcontext()
+
+
+class Executor(base_executor.BaseExecutor):
+    """Runs Pax's default executor, or one derived from it."""
+
+    def __init__(self, executor: executors.DefaultExecutor) -> None:
+        self._executor = executor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_executor"), name)
+
+    def setup(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            self._setup(*args, **kwargs)
+        finally:  # Pax has made its checkpoint manager, and has read what it warm-starts from.
+            seams.uncover()
+
+    def _setup(
+        self,
+        jax_task: SingleTask,
+        job_log_dir: epath.Path,
+        checkpointer: TrainingCheckpointer,
+        partitioner: Partitioner,
+        input_specs_provider: object,
+        train_input_p: pax_fiddle.Config,
+        *args: object,
+        **kw: object,
+    ) -> None:
+        history.require_finished(job_log_dir)
+        past, saved = history.History.read(job_log_dir), None
+        if folder := files.checkpoints(job_log_dir).get(checkpointer.step_to_restore):
+            damage.check(folder)
+            saved = contents.of(folder)
+        elif external := jax_task.train.external_checkpoint_path:
+            verifying.check_external(external)
+            saved = contents.of(files.path(external)) or contents.of(files.path(external).parent)
+        checkpointer.get_model_states = functools.partial(
+            _restore, checkpointer.get_model_states, jax_task, saved, is_own=folder is not None
+        )
+        given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
+        self._executor.setup(*given, train_input_p, *args, **kw)
+        if folder and saved:
+            fitting.require_counts(saved, jax_task, self._partitioned_train_state, past)
+        config = partitioner.preprocess_input_config(train_input_p)
+        goes_on = self._place_input(folder, past, config)
+        if isinstance(program := self._train_program, learners.TrainProgram):
+            program._input_goes_on = goes_on
+            checkpointer.checkpoint_manager.before_saving = program.write_anomalies
+        elif past.to_pass_over:
+            raise ValueError(
+                f"A rewind has named batches to pass over, and {type(program).__name__} cannot: "
+                f"derive it from paxclip.learners.TrainProgram, or empty to_pass_over in "
+                f"{job_log_dir / history.FILE}."
+            )
+
+    def start(self) -> None:
+        with self._saving_on_sigterm(), claimed(self._job_log_dir):
+            self._executor.start()
+
+    def _place_input(
+        self, folder: epath.Path | None, past: history.History, config: pax_fiddle.Config
+    ) -> bool:
+        """Returns whether the input goes on with the batches that the history has numbered."""
+        is_required = self._task.train.enable_input_checkpointing
+        number = past.number(feed.batches_used(self._partitioned_train_state))
+        position = Position(self._train_input_pipeline, config, is_required=is_required)
+        # Pax places such an input by its step, which need not count the batches.
+        if position.goes_by_number and number != (self._checkpointer.step_to_restore or 0):
+            source, *_ = self._maybe_create_train_input(self._task, number, config)
+            self._executor._train_input_pipeline = source
+        if position.is_kept:
+            self._checkpointer.checkpoint_manager.position = position
+        return position.resume(folder) if folder else not (past.passed_over or past.to_pass_over)
+
+    @contextlib.contextmanager
+    def _saving_on_sigterm(self) -> Iterator[None]:
+        """Ends the loop after the running step, so that Pax saves, and then lets the signal act.
+
+        Several hosts must agree on a step. JAX's distributed runtime does that for them, and Pax
+        saves there by itself.
+        """
+        is_free = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        is_main = threading.current_thread() is threading.main_thread()
+        if jax.process_count() > 1 or not (is_free and is_main):
+            yield
+            return
+        received, should_run = list[int](), self._train_program.should_run
+
+        def until_told(state: Tree, step: int) -> bool:
+            if received:
+                logging.warning("paxclip: Saving step %d, and ending on SIGTERM.", step)
+            return not received and should_run(state, step)
+
+        self._train_program.should_run = until_told
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _restore(
+    get_model_states: Any,
+    task: SingleTask,
+    saved: contents.Contents | None,
+    partitioner: Partitioner,
+    metadata: TrainStateMetadata,
+    key: jax.Array,
+    *_input: object,
+    is_own: bool,
+) -> Any:
+    """Has Pax read the tree that the checkpoint holds, and returns the task's.
+
+    An external checkpoint goes to the user's handler, which may fit it in ways of its own.
+    """
+    held = saved and restoring.held_by(saved, task, metadata)
+    if saved and is_own:
+        try:
+            fitting.require_mode(saved, task.learners[0])
+            if held is None:
+                fitting.refuse(saved, "holds a guard or a clipper that this config has not")
+        except ValueError:  # An array that is lost would look like one that was never there.
+            damage.check_parts(saved.step_dir)
+            raise
+    if not (saved and held and restoring.is_needed(saved, metadata)):
+        return get_model_states(partitioner, metadata, key)
+    as_saved = restoring.described(saved, held, task, metadata)
+    state, *others = get_model_states(partitioner, as_saved, key)
+    return restoring.completed(state, held, task, metadata, partitioner), *others
