@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pathlib
+import re
 
 import flax.linen as nn
 import jax
@@ -59,6 +60,20 @@ TILES = {
     for dim in ("batch_seq", "embed_dim", "mlp_dim")
 }
 SORTED = EXPERTS | TILES | {"sparse_matmul": True}
+DEEPSEEK = {
+    "attention_type": "mla",
+    "decoder_block": "deepseek",
+    "first_num_dense_layers": 1,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 0,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "routed_bias": True,
+    "routed_bias_update_rate": 0.01,
+    "routed_score_func": "sigmoid",
+    "shared_experts": 1,
+    "v_head_dim": 16,
+}
 MAXTEXT = {
     "no experts": {},
     "dense": EXPERTS,
@@ -157,6 +172,21 @@ def test_maxtext(name, maxtext, monkeypatch):
 def test_maxtext_s_sorted_experts_on_two_devices(maxtext, monkeypatch):
     monkeypatch.setattr(RoutedMoE, "__call__", row_wise(RoutedMoE.__call__))
     assert_exact_in_a_scan_s_memory(*maxtext(SORTED, devices=2))
+
+
+def test_the_line_that_the_warning_names_splits_them(maxtext, monkeypatch):
+    loss_fn, params = maxtext(SORTED)
+    warning = explain(loss_fn, params, BATCH, num_sub_batches=K).warning
+    (name,) = re.findall(r"`maxtext.layers.moe.RoutedMoE.(\w+) = ", warning)
+    monkeypatch.setattr(RoutedMoE, name, row_wise(getattr(RoutedMoE, name)))
+    assert_one_pass_that_can_drop(*maxtext(SORTED))
+
+
+def test_the_router_s_bias_follows_the_whole_batch_s_counts(maxtext, monkeypatch):
+    monkeypatch.setattr(RoutedMoE, "sparse_matmul", row_wise(RoutedMoE.sparse_matmul))
+    loss_fn, params = maxtext(SORTED | DEEPSEEK)
+    (updates,) = assert_exact_in_a_scan_s_memory(loss_fn, params)["moe_bias_updates"]
+    assert set(np.sign(updates).flat) == {-1, 1}
 
 
 def int8(scales):
