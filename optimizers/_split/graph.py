@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import importlib.util
 import itertools
 import math
 import pathlib
@@ -29,7 +30,10 @@ _OURS = str(pathlib.Path(__file__).parents[1])
 _MARK = str(pathlib.Path(_OURS, "_api", "row_wise.py"))
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _JAX = str(pathlib.Path(jax.__file__).parent)
-_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+# Pax's main branch runs from checkouts.
+_PAX = [spec for spec in map(importlib.util.find_spec, ("paxml", "praxis")) if spec]
+_LIBRARIES = (*_INSTALLED, *(f"{x}/" for pax in _PAX for x in pax.submodule_search_locations or ()))
 
 
 class Role(enum.Enum):
