@@ -2,13 +2,17 @@
 
 import collections
 import math
+import numbers
 from collections.abc import Sequence
 
 import jax
 
 from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window.batches import first_dimension
+from paxclip.optimizers._window.batches import rows_along
+
+Dims = list[int | None]
+"""For each of some `leaves`, the dimension that would count its rows, or `None` if it has none."""
 
 
 def leaves(tree: Tree) -> list[Tree]:
@@ -18,17 +22,65 @@ def leaves(tree: Tree) -> list[Tree]:
 
 def positions(argnums: int | Sequence[int], count: int) -> list[int]:
     """Reads a `batch_argnums` argument, for a call with `count` positional arguments."""
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(isinstance(number, int) and -count <= number < count for number in numbers):
+    given = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(isinstance(number, int) and -count <= number < count for number in given):
         raise ValueError(
             f"batch_argnums={argnums!r} is not valid for a call with {count} positional "
             "arguments: give the positions of those that hold the batch."
         )
-    return [number % count for number in numbers]
+    return [number % count for number in given]
 
 
-def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
-    """The first dimensions that may count the rows, from the likeliest on.
+def check_batch_axis(batch_axis: Tree) -> None:
+    """Refuses one that no call could make sense of."""
+    axes = jax.tree.leaves(batch_axis)
+    if not axes or any(isinstance(x, bool) or not isinstance(x, numbers.Integral) for x in axes):
+        raise ValueError(
+            f"batch_axis={batch_axis!r} is not valid: use an integer, or a tree of integers and "
+            "None that is a prefix of the batch's."
+        )
+
+
+def row_dims(batch_axis: Tree, batch: Sequence[Tree], keywords: Sequence[Tree] = ()) -> list[Dims]:
+    """Reads a `batch_axis` argument, for each of the batch's positional arguments and keywords."""
+    check_batch_axis(batch_axis)
+    given = [*batch, *keywords]
+    if isinstance(batch_axis, numbers.Integral):
+        remaining = iter(_under(int(batch_axis), given))
+        return [[next(remaining) for _ in leaves(argument)] for argument in given]
+    is_for_each = type(batch_axis) in (tuple, list) and len(batch_axis) == len(batch)
+    prefixes, dims = list(batch_axis) if is_for_each else [batch_axis], []
+    for prefix, argument in zip(prefixes + [0] * len(given), given, strict=False):
+        axes, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
+        try:
+            subtrees = structure.flatten_up_to(argument)
+        except ValueError as error:
+            raise ValueError(
+                f"batch_axis={batch_axis!r} does not fit the batch: give one integer, a tree that "
+                f"is a prefix of its first argument, or a tuple of {len(batch)}, with one for each "
+                "of its positional arguments."
+            ) from error
+        dims.append([dim for pair in zip(axes, subtrees, strict=True) for dim in _under(*pair)])
+    return dims
+
+
+def _under(axis: int | None, tree: Tree) -> Dims:
+    """An array that lacks the dimension, as labels do beside inputs, has the nearest one."""
+    if axis is None:
+        return [None for _ in leaves(tree)]
+    if axis == 0:
+        return [0 for _ in leaves(tree)]
+    ranks = [len(leaf.shape) if rows_along(leaf) else 0 for leaf in leaves(tree)]
+    if any(ranks) and not -max(ranks) <= axis < max(ranks):
+        raise ValueError(
+            f"batch_axis holds {axis}, and the arrays that it stands for have no such dimension: "
+            f"use a number from 0 to {max(ranks) - 1}."
+        )
+    return [max(min(axis, rank - 1) if axis > 0 else axis + rank, 0) for rank in ranks]
+
+
+def likely_rows(arguments: Sequence[Tree], dims: Sequence[Dims], unit: int = 1) -> list[int]:
+    """The sizes along `dims` that may count the rows, from the likeliest on.
 
     Each argument has one vote, which its arrays share. A vector, which may hold a weight for each
     class, counts half. A dimension that `unit` divides comes before any other, and one that only
@@ -37,9 +89,10 @@ def likely_rows(arguments: Sequence[Tree], unit: int = 1) -> list[int]:
     of_data, of_all, sizes = (collections.defaultdict[int, float](float) for _ in range(3))
     first_argument: dict[int, int] = {}
     for number, argument in enumerate(arguments):
-        shapes = [leaf.shape for leaf in leaves(argument) if first_dimension(leaf)]
-        for shape in shapes:
-            rows, vote = shape[0], min(len(shape), 2) / 2 / len(shapes)
+        pairs = zip(leaves(argument), dims[number], strict=True)
+        shapes = [(leaf.shape, rows) for leaf, dim in pairs if (rows := rows_along(leaf, dim))]
+        for shape, rows in shapes:
+            vote = min(len(shape), 2) / 2 / len(shapes)
             of_data[rows] += 0 if models.is_equinox(argument) else vote
             of_all[rows] += vote
             sizes[rows] += math.prod(shape)

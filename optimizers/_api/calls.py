@@ -5,6 +5,7 @@ Every entry point that takes a loss comes here to find the batch and to take mod
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -18,15 +19,15 @@ from paxclip.optimizers._base import flags, trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import plan as plans
-from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
-from paxclip.optimizers._window.batches import Roles, first_dimension, is_array
+from paxclip.optimizers._window.batches import Roles, is_array, rows_along
 
 C = TypeVar("C", bound="Call")
 _GUESSES = 3
-"""So many first dimensions are tried for the number of rows."""
+"""So many sizes are tried for the number of rows."""
 
 
 class Planned(NamedTuple):
@@ -54,6 +55,8 @@ class Call:
     keywords: Sequence[str]
     batch_argnums: Sequence[int] | None
     """`None` looks for the batch in all arguments after the first."""
+    dims: Sequence[int | None]
+    """For each leaf, the dimension that would count its rows, or `None` if it has none."""
 
     @classmethod
     def of(
@@ -62,12 +65,21 @@ class Call:
         args: Sequence[Tree],
         kwargs: Mapping[str, Tree],
         batch_argnums: int | Sequence[int] | None = None,
+        batch_axis: Tree = 0,
     ) -> "Call":
         given = [*args, *kwargs.values()]
         named, structure = jax.tree_util.tree_flatten_with_path(given, graphs.is_shared)
         modules = graphs.Modules([leaf for _, leaf in named if graphs.is_shared(leaf)])
         if batch_argnums is not None:
             batch_argnums = arguments.positions(batch_argnums, len(args))
+        positional = range(1, len(args)) if batch_argnums is None else batch_argnums
+        keywords = range(len(args), len(given)) if batch_argnums is None else ()
+        batch = ([given[number] for number in numbers] for numbers in (positional, keywords))
+        dims: dict[int, arguments.Dims] = {
+            number: [0 for _ in arguments.leaves(x)] for number, x in enumerate(given)
+        }
+        of_batch = arguments.row_dims(batch_axis, *batch)
+        dims.update(zip([*positional, *keywords], of_batch, strict=True))
         return cls(
             function=function,
             modules=modules,
@@ -77,6 +89,7 @@ class Call:
             structure=structure,
             keywords=list(kwargs),
             batch_argnums=batch_argnums,
+            dims=[*(0 for _ in modules.leaves), *itertools.chain(*dims.values())],
         )
 
     @property
@@ -113,29 +126,33 @@ class Call:
         return [
             at
             for at, (leaf, owner) in enumerate(zip(self.leaves, self.owners, strict=True))
-            if _is_input(leaf, rows) or (owner is None and isinstance(leaf, jax.Array))
+            if _is_input(leaf, rows, self.dims[at] or 0)
+            or (owner is None and isinstance(leaf, jax.Array))
         ]
 
+    def size(self, position: int) -> int:
+        """The number of rows that a leaf would have."""
+        return rows_along(self.leaves[position], self.dims[position])
+
     def guesses(self, unit: int = 1) -> list[int]:
-        """The first dimensions that may count the rows. One that `unit` divides is likelier."""
-        return arguments.likely_rows(list(self._searched.values()), unit)[:_GUESSES]
+        """The sizes that may count the rows. One that `unit` divides is likelier."""
+        pairs = list(zip(self.dims, self.owners, strict=True))
+        dims = [[dim for dim, owner in pairs if owner == number] for number in self._searched]
+        return arguments.likely_rows(list(self._searched.values()), dims, unit)[:_GUESSES]
 
     def batch_owners(self, rows: int) -> Sequence[int]:
         """The arguments whose arrays with so many rows are certain to be the batch."""
         if self.batch_argnums is not None:
             return self.batch_argnums
-        with_rows = [
-            number
-            for number, argument in self._searched.items()
-            if rows in map(first_dimension, arguments.leaves(argument))
-        ]
+        owners = {owner for at, owner in enumerate(self.owners) if self.size(at) == rows}
+        with_rows = [number for number in self._searched if number in owners]
         return [min(with_rows, key=lambda number: models.is_equinox(self._searched[number]))]
 
     def roles(self, inputs: Sequence[int], rows: int) -> Roles:
         """The roles of the leaves at the positions `inputs`, by their places in that list."""
         leaves, owners = [self.leaves[at] for at in inputs], [self.owners[at] for at in inputs]
         data = {at for at, owner in enumerate(owners) if owner in self._searched}
-        with_rows = {at for at in data if first_dimension(leaves[at]) == rows}
+        with_rows = {at for at in data if self.size(inputs[at]) == rows}
         batch_owners = self.batch_owners(rows)
         batch = {at for at in with_rows if owners[at] in batch_owners}
         # A matrix among the other arrays may be a second model's.
@@ -145,6 +162,7 @@ class Call:
             maybe_batched=sorted(with_rows - batch),
             unbatched_data=sorted(data - with_rows),
             weights=[at for at in range(len(inputs)) if at not in no_weights],
+            row_dims=[self.dims[at] or 0 for at in inputs],
         )
 
     def planned(
@@ -189,8 +207,7 @@ class Call:
             **self.roles(inputs, rows)._asdict(),
             overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
         )
-        aval = problem.types[problem.batch[0]]
-        fitting = [n for n in range(1, rows + 1) if Cut(0, 1).fits(aval, n)]
+        fitting = [n for n in range(1, rows + 1) if problem.divides(n)]
         length = next((n for n in fitting if n >= least), fitting[-1])
         traced = problem.trace()
         make = functools.partial(plans.make, problem, traced, Layout(length))
@@ -203,12 +220,12 @@ def _cost(plan: Plan) -> tuple[bool, float]:
     return plan.memory.unsplit is not None, plan.memory.peak(plan.layout.count)
 
 
-def _is_input(leaf: Tree, rows: int) -> bool:
+def _is_input(leaf: Tree, rows: int, dim: int) -> bool:
     """A flag or a count that is not traced stays as it is, so that the function can read it."""
     if isinstance(leaf, jax.ShapeDtypeStruct) or trees.is_traced(leaf):
         return True
     if not is_array(leaf):
         return False
     if isinstance(leaf, np.ndarray) and not trees.is_gradient(leaf):
-        return leaf.ndim > 0 and first_dimension(leaf) == rows  # Others may index, or give shapes.
+        return leaf.ndim > 0 and rows_along(leaf, dim) == rows  # Others may index, or give shapes.
     return bool(leaf.shape) or (isinstance(leaf, jax.Array) and trees.is_gradient(leaf))

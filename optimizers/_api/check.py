@@ -92,6 +92,7 @@ def check_accumulation(
     batch: Tree,
     *unsplit: Tree,
     num_sub_batches: int,
+    batch_axis: Tree = 0,
     exact: bool = True,
     max_passes: int = 4,
     group_size: int = 1,
@@ -120,6 +121,7 @@ def check_accumulation(
         batch: The whole batch.
         *unsplit: Further arguments for `loss_fn`.
         num_sub_batches: As in `accumulate_value_and_grad`.
+        batch_axis: As in `accumulate_value_and_grad`.
         exact: As in `accumulate_value_and_grad`.
         max_passes: As in `accumulate_value_and_grad`.
         group_size: As in `accumulate_value_and_grad`.
@@ -138,6 +140,7 @@ def check_accumulation(
     grad_fn = accumulate_value_and_grad(
         loss_fn,
         num_sub_batches=num_sub_batches,
+        batch_axis=batch_axis,
         exact=exact,
         max_passes=max_passes,
         group_size=group_size,
@@ -147,7 +150,7 @@ def check_accumulation(
     params, args, keywords, mutable = jax.tree.map(
         _on_host, (params, (batch, *unsplit), keywords, mutable)
     )
-    given = LossCall.of_loss(loss_fn, params, args, keywords, wrt=wrt, key=key, mutable=mutable)
+    given = grad_fn.call(params, args, keywords, key, mutable)
     loss = grad_fn.with_batch(given)
     with jax.default_matmul_precision("float32"):
         whole, tolerance = _big_batch(loss)

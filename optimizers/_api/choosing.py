@@ -11,7 +11,7 @@ import jax
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import checks, versions
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window.batches import IndivisibleError, first_dimension, is_array
+from paxclip.optimizers._window.batches import IndivisibleError, is_array, rows_along
 
 
 def choose_num_sub_batches(
@@ -19,6 +19,7 @@ def choose_num_sub_batches(
     *args: Tree,
     memory_limit: float | None = None,
     batch_argnums: int | Sequence[int] | None = None,
+    batch_axis: Tree = 0,
 ) -> int:
     """Finds the smallest number of sub-batches with which a step fits in memory.
 
@@ -34,6 +35,7 @@ def choose_num_sub_batches(
             first device, or on a CPU all of the machine's. Give less if other arrays live there.
         batch_argnums: The positions in `args` of the batch. The default is the arrays that end
             them, or else the last tree.
+        batch_axis: As in `sub_batched`, for those arguments.
 
     Returns:
         K.
@@ -46,7 +48,7 @@ def choose_num_sub_batches(
     if memory_limit is not None:
         checks.between("memory_limit", memory_limit, 1)
     limit = _capacity() if memory_limit is None else memory_limit
-    rows = _rows(args, batch_argnums)
+    rows = _rows(args, batch_argnums, batch_axis)
     needs: dict[int, float] = {}
     failures: list[Exception] = []
 
@@ -74,18 +76,19 @@ def choose_num_sub_batches(
         f"The step does not fit in {limit:,.0f} bytes with any number of sub-batches of its {rows} "
         f"rows. It needs at least {needs[least]:,} bytes, at num_sub_batches={least}: donate or "
         "shard the weights and the optimizer's state, use jax.checkpoint, or shorten the rows. "
-        f"If the batch does not have {rows} rows, give its position as batch_argnums."
+        f"If the batch does not have {rows} rows, give batch_argnums or batch_axis."
     )
 
 
-def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None) -> int:
+def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None, batch_axis: Tree) -> int:
     if argnums is not None:
         chosen = arguments.positions(argnums, len(args))
     else:
-        chosen = [at for at, x in enumerate(args) if any(map(first_dimension, arguments.leaves(x)))]
+        chosen = [at for at, x in enumerate(args) if any(map(rows_along, arguments.leaves(x)))]
         arrays = list(itertools.takewhile(lambda at: at and is_array(args[at]), reversed(chosen)))
         chosen = arrays or chosen[-1:]
-    return arguments.likely_rows([args[at] for at in chosen])[0]
+    batch = [args[at] for at in chosen]
+    return arguments.likely_rows(batch, arguments.row_dims(batch_axis, batch))[0]
 
 
 def _capacity() -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -79,6 +79,7 @@ class GradFn:
     """Takes a batch's gradient one sub-batch at a time."""
 
     loss_fn: Callable[..., Tree]
+    batch_axis: Tree
     wrt: Tree
     ways: Mapping[str, str]
     scaler: Scaler | None
@@ -112,9 +113,7 @@ class GradFn:
                 "state=grad_fn.init(params), and then each result's."
             )
         args = args if batch is _NO_BATCH else (batch, *args)
-        loss = LossCall.of_loss(
-            self.loss_fn, params, args, keywords, wrt=self.wrt, key=key, mutable=mutable
-        )
+        loss = self.call(params, args, keywords, key, mutable)
         loss = dataclasses.replace(loss, keeps_numpy=not self.exact)
         kinds.check_gradient(loss.weights)
         self.overwritten.check(loss.weights)
@@ -135,14 +134,31 @@ class GradFn:
             mutable=result.mutable.given,
         )
 
+    def call(
+        self,
+        params: Tree,
+        args: Sequence[Tree],
+        keywords: Mapping[str, Tree],
+        key: jax.Array | None,
+        mutable: Tree,
+    ) -> LossCall:
+        """Takes a call of the loss apart."""
+        loss = LossCall.of_loss(
+            self.loss_fn, params, args, keywords, wrt=self.wrt, batch_axis=self.batch_axis
+        )
+        return dataclasses.replace(loss, key=key, mutable=mutable)
+
     def with_batch(self, loss: LossCall) -> LossCall:
         """Finds the arrays that are split."""
         if not self.exact:
-            return loss.with_second_argument_as_batch()
+            loss = loss.with_second_argument_as_batch()
+            return loss.with_outputs_in_rows(loss.batch)
         unit = self.loop.length * self.loop.group_size
-        if self._shares_out:  # The loss may then be one that can be traced only on a replica.
-            return loss.with_batch_of(loss.guesses(unit)[0])
-        return loss.with_batch_of(loss.likeliest_rows(unit, self.plans))
+        # The loss may be one that can be traced only on a replica.
+        rows = loss.guesses(unit)[0] if self._shares_out else loss.likeliest_rows(unit, self.plans)
+        loss = loss.with_batch_of(rows)
+        with_rows = [at for at, owner in enumerate(loss.owners) if owner and loss.size(at) == rows]
+        return loss.with_outputs_in_rows(with_rows if self.loop.axes else ())
 
     @property
     def _shares_out(self) -> bool:
@@ -242,8 +258,8 @@ class GradFn:
 
         def forward(weights: Tree, data: tuple[Arrays, jax.Array | None, Mutable]) -> Tree:
             batch, key, mutable = data
-            arranged = batches.split(batch, 1 if self.exact else loop.length, loop.group_size)
-            traced = loss.with_weights(weights).with_rows(batches.take(arranged, 0))
+            rows = batches.take(batch, 0, 1 if self.exact else loop.length, loop.group_size)
+            traced = loss.with_weights(weights).with_rows(rows)
             return traced.with_state(mutable).outputs(loop.axes, key)[:2]
 
         data, sharded_over = (loss.rows, loss.key, loss.state), loop.accumulator.meter.sharded_over

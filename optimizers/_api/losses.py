@@ -94,12 +94,14 @@ class LossCall(Call):
     """The structure of the first argument, in which each NNX module is a leaf."""
     trained: Sequence[Tree]
     """See `models.trained`."""
-    key: jax.Array | None
-    mutable: Tree
+    key: jax.Array | None = None
+    mutable: Tree = None
     batch: Sequence[int] = ()
     """The positions of the leaves that are split, once they have been found."""
     keeps_numpy: bool = False
     """Whether the loss gets NumPy's arrays as they are, in the arguments after the second."""
+    growing: Sequence[int] = ()
+    """The leaves that have rows, if the per-example outputs must be given theirs first."""
 
     @classmethod
     def of_loss(
@@ -110,8 +112,7 @@ class LossCall(Call):
         kwargs: Mapping[str, Tree],
         *,
         wrt: Tree,
-        key: jax.Array | None = None,
-        mutable: Tree = None,
+        batch_axis: Tree = 0,
     ) -> "LossCall":
         """Takes `loss_fn(params, *args, **kwargs)` apart."""
         # A bare variable among the weights is a tree like any other, and is not updated in place.
@@ -120,9 +121,9 @@ class LossCall(Call):
         def function(nodes: list[Tree], /, *args: Tree, **kwargs: Tree) -> Loss:
             return _as_loss(loss_fn(structure.unflatten(nodes), *args, **kwargs))
 
-        call = Call.of(function, (nodes, *args), kwargs)
+        call = Call.of(function, (nodes, *args), kwargs, batch_axis=batch_axis)
         trained = models.trained(params, wrt, call.modules)
-        loss = cls(**vars(call), of_params=structure, trained=trained, key=key, mutable=mutable)
+        loss = cls(**vars(call), of_params=structure, trained=trained)
         is_filtered = wrt is not None or any(map(graphs.is_module, nodes))
         if is_filtered and not trees.gradients(loss.weights):
             raise ValueError(
@@ -138,7 +139,8 @@ class LossCall(Call):
 
     @property
     def rows(self) -> list[jax.Array]:
-        return [self.leaves[at] for at in self.batch]
+        """The batch's arrays, with their rows first."""
+        return [_moved(self.leaves[at], self.dims[at] or 0, 0) for at in self.batch]
 
     @property
     def state(self) -> Mutable:
@@ -169,7 +171,9 @@ class LossCall(Call):
         return self.with_leaves(jax.tree.leaves(self.trained), jax.tree.leaves(weights))
 
     def with_rows(self, rows: Sequence[jax.Array]) -> "LossCall":
-        return self.with_leaves(self.batch, rows)
+        """The inverse of `rows`."""
+        pairs = zip(self.batch, rows, strict=True)
+        return self.replaced({at: _moved(x, 0, self.dims[at] or 0) for at, x in pairs})
 
     def with_state(self, state: Mutable) -> "LossCall":
         return dataclasses.replace(self.replaced(state.in_modules), mutable=state.given)
@@ -189,7 +193,7 @@ class LossCall(Call):
 
     def with_batch_of(self, rows: int) -> "LossCall":
         """Finds the batch, which has so many rows."""
-        (owner,), sizes = self.batch_owners(rows), list(map(batches.first_dimension, self.leaves))
+        (owner,), sizes = self.batch_owners(rows), list(map(self.size, range(len(self.leaves))))
         # Even NumPy's integers are data where they come with the batch.
         with_batch = [at for at, size in enumerate(sizes) if size and self.owners[at] == owner]
         data = [*with_batch, *(at for at in self.inputs(rows) if sizes[at] and self.owners[at])]
@@ -207,9 +211,13 @@ class LossCall(Call):
                 "draw the same numbers: pass it as key=.",
                 stacklevel=5,
             )
-        leaves = enumerate(zip(self.leaves, self.owners, strict=True))
-        batch = [at for at, (x, owner) in leaves if owner == 1 and batches.is_array(x) and x.ndim]
+        given = [at for at, dim in enumerate(self.dims) if self.owners[at] == 1 and dim is not None]
+        batch = [at for at in given if batches.is_array(self.leaves[at]) and self.leaves[at].ndim]
         return dataclasses.replace(self, batch=batch)
+
+    def with_outputs_in_rows(self, positions: Sequence[int]) -> "LossCall":
+        """Lets the per-example outputs be joined with no plan. These leaves have the rows."""
+        return dataclasses.replace(self, growing=positions if any(self.dims) else ())
 
     def outputs(self, axes: Axes = (), key: jax.Array | None = None) -> Outputs:
         """Calls the loss. Each replica over `axes` draws random numbers of its own.
@@ -224,12 +232,15 @@ class LossCall(Call):
         written = self.modules.by_position(changes)
         self._check_writes(written)
         state = self.state.holding(written)
+        per_example = _boxed(loss.per_example)
+        if self.growing and jax.tree.leaves(per_example):
+            per_example = self._with_rows_first(per_example, key)
         return Outputs(
             loss=jnp.asarray(loss.value),
             weight=None if isinstance(loss.weight, float) and loss.weight == 1 else loss.weight,
             aux=_boxed(loss.aux),
             mutable=state if loss.mutable is None else state._replace(given=loss.mutable),
-            per_example=_boxed(loss.per_example),
+            per_example=per_example,
         )
 
     def whole(self, loop: Loop, overwritten: Overwritten, replicas: int | None = None) -> WholeLoss:
@@ -244,8 +255,9 @@ class LossCall(Call):
             return filled.with_weights(weights).outputs(axes)
 
         # The further arrays have not been shared out, so the roles go by the rows of all replicas.
-        rows = len(self.rows[0]) * (replicas or 1)
-        whole = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in self.rows]
+        rows = self.size(self.batch[0]) * (replicas or 1)
+        types = self._types(self.batch, replicas or 1)
+        whole = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types]
         inputs, owner = [*self._differentiated, *self.batch, *further], self.owners[self.batch[0]]
         roles = self.with_leaves(self.batch, whole).roles(inputs, rows)
         # What does not come with the batch may be a second model, which is no part of its rows.
@@ -254,14 +266,13 @@ class LossCall(Call):
             loss_fn=loss_fn,
             loop=loop,
             weights=self.weights,
-            batch=self.rows,
+            batch=[self.leaves[at] for at in self.batch],
             overwritten=overwritten,
             further=[self.leaves[at] for at in further],
             roles=roles._replace(
                 unbatched_data=with_batch, weights=sorted({*roles.weights} - {*with_batch})
             ),
             is_folded=replicas is not None,
-            has_batch_axis=True,
         )
 
     def of_sub_batch(self, loop: Loop) -> Problem:
@@ -273,8 +284,9 @@ class LossCall(Call):
         def function(*arrays: jax.Array) -> Tree:
             return jax.tree.map(jnp.asarray, self.with_leaves(inputs, arrays).outputs(loop.axes))
 
-        problem = Problem(function=function, types=types, batch=batch)
-        return problem.resized(dict.fromkeys(batch, 0), Fraction(rows, problem.rows))
+        dims = [self.dims[at] or 0 for at in inputs]
+        problem = Problem(function=function, types=types, batch=batch, row_dims=dims)
+        return problem.resized(problem.dims(batch), Fraction(rows, problem.rows))
 
     def like_params(self, grads: Tree) -> Tree:
         """Gives an NNX module's gradient its own structure, with zeros for what is not trained."""
@@ -290,6 +302,26 @@ class LossCall(Call):
     def _differentiated(self) -> list[int]:
         trained = jax.tree.leaves(self.trained)
         return [at for at in trained if trees.is_gradient(self.leaves[at])]
+
+    def _types(self, positions: Sequence[int], times: int) -> Sequence[versions.Aval]:
+        """Those of some leaves with so many times their rows."""
+        types = versions.types_of([self.leaves[at] for at in positions])
+        dims = {place: self.dims[at] or 0 for place, at in enumerate(positions)}
+        return Problem(function=self.function, types=types, batch=()).resized(dims, times).types
+
+    def _with_rows_first(self, per_example: Tree, key: jax.Array | None) -> Tree:
+        """A time as long as the rows may be chance, so their dimension is the one that grows."""
+
+        def of_batch(*batch: jax.Array) -> Tree:
+            loss, _ = self.with_leaves(self.growing, batch).run(**self._keywords(key))
+            return _boxed(loss.per_example)
+
+        def moved(array: jax.Array, larger: jax.ShapeDtypeStruct) -> _Moved:
+            dim = next((at for at, n in enumerate(jnp.shape(array)) if n != larger.shape[at]), 0)
+            return _Moved(_moved(array, dim, 0), dim)
+
+        _, doubled = jax.make_jaxpr(of_batch, return_shape=True)(*self._types(self.growing, 2))
+        return jax.tree.map(moved, per_example, doubled)
 
     def _in_modules(self, picks: Callable[[graphs.Variable], bool]) -> dict[int, jax.Array]:
         picked = [variable.positions for variable in self.modules.variables if picks(variable)]
@@ -341,6 +373,26 @@ class _Box:
     leaf: object
 
 
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
+class _Moved:
+    """An array whose rows have been moved to the front from `dim`."""
+
+    array: jax.Array
+    dim: int
+
+    def tree_flatten(self) -> tuple[list[jax.Array], int]:
+        return [self.array], self.dim
+
+    @classmethod
+    def tree_unflatten(cls, dim: int, arrays: Sequence[jax.Array]) -> "_Moved":
+        return cls(arrays[0], dim)
+
+
+def _moved(array: jax.Array, source: int, destination: int) -> jax.Array:
+    return array if source == destination else jnp.moveaxis(array, source, destination)
+
+
 def _boxed(tree: Tree) -> Tree:
     def box(leaf: Tree) -> Tree:
         is_number = batches.is_array(leaf) or isinstance(leaf, int | float | complex)
@@ -352,7 +404,9 @@ def _boxed(tree: Tree) -> Tree:
 def unboxed(tree: Tree) -> Tree:
     """Gives the `aux` or the `per_example` of `LossCall.outputs` all of its leaves back."""
 
-    def is_box(node: object) -> bool:
-        return isinstance(node, _Box)
+    def opened(node: Tree) -> Tree:
+        if isinstance(node, _Moved):
+            return _moved(node.array, 0, node.dim)
+        return node.leaf if isinstance(node, _Box) else node
 
-    return jax.tree.map(lambda node: node.leaf if is_box(node) else node, tree, is_leaf=is_box)
+    return jax.tree.map(opened, tree, is_leaf=lambda node: isinstance(node, _Box | _Moved))

@@ -26,6 +26,7 @@ def sub_batched(
     num_sub_batches: int,
     has_aux: bool = False,
     batch_argnums: int | Sequence[int] | None = None,
+    batch_axis: Tree = 0,
     max_passes: int = 4,
 ) -> Callable[P, R]:
     """Makes a loss run one sub-batch at a time, with the value and derivative that it had.
@@ -46,8 +47,13 @@ def sub_batched(
         has_aux: Whether `loss_fn` returns a pair of the loss and anything else, such as metrics or
             updated state. Those are the whole batch's too.
         batch_argnums: The positions of the arguments that hold the batch. The default is all after
-            the first, and all keywords. Modules, scalars, single keys and arrays with another first
-            dimension stay whole, and are cut where they meet rows.
+            the first, and all keywords. Modules, scalars, single keys and arrays with another
+            number of rows stay whole, and are cut where they meet rows.
+        batch_axis: The dimension that counts the rows, such as 1 for `[time, rows, features]`. An
+            array that lacks it has its rows last, as labels of shape `[rows]` do. Like `in_axes` of
+            `jax.vmap`, it may be a tuple with an entry for each of the batch's positional
+            arguments, and an entry may be a tree prefix, with `None` for no rows. Any other tree
+            is the entry of the first of them, and the rest have their rows first.
         max_passes: How often each sub-batch may run forward through the model. A sum of means
             takes 1, a contrastive loss 2, and each layer of batch norm one more.
 
@@ -63,6 +69,7 @@ def sub_batched(
     """
     arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
+    arguments.check_batch_axis(batch_axis)
     checks.count("max_passes", max_passes)
     kept = Plans()
 
@@ -80,9 +87,9 @@ def sub_batched(
         if num_sub_batches == 1:
             return loss_fn(*args, **kwargs)
         with flags.standard():
-            call = Call.of(checked, args, kwargs, batch_argnums)
+            call = Call.of(checked, args, kwargs, batch_argnums, batch_axis)
             planned = call.planned(num_sub_batches, kept)
-        report.warn(report.cost(planned.plan, num_sub_batches, has_batch_axis=True))
+        report.warn(report.cost(planned.plan, num_sub_batches))
         if planned.plan.layout.count == 1:
             return loss_fn(*args, **kwargs)
         result: R
@@ -100,6 +107,7 @@ def explain(
     *args: Tree,
     num_sub_batches: int,
     batch_argnums: int | Sequence[int] | None = None,
+    batch_axis: Tree = 0,
     **kwargs: Tree,
 ) -> Explanation:
     """Tells how a loss is split: its passes, and what crosses rows, by file and line.
@@ -116,6 +124,7 @@ def explain(
         *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
         num_sub_batches: As in `sub_batched`.
         batch_argnums: As in `sub_batched`.
+        batch_axis: As in `sub_batched`.
         **kwargs: Its keywords.
 
     Returns:
@@ -127,9 +136,9 @@ def explain(
     """
     arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
-    call = Call.of(loss_fn, args, kwargs, batch_argnums)
+    call = Call.of(loss_fn, args, kwargs, batch_argnums, batch_axis)
     plan = dropping.finished(call.planned(num_sub_batches).plan)
-    cost = report.cost(plan, num_sub_batches, has_batch_axis=True)
+    cost = report.cost(plan, num_sub_batches)
     return report.explanation(plan, differentiable.passes(plan), cost)
 
 

@@ -24,6 +24,7 @@ def accumulate_value_and_grad(
     loss_fn: Callable[..., jax.Array | tuple[jax.Array, Tree] | Loss],
     *,
     num_sub_batches: int,
+    batch_axis: Tree = 0,
     exact: bool = True,
     max_passes: int = 4,
     group_size: int = 1,
@@ -59,6 +60,8 @@ def accumulate_value_and_grad(
         loss_fn: Takes the weights, and then what `grad_fn` is given, except `state`. Returns the
             loss, a pair of the loss and its `aux`, or a `Loss`.
         num_sub_batches: K, which must divide the number of rows.
+        batch_axis: As in `sub_batched`. Each array of `Loss.per_example` keeps its rows where the
+            loss has put them.
         exact: False takes each sub-batch for a batch of its own, as ghost batch norm does. The
             result is then the mean of their losses, by the weights that they declare. Only the
             argument after the weights is split. Each sub-batch gets a `key` of its own, and the
@@ -109,6 +112,7 @@ def accumulate_value_and_grad(
             `loss_fn` returns the wrong kind of value.
     """
     arguments.require_function(loss_fn)
+    arguments.check_batch_axis(batch_axis)
     if sum_locally and axis_name is None:
         raise ValueError("sum_locally=True needs the replica axis: give axis_name=.")
     if mesh is not None and not sum_locally:
@@ -133,6 +137,7 @@ def accumulate_value_and_grad(
     scale_name = "loss_scale" if name == "sub_batches" else f"{name}_loss_scale"
     return GradFn(
         loss_fn=loss_fn,
+        batch_axis=batch_axis,
         wrt=wrt,
         ways=reducers.checked_ways(reduce),
         scaler=None if loss_scale is None else Scaler(loss_scale, scale_name),

@@ -25,7 +25,7 @@ def add_up(
     def run(rows: Tree, key: jax.Array | None, mutable: Mutable) -> Pass:
         def forward(leaves: list[jax.Array]) -> tuple[jax.Array, Outputs]:
             weights = trees.with_gradients(loss.weights, leaves)
-            call = loss.with_weights(weights).with_rows(rows).with_state(mutable)
+            call = loss.with_weights(weights).with_leaves(loss.batch, rows).with_state(mutable)
             outputs = call.outputs(loop.axes, key)
             spread.check_loss(outputs.loss)
             if not exact:
@@ -51,7 +51,9 @@ def add_up(
             gradient=gradient,
         )
 
-    added = window(run, loss.rows, state=state, key=None if exact else loss.key, mutable=loss.state)
+    batch, dims = [loss.leaves[at] for at in loss.batch], [loss.dims[at] or 0 for at in loss.batch]
+    key = None if exact else loss.key
+    added = window(run, batch, state=state, key=key, mutable=loss.state, dims=dims)
     summed, (aux, per_example, written) = added.summed, added.outputs
     rows, reducer = loop.rows_of(loss.rows), reducers.Reducer(summed.kept, loop.axes)
     chosen = zip(reducers.chosen(aux, ways), jax.tree.leaves(aux), strict=True)

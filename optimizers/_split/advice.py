@@ -26,12 +26,13 @@ _TEST = "The mark is wrong where a row reads other rows, so test it with check_a
 
 def shared_rows(plan: Plan) -> Iterator[tuple[int, int]]:
     """The size of each cut dimension that devices share out, and the number of those devices."""
-    batch = plan.traced.graph.inputs[plan.problem.batch[0]].aval
-    yield batch.shape[0], versions.shards(batch, 0)
+    first, rows = plan.problem.batch[0], plan.problem.rows
+    batch = plan.problem.types[first]
+    yield rows, versions.shards(batch, plan.problem.row_dim(first))
     mesh = getattr(getattr(batch, "sharding", None), "mesh", None)
     automatic = [axis for axis in getattr(mesh, "auto_axes", ()) if axis in memory.DATA_AXES]
     if mesh and automatic and not plan.layout.axes:
-        yield batch.shape[0], placement.size(mesh, tuple(automatic))
+        yield rows, placement.size(mesh, tuple(automatic))
     cuts = {}
     for step, _ in plan.body.walk():
         cuts.update({var: cut for var, cut in step.operands if cut})
@@ -54,8 +55,10 @@ def _shardings(eqn: Eqn) -> list[tuple[jax.sharding.Mesh, PartitionSpec]]:
     return [(sharding.mesh, sharding.spec)] if hasattr(sharding, "spec") else []
 
 
-def cause(plan: Plan, *, has_batch_axis: bool) -> str:
+def cause(plan: Plan) -> str:
     """Why arrays stay whole, as the rest of a sentence, and then what can be done."""
+    # Only a caller that has the argument gives the dimensions.
+    has_batch_axis = set(plan.problem.row_dims) == {0}
     crossing = _first_crossing(plan)
     if not crossing or not (eqn := crossing.eqn):
         unsplit = plan.memory.unsplit

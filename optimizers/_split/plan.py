@@ -139,10 +139,10 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
     """Finds the smallest group of adjacent rows with which the least is left whole."""
     if layout.count > 1:
         check_repeatable(traced.graph)
-    rows, aval = problem.rows, traced.graph.inputs[problem.batch[0]].aval
+    rows = problem.rows
     sizes = range(problem.group_size, rows // layout.count + 1, problem.group_size)
     plans: list[Plan] = []
-    for size in [n for n in sizes if Cut(0, n).fits(aval, layout.count)] or [1]:
+    for size in [n for n in sizes if problem.divides(layout.count, n)] or [1]:
         plan = in_groups(problem, traced, layout, size)
         if by_chance := _sized_by_chance(plan):
             maybe_batched = [at for at in problem.maybe_batched if at not in by_chance]
@@ -162,7 +162,7 @@ def in_groups(
     problem: Problem, traced: Traced, layout: Layout, size: int, marks: Marks | None = None
 ) -> Plan:
     """The plan that keeps each `size` adjacent rows together."""
-    inputs, cut, marks = traced.graph.inputs, Cut(0, size), marks or Marks()
+    inputs, marks = traced.graph.inputs, marks or Marks()
     closure = [at for at in range(len(problem.types), len(inputs)) if inputs[at].shape]
     setting = Setting(
         count=layout.count,
@@ -174,8 +174,8 @@ def in_groups(
         bits={at: 1 << at for at in range(len(inputs))},
         analyse=marks.analyse,
     )
-    with_rows = [*problem.batch, *problem.maybe_batched]
-    cuts = {at: cut for at in with_rows if cut.fits(inputs[at].aval, layout.count)}
+    cuts = {at: Cut(problem.row_dim(at), size) for at in [*problem.batch, *problem.maybe_batched]}
+    cuts = {at: cut for at, cut in cuts.items() if cut.fits(inputs[at].aval, layout.count)}
     return Plan(problem, traced, layout, setting, cuts, steps(setting, traced.graph, cuts), marks)
 
 
@@ -185,8 +185,9 @@ def _of_one_piece(plan: Plan) -> Traced | Failure:
     dims = {at: cut.dim for at, cut in plan.taken().items() if at < len(problem.types)}
     traced = problem.resized(dims, Fraction(1, count)).attempt()
     if isinstance(traced, Failure):  # An array that is read only after the join has no cut yet.
-        sizes = {at: problem.types[at].shape[:1] for at in problem.unbatched_data}
-        later = {at: 0 for at, size in sizes.items() if size and size[0] % problem.rows == 0}
+        unbatched = problem.dims(at for at in problem.unbatched_data if problem.types[at].shape)
+        sizes = {at: problem.types[at].shape[dim] for at, dim in unbatched.items()}
+        later = problem.dims(at for at, size in sizes.items() if size % problem.rows == 0)
         if later.keys() - dims.keys():
             return problem.resized(later | dims, Fraction(1, count)).attempt()
     return traced
@@ -215,5 +216,5 @@ def _sized_by_chance(plan: Plan) -> set[int]:
     batched = set(problem.maybe_batched) - tables
     if clashing.isdisjoint(batched):
         return tables
-    doubled = problem.resized(dict.fromkeys([*problem.batch, *batched], 0), 2)
+    doubled = problem.resized(problem.dims([*problem.batch, *batched]), 2)
     return tables | clashing if isinstance(doubled.attempt(), Failure) else tables

@@ -12,6 +12,7 @@ from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._base.versions import Aval
 from paxclip.optimizers._split import closures
+from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import ROW_WISE, Graph
 from paxclip.optimizers._split.rules import squares
 
@@ -61,9 +62,9 @@ class Problem:
     types: Sequence[Aval]
     """Those of its inputs. The fields below hold positions among them."""
     batch: Sequence[int]
-    """The inputs whose first dimension counts the rows."""
+    """The inputs that have the rows."""
     maybe_batched: Sequence[int] = ()
-    """Those that have a first dimension of that size, which may be chance."""
+    """Those that have a dimension of that size, which may be chance."""
     unbatched_data: Sequence[int] = ()
     """The rest of the batch's arrays."""
     weights: Sequence[int] = ()
@@ -71,6 +72,8 @@ class Problem:
     whole: Sequence[int] = ()
     """Those that the steps must take whole, even if they read only pieces."""
     group_size: int = 1
+    row_dims: Sequence[int] = ()
+    """For each input, the dimension that would count its rows. The default is the first."""
     traces: dict[_Size, Traced | Failure] = dataclasses.field(default_factory=dict, compare=False)
     """The traces so far. All copies of a problem share them, so no size is traced twice."""
 
@@ -81,7 +84,18 @@ class Problem:
 
     @property
     def rows(self) -> int:
-        return int(self.types[self.batch[0]].shape[0])
+        return int(self.types[self.batch[0]].shape[self.row_dim(self.batch[0])])
+
+    def row_dim(self, position: int) -> int:
+        return self.row_dims[position] if self.row_dims else 0
+
+    def dims(self, positions: Iterable[int]) -> dict[int, int]:
+        """The dimensions of these inputs' rows."""
+        return {at: self.row_dim(at) for at in positions}
+
+    def divides(self, count: int, run: int = 1) -> bool:
+        """Whether the batch makes so many pieces, in runs of adjacent rows."""
+        return Cut(self.row_dim(self.batch[0]), run).fits(self.types[self.batch[0]], count)
 
     def resized(self, dims: Mapping[int, int], ratio: Fraction | int) -> "Problem":
         """The same with `ratio` times the rows. `dims` has their dimension for each input."""

@@ -146,11 +146,10 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
         )
 
 
-def cost(plan: Plan, asked: int, *, has_batch_axis: bool) -> str | None:
+def cost(plan: Plan, asked: int) -> str | None:
     """Why a plan saves less than half of what `asked` sub-batches promise, if it does.
 
-    That is half of the bytes, or half of the factor by which the peak would fall. `has_batch_axis`
-    says whether the caller's user has that argument to try.
+    That is half of the bytes, or half of the factor by which the peak would fall.
     """
     if asked == 1:
         return None
@@ -168,7 +167,7 @@ def cost(plan: Plan, asked: int, *, has_batch_axis: bool) -> str | None:
     if memory.whole < memory.pieces / plan.layout.count and plan.layout.length < asked:
         cause = f"its rows make only {plan.layout.length}. Use more rows, and shorter ones."
     else:
-        cause = advice.cause(plan, has_batch_axis=has_batch_axis)
+        cause = advice.cause(plan)
     return (
         f"the result is right, but the activations take about {ours / big:.0%} of the big batch's "
         f"memory, where {asked} sub-batches promise {1 / asked:.0%}, because {cause}"

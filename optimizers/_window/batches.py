@@ -1,13 +1,16 @@
 """Telling which arrays have rows, and splitting those into sub-batches."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split.cuts import Cut, Layout
 
 
 class IndivisibleError(ValueError):
@@ -21,6 +24,7 @@ class Roles(NamedTuple):
     weights: Sequence[int]
     maybe_batched: Sequence[int] = ()
     unbatched_data: Sequence[int] = ()
+    row_dims: Sequence[int] = ()
 
 
 def is_array(leaf: object) -> bool:
@@ -30,12 +34,12 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def first_dimension(leaf: Tree) -> int:
+def rows_along(leaf: Tree, dim: int | None = 0) -> int:
     """The number of rows that a leaf would have. It is 0 for a scalar or a single raw key."""
-    if not is_array(leaf) or not leaf.shape:
+    if dim is None or not is_array(leaf) or not leaf.shape:
         return 0
     is_key = leaf.dtype == jnp.uint32 and leaf.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
-    return 0 if is_key else int(leaf.shape[0])
+    return 0 if is_key else int(leaf.shape[dim])
 
 
 def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1) -> int:
@@ -43,10 +47,16 @@ def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1)
     sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)})
     if len(sizes) != 1:
         raise ValueError(
-            f"The batch's arrays have first dimensions {sizes}: give them all one batch size, "
-            "and close over arrays that are not split."
+            f"The batch's arrays have first dimensions {sizes}, or those that batch_axis names: "
+            "give them all one batch size, and close over arrays that are not split."
         )
-    rows, unit = int(sizes[0]), length * replicas * group_size
+    check_size(int(sizes[0]), length, replicas, group_size)
+    return int(sizes[0])
+
+
+def check_size(rows: int, length: int, replicas: int = 1, group_size: int = 1) -> None:
+    """The same for a number of rows."""
+    unit = length * replicas * group_size
     if rows % unit or not rows:
         near = [n for n in (rows // unit * unit, (rows // unit + 1) * unit) if n]
         lengths = [k for k in range(1, rows + 1) if rows % (k * replicas * group_size) == 0]
@@ -57,25 +67,20 @@ def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1)
             + f": use {' or '.join(map(str, near))} rows"
             + (f", or num_sub_batches from {lengths}." if lengths else ".")
         )
-    return rows
 
 
-def split(batch: Tree, length: int, group_size: int = 1) -> Tree:
-    """Arranges the batch for `take`.
+def take(
+    batch: Tree, index: ArrayLike, length: int, group_size: int, dims: Sequence[int] = ()
+) -> Tree:
+    """Returns one sub-batch. `dims` may give the dimension of each leaf's rows.
 
     A group is `group_size` adjacent rows. Sub-batch i holds groups i, i + K, i + 2K and so on. This
     keeps each device's rows on that device, where contiguous sub-batches would move all of them.
     """
-    rows = check_rows(batch, length, group_size=group_size)
-    shape = (rows // (length * group_size), length, group_size)
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]) if jnp.ndim(x) else x, batch)
-
-
-def take(arranged: Tree, index: jax.Array | int) -> Tree:
-    """Returns one sub-batch of what `split` arranged."""
-
-    def one(x: jax.Array) -> jax.Array:
-        groups = jax.lax.dynamic_index_in_dim(x, index, 1, keepdims=False)
-        return groups.reshape(x.shape[0] * x.shape[2], *x.shape[3:])
-
-    return jax.tree.map(lambda x: one(x) if jnp.ndim(x) else x, arranged)
+    leaves, structure = jax.tree.flatten(batch)
+    cuts = [Cut(dim, group_size) for dim in dims or [0] * len(leaves)]
+    pairs = list(zip(leaves, cuts, strict=True))
+    sizes = [np.empty(x.shape[cut.dim]) for x, cut in pairs if jnp.ndim(x)]
+    check_rows(sizes, length, group_size=group_size)
+    piece = functools.partial(Layout(length).take_local, index=index)
+    return structure.unflatten(piece(x, cut) if jnp.ndim(x) else x for x, cut in pairs)

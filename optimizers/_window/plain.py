@@ -5,7 +5,7 @@ The core and Pax both come here. They differ in how they take one sub-batch's gr
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -73,6 +73,7 @@ class PlainWindow:
         state: StageState,
         key: jax.Array | None,
         mutable: Tree,
+        dims: Sequence[int] = (),
     ) -> Added:
         """Adds up `run(rows, key, mutable)`. Each pass sees the state of the last kept one.
 
@@ -80,11 +81,11 @@ class PlainWindow:
         memory beside the mean. Verdicts do not depend on the mean, so two attempts are the most.
         """
         loop = self.loop
-        arranged = batches.split(batch, loop.length, loop.group_size)
 
         def one_pass(index: jax.Array, mutable: Tree) -> Pass:
             folded = None if key is None else jax.random.fold_in(key, index)
-            return run(batches.take(arranged, index), exchange.own_key(folded, self.axes), mutable)
+            rows = batches.take(batch, index, loop.length, loop.group_size, dims)
+            return run(rows, exchange.own_key(folded, self.axes), mutable)
 
         def culprits(summed: Summed) -> jax.Array:
             return jnp.where(summed.was_added & ~summed.kept, summed.causes, 0)

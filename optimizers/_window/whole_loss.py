@@ -23,7 +23,7 @@ from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram
 from paxclip.optimizers._split.sizes import dropping, means, order
-from paxclip.optimizers._window import reducers
+from paxclip.optimizers._window import batches, reducers
 from paxclip.optimizers._window.batches import Roles
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
@@ -65,8 +65,6 @@ class WholeLoss:
     """Whether every loss must return a weight. One that learns nothing may then return anything."""
     joins_per_example: bool = False
     """Whether each replica gets the per-example outputs of all that the loss spans."""
-    has_batch_axis: bool = False
-    """Whether the user could say that the rows are not first."""
 
     def __post_init__(self) -> None:
         self._axes = self.loop.axes
@@ -111,7 +109,7 @@ class WholeLoss:
         length = self.loop.length
         shared = Layout(length, exchange.count(self._axes), self._axes)
         if self.is_folded:
-            local = dict.fromkeys(problem.batch, 0)
+            local = problem.dims(problem.batch)
             plan = _of_own_rows(problem.resized(local, shared.replicas), shared.count)
             if collective := next(iter(replicas.exchanges(plan, self._axes)), None):
                 raise ValueError(
@@ -133,7 +131,7 @@ class WholeLoss:
     def plan(self, kept: Plans | None = None) -> Plan:
         """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
         problem, length = self.problem(), self.loop.length
-        self.loop.rows_of(self.batch)
+        batches.check_size(problem.rows, length, group_size=self.loop.group_size)
         if kept is None or self._axes:  # JAX keeps the trace of what runs on replicas.
             return self._finished(self._first_plan(problem))
         how = length, jax.tree.structure(problem.trace().results.positions)
@@ -189,7 +187,7 @@ class WholeLoss:
         )
         if plan.layout.count > 1:
             report.check(plan, passes.count(passes.read), max_passes, "give exact=False")
-        report.warn(self._cost(plan))
+        report.warn(report.cost(plan, self.loop.length))
         inputs = [*self.arrays, *plan.traced.closure]
         is_spanning = plan.layout.replicas > 1 and not self.is_folded
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
@@ -214,11 +212,8 @@ class WholeLoss:
         )
 
     def explanation(self, window: ExactWindow) -> report.Explanation:
-        passes = window.passes
-        return report.explanation(passes.plan, passes.count(passes.read), self._cost(passes.plan))
-
-    def _cost(self, plan: Plan) -> str | None:
-        return report.cost(plan, self.loop.length, has_batch_axis=self.has_batch_axis)
+        passes, cost = window.passes, report.cost(window.passes.plan, self.loop.length)
+        return report.explanation(passes.plan, passes.count(passes.read), cost)
 
     def own_outputs(self, plan: Plan, done: Finished) -> Outputs:
         """The outputs in their trees, as this replica's loss has them."""
@@ -236,13 +231,13 @@ def has_weight(plan: Plan) -> bool:
 
 
 def stacked(
-    batches: Sequence[Arrays], make: Callable[[Arrays, int], WholeLoss]
+    sub_batches: Sequence[Arrays], make: Callable[[Arrays, int], WholeLoss]
 ) -> tuple[WholeLoss, Plan]:
     """Plans one big batch whose sub-batches are these, each given as its arrays with rows.
 
     `make` takes the big batch's arrays, and how many adjacent rows come from one batch.
     """
-    stacks, made = [jnp.stack(arrays, -1) for arrays in zip(*batches, strict=True)], {}
+    stacks, made = [jnp.stack(arrays, -1) for arrays in zip(*sub_batches, strict=True)], {}
 
     def joined(size: int) -> list[jax.Array]:
         return [cuts.interleaved(stack, Cut(0, size)) for stack in stacks]

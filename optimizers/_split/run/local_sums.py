@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import exchange, placement, trees, versions
@@ -39,7 +40,7 @@ def attempt(plan: Plan, problem: Problem, inputs: Arrays) -> Arrays | None:
         return None
     if placement.varying_axes_of(rows):
         return _in_shard_map(plan, problem, inputs)
-    if versions.shards(rows, 0) == 1:
+    if versions.shards(rows, problem.row_dim(problem.batch[0])) == 1:
         return None
     if _on_mesh not in plan.memo:
         plan.memo[_on_mesh] = _on_mesh(plan, inputs)
@@ -98,14 +99,16 @@ def _on_mesh(plan: Plan, inputs: Arrays) -> Callable[[Arrays], Arrays] | None:
 
     Its derivative gives each replica an equal share of the cotangent, and sums their gradients.
     """
-    sharding = placement.recent_jax.typeof(inputs[plan.problem.batch[0]]).sharding
-    replicas = Replicas(sharding.mesh, placement.as_axes(sharding.spec[0]))
+    first, dims = plan.problem.batch[0], plan.problem.dims(plan.cuts)
+    sharding = placement.recent_jax.typeof(inputs[first]).sharding
+    axes = placement.as_axes(sharding.spec[plan.problem.row_dim(first)])
+    replicas = Replicas(sharding.mesh, axes)
     if not _shares_only_rows(plan, replicas.axes):
         return None
 
     @jax.jit
     def function(inputs: Arrays) -> Arrays:
-        rows = {at: x for at, x in enumerate(inputs) if at in plan.cuts}
+        rows = {at: jnp.moveaxis(inputs[at], dim, 0) for at, dim in dims.items()}
         shared = {at: x for at, x in enumerate(inputs) if at not in plan.cuts}
         one_replica = functools.partial(_one_replica, plan, replicas)
         return replicas.run(one_replica, rows, shared, is_typed=False)[0]
@@ -123,7 +126,7 @@ def _shares_only_rows(plan: Plan, axes: Axes) -> bool:
     types: Tree = [var.aval for var in (*graph.inputs, *graph.outputs)]
     for at, spec in enumerate(aval.sharding.spec for aval in types):
         if at in plan.cuts:
-            if placement.as_axes(spec[0]) != axes:
+            if placement.as_axes(spec[plan.problem.row_dim(at)]) != axes:
                 return False
         elif not {*axes}.isdisjoint(placement.as_axes([*spec, *spec.reduced])):
             return False  # It would have to be gathered.
@@ -137,7 +140,7 @@ def _one_replica(
     problem = dataclasses.replace(plan.problem, whole=sorted(shared))
     layout = Layout(plan.layout.length, replicas.count, replicas.axes)
     local = plans.in_groups(problem, traced, layout, plan.setting.group_size)
-    local = dataclasses.replace(local, local=dict.fromkeys(rows, 0))
+    local = dataclasses.replace(local, local=problem.dims(rows))
     body = local.body
     keeps_rows = all(body.operands[at] for at in rows) and len(local.groups()) < 2
     # A custom derivative that clips would notice that it has only a share.
@@ -145,7 +148,7 @@ def _one_replica(
     keeps_types = any(_keeps_types(step) for step, _ in body.walk())
     if body.joins or not keeps_rows or needs_scale or keeps_types:
         raise _UnfitError
-    inputs = rows | shared
+    inputs = {at: jnp.moveaxis(x, 0, problem.row_dim(at)) for at, x in rows.items()} | shared
     return differentiable.call(local, [inputs[at] for at in sorted(inputs)]), None
 
 
