@@ -48,7 +48,12 @@ def _read(graph: Graph, live: set[Var], given: Collection[Var], order: int) -> l
             numbers += _read(half, {var for var in half.outputs if var.is_float}, (), order - 1)
         if not eqn.graphs:
             numbers += _of_parameters(eqn)
-    return numbers + [_described(var) for var in live if var.value is not None]
+    return numbers + [_described(x) for x in live if x.value is not None and not _is_zero(x)]
+
+
+def _is_zero(constant: Var) -> bool:
+    """A zero counts no rows, and JAX fills in as many as a derivative happens to need."""
+    return constant.is_concrete and not np.asarray(constant.value).any()
 
 
 def _described(constant: Var) -> Hashable:
