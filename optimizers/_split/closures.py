@@ -30,7 +30,7 @@ _REPLACING = threading.RLock()
 def are_open(graph: Graph) -> bool:
     """Whether a rule in it may close over a traced value."""
     calls = {id(eqn.traced): eqn for eqn in graph.walk() if eqn.name in derivatives.RULES}
-    return any(map(_is_open, calls.values()))
+    return any(_is_open(eqn) for eqn in calls.values() if not versions.is_softmax(eqn.traced))
 
 
 def _is_open(eqn: Eqn) -> bool:

@@ -13,6 +13,7 @@ _ELEMENTWISE = """
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
     square stop_gradient sub tan tanh tanpi xor zeta
 """
+COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _PLACING = "layout_constraint reshard sharding_constraint xla_metadata_value"
 
 

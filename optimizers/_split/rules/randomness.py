@@ -22,6 +22,8 @@ DRAWS = frozenset(
     {_HASHES}""".split()
 )
 """The primitives that make random numbers. The first operand is any key that they have."""
+ON_KEYS = tuple(f"random_{x}" for x in "bits clone fold_in seed split unwrap wrap".split())
+"""Those whose operands only choose a key."""
 _WORD = 2**32
 _THREEFRY = "key<fry>"
 _DRAW_KEY_BY_KEY = frozenset({_THREEFRY, "key<fry4>", "key<phx2>", "key<phx4>"})

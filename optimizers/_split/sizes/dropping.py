@@ -18,15 +18,17 @@ from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.rules import elementwise
+from paxclip.optimizers._split.rules.randomness import ON_KEYS
 from paxclip.optimizers._split.sizes import numbering, scalars
 from paxclip.optimizers._split.sizes.numbering import Numbering
 from paxclip.optimizers._split.sizes.twins import Twins
 from paxclip.optimizers._split.steps import Step
 
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
-_DRAWS = tuple(f"random_{x}" for x in "bits clone fold_in seed split unwrap wrap".split())
-"""Rows keep their random draws, so these may tell them apart."""
-_ROW_BY_ROW = {*_DRAWS, *elementwise.RULES, "broadcast_in_dim", "iota", "squeeze", "transpose"}
+_ROW_BY_ROW = {*ON_KEYS, *elementwise.RULES}.union(
+    "broadcast_in_dim iota random_gamma random_poisson squeeze transpose".split()
+)
+"""Rows keep their random draws, so a draw may tell them apart."""
 
 
 def finished(plan: Plan, per_example: Collection[int] = (), *, joins_them: bool = False) -> Plan:
@@ -51,7 +53,7 @@ def finished(plan: Plan, per_example: Collection[int] = (), *, joins_them: bool 
     why = misplacement(plan, per_example) or (needs_all and sizes.why_no_fewer)
     if not why and (eqn := _reader_of_other_rows(plan)):
         why = f"has a total that meets an array of the batch with other rows at {eqn.line()}"
-    pinned = numbering.scalars(graph, sizes.twins)
+    pinned = sizes.pinned(graph)
     laws = {var: law.at for var, law in sizes.laws.items() if var not in pinned}
     return dataclasses.replace(plan, laws=laws, obstacle=f"the loss {why}" if why else None)
 
@@ -83,14 +85,12 @@ def misplacement(plan: Plan, per_example: Collection[int] = ()) -> str | None:
             return f"joins rows at {eqn.line()}"
     if sizes.twins is None:
         return sizes.why_no_fewer
-    for twins in sizes.matching or [sizes.twins]:
+    for twins, numbers in sizes.numberings.items():
         for eqn, step in steps:
             if not is_cut_where_it_grows(eqn, step, twins, sizes.laws):
                 return f"counts on all rows at {eqn.line()}"
-        numbers = numbering.of(eqns, twins)
-        if reader := _reader_of_numbers(plan, twins, numbers) or _resized(
-            eqns, numbers, sizes.laws
-        ):
+        reader = _reader_of_numbers(plan, needed, twins, numbers)
+        if reader := reader or _resized(eqns, numbers, sizes.laws):
             return f"uses its rows' numbers at {reader.line()}"
     return None
 
@@ -119,7 +119,7 @@ def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[V
         ):
             return False
     if eqn.graphs and not step.recipe.bodies:  # It runs as it was traced.
-        inside = [x for graph in eqn.graphs for each in graph.walk() for x in each.operands]
+        inside = [var for inner in eqn.walk() if inner is not eqn for var in inner.operands]
         if any(var in laws or twins.grows(var) for var in inside):
             return False
     twin, cuts = twins.eqns[eqn], [cut for _, cut in (*step.operands, *step.results) if cut]
@@ -137,8 +137,8 @@ def _mixes_no_rows(eqn: Eqn, twins: Twins) -> bool:
     if eqn.name == "tile":
         return all(eqn.operands[0].shape[dim] == 1 for dim in twins.grows(eqn.results[0]))
     if eqn.name == "slice":  # Any key will do for a row.
-        return bool(eqn.operands[0].source and eqn.operands[0].source.name in _DRAWS)
-    return eqn.name in _ROW_BY_ROW or eqn.name == "random_gamma"
+        return bool(eqn.operands[0].source and eqn.operands[0].source.name in ON_KEYS)
+    return eqn.name in _ROW_BY_ROW
 
 
 class Shift(NamedTuple):
@@ -159,14 +159,14 @@ def shifts(eqn: Eqn) -> list[Shift]:
     return [Shift(start - start % stride, start % stride) for start, stride in pairs]
 
 
-def _reader_of_numbers(plan: Plan, twins: Twins, numbers: Numbering) -> Eqn | None:
+def _reader_of_numbers(plan: Plan, eqns: set[Eqn], twins: Twins, numbers: Numbering) -> Eqn | None:
     """An operation that gets other numbers in one piece than in another, or in the twin's."""
     steps: dict[Eqn | None, list[Step]] = {}
     for step, _ in plan.body.walk():
         steps.setdefault(step.eqn, []).append(step)
     replaced, count = trusted(plan), plan.layout.count
     for var, eqn in numbers.uses:
-        if eqn.name in _DRAWS or numbers.outer.get(var, var).source in replaced:
+        if eqn not in eqns or eqn.name in ON_KEYS or numbers.outer.get(var, var).source in replaced:
             continue
         cuts = [dict(step.operands) for step in steps.get(eqn, ())]
         if not cuts or not all(_repeats(var, eqn, each, count, twins, numbers) for each in cuts):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._split import constants
-from paxclip.optimizers._split.graph import Eqn, Graph, Var
+from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.sizes.twins import Twins
 
 
@@ -35,8 +35,9 @@ class Numbering(NamedTuple):
             yield var
 
 
-def of(eqns: Sequence[Eqn], twins: Twins) -> Numbering:
-    """Follows the rows' numbers through these operations of `twins.graph`."""
+def of(twins: Twins, eqns: Sequence[Eqn] | None = None) -> Numbering:
+    """Follows the rows' numbers through `twins.graph`, or through these of its operations."""
+    eqns = list(twins.graph.walk()) if eqns is None else eqns
     outer = constants.passed_in(twins.graph) | constants.passed_in(twins.other)
     fixed: set[Var] = set()
     numbered: set[Var] = set()
@@ -51,7 +52,7 @@ def of(eqns: Sequence[Eqn], twins: Twins) -> Numbering:
                 numbered.add(var)
         operands = [var for var in eqn.operands if var in numbered]
         is_total = any(map(twins.grows, operands)) and not any(map(twins.grows, eqn.results))
-        if constants.is_pure(eqn) and fixed.issuperset(eqn.operands) and not is_total:
+        if fixed.issuperset(eqn.operands) and constants.is_pure(eqn) and not is_total:
             fixed.update(eqn.results)
             if operands or _tells_rows_apart(eqn, twins):
                 numbered.update(eqn.results)
@@ -64,18 +65,6 @@ def of(eqns: Sequence[Eqn], twins: Twins) -> Numbering:
             if var in numbered or (var.value is not None and twins.grows(var)):
                 uses.append((var, eqn))
     return Numbering(fixed, numbered, uses, outer)
-
-
-def numbered(graph: Graph, twins: Twins | None) -> set[Var]:
-    """Those of a whole graph that read no input."""
-    numbers = twins and of(list(graph.walk()), twins)
-    return numbers.numbered & numbers.constants if numbers else set()
-
-
-def scalars(graph: Graph, twins: Twins | None) -> set[Var]:
-    """The constants that go into those. Rows keep their numbers, so these stay as they are."""
-    results = numbered(graph, twins)
-    return {x for eqn in graph.walk() if results.intersection(eqn.results) for x in eqn.operands}
 
 
 def _has_columns(eqn: Eqn) -> bool:

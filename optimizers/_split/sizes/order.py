@@ -16,6 +16,7 @@ from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.rules.elementwise import COMPARISONS
 from paxclip.optimizers._split.sizes import dropping, numbering
 from paxclip.optimizers._split.sizes.numbering import Numbering
 from paxclip.optimizers._split.sizes.twins import Twins, at_ratio
@@ -47,12 +48,13 @@ def in_fitting_groups(plan: Plan, in_groups: Callable[[int], Plan]) -> Plan | st
             f"may depend on its rows' places, and {plan.sizes and plan.sizes.why_no_fewer}, so it "
             f"may not hold for a window of {length} batches"
         )
-    if eqn := reader_of_row_numbers(plan, twins):
+    eqns = _of_loss(plan)
+    numbers = numbering.of(twins, eqns)
+    if eqn := _reader_among(eqns, plan, twins, numbers):
         return (
             f"takes numbers from the batch for row numbers at {eqn.line()}, and those would name "
             f"other rows in a window of {length} batches"
         )
-    numbers = numbering.of(_of_loss(plan), twins)
     batch_size, least = plan.problem.rows // length, plan.setting.group_size
     for size in (n for n in range(least, batch_size + 1, least) if batch_size % n == 0):
         grouped = plan if size == least else in_groups(size)
@@ -181,10 +183,15 @@ def reader_of_row_numbers(
 ) -> Eqn | None:
     """Where numbers from the batch index rows or these `totals`, or meet the rows' numbers."""
     eqns = _of_loss(plan, outputs)
-    numbers, needed = numbering.of(eqns, twins), set(eqns)
-    from_data = {plan.traced.graph.inputs[at] for at in plan.cuts}
+    return _reader_among(eqns, plan, twins, numbering.of(twins, eqns), totals)
+
+
+def _reader_among(
+    eqns: list[Eqn], plan: Plan, twins: Twins, numbers: Numbering, totals: Collection[object] = ()
+) -> Eqn | None:
+    needed, from_data = set(eqns), {plan.traced.graph.inputs[at] for at in plan.cuts}
     for eqn in filter(needed.__contains__, _following(plan.traced.graph, from_data, numbers)):
-        is_compared = eqn.name in ("eq", "ge", "gt", "le", "lt", "ne", "sub") and any(
+        is_compared = eqn.name in (*COMPARISONS, "sub") and any(
             var in numbers.numbered and not jnp.issubdtype(var.aval.dtype, bool)
             for var in eqn.operands
         )

@@ -10,7 +10,7 @@ from paxclip.optimizers._base import versions
 from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan, bits
-from paxclip.optimizers._split.sizes import numbering
+from paxclip.optimizers._split.rules.elementwise import COMPARISONS
 from paxclip.optimizers._split.sizes.polynomials import (
     ONE,
     ROWS,
@@ -32,7 +32,6 @@ _SAME_SUM = frozenset(
 )
 """The sum of such an operation's result is a fixed multiple of its operand's."""
 _PRODUCTS = ("conv_general_dilated", "dot_general", "mul")
-_COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _LARGEST_EPSILON, _LARGEST_FLOOR = 1e-4, 1
 
 
@@ -63,7 +62,7 @@ class _Reader:
         self._sizes, self._trained = plan.sizes, bits(plan.problem.whole)
         self._crossings = {x.eqn: x for x in plan.body.crossings if not isinstance(x, Join)}
         self._pieces = {var for step, _ in plan.body.walk() for var, cut in step.results if cut}
-        self._numbered = numbering.numbered(plan.traced.graph, plan.sizes.twins)
+        self._numbered = plan.sizes.numbered
         self._opposites: dict[int, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._factors: dict[Hashable, Factor] = {}
@@ -149,7 +148,7 @@ class _Reader:
         if len(varying) != 1 or len(operands) != 2 or not (count := varying[0].as_count):
             return None
         ((at, bound),) = [(at, x.value) for at, x in enumerate(operands) if x.value is not None]
-        if eqn.name in _COMPARISONS and bound == 0:
+        if eqn.name in COMPARISONS and bound == 0:
             return result._replace(terms=ONE, is_test=True, marks=result.marks | {count})
         is_fraction = count is ROWS and eqn.results[0].is_float and bound > _LARGEST_EPSILON
         if eqn.name not in ("add", "max") or bound < 0 or is_fraction:

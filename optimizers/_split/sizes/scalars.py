@@ -19,6 +19,7 @@ import numpy as np
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.sizes import numbering
+from paxclip.optimizers._split.sizes.numbering import Numbering
 from paxclip.optimizers._split.sizes.twins import Difference, Twins, at_ratio, change
 
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
@@ -60,6 +61,23 @@ class Sizes:
         """Those dimensions, as far as they are known."""
         return self.twins.grows(var) if self.twins else ()
 
+    @functools.cached_property
+    def numberings(self) -> dict[Twins, Numbering]:
+        """What follows from the rows' numbers, by each of the traces."""
+        traces = self.matching or filter(None, [self.twins])
+        return {twins: numbering.of(twins) for twins in traces}
+
+    @functools.cached_property
+    def numbered(self) -> set[Var]:
+        """The arrays that follow from those alone."""
+        numbers = self.twins and self.numberings[self.twins]
+        return numbers.numbered & numbers.constants if numbers else set()
+
+    def pinned(self, graph: Graph) -> set[Var]:
+        """The constants that go into those. Rows keep their numbers, so these stay as they are."""
+        makers = [eqn for eqn in graph.walk() if self.numbered.intersection(eqn.results)]
+        return {var for eqn in makers for var in eqn.operands}
+
 
 def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collection[Eqn]) -> Sizes:
     """Traces a loss of `length` sub-batches with other numbers of them.
@@ -91,7 +109,7 @@ def _is_only_simpler(alone: Graph, sizes: Sizes, length: int) -> bool:
     twins = sizes.matching[0]
     (names, ours), (own_names, theirs) = _arithmetic(twins.graph), _arithmetic(alone)
     has_one = any(var.shape[dim] == length for var in twins.vars for dim in twins.grows(var))
-    unchecked = set(sizes.laws) - set(ours) - numbering.scalars(twins.graph, twins)
+    unchecked = set(sizes.laws) - set(ours) - sizes.pinned(twins.graph)
     if not has_one or unchecked or (names, len(ours)) != (own_names, len(theirs)):
         return False
     return all(

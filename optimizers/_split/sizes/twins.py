@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split import outlines
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.problem import Failure, Problem
@@ -60,6 +60,8 @@ class Twins:
     def grows(self, var: Var) -> tuple[int, ...]:
         """The dimensions that follow the number of rows."""
         twin = self.vars.get(var, var)
+        if var.shape == twin.shape:
+            return ()
         return tuple(dim for dim, size in enumerate(var.shape) if size != twin.shape[dim])
 
     def is_proportional(self, size: int, other: int) -> bool:
@@ -160,6 +162,8 @@ def does_the_same(eqn: Eqn, twins: Twins) -> bool:
         return True
     if not outlines.is_custom(eqn):
         return _has_same_parameters(eqn, twin)
+    if versions.is_softmax(eqn.traced) and versions.is_softmax(twin.traced):
+        return True  # Its derivative follows from its function, and costs a trace in each layer.
     ours, theirs = ([each.graphs[0], *derivatives.halves(each)] for each in (eqn, twin))
     halves = [pair(*graphs) for graphs in zip(ours, theirs, strict=False)]
     return len(halves) > 1 and all(isinstance(x, Twins) and _ignores_size(x) for x in halves)
