@@ -102,8 +102,10 @@ def without_types(function):
 
 
 def resharded(x):
+    """The second result gives the program its two devices, which an abstract mesh does not."""
+    placed = CALLS["sharding_constraint"](x)
     with jax.sharding.use_abstract_mesh(explicit_mesh((2,), ("x",)).abstract_mesh):
-        return jax.sharding.reshard(jax.sharding.reshard(x, P(None, "x")), P())
+        return jax.sharding.reshard(jax.sharding.reshard(x, P(None, "x")), P()), placed
 
 
 def with_layout(x):

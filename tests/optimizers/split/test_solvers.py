@@ -1,5 +1,7 @@
 """A solver that is mapped over the rows takes a sub-batch's memory."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,14 +78,19 @@ MARKED = ("diffrax", "equinox")
 """Their loops run until the last row is done, and no rule shows that the others stay unchanged."""
 
 
+def as_loss(solve):
+    return lambda weights, x: jnp.square(jax.vmap(solve, (None, 0))(weights, x)).mean()
+
+
+def test_the_warning_names_the_function_to_mark():
+    explanation = optimizers.explain(as_loss(by_equinox), WEIGHTS, BATCH, num_sub_batches=LENGTH)
+    assert re.search("by_equinox .* `@optimizers.row_wise`", explanation.warning)
+
+
 @pytest.mark.sample("equinox")
 @pytest.mark.parametrize("name", SOLVERS)
 def test_it_gives_the_big_batch_s_gradient_in_a_scan_s_memory(name):
-    solve = jax.vmap(SOLVERS[name], (None, 0))
-    solve = optimizers.row_wise(solve) if name in MARKED else solve
-
-    def loss_fn(weights, x):
-        return jnp.square(solve(weights, x)).mean()
+    loss_fn = as_loss(optimizers.row_wise(SOLVERS[name]) if name in MARKED else SOLVERS[name])
 
     def by_scan(weights, x):
         def add(total, rows):

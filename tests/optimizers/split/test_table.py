@@ -95,7 +95,8 @@ def test_it_runs_on_pieces_and_gives_the_whole_s_result(name):
             assert name in JOIN_FOR_ONE_ROW
             assert any(var.shape[:1] == (1,) for var in step.eqn.operands)
 
-    programs = [CHEAP[at : at + IN_ONE_PROGRAM] for at in range(0, len(CHEAP), IN_ONE_PROGRAM)]
+    shared = [x for x in CHEAP if x != "reduce_xor"]  # XLA cannot run that one over two devices.
+    programs = [shared[at : at + IN_ONE_PROGRAM] for at in range(0, len(shared), IN_ONE_PROGRAM)]
     split, whole = in_pieces_and_whole(tuple(next((x for x in programs if name in x), [name])))
     for ours, theirs in zip(split[name], whole[name], strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
