@@ -83,6 +83,11 @@ def cause(plan: Plan) -> str:
         finding += f" {_OTHER_AXIS}"
     if eqn.name == "scan" and versions.scan_arity(eqn.traced)[1]:
         return f"{finding} The scan carries a value from row to row, so row_wise would be wrong."
+    if eqn.name in versions.CUSTOM_VJPS or eqn not in plan.traced.graph.walk():
+        finding += (
+            " No mark helps if a custom derivative needs all rows at once, as a clip or one int8 "
+            "scale for a weight's gradient does."
+        )
     return f"{finding} {_mark(plan, eqn, _array(crossing))} {_TEST}"
 
 
@@ -115,11 +120,11 @@ def _frames(eqn: Eqn) -> list[Frame]:
 
 def _place(eqn: Eqn) -> str:
     """Where an operation is, in the library's own function if it lies in one."""
-    frames = _frames(eqn)
-    if not frames or not frames[0].is_library:
+    innermost = (frames[0] for frames in (_frames(eqn), eqn.frames()) if frames)
+    if not (frame := next((x for x in innermost if x.is_library), None)):
         return f"at {eqn.line()}"
-    caller = "" if eqn.line() == str(frames[0]) else f", called from {eqn.line()}"
-    return f"in {_name(frames[0].code) or frames[0].code.co_name} at {frames[0]}{caller}"
+    caller = "" if eqn.line() == str(frame) else f", called from {eqn.line()}"
+    return f"in {_name(frame.code) or frame.code.co_name} at {frame}{caller}"
 
 
 def _mark(plan: Plan, eqn: Eqn, array: Var) -> str:

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import os
 import pathlib
 import site
 import sysconfig
@@ -29,7 +30,7 @@ _NESTING = """compute_on cond custom_jvp_call custom_linear_solve custom_vjp_cal
 _OURS = str(pathlib.Path(__file__).parents[1])
 _MARK = str(pathlib.Path(_OURS, "_api", "row_wise.py"))
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
-_JAX = str(pathlib.Path(jax.__file__).parent)
+_JAX = f"{pathlib.Path(jax.__file__).parent}{os.sep}"  # Other libraries' names start with "jax".
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 # Pax's main branch runs from checkouts.
 _PAX = [spec for spec in map(importlib.util.find_spec, ("paxml", "praxis")) if spec]

@@ -98,7 +98,7 @@ COSTLY = {
     "a shared capacity": (around(shared_capacity, 2, 0), W, X),
     "a callback": (around(back, 1, 2), W, X),
     "a solve": (around(solved, 1, 1), W, X),
-    "a head after checkpoints": (lambda w, x: around(back, 0, 6)(w, checkpointed(w, x, 6)), W, X),
+    "a head after checkpoints": (lambda w, x: around(back, 0, 6)(w, checkpointed(w, x, 24)), W, X),
     "a contrastive loss of many rows": (contrastive, W, shaped(1024, WIDTH)),
     "time first": (lambda w, x: jnp.square(recurrent(w, x)).mean(), W, X),
 }

@@ -12,6 +12,7 @@ from costly import CHEAP, COSTLY, W, X, shaped
 from helpers import NEW_JAX, UNCHECKED, explicit_mesh, mesh, shard_map
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from operations import with_vjp
 from splitting import normal
 
 from paxclip import optimizers
@@ -24,6 +25,7 @@ LIBRARY = """
 import costly
 import jax
 import jax.numpy as jnp
+from helpers import NEW_JAX
 
 def sort(tokens, choices):
     order = jnp.argsort(choices)
@@ -36,7 +38,8 @@ class Experts:
         return costly.layers(w, grouped, 2)[jnp.argsort(order)].reshape(h.shape)
 
 def kernel(h):
-    return h * jax.pure_callback(abs, costly.shaped(*h.shape), jax.lax.stop_gradient(h))
+    how = {"vmap_method": "expand_dims"} if NEW_JAX else {"vectorized": True}
+    return h * jax.pure_callback(abs, costly.shaped(*h.shape), jax.lax.stop_gradient(h), **how)
 """
 
 
@@ -119,7 +122,7 @@ def library(tmp_path, monkeypatch):
 def test_a_library_s_method_is_named_and_marked_from_outside(library):
     loss_fn = costly.around(library.Experts(), 1, 1)
     said = warning(loss_fn, W, X)
-    assert re.search(r"in installed.sort at \S+installed.py:7, called from \S+costly.py", said)
+    assert re.search(r"in installed.sort at \S+installed.py:8, called from \S+costly.py", said)
     (line,) = re.findall("`(.*)`", said)
     assert line == "installed.Experts.__call__ = optimizers.row_wise(installed.Experts.__call__)"
     exec(line, {"installed": library, "optimizers": optimizers})
@@ -138,6 +141,20 @@ def test_coupled_rows_get_no_mark(name):
     said = warning(*COSTLY[name])
     assert "row_wise would be wrong" in said
     assert "optimizers.row_wise" not in said
+
+
+def test_a_derivative_of_all_rows_is_said_to_be_beyond_a_mark():
+    normalized = with_vjp(lambda x: x, lambda _, g: (g / jnp.linalg.norm(g),))
+    said = warning(costly.around(lambda w, h: normalized(h), 1, 2), W, X)
+    assert "No mark helps if a custom derivative needs all rows at once" in said
+
+
+def test_under_a_vmap_the_user_s_own_function_is_the_one_to_mark(library):
+    def solve(h):
+        return library.kernel(h)
+
+    said = warning(costly.around(lambda w, h: jax.vmap(solve)(h), 1, 2), W, X)
+    assert f"above it at {__file__}:{solve.__code__.co_firstlineno}." in said
 
 
 def test_fewer_rows_than_sub_batches():
