@@ -9,7 +9,6 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 from flax import serialization
-from jax.experimental import multihost_utils
 from paxml import checkpoints
 from paxml.train_states import TrainState
 
@@ -95,8 +94,8 @@ def check_stored(step_dir: epath.Path, record: Record) -> None:
             array = ts.open({"driver": "zarr", "kvstore": store, "path": name}, read=True).result()
             lazy = Lazy.stored(array, array.shape, array.dtype.numpy_dtype)
             of_host.append(lazy.digest_of((jax.process_index() + at) % hosts, hosts))
-    shares = multihost_utils.process_allgather(np.array(of_host, np.uint32)).reshape(hosts, -1)
-    for (name, saved), digest in zip(record.items(), shares.sum(0, np.uint32), strict=True):
+    totals = digests.over_hosts(np.array(of_host, np.uint32))
+    for (name, saved), digest in zip(record.items(), totals, strict=True):
         if digest != saved["digest"]:
             _refuse(step_dir, name)
 

@@ -9,15 +9,17 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from helpers import mesh, same_bits
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from launching import restore, run, two_hosts
 from paxml import checkpoints, eval_lib, train
+from paxml.train_states import TrainState
 from praxis import pax_fiddle
 
-from paxclip._cli import events, main
+from paxclip._cli import events, main, migrate
 from paxclip._run import files
 from paxclip.configs._checkpoints import digests, verifying
 from paxclip.configs._checkpoints.lazy import Lazy
+from paxclip.learners._stock import versions
 
 W = "mdl_vars.params.w"
 
@@ -33,10 +35,39 @@ def test_a_digest_follows_the_bits_and_not_the_layout(dtype, monkeypatch):
         changes.append(array.copy())
         changes[-1].view(np.uint8).flat[bit // 8] ^= 1 << bit % 8
     assert digest not in map(digests.of_block, changes)
-    monkeypatch.setattr(digests, "_is_for_numpy", lambda x: not isinstance(x, jax.Array))
+    monkeypatch.setattr(digests, "_is_for_numpy", lambda _: False)
     sharding = NamedSharding(mesh((4, 2), ("x", "y")), PartitionSpec("x", "y"))
     placed = array if dtype is np.float64 else jax.device_put(array, sharding)
     assert digests.of_arrays([placed, placed[2, 3]]) == [digest, digests.of_block(array[2, 3])]
+
+
+@pytest.mark.parametrize("ocdbt", [False, True])
+def test_replicas_that_differ_in_their_last_bit_are_no_damage(tmp_path, monkeypatch, ocdbt):
+    devices = Mesh(np.array(jax.devices()[::-1]).reshape(4, 2), ("x", "y"))
+    values = np.arange(1, 25, dtype=np.float32).reshape(3, 8)
+
+    def drifted(value, *spec):
+        array = jax.device_put(value, NamedSharding(devices, PartitionSpec(*spec)))
+        copies = [
+            jax.device_put((x.data.view(np.int32) + x.replica_id).view(value.dtype), x.device)
+            for x in array.addressable_shards
+        ]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
+
+    arrays = {"w": drifted(values), "odd": drifted(values[:, 0]), "cut": drifted(values, None, "y")}
+    state = TrainState(drifted(np.int32(0)), {"params": arrays}, [], ())
+    shapes, specs = jax.eval_shape(lambda: state), jax.tree.map(lambda x: x.sharding.spec, state)
+    step_dir, kind = files.path(tmp_path / "checkpoint_00000000"), checkpoints.CheckpointType.GDA
+    manager = migrate.Checkpoint(step_dir, 0, kind, ocdbt).manager()
+    manager.save(0, state, shapes)
+    loaded = manager.restore(0, shapes, shapes, restore_kwargs={"mesh": devices, "specs": specs})
+    assert np.array_equal(loaded.mdl_vars["params"]["w"], values) != versions.IS_MAIN
+    verifying.check_stored(step_dir, record := verifying.read(step_dir))
+    monkeypatch.setattr(digests, "_is_for_numpy", lambda _: False)
+    verifying.check_restored(step_dir, record, state)
+    loaded.mdl_vars["params"]["w"] = drifted(np.nextafter(values, np.float32(0)))
+    with pytest.raises(ValueError, match=f"because {W}"):
+        verifying.check_restored(step_dir, record, loaded)
 
 
 def test_two_changed_signs_do_not_cancel():
@@ -148,10 +179,12 @@ def test_an_array_that_is_cast_or_cut_on_purpose_is_judged_by_its_files(tmp_path
 
 
 @pytest.mark.slow
-def test_two_hosts_take_a_warm_start_s_step_and_save_digests(tmp_path):
-    source = run(tmp_path / "source", "experiments.ours(2, steps=4)")
-    logs = two_hosts(tmp_path / "warm", f"experiments.warm_from({str(source / 'checkpoints')!r})")
+def test_two_hosts_take_a_warm_start_s_step_and_save_digests_of_replicas_that_differ(tmp_path):
+    source = run(tmp_path / "source", "drifting.experiment")
+    logs = two_hosts(tmp_path / "warm", f"drifting.warm_from({str(source / 'checkpoints')!r})")
     assert all("The loaded step goes from 4 to 2" in log for log in logs)
     record = verifying.read(step_dir := files.checkpoints(tmp_path / "warm")[3])
     verifying.check_stored(step_dir, record)
     assert W in record
+    state = restore(tmp_path / "warm", "drifting.experiment('whole_windows')")
+    assert len(set(state.mdl_vars["params"]["even"])) == (2 if versions.IS_MAIN else 1)
