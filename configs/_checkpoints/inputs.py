@@ -14,6 +14,7 @@ from praxis.base_input import BaseInput
 
 from paxclip._run import damage, files, positions
 from paxclip.configs._input import TextInput
+from paxclip.learners._stock import versions
 from paxclip.optimizers._base import trees
 
 _FLAG = "task.train.enable_input_checkpointing"
@@ -125,7 +126,7 @@ class Position:
         and all later batches would have other numbers.
         """
         source = self._source
-        source.save(path)
+        versions.call_input(source, "save", path)
         if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
             files.write_arrays(_peeked(path), *jax.tree.leaves(source._peek))
 
@@ -134,7 +135,7 @@ class Position:
         file = _peeked(path)
         likes, structure = jax.tree.flatten(self._source.peek_padded() if file.exists() else None)
         try:
-            self._source.restore(path)
+            versions.call_input(self._source, "restore", path)
         except Exception as error:
             raise ValueError(
                 f"The input cannot go on from {path} ({error}): to start it anew, move the folder "
