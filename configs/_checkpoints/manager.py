@@ -14,6 +14,7 @@ from praxis.base_input import BaseInput
 from paxclip._run import damage, files
 from paxclip.configs._checkpoints import contents, restoring, verifying
 from paxclip.configs._checkpoints.inputs import Position
+from paxclip.learners._stock import versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
@@ -105,7 +106,7 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
                 restore_kwargs = restore_kwargs | {"transforms": {}}
         given = (train_state, train_state_unpadded_shape_dtype_struct)
         try:
-            with damage.naming(step_dir):
+            with damage.naming(step_dir), versions.restoring():
                 restored = super().restore(step, *given, restore_kwargs=restore_kwargs, **kwargs)
         except Exception:  # These may know the cause, and otherwise the config is at fault.
             damage.check_parts(step_dir, unread)

@@ -23,6 +23,7 @@ from paxml import checkpoint_managers
 from paxclip._run import files
 from paxclip._run.history import History
 from paxclip.configs._checkpoints.manager import Manager
+from paxclip.learners._stock import versions
 from paxclip.optimizers._pax import call_stack
 
 _PaxsManager = checkpoint_managers.OrbaxCheckpointManager
@@ -59,6 +60,7 @@ def _replace() -> None:
     is_needed = any(_jobs.values())
     checkpoint_managers.OrbaxCheckpointManager = _EitherManager if is_needed else _PaxsManager
     ocp.checkpoint_utils.wait_for_new_checkpoint = _waiting if is_needed else _wait_for_checkpoint
+    versions.mend_outputs(is_on=is_needed)
 
 
 def _calling_job() -> _Job | None:

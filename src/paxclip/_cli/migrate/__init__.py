@@ -123,7 +123,9 @@ def _write(state: TrainState, of: Built, source: Checkpoint, log_dir: epath.Path
     # Under pmap, Pax may restore without naming devices, which only NumPy's arrays allow.
     is_numpy = new.ocdbt and kind == CheckpointType.FLAX
     with arrays.lazily(np.ndarray if is_numpy else jax.Array):
-        new.manager().save(step, state, of.shapes())
+        manager = new.manager()
+        manager.save(step, state, of.shapes())
+        manager.wait_until_finished()
     position = source.path / positions.FOLDER
     if position.exists():
         files.copy(position, path / position.name)

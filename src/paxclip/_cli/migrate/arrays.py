@@ -2,26 +2,19 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-import tensorstore as ts
 from orbax.checkpoint import type_handlers
 from orbax.checkpoint.type_handlers import ParamInfo, RestoreArgs
 
 from paxclip.configs._checkpoints.lazy import Lazy
+from paxclip.learners._stock import versions
 from paxclip.optimizers._base.trees import Tree
 
 _SMALL = 4096
 """Arrays of up to this many elements, such as counts, are read at once."""
-
-
-def _spec(info: ParamInfo, process: int | None = None) -> Any:
-    folder, is_ocdbt = os.fspath(info.parent_dir), info.is_ocdbt_checkpoint
-    return type_handlers.get_tensorstore_spec(folder, info.name, is_ocdbt, process)
 
 
 class _Handler(type_handlers.ArrayHandler):
@@ -39,9 +32,7 @@ class _Handler(type_handlers.ArrayHandler):
     ) -> list[Tree]:
         leaves = []
         for info, arg in zip(infos, args, strict=True):
-            context = type_handlers.get_ts_context(info.is_ocdbt_checkpoint)
-            store = await ts.open(_spec(info), open=True, context=context)
-            lazy = Lazy.stored(store, arg.global_shape, arg.dtype)
+            lazy = Lazy.stored(await versions.open_array(info), arg.global_shape, arg.dtype)
             leaves.append(np.asarray(lazy) if math.prod(lazy.shape) <= _SMALL else lazy)
         return leaves
 
@@ -49,16 +40,9 @@ class _Handler(type_handlers.ArrayHandler):
         self, values: Sequence[Lazy], infos: Sequence[ParamInfo], args: object
     ) -> list[object]:
         for value, info in zip(values, infos, strict=True):
-            is_ocdbt = info.is_ocdbt_checkpoint
-            process = type_handlers.get_process_index_for_subdir(is_ocdbt, info.ocdbt_merge)
-            chunks = list(map(min, value.chunks, value.shape))
-            layout = {"shape": value.shape, "chunks": chunks, "compressor": {"id": "zstd"}}
-            store = await ts.open(
-                _spec(info, process) | {"metadata": layout},
-                create=True,
-                dtype=np.dtype(value.dtype).name,
-                context=type_handlers.get_ts_context(is_ocdbt),
-            )
+            like = jax.ShapeDtypeStruct(value.shape, value.dtype)
+            chunks = tuple(map(min, value.chunks, value.shape))
+            store = await versions.create_array(info, like, chunks)
             for place, block in value.blocks():
                 await store[place].write(block)
         return []

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
-from jax.interpreters import partial_eval
 from numpy.typing import NDArray
 from paxml.train_states import TrainState
 
@@ -16,6 +15,7 @@ from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import fitting, stock_state
 from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
@@ -101,24 +101,21 @@ def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, l
 def _assemble(target: Built, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree:
     """The target's first optimizer state, with these arrays in place of its own."""
     shapes, weights = target.shapes(), jax.tree.leaves(mdl_vars)
-    traced, first = jax.make_jaxpr(
-        lambda variables: layout.detach(
-            target.task.create_opt_states(variables, target.hparams)[0]
-        ),
-        return_shape=True,
-    )(shapes.mdl_vars)
-    program = partial_eval.convert_constvars_jaxpr(traced.jaxpr)
+
+    def start(variables: Tree) -> Tree:
+        return layout.detach(target.task.create_opt_states(variables, target.hparams)[0])
+
+    first, program = jax.eval_shape(start, shapes.mdl_vars), Program.of(start, shapes.mdl_vars)
 
     def make(index: int, name: str) -> NDArray[np.generic]:
         """Makes one array that the checkpoint lacks, from just the variables that it needs."""
-        wanted = [at == index for at in range(len(program.outvars))]
-        part, read = partial_eval.dce_jaxpr(program, wanted)
+        part = program.only([index])
         if name == layout.WEIGHT_NORM:  # This one needs them all, so they are read in turn.
-            trained = itertools.compress(weights, read[len(traced.consts) :])
+            trained = itertools.compress(weights, part.reads)
             blocks = (block for weight in trained for _, block in Lazy.of(weight).blocks())
             return np.array(math.hypot(*(np.linalg.norm(x.astype(np.float32)) for x in blocks)))
-        given = map(np.asarray, itertools.compress([*traced.consts, *weights], read))
-        return np.asarray(jax.core.eval_jaxpr(part, (), *given)[0])
+        pairs = zip(weights, part.reads, strict=True)
+        return np.asarray(part([np.asarray(x) if is_read else x for x, is_read in pairs])[0])
 
     indices = itertools.count()
 
