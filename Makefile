@@ -6,6 +6,7 @@ MAMBA := $(shell command -v micromamba)
 unexport PYTHONDONTWRITEBYTECODE
 PAX := .venv-pax/bin
 CORE := .venv-core/bin
+MAIN := .venv-main/bin
 TPU := .venv-tpu/bin
 GPU := .venv-gpu/bin
 HAS_PAX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
@@ -31,7 +32,7 @@ PYTEST = -m pytest -q -n 2 --dist worksteal --cases $(CASES) $(PYTEST_ARGS)
 
 .DELETE_ON_ERROR:
 .PHONY: demo test test-all quick test-core test-pax test-trainers test-experts lint bazel bench \
-	bench-stability gpu-check tpu-check zoo api
+	bench-stability gpu-check tpu-check zoo api test-pax-main
 
 demo: $(PAX)/.synced
 	$(PAX)/paxclip train --skip-spikes --log-dir "$(DEMO_DIR)"
@@ -57,6 +58,12 @@ else
 test-pax:
 	@echo "The Pax half of the tests did NOT run: Pax installs on Linux x86-64 alone."
 endif
+
+# PAXML and PRAXIS are checkouts of Pax's main branch, which this never fetches.
+test-pax-main: $(MAIN)/.synced
+	$(if $(and $(PAXML),$(PRAXIS)),,$(error Name the two checkouts: PAXML=... PRAXIS=...))
+	PYTHONPATH="$(abspath $(PAXML)):$(abspath $(PRAXIS))" $(FAST) $(MAIN)/python $(PYTEST) \
+		--require-pax tests/cli/*_pax.py tests/configs tests/learners tests/test_docs.py
 
 test-trainers: $(TRAINERS)/.synced
 	$(FAST) $(TRAINERS)/python $(PYTEST) -n 0 tests/trainers/test_trainers.py
@@ -132,6 +139,14 @@ $(CORE)/.synced: uv.lock pyproject.toml | $(UV) .tools/python3.12
 $(PAX)/.synced: uv.lock pyproject.toml | $(UV) .tools/python3.10
 	$(if $(HAS_PAX),,$(error This needs Pax, which installs on Linux x86-64 alone))
 	$(call sync,3.10,--extra pax --group test --group lint)
+	touch $@
+
+$(MAIN)/.synced: pyproject.toml $(wildcard tests/pax_main/*) | $(UV) .tools/python3.11
+	$(UV) venv --quiet --clear $(call python,3.11) $(dir $(@D))
+	$(UV) pip install --quiet --compile-bytecode --python $(MAIN)/python -e . \
+		-r tests/pax_main/requirements.txt
+	$(UV) pip install --quiet --python $(MAIN)/python --no-deps "protobuf==7.36.*"
+	tests/pax_main/use_newer_glibc $(dir $(@D))
 	touch $@
 
 $(TPU)/.synced: uv.lock pyproject.toml benchmarks/tpu-compiler.txt | $(UV) .tools/python3.12

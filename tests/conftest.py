@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import gc
+import importlib.metadata
 import importlib.util
 import os
 import pathlib
@@ -19,9 +20,9 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle ones spin.
 
 HAS_PAX = importlib.util.find_spec("paxml") is not None
-# All processes share their compiled programs, and later runs find them too. Pax's JAX crashes on a
-# stored program for several CPU devices.
-if not HAS_PAX:
+# All processes share their compiled programs, and later runs find them too. Pax 1.4.0's JAX crashes
+# on a stored program for several CPU devices.
+if importlib.metadata.version("jax") != "0.4.26":
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(".jax_cache").resolve()))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ["JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES"] = "-1"

@@ -127,7 +127,7 @@ def test_a_run_rewinds_by_itself_a_bounded_number_of_times(tmp_path, capsys):
 
 @pytest.mark.sample("SIGKILL")
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda x: x.name)
 def test_the_launcher_ends_with_the_command_and_a_second_is_refused(tmp_path, number, capsys):
     command = [sys.executable, "-m", "paxclip", "train", "--log-dir", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as front:

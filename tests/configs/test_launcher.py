@@ -14,6 +14,7 @@ from training import rows
 
 from paxclip import optimizers
 from paxclip._cli import events
+from paxclip.learners._stock import versions
 
 pytestmark = pytest.mark.slow
 
@@ -138,7 +139,8 @@ def test_checkpoints_pass_both_ways_without_accumulation(tmp_path, finished_run,
     )
     run(tmp_path / "mixed", f"experiments.ours(1, steps=6, pmap={pmap})")
     config = f"experiments.linear(steps=9, pmap={pmap})"
-    found, expected = (restore(run(tmp_path / name, config), config) for name in ("mixed", "stock"))
+    with versions.restoring():  # On its main branch, stock Pax cannot resume its own run without.
+        found, expected = (restore(run(tmp_path / x, config), config) for x in ("mixed", "stock"))
     close(found.mdl_vars, expected.mdl_vars, 1e-5)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import shlex
 import signal
 
@@ -22,6 +23,7 @@ from training import Regression, big_batches, rows
 from paxclip import configs, optimizers
 from paxclip._cli import events, main
 from paxclip._run import anomalies
+from paxclip.learners._stock import versions
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +67,8 @@ def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, ca
     config = sgd(steps=10, bad=[1, 6, 7], pmap=pmap, adopt={"num_sub_batches": {0: 4, 8: 1}})
     with jax.log_compiles():
         found = events.read_run(run(tmp_path, config))
-    assert caplog.text.count("Compiling _wrapped_step_fn") == 3  # Two lengths, and evaluation.
+    compiled = re.findall(r"Compiling (jit\()?_wrapped_step_fn", caplog.text)
+    assert len(compiled) == 3  # Two lengths, and evaluation.
     kept = windows([4] * 8 + [1] * 2, [1, 6, 7])
     expected, losses = big_batches(kept)
     close(weights(tmp_path, config), expected, 1e-5, 1e-7)
@@ -150,6 +153,7 @@ def test_batches_that_make_no_big_batch_are_refused(tmp_path, kind, message):
         close(last(tmp_path, "loss"), big_batches([range(4)])[1][0], 1e-5)
 
 
+@pytest.mark.skipif(versions.IS_MAIN, reason="Auto-sharding fails on this branch in stock Pax too.")
 def test_auto_sharding_with_a_global_batch(tmp_path):
     config = sgd(steps=2, adopt={"global_batch_size": 32})
     launch(tmp_path / "run", f"--fdl_config={config}", "--enable_auto_sharding", devices=2)

@@ -256,11 +256,13 @@ def test_the_mean_of_flax_s_batch_norm_is_the_big_batch_s(exact):
 
 class Stage(base_layer.BaseLayer):
     def setup(self):
+        # Praxis's main branch cannot initialize a stage without weights.
+        self.create_variable("scale", WeightHParams([1], WeightInit.Constant(1)))
         create(self, "steps", MEAN)
 
     def __call__(self, x):
         self.update_var("steps", self.get_var("steps") + 1)
-        return x * self.get_var("steps")
+        return x * self.theta.scale * self.get_var("steps")
 
 
 class Pipelined(OneVariable):

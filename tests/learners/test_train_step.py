@@ -263,6 +263,8 @@ def test_shampoo(sharded, monkeypatch):
     monkeypatch.setattr(distributed_shampoo, "lax", lax)
     monkeypatch.setattr(pjit, "PartitionSpec", jax.sharding.PartitionSpec, raising=False)
     monkeypatch.setattr(pjit, "with_sharding_constraint", jax.lax.with_sharding_constraint, False)
+    for name in ("tree_map", "tree_flatten", "tree_unflatten"):
+        monkeypatch.setattr(jax, name, getattr(jax.tree_util, name), raising=False)
     make = praxis.distributed_shampoo_optimizer
     known = inspect.signature(make).parameters
     monkeypatch.setattr(

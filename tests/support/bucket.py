@@ -11,11 +11,13 @@ import os
 import pathlib
 import shutil
 import threading
+import types
 
 import orbax.checkpoint as ocp
 from etils.epath import backend, gpath
 
 from paxclip._run import files
+from paxclip.learners._stock import versions
 
 
 class _Upload(io.BytesIO):
@@ -32,7 +34,13 @@ class Bucket(type(backend.os_backend)):
         self._watched, self._numbers, self._lock = None, itertools.count(), threading.RLock()
         root.mkdir()
         monkeypatch.setitem(gpath._PREFIX_TO_BACKEND, None, self)
-        monkeypatch.setattr(ocp.utils, "_GCS_PATH_PREFIX", str(root))
+        if versions.IS_MAIN:  # Only how it commits. Its other code for buckets calls the cloud.
+            from orbax.checkpoint._src.path import atomicity_defaults
+
+            ours = types.SimpleNamespace(is_gcs_path=self._holds)
+            monkeypatch.setattr(atomicity_defaults, "gcs_utils", ours)
+        else:
+            monkeypatch.setattr(ocp.utils, "_GCS_PATH_PREFIX", str(root))
         monkeypatch.setattr(files, "_MARKED", str(root))
         monkeypatch.setattr(files, "is_local", lambda path: not self._holds(path))
 

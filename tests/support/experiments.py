@@ -16,6 +16,7 @@ from training import Config, Regression, accumulator, learner, optimizer, rows, 
 
 from paxclip import configs, optimizers
 from paxclip.configs import byte_lm
+from paxclip.learners._stock import versions
 
 GROUP = Config(optimizers.ClipGroup, name="weights", patterns=["/w$"], max_norm=0.5)
 
@@ -191,14 +192,16 @@ def tiny_lm(**options):
 
 def die_while_saving(config, step):
     """A fiddler: SIGKILL once the checkpoint's files are written, before it is committed."""
-    commit = ocp.utils.on_commit_callback
+    module = ocp._src.path.atomicity if versions.IS_MAIN else ocp.utils
+    commit = module.on_commit_callback
 
-    def die_or_commit(temporary, final, *args, **kwargs):
+    def die_or_commit(temporary, *args, **kwargs):
+        final = temporary.get_final() if versions.IS_MAIN else args[0]
         if final.name.endswith(f"{step:08d}"):
             os.kill(os.getpid(), signal.SIGKILL)
-        return commit(temporary, final, *args, **kwargs)
+        return commit(temporary, *args, **kwargs)
 
-    ocp.utils.on_commit_callback = die_or_commit
+    module.on_commit_callback = die_or_commit
 
 
 def with_stock_accumulator(config):

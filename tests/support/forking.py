@@ -28,7 +28,8 @@ def _run(arguments, output, cwd, env, gloo):
         os.dup2(output.fileno(), descriptor)
     os.chdir(cwd)
     os.environ.update(env)
-    jax.config.update("jax_cpu_enable_gloo_collectives", gloo)
+    if "jax_cpu_enable_gloo_collectives" in jax.config.values:  # Newer JAX has them by default.
+        jax.config.update("jax_cpu_enable_gloo_collectives", gloo)
     if arguments[:2] != ["-m", "paxml.main"]:
         sys.argv = arguments
         runpy.run_path(arguments[0], run_name="__main__")
