@@ -1,7 +1,7 @@
 """Reading and resizing the grid of a Pallas kernel, on JAX 0.4.26 and on recent releases."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +28,6 @@ class Grid(NamedTuple):
     """A dynamic one is no `int`, and is among the first operands."""
     numbered: list[int]
     """The axes as `program_id` numbers them, which leaves out those that `vmap` has added."""
-    sequential: list[int]
-    """Those of them that are not declared parallel."""
     blocks: list[Block | None]
     """One for each operand and each result, or `None` if every step sees all of it."""
 
@@ -42,16 +40,9 @@ class Grid(NamedTuple):
             return None
         vmapped = grid.vmapped_dims if hasattr(grid, "vmapped_dims") else grid.mapped_dims
         numbered = [axis for axis in range(len(grid.grid)) if axis not in vmapped]
-        declared = dict(zip(numbered, _semantics(params["compiler_params"]), strict=False))
-        sequential = [axis for axis in numbered if declared.get(axis) != "parallel"]
         blocks = [x and Block(_sizes(x), x.index_map_jaxpr) for x in grid.block_mappings]
         prefetched = len(equation.invars) + len(equation.outvars) - len(blocks)
-        return cls(grid.grid, numbered, sequential, [None] * prefetched + blocks)
-
-
-def _semantics(options: Any) -> list[str]:
-    fields = options.get("mosaic", {}) if isinstance(options, Mapping) else _fields(options)
-    return [getattr(x, "value", x) for x in fields.get("dimension_semantics") or ()]
+        return cls(grid.grid, numbered, [None] * prefetched + blocks)
 
 
 def _sizes(mapping: Any) -> dict[int, int]:
@@ -63,17 +54,16 @@ def _sizes(mapping: Any) -> dict[int, int]:
     return {dim: size for dim, size in enumerate(sizes) if kinds[dim] != "Element"}
 
 
-def _fields(record: object) -> dict[str, Any]:
-    fields = record if isinstance(record, dict) else getattr(record, "__dict__", {})
-    return {name: value for name, value in fields.items() if name not in _RESTATED}
-
-
 def parameters(equation: JaxprEqn, sizes: Sequence[object]) -> dict[str, object]:
     """A kernel's parameters in plain containers, less its arrays' types, for a grid of `sizes`."""
+
+    def kept(fields: dict[str, object]) -> dict[str, object]:
+        return {name: value for name, value in fields.items() if name not in _RESTATED}
+
     grid = equation.params["grid_mapping"]
-    blocks = list(map(_fields, grid.block_mappings))
-    fields = _fields(grid) | {"grid": sizes, "block_mappings": blocks}
-    return _fields(equation.params) | {"grid_mapping": fields}
+    blocks = [x and kept(vars(x)) for x in grid.block_mappings]
+    fields = vars(grid) | {"grid": sizes, "block_mappings": blocks}
+    return kept(equation.params) | {"grid_mapping": fields}
 
 
 def shrunk(

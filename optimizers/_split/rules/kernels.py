@@ -5,7 +5,8 @@ They have a table of their own, as the other readers of `RULES` must take a kern
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -23,8 +24,8 @@ _WRITES = ("addupdate", "masked_swap", "swap")
 _ACCESSES = (*_WRITES, "get", "masked_load")
 _NESTING = ("cond", "scan", "while", *constants.CALLS)
 _PLACES = ("num_programs", "program_id")
-_MOVES = ("repeat", "roll")
-_ARITHMETIC = ("bitcast", "max_contiguous", "multiple_of", "reciprocal")
+_MOVES = (*_ACCESSES, "repeat", "roll")
+_OF_PALLAS = (*_PLACES, *_MOVES, "bitcast", "max_contiguous", "multiple_of", "reciprocal")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +63,10 @@ class _Kernel:
     @functools.cached_property
     def references(self) -> dict[Var, int]:
         """The position among the `arrays` behind each reference. Scratch lies past their end."""
-        positions = {var: self._bounds + at for at, var in enumerate(self.body.inputs)}
-        for eqn in self.body.walk():
+        prefetched = [x.inputs[len(self.grid.sizes) :] for x in self.index_maps if x]
+        given = (pair for inputs in (self.body.inputs, *prefetched) for pair in enumerate(inputs))
+        positions = {var: self._bounds + at for at, var in given}
+        for eqn in self.eqns:
             for outer, inner in _passed_in(eqn):
                 if outer in positions:
                     positions[inner] = positions[outer]
@@ -75,32 +78,34 @@ class _Kernel:
         pairs = self.eqn.params["input_output_aliases"]
         return [(self._bounds + old, len(self.eqn.operands) + new) for old, new in pairs]
 
-    @functools.cached_property
-    def _sets_scratch_first(self) -> bool:
-        """Whether the first access to each scratch is a write, in no branch that data choose."""
-        from_data: set[Var] = set()
-        chosen: set[Eqn] = set()
-        first: dict[int, Eqn] = {}
+    def _resets_scratch(self, axis: int) -> bool:
+        """Whether each place along an axis starts by setting all of the scratch that it uses.
+
+        That an axis is declared parallel proves nothing, as one core runs its steps in order.
+        """
+        start = {x: Var(x.aval) for eqn in self.eqns for x in eqn.results if not _is_plain(eqn)}
+        for eqn in self.eqns:
+            if eqn.name == "program_id" and self.grid.numbered[eqn.params["axis"]] > axis:
+                start[eqn.results[0]].value = np.int32(0)
+        read = {var for eqn in self.eqns for var in eqn.operands}
+        read.update(var for eqn in self.eqns for graph in eqn.graphs for var in graph.outputs)
+        certain = set(_certain(self.body, start))
+        parts: list[object] = []
         for eqn in self.body.walk():
-            if eqn.graphs or eqn.name in _ACCESSES or from_data.intersection(eqn.operands):
-                from_data.update(eqn.results, *(graph.inputs for graph in eqn.graphs))
-            if eqn.name == "cond" and eqn.operands[0] in from_data:
-                chosen.update(eqn.walk())
-            if eqn.name in _ACCESSES:
-                first.setdefault(self.references[eqn.operands[0]], eqn)
-        accesses = [eqn for at, eqn in first.items() if at >= len(self.arrays)]
-        return all(eqn.name == "swap" and eqn not in chosen for eqn in accesses)
+            at = self.references[eqn.operands[0]] if eqn.name in _ACCESSES else 0
+            if at < len(self.arrays) or at in parts or (at, _part(eqn)) in parts:
+                continue
+            if eqn.name != "swap" or eqn not in certain or eqn.results[0] in read:
+                return False
+            is_all = math.prod(eqn.results[0].shape) == math.prod(eqn.operands[0].shape)
+            parts.append(at if is_all else (at, _part(eqn)))
+        return True
 
     def blocks(self, axis: int) -> list[Cut | None] | None:
         """How the steps along an axis divide each array, if they share nothing that is written."""
         steps = self.grid.sizes[axis]
         places = [self.grid.numbered[x.params["axis"]] for x in self.eqns if x.name in _PLACES]
-        has_scratch = self._bounds + len(self.body.inputs) > len(self.arrays)
         if not isinstance(steps, int) or axis in places:
-            return None
-        # The place along an outer axis could keep a row's first step from setting its scratch.
-        is_in_order = axis in self.grid.sequential or any(place < axis for place in places)
-        if has_scratch and (is_in_order or not self._sets_scratch_first):
             return None
         cuts: list[Cut | None] = [None] * len(self.arrays)
         for at, (block, graph) in enumerate(zip(self.grid.blocks, self.index_maps, strict=True)):
@@ -117,14 +122,34 @@ class _Kernel:
         written = [self.references[x.operands[0]] for x in self.body.walk() if x.name in _WRITES]
         written += range(len(self.eqn.operands), len(cuts))
         is_shared = any(at in written and not cut for at, cut in enumerate(cuts))
-        return None if is_shared or any(cuts[x] != cuts[y] for x, y in self.aliases) else cuts
+        if is_shared or any(cuts[x] != cuts[y] for x, y in self.aliases):
+            return None
+        has_scratch = self._bounds + len(self.body.inputs) > len(self.arrays)
+        return cuts if not has_scratch or self._resets_scratch(axis) else None
+
+
+def _is_plain(eqn: Eqn) -> bool:
+    return eqn.name in rules.RULES and constants.is_pure(eqn)
 
 
 def _is_known(eqn: Eqn) -> bool:
-    if eqn.graphs:
-        return eqn.name in _NESTING
-    is_plain = eqn.name in rules.RULES and constants.is_pure(eqn)
-    return is_plain or eqn.name in (*_ACCESSES, *_PLACES, *_MOVES, *_ARITHMETIC)
+    return _is_plain(eqn) or eqn.name in (_NESTING if eqn.graphs else _OF_PALLAS)
+
+
+def _certain(graph: Graph, given: Mapping[Var, Var]) -> Iterator[Eqn]:
+    """The operations that run whatever the data are, where some variables have `given` values."""
+    for eqn in graph.eqns:
+        yield eqn
+        if eqn.name == "cond" and (branch := constants.value(eqn.operands[0], given)) is not None:
+            yield from _certain(eqn.graphs[branch.item()], given)
+
+
+def _part(access: Eqn) -> object:
+    """Equal for two accesses only if they always have the same index."""
+    indices = access.operands[1 if access.name == "get" else 2 :]
+    if "tree" not in access.params or not all(var.is_concrete for var in indices):
+        return access
+    return access.params["tree"], [np.asarray(var.value).tolist() for var in indices]
 
 
 def _passed_in(eqn: Eqn) -> Iterator[tuple[Var, Var]]:
@@ -137,15 +162,14 @@ def _pallas_call(ctx: RuleContext) -> Recipe | None:
     """A step may mix the rows of its block, so a piece must consist of whole blocks."""
     if not (kernel := _Kernel.of(ctx.eqn)):
         return None
-    given, first = [*ctx.cuts, *ctx.wanted], len(ctx.cuts)
+    first = len(ctx.cuts)
     for axis in range(len(kernel.grid.sizes)):
-        if not (blocks := kernel.blocks(axis)):
+        blocks = kernel.blocks(axis) or []
+        runs = (x.run // y.run for x, y in zip(ctx.cuts, blocks, strict=False) if x and y)
+        if not (steps := max(runs, default=0)):
             continue
-        steps = max(
-            (x.run // y.run for x, y in zip(given, blocks, strict=True) if x and y), default=0
-        )
         cuts = [block and Cut(block.dim, block.run * steps) for block in blocks]
-        agrees = steps and all(x in (None, cut) for x, cut in zip(given, cuts, strict=True))
+        agrees = all(x in (None, cut) for x, cut in zip(ctx.cuts, cuts, strict=False))
         if agrees and (match := ctx.checked(cuts[:first], cuts[first:])):
             pairs = zip(kernel.arrays, cuts, strict=True)
             shapes = [cut.piece(var.shape, ctx.count) if cut else var.shape for var, cut in pairs]
@@ -167,7 +191,8 @@ def degrees(ctx: RuleContext) -> list[Degree]:
     if all(info.degree <= Degree.FIXED for info in operands):
         return [Degree.FIXED] * len(eqn.results)
     if eqn.name == partitioned.NAME:
-        return partitioned.degrees(ctx)
+        inputs = [ValueInfo(degree=info.degree) for info in operands]
+        return [x.degree for x in ctx.setting.body(Graph.of(eqn.params["call"]), inputs).infos]
     unknown = [Degree.OTHER] * len(eqn.results)
     pairs = zip(eqn.operands, operands, strict=True)
     is_steered = any(info.degree > Degree.FIXED and not var.is_float for var, info in pairs)
@@ -188,7 +213,7 @@ def degrees(ctx: RuleContext) -> list[Degree]:
         before = dict(known)
         for at, other in (*kernel.aliases, *(pair[::-1] for pair in kernel.aliases)):
             add(at, known.get(other, Degree.ZERO))
-        for inner in kernel.body.walk():
+        for inner in kernel.eqns:
             for var, degree in _flows(inner, read):
                 if degree > Degree.FIXED and not var.is_float:  # It may pick a branch or an index.
                     return unknown
@@ -205,7 +230,7 @@ def _flows(eqn: Eqn, read: Callable[[Var], Degree]) -> list[tuple[Var, Degree]]:
     operands = [ValueInfo(degree=read(var)) for var in eqn.operands]
     targets = [*eqn.results, *(eqn.operands[:1] if eqn.name in _WRITES else ())]
     floats = [var for var in (*eqn.operands, *eqn.results) if var.is_float]
-    if eqn.name in (*_ACCESSES, *_MOVES):
+    if eqn.name in _MOVES:
         degree = met(x for x, var in zip(operands, eqn.operands, strict=True) if var in floats)
         # A reference may be viewed as another dtype.
         is_cast = len(floats) < 2 or {x.aval.dtype for x in floats} != {eqn.operands[0].aval.dtype}

@@ -1,5 +1,6 @@
 """A kernel is split where its grid proves that right, and is joined otherwise."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from attention import WIDTH, interpreting, shard_map, splash
 from helpers import NEW_JAX, close, distance, equations, mesh
+from jax._src.state import primitives as state
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jax.experimental.pallas.ops.tpu import flash_attention, megablox, splash_attention
@@ -87,6 +89,36 @@ def restarted(is_first):
     return kernel
 
 
+def in_two_steps(kernel, x):
+    axes = ("parallel", "arbitrary")
+    return call(kernel, x, scratch=SCRATCH, grid=(len(x), 2), axes=axes)
+
+
+def in_halves(read):
+    def kernel(x, out, scratch):
+        scratch[0, :2] = x[0, :2]
+        out[0, :2], out[0, 2:] = scratch[0, read], x[0, 2:]
+        scratch[...] = x[...]
+
+    return kernel
+
+
+def exchanging(x, out, scratch):
+    out[...] = state.ref_swap(scratch, ..., x[...])
+
+
+def set_in_a_loop(x, out, scratch):
+    turns = jnp.int32(x[0, 0] > 0)
+    jax.lax.fori_loop(0, turns, lambda *_: SINE(x, scratch), None)
+    out[...] = scratch[...]
+
+
+def set_last(x, out, scratch):
+    """Only the last step of a row sets it, so that the first reads the row's before."""
+    pl.when(pl.program_id(1) == 1)(lambda: SINE(x, scratch))
+    pl.when(pl.program_id(1) == 0)(lambda: SINE(scratch, out))
+
+
 BY_SECOND = {"specs": [spec(lambda _, i: (i, 0))], "out": spec(lambda _, i: (i, 0))}
 PARALLEL = {"scratch": SCRATCH, "axes": ("parallel",)}
 
@@ -129,7 +161,11 @@ def unblocked(x):
 PLACE = writing(lambda x: x + pl.program_id(0))
 SPLIT = {
     "no scratch": lambda x: call(SINE, x),
-    "scratch, declared parallel": lambda x: call(through_scratch, x, **PARALLEL),
+    "scratch that each step sets": lambda x: call(through_scratch, x, scratch=SCRATCH),
+    "scratch that a row's first step sets": lambda x: in_two_steps(
+        restarted(lambda _: pl.program_id(1) == 0), x
+    ),
+    "the part of a scratch that is set": lambda x: call(in_halves(slice(2)), x, **PARALLEL),
     "scratch, vmapped": lambda x: by_vmap(x, through_scratch, scratch=SCRATCH),
     "the place along another axis, vmapped": lambda x: by_vmap(x, PLACE),
     "the second axis": lambda x: call(PLACE, x, grid=(2, len(x)), **BY_SECOND),
@@ -154,7 +190,10 @@ SPLIT = {
     "a baked number of rows": lambda x: call(writing(lambda row: row / len(x)), x),
 }
 JOINED = {
-    "scratch, not declared parallel": lambda x: call(through_scratch, x, scratch=SCRATCH),
+    "another part of a scratch": lambda x: call(in_halves(slice(2, 4)), x, **PARALLEL),
+    "scratch that its first write reads": lambda x: call(exchanging, x, **PARALLEL),
+    "scratch that a loop may not set": lambda x: call(set_in_a_loop, x, **PARALLEL),
+    "scratch that a row's last step sets": lambda x: in_two_steps(set_last, x),
     "scratch that is read first": lambda x: call(running_sum, x, **PARALLEL),
     "scratch that the data restart": lambda x: call(
         restarted(lambda x: x[0, 0] == np.asarray(X)[0, 0]), x, **PARALLEL
@@ -166,9 +205,6 @@ JOINED = {
         scratch=SCRATCH,
         axes=("parallel", "parallel"),
         **BY_SECOND,
-    ),
-    "scratch, with another axis parallel": lambda x: call(
-        through_scratch, x, scratch=SCRATCH, grid=(len(x), 1), axes=("arbitrary", "parallel")
     ),
     "its place": lambda x: call(PLACE, x, axes=("parallel",)),
     "its place, vmapped over another dimension": lambda x: jax.vmap(functools.partial(call, PLACE))(
@@ -225,21 +261,22 @@ def is_split(function, name="pallas_call"):
     return all(step.recipe.results)
 
 
-@functools.cache
-def in_pieces_and_whole():
-    def whole(w, x):
-        """The planner keeps rows together only for the sake of the loss."""
-        return (in_blocks(x, 2) @ w).mean(), {name: case(x) for name, case in CASES.items()}
-
-    split = optimizers.sub_batched(whole, num_sub_batches=4, has_aux=True)
-    return [jax.jit(function)(W, X)[1] for function in (split, whole)]
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_is_split_only_where_its_grid_proves_it(name):
-    split, whole = in_pieces_and_whole()
-    close(split[name], whole[name], 1e-5, 1e-6)
     assert is_split(CASES[name]) == (name in SPLIT)
+
+
+@pytest.mark.sample("split")
+@pytest.mark.parametrize("cases", [SPLIT, JOINED], ids=["split", "joined"])
+def test_its_results_are_the_big_batch_s(cases):
+    def whole(w, x):
+        """The planner keeps rows together only for the sake of the loss."""
+        results = {name: case(x) for name, case in cases.items()}
+        # What the first row reads of a scratch that nothing has set is not defined.
+        return (in_blocks(x, 2) @ w).mean(), jax.tree.map(jnp.nan_to_num, results)
+
+    split = optimizers.sub_batched(whole, num_sub_batches=4, has_aux=True)
+    close(jax.jit(split)(W, X), jax.jit(whole)(W, X), 1e-5, 1e-6)
 
 
 @pytest.mark.skipif(not NEW_JAX, reason="These kernels are written for the newest Pallas.")
@@ -364,10 +401,21 @@ def test_a_kernel_s_body_shows_whether_a_derivative_is_linear(name):
     assert plan.loss.needs_scale == (name in NOT_LINEAR)
 
 
-@pytest.mark.sample("a masked sum", "a clip")
+@pytest.mark.sample("a clip")
 @pytest.mark.parametrize("name", [*LINEAR, *NOT_LINEAR])
 def test_the_gradient_is_right_in_either_case(name):
     assert_same((LINEAR | NOT_LINEAR)[name], W, X)
+
+
+def test_a_total_that_picks_a_block_in_a_derivative_is_that_of_all_rows():
+    def backward(_, g):
+        picked = spec(lambda _, total: (jnp.int32(total[0] > 0), 0))
+        kernel, total = lambda _, *refs: TIMES(*refs), g.sum()[None]
+        return (call(kernel, g, W, specs=[ROW, picked], prefetch=[total]),)
+
+    function = jax.custom_vjp(lambda y: y)
+    function.defvjp(lambda y: (y, None), backward)
+    assert_same(lambda w, x: jnp.square(function(x @ w)).mean(), W, X)
 
 
 def test_a_grouped_product_is_linear_under_row_wise():
@@ -396,6 +444,13 @@ def flash(q, k, v, segments):
     return flash_attention.flash_attention(q, k, v, segment_ids=ids, causal=True)
 
 
+def in_pairs(q, k, v, _):
+    """A step has two rows, and sets each one's part of the scratch by itself."""
+    sizes = flash_attention.BlockSizes.get_default(*q.shape[:3], *k.shape[2:])
+    sizes = dataclasses.replace(sizes, block_b=2)
+    return flash_attention.flash_attention(q, k, v, block_sizes=sizes)
+
+
 def fused(q, k, v, segments):
     names = "q kv kv_compute q_dkv kv_dkv kv_dkv_compute".split()
     blocks = {f"block_{name}": WIDTH for name in names}
@@ -408,6 +463,7 @@ ATTENTION = {
     "splash, fused and with shared keys": fused,
     "splash under shard_map": lambda *xs: on_mesh(splash)(*xs),
     "flash": flash,
+    "flash in pairs of rows": in_pairs,
     "flash under vmap": lambda *xs: jax.vmap(flash)(*(x[:, None] for x in xs))[:, 0],
     "flash under shard_map and remat": lambda *xs: jax.checkpoint(on_mesh(flash))(*xs),
 }
@@ -424,6 +480,7 @@ def attending(name):
     return loss
 
 
+@pytest.mark.sample("splash under shard_map", "flash in pairs")
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_is_one_mean_from_which_any_sub_batch_may_be_dropped(name):
     plan = dropping.finished(plan_of(attending(name), PROJECTION, TOKENS))
@@ -464,6 +521,7 @@ def test_a_sub_batch_with_a_nan_is_dropped(name):
 
 
 @pytest.mark.skipif(not NEW_JAX, reason="JAX 0.4.26 lowers for another platform in another way.")
+@pytest.mark.sample("splash")
 @pytest.mark.parametrize("name", ["splash", "flash"])
 def test_the_pieces_lower_for_a_tpu_and_run_each_kernel_once(name, monkeypatch):
     monkeypatch.setattr(pl, "pallas_call", COMPILING)
