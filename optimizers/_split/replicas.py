@@ -15,6 +15,7 @@ from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.problem import Failure, Problem
+from paxclip.optimizers._split.rules import shapes
 from paxclip.optimizers._split.run.pieces import PieceProgram
 from paxclip.optimizers._split.sizes import dropping, order
 from paxclip.optimizers._split.sizes.dropping import INEXACT
@@ -104,7 +105,7 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
             "classes, use one_hot. Or run it under jit without axis_name, where there is one "
             f"batch. Or {INEXACT}."
         )
-    if not (regrouping := _regrouping(plan, groups)):
+    if not (regrouping := shapes.regrouping(plan.body, groups)):
         block = groups // layout.replicas
     elif is_folded:
         raise ValueError(
@@ -131,20 +132,6 @@ def _reader_of_ids(plan: Plan) -> Eqn | None:
         return reader
     scatters = {x.eqn for x in plan.body.crossings if x.eqn and x.eqn.name.startswith("scatter")}
     return order.reader_of_row_numbers(plan, twins, totals=scatters) if scatters else None
-
-
-def _regrouping(plan: Plan, groups: int) -> Eqn | None:
-    """An operation that takes a part of the batch's groups, or shifts them by a part."""
-    for step, _ in plan.body.walk():
-        cuts = [(var, cut) for var, cut in (*step.operands, *step.results) if cut]
-        if not (step.eqn and cuts):
-            continue
-        lengths = [(var.shape[cut.dim], cut.run) for var, cut in cuts]
-        if shifts := dropping.shifts(step.eqn):
-            lengths.append((shifts[cuts[0][1].dim].offset, cuts[0][1].run))
-        if any(length % (run * groups) for length, run in lengths):
-            return step.eqn
-    return None
 
 
 def common_inputs(piece_program: PieceProgram) -> list[int]:

@@ -16,6 +16,7 @@ from paxclip.optimizers._split.context import RuleContext, Wanted, at_least
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.rules.products import total_of
+from paxclip.optimizers._split.rules.shapes import regroups
 from paxclip.optimizers._split.rules.squares import softmax
 from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Run, Sum
 from paxclip.optimizers._split.values import Degree, ValueInfo, met
@@ -260,6 +261,10 @@ class _Split(Generic[T]):
         """Its steps, or `None` if it cannot be split as the function is."""
         raise NotImplementedError
 
+    def _hides_regrouping(self, *bodies: Body) -> bool:
+        """Whether these parts of the derivative regroup the rows, and the function does not."""
+        return any(regroups(self.ctx, x) for x in bodies) and not regroups(self.ctx, self.primal)
+
     def _required(self) -> T:
         if self.derivative is None:
             raise ValueError(
@@ -289,7 +294,7 @@ class _SplitJvp(_Split[Body]):
         wanted = [primal.results[at] for at in positions]
         body = _body(self.ctx, graph, list(map(ValueInfo, self._cuts)), wanted)
         if _agree(body.infos, [primal.infos[at] for at in positions]):
-            return body
+            return None if self._hides_regrouping(body) else body
         self.ctx.blame(body)
         return None
 
@@ -340,7 +345,7 @@ class _SplitVjp(_Split[tuple[Body, Body]]):
                 ctx.blame(forward)
                 ctx.blame(backward)
                 return None
-        return forward, backward
+        return None if self._hides_regrouping(forward, backward) else (forward, backward)
 
     def differentiable(self, layout: Layout, number: jax.Array, xs: Arrays) -> Arrays:
         call, primal, count = self.call, self.primal, len(self.primal.outputs)

@@ -13,11 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._split.context import Match, RuleContext, at_least
+from paxclip.optimizers._split.context import Match, RuleContext
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Graph, Var
+from paxclip.optimizers._split.rules.shapes import regroups
 from paxclip.optimizers._split.steps import PieceContext, Recipe
-from paxclip.optimizers._split.values import Degree, ValueInfo
+from paxclip.optimizers._split.values import ValueInfo
 
 NAME = "custom_partitioning"
 
@@ -28,9 +29,9 @@ def rule(ctx: RuleContext) -> Recipe | None:
     if is_sized or not ctx.params["decode_shardings"]:
         return None
     graph = Graph.of(ctx.params["call"])
-    body = ctx.setting.body(graph, list(map(ValueInfo, ctx.cuts)), at_least(ctx.wanted))
+    body = ctx.setting.body(graph, list(map(ValueInfo, ctx.cuts)))
     match = Match(ctx.eqn, body.operands, body.results)
-    if not all(match.results) or not (call := _on_pieces(ctx, match, graph)):
+    if not all(match.results) or regroups(ctx, body) or not (call := _on_pieces(ctx, match, graph)):
         return None
     return match.bound(call=call, partition=functools.partial(_partition, ctx, match, call))
 
@@ -67,8 +68,8 @@ def _partition(ctx: RuleContext, match: Match, call: "versions.ClosedJaxpr", *ar
     mesh, lower, *shardings = ctx.params["partition"](*leading, *big)
     types = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(sharding.shard_shape(x.shape), x.dtype),
-        tuple(big[0]),
-        tuple(shardings[1]),
+        big[0],
+        shardings[1],
     )
     with versions.named_axes(mesh):
         shard = _on_pieces(ctx, match, Graph.of(jax.make_jaxpr(lower)(*types)))
@@ -89,9 +90,3 @@ def _like(types: Tree, variables: Sequence[Var]) -> Tree:
         jax.ShapeDtypeStruct(var.shape, x.dtype, sharding=x.sharding)
         for x, var in zip(leaves, variables, strict=True)
     )
-
-
-def degrees(ctx: RuleContext) -> list[Degree]:
-    """Those of the results."""
-    operands = [ValueInfo(degree=info.degree) for info in ctx.infos]
-    return [x.degree for x in ctx.setting.body(Graph.of(ctx.params["call"]), operands).infos]

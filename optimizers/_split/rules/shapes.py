@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split.context import RuleContext, every, table
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.steps import PieceContext, Recipe
+from paxclip.optimizers._split.graph import Eqn
+from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
 
 
 def _broadcast(ctx: RuleContext) -> Recipe | None:
@@ -104,6 +105,28 @@ def _pad(ctx: RuleContext) -> Recipe | None:
     config[match.cut.dim] = (low // ctx.count, high // ctx.count, 0)
     is_aligned = not between and low % (match.cut.run * ctx.count) == 0
     return match.bound(padding_config=tuple(config)) if is_aligned else None
+
+
+def regrouping(body: Body, groups: int) -> Eqn | None:
+    """An operation that takes a part of the batch's groups, or shifts them by a part."""
+    for step, _ in body.walk():
+        cuts = [(var, cut) for var, cut in (*step.operands, *step.results) if cut]
+        if not (step.eqn and cuts):
+            continue
+        runs = [var.shape[cut.dim] // cut.run for var, cut in cuts]
+        params, (_, first) = step.eqn.params, cuts[0]
+        starts = params.get("start_indices") or [x[0] for x in params.get("padding_config", ())]
+        if starts:
+            runs.append(starts[first.dim] // first.run)
+        if any(count % groups for count in runs):
+            return step.eqn
+    return None
+
+
+def regroups(ctx: RuleContext, body: Body) -> bool:
+    """Whether a body has one. Dropping and replicas go by those, and see only the plan's steps."""
+    runs = [var.shape[cut.dim] // cut.run for var, cut in (*body.inputs, *body.outputs) if cut]
+    return bool(regrouping(body, math.gcd(ctx.setting.rows // ctx.setting.group_size, *runs)))
 
 
 RULES = table(

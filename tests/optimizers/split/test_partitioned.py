@@ -68,8 +68,13 @@ def loss_of(function):
 
 @pytest.mark.parametrize("name", [*SPLIT, *JOINED])
 def test_it_is_split_where_its_function_treats_each_row_by_itself(name):
+    assert bool(plan_of(loss_of((SPLIT | JOINED)[name]), W, X).joins()) == (name in JOINED)
+
+
+@pytest.mark.sample("divided", "with a total")
+@pytest.mark.parametrize("name", [*SPLIT, *JOINED])
+def test_the_gradient_on_a_mesh_is_the_big_batch_s(name):
     loss = loss_of((SPLIT | JOINED)[name])
-    assert bool(plan_of(loss, W, X).joins()) == (name in JOINED)
     split = jax.jit(jax.grad(optimizers.sub_batched(loss, num_sub_batches=4)))
     wanted = jax.jit(jax.grad(loss))(W, X)
     with MESH:
@@ -99,6 +104,37 @@ def test_a_sub_batch_may_be_dropped_unless_its_function_counts_the_rows():
     )
     assert plain.obstacle is None
     assert "changes with the number of rows" in counting.obstacle
+
+
+def in_backward(shift):
+    function = jax.custom_vjp(lambda y: y)
+    function.defvjp(lambda y: (y, None), lambda _, g: (shift(g),))
+    return lambda w, x: jnp.sin(function(x @ w)).mean()
+
+
+def in_tangent(shift):
+    function = jax.custom_jvp(lambda y: y)
+    function.defjvp(lambda ys, tangents: (ys[0], shift(tangents[0])))
+    return lambda w, x: jnp.sin(function(x @ w)).mean()
+
+
+SHIFTS = {
+    "rolled": lambda x: x + jnp.roll(x, 4, 0),
+    "padded": lambda x: x + jax.lax.pad(x, 0.0, [(4, -4, 0), (0, 0, 0)]),
+    "sliced": lambda x: x + jnp.concatenate([x, -x])[4 : 4 + len(x)],
+}
+HIDDEN = {
+    "partitioned": lambda shift: loss_of(partitioned(shift)),
+    "backward": in_backward,
+    "tangent": in_tangent,
+}
+
+
+@pytest.mark.parametrize("place", HIDDEN)
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_a_shift_that_the_plan_does_not_show_is_joined(shift, place):
+    """With a sub-batch fewer, or on replicas, the same shift would pair other rows."""
+    assert plan_of(HIDDEN[place](SHIFTS[shift]), W, X).joins()
 
 
 @pytest.mark.parametrize("name", ["row by row", "with a total in a shard alone"])
