@@ -18,7 +18,7 @@ from paxclip.learners._stock import versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
-_any_step = checkpoint_managers._CheckpointManagerImpl.any_step
+_any_step: Callable[[object], int | None] = checkpoint_managers._CheckpointManagerImpl.any_step
 
 
 class Manager(checkpoint_managers.OrbaxCheckpointManager):
@@ -132,10 +132,9 @@ def _position_of(source: BaseInput) -> Position:
 def _last_with_version(manager: ocp.CheckpointManager) -> int | None:
     """Pax reads its format's version from any one checkpoint, even one that is half deleted."""
     saved = files.by_step(manager.directory)
-    for step in reversed(saved):
+    for step in sorted(saved, reverse=True):
         with contextlib.suppress(files.DamageError):
             if damage.has_metadata(saved[step]):
                 return step
     is_damaged = any((step_dir / "metadata").exists() for step_dir in saved.values())
-    oldest_kind: int | None = None if is_damaged else _any_step(manager)
-    return oldest_kind
+    return None if is_damaged else _any_step(manager)
