@@ -41,6 +41,12 @@ def check_batch_axis(batch_axis: Tree) -> None:
         )
 
 
+def entries(batch_axis: Tree, count: int) -> list[Tree]:
+    """One for each of `count` positional arguments, or else one for the first alone."""
+    is_for_each = type(batch_axis) in (tuple, list) and len(batch_axis) == count
+    return list(batch_axis) if is_for_each else [batch_axis]
+
+
 def row_dims(batch_axis: Tree, batch: Sequence[Tree], keywords: Sequence[Tree] = ()) -> list[Dims]:
     """Reads a `batch_axis` argument, for each of the batch's positional arguments and keywords."""
     check_batch_axis(batch_axis)
@@ -48,8 +54,7 @@ def row_dims(batch_axis: Tree, batch: Sequence[Tree], keywords: Sequence[Tree] =
     if isinstance(batch_axis, numbers.Integral):
         remaining = iter(_under(int(batch_axis), given))
         return [[next(remaining) for _ in leaves(argument)] for argument in given]
-    is_for_each = type(batch_axis) in (tuple, list) and len(batch_axis) == len(batch)
-    prefixes, dims = list(batch_axis) if is_for_each else [batch_axis], []
+    prefixes, dims = entries(batch_axis, len(batch)), []
     for prefix, argument in zip(prefixes + [0] * len(given), given, strict=False):
         axes, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
         try:

@@ -86,9 +86,10 @@ def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None, batch_axis:
     else:
         chosen = [at for at, x in enumerate(args) if any(map(rows_along, arguments.leaves(x)))]
         arrays = list(itertools.takewhile(lambda at: at and is_array(args[at]), reversed(chosen)))
-        chosen = arrays or chosen[-1:]
+        chosen = arrays[::-1] or chosen[-1:]
     batch = [args[at] for at in chosen]
-    return arguments.likely_rows(batch, arguments.row_dims(batch_axis, batch))[0]
+    # A tie goes to the last argument, as those before the batch may be weights.
+    return arguments.likely_rows(batch[::-1], arguments.row_dims(batch_axis, batch)[::-1])[0]
 
 
 def _capacity() -> int:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from paxclip.optimizers._api import losses, weighted
+from paxclip.optimizers._api import arguments, losses, weighted
 from paxclip.optimizers._api.losses import CallArrays, LossCall, Mutable
 from paxclip.optimizers._base import (
     exchange,
@@ -143,6 +143,12 @@ class GradFn:
         mutable: Tree,
     ) -> LossCall:
         """Takes a call of the loss apart."""
+        if not self.exact and jax.tree.leaves(arguments.entries(self.batch_axis, len(args))[1:]):
+            raise ValueError(
+                f"batch_axis={self.batch_axis!r} has an entry for each positional argument, and "
+                "exact=False splits only the one after the weights: put all arrays with rows in "
+                "that one, and give None for the others."
+            )
         loss = LossCall.of_loss(
             self.loss_fn, params, args, keywords, wrt=self.wrt, batch_axis=self.batch_axis
         )
@@ -151,14 +157,13 @@ class GradFn:
     def with_batch(self, loss: LossCall) -> LossCall:
         """Finds the arrays that are split."""
         if not self.exact:
-            loss = loss.with_second_argument_as_batch()
-            return loss.with_outputs_in_rows(loss.batch)
+            return loss.with_second_argument_as_batch()
         unit = self.loop.length * self.loop.group_size
         # The loss may be one that can be traced only on a replica.
         rows = loss.guesses(unit)[0] if self._shares_out else loss.likeliest_rows(unit, self.plans)
         loss = loss.with_batch_of(rows)
         with_rows = [at for at, owner in enumerate(loss.owners) if owner and loss.size(at) == rows]
-        return loss.with_outputs_in_rows(with_rows if self.loop.axes else ())
+        return dataclasses.replace(loss, growing=with_rows if self.loop.axes else ())
 
     @property
     def _shares_out(self) -> bool:

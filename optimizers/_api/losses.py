@@ -17,7 +17,8 @@ from paxclip.optimizers._base import dtypes, exchange, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split.problem import Problem
+from paxclip.optimizers._split.graph import Var
+from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.rules.randomness import folded
 from paxclip.optimizers._window import batches
@@ -213,11 +214,7 @@ class LossCall(Call):
             )
         given = [at for at, dim in enumerate(self.dims) if self.owners[at] == 1 and dim is not None]
         batch = [at for at in given if batches.is_array(self.leaves[at]) and self.leaves[at].ndim]
-        return dataclasses.replace(self, batch=batch)
-
-    def with_outputs_in_rows(self, positions: Sequence[int]) -> "LossCall":
-        """Lets the per-example outputs be joined with no plan. These leaves have the rows."""
-        return dataclasses.replace(self, growing=positions if any(self.dims) else ())
+        return dataclasses.replace(self, batch=batch, growing=batch)
 
     def outputs(self, axes: Axes = (), key: jax.Array | None = None) -> Outputs:
         """Calls the loss. Each replica over `axes` draws random numbers of its own.
@@ -233,7 +230,7 @@ class LossCall(Call):
         self._check_writes(written)
         state = self.state.holding(written)
         per_example = _boxed(loss.per_example)
-        if self.growing and jax.tree.leaves(per_example):
+        if self.growing and any(self.dims) and jax.tree.leaves(per_example):
             per_example = self._with_rows_first(per_example, key)
         return Outputs(
             loss=jnp.asarray(loss.value),
@@ -256,7 +253,7 @@ class LossCall(Call):
 
         # The further arrays have not been shared out, so the roles go by the rows of all replicas.
         rows = self.size(self.batch[0]) * (replicas or 1)
-        types = self._types(self.batch, replicas or 1)
+        types = self._with_times_the_rows(replicas or 1, self.batch, loss_fn).types
         whole = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types]
         inputs, owner = [*self._differentiated, *self.batch, *further], self.owners[self.batch[0]]
         roles = self.with_leaves(self.batch, whole).roles(inputs, rows)
@@ -303,12 +300,6 @@ class LossCall(Call):
         trained = jax.tree.leaves(self.trained)
         return [at for at in trained if trees.is_gradient(self.leaves[at])]
 
-    def _types(self, positions: Sequence[int], times: int) -> Sequence[versions.Aval]:
-        """Those of some leaves with so many times their rows."""
-        types = versions.types_of([self.leaves[at] for at in positions])
-        dims = {place: self.dims[at] or 0 for place, at in enumerate(positions)}
-        return Problem(function=self.function, types=types, batch=()).resized(dims, times).types
-
     def _with_rows_first(self, per_example: Tree, key: jax.Array | None) -> Tree:
         """A time as long as the rows may be chance, so their dimension is the one that grows."""
 
@@ -316,12 +307,31 @@ class LossCall(Call):
             loss, _ = self.with_leaves(self.growing, batch).run(**self._keywords(key))
             return _boxed(loss.per_example)
 
-        def moved(array: jax.Array, larger: jax.ShapeDtypeStruct) -> _Moved:
-            dim = next((at for at, n in enumerate(jnp.shape(array)) if n != larger.shape[at]), 0)
-            return _Moved(_moved(array, dim, 0), dim)
+        def by_growth(array: jax.Array, larger: Var) -> _Moved:
+            dims = (dim for dim, size in enumerate(jnp.shape(array)) if size != larger.shape[dim])
+            return _Moved.of(array, next(dims, 0))
 
-        _, doubled = jax.make_jaxpr(of_batch, return_shape=True)(*self._types(self.growing, 2))
-        return jax.tree.map(moved, per_example, doubled)
+        def by_size(array: jax.Array) -> _Moved:
+            shape, rows = jnp.shape(array), self.size(self.batch[0])
+            if len(shape) > 1 and shape.count(rows) != 1:
+                raise ValueError(
+                    f"Loss.per_example has an array of shape {shape}, which does not show where "
+                    f"its {rows} rows are: let the loss take any number of rows."
+                )
+            return _Moved.of(array, shape.index(rows) if len(shape) > 1 else 0)
+
+        doubled = self._with_times_the_rows(2, self.growing, of_batch).attempt()
+        if isinstance(doubled, Failure):
+            return jax.tree.map(by_size, per_example)
+        return jax.tree.map(by_growth, per_example, doubled.results.filled(doubled.graph.outputs))
+
+    def _with_times_the_rows(
+        self, times: int, positions: Sequence[int], function: Callable[..., Tree]
+    ) -> Problem:
+        """A function of the leaves at these positions."""
+        types = versions.types_of([self.leaves[at] for at in positions])
+        dims = {place: self.dims[at] or 0 for place, at in enumerate(positions)}
+        return Problem(function=function, types=types, batch=()).resized(dims, times)
 
     def _in_modules(self, picks: Callable[[graphs.Variable], bool]) -> dict[int, jax.Array]:
         picked = [variable.positions for variable in self.modules.variables if picks(variable)]
@@ -370,23 +380,18 @@ def _as_loss(result: Tree) -> Loss:
 class _Box:
     """Takes a leaf that is no number, such as a string, through JAX's loops and maps."""
 
-    leaf: object
+    leaf: Tree
 
 
-@jax.tree_util.register_pytree_node_class
-@dataclasses.dataclass(frozen=True)
-class _Moved:
+class _Moved(NamedTuple):
     """An array whose rows have been moved to the front from `dim`."""
 
     array: jax.Array
-    dim: int
-
-    def tree_flatten(self) -> tuple[list[jax.Array], int]:
-        return [self.array], self.dim
+    dim: _Box
 
     @classmethod
-    def tree_unflatten(cls, dim: int, arrays: Sequence[jax.Array]) -> "_Moved":
-        return cls(arrays[0], dim)
+    def of(cls, array: jax.Array, dim: int) -> "_Moved":
+        return cls(_moved(array, dim, 0), _Box(dim))
 
 
 def _moved(array: jax.Array, source: int, destination: int) -> jax.Array:
@@ -406,7 +411,7 @@ def unboxed(tree: Tree) -> Tree:
 
     def opened(node: Tree) -> Tree:
         if isinstance(node, _Moved):
-            return _moved(node.array, 0, node.dim)
+            return _moved(node.array, 0, node.dim.leaf)
         return node.leaf if isinstance(node, _Box) else node
 
     return jax.tree.map(opened, tree, is_leaf=lambda node: isinstance(node, _Box | _Moved))

@@ -50,7 +50,7 @@ def sub_batched(
             the first, and all keywords. Modules, scalars, single keys and arrays with another
             number of rows stay whole, and are cut where they meet rows.
         batch_axis: The dimension that counts the rows, such as 1 for `[time, rows, features]`. An
-            array that lacks it has its rows last, as labels of shape `[rows]` do. Like `in_axes` of
+            array that lacks it takes the nearest, as labels of shape `[rows]` do. Like `in_axes` of
             `jax.vmap`, it may be a tuple with an entry for each of the batch's positional
             arguments, and an entry may be a tree prefix, with `None` for no rows. Any other tree
             is the entry of the first of them, and the rest have their rows first.

@@ -134,6 +134,33 @@ def test_a_bad_sub_batch_is_dropped_and_the_outputs_keep_their_places(exact):
     assert_big_batch(grad_fn(W, (X.at[2, 5].set(np.nan), LABELS)), X[:, kept], LABELS[kept])
 
 
+@pytest.mark.parametrize(
+    ("loss_fn", "args", "batch_axis"),
+    [
+        (classified, (X, LABELS), (1, 0)),
+        (lambda w, pair, step: of_pair(w, pair[::-1]), ((LABELS, X), 7), (0, 1)),
+    ],
+)
+def test_inexact_refuses_an_entry_for_an_argument_that_it_does_not_split(loss_fn, args, batch_axis):
+    options = {"num_sub_batches": 16, "batch_axis": batch_axis, "exact": False}
+    with pytest.raises(ValueError, match="splits only the one after the weights"):
+        accumulate_value_and_grad(loss_fn, **options)(W, *args)
+
+
+def test_a_loss_for_one_sub_batch_s_shape_has_outputs_where_their_shapes_show_the_rows():
+    def run(length):
+        def loss_fn(w, batch, zeros):
+            return with_outputs(w, batch[0] + zeros, batch[1])
+
+        options = {"num_sub_batches": length, "batch_axis": (1, None), "exact": False}
+        zeros = jnp.zeros((16 // length, 3))
+        return accumulate_value_and_grad(loss_fn, **options)(W, (X, LABELS), zeros)
+
+    assert_outputs(run(2))
+    with pytest.raises(ValueError, match=r"shape \(4, 4, 3\), which does not show"):
+        run(4)
+
+
 def test_under_shard_map():
     grad_fn = accumulate_value_and_grad(
         with_outputs, num_sub_batches=2, batch_axis=1, axis_name="x"
@@ -183,10 +210,10 @@ def test_check_accumulation_takes_it():
 @new_jax
 def test_choose_num_sub_batches_counts_its_rows():
     def make_step(k):
-        return jax.jit(lambda w, x: x.sum() * k)
+        return jax.jit(lambda w, x, y: x.sum() * k)
 
     with pytest.raises(ValueError, match="of its 3 rows"):
-        optimizers.choose_num_sub_batches(make_step, W, X, memory_limit=1, batch_axis=2)
+        optimizers.choose_num_sub_batches(make_step, W, X, W[0], memory_limit=1, batch_axis=(2, 0))
 
 
 @pytest.mark.parametrize("wrap", [sub_batched, accumulate_value_and_grad])
