@@ -19,6 +19,7 @@ from paxclip.optimizers._base import flags, trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import plan as plans
+from paxclip.optimizers._split import report
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem, Traced
@@ -38,6 +39,9 @@ class Planned(NamedTuple):
     traced: Traced
     """Its results are a pair, as from `Call.run`."""
     arrays: list[jax.Array]
+
+    def cost(self, asked: int) -> str | None:
+        return report.cost(self.plan, asked, self.arrays[self.problem.batch[0]])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

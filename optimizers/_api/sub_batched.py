@@ -89,7 +89,7 @@ def sub_batched(
         with flags.standard():
             call = Call.of(checked, args, kwargs, batch_argnums, batch_axis)
             planned = call.planned(num_sub_batches, kept)
-        report.warn(report.cost(planned.plan, num_sub_batches))
+        report.warn(planned.cost(num_sub_batches))
         if planned.plan.layout.count == 1:
             return loss_fn(*args, **kwargs)
         result: R
@@ -137,8 +137,9 @@ def explain(
     arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
     call = Call.of(loss_fn, args, kwargs, batch_argnums, batch_axis)
-    plan = dropping.finished(call.planned(num_sub_batches).plan)
-    cost = report.cost(plan, num_sub_batches)
+    planned = call.planned(num_sub_batches)
+    plan = dropping.finished(planned.plan)
+    cost = planned._replace(plan=plan).cost(num_sub_batches)
     return report.explanation(plan, differentiable.passes(plan), cost)
 
 

@@ -5,9 +5,6 @@ import jax
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Tree
 
-DATA_AXES = ("batch", "data", "dp", "fsdp", "replica")
-"""An automatic mesh does not show which axes share the rows out, except by these usual names."""
-
 
 def too_few_rows(rows: int, devices: int, asked: int) -> str | None:
     """The warning where the batch has a row for each device, and a sub-batch has not."""

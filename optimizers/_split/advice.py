@@ -10,42 +10,55 @@ import types
 from collections.abc import Callable, Iterator
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-from paxclip.optimizers._base import memory, placement, replicas, versions
+from paxclip.optimizers._base import placement, replicas, versions
 from paxclip.optimizers._split.graph import Eqn, Frame, Graph, Var
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.rules import elementwise
+from paxclip.optimizers._split.rules import RULES, elementwise
 from paxclip.optimizers._split.steps import Crossing, Join
 
 _FRAMEWORKS = re.compile("/(equinox/[_i]|flax/(core|linen/(module|transforms)|nnx/transforms))")
-_ALONG_TIME = ("dynamic_slice", "scan", "slice", "unstack")
-_OTHER_AXIS = "If the rows are not first, as in [time, rows, features], give batch_axis=1."
+_DATA_AXES = ("batch", "data", "dp", "fsdp", "replica")
+_MIXING = re.compile("conv_general_dilated|cum.*|dot_general|fft|reduce_.*|rev")
+_FOR_MARKS = {"gather", "scatter", "scatter-add", "sort", "while"}
+"""These have rules, and yet may keep rows apart where no rule shows it."""
+_SLICING = ("dynamic_slice", "scan", "slice", "unstack")
 _TEST = "The mark is wrong where a row reads other rows, so test it with check_accumulation."
 
 
-def shared_rows(plan: Plan) -> Iterator[tuple[int, int]]:
-    """The size of each cut dimension that devices share out, and the number of those devices."""
+def shared_rows(plan: Plan, batch: object = None) -> list[tuple[int, int]]:
+    """The size of each cut dimension that devices share out, and the number of those devices.
+
+    `batch` is the batch's first array. Outside `jit` it shows a sharding that its type may not.
+    """
     first, rows = plan.problem.batch[0], plan.problem.rows
-    batch = plan.problem.types[first]
-    yield rows, versions.shards(batch, plan.problem.row_dim(first))
-    mesh = getattr(getattr(batch, "sharding", None), "mesh", None)
-    automatic = [axis for axis in getattr(mesh, "auto_axes", ()) if axis in memory.DATA_AXES]
-    if mesh and automatic and not plan.layout.axes:
-        yield rows, placement.size(mesh, tuple(automatic))
-    cuts = {}
+    aval, dim = plan.problem.types[first], plan.problem.row_dim(first)
+    shared, cuts = list[tuple[int, int]](), {}
+    if isinstance(sharding := getattr(batch, "sharding", None), jax.sharding.NamedSharding):
+        shared.append((rows, _devices(sharding.mesh, sharding.spec, dim)))
     for step, _ in plan.body.walk():
         cuts.update({var: cut for var, cut in step.operands if cut})
-        if not step.eqn or step.eqn.name not in ("shard_map", "sharding_constraint"):
-            continue
-        for var, (mesh, spec) in zip(step.eqn.operands, _shardings(step.eqn), strict=False):
-            if var in cuts:
-                names = placement.as_axes(tuple(spec)[cuts[var].dim :][:1])
-                axes = tuple(name for name in (*names, replicas.AXIS) if name in mesh.shape)
-                yield var.shape[cuts[var].dim], placement.size(mesh, axes)
+        if step.eqn and step.eqn.name in ("shard_map", "sharding_constraint"):
+            shared += [
+                (var.shape[cuts[var].dim], _devices(mesh, spec, cuts[var].dim))
+                for var, (mesh, spec) in zip(step.eqn.operands, _shardings(step.eqn), strict=False)
+                if var in cuts
+            ]
+    mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
+    # Where nothing else shows which axes of an automatic mesh have the rows, their names may.
+    if mesh and not (shared or plan.layout.axes):
+        axes = tuple(axis for axis in getattr(mesh, "auto_axes", ()) if axis in _DATA_AXES)
+        shared.append((rows, placement.size(mesh, axes)))
+    return [(rows, versions.shards(aval, dim)), *shared]
 
 
-def _shardings(eqn: Eqn) -> list[tuple[jax.sharding.Mesh, PartitionSpec]]:
+def _devices(mesh: Mesh, spec: PartitionSpec, dim: int) -> int:
+    names = (*placement.as_axes(tuple(spec)[dim : dim + 1]), replicas.AXIS)
+    return placement.size(mesh, tuple(name for name in names if name in mesh.shape))
+
+
+def _shardings(eqn: Eqn) -> list[tuple[Mesh, PartitionSpec]]:
     """Those that an operation gives its operands, where they name axes."""
     if eqn.name == "shard_map":
         mapped = versions.Mapped.of(eqn.traced)
@@ -57,38 +70,61 @@ def _shardings(eqn: Eqn) -> list[tuple[jax.sharding.Mesh, PartitionSpec]]:
 
 def cause(plan: Plan) -> str:
     """Why arrays stay whole, as the rest of a sentence, and then what can be done."""
-    # Only a caller that has the argument gives the dimensions.
-    has_batch_axis = set(plan.problem.row_dims) == {0}
+    problem, graph, other_axis = plan.problem, plan.traced.graph, ""
+    # Only a caller that has `batch_axis` gives the dimensions.
+    if set(problem.row_dims) == {0} and any(problem.types[at].ndim > 1 for at in problem.batch):
+        other_axis = " If the rows are not first, as in [time, rows, features], give batch_axis=1."
     crossing = _first_crossing(plan)
+    # The join of a result has the result's own operation for its cause.
+    if crossing and (var := _array(crossing)) in graph.outputs and crossing.eqn is var.source:
+        return (
+            f"the loss returns an array of shape {var.shape}. Return less, or compute what you "
+            "need of it inside the loss."
+        )
     if not crossing or not (eqn := crossing.eqn):
         unsplit = plan.memory.unsplit
         work = f"the work {_place(unsplit)}" if unsplit else "most of the work"
         return (
-            f"{work} is on arrays that are not cut with the batch's {plan.problem.rows} rows. "
-            "Give all of the batch's arrays the same number of rows."
-        ) + (f" {_OTHER_AXIS}" if has_batch_axis else "")
+            f"{work} is on arrays that are not cut with the batch's {problem.rows} rows. "
+            f"Give all of the batch's arrays the same number of rows.{other_axis}"
+        )
     what = "the rows are joined for" if isinstance(crossing, Join) else "all rows are summed by"
     finding = f"{what} {eqn.name} {_place(eqn)}."
     if marks := plan.why_marks_join():
         return f"{finding} {marks}"
-    joined = {join.var for join in plan.body.joins if join.eqn is eqn}
-    is_pairing = eqn.name == "dot_general" or eqn.name in elementwise.RULES
-    if is_pairing and sum(var in joined for var in eqn.operands) > 1:
+    call = _with_derivative(graph, eqn)
+    if not call and _mixes_rows(plan, eqn):
         return (
-            f"{finding} Each row meets all others there, as in a contrastive loss, so row_wise "
-            "would be wrong: keep the work that follows it small."
+            f"{finding} Rows read other rows there, so row_wise would be wrong: keep the work that "
+            f"follows it small.{other_axis}"
         )
-    has_second_axis = any(plan.problem.types[at].ndim > 1 for at in plan.problem.batch)
-    if has_batch_axis and has_second_axis and eqn.name in _ALONG_TIME:
-        finding += f" {_OTHER_AXIS}"
-    if eqn.name == "scan" and versions.scan_arity(eqn.traced)[1]:
-        return f"{finding} The scan carries a value from row to row, so row_wise would be wrong."
-    if eqn.name in versions.CUSTOM_VJPS or eqn not in plan.traced.graph.walk():
-        finding += (
-            " No mark helps if a custom derivative needs all rows at once, as a clip or one int8 "
-            "scale for a weight's gradient does."
+    names = {x.name for x in call.walk_with_derivatives()} if call else set()
+    is_plain = names and names <= RULES.keys() - _FOR_MARKS
+    if is_plain and (eqn.name in versions.CUSTOM_VJPS or _mixes_rows(plan, eqn)):
+        return (
+            f"{finding} Its custom derivative needs all rows at once, so row_wise cannot help. If "
+            "it clips, or scales to int8, let it do so for each row or for each sub-batch."
         )
+    finding += other_axis if eqn.name in _SLICING else ""
     return f"{finding} {_mark(plan, eqn, _array(crossing))} {_TEST}"
+
+
+def _with_derivative(graph: Graph, eqn: Eqn) -> Graph | None:
+    """The call that an operation is, or in whose derivative it lies, if that is a custom one."""
+    if eqn.name not in versions.CUSTOM_VJPS and eqn in graph.walk():
+        return None
+    calls = (Graph([], [x], []) for x in graph.walk() if x.name in versions.CUSTOM_CALLS)
+    return next((call for call in calls if eqn in call.walk_with_derivatives()), None)
+
+
+def _mixes_rows(plan: Plan, eqn: Eqn) -> bool:
+    """Whether it computes with several rows. Sorting rows only counts them, in integers."""
+    if eqn.name == "scan":
+        return bool(versions.scan_arity(eqn.traced)[1])
+    if eqn.name in elementwise.RULES:
+        joined = {join.var for join in plan.body.joins if join.eqn is eqn}
+        return sum(var in joined for var in eqn.operands) > 1
+    return bool(_MIXING.fullmatch(eqn.name)) and eqn.results[0].is_float
 
 
 def _array(crossing: Crossing) -> Var:
@@ -104,7 +140,7 @@ def _first_crossing(plan: Plan) -> Crossing | None:
 
     What the model has made stays whole from its first join on. The data may be cut again.
     """
-    crossings = [x for x in plan.body.crossings if x.eqn and _array(x).nbytes]
+    crossings = [x for x in plan.body.crossings if _array(x).nbytes]
     of_model = [x for x in crossings if x.total.is_joined]
     suspects = [*of_model, *sorted(crossings, key=lambda x: -_array(x).nbytes)]
     blame = collections.Counter[Crossing | None]()
@@ -135,26 +171,32 @@ def _mark(plan: Plan, eqn: Eqn, array: Var) -> str:
     if any("vmap" in str(x.source_info.name_stack) for x in (*eqn.callers, eqn.traced)):
         calls.sort(key=lambda call: call[0].is_library)
     slots = [slot for step, _ in plan.body.walk() for slot in step.operands]
-    cut_first = {var for var, cut in slots if cut and cut.dim == 0}
+    dims = {var: cut.dim for var, cut in slots if cut}
 
-    def fits(code: types.CodeType, has_rows: Callable[[Var], bool]) -> bool:
-        """Whether it takes rows, and returns as many and no other array as large as the joined."""
+    def has_batch_s_rows(var: Var) -> bool:
+        usual = plan.problem.row_dim(plan.problem.batch[0])
+        return var.shape[:1] == (plan.problem.rows,) and dims.get(var, usual) == 0
+
+    def returned(code: types.CodeType, has_rows: Callable[[Var], bool]) -> list[Var]:
+        """Its results with the rows that it takes, unless another is as large as the joined."""
         border = list(_border(plan.traced.graph, lambda x: id(code) in codes(x)))
         rows = {var.shape[:1] for var, leaves in border if not leaves and has_rows(var)}
-        results = {var for var, leaves in border if leaves}
+        results = [var for var, leaves in border if leaves]
         # One that returns the order of a sort leaves it to its caller to undo that.
-        kept = {x for x in results if x.shape[:1] in rows and (x.is_float or eqn.name != "sort")}
-        return bool(kept) and all(x.size < array.size for x in results - kept)
+        kept = [x for x in results if x.shape[:1] in rows and (x.is_float or eqn.name != "sort")]
+        return kept if all(x in kept or x.size < array.size for x in results) else []
 
     # Between two functions of tokens, the tokens may stand in another order than the rows.
-    for has_rows in (lambda var: var.shape[:1] == (plan.problem.rows,), cut_first.__contains__):
+    for has_rows in (has_batch_s_rows, lambda var: dims.get(var) == 0):
         for frame, caller in calls:
-            if (line := _line(frame, caller)) and fits(frame.code, has_rows):
-                name = frame.code.co_name
-                return f"If each row that {name} returns depends on that row alone, {line}."
+            if (line := _line(frame, caller)) and (results := returned(frame.code, has_rows)):
+                return (
+                    f"If {frame.code.co_name} treats each of the {results[0].shape[0]} rows along "
+                    f"its first dimension by itself, {line}."
+                )
     return (
         "If that code treats each row by itself, move it into a function that takes and returns "
-        "the rows, and write `@optimizers.row_wise` above that."
+        "arrays with the rows first, and write `@optimizers.row_wise` above that."
     )
 
 

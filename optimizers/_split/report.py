@@ -146,15 +146,16 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
         )
 
 
-def cost(plan: Plan, asked: int) -> str | None:
+def cost(plan: Plan, asked: int, batch: object = None) -> str | None:
     """Why a plan saves less than half of what `asked` sub-batches promise, if it does.
 
-    That is half of the bytes, or half of the factor by which the peak would fall.
+    That is half of the bytes, or half of the factor by which the peak would fall. For `batch`, see
+    `advice.shared_rows`.
     """
     if asked == 1:
         return None
     memory, replicas = plan.memory, plan.layout.replicas
-    for rows, devices in advice.shared_rows(plan):
+    for rows, devices in advice.shared_rows(plan, batch):
         if warning := too_few_rows(rows, devices, asked):
             return warning
     big, ours = (memory.whole + memory.pieces) / replicas, memory.peak(plan.layout.count)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import costly
 import fiddle as fdl
@@ -26,6 +27,15 @@ class Mapped(own_losses.Own):
 def on_its_mesh():
     config = own_losses.experiment("tokens", mode="in_step")
     fdl.update_callable(config.task.model, Mapped)
+    return config
+
+
+def with_rows_over(axes):
+    config = own_losses.experiment("tokens", mode="in_step")
+    config.task.model.mesh_axis_names, config.task.model.ici_mesh_shape = ["x", "y"], [4, 8]
+    config.task.train.inputs_split_mapping = {
+        f"map_{rank}d": (axes, *[None] * (rank - 1)) for rank in (1, 2, 3)
+    }
     return config
 
 
@@ -104,6 +114,13 @@ def test_a_model_that_needs_its_mesh_gets_its_verdict_and_its_costs(check, devic
     assert ["fewer rows than the 32 devices" in x for x in of_rows] == [True] * (devices == 32)
     assert "joined for pure_callback" in of_memory
     assert "`@optimizers.row_wise` above it" in of_memory
+
+
+@pytest.mark.parametrize(("axes", "devices"), [("'x'", None), ("('x', 'y')", 32)])
+def test_the_devices_of_the_rows_are_those_of_the_input_s_mapping(check, axes, devices):
+    found = check(f"{__name__}.with_rows_over({axes})", "--run", "never")
+    said = re.findall(r"fewer rows than the (\d+) devices", str(found["warnings"]))
+    assert said == ([str(devices)] if devices else [])
 
 
 @pytest.mark.slow

@@ -218,7 +218,7 @@ def test_maxtext_in_int8_with_a_scale_for_each_sub_batch(maxtext):
 
 def test_one_scale_for_the_gradients_of_all_rows_is_joined_with_a_warning(maxtext):
     loss_fn, params = maxtext(int8(1))
-    with pytest.warns(UserWarning, match="the result is right"):
+    with pytest.warns(UserWarning, match="the result is right.*row_wise cannot help"):
         jax.eval_shape(sub_batched(loss_fn, num_sub_batches=K, has_aux=True), params, BATCH)
 
 

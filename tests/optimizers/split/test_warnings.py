@@ -143,10 +143,69 @@ def test_coupled_rows_get_no_mark(name):
     assert "optimizers.row_wise" not in said
 
 
-def test_a_derivative_of_all_rows_is_said_to_be_beyond_a_mark():
-    normalized = with_vjp(lambda x: x, lambda _, g: (g / jnp.linalg.norm(g),))
-    said = warning(costly.around(lambda w, h: normalized(h), 1, 2), W, X)
-    assert "No mark helps if a custom derivative needs all rows at once" in said
+ALONG_TIME = {
+    "a running sum": lambda w, h: h.cumsum(0),
+    "a convolution": lambda w, h: jax.lax.conv_general_dilated(
+        h, jnp.stack([w, w]), (1,), "SAME", dimension_numbers=("WNC", "WIO", "WNC")
+    ),
+    "attention": lambda w, h: jnp.einsum("srd,trd,tre->sre", h @ w, h, h, optimize=[(0, 1)] * 2),
+    "a reversal": lambda w, h: h[::-1],
+}
+
+
+@pytest.mark.parametrize("name", ALONG_TIME)
+def test_a_layer_along_time_gets_batch_axis_and_no_mark(name):
+    loss_fn = costly.around(ALONG_TIME[name], 1, 2)
+    said = warning(loss_fn, W, X)
+    assert "give batch_axis=1" in said
+    assert "optimizers.row_wise" not in said
+    assert explain(loss_fn, W, X, num_sub_batches=8, batch_axis=1).warning is None
+
+
+def test_a_mark_says_which_rows_it_is_for_and_takes_only_rows_that_are_first():
+    loss_fn, *args = COSTLY["a callback"]
+    assert "each of the 64 rows along its first dimension" in warning(loss_fn, *args)
+    said = explain(loss_fn, *args, num_sub_batches=8, batch_axis=1).warning
+    assert "move it into a function that takes and returns arrays with the rows first" in said
+
+
+@pytest.mark.parametrize("aux", [lambda w, x: x, lambda w, x: x @ w])
+def test_a_large_result_is_named_and_gets_no_mark(aux):
+    said = warning(lambda w, x: ((x @ w[0]).mean(), aux(w, x)), W, shaped(64, 1024, 64))
+    assert "returns an array of shape (64, 1024, 64)" in said
+    assert "row_wise" not in said
+
+
+@pytest.mark.parametrize(
+    ("backward", "is_beyond"),
+    [
+        (lambda g: g / jnp.linalg.norm(g), True),
+        (lambda g: jnp.round(g / abs(g).max(0)), True),
+        (lambda g: costly.called_back(jnp.ones_like(g) + g), False),
+    ],
+)
+def test_a_derivative_of_all_rows_gets_no_mark(backward, is_beyond):
+    custom = with_vjp(lambda x: x, lambda _, g: (backward(g),))
+    said = warning(costly.around(lambda w, h: custom(h), 1, 2), W, X)
+    assert ("needs all rows at once" in said) == is_beyond
+    assert ("optimizers.row_wise" in said) != is_beyond
+
+
+def test_a_sort_with_a_custom_derivative_gets_its_mark():
+    permuted = jax.custom_vjp(lambda x, order: x[order])
+    permuted.defvjp(lambda x, order: (x[order], order), lambda at, g: (g[at.argsort()], None))
+
+    def experts(w, h):
+        order = h[:, 0, 0].argsort()
+        return permuted(costly.layers(w, permuted(h, order), 2), order.argsort())
+
+    assert "`@optimizers.row_wise` above it" in warning(costly.around(experts, 1, 1), W, X)
+
+
+def test_a_clip_of_a_weight_s_gradient_gets_no_mark():
+    clipped = with_vjp(lambda x: x, lambda _, g: (g.clip(-1, 1),))
+    said = warning(lambda w, x: costly.layers(clipped(w * x.mean()), x, 2).mean(), W, X)
+    assert "row_wise cannot help" in said
 
 
 def test_under_a_vmap_the_user_s_own_function_is_the_one_to_mark(library):
@@ -188,3 +247,19 @@ def test_fewer_rows_than_the_devices_of_the_batch_s_mesh(make, wrap):
         jax.jit(wrap(plain, num_sub_batches=2)).trace(W, x)
         with pytest.warns(UserWarning, match="fewer rows than the 4 devices"):
             jax.jit(wrap(plain, num_sub_batches=4)).trace(W, x)
+
+
+@needs_types
+def test_what_shows_the_sharding_comes_before_the_names_of_axes():
+    def constrained(w, x):
+        return plain(w, jax.lax.with_sharding_constraint(x, P("data")))
+
+    with jax.set_mesh(on := mesh((2, 4), ("data", "fsdp"))):
+        x = jax.device_put(jnp.ones((8, 64)), NamedSharding(on, P("data")))
+        jax.jit(sub_batched(constrained, num_sub_batches=4)).trace(W, x)
+        assert warning(plain, W, x, length=4) is None
+
+
+def test_an_array_s_own_sharding_shows_its_devices():
+    x = jax.device_put(jnp.ones((8, 64)), NamedSharding(mesh((4, 2), ("x", "y")), P("x")))
+    assert "fewer rows than the 4 devices" in warning(plain, W, x, length=4)

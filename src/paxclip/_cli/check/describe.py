@@ -58,6 +58,7 @@ def describe(built: Built, global_rows: int) -> Description:
     frozen = tasks_lib.get_excluded_var_mask_for_grad_or_opt(hparams, learner, True, True)
     trained = tasks_lib.filter_vars_for_grad_or_opt(hparams, frozen)
     rows = jax.tree.leaves(batch)[0].shape[0]
+    of_rows = memory.too_few_rows(global_rows, _devices_of_rows(built), inside)
     buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
     optimizers = _optimizers(learner, config.train.learner, trained)
     steps = int(config.train.num_train_steps)
@@ -73,7 +74,7 @@ def describe(built: Built, global_rows: int) -> Description:
         accumulator_bytes_per_device=4 * buffer if length * inside > 1 else 0,
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
-        warnings=_length_warnings(learner, steps, across) + _row_warnings(task.model, rows, inside),
+        warnings=_length_warnings(learner, steps, across) + ([of_rows] if of_rows else []),
     )
 
 
@@ -153,12 +154,22 @@ def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> list[s
     return warnings
 
 
-def _row_warnings(model: base_layer.BaseLayer, rows: int, length: int) -> list[str]:
-    """The loss is read on one device, so its plan cannot show this."""
-    sizes = dict(zip(model.mesh_axis_names or (), model.mesh_shape or (), strict=False))
-    devices = math.prod(sizes.get(axis, 1) for axis in memory.DATA_AXES)
-    warning = memory.too_few_rows(rows, devices, length)
-    return [warning] if warning else []
+def _devices_of_rows(built: Built) -> int:
+    """How many share the rows out. The loss is read on one device, so its plan cannot show that."""
+    _, task, batch, hparams = built
+    if task.model.mesh_shape is None:
+        return 1
+    sizes = dict(zip(task.model.mesh_axis_names, task.model.mesh_shape, strict=True))
+
+    def axes(mapping: base_layer.SplitDimsMapping) -> set[str]:
+        return set(jax.tree.leaves(tuple(base_layer.to_partition_spec(mapping, list(sizes)))))
+
+    mappings = task.train.inputs_split_mapping or {}
+    if mapping := mappings.get(f"map_{max(x.ndim for x in jax.tree.leaves(batch))}d"):
+        return math.prod(sizes[axis] for axis in axes(mapping[:1]))
+    # Pax spreads the rows over all axes, and those that split a variable may gather them again.
+    of_variables = [axes(each.full_split_dims_mapping) for each in jax.tree.leaves(hparams)]
+    return math.prod(sizes[axis] for axis in set(sizes).difference(*of_variables))
 
 
 def _schedule_end(optimizer: Optimizer) -> int:
