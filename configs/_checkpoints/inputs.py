@@ -36,7 +36,7 @@ class Position:
     """
 
     def __init__(self, source: BaseInput, config: pax_fiddle.Config, *, is_required: bool) -> None:
-        self._source, self._is_required = source, is_required
+        self._source, self._is_required, self._has_warned = source, is_required, False
         self.goes_by_number = (
             hasattr(source, "deterministic_input_start_index")
             and getattr(source, "deterministic_input", True)
@@ -69,7 +69,9 @@ class Position:
                 raise
             message = "paxclip: The input has failed to save its position (%r), so a resume will "
             message += f"start it anew. If it needs {_FLAG} for that, set it."
-            logging.log_first_n(logging.WARNING, message, 1, error)
+            if not self._has_warned:
+                logging.warning(message, error)
+            self._has_warned = True
             positions.record_failure(path)
         else:
             positions.record(path, self._settings)

@@ -47,5 +47,6 @@ def test_a_resume_goes_on_in_the_data_where_tensorflow_can_save_it(tmp_path, cap
         ]
         train.train_and_evaluate(pax_fiddle.build(config), tmp_path, False, False)
     assert ("The input starts anew" not in caplog.text) == can_save
+    assert caplog.text.count("has failed to save its position") == (0 if can_save else 2)
     windows = [(0, 1), (2, 3) if can_save else (0, 1)]
     close(weights(tmp_path, "experiments.sgd"), big_batches(windows)[0], 1e-5)
