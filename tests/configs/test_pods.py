@@ -6,7 +6,7 @@ import types
 
 import pytest
 from forking import Forked
-from jax.experimental import mesh_utils
+from jax._src import xla_bridge
 from launching import SUPPORT, environment
 from praxis import py_utils
 
@@ -36,7 +36,7 @@ def test_pax_can_lay_the_mesh_on_its_slice_of_v5e(config, side, monkeypatch):
         types.SimpleNamespace(id=i, coords=(i % side, i // side, 0), core_on_chip=0, **kind)
         for i in range(side * side)
     ]
-    monkeypatch.setattr(mesh_utils.xb, "devices", lambda: chips)
+    monkeypatch.setattr(xla_bridge, "devices", lambda: chips)
     mesh = py_utils.create_device_mesh(model.ici_mesh_shape, model.dcn_mesh_shape)
     assert sorted(chip.id for chip in mesh.flat) == list(range(side * side))
     if side == 16:

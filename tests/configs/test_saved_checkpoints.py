@@ -12,6 +12,7 @@ from saved import FOLDER, FOLDERS
 from paxclip import optimizers
 from paxclip._cli import main
 from paxclip.configs._checkpoints import contents
+from paxclip.learners._stock import versions
 
 POSITIONS = dict(zip(FOLDERS, (1, 2, 0, 1, 3, 0, 0), strict=True))
 
@@ -22,6 +23,8 @@ def test_it_opens_whole_and_the_run_goes_on_as_if_unbroken(name, tmp_path):
     config = FOLDERS[name]
     saved = restore(shutil.copytree(name, tmp_path / "resumed"), *config)
     assert (saved.step, optimizers.metrics(saved)["accumulate/position"]) == (7, POSITIONS[name])
+    if name.name == "window_stacked" and versions.IS_MAIN:
+        pytest.skip("It opens, but its run had another Python's text, and another JAX's weights.")
     resumed, unbroken = (restore(run(tmp_path / n, *config), *config) for n in ("resumed", "whole"))
     # The release that saved these moved the running mean by another rule in the first 7 steps.
     for state in (saved, resumed, unbroken) if name.name != "window_stacked" else ():

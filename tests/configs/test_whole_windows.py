@@ -67,7 +67,8 @@ def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, ca
     config = sgd(steps=10, bad=[1, 6, 7], pmap=pmap, adopt={"num_sub_batches": {0: 4, 8: 1}})
     with jax.log_compiles():
         found = events.read_run(run(tmp_path, config))
-    compiled = re.findall(r"Compiling (jit\()?_wrapped_step_fn", caplog.text)
+    # Newer JAX gives every function under pmap the second name. Pax's others take only keys.
+    compiled = re.findall(r"Compiling (jit\()?(_wrapped_step_fn|_fun\).*float32)", caplog.text)
     assert len(compiled) == 3  # Two lengths, and evaluation.
     kept = windows([4] * 8 + [1] * 2, [1, 6, 7])
     expected, losses = big_batches(kept)

@@ -4,11 +4,19 @@ import math
 import sys
 
 import jax
-from jax.experimental import export
 from paxml import partitioning, trainer_lib
 
 from paxclip._cli import loading
 from paxclip.learners._stock.train_step import Batches
+
+if hasattr(jax, "export"):
+    from jax import export
+
+    FIELD = "platforms"
+else:
+    from jax.experimental import export
+
+    FIELD = "lowering_platforms"
 
 for mode in ("whole_windows", "in_step"):
     with loading.quiet():
@@ -23,7 +31,7 @@ for mode in ("whole_windows", "in_step"):
         step, _ = partitioner.partition(trainer_lib.train_step_single_learner, batch, False)
         with partitioner.global_mesh:
             whole = jax.jit(lambda *inputs, step=step, rows=rows: step(*inputs, rows))
-            lowered = export.export(whole, lowering_platforms=["tpu"])(state, key, batch)
+            lowered = export.export(whole, **{FIELD: ["tpu"]})(state, key, batch)
     weights = sum(math.prod(x.shape) for x in jax.tree.leaves(state.mdl_vars))
-    where = f"{lowered.lowering_platforms[0]}, {lowered.nr_devices} devices"
+    where = f"{getattr(lowered, FIELD)[0]}, {lowered.nr_devices} devices"
     print(f"{mode}: {where}, {weights / 1e9:.1f}B weights")

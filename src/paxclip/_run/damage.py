@@ -108,7 +108,8 @@ def naming(step_dir: epath.Path) -> Iterator[None]:
     """Says in one line which file TensorStore has failed to read."""
     try:
         yield
-    except (ValueError, FileNotFoundError) as error:
+    except Exception as raised:  # Newer Orbax wraps TensorStore's error in a bare `Exception`.
+        error = raised.__cause__ if type(raised) is Exception else raised
         is_of_file = isinstance(error, FileNotFoundError) or str(error).startswith(_OF_FILES)
         if not (is_of_file and str(step_dir) in str(error)):
             raise
