@@ -24,6 +24,7 @@ from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
+from paxclip.optimizers._split.sizes import dropping
 from paxclip.optimizers._window.batches import Roles, is_array, rows_along
 
 C = TypeVar("C", bound="Call")
@@ -214,9 +215,19 @@ class Call:
         fitting = [n for n in range(1, rows + 1) if problem.divides(n)]
         length = next((n for n in fitting if n >= least), fitting[-1])
         traced = problem.trace()
-        make = functools.partial(plans.make, problem, traced, Layout(length))
+        with_rows = [at for at in problem.data if self.size(inputs[at])]
+        make = functools.partial(_plan, problem, traced, length, with_rows)
         plan = kept.get(problem, length, make) if kept else make()
         return Planned(plan, problem, traced, arrays)
+
+
+def _plan(problem: Problem, traced: Traced, length: int, with_rows: Sequence[int]) -> Plan:
+    """Only traces at other sizes prove the rows of noise that meets no data, as a GAN's."""
+    plan, data = plans.make(problem, traced, Layout(length)), plans.bits(with_rows)
+    of_noise = sum(size for inputs, size in plan.memory.sources.items() if not inputs & data)
+    if of_noise <= plan.memory.pieces / length:
+        return plan
+    return min(plan, dropping.finished(plan), key=lambda each: each.memory.whole)
 
 
 def _cost(plan: Plan) -> tuple[bool, float]:

@@ -86,7 +86,7 @@ def cause(plan: Plan) -> str:
         work = f"the work {_place(unsplit)}" if unsplit else "most of the work"
         return (
             f"{work} is on arrays that are not cut with the batch's {problem.rows} rows. "
-            f"Give all of the batch's arrays the same number of rows.{other_axis}"
+            f"Pass all arrays with rows in the batch, with the same number of them.{other_axis}"
         )
     what = "the rows are joined for" if isinstance(crossing, Join) else "all rows are summed by"
     finding = f"{what} {eqn.name} {_place(eqn)}."

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 
 from paxclip.optimizers._base import placement, versions
+from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.rules import elementwise
 from paxclip.optimizers._split.rules.remat import ON_TRUST
@@ -64,13 +65,20 @@ class _Bytes(NamedTuple):
         return _Bytes(max(self.whole, times * other.whole), max(self.pieces, times * other.pieces))
 
 
-def of(body: Body, *, count: int, data: int, read: int, weights: Collection[Var]) -> Memory:
+def of(body: Body, setting: Setting, *, data: int, read: int, weights: Collection[Var]) -> Memory:
     """`data` is the set of the batch's arrays, and `read` that of all that the outputs need."""
     joins = _union(join.bit for join in body.joins)
     # A weight's cast, or a gradient that the loss takes, has no rows. Layers may be stacked.
     shapes = [var.shape[first:] for var in weights for first in (0, 1)]
     of_weights = {math.prod(shape) for shape in shapes if len(shape) > 1}
     sources, layers = collections.Counter[int](), list[Eqn]()
+
+    def has_rows(var: Var, inputs: int) -> bool:
+        """A model may also run on noise, of which only the shape shows the rows."""
+        if inputs & data:
+            return var.size not in of_weights
+        is_like_batch = inputs & setting.weights and var.shape[:1] == (setting.rows,)
+        return bool(is_like_batch) and var.size > max(of_weights, default=0)
 
     def is_unsplit_layer(step: Step) -> bool:
         from_data = {bool(inputs & data) for inputs in step.depends_on}
@@ -97,15 +105,14 @@ def of(body: Body, *, count: int, data: int, read: int, weights: Collection[Var]
             if name not in _FUSED or (recipe.crossings and not recipe.bodies):
                 slots += [(slot, reads) for slot in step.results]
             for (var, cut), inputs in slots:
-                has_rows = inputs & data and var.size not in of_weights
-                if cut or inputs & joins or has_rows:
+                if cut or inputs & joins or has_rows(var, inputs):
                     held[var, cut] = inputs
             if not (eqn and eqn.graphs):
                 continue
             times = _devices(eqn) * recipe.repeats
             inner = [of_body(x, repeats * times) for x in recipe.bodies]
             if not inner and any(recipe.operands):
-                size = _inside(eqn, of_weights) * (count if eqn.name == ON_TRUST else 1)
+                size = _inside(eqn, of_weights) * (setting.count if eqn.name == ON_TRUST else 1)
                 inner, times = [(_Bytes(pieces=size), _Bytes())], 1
             elif not inner and reads & data:
                 inner, times = [(_Bytes(whole=_inside(eqn, of_weights)), _Bytes())], 1

@@ -97,7 +97,7 @@ class Plan:
         """The likely size of the activations."""
         return peak.of(
             self.body,
-            count=self.layout.count,
+            self.setting,
             data=bits(self.problem.data),
             read=-1 if self.has_effects else met(self.body.infos).depends_on,
             weights=self.weights,

@@ -83,6 +83,12 @@ def mixed_up(w, x):
     return layers(w, x + x[jax.random.permutation(jax.random.key(0), len(x))], 8).mean()
 
 
+def adversarial(w, x, key=None):
+    """Most of the work is on noise, which meets no data."""
+    made = layers(w, jax.random.normal(jax.random.key(0) if key is None else key, x.shape), 5)
+    return layers(w, x, 1).mean() - jax.nn.softplus(made.mean((1, 2))).mean()
+
+
 def around(middle, before, after):
     return lambda w, x: jnp.square(layers(w, middle(w, layers(w, x, before)), after)).mean()
 
@@ -107,6 +113,7 @@ CHEAP = {
     "checkpoints": (lambda w, x: jnp.square(checkpointed(w, x, 6)).mean(), W, X),
     "a late callback": (lambda w, x: called_back(layers(w, x, 3).mean(1)).mean(), W, X),
     "a contrastive loss of long rows": (lambda w, x: contrastive(w, layers(w, x, 3)[:, 0]), W, X),
+    "a generator": (adversarial, W, X),
     "a shuffle": (mixed_up, W, X),
     "time second": (lambda w, x: jnp.square(recurrent(w, x.swapaxes(0, 1))).mean(), W, X),
     "large weights": (around(lambda w, h: h, 1, 1), *WIDE),

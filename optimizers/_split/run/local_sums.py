@@ -38,6 +38,8 @@ def attempt(plan: Plan, problem: Problem, inputs: Arrays) -> Arrays | None:
     rows = problem.types[problem.batch[0]]
     if problem.overwritten or plan.has_effects or not versions.TRANSPOSES_TWICE:
         return None
+    if plan.sizes:  # A replica's own plan would lack the cuts that other sizes have shown.
+        return None
     if placement.varying_axes_of(rows):
         return _in_shard_map(plan, problem, inputs)
     if versions.shards(rows, problem.row_dim(problem.batch[0])) == 1:

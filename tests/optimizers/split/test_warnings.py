@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from costly import CHEAP, COSTLY, W, X, shaped
-from helpers import NEW_JAX, UNCHECKED, explicit_mesh, mesh, shard_map
+from helpers import NEW_JAX, UNCHECKED, distance, explicit_mesh, mesh, shard_map
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from operations import with_vjp
@@ -58,7 +58,7 @@ def test_only_a_costly_plan_is_warned_of(name):
 
 @pytest.mark.skipif(not NEW_JAX, reason="The old CPU compiler reports no memory.")
 @pytest.mark.filterwarnings("ignore:paxclip. the result is right")
-@pytest.mark.sample("late", "long rows")
+@pytest.mark.sample("late", "long rows", "a generator")
 @pytest.mark.parametrize("name", CASES)
 def test_the_compiler_agrees(name):
     loss_fn, w, x, *more = CASES[name]
@@ -214,6 +214,19 @@ def test_under_a_vmap_the_user_s_own_function_is_the_one_to_mark(library):
 
     said = warning(costly.around(lambda w, h: jax.vmap(solve)(h), 1, 2), W, X)
     assert f"above it at {__file__}:{solve.__code__.co_firstlineno}." in said
+
+
+def test_a_model_that_runs_on_noise_is_split_with_the_big_batch_s_draws():
+    split, key = sub_batched(costly.adversarial, num_sub_batches=4), jax.random.key(1)
+    jax.eval_shape(split, W, X, key)  # A warning would be an error.
+    w, x = normal(0, 4, 4) / 4, normal(1, 8, 3, 4)
+    ours, theirs = (jax.jit(jax.grad(f))(w, x, key) for f in (split, costly.adversarial))
+    assert distance(ours, theirs) < 1e-5
+
+
+def test_noise_that_does_not_follow_the_rows_is_warned_of():
+    said = warning(lambda w, x: plain(w, x[:, 0]) + costly.adversarial(w, jnp.ones(X.shape)), W, X)
+    assert "Pass all arrays with rows in the batch" in said
 
 
 def test_fewer_rows_than_sub_batches():
