@@ -47,34 +47,31 @@ def entries(batch_axis: Tree, count: int) -> list[Tree]:
     return list(batch_axis) if is_for_each else [batch_axis]
 
 
-def row_dims(batch_axis: Tree, batch: Sequence[Tree], keywords: Sequence[Tree] = ()) -> list[Dims]:
-    """Reads a `batch_axis` argument, for each of the batch's positional arguments and keywords."""
+def row_dims(batch_axis: Tree, batch: Sequence[Tree], positional: int) -> list[Dims]:
+    """Reads a `batch_axis` for each of the batch's arguments, of which so many are positional."""
     check_batch_axis(batch_axis)
-    given = [*batch, *keywords]
     if isinstance(batch_axis, numbers.Integral):
-        remaining = iter(_under(int(batch_axis), given))
-        return [[next(remaining) for _ in leaves(argument)] for argument in given]
-    prefixes, dims = entries(batch_axis, len(batch)), []
-    for prefix, argument in zip(prefixes + [0] * len(given), given, strict=False):
+        remaining = iter(under(int(batch_axis), batch))
+        return [[next(remaining) for _ in leaves(argument)] for argument in batch]
+    prefixes, dims = entries(batch_axis, positional), []
+    for prefix, argument in zip(prefixes + [0] * len(batch), batch, strict=False):
         axes, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
         try:
             subtrees = structure.flatten_up_to(argument)
         except ValueError as error:
             raise ValueError(
                 f"batch_axis={batch_axis!r} does not fit the batch: give one integer, a tree that "
-                f"is a prefix of its first argument, or a tuple of {len(batch)}, with one for each "
+                f"is a prefix of its first argument, or a tuple of {positional}, with one for each "
                 "of its positional arguments."
             ) from error
-        dims.append([dim for pair in zip(axes, subtrees, strict=True) for dim in _under(*pair)])
+        dims.append([dim for pair in zip(axes, subtrees, strict=True) for dim in under(*pair)])
     return dims
 
 
-def _under(axis: int | None, tree: Tree) -> Dims:
+def under(axis: int | None, tree: Tree) -> Dims:
     """An array that lacks the dimension, as labels do beside inputs, has the nearest one."""
-    if axis is None:
-        return [None for _ in leaves(tree)]
-    if axis == 0:
-        return [0 for _ in leaves(tree)]
+    if axis is None or axis == 0:
+        return [axis for _ in leaves(tree)]
     ranks = [len(leaf.shape) if rows_along(leaf) else 0 for leaf in leaves(tree)]
     if any(ranks) and not -max(ranks) <= axis < max(ranks):
         raise ValueError(

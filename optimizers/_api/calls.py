@@ -77,14 +77,11 @@ class Call:
         modules = graphs.Modules([leaf for _, leaf in named if graphs.is_shared(leaf)])
         if batch_argnums is not None:
             batch_argnums = arguments.positions(batch_argnums, len(args))
-        positional = range(1, len(args)) if batch_argnums is None else batch_argnums
-        keywords = range(len(args), len(given)) if batch_argnums is None else ()
-        batch = ([given[number] for number in numbers] for numbers in (positional, keywords))
-        dims: dict[int, arguments.Dims] = {
-            number: [0 for _ in arguments.leaves(x)] for number, x in enumerate(given)
-        }
-        of_batch = arguments.row_dims(batch_axis, *batch)
-        dims.update(zip([*positional, *keywords], of_batch, strict=True))
+        numbers = range(1, len(given)) if batch_argnums is None else batch_argnums
+        positional = sum(number < len(args) for number in numbers)
+        of_batch = arguments.row_dims(batch_axis, [given[at] for at in numbers], positional)
+        dims = dict(enumerate(arguments.under(0, x) for x in given))
+        dims.update(zip(numbers, of_batch, strict=True))
         return cls(
             function=function,
             modules=modules,

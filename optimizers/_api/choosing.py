@@ -88,8 +88,9 @@ def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None, batch_axis:
         arrays = list(itertools.takewhile(lambda at: at and is_array(args[at]), reversed(chosen)))
         chosen = arrays[::-1] or chosen[-1:]
     batch = [args[at] for at in chosen]
-    # A tie goes to the last argument, as those before the batch may be weights.
-    return arguments.likely_rows(batch[::-1], arguments.row_dims(batch_axis, batch)[::-1])[0]
+    dims = arguments.row_dims(batch_axis, batch, len(batch))
+    step = -1 if argnums is None else 1  # The first wins a tie, and the earlier may be weights.
+    return arguments.likely_rows(batch[::step], dims[::step])[0]
 
 
 def _capacity() -> int:

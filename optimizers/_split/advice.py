@@ -76,7 +76,7 @@ def cause(plan: Plan) -> str:
         other_axis = " If the rows are not first, as in [time, rows, features], give batch_axis=1."
     crossing = _first_crossing(plan)
     # The join of a result has the result's own operation for its cause.
-    if crossing and (var := _array(crossing)) in graph.outputs and crossing.eqn is var.source:
+    if crossing and (var := array_of(crossing)) in graph.outputs and crossing.eqn is var.source:
         return (
             f"the loss returns an array of shape {var.shape}. Return less, or compute what you "
             "need of it inside the loss."
@@ -106,7 +106,7 @@ def cause(plan: Plan) -> str:
             "it clips, or scales to int8, let it do so for each row or for each sub-batch."
         )
     finding += other_axis if eqn.name in _SLICING else ""
-    return f"{finding} {_mark(plan, eqn, _array(crossing))} {_TEST}"
+    return f"{finding} {_mark(plan, eqn, array_of(crossing))} {_TEST}"
 
 
 def _with_derivative(graph: Graph, eqn: Eqn) -> Graph | None:
@@ -127,7 +127,7 @@ def _mixes_rows(plan: Plan, eqn: Eqn) -> bool:
     return bool(_MIXING.fullmatch(eqn.name)) and eqn.results[0].is_float
 
 
-def _array(crossing: Crossing) -> Var:
+def array_of(crossing: Crossing) -> Var:
     """The whole array that it makes."""
     if isinstance(crossing, Join):
         return crossing.var
@@ -140,9 +140,9 @@ def _first_crossing(plan: Plan) -> Crossing | None:
 
     What the model has made stays whole from its first join on. The data may be cut again.
     """
-    crossings = [x for x in plan.body.crossings if _array(x).nbytes]
+    crossings = [x for x in plan.body.crossings if array_of(x).nbytes]
     of_model = [x for x in crossings if x.total.is_joined]
-    suspects = [*of_model, *sorted(crossings, key=lambda x: -_array(x).nbytes)]
+    suspects = [*of_model, *sorted(crossings, key=lambda x: -array_of(x).nbytes)]
     blame = collections.Counter[Crossing | None]()
     for sources, size in plan.memory.sources.items():
         blame[next((x for x in suspects if x.bit & sources), None)] += size

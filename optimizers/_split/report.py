@@ -96,12 +96,6 @@ def line_of(crossing: steps.Crossing) -> str:
     return crossing.eqn.line() if crossing.eqn else "the loss's result"
 
 
-def _shape(crossing: steps.Crossing) -> tuple[int, ...]:
-    if isinstance(crossing, steps.Join):
-        return crossing.var.shape
-    return crossing.eqn.results[0].shape if crossing.eqn else ()
-
-
 def explanation(plan: Plan, passes: int, warning: str | None) -> Explanation:
     """Describes a plan. The `warning` is that of `cost`."""
     crossings = [
@@ -109,7 +103,7 @@ def explanation(plan: Plan, passes: int, warning: str | None) -> Explanation:
             line=line_of(crossing),
             operation=crossing.eqn.name if crossing.eqn else "return",
             is_join=isinstance(crossing, steps.Join),
-            shape=_shape(crossing),
+            shape=advice.array_of(crossing).shape,
             is_needed=bool(crossing.bit & plan.loss.depends_on),
             after_passes=crossing.total.level.model,
         )
