@@ -95,4 +95,4 @@ def _parts(value: object) -> list[object]:
     if not (callable(value) or is_record) or inspect.isclass(value):
         return []
     names = [*getattr(value, "__slots__", ()), "__dict__"]
-    return [getattr(value, name, None) for name in names]
+    return [getattr(value, name, None) for name in names if name != "__weakref__"]
