@@ -202,7 +202,9 @@ class _Forward:
             return step
         call, ctx = only_results(eqn, read), self._contexts[eqn]
         recipe = self._on_pieces(RuleContext(call, ctx.infos, [None] * len(read), self.setting))
-        if not recipe or list(recipe.results) != [step.recipe.results[at] for at in read]:
+        # Later steps were planned on what was known of these results, down to their totals.
+        known = [(step.recipe.results[at], (step.recipe.infos or ())[at]) for at in read]
+        if not recipe or list(zip(recipe.results, recipe.infos or (), strict=True)) != known:
             return step
         return Step.of(call, recipe)._replace(eqn=eqn, depends_on=step.depends_on)
 

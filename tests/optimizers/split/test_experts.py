@@ -175,3 +175,17 @@ def test_int8_is_split_where_each_sub_batch_has_its_own_scales(scales, reads_wei
     w, x = ROUTED["up"][0, 0], TOKENS[:, 0]
     assert (joins(loss_fn, w, x) == set()) == is_split
     assert_same(loss_fn, w, x)
+
+
+@pytest.mark.parametrize(
+    "call", [jax.checkpoint, lambda f: lambda w: lax.cond(w[0, 0] > 0, f, f, w)]
+)
+def test_a_call_whose_unread_result_joins_rows_keeps_the_gradient_of_its_total(call):
+    def loss_fn(w, x):
+        def with_weight(w):
+            y, in_int8 = int8_product(4)(jnp.tanh(x), w)
+            return jnp.sin(y).mean(), in_int8
+
+        return call(with_weight)(w)[0]
+
+    assert_same(loss_fn, ROUTED["up"][0, 0], TOKENS[:, 0])
