@@ -5,8 +5,9 @@ from the big batch is an obstacle, for which the rows stay joined.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Role, Var, needed
 from paxclip.optimizers._split.marked import numbers
 from paxclip.optimizers._split.marked.counterparts import Call
-from paxclip.optimizers._split.rules import RULES
+from paxclip.optimizers._split.rules import RULES, derivatives
 from paxclip.optimizers._split.rules.randomness import DRAWS
 from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.steps import Slot
@@ -167,8 +168,13 @@ def _repeated(graph: Graph, common: Collection[Var]) -> str | None:
     return None
 
 
-def _with_shared_operands(graph: Graph, inputs: Collection[Var]) -> Iterator[tuple[Eqn, list[Var]]]:
-    """All operations, each with the operands that depend only on these inputs."""
+def _with_shared_operands(
+    graph: Graph, inputs: Collection[Var], order: int = 1
+) -> Generator[tuple[Eqn, list[Var]], None, list[bool]]:
+    """All operations and their custom derivatives', with the operands that only `inputs` decide.
+
+    It returns which outputs are such.
+    """
     common = set(inputs)
     for eqn in graph.eqns:
         shared = [var for var in eqn.operands if var.value is not None or var in common]
@@ -178,7 +184,15 @@ def _with_shared_operands(graph: Graph, inputs: Collection[Var]) -> Iterator[tup
         for number, inner in enumerate(eqn.graphs):
             given = eqn.inputs_by_operand(number).items()
             passed = [var for at, var in given if eqn.operands[at] in shared]
-            yield from _with_shared_operands(inner, passed)
+            ends = yield from _with_shared_operands(inner, passed, order)
+            if len(ends) == len(eqn.results):  # A key may pass through it beside the rows.
+                common.update(itertools.compress(eqn.results, ends))
+        if order and eqn.name in derivatives.RULES and (halves := derivatives.halves(eqn)):
+            passed = [*itertools.compress(halves[0].inputs, map(shared.__contains__, eqn.operands))]
+            ends = yield from _with_shared_operands(halves[0], passed, order - 1)
+            saved = [*itertools.compress(halves[1].inputs, ends[len(eqn.results) :])]
+            yield from _with_shared_operands(halves[1], saved, order - 1)
+    return [var.value is not None or var in common for var in graph.outputs]
 
 
 def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:

@@ -200,6 +200,18 @@ def in_a_loop(x):
     return opaque(lax.scan(noisy, x, None, 2)[0])
 
 
+def after_a_loop(x):
+    h, key = lax.fori_loop(0, 2, lambda n, xs: (2 * xs[0], jax.random.fold_in(xs[1], n)), (x, KEY))
+    return opaque(h + jax.random.normal(key, h.shape))
+
+
+def noisy_backward(x):
+    def backward(g, x, key):
+        return g + jax.random.normal(key, g.shape), None
+
+    return with_backward(lambda x, key: opaque(x), backward)(x, KEY)
+
+
 def scaled_on_host(x, scale):
     return x * on_host(lambda x: np.cos(x) * np.float32(scale), x)
 
@@ -260,6 +272,8 @@ JOINED = {
     "a key": (lambda h: row_wise(seeded)(jax.random.key_data(KEY), h), "the same numbers"),
     "a seed": (lambda h: row_wise(lambda x: seeded(jnp.int32(3), x))(h), "the same numbers"),
     "a draw in a loop": (row_wise(in_a_loop), "the same numbers"),
+    "a key from a loop": (row_wise(after_a_loop), "the same numbers"),
+    "a draw in a rule": (row_wise(noisy_backward), "the same numbers"),
 }
 
 
