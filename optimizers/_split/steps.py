@@ -163,6 +163,10 @@ class Recipe(NamedTuple):
     """How often the bodies run."""
     is_fresh: bool = False
     """Whether it draws other random numbers than the whole operation would."""
+    derivative: Sequence["Body"] = ()
+    """The steps of its custom derivative, which no `walk` visits."""
+    moving: tuple[int, ...] = ()
+    """The operands by which that is taken."""
 
     def around(self, *bodies: "Body") -> "Recipe":
         """The same for an operation that runs these bodies, and passes their crossings on."""

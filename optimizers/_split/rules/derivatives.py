@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -116,20 +116,31 @@ def differentiated(eqn: Eqn) -> Sequence[int]:
 
 def halves(eqn: Eqn) -> Sequence[Graph]:
     """Both halves of a call's derivative by all its floats, or nothing if it has none."""
-    call = _Call.of(eqn)
+    return _with_axes(eqn, _Call.of(eqn).halves) or ()
+
+
+def as_split(eqn: Eqn, moving: tuple[int, ...]) -> Sequence[Graph]:
+    """The graph behind each body of `Recipe.derivative`, or nothing if the trace fails."""
+    call = _Call(eqn, moving)
+    if eqn.name == "custom_jvp_call":
+        return [graph] if (graph := _with_axes(eqn, call.jvp)) else []
+    return _with_axes(eqn, call.halves) or ()
+
+
+def _with_axes(eqn: Eqn, traced: Callable[[], T]) -> T:
+    """A rule inside a `shard_map` may need its axes. The operation keeps what is traced."""
 
     def trace(maps: list[JaxprEqn]) -> tuple[()]:
-        """A rule inside a `shard_map` may need its axes. The operation keeps what is traced."""
         if maps:
             jax.eval_shape(
                 lambda: versions.Mapped.of(maps[0]).call(lambda: trace(maps[1:]), (), ())
             )
         else:
-            call.halves()
+            traced()
         return ()
 
     trace([caller for caller in eqn.callers if versions.name_of(caller) == "shard_map"])
-    return call.halves() or ()
+    return traced()
 
 
 def _call(ctx: RuleContext) -> _Call:
@@ -162,6 +173,9 @@ def is_linear(ctx: RuleContext) -> bool:
     call = _call(ctx)
     if not call.moving or not call.floats:
         return True
+    if not versions.has_custom_vjp(ctx.eqn.traced):  # JAX transposes the rule, solvers and all.
+        graph = None if versions.is_softmax(ctx.eqn.traced) else call.jvp()
+        return not graph or all(solves_directly(eqn, ctx) for eqn in graph.walk())
     if not (traced := call.halves()):
         return False
     grads = zip(call.moving, _of_linear(ctx, traced.backward, len(call.floats)), strict=True)
@@ -170,11 +184,11 @@ def is_linear(ctx: RuleContext) -> bool:
     )
 
 
-def solves_directly(ctx: RuleContext) -> bool:
-    """The same for a `custom_linear_solve`. An iteration that stops early is not linear."""
-    if (solve := ctx.params["jaxprs"].transpose_solve) is None:
+def solves_directly(eqn: Eqn, ctx: RuleContext) -> bool:
+    """The same for any linear solve. An iteration that stops early is not linear."""
+    if eqn.name != "custom_linear_solve" or (solve := eqn.params["jaxprs"].transpose_solve) is None:
         return True
-    count = len(ctx.eqn.operands) - sum(ctx.params["const_lengths"])
+    count = len(eqn.operands) - sum(eqn.params["const_lengths"])
     solutions = _of_linear(ctx, Graph.of(solve), count)[:count]
     return all(solution.degree in (Degree.ZERO, Degree.LINEAR) for solution in solutions)
 
@@ -220,7 +234,11 @@ def _custom(ctx: RuleContext) -> Recipe | None:
         return softmax(ctx)
     split = (_SplitJvp if eqn.name == "custom_jvp_call" else _SplitVjp)(ctx, call, primal)
     # A derivative inside a derivative is split only when it is taken, as it may never end.
-    if call.moving and not ctx.setting.in_derivative and split.derivative is None:
+    derivative = split.derivative if call.moving and not ctx.setting.in_derivative else ()
+    if derivative is None:
+        return None
+    # Replicas look for a regrouping among the plan's steps alone.
+    if any(regroups(ctx, body) for body in derivative) and not regroups(ctx, primal):
         return None
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
@@ -232,7 +250,7 @@ def _custom(ctx: RuleContext) -> Recipe | None:
         for at in range(len(eqn.results))
     ]
     recipe = Recipe(primal.operands, primal.results, run, infos=infos).around(primal)
-    return recipe._replace(crossings=list(totals.values()))
+    return recipe._replace(crossings=[*totals.values()], derivative=derivative, moving=call.moving)
 
 
 def _whole(eqn: Eqn) -> Run:
@@ -246,7 +264,7 @@ def _whole(eqn: Eqn) -> Run:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Split(Generic[T]):
+class _Split:
     """A call in pieces. JAX keeps its rules, so they must not hold on to a `PieceContext`."""
 
     ctx: RuleContext
@@ -257,15 +275,11 @@ class _Split(Generic[T]):
         return self.primal.run(PieceContext(layout, number), xs)
 
     @functools.cached_property
-    def derivative(self) -> T | None:
+    def derivative(self) -> Sequence[Body] | None:
         """Its steps, or `None` if it cannot be split as the function is."""
         raise NotImplementedError
 
-    def _hides_regrouping(self, *bodies: Body) -> bool:
-        """Whether these parts of the derivative regroup the rows, and the function does not."""
-        return any(regroups(self.ctx, x) for x in bodies) and not regroups(self.ctx, self.primal)
-
-    def _required(self) -> T:
+    def _required(self) -> Sequence[Body]:
         if self.derivative is None:
             raise ValueError(
                 f"The custom derivative at {self.call.eqn.line()} mixes rows when it is "
@@ -280,21 +294,21 @@ def _agree(infos: Sequence[ValueInfo], expected: Sequence[ValueInfo]) -> bool:
     return all(x.degree in (Degree.ZERO, max(y.degree, Degree.FIXED)) for x, y in pairs)
 
 
-class _SplitJvp(_Split[Body]):
+class _SplitJvp(_Split):
     @property
     def _cuts(self) -> Cuts:
         """Those of the operands and their tangents."""
         return self.primal.operands + [self.primal.operands[at] for at in self.call.moving]
 
     @functools.cached_property
-    def derivative(self) -> Body | None:
+    def derivative(self) -> tuple[Body] | None:
         if not (graph := self.call.jvp()):
             return None
         primal, positions = self.primal, [*range(len(self.primal.outputs)), *self.call.floats]
         wanted = [primal.results[at] for at in positions]
         body = _body(self.ctx, graph, list(map(ValueInfo, self._cuts)), wanted)
         if _agree(body.infos, [primal.infos[at] for at in positions]):
-            return None if self._hides_regrouping(body) else body
+            return (body,)
         self.ctx.blame(body)
         return None
 
@@ -304,7 +318,7 @@ class _SplitJvp(_Split[Body]):
         def jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Arrays, Tree]:
             number, xs = primals
             given = [*xs, *(tangents[1][at] for at in self.call.moving)]
-            outputs = self._required().run(PieceContext(layout, number), given, self._cuts)
+            outputs = self._required()[0].run(PieceContext(layout, number), given, self._cuts)
             moved = dict(zip(self.call.floats, outputs[count:], strict=True))
             zeros = [np.zeros(np.shape(x), jax.dtypes.float0) for x in outputs[:count]]
             return outputs[:count], [moved.get(at, zero) for at, zero in enumerate(zeros)]
@@ -314,7 +328,7 @@ class _SplitJvp(_Split[Body]):
         return function(number, xs)
 
 
-class _SplitVjp(_Split[tuple[Body, Body]]):
+class _SplitVjp(_Split):
     @functools.cached_property
     def derivative(self) -> tuple[Body, Body] | None:
         """The sub-batches' gradients of a whole operand are added up.
@@ -345,7 +359,7 @@ class _SplitVjp(_Split[tuple[Body, Body]]):
                 ctx.blame(forward)
                 ctx.blame(backward)
                 return None
-        return None if self._hides_regrouping(forward, backward) else (forward, backward)
+        return forward, backward
 
     def differentiable(self, layout: Layout, number: jax.Array, xs: Arrays) -> Arrays:
         call, primal, count = self.call, self.primal, len(self.primal.outputs)

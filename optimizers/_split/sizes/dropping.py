@@ -11,18 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._split import constants
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.plan import Plan, bits
-from paxclip.optimizers._split.rules import elementwise
+from paxclip.optimizers._split.rules import derivatives, elementwise
 from paxclip.optimizers._split.rules.randomness import ON_KEYS
 from paxclip.optimizers._split.sizes import numbering, scalars
 from paxclip.optimizers._split.sizes.numbering import Numbering
-from paxclip.optimizers._split.sizes.twins import Twins
-from paxclip.optimizers._split.steps import Step
+from paxclip.optimizers._split.sizes.twins import Twins, pair
+from paxclip.optimizers._split.steps import Recipe, Step
 
 INEXACT = "give exact=False, which takes each sub-batch for a batch of its own"
 _ROW_BY_ROW = {*ON_KEYS, *elementwise.RULES}.union(
@@ -89,6 +90,8 @@ def misplacement(plan: Plan, per_example: Collection[int] = ()) -> str | None:
         for eqn, step in steps:
             if not is_cut_where_it_grows(eqn, step, twins, sizes.laws):
                 return f"counts on all rows at {eqn.line()}"
+            if not splits_derivative(eqn, step.recipe, twins):
+                return f"has a custom derivative that goes by its rows' places at {eqn.line()}"
         reader = _reader_of_numbers(plan, needed, twins, numbers)
         if reader := reader or _resized(eqns, numbers, sizes.laws):
             return f"uses its rows' numbers at {reader.line()}"
@@ -129,6 +132,24 @@ def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[V
         ours.phase == theirs.phase
         and ours.offset * (twins.ratio if cuts and dim == cuts[0].dim else 1) == theirs.offset
         for dim, (ours, theirs) in enumerate(zip(shifts(eqn), shifts(twin), strict=True))
+    )
+
+
+def splits_derivative(eqn: Eqn, recipe: Recipe, twins: Twins) -> bool:
+    """The same for a custom derivative's steps. Most are elementwise, and cost no trace."""
+    steps = [step for body in recipe.derivative for step, _ in body.walk() if step.eqn]
+    names = {inner.name for step in steps if step.eqn for inner in step.eqn.walk()}
+    if names <= _ROW_BY_ROW | derivatives.RULES.keys() or versions.is_softmax(eqn.traced):
+        return True
+    ours, theirs = (derivatives.as_split(x, recipe.moving) for x in (eqn, twins.eqns[eqn]))
+    if len(ours) != len(theirs):
+        return False
+    pairs = (pair(*graphs, twins.ratio) for graphs in zip(ours, theirs, strict=True))
+    return all(
+        isinstance(half, Twins) and is_cut_where_it_grows(step.eqn, step, half, ())
+        for body, half in zip(recipe.derivative, pairs, strict=True)
+        for step, _ in body.walk()
+        if step.eqn
     )
 
 

@@ -5,6 +5,7 @@ whatever it assumes of its rows' places must still hold in the big one. At each 
 array that is computed from those places must repeat the one batch's, or name the same rows.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -12,14 +13,16 @@ from fractions import Fraction
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._split import constants
+from paxclip.optimizers._base import versions
+from paxclip.optimizers._split import constants, outlines
 from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.graph import Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.rules import derivatives
 from paxclip.optimizers._split.rules.elementwise import COMPARISONS
 from paxclip.optimizers._split.sizes import dropping, numbering
 from paxclip.optimizers._split.sizes.numbering import Numbering
-from paxclip.optimizers._split.sizes.twins import Twins, at_ratio
+from paxclip.optimizers._split.sizes.twins import Twins, at_ratio, pair
 
 FITTED = "paxclip_fitted"
 """The profiler's scope around a layer that has been fitted to the big batch, such as a pipeline."""
@@ -59,7 +62,7 @@ def in_fitting_groups(plan: Plan, in_groups: Callable[[int], Plan]) -> Plan | st
     for size in (n for n in range(least, batch_size + 1, least) if batch_size % n == 0):
         grouped = plan if size == least else in_groups(size)
         misfit = _rearrangement(plan, grouped, twins, numbers) or _misfit(grouped, twins, numbers)
-        if not misfit:
+        if not (misfit := misfit or _misfit_derivative(plan, grouped, twins)):
             return grouped
         eqn = eqn or misfit
     return (
@@ -88,8 +91,7 @@ def _rearrangement(plan: Plan, grouped: Plan, twins: Twins, numbers: Numbering) 
     same = dict(zip(plan.traced.graph.walk(), grouped.traced.graph.walk(), strict=True))
     steps = {step.eqn: step for step, _ in grouped.body.walk()}
     for eqn in _of_loss(plan):
-        dims = _dims_in_order(eqn, twins, numbers)
-        if not dims or numbers.constants.issuperset(eqn.operands):
+        if not (dims := _dims_in_order(eqn, twins, numbers)):
             continue
         step = steps.get(same[eqn])
         cut_dims = {cut.dim for _, cut in step.operands[:1] if cut} if step else set()
@@ -102,9 +104,30 @@ def _rearrangement(plan: Plan, grouped: Plan, twins: Twins, numbers: Numbering) 
     return None
 
 
+def _misfit_derivative(plan: Plan, grouped: Plan, twins: Twins) -> Eqn | None:
+    """A call whose custom derivative goes by the rows' places, which its function need not show."""
+    recipes = {step.eqn: step.recipe for step, _ in plan.body.walk() if step.recipe.derivative}
+    for eqn in filter(outlines.is_custom, _of_loss(plan)):
+        if not any(map(twins.grows, eqn.operands)) or versions.is_softmax(eqn.traced):
+            continue
+        is_split = eqn in recipes and dropping.splits_derivative(eqn, recipes[eqn], twins)
+        for ours, theirs in zip(*map(derivatives.halves, (eqn, twins.eqns[eqn])), strict=False):
+            if not isinstance(half := pair(ours, theirs, twins.ratio), Twins):
+                if plan.problem.rows * twins.ratio > 1:  # JAX traces a single row in its own way.
+                    return eqn
+                continue
+            # As a call's, the results that hold numbers count as uses. Those may be residuals.
+            call = dataclasses.replace(eqn, operands=[], graphs=[ours])
+            numbers = numbering.of(half, list(call.walk()))
+            is_ordered = any(_dims_in_order(inner, half, numbers) for inner in half.eqns)
+            if (is_ordered and not is_split) or _misfit(grouped, half, numbers):
+                return eqn
+    return None
+
+
 def _dims_in_order(eqn: Eqn, twins: Twins, numbers: Numbering) -> set[int]:
     """The dimensions of rows in the first operand along which an operation goes by position."""
-    if not (eqn.operands and eqn.results):
+    if not eqn.results or numbers.constants.issuperset(eqn.operands):
         return set()
     source, result, params = eqn.operands[0], eqn.results[0], eqn.params
     dims = set(twins.grows(source))

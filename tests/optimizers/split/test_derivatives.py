@@ -4,14 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import distance
+from helpers import UNCHECKED, distance, mesh, shard_map
 from jax import lax
 from jax.experimental.ode import odeint
 from jax.scipy.sparse.linalg import cg
+from jax.sharding import PartitionSpec as P
 from splitting import joins, normal, plan_of
 
 from paxclip import optimizers
 from paxclip.optimizers._split.gradients import FLAT
+from paxclip.optimizers._split.sizes import dropping, order
 
 pytestmark = pytest.mark.filterwarnings("ignore:paxclip. the result is right")
 W, X = jnp.array([0.7, 1.3]), jnp.abs(normal(0, 8, 2)).at[5, 0].set(0)
@@ -77,7 +79,14 @@ def side_by_side(together):
     return loss_fn
 
 
+def stopped_early(b):
+    return lax.custom_linear_solve(
+        lambda v: v * W**4, b, lambda matvec, b: cg(matvec, b, maxiter=1)[0], symmetric=True
+    )
+
+
 NOT_LINEAR = {
+    "a solver in a tangent": lambda w, x: (with_tangent(stopped_early, jnp.sin)(w) * x).sum(),
     "placed with a whole value": side_by_side(jax.device_put),
     "through one linear rule": side_by_side(with_backward(lambda g: (g,))),
     "behind one barrier": side_by_side(getattr(lax, "optimization_barrier", tuple)),
@@ -90,7 +99,9 @@ NOT_LINEAR = {
 }
 
 
-@pytest.mark.sample("in a branch", "placed", "rows and a whole value-by_window")
+@pytest.mark.sample(
+    "in a branch", "placed", "tangent-by_window", "rows and a whole value-by_window"
+)
 @both
 @pytest.mark.parametrize("name", NOT_LINEAR)
 def test_a_derivative_that_is_not_linear_sees_its_whole_cotangent_once(name, split):
@@ -264,3 +275,63 @@ SOLVERS = {
 @pytest.mark.parametrize("name", SOLVERS)
 def test_solvers(name, split):
     assert_right(split, lambda w, x: jnp.sin(SOLVERS[name](w, x)).mean(), W, X)
+
+
+def swapped(x):
+    return jnp.concatenate(jnp.split(x, 2)[::-1])
+
+
+def on_one_shard(function):
+    return shard_map(function, mesh=mesh((2,), "x"), in_specs=P("x"), out_specs=P("x"), **UNCHECKED)
+
+
+def shifted(x):
+    return x + jnp.roll(x, 4, 0)
+
+
+def past_first_row(x):
+    return x * jnp.concatenate([jnp.zeros(1), jnp.ones(len(x) - 1)])[:, None]
+
+
+BY_PLACE = {
+    "a shift beside halves": (lambda g: shifted(swapped(g)), swapped),
+    "a shift beside shards": (shifted, on_one_shard(jnp.sin)),
+    "a shift by one": (lambda g: jnp.roll(g, 1, 0), jnp.sin),
+    "a mask": (past_first_row, jnp.sin),
+    "a running count": (lambda g: g * jnp.ones(len(g)).cumsum()[:, None], jnp.sin),
+    "a ramp": (lambda g: g * jnp.arange(len(g))[:, None], jnp.sin),
+}
+BOTH_RULES = pytest.mark.parametrize(
+    "with_rule",
+    [with_tangent, lambda rule, function: with_backward(lambda g: (rule(g),), function)],
+    ids=["jvp", "vjp"],
+)
+
+
+def finished_plan(function):
+    def loss_fn(w, x):
+        return jnp.sin(function(x * w)).mean()
+
+    return dropping.finished(plan_of(loss_fn, W, normal(1, 32, 2)))
+
+
+@BOTH_RULES
+@pytest.mark.parametrize("name", BY_PLACE)
+def test_one_that_goes_by_the_rows_places_neither_drops_rows_nor_joins_batches(name, with_rule):
+    plan = finished_plan(with_rule(*BY_PLACE[name]))
+    assert plan.obstacle
+    assert "rows' places" in order.in_fitting_groups(plan, lambda size: plan)
+
+
+@BOTH_RULES
+@pytest.mark.parametrize("function", [swapped, on_one_shard(lambda x: 2 * x)])
+def test_one_that_follows_the_number_of_rows_does_both(function, with_rule):
+    plan = finished_plan(with_rule(function, function))
+    assert plan.obstacle is None
+    assert order.in_fitting_groups(plan, lambda size: plan) is plan
+
+
+@pytest.mark.parametrize("rule", [lambda g: g - g.mean(0), lambda g: (1 - jnp.eye(len(g))) @ g])
+def test_one_that_mixes_rows_in_any_order_may_join_batches(rule):
+    plan = finished_plan(with_backward(lambda g: (rule(g),)))
+    assert order.in_fitting_groups(plan, lambda size: plan) is plan
