@@ -1,7 +1,9 @@
 """Pax's executor, with what paxclip does as a training job starts, saves and is told to end."""
 
 import contextlib
+import dataclasses
 import functools
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -21,8 +23,12 @@ from paxclip import learners
 from paxclip._run import damage, files, history, lock
 from paxclip.configs._checkpoints import contents, fitting, restoring, seams, verifying
 from paxclip.configs._checkpoints.inputs import Position
+from paxclip.learners._learner import surroundings
 from paxclip.learners._program import feed
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import layout
+
+_OTHER_STAGES = "holds a guard or a clipper that this config lacks, resizes or reorders"
 
 
 def claimed(log_dir: epath.PathLike) -> contextlib.AbstractContextManager[None]:
@@ -62,7 +68,9 @@ class Executor(base_executor.BaseExecutor):
         if folder := files.checkpoints(job_log_dir).get(checkpointer.step_to_restore):
             damage.check(folder)
             saved = contents.of(folder)
-        elif external := jax_task.train.external_checkpoint_path:
+        elif isinstance(learner := jax_task.learners[0], learners.Learner):
+            surroundings.check_warm_starts(learner._settings, jax_task)
+        if folder is None and (external := jax_task.train.external_checkpoint_path):
             verifying.check_external(external)
             saved = contents.of(files.path(external)) or contents.of(files.path(external).parent)
         checkpointer.get_model_states = functools.partial(
@@ -72,12 +80,19 @@ class Executor(base_executor.BaseExecutor):
         self._executor.setup(*given, train_input_p, *args, **kw)
         if folder and saved:
             fitting.require_counts(saved, jax_task, self._partitioned_train_state, past)
+        used = feed.batches_used(self._partitioned_train_state)
+        if folder is None:  # A warm start has a step, and its input starts at the first batch.
+            past = history.History(batch_offset=-used)
         config = partitioner.preprocess_input_config(train_input_p)
-        goes_on = self._place_input(folder, past, config)
+        past = feed.resumed(
+            past, used, goes_on=self._place_input(folder, past.number(used), config)
+        )
+        length = fitting.mode_of(jax_task.learners[0]).steps_per_window
+        self._history = dataclasses.replace(past, steps_per_window=length)
         if isinstance(program := self._train_program, learners.TrainProgram):
-            program._input_goes_on = goes_on
+            program._resumed = self._history
             checkpointer.checkpoint_manager.before_saving = program.write_anomalies
-        elif past.to_pass_over:
+        elif any(last > past.number(used) for _, last in past.passed_over):
             raise ValueError(
                 f"A rewind has named batches to pass over, and {type(program).__name__} cannot: "
                 f"derive it from paxclip.learners.TrainProgram, or empty to_pass_over in "
@@ -86,14 +101,15 @@ class Executor(base_executor.BaseExecutor):
 
     def start(self) -> None:
         with self._saving_on_sigterm(), claimed(self._job_log_dir):
+            if jax.process_index() == 0:
+                self._history.write(self._job_log_dir)
             self._executor.start()
 
     def _place_input(
-        self, folder: epath.Path | None, past: history.History, config: pax_fiddle.Config
+        self, folder: epath.Path | None, number: int, config: pax_fiddle.Config
     ) -> bool:
-        """Returns whether the input goes on with the batches that the history has numbered."""
+        """Returns whether the input goes on after the batch that has this number."""
         is_required = self._task.train.enable_input_checkpointing
-        number = past.number(feed.batches_used(self._partitioned_train_state))
         position = Position(self._train_input_pipeline, config, is_required=is_required)
         # Pax places such an input by its step, which need not count the batches.
         if position.goes_by_number and number != (self._checkpointer.step_to_restore or 0):
@@ -101,7 +117,7 @@ class Executor(base_executor.BaseExecutor):
             self._executor._train_input_pipeline = source
         if position.is_kept:
             self._checkpointer.checkpoint_manager.position = position
-        return position.resume(folder) if folder else not (past.passed_over or past.to_pass_over)
+        return folder is None or position.resume(folder)
 
     @contextlib.contextmanager
     def _saving_on_sigterm(self) -> Iterator[None]:
@@ -122,8 +138,14 @@ class Executor(base_executor.BaseExecutor):
                 logging.warning("paxclip: Saving step %d, and ending on SIGTERM.", step)
             return not received and should_run(state, step)
 
+        def receive(number: int, _: object, launcher: int = os.getpid()) -> None:
+            if os.getpid() != launcher:  # The input has forked a worker, which must end at once.
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            received.append(number)
+
         self._train_program.should_run = until_told
-        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+        signal.signal(signal.SIGTERM, receive)
         try:
             yield
         finally:
@@ -151,11 +173,12 @@ def _restore(
         try:
             fitting.require_mode(saved, task.learners[0])
             if held is None:
-                fitting.refuse(saved, "holds a guard or a clipper that this config has not")
+                fitting.refuse(saved, _OTHER_STAGES)
         except ValueError:  # An array that is lost would look like one that was never there.
             damage.check_parts(saved.step_dir)
             raise
-    if not (saved and held and restoring.is_needed(saved, metadata)):
+    entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
+    if not (saved and held and entry and restoring.differs(saved, entry)):
         return get_model_states(partitioner, metadata, key)
     as_saved = restoring.described(saved, held, task, metadata)
     state, *others = get_model_states(partitioner, as_saved, key)

@@ -58,7 +58,13 @@ class Task(FitsWarmStarts, tasks_lib.SingleTask):
 
     With `load_step`, the run goes on after as many optimizer steps as the source made. With
     `load_opt_states`, the source may have no accumulator, Praxis's or paxclip's.
+
+    Attributes:
+        optimizer_steps: The run's length in optimizer steps, which `adopt` notes here. While
+            `num_train_steps` agrees with it, a resume that would end elsewhere is refused.
     """
+
+    optimizer_steps: int | None = None
 
 
 def _source(rules: tasks_lib.CheckpointLoadingRules) -> pax_fiddle.Config:

@@ -86,6 +86,8 @@ def _fit_steps(task: pax_fiddle.Config, options: Options, before: int, after: in
         if train.summary_interval_steps > steps * after:
             train.summary_interval_steps = after
             notes.append(f"summary_interval_steps is now {after}, or no summary would be written.")
+    if (steps or rescales) and is_a(task, Task) and math.isfinite(train.num_train_steps):
+        task.optimizer_steps = int(train.num_train_steps) // after
     sampling, interval = train.summary_accumulate_interval_steps, train.summary_interval_steps
     if sampling and sampling > interval:  # Pax fails on an interval in which it samples no step.
         train.summary_accumulate_interval_steps = interval

@@ -13,6 +13,7 @@ from paxclip.learners._learner import settings
 from paxclip.learners._learner.reports import on_host
 from paxclip.learners._modes.mode import Mode
 from paxclip.optimizers._pax import layout
+from paxclip.optimizers._pax.fields import warn
 from paxclip.optimizers._window.ledger import Ledger
 
 ACROSS_STEPS = (
@@ -20,7 +21,8 @@ ACROSS_STEPS = (
 )
 
 
-def _mode(learner: PaxLearner) -> Mode:
+def mode_of(learner: PaxLearner) -> Mode:
+    """Where a built learner accumulates. Pax's own does not."""
     return learner._settings.mode if isinstance(learner, learners.Learner) else Mode("none")
 
 
@@ -31,7 +33,10 @@ def refuse(saved: Contents, reason: str) -> NoReturn:
 
 def require_mode(saved: Contents, learner: PaxLearner) -> None:
     """Refuses a checkpoint whose window would be lost, or whose step counts something else."""
-    mode, is_stock = _mode(learner), hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl")
+    mode, is_stock = (
+        mode_of(learner),
+        hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl"),
+    )
     if saved.holds("accumulated_update") and not is_stock:
         refuse(saved, "holds the state of Praxis's accumulator")
     if mode.draws_batches and saved.is_across_steps:
@@ -56,7 +61,7 @@ def steps_that_fit(ledger: Ledger, length: int) -> range:
 def require_counts(saved: Contents, task: SingleTask, state: TrainState, past: History) -> None:
     """Refuses a restored state whose counts would mean something else under this task."""
     learner, train = task.learners[0], task.train
-    mode = _mode(learner)
+    mode = mode_of(learner)
     if not mode.stores:
         return
     stages, step = on_host((layout.load(state.opt_states[0])[1].state, state.step))
@@ -66,14 +71,22 @@ def require_counts(saved: Contents, task: SingleTask, state: TrainState, past: H
             refuse(saved, "has not counted one sub-batch for each of the input's batches")
         return
     fitting = steps_that_fit(ledger, length)
-    is_warm = train.init_from_checkpoint_rules or train.external_checkpoint_path
-    adds_up = int(step) in fitting or (is_warm and int(ledger.sub_batches) in fitting)
-    if adds_up and not (ledger.optimizer_steps and past.steps_per_window not in (None, length)):
+    fits = int(step) in fitting or int(ledger.sub_batches) in fitting
+    if past.steps_per_window is not None:  # Older runs have only their counts to tell it by.
+        fits = past.steps_per_window == length or (fits and not ledger.optimizer_steps)
+    if fits:
         return
     total = int(ledger.optimizer_steps) + max(train.num_train_steps - int(step), 0) // length
-    raise ValueError(
+    message = (
         f"The checkpoint has made {ledger.optimizer_steps} optimizer steps in {step} of Pax's "
         f"steps, which does not fit num_sub_batches={length}, so the run would end after "
         f"{total:.0f} optimizer steps: fit it with `paxclip migrate`. With mode='whole_windows', "
         "the length can change at any time."
     )
+    # A warm start may have loaded the optimizer's count, and not Pax's step.
+    is_warm = train.init_from_checkpoint_rules or train.external_checkpoint_path
+    planned = getattr(task, "optimizer_steps", None)
+    misses_plan = planned and planned * length == train.num_train_steps and total != planned
+    if past.steps_per_window is not None or misses_plan or not is_warm:
+        raise ValueError(message)
+    warn(message)

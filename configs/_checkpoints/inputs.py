@@ -4,6 +4,7 @@ import io
 import re
 import zlib
 
+import fiddle as fdl
 import jax
 import numpy as np
 from absl import logging
@@ -18,14 +19,17 @@ from paxclip.learners._stock import versions
 from paxclip.optimizers._base import trees
 
 _FLAG = "task.train.enable_input_checkpointing"
-_OF_JOB = (
-    "_latest_model_step",
+_HARMLESS = (
     "batch_padding_size",
     "custom_device_order",
+    "deterministic_input_start_index",
+    "eval_loop_num_batches",
     "input_checkpointing_enabled",
+    "name",
+    "reset_for_eval",
     "tf_data_service_address",
 )
-"""Pax sets these anew for each job, and they change no batch's rows."""
+"""These settings change no batch's rows. Pax sets some of them anew for each job."""
 
 
 class Position:
@@ -43,10 +47,8 @@ class Position:
             and not is_required
         )
         """Deterministic SeqIO saves nothing, and is told how many batches lie behind it."""
-        text = base_hyperparams.nested_struct_to_text(config)
-        lines = (line.partition(" : ") for line in re.sub(r" at 0x\w+", "", text).splitlines())
-        kept = ((name, value) for name, _, value in lines if not name.endswith(_OF_JOB))
-        self._settings = {name: zlib.crc32(value.encode()) for name, value in kept}
+        settings = fdl.ordered_arguments(config, include_defaults=True) | {"cls": config.cls}
+        self._settings = {k: _checksum(x) for k, x in settings.items() if k not in _HARMLESS}
 
     @property
     def is_kept(self) -> bool:
@@ -79,8 +81,10 @@ class Position:
     def resume(self, step_dir: epath.Path) -> bool:
         """Moves the input to a checkpoint's position. All hosts must call this together.
 
-        Returns whether it goes on with the batches that the run which saved it would have drawn.
+        Returns whether it has, and False if it starts anew.
         """
+        if self.goes_by_number:
+            return True
         hosts = positions.count_hosts(step_dir)
         if not hosts or not self.is_kept:
             why = f"{step_dir} holds no position of it"
@@ -99,12 +103,11 @@ class Position:
         if changed and not self._is_required:
             why = f"it has changed ({trees.listing(changed, 4)}). With {_FLAG} it would go on"
             return self._starts_anew(why)
-        is_whole = self.goes_by_number or self._restore(path)
-        return is_whole and not changed and hosts == jax.process_count()
+        self._restore(path)
+        return True
 
     def _starts_anew(self, why: str) -> bool:
-        if not self.goes_by_number:
-            logging.warning("paxclip: The input starts anew, because %s.", why)
+        logging.warning("paxclip: The input starts anew, because %s.", why)
         return False
 
     def _changes(self, path: epath.Path) -> list[str]:
@@ -132,8 +135,7 @@ class Position:
         if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
             files.write_arrays(_peeked(path), *jax.tree.leaves(source._peek))
 
-    def _restore(self, path: epath.Path) -> bool:
-        """Returns whether no batch is lost."""
+    def _restore(self, path: epath.Path) -> None:
         file = _peeked(path)
         likes, structure = jax.tree.flatten(self._source.peek_padded() if file.exists() else None)
         try:
@@ -144,17 +146,22 @@ class Position:
                 f"{path.parent} away."
             ) from error
         if not likes:
-            return True
+            return
         with damage.parsing(file, path.parent.parent):
             arrays = list(np.load(io.BytesIO(file.read_bytes())).values())
         if list(map(np.shape, arrays)) != list(map(np.shape, likes)):
             logging.warning("paxclip: The batch in %s has other shapes, and is left out.", file)
-            return False
+            return
         # NumPy's archive keeps the bytes of bfloat16, and not its name.
         pairs = zip(arrays, likes, strict=True)
         arrays = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
         self._source._peek = structure.unflatten(arrays)
-        return True
+
+
+def _checksum(setting: object) -> int:
+    """Praxis's text looks into Lingvo's `Params`, and `repr` into partial functions."""
+    text = base_hyperparams.nested_struct_to_text(setting) + repr(setting)
+    return zlib.crc32(re.sub(r" at 0x\w+", "", text).encode())
 
 
 def _peeked(path: epath.Path) -> epath.Path:

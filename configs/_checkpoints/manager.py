@@ -5,6 +5,7 @@ from collections.abc import Callable
 from unittest import mock
 
 import orbax.checkpoint as ocp
+from absl import logging
 from etils import epath
 from paxml import checkpoint_managers, checkpoint_paths, checkpoints
 from paxml.checkpoint_types import CheckpointType
@@ -95,7 +96,8 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
         is_transformed = (restore_kwargs or {}).get("transforms") is not None
         has_items, entry = bool(kwargs.get("aux_items")), layout.entry_of(train_state.opt_states)
         saved = contents.of(step_dir) if entry and not (is_transformed or has_items) else None
-        if is_other := saved and entry and not saved.has_entry(entry):
+        if is_other := saved and entry and restoring.differs(saved, entry):
+            logging.warning("paxclip: %s has other guards or clippers. None is read.", step_dir)
             train_state = restoring.with_entry(train_state, saved.placeholders(train_state))
         if saved and entry and restore_kwargs and restore_kwargs.get("specs"):
             if is_other:

@@ -51,7 +51,7 @@ def held_by(saved: Contents, task: SingleTask, metadata: Metadata) -> Held | Non
     if not saved.holds(layout.KEY):
         return Held(None)
     entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
-    if entry is None:
+    if entry is None or (saved.is_whole and layout.WHOLE_KEY not in entry):
         return None
     records, clips = entry["ledger"].stages, _clips(task, entry)
     ledgers = (StageState({name: records[name] for name in names}) for names in _subsets(records))
@@ -86,13 +86,10 @@ def _clips(task: SingleTask, entry: Record) -> list[Tree]:
     return list(entry["clip"]) if is_chain else [entry["clip"]]
 
 
-def is_needed(saved: Contents, metadata: Metadata) -> bool:
-    """Whether the checkpoint has another entry than the config, and only lacks what may be new."""
-    entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
-    if entry is None or saved.has_entry(entry):
-        return False
-    loses_mark = saved.is_whole and layout.WHOLE_KEY not in entry
-    return saved.is_across_steps == (layout.BUFFER_KEY in entry) and not loses_mark
+def differs(saved: Contents, entry: Record) -> bool:
+    """Whether the checkpoint has another entry than this, though its step counts the same thing."""
+    is_across_steps = layout.BUFFER_KEY in entry and layout.WHOLE_KEY not in entry
+    return saved.is_across_steps == is_across_steps and not saved.has_entry(entry)
 
 
 def described(saved: Contents, held: Held, task: SingleTask, metadata: Metadata) -> Metadata:

@@ -1,5 +1,7 @@
 """Finding a train program or a task that leaves one of the Learner's options unserved."""
 
+from paxml.tasks_lib import SingleTask
+
 from paxclip.learners._learner.settings import Settings
 from paxclip.learners._modes.mode import Mode
 from paxclip.learners._stock.handover import TrainStep
@@ -21,8 +23,7 @@ class RescalesStep:
 
 def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
     """Refuses, or warns of, what this train step's program and task will not do."""
-    train, steps = step.task.train, settings.mode.steps_per_window
-    needs_windows = settings.mode.draws_batches
+    train, needs_windows = step.task.train, settings.mode.draws_batches
     if needs_windows and not (step.program or is_window):
         raise ValueError(
             "Whole windows need several batches for each step, and this step has one: "
@@ -44,9 +45,15 @@ def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
                 "with summary_accumulate_interval_steps, this train program averages running "
                 f"counts and the losses of skipped sub-batches: {_USE_OUR_PROGRAM}"
             )
-    if isinstance(step.task, RescalesStep):
+    check_warm_starts(settings, step.task)
+
+
+def check_warm_starts(settings: Settings, task: SingleTask) -> None:
+    """Refuses a task that would load a step in another unit than its own."""
+    if isinstance(task, RescalesStep):
         return
-    for rules in (train.init_from_checkpoint_rules or {}).values():
+    steps = settings.mode.steps_per_window
+    for rules in (task.train.init_from_checkpoint_rules or {}).values():
         optimizer = rules.task_p.train.learner.optimizer
         is_accumulator = hasattr(optimizer, "num_sub_batches")
         source = Mode.of(optimizer if is_accumulator else None).steps_per_window
@@ -54,5 +61,5 @@ def check(settings: Settings, step: TrainStep, *, is_window: bool) -> None:
             raise ValueError(
                 f"load_step takes the step of a run with {source} of Pax's steps in an optimizer "
                 f"step, and this one has {steps}: use paxclip.configs.Task, "
-                "which rescales it."
+                "which rescales it, and a new log folder if this start has saved that step."
             )

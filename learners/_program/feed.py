@@ -1,8 +1,13 @@
 """Numbering the input's batches, and leaving out those that a rewind has named."""
 
+import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from absl import logging
+from jax.experimental import multihost_utils
 from paxml.train_states import TrainState
 from praxis.base_input import BaseInput
 
@@ -10,6 +15,9 @@ from paxclip._run.history import History
 from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
+
+_SAMPLE = 2**16
+"""About how many of an array's elements enter a batch's checksum."""
 
 
 def batches_used(state: TrainState) -> int:
@@ -19,21 +27,21 @@ def batches_used(state: TrainState) -> int:
     return int(on_host(entry.ledger.sub_batches if entry and entry.tokens else state.step))
 
 
-def warn_of_unmet(asked: History, resumed: History, used: int) -> None:
-    """Says which of the batches that a rewind has named the run will not pass over."""
-    number = asked.number(used)
-    ahead = [last for _, last in (*asked.passed_over, *asked.to_pass_over) if last > number]
-    if not all(map(resumed.passes_over, ahead)):
+def resumed(history: History, used: int, *, goes_on: bool = True) -> History:
+    """`History.resumed`, with a word on the batches that the run will not pass over."""
+    number, result = history.number(used), history.resumed(used, goes_on=goes_on)
+    if result != history.resumed(used):
         logging.warning(
-            "paxclip: The input does not go on as it did, so the numbers that a rewind has named "
-            "would be other data. No batch is passed over."
+            "paxclip: The input starts anew, so the numbers that --pass-over has named would be "
+            "other data. They are not passed over."
         )
-    elif any(first <= number for first, _ in asked.to_pass_over):
+    if any(first <= number for first, _ in history.to_pass_over):
         logging.warning(
             "paxclip: The checkpoint has already been given the batches up to %d, so those "
             "cannot be passed over: rewind to an earlier --step to undo them.",
             number,
         )
+    return result
 
 
 class Drawn(NamedTuple):
@@ -41,28 +49,64 @@ class Drawn(NamedTuple):
 
     number: int
     batch: Tree
+    checksum: int
+
+
+def checksums(batches: Sequence[Drawn]) -> dict[str, int]:
+    """Those of whole batches, by number. All hosts must call this together."""
+    parts = np.array([batch.checksum for batch in batches], np.uint32)
+    totals = multihost_utils.process_allgather(parts).reshape(-1, len(parts)).sum(0, np.uint32)
+    return {str(batch.number): int(total) for batch, total in zip(batches, totals, strict=True)}
+
+
+def _checksum(batch: Tree) -> int:
+    """Every batch gets one, so it takes only a sample of a large array, and none from a device."""
+    checksum = jax.process_index()
+    for leaf in jax.tree.leaves(batch):
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            sample = leaf.reshape(-1)[:: leaf.size // _SAMPLE | 1]
+            checksum = zlib.crc32(sample.tobytes(), checksum)
+    return checksum
 
 
 class Feed:
-    """Stands in for the training input. `last` is the batch that has the `number`."""
+    """Stands in for the training input.
+
+    Attributes:
+        drawn: The last batch.
+        history: The run's, without the batches that have turned out to be other data.
+    """
 
     def __init__(self, source: BaseInput, history: History, used: int) -> None:
-        self.source, self._history = source, history
-        self.number, self.last = history.number(used), None
+        self.source, self.history = source, history
+        self.drawn = Drawn(history.number(used), None, 0)
+        self._has_warned = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
 
-    @property
-    def drawn(self) -> Drawn:
-        """The last batch."""
-        return Drawn(self.number, self.last)
-
     def get_next_padded(self) -> Tree:
         """The next batch that is not passed over."""
         while True:
-            self.number, self.last = self.number + 1, self.source.get_next_padded()
-            if not self._history.passes_over(self.number):
-                return self.last
-            if not self._history.passes_over(self.number - 1):
-                logging.warning("paxclip: Passing over batches from %d on.", self.number)
+            number, batch = self.drawn.number + 1, self.source.get_next_padded()
+            self.drawn = Drawn(number, batch, _checksum(batch))
+            if not (self.history.passes_over(number) and self._is_as_logged()):
+                return batch
+            if not self.history.passes_over(number - 1):
+                logging.warning("paxclip: Passing over batches from %d on.", number)
+
+    def _is_as_logged(self) -> bool:
+        """The data may have been mended since, or the input may not repeat itself."""
+        number = self.drawn.number
+        logged = self.history.checksums.get(str(number))
+        if logged is None or logged in checksums([self.drawn]).values():
+            return True
+        if not self._has_warned:
+            logging.warning(
+                "paxclip: Batch %d is not the data that was logged under its number, so it is not "
+                "passed over. If the input only augments its records anew, name such batches with "
+                "`paxclip rewind --pass-over`.",
+                number,
+            )
+        self.history, self._has_warned = self.history.without(number), True
+        return False

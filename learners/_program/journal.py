@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from paxclip._run import anomalies, files
 from paxclip._run.anomalies import Line
 from paxclip.learners._learner.reports import Report, Status, on_host
-from paxclip.learners._program.feed import Drawn
+from paxclip.learners._program.feed import Drawn, checksums
 from paxclip.optimizers import Cause
 from paxclip.optimizers._base import trees
 
@@ -34,6 +34,7 @@ class Journal:
         self.known_alarms = 0
         """How many alarms the run had set before it was started."""
         self._window_from: int | None = None
+        self._window: dict[int, Drawn] = {}
         self._window_has_anomaly = False
         self.window_loss: float | None = None
         """That of the last window that made a step."""
@@ -81,6 +82,7 @@ class Journal:
     ) -> Iterator[Line]:
         line = functools.partial(Line, step=step, optimizer_step=status.optimizer_step)
         self._window_from = self._window_from or drawn[0].number
+        self._window |= {one.number: one for one in drawn}
         if status.num_anomalies:
             self._window_has_anomaly, judged = True, on_host(report.judged)
             is_split = len(drawn) < len(judged.causes)
@@ -100,6 +102,7 @@ class Journal:
                     num_nonfinite=num_nonfinite,
                     skipped=self._skips,
                     rest_trained=bool(is_harmless) if is_split else None,
+                    checksums=checksums([batch]),
                 )
         if not status.ended:
             return
@@ -112,9 +115,10 @@ class Journal:
                 norm=anomalies.number(norm) if status.window_cause == Cause.SPIKE else None,
                 loss=anomalies.number(loss) if status.window_cause else None,
                 skipped=not status.stepped,
+                checksums=checksums([*self._window.values()]),
             )
         self.window_loss = float(loss) if status.stepped else self.window_loss
-        self._window_from, self._window_has_anomaly = None, False
+        self._window_from, self._window, self._window_has_anomaly = None, {}, False
 
     def _save(self, drawn: Drawn) -> None:
         file = self._log_dir / BATCHES / f"{drawn.number}{self._suffix}"

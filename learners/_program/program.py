@@ -60,8 +60,8 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             of batches have not made a whole window's step.
     """
 
-    _input_goes_on: bool | None = None
-    """Whether the input goes on as it did after the checkpoint. paxclip's executor knows that."""
+    _resumed: History | None = None
+    """The history with which the run starts, where paxclip's executor has worked that out."""
     _train_input: BaseInput
     _train_step_created: bool
     _train_summary_handler: summary_utils.SummaryHandler
@@ -97,7 +97,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     ) -> None:
         """Pax's set-up, with a summary handler that knows skips and running counts."""
         super().setup(task, train_input, partitioner, job_log_dir, *args, **kw)
-        self._log_dir, self._history = job_log_dir, History.read(job_log_dir)
+        self._log_dir, self._history = job_log_dir, self._resumed or History.read(job_log_dir)
         self._learner = learner = task.learners[0]
         if isinstance(learner, Learner):
             self._mode, learner._handover.is_report_wanted = learner._settings.mode, True
@@ -116,7 +116,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
         """One step, and now and then a look at the guards."""
         if not self._has_begun:
-            state = self._begin(state, step)
+            state = self._begin(state)
         output = super().run(state, step)
         train, step = self._task.train, output.new_train_step
         if step >= train.num_train_steps or step % (train.save_interval_steps or 1) == 0:
@@ -142,7 +142,9 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         return step + 1, state, outputs
 
     def write_anomalies(self) -> None:
-        """Brings `anomalies.jsonl` up to date."""
+        """Brings `anomalies.jsonl` up to date, and the history of what has been passed over."""
+        if self._has_begun:
+            self._record(self._train_input.history)
         if self._journal:
             self._journal.read()
             self._journal.write()
@@ -152,33 +154,28 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self.write_anomalies()
         super().shutdown()
 
-    def _begin(self, state: TrainState, step: int) -> TrainState:
+    def _begin(self, state: TrainState) -> TrainState:
         """Reads the first state, and returns it. Its alarms and its last anomaly are old news."""
         self._known_alarms = stop.count_alarms(state.opt_states)
         self._watch_rejections(state)
         self._logged, used = last_anomaly(state.opt_states), feed.batches_used(state)
-        goes_on = self._input_goes_on
-        if goes_on is None:
-            goes_on = self._task.train.enable_input_checkpointing
-        history = self._history.resumed(step, used, goes_on=goes_on)
-        feed.warn_of_unmet(self._history, history, used)
-        self._record(dataclasses.replace(history, steps_per_window=self._mode.steps_per_window))
-        self._train_input = feed.Feed(self._train_input, history, used)
+        self._record(feed.resumed(self._history, used))
+        self._train_input = feed.Feed(self._train_input, self._history, used)
         if self._journal:
             self._journal.known_alarms = self._known_alarms
         if self._journal and self._mode.spans_steps:
             replaces = self._learner._settings.rules.on_anomaly == "replace"
             position = int(on_host(_ledger(state).position))
-            self._journal.reopen_window(self._train_input.number, position, replaces=replaces)
+            self._journal.reopen_window(self._history.number(used), position, replaces=replaces)
         if not self._mode.draws_batches:
             return state
         self._optimizer_steps = int(on_host(_ledger(state).optimizer_steps))
         return windows.without_open_window(state)
 
     def _record(self, history: History) -> None:
-        self._history = history
-        if jax.process_index() == 0:
+        if history != self._history and jax.process_index() == 0:
             history.write(self._log_dir)
+        self._history = history
 
     def _whole_window(
         self, step: int, state: TrainState, key: jax.Array, first: Tree, static_args: Tree
@@ -268,7 +265,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         """Names a sub-batch as the anomaly log does. The guards count only those that they see."""
         length = self._mode.sub_batches_per_step
         batches_ago, later = divmod(int(on_host(_ledger(state).sub_batches)) - count, length)
-        number = self._history.number(feed.batches_used(state) - batches_ago)
+        number = self._train_input.history.number(feed.batches_used(state) - batches_ago)
         return f"batch {number}" + (f", sub-batch {length - 1 - later}" if length > 1 else "")
 
     def _watch_rejections(self, state: TrainState) -> None:

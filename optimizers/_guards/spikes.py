@@ -15,8 +15,9 @@ from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
 # A moderate spike is at least this many times the usual norm, and an enormous one more than that.
 _MODERATE, _ENORMOUS = math.log(3), math.log(50)
-# The first norm has none to be compared with. A run whose usual norm is this large loses only that.
-_ENORMOUS_AT_FIRST = 1e8
+# Faults may outnumber the first norms, or be the first. So those are also held to this factor times
+# the least of them, and to a fixed limit. A run whose usual norm is larger loses only its warm-up.
+_EARLY_FACTOR, _EARLY_LIMIT = 1e3, 1e8
 # Norms cannot tell moderate faults from a second source of data, so only this many are skipped.
 # One more is allowed after every `_REFILL` values. That is a prime, so that the skips do not keep
 # falling on a source that comes in a fixed rhythm.
@@ -77,7 +78,9 @@ class _Spikes(Guard):
         # A long sub-batch counts for more, but its norm must be enormous as it stands.
         is_large = jnp.log(sample.norm) > _usual(jnp.log(norms.values)) + _ENORMOUS
         is_enormous = is_large & self._is_enormous(logs, log_norm)
-        is_enormous |= (norms.seen == 0) & (sample.norm > _ENORMOUS_AT_FIRST)
+        is_early = norms.seen < min(self.warmup, self.accept_after)
+        early_limit = jnp.fmin(_EARLY_FACTOR * jnp.nanmin(norms.values), _EARLY_LIMIT)
+        is_enormous |= is_early & (sample.norm > early_limit)
         is_high = is_warm & self._stands_out(logs, log_norm, _LEAST_OF_NORM)
         if self.strict:
             return _Reasons(is_enormous | is_high | is_high_loss)
@@ -126,9 +129,7 @@ class _Spikes(Guard):
         fits_recent = log_norm <= median(logs[: self.accept_after]) + _ENORMOUS
         is_new_level = is_raised[: self.accept_after].all() & fits_recent
         alike = jnp.sum(is_raised & (logs >= log_norm - _ENORMOUS))
-        # Two faults among the first three norms are no sign that such norms are common.
-        count = jnp.maximum(jnp.sum(~jnp.isnan(logs)), min(self.warmup, self.history // 2))
-        is_common = alike >= _COMMON_IF_ENORMOUS * count
+        is_common = alike >= _COMMON_IF_ENORMOUS * jnp.sum(~jnp.isnan(logs))
         return (log_norm > limit) & ~is_new_level & ~is_common
 
     def _remember(self, state: Record, sample: Sample) -> Record:

@@ -132,7 +132,7 @@ def test_a_rewind_past_very_many_batches_says_little(tmp_path):
     said = rewind.rewind(tmp_path, 0, [(number, number) for number in range(1, 200_000, 2)])
     assert "1, 3, 5, 7, 9, 11, 13, 15 and 99,992 more" in said[1]
     assert max(map(len, said)) < 300
-    history = History.read(tmp_path).resumed(0, 0)
+    history = History.read(tmp_path).resumed(0)
     assert list(filter(history.passes_over, range(300_000))) == list(range(1, 200_000, 2))
 
 

@@ -31,6 +31,12 @@ def test_sigterm_saves_the_running_step_and_the_run_goes_on_from_it(tmp_path):
     close(weights(run(folder, config), config), big_batches(seeds)[0], 1e-5)
 
 
+def test_sigterm_still_ends_a_worker_that_the_input_has_forked(tmp_path):
+    config = "experiments.sgd(steps=1, kind='Forking', adopt={'num_sub_batches': 1})"
+    launch(tmp_path / "run", f"--fdl_config={config}")
+    assert [*files.checkpoints(tmp_path / "run")] == [0, 1]
+
+
 def test_sigterm_to_one_of_two_hosts_makes_both_save_and_end(tmp_path):
     config = "experiments.sgd(steps=9999, save=9999, bad=[1], source={'term_at': 9})"
     finish(*on_two_hosts(tmp_path / "run", config, "--exit_after_ondemand_checkpoint"), status=1)
@@ -94,6 +100,7 @@ def test_pax_is_left_as_it_was_when_a_job_ends(tmp_path, monkeypatch):
     assert has_digests == [True, True, False]
 
 
+@pytest.mark.sample("37")
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_a_file_system_without_locks_keeps_no_run_from_starting(tmp_path, monkeypatch, number):
     def flock(*_):
@@ -101,6 +108,4 @@ def test_a_file_system_without_locks_keeps_no_run_from_starting(tmp_path, monkey
 
     monkeypatch.setattr(fcntl, "flock", flock)
     (tmp_path / lock.LAUNCHER).write_text("left by a killed run")
-    with lock.held(tmp_path, lock.LAUNCHER):
-        (tmp_path / "started").touch()
-    assert (tmp_path / "started").exists()
+    assert [*files.checkpoints(run(tmp_path, "experiments.sgd(steps=0)"))] == [0]

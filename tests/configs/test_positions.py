@@ -3,10 +3,11 @@
 import re
 import shutil
 
+import experiments
 import numpy as np
 import pytest
 from helpers import close
-from launching import evaluate, launch, run, two_hosts, weights
+from launching import evaluate, last, launch, run, two_hosts, weights
 from training import big_batches
 
 from paxclip import optimizers
@@ -70,22 +71,46 @@ def test_without_a_position_no_batch_is_dropped_by_its_number(tmp_path, capsys, 
     assert main(["rewind", str(tmp_path), "--pass-over", "9"]) == 2
     assert "would name other data" in capsys.readouterr().err
     assert main(["rewind", str(tmp_path)]) == 0
-    assert re.search("over no batch.*take the bad data out", capsys.readouterr().out)
+    assert re.search("only if the same data.*take the bad data out", capsys.readouterr().out)
     is_trained_on(run(tmp_path, sgd(kind=kind)), sgd(), [*range(4), *range(8)])
     assert "The input starts anew" in caplog.text
 
 
-def test_an_input_that_has_changed_starts_anew_and_voids_the_numbers(tmp_path, capsys, caplog):
+def test_data_that_was_mended_is_not_passed_over(tmp_path, monkeypatch, caplog):
+    config = sgd(bad=[5, 6, 7])
     with pytest.raises(optimizers.DeadRunError):
-        run(tmp_path, sgd(bad=[5, 6, 7]))
+        run(tmp_path, config)
     assert main(["rewind", str(tmp_path)]) == 0
-    is_trained_on(run(tmp_path, sgd()), sgd(), [*range(4), *range(8)])
+    draw = experiments.Rows.get_next
+
+    def mended(self):
+        self.bad = (6,)
+        return draw(self)
+
+    monkeypatch.setattr(experiments.Rows, "get_next", mended)
+    run(tmp_path, config, overrides=["task.train.num_train_steps=4"])
+    assert "Batch 6 is not the data that was logged" in caplog.text
+    is_trained_on(run(tmp_path, config), config, [*range(6), *range(7, 13)])
+    assert (last(tmp_path, "learning/batches_seen"), anomalies.read(tmp_path)) == (13, [])
+
+
+def test_an_input_that_has_changed_starts_anew_and_its_own_burst_is_passed_over(tmp_path, caplog):
+    run(tmp_path, sgd(steps=2))
+    assert main(["rewind", str(tmp_path), "--step", "2", "--pass-over", "5"]) == 0
+    with pytest.raises(optimizers.DeadRunError, match="up to batch 8"):
+        run(tmp_path, config := sgd(bad=[1, 2, 3]))
     assert "starts anew, because it has changed (bad)" in caplog.text
-    assert "No batch is passed over" in caplog.text
-    assert main(["rewind", str(tmp_path), "--step", "0", "--pass-over", "9"]) == 2
-    assert "has started anew or changed at step 2" in capsys.readouterr().err
-    assert main(["rewind", str(tmp_path), "--step", "4", "--pass-over", "9"]) == 0
-    is_trained_on(run(tmp_path, sgd()), sgd(), [*range(4), *range(4), *range(5, 9)])
+    assert "They are not passed over" in caplog.text
+    assert main(["rewind", str(tmp_path)]) == 0
+    is_trained_on(run(tmp_path, config), config, [*range(4), 0, *range(4, 11)])
+
+
+def test_two_hosts_pass_over_the_same_batches(tmp_path):
+    two_hosts(folder := tmp_path / "run", config := sgd(steps=3, bad=[3, 4, 5]), status=1)
+    assert main(["rewind", str(folder)]) == 0
+    for log in two_hosts(folder, config):
+        assert "Passing over batches from 4 on" in log
+    is_trained_on(folder, config, [0, 1, 2, 6, 7, 8])
 
 
 def test_a_changed_digit_in_the_position_stops_only_the_job_that_trains(tmp_path, finished_run):

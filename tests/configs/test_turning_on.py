@@ -25,6 +25,20 @@ def test_a_stock_run_goes_on_with_one_more_flag(tmp_path):
     assert [last(folder, f"learning/{x}") for x in ("optimizer_steps", "batches_seen")] == [5, 7]
 
 
+@pytest.mark.sample("flax")
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_stock_run_with_several_optimizers_goes_on_as_it_would_have(tmp_path, kind):
+    config = f"experiments.two_optimizers(pmap={kind == 'flax'})"
+    flags, adopt = {"tensorstore_use_ocdbt": kind == "ocdbt"}, "paxclip.configs.adopt(stop_after=5)"
+    stock = run(tmp_path / "stock", config, **flags)
+    ours = shutil.copytree(stock, tmp_path / "ours")
+    files.remove(files.checkpoints(ours)[4])
+    evaluate(config, ours, adopt, **flags)
+    found = restore(run(ours, config, adopt, **flags), config, adopt)
+    close(found.mdl_vars, restore(stock, config).mdl_vars, 1e-5)
+    assert optimizers.metrics(found)["accumulate/optimizer_steps"] == 4
+
+
 def guarded(steps, guards=(), clippers=(), history=4, **options):
     config = experiments.ours(2, steps=steps, **{"mode": "whole_windows"} | options)
     made = {
@@ -69,10 +83,10 @@ def test_guards_and_clippers_are_added_and_the_others_go_on(
     keys = ("accumulate/optimizer_steps", "zclip/steps", "autoclip/steps")
     assert [counts[key] for key in keys] == [3, 2, 1]
     for arguments in ((["spikes"], ["autoclip", "zclip"]), (["spikes", "stop"], ["autoclip"])):
-        with pytest.raises(ValueError, match="that this config has not: fit it with `paxclip mig"):
+        with pytest.raises(ValueError, match=r"this config lacks.*: fit it with `paxclip mig"):
             go_on(4, *arguments)
     if has_digests:
-        with pytest.raises(ValueError, match="that this config has not"):
+        with pytest.raises(ValueError, match="resizes"):
             go_on(4, ["spikes", "stop"], ["autoclip", "zclip"], history=8)
 
 

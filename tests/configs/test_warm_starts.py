@@ -10,6 +10,7 @@ from paxml import tasks_lib, train
 from praxis import pax_fiddle
 
 from paxclip import configs, optimizers
+from paxclip._run import anomalies, files
 
 pytestmark = pytest.mark.slow
 
@@ -19,11 +20,11 @@ def source(finished_run):
     return lambda call: finished_run(f"experiments.{call}")
 
 
-def warm(call, source, source_call, **rules):
-    old, config = (eval(each, vars(experiments)) for each in (source_call, call))
+def warm(call, source, source_call, declared=None, **rules):
+    old, config = (eval(each, vars(experiments)) for each in (declared or source_call, call))
     provider = pax_fiddle.build(old).get_input_specs_provider_params()
     rules = tasks_lib.CheckpointLoadingRules(
-        old.task, [("(.*)", "{}")], input_specs_provider_p=provider, load_step=True, **rules
+        old.task, [("(.*)", "{}")], input_specs_provider_p=provider, **{"load_step": True} | rules
     )
     config.task.train.init_from_checkpoint_rules = {str(source(source_call) / "checkpoints"): rules}
     return config
@@ -73,6 +74,27 @@ def test_pax_s_own_task_is_refused_where_the_step_needs_rescaling(tmp_path, sour
     config = warm("ours(4, steps=4)", source, "linear(steps=3)")
     fdl.update_callable(config.task, tasks_lib.SingleTask)
     with pytest.raises(ValueError, match=r"use paxclip\.configs\.Task"):
+        launch(config, tmp_path)
+    assert not files.checkpoints(tmp_path)
+
+
+def test_a_warm_start_that_loads_no_step_resumes(tmp_path, source):
+    for steps in (2, 4):
+        loaded = {"load_opt_states": True, "load_step": False}
+        config = warm(f"ours(2, steps={steps})", source, "linear(steps=3)", **loaded)
+        launch(config, tmp_path)
+    assert last(tmp_path, "learning/optimizer_steps") == 5
+
+
+def test_a_warm_start_numbers_its_batches_from_1(tmp_path, source):
+    launch(warm("ours(2, steps=8, bad=[1])", source, "linear(steps=3)"), tmp_path)
+    assert [line.batch for line in anomalies.read(tmp_path)] == [2]
+
+
+def test_a_source_whose_step_counts_something_else_than_its_rules_say_is_refused(tmp_path, source):
+    whole = "ours(4, 'whole_windows')"
+    config = warm(whole, source, "ours(4, steps=10)", declared=whole, load_opt_states=True)
+    with pytest.raises(ValueError, match=r"holds no .*whole_windows"):
         launch(config, tmp_path)
 
 

@@ -1,7 +1,9 @@
 """Small experiments for the tests that run the launcher and the command line."""
 
+import multiprocessing
 import os
 import signal
+import time
 
 import jax
 import numpy as np
@@ -58,6 +60,19 @@ class Rows(base_input.BaseInput):
 class Unplaced(Rows):
     _get_state_internal = base_input.BaseInput._get_state_internal
     _set_state_internal = base_input.BaseInput._set_state_internal
+
+
+class Forking(Rows):
+    """Ends a worker as `multiprocessing` does at exit."""
+
+    def get_next(self):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,))
+        worker.start()
+        time.sleep(0.2)
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+        return super().get_next()
 
 
 class Failing(Rows):
@@ -241,6 +256,15 @@ def with_stock_auxiliary(config, length=4):
 def multi():
     config = linear(4, steps=10)
     with_stock_auxiliary(config)
+    return config
+
+
+def two_optimizers(**options):
+    config = linear(steps=4, save=2, **options)
+    old = config.task.train.learner
+    frozen = {"bprop_variable_exclusion": [*old.bprop_variable_exclusion, ".*amax"]}
+    auxiliary = optimizer(learning_rate=0.1)
+    config.task.train.learner = learner(old.optimizer, auxiliary, module=stock, **frozen)
     return config
 
 

@@ -70,9 +70,12 @@ def run(log_dir, config, *fiddlers, overrides=(), **options):
     return log_dir
 
 
-def evaluate(config, log_dir, **options):
+def evaluate(config, log_dir, *fiddlers, **options):
     """Pax's job that evaluates the last checkpoint."""
-    eval_lib.evaluate(loading.load(config), files.path(log_dir), False, **options)
+    overrides = ["task.train.num_train_steps=0"]  # It would wait for later ones.
+    eval_lib.evaluate(
+        loading.load(config, fiddlers, overrides), files.path(log_dir), False, **options
+    )
 
 
 @functools.cache

@@ -88,15 +88,6 @@ def _listed(spans: Spans) -> str:
     return ", ".join(first) + (f" and {rest:,} more, which {history.FILE} lists" if rest else "")
 
 
-def _why_unnumbered(checkpoint: epath.Path, step: int, past: History) -> str | None:
-    """Why the batches would have other numbers after a resume, if they would."""
-    if not positions.count_hosts(checkpoint):
-        return f"the checkpoint of step {step} holds no position of the input"
-    if not past.names_data_from(step):
-        return f"the input has started anew or changed at step {max(past.restarts)}"
-    return None
-
-
 def _cautions(step: int, lines: Sequence[Line], more: Spans) -> Iterator[str]:
     if lines and _start_of_trouble(lines, step) < step <= lines[-1].step:
         yield "That checkpoint was saved after the anomalies had begun."
@@ -125,18 +116,32 @@ def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) ->
     steps = list(saved)
     step = _before_trouble(folder, lines) if step is None else step
     _check(saved[step])
-    bad = [line.span for line in lines if line.step >= step and not line.rest_trained]
-    spans = history.merged([*more, *bad])
-    passing = f"these batches: {_listed(spans)}." if spans else "no further batch."
-    if spans and (why := _why_unnumbered(saved[step], step, past)):
+    bad = [line for line in lines if line.step >= step and not line.rest_trained]
+    checksums = {key: x for line in bad for key, x in (line.checksums or {}).items()}
+    trusted = history.merged([*more, *(line.span for line in bad if line.checksums is None)])
+    cautions = [*_cautions(step, lines, more)]
+    if (bad or more) and not positions.count_hosts(saved[step]):
+        why = f"The checkpoint of step {step} holds no position of the input, which starts anew"
         if more:
-            raise ValueError(f"--pass-over would name other data, because {why}: {_BY_HAND}")
-        spans, passing = [], f"no batch, and may meet the bad ones again, because {why}: {_BY_HAND}"
+            raise ValueError(f"{why}, so --pass-over would name other data: {_BY_HAND}")
+        trusted = []
+        cautions.append(
+            f"{why}. A batch is passed over only if the same data comes under its number, so the "
+            f"run may meet the bad data again: {_BY_HAND}"
+        )
+    spans = history.merged([*trusted, *([int(key)] * 2 for key in checksums)])
+    checksums = {
+        key: checksum
+        for key, checksum in {**past.checksums, **checksums}.items()
+        if not History(passed_over=trusted).passes_over(int(key))
+    }
+    passing = f"these batches: {_listed(spans)}." if spans else "no further batch."
     names = (f"{SET_ASIDE}/{number}" for number in itertools.count(1))
     past = dataclasses.replace(
         past,
         to_pass_over=history.merged([*past.to_pass_over, *spans]),
         rewinds=[*past.rewinds, step],
+        checksums=checksums,
         rewound_at=time.time(),
         stopped=None,
         rewinding=next(name for name in names if not (folder / name).exists()),
@@ -147,7 +152,7 @@ def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) ->
         f"The run now resumes from step {step}. Its last checkpoint was of step {steps[-1]}.",
         f"It passes over {passing}",
         f"The anomaly log and {sum(s > step for s in steps)} later checkpoints are in {aside}.",
-        *_cautions(step, lines, more),
+        *cautions,
     ]
 
 

@@ -30,6 +30,7 @@ class Line:
     num_nonfinite: int | None = None
     skipped: bool = True
     rest_trained: bool | None = None
+    checksums: dict[str, int] | None = None
 
     @property
     def span(self) -> tuple[int, int]:

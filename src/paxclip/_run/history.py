@@ -7,7 +7,7 @@ run has used. The history turns that into a number, by adding those that were pa
 import bisect
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
@@ -37,8 +37,8 @@ class History:
     """Where the last rewind sets things aside, for as long as it has not finished."""
     rewound_at: float | None = None
     """The time of the last rewind. Earlier summaries of later steps are out of date."""
-    restarts: Sequence[int] = ()
-    """The steps at which the input did not go on as before, so that numbers named other data."""
+    checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """By number, of the batches to pass over that the anomaly log has named. Others are trusted."""
     steps_per_window: int | None = None
     """How many of Pax's steps have made an optimizer step."""
     stopped: str | None = None
@@ -68,34 +68,33 @@ class History:
         after = bisect.bisect(self.passed_over, number, key=lambda span: span[0])
         return after > 0 and number <= self.passed_over[after - 1][1]
 
-    def names_data_from(self, step: int) -> bool:
-        """Whether the numbers of the batches since this step are places in one series."""
-        return all(restart < step for restart in self.restarts)
+    def without(self, number: int) -> "History":
+        """The history of a run that trains on this batch after all."""
+        spans = [
+            [first, min(last, number - 1)] for first, last in self.passed_over if first < number
+        ]
+        return dataclasses.replace(self, passed_over=[*spans, *_after(self.passed_over, number)])
 
-    def resumed(self, step: int, used: int, *, goes_on: bool = True) -> "History":
+    def resumed(self, used: int, *, goes_on: bool = True) -> "History":
         """The history of a run that starts from a checkpoint that has used this many batches.
 
-        `goes_on` says whether its input goes on as it did after that checkpoint was saved.
+        Unless its input `goes_on` from there, only batches that have a checksum can be recognised.
         """
         number = self.number(used)
         spans = merged([*self.passed_over, *_after(self.to_pass_over, number)])
-        if not (goes_on and self.names_data_from(step)):
-            spans = [span for span in self.passed_over if span[0] <= number]
-        restarts = [restart for restart in self.restarts if restart < step]
-        return dataclasses.replace(
-            self,
-            passed_over=spans,
-            to_pass_over=[],
-            restarts=restarts if goes_on else [*restarts, step],
-            stopped=None,
-        )
+        resumed = dataclasses.replace(self, passed_over=spans, to_pass_over=[], stopped=None)
+        if goes_on:
+            return resumed
+        behind = [span for span in self.passed_over if span[0] <= number]
+        known = [[n, n] for n in map(int, self.checksums) if n > number and resumed.passes_over(n)]
+        return dataclasses.replace(resumed, passed_over=merged([*behind, *known]))
 
-    def migrated(self, step: int, used: int, new_used: int, *, new_keys: bool) -> "History":
+    def migrated(self, used: int, new_used: int, *, new_keys: bool) -> "History":
         """The history of a copy whose checkpoint counts `new_used` batches in place of `used`."""
         number = self.number(used)
-        ahead = _after(self.resumed(step, used).passed_over, number)
+        ahead = _after(self.resumed(used).passed_over, number)
         generation = self.key_generation + 1 if new_keys else self.key_generation
-        return History(generation, number - new_used, ahead)
+        return History(generation, number - new_used, ahead, checksums=self.checksums)
 
 
 def require_finished(log_dir: epath.PathLike) -> None:

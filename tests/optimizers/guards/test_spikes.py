@@ -145,12 +145,13 @@ def test_a_source_that_lags_is_still_learned(tx, is_learned):
 
 @pytest.mark.parametrize("tx", [DEFAULT, BY_WINDOW])
 def test_an_enormous_fault_is_skipped_from_the_first_norm_on(tx):
-    for places in ([0], [1], [1, 2, 3], [0, 2, 15]):
+    cases = [([0], 1e12), ([0, 1, 2, 3], 1e12), ([0, 2, 15], 1e12), ([5], 100)]
+    for places, factor in [*cases, ([*range(1, 13)], 1e4)]:
         factors = np.ones(COUNT)
-        factors[places] = 1e12
+        factors[places] = factor
         assert np.flatnonzero(skipped(factors, tx)).tolist() == places
 
 
-def test_large_norms_that_last_cost_little_at_the_start():
-    assert np.flatnonzero(skipped(np.full(COUNT, 1e12))).tolist() == [0]
-    assert skipped(np.where(np.arange(COUNT) == 0, 1e-6, 1)).sum() <= 8
+def test_large_norms_that_last_cost_only_the_warm_up():
+    assert np.flatnonzero(skipped(np.full(COUNT, 1e12))).tolist() == [*range(16)]
+    assert skipped(np.where(np.arange(COUNT) == 0, 1e-2, 1)).sum() == 1

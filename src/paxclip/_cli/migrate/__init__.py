@@ -1,6 +1,7 @@
 """`paxclip migrate`: reading a checkpoint, and writing the refitted one."""
 
 import argparse
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -156,9 +157,8 @@ def run(arguments: argparse.Namespace) -> int:
         state, done = refit.refit(before, old, new)
         is_other_kind = old.mode.draws_batches != new.mode.draws_batches
         new_keys = int(state.step) != checkpoint.step or is_other_kind
-        history = history.migrated(
-            checkpoint.step, *map(feed.batches_used, (before, state)), new_keys=new_keys
-        )
+        history = history.migrated(*map(feed.batches_used, (before, state)), new_keys=new_keys)
+        history = dataclasses.replace(history, steps_per_window=new.mode.steps_per_window)
         with lock.held(destination, lock.LAUNCHER):
             written = _write(state, new, checkpoint, destination)
             history.write(destination)
