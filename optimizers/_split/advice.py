@@ -13,6 +13,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from paxclip.optimizers._base import placement, replicas, versions
+from paxclip.optimizers._split import peak
 from paxclip.optimizers._split.graph import Eqn, Frame, Graph, Var
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.rules import RULES, elementwise
@@ -74,6 +75,12 @@ def cause(plan: Plan) -> str:
     # Only a caller that has `batch_axis` gives the dimensions.
     if set(problem.row_dims) == {0} and any(problem.types[at].ndim > 1 for at in problem.batch):
         other_axis = " If the rows are not first, as in [time, rows, features], give batch_axis=1."
+    draws = (var for step, _ in plan.body.walk() for var in peak.whole_draws(step))
+    if draw := next((x.source for x in draws if x.nbytes > plan.memory.whole / 4), None):
+        return (
+            f"a custom derivative draws numbers for all rows {_place(draw)}, as its generator "
+            "cannot make a part of them. Give it a key of JAX's default generator, threefry2x32."
+        )
     crossing = _first_crossing(plan)
     # The join of a result has the result's own operation for its cause.
     if crossing and (var := array_of(crossing)) in graph.outputs and crossing.eqn is var.source:

@@ -17,6 +17,7 @@ from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._split.context import Setting
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
 from paxclip.optimizers._split.rules import elementwise
+from paxclip.optimizers._split.rules.randomness import DRAWS
 from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.steps import Body, Slot, Step
 
@@ -109,6 +110,7 @@ def of(body: Body, setting: Setting, *, data: int, read: int, weights: Collectio
                     held[var, cut] = inputs
             if not (eqn and eqn.graphs):
                 continue
+            passing = passing.at_least(_Bytes(whole=sum(x.nbytes for x in whole_draws(step))))
             times = _devices(eqn) * recipe.repeats
             inner = [of_body(x, repeats * times) for x in recipe.bodies]
             if not inner and any(recipe.operands):
@@ -131,6 +133,13 @@ def of(body: Body, setting: Setting, *, data: int, read: int, weights: Collectio
 
     whole, pieces = _Bytes.plus(*of_body(body, 1))
     return Memory(whole, pieces, next(iter(layers), None), sources)
+
+
+def whole_draws(step: Step) -> list[Var]:
+    """What its custom derivative draws for all rows, so as to read one sub-batch's numbers."""
+    steps = (inner for body in step.recipe.derivative for inner, _ in body.walk())
+    taken = (inner.operands[0][0] for inner in steps if not (inner.eqn or inner.recipe.crossings))
+    return [var for var in taken if var.source and var.source.name in DRAWS]
 
 
 def _union(sets: Iterable[int]) -> int:

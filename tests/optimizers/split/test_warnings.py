@@ -191,6 +191,19 @@ def test_a_derivative_of_all_rows_gets_no_mark(backward, is_beyond):
     assert ("optimizers.row_wise" in said) != is_beyond
 
 
+def test_a_derivative_that_draws_for_all_rows_is_warned_of():
+    def backward(h, key, g):
+        return g + jax.random.uniform(key, g.shape), None
+
+    def loss_fn(w, x, key):
+        return jnp.sin(with_vjp(lambda h, key: h, backward)(x @ w, key)).mean()
+
+    x = shaped(256, *X.shape[1:])
+    assert warning(loss_fn, W, x, jax.random.key(0), length=16) is None
+    text = warning(loss_fn, W, x, jax.random.key(0, impl="unsafe_rbg"), length=16)
+    assert re.search(f"draws numbers for all rows at {__file__}.*threefry", text)
+
+
 def test_a_sort_with_a_custom_derivative_gets_its_mark():
     permuted = jax.custom_vjp(lambda x, order: x[order])
     permuted.defvjp(lambda x, order: (x[order], order), lambda at, g: (g[at.argsort()], None))
