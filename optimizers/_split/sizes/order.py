@@ -106,9 +106,11 @@ def _rearrangement(plan: Plan, grouped: Plan, twins: Twins, numbers: Numbering) 
 
 def _misfit_derivative(plan: Plan, grouped: Plan, twins: Twins) -> Eqn | None:
     """A call whose custom derivative goes by the rows' places, which its function need not show."""
-    recipes = {step.eqn: step.recipe for step, _ in plan.body.walk() if step.recipe.derivative}
+    recipes = {step.eqn: step.recipe for step, _ in plan.body.walk() if step.recipe.bodies}
     for eqn in filter(outlines.is_custom, _of_loss(plan)):
         if not any(map(twins.grows, eqn.operands)) or versions.is_softmax(eqn.traced):
+            continue
+        if eqn in recipes and not recipes[eqn].derivative:  # Nothing takes it.
             continue
         is_split = eqn in recipes and dropping.splits_derivative(eqn, recipes[eqn], twins)
         for ours, theirs in zip(*map(derivatives.halves, (eqn, twins.eqns[eqn])), strict=False):

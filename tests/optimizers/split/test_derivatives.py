@@ -335,3 +335,9 @@ def test_one_that_follows_the_number_of_rows_does_both(function, with_rule):
 def test_one_that_mixes_rows_in_any_order_may_join_batches(rule):
     plan = finished_plan(with_backward(lambda g: (rule(g),)))
     assert order.in_fitting_groups(plan, lambda size: plan) is plan
+
+
+def test_one_that_is_not_taken_may_join_batches():
+    frozen = with_backward(lambda g: (shifted(g),))
+    plan = finished_plan(lambda x: frozen(lax.stop_gradient(x)) * jnp.sort(x, 0).mean())
+    assert order.in_fitting_groups(plan, lambda size: plan) is plan
