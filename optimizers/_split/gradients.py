@@ -113,10 +113,9 @@ def _sources(ctx: RuleContext) -> Sequence[Sequence[int]]:
 def _is_linear(ctx: RuleContext) -> bool:
     """Whether an operation's way back is proved to be linear. JAX's own derivatives all are."""
     eqn = ctx.eqn
-    if eqn.name in derivatives.RULES and eqn.graphs:
-        return derivatives.is_linear(ctx)
-    if not eqn.graphs:
-        return not versions.has_custom_vjp(eqn.traced) or derivatives.is_linear(ctx)
+    if eqn.name in derivatives.RULES or not eqn.graphs:
+        has_rule = eqn.graphs or versions.has_custom_vjp(eqn.traced)
+        return not has_rule or derivatives.is_linear(ctx)
     if not derivatives.solves_directly(eqn, ctx):
         return False
     operand = ValueInfo(perturbed_by=met(ctx.infos).perturbed_by)

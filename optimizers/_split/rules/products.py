@@ -1,6 +1,5 @@
 """Matrix products, convolutions, attention kernels and batched linear algebra."""
 
-import math
 from collections.abc import Hashable
 
 import jax
@@ -13,7 +12,7 @@ from paxclip.optimizers._split.steps import Largest, Recipe, Sum
 _FP8_ATTENTION = "dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper"
 
 
-def _product(match: Match | None) -> Recipe | None:
+def _product(match: Match | None, *, is_scaled: bool = False) -> Recipe | None:
     """A product over the cut dimension is a sum of the sub-batches' products."""
     if not match or match.results[0]:
         return match.bound() if match else None
@@ -24,7 +23,9 @@ def _product(match: Match | None) -> Recipe | None:
     dtype = jax.dtypes.canonicalize_dtype(trees.wide_dtype(result.aval.dtype))
     return match.summed(
         lambda piece, xs: piece.bind(
-            match.eqn, [x.astype(dtype) for x in xs], preferred_element_type=dtype
+            match.eqn,
+            xs if is_scaled else [x.astype(dtype) for x in xs],
+            preferred_element_type=dtype,
         )[0]
     )
 
@@ -51,11 +52,7 @@ def _scaled_dot(ctx: RuleContext) -> Recipe | None:
     """Each factor has a scale for each block of its terms, so a piece must hold whole blocks."""
     numbers = ctx.params.get("dimension_numbers", (((2,), (2,)), ((0,), (0,))))
     *factors, result = _dot_labels(ctx, numbers)
-    match = ctx.in_proportion(factors * 2, [result])
-    if not match or match.results[0]:
-        return match.bound() if match else None
-    dtype = jax.dtypes.canonicalize_dtype(trees.wide_dtype(ctx.eqn.results[0].aval.dtype))
-    return match.summed(lambda piece, xs: piece.bind(ctx.eqn, xs, preferred_element_type=dtype)[0])
+    return _product(ctx.in_proportion(factors * 2, [result]), is_scaled=True)
 
 
 def _convolution(ctx: RuleContext) -> Recipe | None:
@@ -92,30 +89,17 @@ def _attention(ctx: RuleContext) -> Recipe | None:
     """The cuDNN kernels, unless they pack or page sequences, or would repeat their own dropout."""
     # The offsets and page tables follow the six usual operands. An unused one is empty.
     is_packed = any(len(shape) < 3 and all(shape) for shape in ctx.shapes[6:])
-    if is_packed or ctx.params["dropout_rate"] or ctx.params.get("score_mod"):
+    if is_packed or ctx.params.get("dropout_rate") or ctx.params.get("score_mod"):
         return None
 
     def labels(shape: tuple[int, ...]) -> Labels:
         return rows_first(shape, has_rows=shape[:1] == ctx.shapes[0][:1])
 
     results = [labels(var.shape) for var in ctx.eqn.results]
-    match = ctx.match(list(map(labels, ctx.shapes)), results)
-    return _with_totals(match) if match else None
-
-
-def _fp8_attention(ctx: RuleContext) -> Recipe | None:
-    """Its scales are single numbers, and so are the largest magnitudes that it reports."""
-    operands, results = (
-        [rows_first(var.shape, has_rows=math.prod(var.shape) > 1) for var in side]
-        for side in (ctx.eqn.operands, ctx.eqn.results)
-    )
-    match = ctx.match(operands, results)
-    return _with_totals(match) if match else None
-
-
-def _with_totals(match: Match) -> Recipe:
-    """Whole results are totals, as the gradient of a bias that all rows share is."""
-    eqn = match.eqn
+    if not (match := ctx.match(list(map(labels, ctx.shapes)), results)):
+        return None
+    # Whole results are totals: the gradient of a bias that all rows share, or FP8's maxima.
+    eqn = ctx.eqn
     totals = {at: total_of(eqn, eqn.results[at]) for at, cut in enumerate(match.results) if not cut}
     return match.running(
         lambda piece, xs: piece.merged(totals, piece.bind(eqn, xs)), crossings=[*totals.values()]
@@ -151,7 +135,7 @@ RULES = table(
     ("scaled_dot scaled_matmul_wrapper", _scaled_dot),
     ("conv_general_dilated", _convolution),
     ("dot_product_attention_bwd_wrapper dot_product_attention_fwd_wrapper", _attention),
-    (_FP8_ATTENTION, _fp8_attention),
+    (_FP8_ATTENTION, _attention),
     ("cholesky eig eigh fft geqp3 geqrf hessenberg householder_product lu", _matrices),
     ("lu_pivots_to_permutation ormqr qr schur svd symmetric_product", _matrices),
     ("tridiagonal tridiagonal_solve", _matrices),

@@ -91,13 +91,8 @@ def _fold_in(ctx: RuleContext) -> Recipe | None:
 
 
 def _split(ctx: RuleContext) -> Recipe | None:
+    """It is cut only along the keys. Gamma's sampler too splits each key among its elements."""
     return leading(ctx) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
-
-
-def _gamma(ctx: RuleContext) -> Recipe | None:
-    """It splits each key among that key's elements, so it is cut only along the keys."""
-    per_key = range(len(ctx.shapes[0]), len(ctx.shape))
-    return ctx.mixing(per_key) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
 
 
 def _poisson(ctx: RuleContext) -> Recipe | None:
@@ -194,8 +189,7 @@ RULES = table(
     ("random_bits", _bits),
     (f"random_clone random_gamma_grad {_HASHES}", elementwise),
     ("random_fold_in", _fold_in),
-    ("random_gamma", _gamma),
     ("random_poisson", _poisson),
     ("random_seed random_unwrap random_wrap", leading),
-    ("random_split", _split),
+    ("random_gamma random_split", _split),
 )

@@ -65,11 +65,7 @@ def _stack(ctx: RuleContext) -> Recipe | None:
 
 def _concatenate(ctx: RuleContext) -> Recipe | None:
     """Along the cut, this holds too, as long as each array has whole turns of all pieces."""
-    return ctx.mixing(())
-
-
-def _tile(ctx: RuleContext) -> Recipe | None:
-    return _concatenate(ctx) if len(ctx.shapes[0]) == len(ctx.shape) else None
+    return ctx.mixing(()) if len(ctx.shapes[0]) == len(ctx.shape) else None
 
 
 def _split(ctx: RuleContext) -> Recipe | None:
@@ -131,7 +127,7 @@ def regroups(ctx: RuleContext, body: Body) -> bool:
 
 RULES = table(
     ("broadcast_in_dim", _broadcast),
-    ("concatenate", _concatenate),
+    ("concatenate tile", _concatenate),
     ("iota", _iota),
     ("pad", _pad),
     ("reshape", _reshape),
@@ -140,7 +136,6 @@ RULES = table(
     ("split", _split),
     ("squeeze", lambda ctx: ctx.removing(ctx.params["dimensions"])),
     ("stack", _stack),
-    ("tile", _tile),
     ("transpose", lambda ctx: ctx.along([every(ctx.shape)], [list(ctx.params["permutation"])])),
     ("unstack", lambda ctx: ctx.removing([ctx.params["axis"]])),
 )
