@@ -49,8 +49,9 @@ class Executor(base_executor.BaseExecutor):
     def setup(self, *args: Any, **kwargs: Any) -> None:
         try:
             self._setup(*args, **kwargs)
-        finally:  # Pax has made its checkpoint manager, and has read what it warm-starts from.
+        except BaseException:
             seams.uncover()
+            raise
 
     def _setup(
         self,
@@ -95,20 +96,23 @@ class Executor(base_executor.BaseExecutor):
         elif any(last > past.number(used) for _, last in past.passed_over):
             raise ValueError(
                 f"A rewind has named batches to pass over, and {type(program).__name__} cannot: "
-                f"derive it from paxclip.learners.TrainProgram, or empty to_pass_over in "
+                f"derive it from paxclip.learners.TrainProgram, or take them out of "
                 f"{job_log_dir / history.FILE}."
             )
 
     def start(self) -> None:
         with self._saving_on_sigterm(), claimed(self._job_log_dir):
-            if jax.process_index() == 0:
-                self._history.write(self._job_log_dir)
-            self._executor.start()
+            try:
+                if jax.process_index() == 0:
+                    self._history.write(self._job_log_dir)
+                self._executor.start()
+            finally:
+                seams.uncover()
 
     def _place_input(
         self, folder: epath.Path | None, number: int, config: pax_fiddle.Config
     ) -> bool:
-        """Returns whether the input goes on after the batch that has this number."""
+        """Returns whether the input goes on as it did after the batch that has this number."""
         is_required = self._task.train.enable_input_checkpointing
         position = Position(self._train_input_pipeline, config, is_required=is_required)
         # Pax places such an input by its step, which need not count the batches.

@@ -1,8 +1,11 @@
 """Saving the training input's position with a checkpoint, and going on from it."""
 
+import functools
 import io
+import os
 import re
 import zlib
+from collections.abc import Mapping, Set
 
 import fiddle as fdl
 import jax
@@ -48,7 +51,11 @@ class Position:
         )
         """Deterministic SeqIO saves nothing, and is told how many batches lie behind it."""
         settings = fdl.ordered_arguments(config, include_defaults=True) | {"cls": config.cls}
-        self._settings = {k: _checksum(x) for k, x in settings.items() if k not in _HARMLESS}
+        self._settings = {
+            k: zlib.crc32(ascii(_text(x)).encode())
+            for k, x in settings.items()
+            if k not in _HARMLESS
+        }
 
     @property
     def is_kept(self) -> bool:
@@ -81,11 +88,12 @@ class Position:
     def resume(self, step_dir: epath.Path) -> bool:
         """Moves the input to a checkpoint's position. All hosts must call this together.
 
-        Returns whether it has, and False if it starts anew.
+        Returns whether it goes on with the batches that the run which saved it would have drawn.
         """
-        if self.goes_by_number:
-            return True
         hosts = positions.count_hosts(step_dir)
+        path = positions.path(step_dir, jax.process_index() % max(hosts, 1), hosts)
+        if self.goes_by_number:
+            return not (hosts and self._changes(path))
         if not hosts or not self.is_kept:
             why = f"{step_dir} holds no position of it"
             if not self.is_kept:
@@ -98,13 +106,11 @@ class Position:
             if self._is_required:
                 raise ValueError(f"{why}: use {hosts}, or set {_FLAG}=False to start it anew.")
             return self._starts_anew(why)
-        path = positions.path(step_dir, jax.process_index() % hosts, hosts)
         changed = self._changes(path)
         if changed and not self._is_required:
             why = f"it has changed ({trees.listing(changed, 4)}). With {_FLAG} it would go on"
             return self._starts_anew(why)
-        self._restore(path)
-        return True
+        return self._restore(path) and not changed and hosts == jax.process_count()
 
     def _starts_anew(self, why: str) -> bool:
         logging.warning("paxclip: The input starts anew, because %s.", why)
@@ -135,7 +141,8 @@ class Position:
         if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
             files.write_arrays(_peeked(path), *jax.tree.leaves(source._peek))
 
-    def _restore(self, path: epath.Path) -> None:
+    def _restore(self, path: epath.Path) -> bool:
+        """Returns whether no batch is lost."""
         file = _peeked(path)
         likes, structure = jax.tree.flatten(self._source.peek_padded() if file.exists() else None)
         try:
@@ -146,22 +153,32 @@ class Position:
                 f"{path.parent} away."
             ) from error
         if not likes:
-            return
+            return True
         with damage.parsing(file, path.parent.parent):
             arrays = list(np.load(io.BytesIO(file.read_bytes())).values())
         if list(map(np.shape, arrays)) != list(map(np.shape, likes)):
             logging.warning("paxclip: The batch in %s has other shapes, and is left out.", file)
-            return
+            return False
         # NumPy's archive keeps the bytes of bfloat16, and not its name.
         pairs = zip(arrays, likes, strict=True)
         arrays = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
         self._source._peek = structure.unflatten(arrays)
+        return True
 
 
-def _checksum(setting: object) -> int:
-    """Praxis's text looks into Lingvo's `Params`, and `repr` into partial functions."""
-    text = base_hyperparams.nested_struct_to_text(setting) + repr(setting)
-    return zlib.crc32(re.sub(r" at 0x\w+", "", text).encode())
+def _text(setting: object) -> str:
+    """The same in every process. Praxis's own text gives only the type of some of these."""
+    if isinstance(setting, functools.partial):
+        return _text([setting.func, setting.args, setting.keywords])
+    if isinstance(setting, fdl.Buildable):
+        return _text([fdl.get_callable(setting), fdl.ordered_arguments(setting)])
+    if isinstance(setting, Mapping | Set):
+        return str(sorted(map(_text, setting.items() if isinstance(setting, Mapping) else setting)))
+    if isinstance(setting, list | tuple):
+        return str([*map(_text, setting)])
+    if isinstance(setting, os.PathLike):
+        return os.fsdecode(setting)
+    return re.sub(r" at 0x\w+", "", base_hyperparams.nested_struct_to_text(setting))
 
 
 def _peeked(path: epath.Path) -> epath.Path:

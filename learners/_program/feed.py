@@ -32,8 +32,8 @@ def resumed(history: History, used: int, *, goes_on: bool = True) -> History:
     number, result = history.number(used), history.resumed(used, goes_on=goes_on)
     if result != history.resumed(used):
         logging.warning(
-            "paxclip: The input starts anew, so the numbers that --pass-over has named would be "
-            "other data. They are not passed over."
+            "paxclip: The input has changed or starts anew, so a batch's number may name other "
+            "data. No batch is passed over by its number alone."
         )
     if any(first <= number for first, _ in history.to_pass_over):
         logging.warning(
@@ -49,22 +49,29 @@ class Drawn(NamedTuple):
 
     number: int
     batch: Tree
-    checksum: int
+    checksum: int | None
 
 
-def checksums(batches: Sequence[Drawn]) -> dict[str, int]:
+def checksums(batches: Sequence[Drawn]) -> dict[str, int] | None:
     """Those of whole batches, by number. All hosts must call this together."""
+    if any(batch.checksum is None for batch in batches):
+        return None
     parts = np.array([batch.checksum for batch in batches], np.uint32)
     totals = multihost_utils.process_allgather(parts).reshape(-1, len(parts)).sum(0, np.uint32)
     return {str(batch.number): int(total) for batch, total in zip(batches, totals, strict=True)}
 
 
-def _checksum(batch: Tree) -> int:
-    """Every batch gets one, so it takes only a sample of a large array, and none from a device."""
+def _checksum(batch: Tree) -> int | None:
+    """Every batch gets one, so it reads a sample of a large array, and waits for no accelerator."""
     checksum = jax.process_index()
     for leaf in jax.tree.leaves(batch):
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            sample = leaf.reshape(-1)[:: leaf.size // _SAMPLE | 1]
+        is_here = not isinstance(leaf, jax.Array) or (
+            leaf.is_fully_addressable and jax.default_backend() == "cpu"
+        )
+        if not is_here:
+            return None
+        if not (array := np.asarray(leaf)).dtype.hasobject:
+            sample = array.reshape(-1)[:: array.size // _SAMPLE | 1]
             checksum = zlib.crc32(sample.tobytes(), checksum)
     return checksum
 
@@ -99,7 +106,7 @@ class Feed:
         """The data may have been mended since, or the input may not repeat itself."""
         number = self.drawn.number
         logged = self.history.checksums.get(str(number))
-        if logged is None or logged in checksums([self.drawn]).values():
+        if logged is None or checksums([self.drawn]) == {str(number): logged}:
             return True
         if not self._has_warned:
             logging.warning(

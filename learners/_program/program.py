@@ -118,6 +118,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         if not self._has_begun:
             state = self._begin(state)
         output = super().run(state, step)
+        self._record(self._train_input.history)
         train, step = self._task.train, output.new_train_step
         if step >= train.num_train_steps or step % (train.save_interval_steps or 1) == 0:
             self.write_anomalies()
@@ -142,9 +143,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         return step + 1, state, outputs
 
     def write_anomalies(self) -> None:
-        """Brings `anomalies.jsonl` up to date, and the history of what has been passed over."""
-        if self._has_begun:
-            self._record(self._train_input.history)
+        """Brings `anomalies.jsonl` up to date."""
         if self._journal:
             self._journal.read()
             self._journal.write()
@@ -289,7 +288,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
 
     def _stop(self, message: str) -> NoReturn:
         self.shutdown()  # Writes the summaries that show what happened.
-        self._record(dataclasses.replace(self._history, stopped=message))
+        self._record(dataclasses.replace(self._train_input.history, stopped=message))
         raise DeadRunError(message)
 
 

@@ -143,11 +143,14 @@ class GradFn:
         mutable: Tree,
     ) -> LossCall:
         """Takes a call of the loss apart."""
-        if not self.exact and jax.tree.leaves(arguments.entries(self.batch_axis, len(args))[1:]):
+        first, *others = arguments.entries(self.batch_axis, len(args))
+        # Such a tuple may as well be meant for the parts of the first argument.
+        has_parts = others and type(args[0]) in (tuple, list) and len(args[0]) == len(args)
+        if not self.exact and (jax.tree.leaves(others) or (has_parts and isinstance(first, int))):
             raise ValueError(
                 f"batch_axis={self.batch_axis!r} has an entry for each positional argument, and "
                 "exact=False splits only the one after the weights: put all arrays with rows in "
-                "that one, and give None for the others."
+                "that one, and give the axes of its parts and then None, as in ((1, 0), None)."
             )
         loss = LossCall.of_loss(
             self.loss_fn, params, args, keywords, wrt=self.wrt, batch_axis=self.batch_axis

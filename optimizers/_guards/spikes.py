@@ -15,9 +15,9 @@ from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 
 # A moderate spike is at least this many times the usual norm, and an enormous one more than that.
 _MODERATE, _ENORMOUS = math.log(3), math.log(50)
-# Faults may outnumber the first norms, or be the first. So those are also held to this factor times
-# the least of them, and to a fixed limit. A run whose usual norm is larger loses only its warm-up.
-_EARLY_FACTOR, _EARLY_LIMIT = 1e3, 1e8
+# Faults may outnumber the first norms, or be the first, so those are also held to a fixed limit. A
+# run whose usual norm is larger loses only its warm-up.
+_EARLY_LIMIT = 1e8
 # Norms cannot tell moderate faults from a second source of data, so only this many are skipped.
 # One more is allowed after every `_REFILL` values. That is a prime, so that the skips do not keep
 # falling on a source that comes in a fixed rhythm.
@@ -79,8 +79,7 @@ class _Spikes(Guard):
         is_large = jnp.log(sample.norm) > _usual(jnp.log(norms.values)) + _ENORMOUS
         is_enormous = is_large & self._is_enormous(logs, log_norm)
         is_early = norms.seen < min(self.warmup, self.accept_after)
-        early_limit = jnp.fmin(_EARLY_FACTOR * jnp.nanmin(norms.values), _EARLY_LIMIT)
-        is_enormous |= is_early & (sample.norm > early_limit)
+        is_enormous |= is_early & (sample.norm > _EARLY_LIMIT)
         is_high = is_warm & self._stands_out(logs, log_norm, _LEAST_OF_NORM)
         if self.strict:
             return _Reasons(is_enormous | is_high | is_high_loss)

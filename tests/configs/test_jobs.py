@@ -14,9 +14,10 @@ from paxml import checkpoint_managers
 from training import big_batches
 
 from paxclip import optimizers
-from paxclip._cli import main
+from paxclip._cli import events, main
 from paxclip._run import anomalies, files, lock
 from paxclip.configs._checkpoints import seams
+from paxclip.learners._stock import versions
 
 pytestmark = pytest.mark.slow
 SAVED = "experiments.sgd(save=2)"
@@ -67,6 +68,13 @@ def test_a_job_that_evaluates_needs_no_optimizer_state(tmp_path, finished_run):
     evaluate(config, folder)
     with pytest.raises(files.DamageError, match=r"m\.params\.w/0 is missing"):
         run(folder, config)
+
+
+@pytest.mark.skipif(not versions.IS_MAIN, reason="Only Pax's main branch has this fault.")
+def test_a_host_with_one_device_evaluates_while_it_trains(tmp_path):
+    flags = ("--fdl_config=experiments.tiny_lm(steps=1)", "--fiddler=experiments.with_sgd")
+    launch(tmp_path / "run", *flags, "--eval_on_test", devices=1)
+    assert events.read_run(tmp_path / "run").held_out["held_out"].values[-1] > 0
 
 
 def test_a_variable_that_the_checkpoint_never_had_is_no_damage(tmp_path, finished_run):

@@ -1,9 +1,13 @@
 """The input's position, under Pax's default of saving none, and what a rewind passes over."""
 
+import functools
+import pathlib
 import re
 import shutil
 
 import experiments
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import close
@@ -13,6 +17,7 @@ from training import big_batches
 from paxclip import optimizers
 from paxclip._cli import main
 from paxclip._run import anomalies, files
+from paxclip.configs._checkpoints import inputs
 
 pytestmark = pytest.mark.slow
 ADOPT = {"num_sub_batches": 2, "stop_after": 3}
@@ -85,7 +90,7 @@ def test_data_that_was_mended_is_not_passed_over(tmp_path, monkeypatch, caplog):
 
     def mended(self):
         self.bad = (6,)
-        return draw(self)
+        return jax.tree.map(jnp.asarray, draw(self))
 
     monkeypatch.setattr(experiments.Rows, "get_next", mended)
     run(tmp_path, config, overrides=["task.train.num_train_steps=4"])
@@ -100,9 +105,23 @@ def test_an_input_that_has_changed_starts_anew_and_its_own_burst_is_passed_over(
     with pytest.raises(optimizers.DeadRunError, match="up to batch 8"):
         run(tmp_path, config := sgd(bad=[1, 2, 3]))
     assert "starts anew, because it has changed (bad)" in caplog.text
-    assert "They are not passed over" in caplog.text
+    assert "No batch is passed over by its number alone" in caplog.text
     assert main(["rewind", str(tmp_path)]) == 0
     is_trained_on(run(tmp_path, config), config, [*range(4), 0, *range(4, 11)])
+
+
+def test_under_pax_s_flag_an_input_that_has_changed_goes_on_and_trusts_no_number(tmp_path):
+    run(tmp_path, sgd(steps=2, position=True))
+    assert main(["rewind", str(tmp_path), "--step", "2", "--pass-over", "5"]) == 0
+    config = sgd(bad=[99], position=True)
+    is_trained_on(run(tmp_path, config), config, range(12))
+
+
+def test_a_setting_is_told_by_its_contents_in_every_process():
+    same, other = ([functools.partial(print, {"file": pathlib.Path(x)}), {0, 8}] for x in "ab")
+    reordered = set([*same[1]][::-1])
+    assert list(reordered) != list(same[1])
+    assert inputs._text(same) == inputs._text([same[0], reordered]) != inputs._text(other)
 
 
 def test_two_hosts_pass_over_the_same_batches(tmp_path):

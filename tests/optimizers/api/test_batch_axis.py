@@ -147,12 +147,18 @@ def test_inexact_refuses_an_entry_for_an_argument_that_it_does_not_split(loss_fn
         accumulate_value_and_grad(loss_fn, **options)(W, *args)
 
 
+def test_inexact_refuses_a_tuple_that_fits_the_arguments_and_the_first_one_s_parts():
+    options = {"num_sub_batches": 2, "batch_axis": (1, None), "exact": False}
+    with pytest.raises(ValueError, match=r"as in \(\(1, 0\), None\)"):
+        accumulate_value_and_grad(lambda w, batch, step: w.sum(), **options)(W, (X, LABELS), 3)
+
+
 def test_a_loss_for_one_sub_batch_s_shape_has_outputs_where_their_shapes_show_the_rows():
     def run(length):
         def loss_fn(w, batch, zeros):
             return with_outputs(w, batch[0] + zeros, batch[1])
 
-        options = {"num_sub_batches": length, "batch_axis": (1, None), "exact": False}
+        options = {"num_sub_batches": length, "batch_axis": ((1, 0), None), "exact": False}
         zeros = jnp.zeros((16 // length, 3))
         return accumulate_value_and_grad(loss_fn, **options)(W, (X, LABELS), zeros)
 

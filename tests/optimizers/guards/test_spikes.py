@@ -145,8 +145,8 @@ def test_a_source_that_lags_is_still_learned(tx, is_learned):
 
 @pytest.mark.parametrize("tx", [DEFAULT, BY_WINDOW])
 def test_an_enormous_fault_is_skipped_from_the_first_norm_on(tx):
-    cases = [([0], 1e12), ([0, 1, 2, 3], 1e12), ([0, 2, 15], 1e12), ([5], 100)]
-    for places, factor in [*cases, ([*range(1, 13)], 1e4)]:
+    early = [[0], [0, 1, 2, 3], [0, 2, 15], [*range(1, 13)]]
+    for places, factor in [*((places, 1e12) for places in early), ([5], 100)]:
         factors = np.ones(COUNT)
         factors[places] = factor
         assert np.flatnonzero(skipped(factors, tx)).tolist() == places
@@ -154,4 +154,5 @@ def test_an_enormous_fault_is_skipped_from_the_first_norm_on(tx):
 
 def test_large_norms_that_last_cost_only_the_warm_up():
     assert np.flatnonzero(skipped(np.full(COUNT, 1e12))).tolist() == [*range(16)]
-    assert skipped(np.where(np.arange(COUNT) == 0, 1e-2, 1)).sum() == 1
+    assert skipped(np.where(np.arange(COUNT) == 0, 1e-6, 1)).sum() == 1
+    assert not skipped(np.where(np.arange(COUNT) == 3, 1e-6, 1)).any()
