@@ -17,7 +17,7 @@ from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 _MODERATE, _ENORMOUS = math.log(3), math.log(50)
 # Faults may outnumber the first norms, or be the first, so those are also held to a fixed limit. A
 # run whose usual norm is larger loses only its warm-up.
-_EARLY_LIMIT = 1e8
+_EARLY_LIMIT = 1e10
 # Norms cannot tell moderate faults from a second source of data, so only this many are skipped.
 # One more is allowed after every `_REFILL` values. That is a prime, so that the skips do not keep
 # falling on a source that comes in a fixed rhythm.

@@ -119,7 +119,7 @@ def test_under_pax_s_flag_an_input_that_has_changed_goes_on_and_trusts_no_number
 
 def test_a_setting_is_told_by_its_contents_in_every_process():
     same, other = ([functools.partial(print, {"file": pathlib.Path(x)}), {0, 8}] for x in "ab")
-    reordered = set([*same[1]][::-1])
+    reordered = {8} | {0}
     assert list(reordered) != list(same[1])
     assert inputs._text(same) == inputs._text([same[0], reordered]) != inputs._text(other)
 

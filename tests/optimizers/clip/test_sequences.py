@@ -160,7 +160,13 @@ def test_a_stage_recovers_from_anything_at_any_scale(tx, first_seed):
         optimizers.raise_if_stopped(state)
         # A power of two changes no rounding.
         for scale in (2.0**-50, 2.0**60):
-            close(passed(tx, norms * scale)[0], shares, 1e-3)
+            close(passed(tx, norms * scale)[0], at_scale(tx, shares, norms * scale), 1e-3)
+
+
+def at_scale(tx, shares, norms):
+    """The one thing that goes by the scale: a spike guard's fixed limit on its first norms."""
+    is_guard = any(tx is STAGES[name] for name in ("spikes", "window"))
+    return np.where(is_guard & (np.cumsum(norms > 0) <= 16) & (norms > 1e10), 0, shares)
 
 
 @pytest.mark.sample
@@ -169,7 +175,7 @@ def test_a_stage_recovers_from_anything_at_any_scale(tx, first_seed):
 def test_the_scale_does_not_matter(tx, scale):
     norms = noisy() * np.where(np.arange(2000) % 97 == 96, np.linspace(8, 200, 2000), 1)
     shares = passed(tx, norms * scale)[0]
-    close(shares, passed(tx, norms)[0], 1e-3)
+    close(shares, at_scale(tx, passed(tx, norms)[0], norms * scale), 1e-3)
     assert shares[96::97].max() < 0.25
 
 

@@ -32,7 +32,7 @@ def _skipped(tx, norms, weights):
 
 
 def skipped(factors, tx=DEFAULT, weights=1, noise=0.1):
-    norms = np.float32(factors * np.random.default_rng(7).lognormal(0, noise, COUNT))
+    norms = np.float32(factors * np.random.default_rng(7).lognormal(0, noise, len(factors)))
     return np.asarray(_skipped(tx, norms, np.full_like(norms, weights)))
 
 
@@ -147,12 +147,12 @@ def test_a_source_that_lags_is_still_learned(tx, is_learned):
 def test_an_enormous_fault_is_skipped_from_the_first_norm_on(tx):
     early = [[0], [0, 1, 2, 3], [0, 2, 15], [*range(1, 13)]]
     for places, factor in [*((places, 1e12) for places in early), ([5], 100)]:
-        factors = np.ones(COUNT)
+        factors = np.ones(64)
         factors[places] = factor
         assert np.flatnonzero(skipped(factors, tx)).tolist() == places
 
 
 def test_large_norms_that_last_cost_only_the_warm_up():
-    assert np.flatnonzero(skipped(np.full(COUNT, 1e12))).tolist() == [*range(16)]
-    assert skipped(np.where(np.arange(COUNT) == 0, 1e-6, 1)).sum() == 1
-    assert not skipped(np.where(np.arange(COUNT) == 3, 1e-6, 1)).any()
+    assert np.flatnonzero(skipped(np.full(64, 1e12))).tolist() == [*range(16)]
+    assert skipped(np.where(np.arange(64) == 0, 1e-6, 1)).sum() == 1
+    assert not skipped(np.where(np.arange(64) == 3, 1e-6, 1)).any()
