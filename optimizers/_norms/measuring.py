@@ -199,7 +199,8 @@ def _rescaled_parts(
     layers = [summing.num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
     again = jnp.sqrt(squares) / scale(np.repeat(exponents, layers))
     floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
-    was_lost = jnp.where(is_small, sums < floors, jnp.isinf(sums))
+    # For a leaf of constant zeros, XLA may square the scale first, and multiply 0 by infinity.
+    was_lost = jnp.where(is_small, (sums < floors) & jnp.isfinite(again), jnp.isinf(sums))
     return jnp.asarray(jnp.where(was_lost, again, jnp.sqrt(sums)), sums.dtype)
 
 

@@ -59,6 +59,15 @@ def test_zeros_stay_zeros(p, max_norm):
     assert (metrics["clip/norm"], metrics["clip/scale"]) == (0, 1)
 
 
+def test_zeros_that_the_compiler_can_see_are_no_anomaly():
+    """The compiler of JAX 0.10 has shown this fault."""
+    tx = optimizers.accumulate(optax.sgd(1.0), num_sub_batches=4)
+    state = jax.jit(lambda state: tx.update(jnp.zeros((16, 16)), state)[1])(
+        tx.init(jnp.zeros((16, 16)))
+    )
+    assert optimizers.metrics(state)["accumulate/sub_batch_norm"] == 0
+
+
 def test_type_zero_counts_tensors_and_scaling_keeps_the_count():
     tree = [jnp.array([3.0, 0, 2]), jnp.array([0, -6.0]), jnp.zeros(1)]
     clipped, metrics = clip(tree, 1.0, norm_type=0)
