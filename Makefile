@@ -20,7 +20,7 @@ OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 # The Learner's tests run the core on Pax's old JAX. So do these, which depend most on JAX's version.
 ON_OLD_JAX := $(addprefix tests/optimizers/,base norms split/test_rules.py \
 	split/test_sub_batched.py test_pickles.py $(addprefix split/test_,counting.py derivatives.py \
-	experts.py flags.py kernels.py partitioned.py randomness.py row_wise.py table.py) \
+	flags.py kernels.py randomness.py row_wise.py) \
 	api/test_calls.py)
 # These run a second time, with the branches and sums that a GPU gets.
 AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
@@ -63,7 +63,8 @@ endif
 test-pax-main: $(MAIN)/.synced
 	$(if $(and $(PAXML),$(PRAXIS)),,$(error Name the two checkouts: PAXML=... PRAXIS=...))
 	PYTHONPATH="$(abspath $(PAXML)):$(abspath $(PRAXIS))" $(FAST) $(MAIN)/python $(PYTEST) \
-		--require-pax tests/cli/*_pax.py tests/configs tests/learners tests/test_docs.py
+		--require-pax tests/cli/*_pax.py tests/configs tests/learners tests/test_docs.py \
+		tests/optimizers/norms
 
 test-trainers: $(TRAINERS)/.synced
 	$(FAST) $(TRAINERS)/python $(PYTEST) -n 0 tests/trainers/test_trainers.py

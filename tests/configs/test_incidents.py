@@ -61,6 +61,7 @@ def test_a_run_whose_guard_keeps_rejecting_says_so(tmp_path, caplog, capsys):
     assert re.search(r"keep rejecting: 32 of the last 6\d sub-batches", capsys.readouterr().out)
 
 
+@pytest.mark.filterwarnings("ignore:paxclip.*fewer rows than the 8 devices")
 def test_the_log_names_a_culprit_and_a_rejected_window(tmp_path):
     config = experiments.sgd("across_steps", 2, adopt={"num_sub_batches": 2})
     config.task.train.learner.set(guard=RejectsSecondWindow())

@@ -69,7 +69,8 @@ def test_skips_cost_no_step_and_leave_no_trace_in_the_metrics(tmp_path, pmap, ca
         found = events.read_run(run(tmp_path, config))
     # Newer JAX gives every function under pmap the second name. Pax's others take only keys.
     compiled = re.findall(r"Compiling (jit\()?(_wrapped_step_fn|_fun\).*float32)", caplog.text)
-    assert len(compiled) == 3  # Two lengths, and evaluation.
+    # Two lengths, and evaluation. On the main branch, stock Pax compiles its first step twice too.
+    assert len(compiled) == (4 if pmap and versions.IS_MAIN else 3)
     kept = windows([4] * 8 + [1] * 2, [1, 6, 7])
     expected, losses = big_batches(kept)
     close(weights(tmp_path, config), expected, 1e-5, 1e-7)
@@ -154,7 +155,7 @@ def test_batches_that_make_no_big_batch_are_refused(tmp_path, kind, message):
         close(last(tmp_path, "loss"), big_batches([range(4)])[1][0], 1e-5)
 
 
-@pytest.mark.skipif(versions.IS_MAIN, reason="Auto-sharding fails on this branch in stock Pax too.")
+@pytest.mark.skipif(versions.IS_MAIN, reason="Auto-sharding fails in Pax's own padding there.")
 def test_auto_sharding_with_a_global_batch(tmp_path):
     config = sgd(steps=2, adopt={"global_batch_size": 32})
     launch(tmp_path / "run", f"--fdl_config={config}", "--enable_auto_sharding", devices=2)

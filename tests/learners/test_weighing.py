@@ -25,6 +25,8 @@ from training import (
     traced_warnings,
 )
 
+from paxclip.learners._stock import versions
+
 BATCH, ACROSS = examples(32), accumulating("across_steps", 4, optimizer())
 
 
@@ -203,7 +205,10 @@ def test_a_random_count_is_that_of_the_loss_s_own_draw():
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("FP8", "FP8 scales"), ("Quantized activations, one scale", "a result of the whole batch")],
+    [
+        ("FP8", "joins rows at .*fp8" if versions.IS_MAIN else "FP8 scales"),
+        ("Quantized activations, one scale", "a result of the whole batch"),
+    ],
 )
 def test_layers_are_refused_only_when_accumulating(name, cause):
     model, batch = zoo_models.ZOO[name].task().model, zoo_models.text(0)
