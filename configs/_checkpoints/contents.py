@@ -81,8 +81,7 @@ class Contents(NamedTuple):
             )
 
     def _by_name(self, state: TrainState) -> dict[str, Tree]:
-        in_folders = not (damage.is_ocdbt(self.step_dir) or damage.is_one_file(self.step_dir))
-        return verifying.by_stored_name(state, in_folders=in_folders)
+        return verifying.by_stored_name(state, in_folders=damage.is_in_folders(self.step_dir))
 
     def placeholders(self, state: TrainState) -> Record | None:
         """Flax's format is read whole and by position, so something must take its entry's place."""

@@ -21,6 +21,7 @@ from paxml.train_states import TrainState
 from paxml.trainer_lib import TrainStateMetadata as Metadata
 from praxis import pax_fiddle
 
+from paxclip.configs._checkpoints import fitting
 from paxclip.configs._checkpoints.contents import Contents
 from paxclip.learners._learner.reports import on_host
 from paxclip.optimizers._base import stages, trees
@@ -123,7 +124,8 @@ def completed(
     if old is None:
         step = int(on_host(state.step))
         steps = int(on_host(jax.jit(layout.count_steps)(base, state.step)))
-        counts = {"optimizer_steps": steps, "sub_batches": step * _per_step(task)}
+        per_step = fitting.mode_of(task.learners[0]).sub_batches_per_step
+        counts = {"optimizer_steps": steps, "sub_batches": step * per_step}
 
     def first_entry() -> Record:
         """The compiler prunes the variables, the base optimizer's state and the buffer."""
@@ -144,14 +146,11 @@ def completed(
         entry["clip"] = tuple(clips) if len(clips) > 1 else clips[0]
         if layout.WHOLE_KEY in entry:
             entry.pop(layout.BUFFER_KEY, None)
-    if lacking := [name for name in _names(entry) if name not in _names(old)]:
+    restored = _names(old)
+    if lacking := [name for name in _names(entry) if name not in restored]:
         message = "paxclip: The checkpoint has no state for these, so they start anew: %s."
         logging.warning(message, ", ".join(lacking))
     return with_entry(state, entry)
-
-
-def _per_step(task: SingleTask) -> int:
-    return int(task.learners[0]._settings.mode.sub_batches_per_step)
 
 
 def _names(entry: Record | None) -> list[str]:

@@ -64,7 +64,7 @@ def read_one_file(step_dir: epath.Path) -> tuple[str, list[Tree]]:
 def check_restored(step_dir: epath.Path, record: Record, state: TrainState) -> None:
     """Compares restored arrays where they lie, so that nothing is read twice."""
     is_flax = damage.is_one_file(step_dir)
-    in_folders = not (is_flax or damage.is_ocdbt(step_dir))
+    in_folders = damage.is_in_folders(step_dir)
     arrays = {k: x for k, x in by_stored_name(state, in_folders=in_folders).items() if k in record}
     changed = []
     for (name, x), digest in zip(arrays.items(), _digests(arrays.values()), strict=True):

@@ -130,11 +130,9 @@ def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) ->
             f"run may meet the bad data again: {_BY_HAND}"
         )
     spans = history.merged([*trusted, *([int(key)] * 2 for key in checksums)])
-    checksums = {
-        key: checksum
-        for key, checksum in {**past.checksums, **checksums}.items()
-        if not History(passed_over=trusted).passes_over(int(key))
-    }
+    is_trusted = History(passed_over=trusted).passes_over
+    known = {**past.checksums, **checksums}
+    checksums = {key: checksum for key, checksum in known.items() if not is_trusted(int(key))}
     passing = f"these batches: {_listed(spans)}." if spans else "no further batch."
     names = (f"{SET_ASIDE}/{number}" for number in itertools.count(1))
     past = dataclasses.replace(

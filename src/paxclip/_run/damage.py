@@ -49,6 +49,11 @@ def is_one_file(step_dir: epath.Path) -> bool:
     return bool((state / "checkpoint").exists() and not has_others)
 
 
+def is_in_folders(step_dir: epath.Path) -> bool:
+    """Whether it has the third format, with a folder for each array."""
+    return not (is_ocdbt(step_dir) or is_one_file(step_dir))
+
+
 def store_of(step_dir: epath.Path) -> ts.KvStore:
     """TensorStore's view of the arrays. Orbax's helper for this is not in all of its releases."""
     place = f"{os.fspath(step_dir / 'state')}/"
