@@ -51,7 +51,7 @@ class Settings:
         )
         if isinstance(gradient, SubBatchGradient):
             # This refuses the rules that one step cannot keep.
-            Loop(accumulator=Accumulator(rules=rules), sum_locally=gradient.sum_locally)
+            Loop(accumulator=Accumulator(rules=rules))
         weighing = Weighing(
             loss_name=learner.loss_name,
             weigh_by=learner.weigh_by,

@@ -47,7 +47,6 @@ class InOneStep:
             accumulator=self.accumulator,
             # Under pmap, Pax sums the replicas' gradients itself.
             axes=self._folded_axes or placement.as_axes(pmap_axis),
-            sum_locally=self.sum_locally,
             group_size=self.group_size,
             has_spares=bool(self.batches),
         ).with_rules(shows_skipped=not self.batches)

@@ -232,11 +232,6 @@ class GradFn:
         self, replicas: Replicas, loss: LossCall, state: StageState
     ) -> tuple[_Open, Tree]:
         """Under `jit`, gives each replica of the mesh its rows, so that it can sum them locally."""
-        if not self.loop.sum_locally:
-            raise ValueError(
-                f"axis_name={replicas.axes!r} only serves sum_locally=True under jit: leave out "
-                "both or none."
-            )
         batches.check_rows(loss.rows, self.loop.length, replicas.count, self.loop.group_size)
         accumulator = dataclasses.replace(self.loop.accumulator, constrain=replicas.kept_apart)
         loop = dataclasses.replace(self.loop, accumulator=accumulator, axes=replicas.named_axes)
@@ -256,9 +251,7 @@ class GradFn:
         """The loop for weights that are typed `reduced`, which asks for one all-reduce a window."""
         pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
         reduced = [() if is_overwritten else axes for axes, is_overwritten in pairs]
-        return dataclasses.replace(
-            self.loop, axes=(), sum_locally=True, spread=WeightSharding(reduced=reduced)
-        )
+        return dataclasses.replace(self.loop, axes=(), spread=WeightSharding(reduced=reduced))
 
     def _spread(self, loss: LossCall) -> WeightSharding:
         """Finds out which weights are sharded over the replicas."""

@@ -130,7 +130,6 @@ def accumulate_value_and_grad(
     loop = Loop(
         accumulator=Accumulator(rules=rules, meter=meter),
         axes=placement.as_axes(axis_name),
-        sum_locally=sum_locally,
         group_size=group_size,
         is_scaled=loss_scale is not None,
     )

@@ -66,7 +66,6 @@ class Loop:
     accumulator: Accumulator
     axes: Axes = ()
     """Those of the replicas. Each pass must then return its replica's partial gradient."""
-    sum_locally: bool = False
     group_size: int = 1
     """How many adjacent rows stay in one sub-batch."""
     spread: WeightSharding | None = None
@@ -91,14 +90,6 @@ class Loop:
             raise ValueError(
                 "on_anomaly='replace' needs another sub-batch, and one step has no spare: use "
                 "'drop' or 'skip_window'."
-            )
-        needy = [f"the guard {g.name!r}" for g in rules.guards if g.needs_sub_batch_norms]
-        needy += [] if rules.max_norm is None else ["a threshold on sub-batch norms"]
-        if self.sum_locally and needy:
-            setting = "Having weights typed reduced" if self.placed.reduced else "sum_locally=True"
-            raise ValueError(
-                f"{setting} never forms a sub-batch's gradient, and {needy[0]} needs its norm: "
-                "remove one of the two."
             )
 
     @property
@@ -157,11 +148,13 @@ class Loop:
     def norms(self, grads: Tree, *, streaming: bool) -> Norms:
         """Measures a sub-batch so that all replicas reach one verdict."""
         meter, placed, grads = self.accumulator.meter, self.placed, jax.lax.stop_gradient(grads)
-        if self.sum_locally and (placed.axes or placed.reduced):
+        rules = self.accumulator.rules
+        is_needed = rules.max_norm or any(guard.needs_sub_batch_norms for guard in rules.guards)
+        if (placed.axes or placed.reduced) and not is_needed:
             # Each replica holds only a partial gradient, so only finiteness can be checked.
             local = meter.norms(grads, p=1, also_over=placed.axes)
             return Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local))
-        if placed.axes:
+        if placed.axes or placed.reduced:
             whole = placed.total(list(map(trees.widen, trees.gradients(grads))))
             grads = trees.with_gradients(grads, whole)
         return meter.norms(grads, streaming=streaming)

@@ -64,8 +64,6 @@ def in_step(main=None, gradient=(), **fields):
         (in_step(gradient={"num_sub_batches": -1}), "num_sub_batches=-1"),
         (in_step(gradient={"per_sub_batch": Config(sgf.DpSgdStochasticGradient)}), "DP-SGD"),
         (in_step(on_anomaly="replace"), "no spare"),
-        (in_step(gradient={"sum_locally": True}, guard=SPIKES), "'spikes' needs its norm"),
-        (in_step(gradient={"sum_locally": True}, skip_step_gradient_norm_value=1.0), "a threshold"),
     ],
 )
 def test_bad_configs_fail_when_built(config, message):

@@ -231,8 +231,6 @@ def test_one_all_reduce_with_dropout_frozen_weights_and_further_arrays():
         model, batch = built(), jax.tree.map(lambda x: put(x, on, "x"), BATCH)
         for _ in range(2):
             grads = nnx.jit(grad_fn)(model, batch, put(jnp.ones(64), on, "x")).grads
-        with pytest.raises(ValueError, match="only serves sum_locally"):
-            accumulate_value_and_grad(loss_fn, axis_name="x", **options)(model, batch)
     assert distance(grads, wanted) < 1e-5
     assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [2]
 

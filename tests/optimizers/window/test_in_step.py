@@ -152,8 +152,6 @@ def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, s
             r"use 30 or 35 rows, or num_sub_batches from \[1, 2, 4, 8, 16, 32\]",
         ),
         ({"sum_locally": True}, "give axis_name"),
-        ({"sum_locally": True, "axis_name": "x", "max_sub_batch_norm": 1}, "a threshold"),
-        ({"sum_locally": True, "axis_name": "x", "guard": optimizers.skip_spikes()}, "'spikes'"),
         ({"guard": optimizers.skip_spikes()}, "needs its state"),
         ({"exact": "no"}, "exact='no' is not valid"),
         ({"max_passes": 0}, "max_passes=0 is not valid"),

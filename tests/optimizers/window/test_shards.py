@@ -161,10 +161,6 @@ def test_weights_typed_reduced():
     with jax.set_mesh(on):
         grads, rest = step(params, batch).grads, step(params, bad).grads
         assert large_collectives(step, params, batch) == [("all-reduce", False)]
-        with pytest.raises(ValueError, match=r"typed reduced.*threshold"):
-            accumulate_value_and_grad(unrolled, num_sub_batches=2, max_sub_batch_norm=1)(
-                params, batch
-            )
         with pytest.raises(TypeError, match="w is unreduced"):
             jax.jit(lambda w: optimizers.global_norm(jax.grad(lambda w: unrolled(w, batch)[0])(w)))(
                 params
