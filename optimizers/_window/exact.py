@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import exchange, trees
+from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
@@ -126,7 +127,8 @@ class ExactWindow:
         """Runs the window without the sub-batches to which `rejected` gives a cause."""
         rules, kept = loop.accumulator.rules, rejected == 0
         last = self._added(kept)
-        measured, flaws, replica_weights, alone = last.measured
+        weights, losses, flaws, replica_weights, alone = last.measured
+        measured = Measured(last.described[0].stacked, weights, losses)
         mean = self.overwritten.hidden(trees.with_gradients(self.weights, last.grads))
         stacked = Stacked(replica_weights, alone, last.outputs, list(last.stacked_grads.values()))
 
@@ -188,30 +190,34 @@ class ExactWindow:
         of_window = dict(zip(at_end, unscaled, strict=True))
         direct = self._direct(state, fraction, sound) if self._has_direct_terms else {}
 
-        def term(index: jax.Array, pulled: Pulled) -> tuple[Arrays, Tree]:
+        def back(index: jax.Array, pulled: Pulled) -> tuple[Arrays, Tree, Tree]:
             size = sizing.of_sub_batch(state, index, pulled.partials, of_window, count)
             if self.scale is None:
                 grads, gain = pulled.back(cotangents), None
             else:  # A loss scale is meant for a gradient of the sub-batch's own size.
                 grads = pulled.back({at: _times(x, size.factor) for at, x in cotangents.items()})
                 gain = self.scale * size.factor
-            terms = [self._unscaled(at, grad, gain) for at, grad in enumerate(grads)]
-            for at, whole in direct.items():
-                terms[at] += whole if self._is_next_value[at] else whole / count
-            if sizing.apart:
-                terms = exchange.without_empty(terms, size.replica_weight == 0)
-
-            hidden = self.overwritten.hidden(trees.with_gradients(self.weights, terms))
-            of_term = self.loop.norms(hidden, streaming=True)
-            norms = Norms(*(_times(norm, size.factor) for norm in of_term))
-            measured = Measured(norms, size.weight, size.loss)
             # Under a loss scale, what goes wrong on the way back is an overflow.
             backward = [of_pass[index] for of_pass in magnitudes] if self.scale is None else []
             flaws = blame.flaws(passes.plan, pulled.partials, backward, self.loop.axes)
             alone = program.end(sizing.alone(state, pulled.partials, 1), list(self.ways), index)
-            return terms, (measured, flaws, size.replica_weight, alone)
+            measured = (size.weight, size.loss, flaws, size.replica_weight, alone)
+            return grads, (gain, size.factor, size.replica_weight), measured
 
-        return passes.last(state, term, kept, self._constrained)
+        def terms_of(context: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, Norms]:
+            gain, factor, replica_weight = context
+            terms = {at: self._unscaled(at, grad, gain) for at, grad in grads.items()}
+            for at in terms.keys() & direct.keys():
+                part = layer.of(at, direct[at])
+                terms[at] += part if self._is_next_value[at] else part / count
+            if sizing.apart:
+                terms = exchange.without_empty(terms, replica_weight == 0)
+            tree = trees.with_gradients(self.weights, list(terms.values()))
+            of_term = self.loop.norms(self.overwritten.hidden(tree), streaming=True)
+            return terms, Norms(*(_times(norm, factor) for norm in of_term))
+
+        whole = range(len(passes.moving))
+        return passes.last(state, back, terms_of, kept, self._constrained, whole)
 
     def _constrained(self, grads: Arrays) -> Arrays:
         constrain = self.loop.accumulator.constrain

@@ -141,7 +141,7 @@ def _gradient(
 ) -> tuple[_Gradient, State]:
     """Runs the passes back. Returns the gradient, and the state with all totals."""
     cotangents, _ = passes.cotangents(state, passes.end_cotangents(state, of_outputs))
-    last = passes.last(state, lambda _, pulled: (pulled.back(cotangents), None))
+    last = passes.last(state, lambda _, pulled: (pulled.back(cotangents), None, None))
     cuts = passes.plan.body.operands
     grads = dict(zip([at for at in passes.moving if not cuts[at]], last.grads, strict=True))
     for at, stack in last.stacked_grads.items():

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import exchange, kernels, memory, placement, trees
+from paxclip.optimizers._base import exchange, in_place, kernels, memory, placement, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.plan import bits
@@ -59,6 +59,7 @@ class LastPass(NamedTuple):
     outputs: Arrays
     """Those that the plan keeps apart."""
     measured: Tree
+    described: list[in_place.Described]
 
 
 class Passes:
@@ -199,33 +200,39 @@ class Passes:
     def last(
         self,
         state: State,
-        term: Callable[[jax.Array, Pulled], tuple[Arrays, Tree]],
+        back: Callable[[jax.Array, Pulled], tuple[Arrays, Tree, Tree]],
+        terms: in_place.Terms = in_place.as_they_are,
         kept: jax.Array | None = None,
         constrain: Callable[[Arrays], Arrays] = trees.unchanged,
+        whole: Collection[int] = (),
     ) -> LastPass:
         """Runs the last pass, which adds up the gradient. It judges nothing.
 
-        `term` takes a sub-batch's index and its way forward. It returns the sub-batch's term of the
-        gradient, and whatever it has measured. `constrain` holds the sum to its shardings.
+        `back` takes a sub-batch's index and its way forward. It returns the sub-batch's gradient,
+        the context for `terms`, and whatever else it has measured. `constrain` holds the sum to its
+        shardings. The leaves at the positions `whole` are not taken layer by layer.
         """
         cuts, overwritten = self.plan.body.operands, self.plan.problem.overwritten
+        layer = in_place.Layer(dict.fromkeys(range(len(self.moving)), ()))
 
         def one(index: jax.Array) -> tuple[tuple[Arrays, Arrays, Arrays], Tree]:
             pulled = self._pull(state, index)
-            terms, measured = term(index, pulled)
-            grads = dict(zip(self.moving, terms, strict=True))
+            leaves, context, measured = back(index, pulled)
+            made, described = terms(context, dict(enumerate(leaves)), layer)
+            grads = {at: made[position] for position, at in enumerate(self.moving)}
             whole = [grad for at, grad in grads.items() if not cuts[at]]
             apart = {at: grad for at, grad in grads.items() if cuts[at] or at in overwritten}
             sums, stacks = _by_kind(pulled.partials)
             # XLA combines all-reduces in this order. So the gradients share one, and their norms.
             added = (_if_kept(whole, kept, index), _if_kept(sums, kept, index), sums)
-            stacked = (apart, stacks, pulled.outputs, measured)
+            stacked = (apart, stacks, pulled.outputs, measured, described)
             return added, kernels.for_stacking(stacked, index)
 
-        (grads, kept_sums, sums), (apart, stacks, outputs, measured) = _over_sub_batches(
+        (grads, kept_sums, sums), (apart, stacks, outputs, measured, described) = _over_sub_batches(
             one, self.layout.length, lambda added: (constrain(added[0]), *added[1:])
         )
-        return LastPass(grads, apart, Partials(sums, stacks), kept_sums, outputs, measured)
+        groups = [in_place.Described(layer.dims, described)]
+        return LastPass(grads, apart, Partials(sums, stacks), kept_sums, outputs, measured, groups)
 
     def _pull(self, state: State, index: jax.Array) -> Pulled:
         program, crossings = self.piece_program, self.piece_program.crossings
