@@ -1,17 +1,32 @@
-"""Adding gradients to their sums."""
+"""Adding gradients to their sums, without making those of stacked layers whole.
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+The way back through scanned layers is a scan that stacks their gradients. Here that scan carries
+the sums instead, and each turn adds its own layer. The program is otherwise the one that JAX has
+derived, so every term is the same.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
 
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base import stacks, versions
+from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.stacks import Stack
+from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._base.versions import Aval, Jaxpr, JaxprEqn
 
+R = TypeVar("R")
 Leaves: TypeAlias = dict[int, jax.Array]
 """Arrays for some leaves of a gradient, by position."""
 
 
-class Layer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Layer:
     """Which part of each leaf some gradients are. They keep the leaf's rank."""
 
     dims: dict[int, tuple[int, ...]]
@@ -27,17 +42,235 @@ class Layer(NamedTuple):
 
 
 Terms: TypeAlias = Callable[[Tree, Leaves, Layer], tuple[Leaves, Tree]]
-"""Maps a context and some gradients to the terms to add, and to a small description of them."""
+"""Maps a context and some gradients to the terms to add, and to a small description of them.
 
-
-class Described(NamedTuple):
-    """The descriptions from one call of a `Terms`."""
-
-    dims: dict[int, tuple[int, ...]]
-    stacked: Tree
-    """It has a leading axis for each dimension that counts layers."""
+The descriptions of a stack's layers are added up too.
+"""
 
 
 def as_they_are(context: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, None]:
     """The `Terms` of a plain sum."""
     return grads, None
+
+
+def added(total: jax.Array, term: jax.Array) -> jax.Array:
+    """Adds in the sum's own dtype."""
+    with jax.named_scope("paxclip_accumulate"):
+        return total + term.astype(total.dtype)
+
+
+def _added_at(total: jax.Array, term: jax.Array, dims: Sequence[int], index: Arrays) -> jax.Array:
+    """Where layers are sharded, reading a slice would gather the sum. A scatter does not."""
+    window = tuple(range(total.ndim - len(dims)))
+    numbers = jax.lax.ScatterDimensionNumbers(window, tuple(sorted(dims)), tuple(dims))
+    with jax.named_scope("paxclip_accumulate"):
+        update = jax.lax.squeeze(term.astype(total.dtype), dims)
+        return jax.lax.scatter_add(
+            total, jnp.stack(index), update, numbers, unique_indices=True, mode="promise_in_bounds"
+        )
+
+
+class Adder(Generic[R]):
+    """Runs `function(index)`, which returns gradients, the context for `terms`, and other results.
+
+    The leaves at the positions `whole` are never taken layer by layer.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[jax.Array], tuple[Arrays, Tree, R]],
+        terms: Terms,
+        whole: Collection[int],
+    ) -> None:
+        # Under `jit` each is one operation, which a scan need not trace again.
+        self._program = Program.of(jax.jit(function), jnp.int32(0))
+        grads, context, self.other_types = self._program.types
+        self._call = _Call.of(self._program, whole)
+        found = self._call.stacks if self._call else []
+        self._groups = [_Group.of(stack, terms, context) for stack in found]
+        rest = {at: x for at, x in enumerate(grads) if all(at not in y.dims for y in found)}
+        layer = Layer(dict.fromkeys(rest, ()))
+        of_rest = jax.jit(lambda context, grads: terms(context, grads, layer))
+        self._rest = Program.of(of_rest, context, rest) if rest or not found else None
+
+    @property
+    def term_types(self) -> dict[int, Aval]:
+        """Those of whole leaves' terms."""
+        types = dict(self._rest.types[0]) if self._rest else {}
+        for stack, terms in self._groups:
+            for at, aval in terms.types[0].items():
+                sizes = dict(zip(stack.dims[at], stack.shape, strict=True))
+                shape = [sizes.get(dim, size) for dim, size in enumerate(aval.shape)]
+                types[at] = versions.reshaped_type(aval, shape)
+        return types
+
+    def __call__(self, sums: Leaves, index: jax.Array) -> tuple[Leaves, list[Tree], R]:
+        """Returns the new sums, a description from each call of `terms`, and the other results."""
+        totals = {
+            key: _Total(
+                {at: sums[at] for at in stack.dims},
+                jax.tree.map(ad.zeros_like_aval, terms.types[1]),
+            )
+            for key, (stack, terms) in enumerate(self._groups)
+        }
+        if self._call:
+            results, totals = _Run(self._call, self._groups).program(self._program, index, totals)
+            grads, context, others = self._program.unflattened(results)
+        else:
+            grads, context, others = self._program(index)
+        parts = list(totals.values())
+        if self._rest:
+            terms, description = self._rest(context, [x for x in grads if x is not None])
+            parts.append(_Total({at: added(sums[at], x) for at, x in terms.items()}, description))
+        sums = {at: total for part in parts for at, total in part.sums.items()}
+        return sums, [part.description for part in parts], others
+
+
+class _Total(NamedTuple):
+    sums: Leaves
+    description: Tree
+
+
+_Totals: TypeAlias = dict[int, _Total]
+"""By the numbers of the groups."""
+
+
+class _Group(NamedTuple):
+    stack: Stack
+    terms: Program[tuple[Leaves, Tree]]
+    """It takes the context, what a turn has made, and the layer's index."""
+
+    @staticmethod
+    def of(stack: Stack, terms: Terms, context: Tree) -> "_Group":
+        def of_turn(context: Tree, made: Leaves, index: Arrays) -> tuple[Leaves, Tree]:
+            return terms(context, stack.as_blocks(made), Layer(stack.dims, tuple(index)))
+
+        index = [jnp.int32(0)] * len(stack.shape)
+        return _Group(stack, Program.of(jax.jit(of_turn), context, stack.types, index))
+
+    def added(self, total: _Total, context: Tree, made: Leaves, number: jax.Array) -> _Total:
+        index = [number]
+        for size in reversed(self.stack.shape[1:]):
+            index[:1] = jnp.divmod(index[0], size)
+        terms, description = self.terms(context, made, index)
+        sums = {
+            at: _added_at(total.sums[at], x, self.stack.dims[at], index) for at, x in terms.items()
+        }
+        return _Total(sums, jax.tree.map(added, total.description, description))
+
+
+class _Call(NamedTuple):
+    """A program's one call, opened."""
+
+    jaxpr: Jaxpr
+    """What the context needs comes first in it."""
+    results: list[Tree]
+    context: Tree
+    stacks: list[Stack]
+
+    @staticmethod
+    def of(program: Program[Tree], whole: Collection[int]) -> "_Call | None":
+        """It is `None` where no gradient is a stack."""
+        if [versions.name_of(eqn) for eqn in program.jaxpr.eqns] != ["jit"] or program.has_effects:
+            return None
+        (call,) = program.jaxpr.eqns
+        jaxpr, _ = versions.opened(call.params["jaxpr"])
+        inner = dict(zip(map(id, call.outvars), jaxpr.outvars, strict=True))
+        results = [inner.get(id(var), var) for var in program.jaxpr.outvars]
+        grads, context, _ = program.unflattened(results)
+        uses = collections.Counter(map(id, results))
+        single = {at: x for at, x in enumerate(grads) if at not in whole and uses[id(x)] == 1}
+        needed, early = set(map(id, jax.tree.leaves(context))), set()
+        for eqn in reversed(jaxpr.eqns):
+            if not needed.isdisjoint(map(id, eqn.outvars)):
+                needed.update(map(id, eqn.invars))
+                early.add(id(eqn))
+        if not (found := [x for x in stacks.find(jaxpr, single) if id(x.route[0]) not in early]):
+            return None
+        eqns = sorted(jaxpr.eqns, key=lambda eqn: id(eqn) not in early)
+        return _Call(jaxpr.replace(eqns=eqns), results, context, found)
+
+
+class _Place(NamedTuple):
+    depth: int
+    """How many calls and scans are open."""
+    number: jax.Array | None
+    """It counts the turns of those scans together."""
+
+
+class _Run:
+    """Evaluates a program, with `None` for each stack. A method gets the totals of those inside."""
+
+    def __init__(self, call: _Call, groups: Sequence[_Group]) -> None:
+        self._opened, self._groups = call, groups
+        self._values: dict[int, Tree] = {}
+
+    def _read(self, var: Tree) -> Tree:
+        return var.val if versions.is_literal(var) else self._values[id(var)]
+
+    def _write(self, variables: Sequence[Tree], values: Sequence[Tree]) -> None:
+        self._values.update(zip(map(id, variables), values, strict=True))
+
+    def program(
+        self, program: Program[Tree], index: jax.Array, totals: _Totals
+    ) -> tuple[Arrays, _Totals]:
+        (call,) = program.jaxpr.eqns
+        self._write(program.jaxpr.invars, program.operands(index))
+        operands = [*versions.opened(call.params["jaxpr"])[1], *map(self._read, call.invars)]
+        _, totals = self._jaxpr(self._opened.jaxpr, operands, totals, _Place(0, None))
+        return list(map(self._read, self._opened.results)), totals
+
+    def _jaxpr(
+        self, jaxpr: Jaxpr, operands: Arrays, totals: _Totals, place: _Place
+    ) -> tuple[Arrays, _Totals]:
+        self._write([*jaxpr.constvars, *jaxpr.invars], operands)
+        entries = {key: self._groups[key].stack.route[place.depth] for key in totals}
+        for eqn in jaxpr.eqns:
+            operands = list(map(self._read, eqn.invars))
+            with versions.as_traced(eqn, eqn.source_info.name_stack):
+                if inside := {key: totals[key] for key, x in entries.items() if x is eqn}:
+                    enter = self._scan if eqn.primitive.name == "scan" else self._call
+                    results, inside = enter(eqn, operands, inside, place)
+                    totals = totals | inside
+                elif any(operand is None for operand in operands):  # The turns have done this.
+                    results = operands[:1]
+                else:
+                    results = versions.bind(eqn, operands, {})
+            self._write(eqn.outvars, results)
+        return list(map(self._read, jaxpr.outvars)), totals
+
+    def _call(
+        self, eqn: JaxprEqn, operands: Arrays, totals: _Totals, place: _Place
+    ) -> tuple[Arrays, _Totals]:
+        if versions.name_of(eqn) == "remat2":  # Its barrier keeps XLA from reusing the way forward.
+            nothing = jax.make_jaxpr(lambda *xs: xs)(*operands).jaxpr
+            operands = versions.bind(eqn, operands, {"jaxpr": nothing})
+        jaxpr, constants = versions.opened(versions.inner_programs(eqn)[0])
+        inner = place._replace(depth=place.depth + 1)
+        return self._jaxpr(jaxpr, [*constants, *operands], totals, inner)
+
+    def _scan(
+        self, eqn: JaxprEqn, operands: Arrays, totals: _Totals, place: _Place
+    ) -> tuple[Arrays, _Totals]:
+        fixed, carried = versions.scan_arity(eqn)
+        ending = [key for key in totals if len(self._groups[key].stack.route) == place.depth + 1]
+
+        def turn(state: tuple[Arrays, _Totals], sliced: tuple[Arrays, jax.Array]) -> Tree:
+            (carry, totals), (xs, number) = state, sliced
+            deeper = {key: total for key, total in totals.items() if key not in ending}
+            arrays = [*operands[:fixed], *carry, *xs]
+            results, new = self._call(eqn, arrays, deeper, place._replace(number=number))
+            context, ys = jax.tree.map(self._read, self._opened.context), dict(enumerate(results))
+            for key in ending:
+                group = self._groups[key]
+                made = {at: ys.pop(path[-1].result) for at, path in group.stack.paths.items()}
+                new[key] = group.added(totals[key], context, made, number)
+            return (results[:carried], new), [ys.get(at) for at in range(carried, len(results))]
+
+        options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        numbers = jnp.arange(options["length"], dtype=jnp.int32)
+        if place.number is not None:
+            numbers += place.number * options["length"]
+        start, scanned = operands[fixed : fixed + carried], operands[fixed + carried :]
+        (carry, totals), ys = jax.lax.scan(turn, (start, totals), (scanned, numbers), **options)
+        return [*carry, *ys], totals

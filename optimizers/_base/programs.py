@@ -56,7 +56,7 @@ class Program(Generic[R]):
 
     reads: Sequence[bool]
     """For each leaf of the arguments, whether the results depend on it."""
-    _jaxpr: Jaxpr
+    jaxpr: Jaxpr
     """It takes the constants, and then the leaves that are read."""
     _constants: Sequence[jax.Array]
     _structure: PyTreeDef
@@ -71,17 +71,20 @@ class Program(Generic[R]):
         return whole._pruned([True] * len(traced.out_avals), structure)
 
     def __call__(self, *args: Tree) -> R:
-        read = itertools.compress(jax.tree.leaves(args), self.reads)
-        return self._unflattened(jax.core.eval_jaxpr(self._jaxpr, (), *self._constants, *read))
+        return self.unflattened(jax.core.eval_jaxpr(self.jaxpr, (), *self.operands(*args)))
+
+    def operands(self, *args: Tree) -> Arrays:
+        """What the jaxpr takes in a call with these arguments."""
+        return [*self._constants, *itertools.compress(jax.tree.leaves(args), self.reads)]
 
     def only(self, positions: Sequence[int]) -> "Program[Arrays]":
         """The part that computes these leaves of the results, whose positions must rise."""
         chosen = set(positions)
-        wanted = [position in chosen for position in range(len(self._jaxpr.outvars))]
+        wanted = [position in chosen for position in range(len(self.jaxpr.outvars))]
         return self._pruned(wanted, jax.tree.structure(list(positions)))
 
     def _pruned(self, wanted: list[bool], structure: PyTreeDef) -> "Program[Tree]":
-        jaxpr, needed = partial_eval.dce_jaxpr(self._jaxpr, wanted)
+        jaxpr, needed = partial_eval.dce_jaxpr(self.jaxpr, wanted)
         still_read = iter(needed[len(self._constants) :])
         reads = [is_read and next(still_read) for is_read in self.reads]
         return Program(reads, jaxpr, list(itertools.compress(self._constants, needed)), structure)
@@ -104,7 +107,7 @@ class Program(Generic[R]):
                 params["sharding"] = change(params["sharding"])
             return params
 
-        return dataclasses.replace(self, _jaxpr=rewritten(self._jaxpr))
+        return dataclasses.replace(self, jaxpr=rewritten(self.jaxpr))
 
     def for_keeping(self) -> "Program[R]":
         """A copy that shares no NumPy array with the traced function.
@@ -115,14 +118,20 @@ class Program(Generic[R]):
         constants = [x.copy() if isinstance(x, np.ndarray) else x for x in self._constants]
         return dataclasses.replace(self, _constants=constants)
 
+    @property
+    def types(self) -> Tree:
+        """Those of the results, in their arrangement."""
+        return self.unflattened([var.aval for var in self.jaxpr.outvars])
+
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""
-        return self._unflattened([ad.zeros_like_aval(var.aval) for var in self._jaxpr.outvars])
+        zeros: R = jax.tree.map(ad.zeros_like_aval, self.types)
+        return zeros
 
     @property
     def has_effects(self) -> bool:
         """Whether a run does more than return results, as a callback or a write to a `Ref` does."""
-        return not all(map(versions.is_named_axis, self._jaxpr.effects))
+        return not all(map(versions.is_named_axis, self.jaxpr.effects))
 
     def repeated(self, first: T, revise: Callable[[T, R], tuple[jax.Array, T]]) -> R:
         """Calls the program with `first`, and then as long as `revise` asks for another call.
@@ -132,7 +141,7 @@ class Program(Generic[R]):
         pass through such a loop, so they are those of the last call alone.
         """
         fixed = dataclasses.replace(self, _constants=jax.lax.stop_gradient(self._constants))
-        effects: Iterable[Tree] = self._jaxpr.effects
+        effects: Iterable[Tree] = self.jaxpr.effects
         axes = {effect.name for effect in effects if versions.is_named_axis(effect)}
 
         def turn(carry: tuple[jax.Array, T, R]) -> tuple[jax.Array, T, R]:
@@ -175,6 +184,7 @@ class Program(Generic[R]):
         differentiable: R = trees.with_gradients(results, values)
         return differentiable
 
-    def _unflattened(self, leaves: Arrays) -> R:
+    def unflattened(self, leaves: Sequence[Tree]) -> R:
+        """Arranges one value for each of the jaxpr's results as the function did."""
         results: R = jax.tree.unflatten(self._structure, leaves)
         return results

@@ -128,7 +128,7 @@ class ExactWindow:
         rules, kept = loop.accumulator.rules, rejected == 0
         last = self._added(kept)
         weights, losses, flaws, replica_weights, alone = last.measured
-        measured = Measured(last.described[0].stacked, weights, losses)
+        measured = Measured(last.described[0], weights, losses)
         mean = self.overwritten.hidden(trees.with_gradients(self.weights, last.grads))
         stacked = Stacked(replica_weights, alone, last.outputs, list(last.stacked_grads.values()))
 

@@ -15,9 +15,11 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import exchange, in_place, kernels, memory, placement, trees
+from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.plan import bits
@@ -59,7 +61,8 @@ class LastPass(NamedTuple):
     outputs: Arrays
     """Those that the plan keeps apart."""
     measured: Tree
-    described: list[in_place.Described]
+    described: list[Tree]
+    """What each call of `terms` has said of them, added over the layers."""
 
 
 class Passes:
@@ -213,26 +216,45 @@ class Passes:
         shardings. The leaves at the positions `whole` are not taken layer by layer.
         """
         cuts, overwritten = self.plan.body.operands, self.plan.problem.overwritten
-        layer = in_place.Layer(dict.fromkeys(range(len(self.moving)), ()))
+        is_cut = [bool(cuts[at]) for at in self.moving]
+        apart = {n: at for n, at in enumerate(self.moving) if is_cut[n] or at in overwritten}
 
-        def one(index: jax.Array) -> tuple[tuple[Arrays, Arrays, Arrays], Tree]:
+        def one(index: jax.Array) -> tuple[Arrays, Tree, Tree]:
             pulled = self._pull(state, index)
-            leaves, context, measured = back(index, pulled)
-            made, described = terms(context, dict(enumerate(leaves)), layer)
-            grads = {at: made[position] for position, at in enumerate(self.moving)}
-            whole = [grad for at, grad in grads.items() if not cuts[at]]
-            apart = {at: grad for at, grad in grads.items() if cuts[at] or at in overwritten}
+            grads, context, measured = back(index, pulled)
             sums, stacks = _by_kind(pulled.partials)
-            # XLA combines all-reduces in this order. So the gradients share one, and their norms.
-            added = (_if_kept(whole, kept, index), _if_kept(sums, kept, index), sums)
-            stacked = (apart, stacks, pulled.outputs, measured, described)
-            return added, kernels.for_stacking(stacked, index)
+            added = (_if_kept(sums, kept, index), sums)
+            return grads, (context, index), (added, (stacks, pulled.outputs, measured))
 
-        (grads, kept_sums, sums), (apart, stacks, outputs, measured, described) = _over_sub_batches(
-            one, self.layout.length, lambda added: (constrain(added[0]), *added[1:])
+        def kept_terms(given: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, Tree]:
+            context, index = given
+            made, description = terms(context, grads, layer)
+            summed = {n: term for n, term in made.items() if not is_cut[n]}
+            stacked = {at: made[n] for n, at in apart.items() if n in made}
+            return _if_kept(summed, kept, index), (description, stacked)
+
+        def constrained(grads: Leaves) -> Leaves:
+            return dict(zip(sorted(grads), constrain(jax.tree.leaves(grads)), strict=True))
+
+        # XLA combines all-reduces in the carry's order. So the gradients share one.
+        def step(carry: tuple[Leaves, Tree], index: jax.Array) -> Tree:
+            grads, descriptions, (added, stacked) = adder(carry[0], index)
+            carry = constrained(grads), jax.tree.map(in_place.added, carry[1], added)
+            return carry, kernels.for_stacking((descriptions, stacked), index)
+
+        adder = in_place.Adder(one, kept_terms, {*whole, *apart})
+        start = constrained(_empty(adder.term_types)), _empty(adder.other_types[0])
+        end, stacked = jax.lax.scan(step, start, jnp.arange(self.layout.length, dtype=jnp.int32))
+        (grads, (kept_sums, sums)), (descriptions, (stacks, outputs, measured)) = end, stacked
+        return LastPass(
+            grads=jax.tree.leaves(grads),
+            stacked_grads={at: x for _, some in descriptions for at, x in some.items()},
+            partials=Partials(sums, stacks),
+            kept_sums=kept_sums,
+            outputs=outputs,
+            measured=measured,
+            described=[description for description, _ in descriptions],
         )
-        groups = [in_place.Described(layer.dims, described)]
-        return LastPass(grads, apart, Partials(sums, stacks), kept_sums, outputs, measured, groups)
 
     def _pull(self, state: State, index: jax.Array) -> Pulled:
         program, crossings = self.piece_program, self.piece_program.crossings
@@ -267,30 +289,30 @@ class Passes:
         return dict(zip(used, memory.on_device(grads), strict=True))
 
 
-def _over_sub_batches(
-    function: Callable[[jax.Array], tuple[S, T]],
-    length: int,
-    constrain: Callable[[S], S] = trees.unchanged,
-) -> tuple[S, T]:
-    """The loop of every pass. It sums a function's first result, and stacks its second."""
+def _over_sub_batches(function: Callable[[jax.Array], tuple[S, T]], length: int) -> tuple[S, T]:
+    """The loop of the earlier passes. It sums a function's first result, and stacks its second."""
     # Under `jit` it is one operation, which the scan need not trace again.
     program = Program.of(jax.jit(function), jnp.int32(0))
 
     def step(sums: S, index: jax.Array) -> tuple[S, T]:
         terms, stacked = program(index)
-        with jax.named_scope("paxclip_accumulate"):
-            return constrain(jax.tree.map(lambda x, y: x + y.astype(x.dtype), sums, terms)), stacked
+        return jax.tree.map(in_place.added, sums, terms), stacked
 
-    zeros = program.zeros()[0]
-    zeros = trees.with_gradients(zeros, list(map(trees.widen, trees.gradients(zeros))))
-    return jax.lax.scan(step, constrain(zeros), jnp.arange(length, dtype=jnp.int32))
+    return jax.lax.scan(step, _empty(program.types[0]), jnp.arange(length, dtype=jnp.int32))
 
 
-def _if_kept(terms: Arrays, kept: jax.Array | None, index: jax.Array) -> Arrays:
+def _empty(types: Tree) -> Tree:
+    """The sums of no terms of these types, in float32 or wider."""
+    zeros = jax.tree.map(ad.zeros_like_aval, types)
+    return trees.with_gradients(zeros, list(map(trees.widen, trees.gradients(zeros))))
+
+
+def _if_kept(terms: T, kept: jax.Array | None, index: jax.Array) -> T:
     if kept is None:
         return terms
     is_kept = kept[index]
-    return [jnp.where(is_kept, term, jnp.zeros((), term.dtype)) for term in terms]
+    selected: T = jax.tree.map(lambda x: jnp.where(is_kept, x, jnp.zeros((), x.dtype)), terms)
+    return selected
 
 
 def by_level(crossings: Sequence[Crossing]) -> list[list[Crossing]]:
