@@ -1,4 +1,4 @@
-"""What whole windows and digests cost, and the memory of migrate. Arguments name the sections."""
+"""What whole windows, a slow input, digests and migrate cost. Arguments name the sections."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time as clock
 from itertools import count
 from typing import Any
 
@@ -19,11 +20,14 @@ from etils import epath
 from harness import race, show
 from jax.sharding import PartitionSpec
 from paxml import checkpoint_managers, checkpoints, executors, train, train_states
+from paxml.parameterized_experiment import ParameterizedExperiment
 from praxis import pax_fiddle
 
+from paxclip import configs
 from paxclip._cli import loading
 from paxclip.configs import byte_lm
 from paxclip.configs._checkpoints import manager as managers
+from paxclip.configs._executor import Executor
 from paxclip.learners._stock.train_step import Batches
 
 WINDOWS = 10
@@ -49,10 +53,75 @@ class _Paused(executors.DefaultExecutor):
 def _paused(folder: pathlib.Path, mode: str, settings: str, summaries: int) -> _Paused:
     config = f"paxclip.configs.byte_lm.experiment(mode={mode!r}, steps=9999, {settings})"
     experiment = loading.load(config, (), [f"task.train.summary_interval_steps={summaries}"])
-    executor = _Paused()
-    experiment.executor = lambda: executor
-    train.train_and_evaluate(experiment, folder / mode, False, False)
+    return _set_up(experiment, folder / mode)
+
+
+def _set_up(experiment: Any, log_dir: pathlib.Path) -> _Paused:
+    executor, is_ours = _Paused(), isinstance(experiment, configs.Experiment)
+    experiment.executor = lambda: Executor(executor) if is_ours else executor
+    train.train_and_evaluate(experiment, log_dir, False, False)
     return executor
+
+
+class _Sleepy(configs.TextInput):
+    """Takes its time as an input does that waits for a disk, and leaves the cores free."""
+
+    seconds: float = 0.0
+
+    def get_next(self) -> Any:
+        clock.sleep(self.seconds)
+        return super().get_next()
+
+
+def _with_sleepy_input(folder: pathlib.Path, mode: str) -> _Paused:
+    """The demo at K=8, with the spike guard, and summaries at every tenth optimizer step."""
+    is_stock = mode == "stock Pax"
+    settings = {"num_sub_batches": harness.K, "sequence_length": 64, "steps": 9999}
+    config = byte_lm.experiment(mode="whole_windows" if is_stock else mode, **settings)
+    pax_fiddle.update_callable(config.train_datasets[0], _Sleepy)
+    if is_stock:
+        config.task.train.learner.optimizer = config.task.train.learner.optimizer.optimizer_tpl
+        config.task = pax_runs.with_stock_learner(config.task, harness.K)
+        pax_fiddle.update_callable(config, ParameterizedExperiment)
+    else:
+        configs.adopt(config, skip_spikes=True)
+    steps = _steps_per_window(mode)
+    config.task.train.set(summary_interval_steps=10 * steps, save_interval_steps=9999)
+    return _set_up(pax_fiddle.build(config), folder / mode)
+
+
+def _steps_per_window(mode: str) -> int:
+    return 1 if mode in ("whole_windows", "in_step") else harness.K
+
+
+def _window_seconds(run: _Paused, steps: int, pause: float) -> float:
+    """A difference of two times, because each call starts and ends with idle devices."""
+    run._train_input_pipeline.seconds, times = pause, []
+    for windows in (1, 1, 1 + WINDOWS):
+        started = clock.perf_counter()
+        run.advance(windows * steps)
+        times.append(clock.perf_counter() - started)
+    return (times[2] - times[1]) / WINDOWS
+
+
+def slow_input() -> None:
+    """Each mode with an input that takes 0.6 of its window's time, and with one that takes none."""
+    if jax.device_count() < 2:  # On one CPU device this JAX waits for each step that it starts.
+        flag = "--xla_force_host_platform_device_count=2"
+        command = [sys.executable, __file__, "slow_input"]
+        subprocess.run(command, env=os.environ | {"XLA_FLAGS": flag}, check=True)
+        return
+    for mode in ("stock Pax", "whole_windows", "in_step", "across_steps"):
+        with tempfile.TemporaryDirectory() as scratch:
+            run, steps = _with_sleepy_input(pathlib.Path(scratch), mode), _steps_per_window(mode)
+            batches = 1 if mode == "in_step" else harness.K
+            pause = 0.6 * _window_seconds(run, steps, 0) / batches
+            rounds = [[_window_seconds(run, steps, x) for x in (0, pause)] for _ in range(3)]
+            run._train_program.shutdown()
+        fast, slow = np.median(rounds, axis=0)
+        print(f"\n{mode}\n  a window takes {1e3 * fast:.4g} ms, and then {1e3 * slow:.4g} ms")
+        most = None if mode == "stock Pax" else 1.1
+        show(f"{mode}: slow input / none, in time", slow / fast, most=most)
 
 
 def speed() -> None:
@@ -157,4 +226,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    harness.main([memory, step_memory, speed, digests], sys.argv[1:])
+    harness.main([memory, step_memory, speed, slow_input, digests], sys.argv[1:])

@@ -18,6 +18,7 @@ from praxis.base_input import BaseInput
 
 from paxclip._run import damage, files, positions
 from paxclip.configs._input import TextInput
+from paxclip.learners._program import ahead
 from paxclip.learners._stock import versions
 from paxclip.optimizers._base import trees
 
@@ -110,7 +111,8 @@ class Position:
         if changed and not self._is_required:
             why = f"it has changed ({trees.listing(changed, 4)}). With {_FLAG} it would go on"
             return self._starts_anew(why)
-        return self._restore(path) and not changed and hosts == jax.process_count()
+        has_changed = bool(changed) or hosts != jax.process_count()
+        return self._restore(path, has_changed=has_changed) and not has_changed
 
     def _starts_anew(self, why: str) -> bool:
         logging.warning("paxclip: The input starts anew, because %s.", why)
@@ -131,22 +133,20 @@ class Position:
         return changed or (["on another host"] if any(counts) else [])
 
     def _save(self, path: epath.Path) -> None:
-        """Keeps the batch that evaluating on the training data has taken ahead.
+        """Keeps the batches that the input has moved past, and that the run has not yet used.
 
-        An input that saves as SeqIO's does has moved past that batch. A resumed run would lose it,
-        and all later batches would have other numbers.
+        A resumed run would lose them, and all later batches would have other numbers.
         """
-        source = self._source
-        versions.call_input(source, "save", path)
-        if getattr(source, "_peek", None) is not None and source._state_before_peek is None:
-            files.write_arrays(_peeked(path), *jax.tree.leaves(source._peek))
+        versions.call_input(self._source, "save", path)
+        if batches := ahead.untaken(self._source):
+            files.write_arrays(_peeked(path), *jax.tree.leaves(batches))
 
-    def _restore(self, path: epath.Path) -> bool:
+    def _restore(self, path: epath.Path, *, has_changed: bool) -> bool:
         """Returns whether no batch is lost."""
-        file = _peeked(path)
-        likes, structure = jax.tree.flatten(self._source.peek_padded() if file.exists() else None)
+        source, file = self._source, _peeked(path)
+        likes, structure = jax.tree.flatten(source.get_next_padded() if file.exists() else None)
         try:
-            versions.call_input(self._source, "restore", path)
+            versions.call_input(source, "restore", path)
         except Exception as error:
             raise ValueError(
                 f"The input cannot go on from {path} ({error}): to start it anew, move the folder "
@@ -156,13 +156,20 @@ class Position:
             return True
         with damage.parsing(file, path.parent.parent):
             arrays = list(np.load(io.BytesIO(file.read_bytes())).values())
-        if list(map(np.shape, arrays)) != list(map(np.shape, likes)):
-            logging.warning("paxclip: The batch in %s has other shapes, and is left out.", file)
+        batches = [arrays[at : at + len(likes)] for at in range(0, len(arrays), len(likes))]
+        if has_changed and isinstance(source, TextInput):  # It draws them again, for these hosts.
+            source._step -= len(batches)
+            return True
+        shapes = list(map(np.shape, likes))
+        is_other = has_changed and any(list(map(np.shape, x)) != shapes for x in batches)
+        if is_other or len(arrays) % len(likes):
+            logging.warning("paxclip: The batches in %s have other shapes, and are left out.", file)
             return False
-        # NumPy's archive keeps the bytes of bfloat16, and not its name.
-        pairs = zip(arrays, likes, strict=True)
-        arrays = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
-        self._source._peek = structure.unflatten(arrays)
+        for batch in batches:
+            # NumPy's archive keeps the bytes of bfloat16, and not its name.
+            pairs = zip(batch, likes, strict=True)
+            leaves = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
+            ahead.Ahead.of(source).batches.append(structure.unflatten(leaves))
         return True
 
 

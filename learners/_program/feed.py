@@ -13,6 +13,7 @@ from praxis.base_input import BaseInput
 
 from paxclip._run.history import History
 from paxclip.learners._learner.reports import on_host
+from paxclip.learners._program.ahead import is_on_host
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
@@ -65,10 +66,7 @@ def _checksum(batch: Tree) -> int | None:
     """Every batch gets one, so it reads a sample of a large array, and waits for no accelerator."""
     checksum = jax.process_index()
     for leaf in jax.tree.leaves(batch):
-        is_here = not isinstance(leaf, jax.Array) or (
-            leaf.is_fully_addressable and jax.default_backend() == "cpu"
-        )
-        if not is_here:
+        if not is_on_host(leaf):
             return None
         if not (array := np.asarray(leaf)).dtype.hasobject:
             sample = array.reshape(-1)[:: array.size // _SAMPLE | 1]

@@ -26,6 +26,7 @@ from paxclip.learners._learner.reports import Outputs, on_host
 from paxclip.learners._learner.surroundings import ServesLearner
 from paxclip.learners._modes.mode import Mode
 from paxclip.learners._program import feed, intervals, windows
+from paxclip.learners._program.ahead import Ahead
 from paxclip.learners._program.journal import Journal
 from paxclip.learners._stock.train_step import Batches
 from paxclip.optimizers import Anomaly, DeadRunError, last_anomaly
@@ -54,6 +55,8 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
 
     Args:
         poll_interval_steps: How many of Pax's steps pass between two looks at the state.
+        draw_ahead: With whole windows, draw the next window's batches while the devices work. Turn
+            it off for an input whose batches depend on the steps before them.
 
     Raises:
         DeadRunError: From `run`, after `stop_after` has set an alarm, or where 100 windows' worth
@@ -66,10 +69,10 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     _train_step_created: bool
     _train_summary_handler: summary_utils.SummaryHandler
 
-    def __init__(self, *, poll_interval_steps: int = 20) -> None:
+    def __init__(self, *, poll_interval_steps: int = 20, draw_ahead: bool = True) -> None:
         super().__init__()
         checks.count("poll_interval_steps", poll_interval_steps)
-        self._poll_interval_steps = poll_interval_steps
+        self._poll_interval_steps, self._draws_ahead = poll_interval_steps, draw_ahead
         self._known_alarms = 0
         self._logged: Anomaly | None = None
         self._counts: rejections.Counts | None = None
@@ -112,6 +115,14 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             self._train_summary_handler = intervals.Handler(paxs, by_weight=self._mode.spans_steps)
         if self._mode.draws_batches:
             self._lengths = self._learner.optimizer._lengths(self.train_unpadded_global_batch_size)
+            self._ahead = Ahead.of(train_input)
+            if self._draws_ahead and task.train.enable_input_checkpointing and not self._resumed:
+                self._draws_ahead = False
+                logging.warning(
+                    "paxclip: The devices wait for each window's batches, because this executor's "
+                    "checkpoints could lose those drawn ahead: use paxclip.configs.Experiment, "
+                    "with an executor that derives from Pax's default."
+                )
 
     def run(self, state: TrainState, step: int) -> programs.TrainProgramOutput:
         """One step, and now and then a look at the guards."""
@@ -119,11 +130,10 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             state = self._begin(state)
         output = super().run(state, step)
         self._record(self._train_input.history)
-        train, step = self._task.train, output.new_train_step
-        if step >= train.num_train_steps or step % (train.save_interval_steps or 1) == 0:
+        if self._is_saved(output.new_train_step):
             self.write_anomalies()
             self._poll(output.state)
-        elif step % self._poll_interval_steps == 0:
+        elif output.new_train_step % self._poll_interval_steps == 0:
             self._poll(output.state)
         return output
 
@@ -171,6 +181,11 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self._optimizer_steps = int(on_host(_ledger(state).optimizer_steps))
         return windows.without_open_window(state)
 
+    def _is_saved(self, step: int) -> bool:
+        """Whether a checkpoint is planned after this many steps."""
+        train = self._task.train
+        return bool(step >= train.num_train_steps or step % (train.save_interval_steps or 1) == 0)
+
     def _record(self, history: History) -> None:
         if history != self._history and jax.process_index() == 0:
             history.write(self._log_dir)
@@ -192,6 +207,9 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             if length not in self._window_steps:
                 self._window_steps[length], _ = self._partition(given)
             state, outputs = self._window_steps[length](state, key, given, static_args)
+            # A planned checkpoint is left with nothing but the input's own position to save.
+            if self._draws_ahead and not self._is_saved(step + 1):
+                self._ahead.fill(self._lengths(self._optimizer_steps + 1))
             assert self._journal
             assert outputs.report
             self._journal.add(step, drawn, outputs.report)

@@ -8,8 +8,8 @@ import signal
 
 import orbax.checkpoint as ocp
 import pytest
-from helpers import close
-from launching import evaluate, finish, launch, on_two_hosts, run, weights
+from helpers import close, same_bits
+from launching import evaluate, finish, launch, on_two_hosts, restore, run, weights
 from paxml import checkpoint_managers
 from training import big_batches
 
@@ -26,7 +26,7 @@ SAVED = "experiments.sgd(save=2)"
 def test_sigterm_saves_the_running_step_and_the_run_goes_on_from_it(tmp_path):
     folder, config = tmp_path / "run", "experiments.sgd(bad=[1], source={'term_at': 9})"
     launch(folder, f"--fdl_config={config}", status=-signal.SIGTERM)
-    assert [*files.checkpoints(folder)] == [0, 3]
+    assert [*files.checkpoints(folder)] == [0, 2]  # The signal came from the third's batches.
     assert [line.batch for line in anomalies.read(folder)] == [2]
     seeds = [[0, 2, 3, 4], *(range(n, n + 4) for n in range(5, 25, 4))]
     close(weights(run(folder, config), config), big_batches(seeds)[0], 1e-5)
@@ -38,11 +38,21 @@ def test_sigterm_still_ends_a_worker_that_the_input_has_forked(tmp_path):
     assert [*files.checkpoints(tmp_path / "run")] == [0, 1]
 
 
-def test_sigterm_to_one_of_two_hosts_makes_both_save_and_end(tmp_path):
+@pytest.mark.sample("False")
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_sigterm_to_one_of_two_hosts_makes_both_save_and_end(tmp_path, goes_on):
     config = "experiments.sgd(steps=9999, save=9999, bad=[1], source={'term_at': 9})"
     finish(*on_two_hosts(tmp_path / "run", config, "--exit_after_ondemand_checkpoint"), status=1)
-    assert 3 <= max(files.checkpoints(tmp_path / "run")) < 9999
+    step = max(files.checkpoints(tmp_path / "run"))
+    assert 2 <= step < 9999
     assert [line.batch for line in anomalies.read(tmp_path / "run")] == [2]
+    assert len(list(files.checkpoints(tmp_path / "run")[step].glob("*/peeked_*"))) == 2
+    if not goes_on:
+        return
+    longer = config.replace("steps=9999", f"steps={step + 2}")
+    finish(*on_two_hosts(tmp_path / "run", longer))
+    finish(*on_two_hosts(tmp_path / "unbroken", longer.replace("'term_at': 9", "")))
+    same_bits(*(restore(tmp_path / name, longer) for name in ("run", "unbroken")))
 
 
 @pytest.mark.sample("metadata/metadata")
