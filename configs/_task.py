@@ -9,7 +9,7 @@ from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs import _learner_configs
-from paxclip.configs._checkpoints import stock_state
+from paxclip.configs._checkpoints import fitting, stock_state
 from paxclip.learners._learner.reports import on_host
 from paxclip.learners._learner.surroundings import RescalesStep
 from paxclip.optimizers._base import trees
@@ -105,24 +105,17 @@ def _filled(like: jax.Array, value: int) -> jax.Array:
     return filled
 
 
-def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
-    return {name: leaf.shape for name, leaf in trees.by_name(tree).items()}
-
-
 def _fit(loaded: Tree, source: pax_fiddle.Config, entry: Record | None) -> Tree:
     """Returns the loaded optimizer state in this task's layout."""
     loaded, loaded_entry = layout.detach(loaded)
     loaded, _ = stock_state.without_accumulator(loaded, source)
     if entry is None:
         return loaded
-    if loaded_entry is not None and _shapes(loaded_entry) == _shapes(entry):
-        return layout.attach(loaded, loaded_entry)
-    if loaded_entry is not None:
-        logging.warning(
-            "paxclip: The source has other guards, clippers or accumulation, so these start anew. "
-            "`paxclip migrate` keeps those that both have."
-        )
-    fresh = layout.Entry.load(entry)
-    steps = int(jax.jit(layout.count_steps)(loaded, fresh.ledger.optimizer_steps))
-    ledger = fresh.ledger.replace(optimizer_steps=_filled(fresh.ledger.optimizer_steps, steps))
-    return layout.attach(loaded, layout.with_ledger(entry, ledger))
+    old, new = trees.by_name(loaded_entry), trees.by_name(entry)
+    keeps_window = layout.BUFFER_KEY in entry and layout.BUFFER_KEY in (loaded_entry or ())
+    kept, notes = fitting.carry_over(old, new, keeps_window=keeps_window)
+    if old and notes:
+        logging.warning("paxclip: The source has other guards or clippers. %s", " ".join(notes))
+    if (steps := layout.ledger_path("optimizer_steps")) not in kept:
+        kept[steps] = _filled(new[steps], int(jax.jit(layout.count_steps)(loaded, new[steps])))
+    return layout.attach(loaded, trees.like_structure([*(new | kept).values()], entry))

@@ -1,4 +1,4 @@
-"""Checking that a checkpoint fits the config that resumes from it."""
+"""Checking that a checkpoint fits a config, and keeping the part of it that does."""
 
 from typing import NoReturn
 
@@ -12,10 +12,13 @@ from paxclip.configs._checkpoints.contents import Contents
 from paxclip.learners._learner import settings
 from paxclip.learners._learner.reports import on_host
 from paxclip.learners._modes.mode import Mode
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.fields import warn
 from paxclip.optimizers._window.ledger import Ledger
 
+Arrays = dict[str, Tree]
+"""The leaves of a tree, by name."""
 ACROSS_STEPS = (
     "give mode='across_steps', which is PAXCLIP_MODE on the mixin and --mode in paxclip train"
 )
@@ -49,6 +52,22 @@ def require_mode(saved: Contents, learner: PaxLearner) -> None:
         refuse(saved, "is of a run of whole windows, unlike this config")
     if saved.is_across_steps != mode.spans_steps:
         refuse(saved, f"holds {'no' if mode.spans_steps else 'an'} accumulator, unlike this config")
+
+
+def misfits(old: Arrays, new: Arrays) -> list[str]:
+    """The old arrays for which the new ones have no place."""
+    return [name for name in old if name not in new or old[name].shape != new[name].shape]
+
+
+def carry_over(old: Arrays, new: Arrays, *, keeps_window: bool) -> tuple[Arrays, list[str]]:
+    """What a new entry keeps of an old one, and notes. A stage is kept whole or started anew."""
+    dropped = misfits(old, new)
+    changed = set(filter(None, map(layout.stage_of, dropped + misfits(new, old))))
+    dropped += ["format", *(() if keeps_window else layout.of_open_window(old))]
+    kept = {k: x for k, x in old.items() if k not in dropped and layout.stage_of(k) not in changed}
+    sides = {"Dropped": old, "Started": new}
+    lists = {verb: changed.intersection(map(layout.stage_of, x)) for verb, x in sides.items()}
+    return kept, [f"{verb} the state of: {', '.join(sorted(s))}." for verb, s in lists.items() if s]
 
 
 def steps_that_fit(ledger: Ledger, length: int) -> range:

@@ -54,6 +54,8 @@ def test_load_step_leaves_the_optimizer_steps_that_remain(tmp_path, source):
         ("ours(4, steps=10)", "ours(3, steps=8)", "load_opt_states", 8, 2),
         ("ours(4, steps=10)", "ours(4, steps=10)", "partial_load_opt_states", 10, 2),
         ("ours(4, steps=10)", "ours(4, steps=8, stop_after=5)", "partial_load_opt_states", 8, 0),
+        ("ours(4, steps=10)", "ours(4, steps=10, stop_after=5)", "load_opt_states", 10, 2),
+        ("ours(4, steps=10)", "ours(4, 'whole_windows', steps=2)", "load_opt_states", 2, 0),
         ("ours(4, steps=10, bad=[1, 2, 3])", "ours(2, steps=3)", "load_opt_states", 3, 3),
         ("ours(4, steps=10)", "ours(4, 'in_step', steps=2)", "load_opt_states", 2, None),
     ],

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -13,14 +12,12 @@ from paxml.train_states import TrainState
 from paxclip._cli.loading import Built
 from paxclip.configs import _learner_configs
 from paxclip.configs._checkpoints import fitting, stock_state
+from paxclip.configs._checkpoints.fitting import Arrays
 from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
-
-Arrays = dict[str, Tree]
-"""The leaves of a tree, by name."""
 
 
 def refit(state: TrainState, source: Built, target: Built) -> tuple[TrainState, list[str]]:
@@ -50,8 +47,7 @@ def refit(state: TrainState, source: Built, target: Built) -> tuple[TrainState, 
     new_step = step if is_aligned else steps * length
     if not is_aligned and keeps_window:  # A window that is too long ends with its next sub-batch.
         new_step += min(held, length - 1)
-    kept, stage_notes = _carry_over(entry, new_entry, keeps_window)
-    kept.pop("format", None)
+    kept, stage_notes = fitting.carry_over(entry, new_entry, keeps_window=keeps_window)
     kept.setdefault(layout.ledger_path("optimizer_steps"), steps)
     kept.setdefault(layout.ledger_path("sub_batches"), new_step * target.mode.sub_batches_per_step)
 
@@ -71,31 +67,12 @@ def refit(state: TrainState, source: Built, target: Built) -> tuple[TrainState, 
     return state, [*notes, f"The step counter goes from {step} to {new_step}: {why}."]
 
 
-def _misfits(old: Arrays, new: Arrays) -> list[str]:
-    return [name for name in old if name not in new or old[name].shape != new[name].shape]
-
-
 def _require_room(owner: str, old: Arrays, new: Arrays) -> None:
-    if lost := _misfits(old, new):
+    if lost := fitting.misfits(old, new):
         raise ValueError(
             f"{owner} has no place for {trees.listing(lost, 4)}: keep the model and the "
             "optimizer as they were, or warm-start with init_from_checkpoint_rules."
         )
-
-
-def _stages(names: Iterable[str]) -> set[str]:
-    """The guards and clippers to which these arrays of the window's entry belong."""
-    return set(filter(None, map(layout.stage_of, names)))
-
-
-def _carry_over(old: Arrays, new: Arrays, keeps_window: bool) -> tuple[Arrays, list[str]]:
-    """What the target keeps of the window's entry. A stage is kept whole or started anew."""
-    dropped, started = _misfits(old, new), _misfits(new, old)
-    changed = _stages(dropped + started)
-    dropped += [] if keeps_window else layout.of_open_window(old)
-    kept = {k: x for k, x in old.items() if k not in dropped and layout.stage_of(k) not in changed}
-    lists = {"Dropped": _stages(old) & changed, "Started": _stages(new) & changed}
-    return kept, [f"{verb} the state of: {', '.join(sorted(s))}." for verb, s in lists.items() if s]
 
 
 def _assemble(target: Built, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree:
