@@ -68,7 +68,7 @@ class Executor(base_executor.BaseExecutor):
         past, saved = history.History.read(job_log_dir), None
         if folder := files.checkpoints(job_log_dir).get(checkpointer.step_to_restore):
             damage.check(folder)
-            saved = contents.of(folder)
+            saved = checkpointer.checkpoint_manager.checked = contents.of(folder)
         elif isinstance(learner := jax_task.learners[0], learners.Learner):
             surroundings.check_warm_starts(learner._settings, jax_task)
         if folder is None and (external := jax_task.train.external_checkpoint_path):

@@ -33,6 +33,7 @@ class Contents(NamedTuple):
     shapes: dict[str, list[int] | None]
     """By the names under which they are stored. Only a checkpoint with digests gives the shapes,
     and in Flax's format only such a one gives the names."""
+    record: verifying.Record | None = None
 
     def holds(self, *keys: str) -> bool:
         """Whether these keys stand in a row."""
@@ -110,7 +111,7 @@ def of(step_dir: epath.Path) -> Contents | None:
         return None
     if record := verifying.read(step_dir):
         shapes = {name: array["shape"] for name, array in record.items()}
-        return Contents(step_dir, len(shapes), _keys([*shapes]), shapes)
+        return Contents(step_dir, len(shapes), _keys([*shapes]), shapes, record)
     # Newer Orbax writes `_METADATA` beside the folders too, but with positions for keys.
     names = [path.name for path in state.iterdir() if path.name.startswith(_FIELDS)]
     if not names and (state / "_METADATA").exists():  # OCDBT

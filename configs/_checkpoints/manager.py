@@ -28,10 +28,12 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
     Attributes:
         position: What to save of the training input, in place of the input that Pax passes.
         before_saving: Is called before each checkpoint.
+        checked: The next checkpoint to restore, where the executor has checked and read it already.
     """
 
     position: Position | None = None
     before_saving: Callable[[], None] | None = None
+    checked: contents.Contents | None = None
 
     def __init__(
         self,
@@ -91,11 +93,15 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
             self.directory, step, self._checkpoint_type
         )
         unread = () if train_state.opt_states else ("opt_states",)
-        damage.check(step_dir, unread)
-        record = {k: x for k, x in verifying.read(step_dir).items() if not k.startswith(unread)}
+        checked, self.checked = self.checked, None
+        if not checked:
+            damage.check(step_dir, unread)
+        record = (checked and checked.record) or verifying.read(step_dir)
+        record = {k: x for k, x in record.items() if not k.startswith(unread)}
         is_transformed = (restore_kwargs or {}).get("transforms") is not None
         has_items, entry = bool(kwargs.get("aux_items")), layout.entry_of(train_state.opt_states)
-        saved = contents.of(step_dir) if entry and not (is_transformed or has_items) else None
+        may_differ = entry and not (is_transformed or has_items)
+        saved = (checked or contents.of(step_dir)) if may_differ else None
         if is_other := saved and entry and restoring.differs(saved, entry):
             logging.warning("paxclip: %s has other guards or clippers. None is read.", step_dir)
             train_state = restoring.with_entry(train_state, saved.placeholders(train_state))

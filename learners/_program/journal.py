@@ -25,16 +25,14 @@ class Journal:
     """Holds reports until `read` is called, so that the host need not wait for every step."""
 
     def __init__(
-        self, log_dir: epath.PathLike, step: int, *, skips: bool, num_to_save: int
+        self, log_dir: epath.PathLike, step: int, *, skips: bool, num_to_save: int, old_alarms: int
     ) -> None:
-        self._log_dir, self._skips = files.path(log_dir), skips
+        self._log_dir, self._skips, self._old_alarms = files.path(log_dir), skips, old_alarms
         self._unread: list[tuple[int, Sequence[Drawn], Report]] = []
         self._unwritten: list[Line] = []
         self._next_write = 0.0
-        self.known_alarms = 0
-        """How many alarms the run had set before it was started."""
-        self._window_from: int | None = None
-        self._window: dict[int, Drawn] = {}
+        self._window: dict[int, Drawn | None] = {}
+        """By number. The first is `None` if an earlier job has drawn it."""
         self._window_has_anomaly = False
         self.window_loss: float | None = None
         """That of the last window that made a step."""
@@ -50,7 +48,7 @@ class Journal:
             if line.batch >= first:
                 self._window_has_anomaly = True
                 first -= 1 if replaces else 0
-        self._window_from = max(first, 1) if position else None
+        self._window = {max(first, 1): None} if position else {}
 
     def add(self, step: int, drawn: Sequence[Drawn], report: Report) -> None:
         """Takes the report of a step that was given one batch, or one for each sub-batch."""
@@ -81,12 +79,11 @@ class Journal:
         self, step: int, drawn: Sequence[Drawn], report: Report, status: Status
     ) -> Iterator[Line]:
         line = functools.partial(Line, step=step, optimizer_step=status.optimizer_step)
-        self._window_from = self._window_from or drawn[0].number
         self._window |= {one.number: one for one in drawn}
         if status.num_anomalies:
             self._window_has_anomaly, judged = True, on_host(report.judged)
             is_split = len(drawn) < len(judged.causes)
-            is_harmless = self._skips and status.stepped and status.alarms == self.known_alarms
+            is_harmless = self._skips and status.stepped and status.alarms == self._old_alarms
             for index in np.flatnonzero(judged.causes).tolist():
                 batch, cause = drawn[0 if is_split else index], Cause(judged.causes[index])
                 self._save(batch)
@@ -110,15 +107,15 @@ class Journal:
         if status.window_cause or not (status.stepped or self._window_has_anomaly):
             yield line(
                 batch=drawn[-1].number,
-                window_from=self._window_from,
+                window_from=min(self._window),
                 cause=Cause(status.window_cause).name.lower() if status.window_cause else "empty",
                 norm=anomalies.number(norm) if status.window_cause == Cause.SPIKE else None,
                 loss=anomalies.number(loss) if status.window_cause else None,
                 skipped=not status.stepped,
-                checksums=checksums([*self._window.values()]),
+                checksums=checksums([*filter(None, self._window.values())]),
             )
         self.window_loss = float(loss) if status.stepped else self.window_loss
-        self._window_from, self._window, self._window_has_anomaly = None, {}, False
+        self._window, self._window_has_anomaly = {}, False
 
     def _save(self, drawn: Drawn) -> None:
         file = self._log_dir / BATCHES / f"{drawn.number}{self._suffix}"

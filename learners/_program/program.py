@@ -73,7 +73,6 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         super().__init__()
         checks.count("poll_interval_steps", poll_interval_steps)
         self._poll_interval_steps, self._draws_ahead = poll_interval_steps, draw_ahead
-        self._known_alarms = 0
         self._logged: Anomaly | None = None
         self._counts: rejections.Counts | None = None
         self._journal: Journal | None = None
@@ -104,12 +103,6 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self._learner = learner = task.learners[0]
         if isinstance(learner, Learner):
             self._mode, learner._handover.is_report_wanted = learner._settings.mode, True
-            self._journal = Journal(
-                job_log_dir,
-                self._initial_step,
-                skips=learner._settings.rules.skip,
-                num_to_save=learner.save_bad_batches,
-            )
         if task.train.summary_accumulate_interval_steps:
             paxs = self._train_summary_handler
             self._train_summary_handler = intervals.Handler(paxs, by_weight=self._mode.spans_steps)
@@ -144,7 +137,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         if self._mode.draws_batches:
             return step + 1, *self._whole_window(step, state, prng_key, inputs, static_args)
         _, state, outputs = super().train_step(step, state, prng_key, inputs, static_args)
-        if self._journal and self._has_begun and (report := getattr(outputs, "report", None)):
+        if self._journal and (report := getattr(outputs, "report", None)):
             self._journal.add(step, [self._train_input.drawn], report)
             if self._mode.spans_steps and self._train_summary_handler.should_write(step + 1):
                 self._journal.read()
@@ -168,12 +161,20 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         self._known_alarms = stop.count_alarms(state.opt_states)
         self._watch_rejections(state)
         self._logged, used = last_anomaly(state.opt_states), feed.batches_used(state)
-        self._record(feed.resumed(self._history, used))
+        self._record(self._resumed or feed.resumed(self._history, used))
         self._train_input = feed.Feed(self._train_input, self._history, used)
-        if self._journal:
-            self._journal.known_alarms = self._known_alarms
-        if self._journal and self._mode.spans_steps:
-            replaces = self._learner._settings.rules.on_anomaly == "replace"
+        if not isinstance(self._learner, Learner):
+            return state
+        rules = self._learner._settings.rules
+        self._journal = Journal(
+            self._log_dir,
+            self._initial_step,
+            skips=rules.skip,
+            num_to_save=self._learner.save_bad_batches,
+            old_alarms=self._known_alarms,
+        )
+        if self._mode.spans_steps:
+            replaces = rules.on_anomaly == "replace"
             position = int(on_host(_ledger(state).position))
             self._journal.reopen_window(self._history.number(used), position, replaces=replaces)
         if not self._mode.draws_batches:
