@@ -15,7 +15,7 @@ from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.frameworks import graphs, models
-from paxclip.optimizers._base import flags, trees, versions
+from paxclip.optimizers._base import flags, garbage, trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import plan as plans
@@ -167,6 +167,7 @@ class Call:
             row_dims=[self.dims[at] or 0 for at in inputs],
         )
 
+    @garbage.uncollected()
     def planned(
         self, least: int, kept: Plans | None = None, guesses: Sequence[int] = ()
     ) -> Planned:

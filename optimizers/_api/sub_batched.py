@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.calls import Call, Planned
-from paxclip.optimizers._base import checks, flags
+from paxclip.optimizers._base import checks, flags, garbage
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.report import Explanation
@@ -101,6 +101,7 @@ def sub_batched(
 
 
 @flags.standard()
+@garbage.uncollected()
 def explain(
     loss_fn: Callable[..., Tree],
     /,

@@ -14,7 +14,7 @@ from jax.interpreters import ad, partial_eval
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
-from paxclip.optimizers._base import trees, versions
+from paxclip.optimizers._base import garbage, trees, versions
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._base.versions import Jaxpr, JaxprEqn
 
@@ -62,6 +62,7 @@ class Program(Generic[R]):
     _structure: PyTreeDef
 
     @staticmethod
+    @garbage.uncollected()
     def of(function: Callable[..., R], *args: Tree) -> "Program[R]":
         """Traces `function`. The arguments may be shapes."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)

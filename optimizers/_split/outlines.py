@@ -58,6 +58,8 @@ def is_custom(eqn: Eqn) -> bool:
 
 def _of_derivative(eqn: Eqn, around: tuple[object, ...]) -> object:
     """A custom derivative is a new object on every trace, unless JAX has cached a call of it."""
+    if versions.is_softmax(eqn.traced):  # The function's own outline says which one it is.
+        return None
     if eqn.call:
         return _Same(eqn.traced)
     if len(around) > _DEEPEST or not (halves := derivatives.halves(eqn)):
