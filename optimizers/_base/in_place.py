@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from paxclip.optimizers._base import stacks, versions
+from paxclip.optimizers._base import kernels, stacks, versions
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stacks import Stack
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -59,14 +59,28 @@ def added(total: jax.Array, term: jax.Array) -> jax.Array:
         return total + term.astype(total.dtype)
 
 
-def _added_at(total: jax.Array, term: jax.Array, dims: Sequence[int], index: Arrays) -> jax.Array:
-    """Where layers are sharded, reading a slice would gather the sum. A scatter does not."""
-    window = tuple(range(total.ndim - len(dims)))
-    numbers = jax.lax.ScatterDimensionNumbers(window, tuple(sorted(dims)), tuple(dims))
+def _added_at(sums: Leaves, terms: Leaves, layer: Layer) -> Leaves:
+    """Adds one layer's terms.
+
+    A GPU fuses a slice's update with the work before it. Elsewhere a scatter is as fast, and where
+    the layers are sharded it does not gather the sum, as reading a slice would.
+    """
+
+    def sliced(at: int) -> jax.Array:
+        numbers = dict(zip(layer.dims[at], layer.index, strict=True))
+        start = [numbers.get(dim, jnp.int32(0)) for dim in range(sums[at].ndim)]
+        return jax.lax.dynamic_update_slice(sums[at], layer.of(at, sums[at]) + terms[at], start)
+
+    def scattered(at: int) -> jax.Array:
+        dims, term = layer.dims[at], jax.lax.squeeze(terms[at], layer.dims[at])
+        form = jax.lax.ScatterDimensionNumbers(tuple(range(term.ndim)), tuple(sorted(dims)), dims)
+        options: Tree = {"unique_indices": True, "mode": "promise_in_bounds"}
+        return jax.lax.scatter_add(sums[at], jnp.stack(layer.index), term, form, **options)
+
     with jax.named_scope("paxclip_accumulate"):
-        update = jax.lax.squeeze(term.astype(total.dtype), dims)
-        return jax.lax.scatter_add(
-            total, jnp.stack(index), update, numbers, unique_indices=True, mode="promise_in_bounds"
+        terms = {at: term.astype(sums[at].dtype) for at, term in terms.items()}
+        return kernels.on_gpu(
+            lambda: {at: sliced(at) for at in terms}, lambda: {at: scattered(at) for at in terms}
         )
 
 
@@ -153,9 +167,7 @@ class _Group(NamedTuple):
         for size in reversed(self.stack.shape[1:]):
             index[:1] = jnp.divmod(index[0], size)
         terms, description = self.terms(context, made, index)
-        sums = {
-            at: _added_at(total.sums[at], x, self.stack.dims[at], index) for at, x in terms.items()
-        }
+        sums = _added_at(total.sums, terms, Layer(self.stack.dims, tuple(index)))
         return _Total(sums, jax.tree.map(added, total.description, description))
 
 
@@ -198,46 +210,47 @@ class _Place(NamedTuple):
     """It counts the turns of those scans together."""
 
 
+class _Values(dict[int, Tree]):
+    """Those of a jaxpr's variables, by their identities."""
+
+    def read(self, var: Tree) -> Tree:
+        return var.val if versions.is_literal(var) else self[id(var)]
+
+    def write(self, variables: Sequence[Tree], values: Sequence[Tree]) -> None:
+        self.update(zip(map(id, variables), values, strict=True))
+
+
 class _Run:
     """Evaluates a program, with `None` for each stack. A method gets the totals of those inside."""
 
     def __init__(self, call: _Call, groups: Sequence[_Group]) -> None:
-        self._opened, self._groups = call, groups
-        self._values: dict[int, Tree] = {}
-
-    def _read(self, var: Tree) -> Tree:
-        return var.val if versions.is_literal(var) else self._values[id(var)]
-
-    def _write(self, variables: Sequence[Tree], values: Sequence[Tree]) -> None:
-        self._values.update(zip(map(id, variables), values, strict=True))
+        self._opened, self._groups, self._outermost = call, groups, _Values()
 
     def program(
         self, program: Program[Tree], index: jax.Array, totals: _Totals
     ) -> tuple[Arrays, _Totals]:
-        (call,) = program.jaxpr.eqns
-        self._write(program.jaxpr.invars, program.operands(index))
-        operands = [*versions.opened(call.params["jaxpr"])[1], *map(self._read, call.invars)]
-        _, totals = self._jaxpr(self._opened.jaxpr, operands, totals, _Place(0, None))
-        return list(map(self._read, self._opened.results)), totals
+        (call,), jaxpr, values = program.jaxpr.eqns, self._opened.jaxpr, self._outermost
+        values.write(program.jaxpr.invars, program.operands(index))
+        values.write(jaxpr.constvars, versions.opened(call.params["jaxpr"])[1])
+        values.write(jaxpr.invars, list(map(values.read, call.invars)))
+        totals = self._equations(jaxpr, values, totals, _Place(0, None))
+        return list(map(values.read, self._opened.results)), totals
 
-    def _jaxpr(
-        self, jaxpr: Jaxpr, operands: Arrays, totals: _Totals, place: _Place
-    ) -> tuple[Arrays, _Totals]:
-        self._write([*jaxpr.constvars, *jaxpr.invars], operands)
+    def _equations(self, jaxpr: Jaxpr, values: _Values, totals: _Totals, place: _Place) -> _Totals:
         entries = {key: self._groups[key].stack.route[place.depth] for key in totals}
         for eqn in jaxpr.eqns:
-            operands = list(map(self._read, eqn.invars))
+            operands = list(map(values.read, eqn.invars))
             with versions.as_traced(eqn, eqn.source_info.name_stack):
                 if inside := {key: totals[key] for key, x in entries.items() if x is eqn}:
                     enter = self._scan if eqn.primitive.name == "scan" else self._call
                     results, inside = enter(eqn, operands, inside, place)
                     totals = totals | inside
                 elif any(operand is None for operand in operands):  # The turns have done this.
-                    results = operands[:1]
+                    results = operands
                 else:
                     results = versions.bind(eqn, operands, {})
-            self._write(eqn.outvars, results)
-        return list(map(self._read, jaxpr.outvars)), totals
+            values.write(eqn.outvars, results)
+        return totals
 
     def _call(
         self, eqn: JaxprEqn, operands: Arrays, totals: _Totals, place: _Place
@@ -246,13 +259,16 @@ class _Run:
             nothing = jax.make_jaxpr(lambda *xs: xs)(*operands).jaxpr
             operands = versions.bind(eqn, operands, {"jaxpr": nothing})
         jaxpr, constants = versions.opened(versions.inner_programs(eqn)[0])
-        inner = place._replace(depth=place.depth + 1)
-        return self._jaxpr(jaxpr, [*constants, *operands], totals, inner)
+        values = _Values()
+        values.write([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands])
+        totals = self._equations(jaxpr, values, totals, place._replace(depth=place.depth + 1))
+        return list(map(values.read, jaxpr.outvars)), totals
 
     def _scan(
         self, eqn: JaxprEqn, operands: Arrays, totals: _Totals, place: _Place
     ) -> tuple[Arrays, _Totals]:
         fixed, carried = versions.scan_arity(eqn)
+        context = jax.tree.map(self._outermost.read, self._opened.context)
         ending = [key for key in totals if len(self._groups[key].stack.route) == place.depth + 1]
 
         def turn(state: tuple[Arrays, _Totals], sliced: tuple[Arrays, jax.Array]) -> Tree:
@@ -260,7 +276,7 @@ class _Run:
             deeper = {key: total for key, total in totals.items() if key not in ending}
             arrays = [*operands[:fixed], *carry, *xs]
             results, new = self._call(eqn, arrays, deeper, place._replace(number=number))
-            context, ys = jax.tree.map(self._read, self._opened.context), dict(enumerate(results))
+            ys = dict(enumerate(results))
             for key in ending:
                 group = self._groups[key]
                 made = {at: ys.pop(path[-1].result) for at, path in group.stack.paths.items()}

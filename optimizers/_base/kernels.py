@@ -24,7 +24,8 @@ T = TypeVar("T")
 _HAS_BARRIER = jax.__version_info__ >= (0, 7)
 
 
-def _on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Tree) -> T:
+def on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Tree) -> T:
+    """Calls one of two functions, by the platform for which the program is lowered."""
     result: T = jax.lax.platform_dependent(*args, cuda=gpu, rocm=gpu, default=default)
     return result
 
@@ -46,7 +47,7 @@ def compute_if(flag: jax.Array, function: Callable[[], T], default: T) -> T:
 def compute_if_or_always(flag: jax.Array, function: Callable[[], T], default: T) -> T:
     """The same for a result that is not used unless `flag` holds. A GPU takes no branch."""
     branch = functools.partial(compute_if, flag, function, default)
-    return _on_gpu(function, branch) if trees.is_traced(flag) else branch()
+    return on_gpu(function, branch) if trees.is_traced(flag) else branch()
 
 
 def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
@@ -60,7 +61,7 @@ def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
         zeros = functools.partial(jax.tree.map, placement.zeros_like)
         return _branch(~flag, zeros, trees.unchanged, leaves)
 
-    return _on_gpu(as_branch, selected) if trees.is_traced(flag) else selected()
+    return on_gpu(as_branch, selected) if trees.is_traced(flag) else selected()
 
 
 def run_if(
@@ -99,7 +100,7 @@ def run_if(
         return end
 
     def run(start: T) -> T:
-        return _on_gpu(as_branch, as_loop, constrain(start))
+        return on_gpu(as_branch, as_loop, constrain(start))
 
     return constrain(dtypes.widening(run, carry))
 

@@ -23,6 +23,7 @@ Dims = tuple[int, ...]
 _CALLS = ("closed_call", "eval_jaxpr", "jit", "remat2")
 _ELEMENTWISE = ("convert_element_type", "copy", "name", "reduce_precision")
 _ON_LAYERS = (*_ELEMENTWISE, "reshape", "reshard", "sharding_constraint", "transpose")
+_SCATTERS_UNREDUCED = jax.__version_info__ >= (0, 12)
 
 
 class Hop(NamedTuple):
@@ -100,8 +101,12 @@ def _hops(sources: dict[int, Hop], var: Tree) -> Iterator[Hop]:
 def _can_be_passed(hop: Hop) -> bool:
     eqn, params = hop.eqn, hop.eqn.params
     if eqn.primitive.name == "scan":
+        result = eqn.outvars[hop.result]
+        spec = getattr(getattr(result.aval, "sharding", None), "spec", None)
+        if getattr(spec, "unreduced", ()) and not _SCATTERS_UNREDUCED:
+            return False
         is_stacked = hop.result >= versions.scan_arity(eqn)[1]
-        return is_stacked and params["length"] > 1 and 0 not in _shape(eqn.outvars[hop.result])
+        return is_stacked and params["length"] > 1 and 0 not in _shape(result)
     # A call on a path is inlined, which would lose its own shardings.
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     return not any(isinstance(sharding, Sharding) for sharding in shardings)
@@ -134,7 +139,8 @@ def _moved(eqn: JaxprEqn, dims: Dims) -> Dims:
         sharding = getattr(sharding, "_original_sharding", sharding)
         if not isinstance(sharding, NamedSharding):
             return ()
-        names = [names for dim, names in enumerate(sharding.spec) if dim in dims]
+        spec = getattr(sharding.spec, "partitions", sharding.spec)
+        names = [names for dim, names in enumerate(spec) if dim in dims]
         return () if any(isinstance(x, str | tuple) and x for x in names) else dims
     return dims
 

@@ -1,15 +1,19 @@
 """Layers that are stacked and scanned, in the ways that people write them."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from paxclip.optimizers._base import stacks
 from paxclip.optimizers._base.trees import Tree
 
 LAYERS = 6
+PLAIN_SHAPES = {"bias": (-1, 8), "down": (-1, 8, 4), "up": (-1, 4, 8)}
 Model = Callable[[Tree, jax.Array], jax.Array]
 
 
@@ -96,9 +100,36 @@ STACKS = {
         lambda a: jnp.moveaxis(a, 0, 1),
     ),
     "nested": Stack(nested, (0, 1), in_blocks),
+    "nested across": Stack(
+        lambda w, x: nested(each(lambda a: a.swapaxes(0, 1), w), x), (1, 0), in_blocks
+    ),
+    "nested across a reshape": Stack(
+        lambda w, x: nested(each(lambda a: in_blocks(a).swapaxes(0, 1), w), x), ()
+    ),
+    "layers side by side": Stack(
+        lambda w, x: scanned({k: a.reshape(PLAIN_SHAPES[k]) for k, a in w.items()}, x),
+        (),
+        jnp.ravel,
+    ),
     "nested by a reshape": Stack(lambda w, x: nested(each(in_blocks, w), x)),
     "heads": Stack(by_heads),
     "two towers": Stack(lambda w, x: scanned(w, x) * scanned(w, -x), ()),
     "flipped": Stack(lambda w, x: scanned(each(lambda a: a[::-1], w), x), ()),
     "by index": Stack(by_index, ()),
 }
+
+
+@contextlib.contextmanager
+def watched():
+    """Gives a dict, to which tracing adds the `dims` of each leaf that it adds in place."""
+    dims, find = {}, stacks.find
+
+    def noting(*args):
+        found = find(*args)
+        for stack in found:
+            dims.update(stack.dims)
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stacks, "find", noting)
+        yield dims

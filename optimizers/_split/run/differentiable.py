@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import memory
+from paxclip.optimizers._base import memory, placement
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
@@ -126,7 +126,7 @@ class _Function:
         if not used:
             grads = {}
         elif made and used == [0]:
-            grads = {at: grad * cotangents[0].astype(grad.dtype) for at, grad in made.items()}
+            grads = {at: _scaled(grad, cotangents[0]) for at, grad in made.items()}
         else:
             saved = saved._replace(grads=dict.fromkeys(saved.grads))
             grads = self._late_gradient(tuple(used), saved, [cotangents[at] for at in used])
@@ -134,6 +134,13 @@ class _Function:
             memory.in_memory_of(grads[at].astype(var.aval.dtype), var.aval) if at in grads else None
             for at, var in enumerate(graph.inputs)
         )
+
+
+def _scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:
+    """XLA does this in place. JAX multiplies an `unreduced` gradient only by what is `reduced`."""
+    if axes := placement.typed_axes(grad, "unreduced"):
+        factor = placement.typed_reduced(factor, axes)
+    return grad * factor.astype(grad.dtype)
 
 
 def _gradient(
