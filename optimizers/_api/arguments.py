@@ -6,8 +6,10 @@ import numbers
 from collections.abc import Sequence
 
 import jax
+from jax.sharding import Mesh
 
 from paxclip.optimizers._api.frameworks import graphs, models
+from paxclip.optimizers._base import placement
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.batches import rows_along
 
@@ -117,4 +119,16 @@ def require_function(loss_fn: object) -> None:
         raise TypeError(
             f"loss_fn is a {type(loss_fn).__name__}, which is no function: give the function "
             "itself, and not its result."
+        )
+
+
+def check_mesh(axis_name: str | tuple[str, ...] | None, mesh: Mesh | None) -> None:
+    """Requires that a mesh comes with some of its axes."""
+    axes = placement.as_axes(axis_name)
+    if mesh is not None and not (
+        axis_name is not None and {*axes} <= {*getattr(mesh, "axis_names", ())}
+    ):
+        raise ValueError(
+            f"mesh= needs the axis that splits the batch's rows, and axis_name={axis_name!r}: name "
+            f"one of {getattr(mesh, 'axis_names', 'the axes of a jax.sharding.Mesh')}."
         )

@@ -24,7 +24,7 @@ from paxclip.optimizers._base import (
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
-from paxclip.optimizers._base.replicas import Replicas, are_explicit, current_mesh
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.plan import Plan
@@ -85,6 +85,7 @@ class GradFn:
     scaler: Scaler | None
     overwritten: Overwritten
     loop: Loop
+    axis_name: str | Axes | None
     mesh: Mesh | None
     exact: bool
     max_passes: int
@@ -118,7 +119,7 @@ class GradFn:
         kinds.check_gradient(loss.weights)
         self.overwritten.check(loss.weights)
         is_eager = not any(map(trees.is_traced, jax.tree.leaves((loss.arrays, state))))
-        if is_eager and not (self.loop.axes or jax.config.values["jax_disable_jit"]):
+        if is_eager and not (self._is_mapped or jax.config.values["jax_disable_jit"]):
             # It is traced all the same, so that no array becomes a constant of the plan.
             def window(arrays: CallArrays, state: StageState | None) -> WindowResult:
                 return self.window(self.with_batch(loss.with_arrays(arrays)), state, is_eager=True)
@@ -162,16 +163,15 @@ class GradFn:
         if not self.exact:
             return loss.with_second_argument_as_batch()
         unit = self.loop.length * self.loop.group_size
-        # The loss may be one that can be traced only on a replica.
-        rows = loss.guesses(unit)[0] if self._shares_out else loss.likeliest_rows(unit, self.plans)
+        rows = loss.likeliest_rows(unit, self.plans)
         loss = loss.with_batch_of(rows)
         with_rows = [at for at, owner in enumerate(loss.owners) if owner and loss.size(at) == rows]
-        return dataclasses.replace(loss, growing=with_rows if self.loop.axes else ())
+        return dataclasses.replace(loss, growing=with_rows if self._is_mapped else ())
 
     @property
-    def _shares_out(self) -> bool:
-        """Whether the replicas are those of a mesh under `jit`, which must be given their rows."""
-        return self.mesh is not None or are_explicit(current_mesh(), self.loop.axes)
+    def _is_mapped(self) -> bool:
+        """Whether the call is one replica's, inside `pmap` or `shard_map`."""
+        return bool(self.axis_name) and not Replicas.named(self.axis_name, self.mesh)
 
     def window(
         self, loss: LossCall, state: StageState | None = None, *, is_eager: bool = False
@@ -179,26 +179,27 @@ class GradFn:
         """Runs a window in the way that the placement calls for. This changes nothing in place."""
         state = self._first_state(loss) if state is None else state
         placement.require_support(versions.types_of(trees.gradients((loss.weights, loss.rows))))
-        reduced = [placement.typed_axes(leaf, "reduced") for leaf in trees.gradients(loss.weights)]
-        loss = loss.with_weights(placement.plain(loss.weights))
-        loop, axes, mesh = self.loop, self.loop.axes, self.mesh or current_mesh()
-        if any(reduced) and (are_explicit(mesh, axes) or not axes):
-            loop = self._for_reduced(loss.weights, reduced)
-        elif self._shares_out:
-            return self._close(loss, *self._on_replicas(Replicas(mesh, axes), loss, state))
-        elif axes:
-            loop = dataclasses.replace(loop, spread=self._spread(loss))
-        plan = self._plan(loop, loss)
+        replicas = Replicas.named(self.axis_name, self.mesh) or _of_reduced(loss.weights)
+        loss, loop = loss.with_weights(placement.plain(loss.weights)), self.loop
+        if self._is_mapped:
+            loop = dataclasses.replace(loop, axes=placement.as_axes(self.axis_name))
+            loop = dataclasses.replace(loop, spread=self._spread(loop, loss))
+        plan = loss.whole(loop, self.overwritten).plan(self.plans) if self.exact else None
         if is_eager:
-            return self._compiled(loop, loss, state, plan)
-        return self._close(loss, *self._sum(loop, loss, state, plan))
+            return self._compiled(loop, loss, state, plan, replicas)
+        return self._close(loss, *self._sum(loop, loss, state, plan, replicas))
 
     def _first_state(self, loss: LossCall) -> StageState:
         state = self.loop.accumulator.init(loss.weights)
         return self.scaler.added_to(state) if self.scaler else state
 
     def _compiled(
-        self, loop: Loop, loss: LossCall, state: StageState, plan: Plan | None
+        self,
+        loop: Loop,
+        loss: LossCall,
+        state: StageState,
+        plan: Plan | None,
+        replicas: Replicas | None,
     ) -> WindowResult:
         """Runs the window as a program that is kept for as long as the loss computes the same."""
 
@@ -209,7 +210,7 @@ class GradFn:
             closed = plan and dataclasses.replace(
                 plan, traced=plan.traced._replace(closure=closure)
             )
-            return self._close(traced, *self._sum(loop, traced, state, closed))
+            return self._close(traced, *self._sum(loop, traced, state, closed, replicas))
 
         if plan:
             closure, memo = plan.traced.closure, plan.memo
@@ -222,40 +223,14 @@ class GradFn:
         if None in sources and not (plan and plan.layout.count > 1):
             return window(*args)  # The loss itself may run, and it has a closure of its own.
         leaves, structure = jax.tree.flatten((args, loss.weights))
-        key = (GradFn, sources, structure, *versions.types_of(leaves))
+        key = (GradFn, replicas, sources, structure, *versions.types_of(leaves))
         if key not in memo:
             memo[key] = jax.jit(Program.of(window, *args).for_keeping().__call__)
         result: WindowResult = memo[key](*args)
         return result
 
-    def _on_replicas(
-        self, replicas: Replicas, loss: LossCall, state: StageState
-    ) -> tuple[_Open, Tree]:
-        """Under `jit`, gives each replica of the mesh its rows, so that it can sum them locally."""
-        batches.check_rows(loss.rows, self.loop.length, replicas.count, self.loop.group_size)
-        accumulator = dataclasses.replace(self.loop.accumulator, constrain=replicas.kept_apart)
-        loop = dataclasses.replace(self.loop, accumulator=accumulator, axes=replicas.named_axes)
-
-        def one_replica(rows: Tree, shared: tuple[CallArrays, StageState]) -> tuple[_Open, Tree]:
-            local = loss.with_arrays(shared[0]).with_rows(rows)
-            plan = self._plan(loop, local, replicas.count)
-            return self._sum(loop, local, shared[1], plan, replicas.count)
-
-        opened, per_example = replicas.run(one_replica, loss.rows, (loss.arrays, state))
-        if replicas.are_explicit:
-            grads = jax.tree.map(placement.sharded_like, opened.result.grads, loss.weights)
-            opened = opened._replace(result=opened.result._replace(grads=grads))
-        return opened, per_example
-
-    def _for_reduced(self, weights: Tree, reduced: list[Axes]) -> Loop:
-        """The loop for weights that are typed `reduced`, which asks for one all-reduce a window."""
-        pairs = zip(reduced, self.overwritten.flags(weights), strict=True)
-        reduced = [() if is_overwritten else axes for axes, is_overwritten in pairs]
-        return dataclasses.replace(self.loop, axes=(), spread=WeightSharding(reduced=reduced))
-
-    def _spread(self, loss: LossCall) -> WeightSharding:
+    def _spread(self, loop: Loop, loss: LossCall) -> WeightSharding:
         """Finds out which weights are sharded over the replicas."""
-        loop = self.loop
 
         def forward(weights: Tree, data: tuple[Arrays, jax.Array | None, Mutable]) -> Tree:
             batch, key, mutable = data
@@ -266,16 +241,13 @@ class GradFn:
         data, sharded_over = (loss.rows, loss.key, loss.state), loop.accumulator.meter.sharded_over
         return traffic.weight_sharding(forward, loss.weights, data, loop.axes, sharded_over)
 
-    def _plan(self, loop: Loop, loss: LossCall, replicas: int | None = None) -> Plan | None:
-        return loss.whole(loop, self.overwritten, replicas).plan(self.plans) if self.exact else None
-
     def _sum(
         self,
         loop: Loop,
         loss: LossCall,
         state: StageState,
         plan: Plan | None,
-        replicas: int | None = None,
+        replicas: Replicas | None,
     ) -> tuple[_Open, Tree]:
         """Returns the open window, and this replica's per-example outputs."""
         scale = self.scaler.scale(state) if self.scaler else None
@@ -294,7 +266,7 @@ class GradFn:
             scale=scale,
             moved_on=Mutable.moved_on,
         )
-        added, outputs = weighted.add_up(plain, loss, state, self.ways, exact=self.exact)
+        added, outputs = weighted.add_up(plain, loss, state, self.ways, replicas, exact=self.exact)
         return _opened(loop, loss, added.summed, outputs, added.next_values)
 
     def _close(self, loss: LossCall, opened: _Open, per_example: Tree) -> WindowResult:
@@ -322,6 +294,14 @@ class GradFn:
             mutable=mutable,
             state=state,
         )
+
+
+def _of_reduced(weights: Tree) -> Replicas | None:
+    """The replicas over which weights are typed `reduced`, which asks for one all-reduce."""
+    for leaf in trees.gradients(weights):
+        if axes := placement.typed_axes(leaf, "reduced"):
+            return Replicas(placement.recent_jax.typeof(leaf).sharding.mesh, axes)
+    return None
 
 
 def _opened(

@@ -16,6 +16,7 @@ from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base import dtypes, exchange, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.graph import Var
 from paxclip.optimizers._split.problem import Failure, Problem
@@ -240,8 +241,10 @@ class LossCall(Call):
             per_example=per_example,
         )
 
-    def whole(self, loop: Loop, overwritten: Overwritten, replicas: int | None = None) -> WholeLoss:
-        """The loss, ready to be planned. `replicas` counts those that paxclip has given rows."""
+    def whole(
+        self, loop: Loop, overwritten: Overwritten, replicas: Replicas | None = None
+    ) -> WholeLoss:
+        """The loss, ready to be planned."""
         arrays = [at for at, x in enumerate(self.leaves) if isinstance(x, jax.Array) and x.ndim]
         further = [at for at in arrays if self.owners[at] and at not in self.batch]
 
@@ -251,12 +254,8 @@ class LossCall(Call):
             filled = self.with_leaves([*self.batch, *further], [*rows, *others])
             return filled.with_weights(weights).outputs(axes)
 
-        # The further arrays have not been shared out, so the roles go by the rows of all replicas.
-        rows = self.size(self.batch[0]) * (replicas or 1)
-        types = self._with_times_the_rows(replicas or 1, self.batch, loss_fn).types
-        whole = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types]
         inputs, owner = [*self._differentiated, *self.batch, *further], self.owners[self.batch[0]]
-        roles = self.with_leaves(self.batch, whole).roles(inputs, rows)
+        roles = self.roles(inputs, self.size(self.batch[0]))
         # What does not come with the batch may be a second model, which is no part of its rows.
         with_batch = [at for at in roles.unbatched_data if self.owners[inputs[at]] == owner]
         return WholeLoss(
@@ -269,7 +268,7 @@ class LossCall(Call):
             roles=roles._replace(
                 unbatched_data=with_batch, weights=sorted({*roles.weights} - {*with_batch})
             ),
-            is_folded=replicas is not None,
+            replicas=replicas,
         )
 
     def of_sub_batch(self, loop: Loop) -> Problem:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.calls import Call, Planned
 from paxclip.optimizers._base import checks, flags, garbage
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.report import Explanation
@@ -28,6 +30,8 @@ def sub_batched(
     batch_argnums: int | Sequence[int] | None = None,
     batch_axis: Tree = 0,
     max_passes: int = 4,
+    axis_name: str | tuple[str, ...] | None = None,
+    mesh: Mesh | None = None,
 ) -> Callable[P, R]:
     """Makes a loss run one sub-batch at a time, with the value and derivative that it had.
 
@@ -56,6 +60,12 @@ def sub_batched(
             is the entry of the first of them, and the rest have their rows first.
         max_passes: How often each sub-batch may run forward through the model. A sum of means
             takes 1, a contrastive loss 2, and each layer of batch norm one more.
+        axis_name: Under `jit`, the axis of the mesh that splits the rows, or a tuple of such axes.
+            Each replica along it then sums its own rows, and the gradient is all-reduced once. The
+            default is the explicit axes that shard the rows and no weight, and `()` is off. Weights
+            that a named axis shards are gathered once, and each replica holds a sum of their full
+            size. Inside `pmap` or `shard_map` it is not needed, and is refused.
+        mesh: The mesh that has `axis_name`. The default is the one that `jax.set_mesh` has set.
 
     Returns:
         A function with the arguments and the results of `loss_fn`. It has reverse derivatives, as
@@ -71,6 +81,7 @@ def sub_batched(
     checks.count("num_sub_batches", num_sub_batches)
     arguments.check_batch_axis(batch_axis)
     checks.count("max_passes", max_passes)
+    arguments.check_mesh(axis_name, mesh)
     kept = Plans()
 
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -84,6 +95,14 @@ def sub_batched(
 
     @functools.wraps(loss_fn, updated=())
     def split(*args: P.args, **kwargs: P.kwargs) -> R:
+        replicas = Replicas.named(axis_name, mesh)
+        if axis_name and not replicas:
+            raise ValueError(
+                f"axis_name={axis_name!r} belongs to a pmap or a shard_map around this call, where "
+                "the loss is one replica's and its gradient is all-reduced once in any case: leave "
+                "axis_name out. For the loss of all replicas' rows, give axis_name to "
+                "accumulate_value_and_grad."
+            )
         if num_sub_batches == 1:
             return loss_fn(*args, **kwargs)
         with flags.standard():
@@ -93,7 +112,7 @@ def sub_batched(
         if planned.plan.layout.count == 1:
             return loss_fn(*args, **kwargs)
         result: R
-        result, changes = _run(planned, max_passes)
+        result, changes = _run(planned, max_passes, replicas)
         call.modules.write(changes)
         return result
 
@@ -144,12 +163,15 @@ def explain(
     return report.explanation(plan, differentiable.passes(plan), cost)
 
 
-def _run(planned: Planned, max_passes: int) -> Tree:
+def _run(planned: Planned, max_passes: int, replicas: Replicas | None) -> Tree:
     """Returns what `Call.run` would."""
     plan, problem, traced, arrays = planned
+    plan = local_sums.shared_out(plan, problem, replicas)
     with plan.flags():
         inexact = "use accumulate_value_and_grad with exact=False"
         report.check(plan, differentiable.passes(plan), max_passes, inexact)
         inputs = [*map(jnp.asarray, arrays), *traced.closure]
-        outputs = local_sums.attempt(plan, problem, inputs) or differentiable.call(plan, inputs)
+        outputs = local_sums.in_shard_map(plan, problem, inputs) or differentiable.call(
+            plan, inputs
+        )
     return traced.results.filled(outputs)

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._api.grad_fn import GradFn
 from paxclip.optimizers._api.losses import Loss
-from paxclip.optimizers._base import checks, placement
+from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard
@@ -38,7 +38,6 @@ def accumulate_value_and_grad(
     stacked: Sequence[str] = (),
     axis_name: str | tuple[str, ...] | None = None,
     sharded_over: Tree = None,
-    sum_locally: bool = False,
     mesh: Mesh | None = None,
     name: str = "sub_batches",
 ) -> GradFn:
@@ -87,13 +86,12 @@ def accumulate_value_and_grad(
         guard: As in `accumulate`.
         stacked: As in `accumulate`.
         axis_name: The data-parallel axis of `pmap` or `shard_map`, or of the mesh, or a tuple of
-            such axes. The results are then those of all replicas together.
+            such axes. The results are then those of all replicas together, and the gradient is
+            all-reduced once a window. Under `jit` it is as in `sub_batched`, with the same default.
         sharded_over: Which weights are shards, as in `global_norm`. It is needed where neither
             JAX's types nor the loss's own gathering of a weight shows that.
-        sum_locally: All-reduce the gradient over `axis_name` once, and not for each sub-batch.
-            Each replica then holds a sum of the model's full size. A sub-batch's norm is never
-            known, so only NaN and infinity can be detected.
-        mesh: The mesh, for `sum_locally` under `jit`. An explicit one that is set needs no naming.
+        mesh: Under `jit`, the mesh that has `axis_name`. The default is the one that
+            `jax.set_mesh` has set.
         name: The prefix of this stage's metrics.
 
     Returns:
@@ -104,19 +102,15 @@ def accumulate_value_and_grad(
         scale need `state`, and `grad_fn.init(params)` gives the first one.
 
     Raises:
-        ValueError: An argument is not valid, or `sum_locally` is paired with a threshold or a guard
-            that needs sub-batch norms. `grad_fn` also raises it where the rows do not divide into K
-            sub-batches, where `state` is missing, where the loss needs more than `max_passes`, or
-            where it cannot tell which weights are shards.
+        ValueError: An argument is not valid. `grad_fn` also raises it where the rows do not divide
+            into K sub-batches, where `state` is missing, where the loss needs more than
+            `max_passes`, or where it cannot tell which weights are shards.
         TypeError: `loss_fn` is no function, or `guard` is no guard. `grad_fn` also raises it where
             `loss_fn` returns the wrong kind of value.
     """
     arguments.require_function(loss_fn)
     arguments.check_batch_axis(batch_axis)
-    if sum_locally and axis_name is None:
-        raise ValueError("sum_locally=True needs the replica axis: give axis_name=.")
-    if mesh is not None and not sum_locally:
-        raise ValueError("mesh= only serves sum_locally=True: under jit, leave out both or none.")
+    arguments.check_mesh(axis_name, mesh)
     rules = Rules(
         length=num_sub_batches,
         on_anomaly=on_anomaly,
@@ -129,7 +123,6 @@ def accumulate_value_and_grad(
     meter = Meter(layer_rank=stacked_by(stacked), sharded_over=sharded_over)
     loop = Loop(
         accumulator=Accumulator(rules=rules, meter=meter),
-        axes=placement.as_axes(axis_name),
         group_size=group_size,
         is_scaled=loss_scale is not None,
     )
@@ -142,6 +135,7 @@ def accumulate_value_and_grad(
         scaler=None if loss_scale is None else Scaler(loss_scale, scale_name),
         overwritten=Overwritten(overwritten),
         loop=loop,
+        axis_name=axis_name,
         mesh=mesh,
         exact=exact,
         max_passes=max_passes,

@@ -113,24 +113,47 @@ def reduced_like(updates: Tree, params: Tree) -> Tree:
     return structure.unflatten(map(typed_reduced, leaves, axes))
 
 
-def sharded_like(leaf: jax.Array, model: jax.Array) -> jax.Array:
-    """Gives `leaf` the explicit sharding of `model`, if that has one."""
-    sharding = recent_jax.typeof(model).sharding
-    return leaf if sharding.mesh.empty else reshard(leaf, sharding)
+def current_mesh(otherwise: Mesh | None = None) -> Mesh:
+    """The mesh that `jax.set_mesh` or a `shard_map` has set. Old JAX has none, so it is empty."""
+    if not hasattr(jax.sharding, "get_abstract_mesh"):
+        return otherwise or Mesh(np.empty((), object), ())
+    mesh: Mesh = recent_jax.sharding.get_abstract_mesh()
+    return otherwise if otherwise and mesh.empty else mesh
+
+
+def with_manual(mesh: Any, axes: Axes) -> Mesh:
+    """The mesh that types name inside a `shard_map` over these axes."""
+    kinds = dict.fromkeys(axes, recent_jax.sharding.AxisType.Manual)
+    manual: Mesh = mesh.abstract_mesh.update_axis_types(kinds)
+    return manual
+
+
+def spec_without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
+    """Takes some axes out of a spec."""
+    kept = [
+        names
+        if names is PartitionSpec.UNCONSTRAINED
+        else tuple(axis for axis in as_axes(names) if axis not in axes) or None
+        for names in spec
+    ]
+    return PartitionSpec(*kept)
 
 
 def without(sharding: T, axes: Axes, mesh: Mesh | None = None) -> T | NamedSharding:
     """Takes some axes out of a named sharding, perhaps for another mesh. Anything else stays."""
     if not isinstance(sharding, NamedSharding):
         return sharding
-    spec = [
-        names
-        if names is PartitionSpec.UNCONSTRAINED
-        else tuple(axis for axis in as_axes(names) if axis not in axes) or None
-        for names in sharding.spec
-    ]
-    kind = sharding.memory_kind
-    return NamedSharding(mesh or sharding.mesh, PartitionSpec(*spec), memory_kind=kind)
+    spec, kind = spec_without(sharding.spec, axes), sharding.memory_kind
+    return NamedSharding(mesh or sharding.mesh, spec, memory_kind=kind)
+
+
+def within_shard(sharding: T) -> T | NamedSharding:
+    """A sharding that was traced outside the present `shard_map`, for use inside it."""
+    if isinstance(sharding, NamedSharding):
+        explicit, mesh = getattr(sharding.mesh, "explicit_axes", ()), current_mesh()
+        if axes := tuple(axis for axis in getattr(mesh, "manual_axes", ()) if axis in explicit):
+            return without(sharding, axes, mesh)
+    return sharding
 
 
 def size(mesh: Mesh, axes: Axes) -> int:

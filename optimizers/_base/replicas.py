@@ -1,35 +1,23 @@
 """Running a function on each replica of a mesh, under `jit`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.custom_batching import custom_vmap  # type: ignore[attr-defined]
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.programs import Program
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `vmap`."""
-
-
-def current_mesh() -> Mesh:
-    """The mesh that `jax.set_mesh` has set. It is empty where there is none, as on old JAX."""
-    if not hasattr(jax.sharding, "get_abstract_mesh"):
-        return Mesh(np.empty((), object), ())
-    mesh: Mesh = recent_jax.sharding.get_abstract_mesh()
-    return mesh
-
-
-def are_explicit(mesh: Mesh, axes: Axes) -> bool:
-    """Whether arrays' types name these axes of the mesh."""
-    return not set(axes).isdisjoint(getattr(mesh, "explicit_axes", ()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +30,10 @@ class Replicas:
 
     mesh: Mesh
     axes: Axes
+    gathers: bool = False
+    """Whether the axes may shard the trained weights, of which each replica then gets a copy."""
+    argument: str = "axis_name"
+    """The one by which the user names the axes."""
 
     def __post_init__(self) -> None:
         for axis in self.axes:
@@ -49,42 +41,69 @@ class Replicas:
                 names = self.mesh.axis_names
                 raise ValueError(f"The mesh has no axis {axis!r}: name one of {names}.")
 
+    @classmethod
+    def named(cls, axis_name: str | Axes | None, mesh: Mesh | None) -> "Replicas | None":
+        """Those that a user means. There are none where `pmap` or the like has bound the axes."""
+        if not (axes := placement.as_axes(axis_name)):
+            return None if axis_name is None else cls(placement.current_mesh(), ())
+        if any(map(versions.is_bound, axes)):
+            if mesh is not None:
+                raise ValueError(
+                    f"axis_name={axes!r} belongs to a pmap or a shard_map around this call, and "
+                    "mesh= is for a call under jit: leave mesh out."
+                )
+            return None
+        if (mesh := mesh or placement.current_mesh()).empty:
+            raise ValueError(
+                f"axis_name={axes!r} is no axis of a pmap or a shard_map around this call, and no "
+                "mesh is set: give mesh=, or leave axis_name out."
+            )
+        return cls(mesh, axes, gathers=True)
+
     @property
     def count(self) -> int:
         return placement.size(self.mesh, self.axes)
 
     @property
     def are_explicit(self) -> bool:
-        return are_explicit(self.mesh, self.axes)
+        """Whether arrays' types name the axes."""
+        return not set(self.axes).isdisjoint(getattr(self.mesh, "explicit_axes", ()))
 
     @property
     def named_axes(self) -> Axes:
         """The names by which a function under `run` exchanges values with the other replicas."""
         return self.axes if self.are_explicit else (AXIS,)
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """A block in which to trace programs that are later called under `run`."""
+        if not self.are_explicit:
+            with versions.named_axes({AXIS: self.count}):
+                yield
+            return
+        sizes = {axis: self.mesh.shape[axis] for axis in self.axes}
+        manual = placement.with_manual(placement.current_mesh(self.mesh), self.axes)
+        with versions.named_axes(sizes), recent_jax.sharding.use_abstract_mesh(manual):
+            yield
+
     def run(
-        self,
-        function: Callable[[Tree, Tree], tuple[T, Tree]],
-        batch: Tree,
-        shared: Tree = None,
-        *,
-        is_typed: bool = True,
+        self, function: Callable[[Tree, Tree], tuple[T, Tree]], batch: Tree, shared: Tree = None
     ) -> tuple[T, Tree]:
         """Runs `function(rows, shared)` on each replica. A scalar in `batch` goes to all.
 
         It returns a pair: what is the same on all replicas, and rows, which are joined. It must
-        close over no array with an explicit sharding. Unless `is_typed`, JAX does not track which
-        values differ between the replicas.
+        close over no array with an explicit sharding.
         """
         if self.are_explicit:
-            return self._in_shard_map(function, batch, shared, is_typed)
+            return self._in_shard_map(function, batch, shared)
 
         def one_replica(rows: Tree) -> tuple[T, Tree]:
-            if self.axes == (AXIS,):  # No constraint of the model's can name this axis.
-                return function(rows, shared)
             # The model's own constraints split rows over the axes, and that is done already.
             program = Program.of(lambda rows: function(rows, shared), rows)
-            return program.with_constraints(lambda x: placement.without(x, self.axes))(rows)
+            program = program.with_constraints(lambda x: placement.without(x, self.axes))
+            with versions.shared_shard_maps():
+                common, own = program(rows)
+            return jax.tree.map(_of_first, common), own
 
         def folded(leaf: jax.Array) -> jax.Array:
             return leaf.reshape(self.count, len(leaf) // self.count, *leaf.shape[1:])
@@ -98,6 +117,14 @@ class Replicas:
         )(jax.tree.map(lambda x: folded(x) if jnp.ndim(x) else x, batch))
         return common, jax.tree.map(lambda x: jax.lax.collapse(x, 0, min(x.ndim, 2)), rows)
 
+    def gathered(self, weights: Arrays) -> Arrays:
+        """Makes whole what the axes shard. A constraint could not leave the other axes free."""
+        if self.are_explicit or not self.gathers:
+            return weights
+        whole = PartitionSpec()
+        mapped = versions.Mapped(self.mesh, (), (), self.axes, is_typed=True)
+        return list(mapped.call(trees.unchanged, (whole,), whole, weights))
+
     def kept_apart(self, tree: Tree) -> Tree:
         """Under `run`, keeps each replica's copy of the real leaves on that replica's devices."""
         if self.are_explicit:
@@ -109,14 +136,35 @@ class Replicas:
 
         return trees.with_gradients(tree, list(map(constrained, trees.gradients(tree))))
 
+    def nested(
+        self, mapped: versions.Mapped, function: Callable[[Arrays], Arrays], arrays: Arrays
+    ) -> Arrays:
+        """Under `run`, runs one replica's part of a `shard_map` that also maps over the axes."""
+        in_specs, out_specs = (
+            [placement.spec_without(spec, self.axes) for spec in specs]
+            for specs in (mapped.in_specs, mapped.out_specs)
+        )
+        mapped = mapped._replace(is_typed=False)
+        if self.are_explicit:
+            others = tuple(axis for axis in mapped.axes if axis not in self.axes)
+            mapped = mapped._replace(mesh=placement.current_mesh(), axes=others)
+            return list(mapped.call(function, (in_specs,), out_specs, arrays))
+
+        # Its derivative would sum over each axis that the specs leave out. So they name these too.
+        def of_first(stacks: Arrays) -> Arrays:
+            return [x[None] for x in function([stack[0] for stack in stacks])]
+
+        in_specs, out_specs = (
+            [PartitionSpec(self.axes, *spec) for spec in specs] for specs in (in_specs, out_specs)
+        )
+        stacks = [_side_by_side(jnp.asarray(x)) for x in arrays]
+        return list(map(_own, mapped.call(of_first, (in_specs,), out_specs, stacks)))
+
     def _in_shard_map(
-        self,
-        function: Callable[[Tree, Tree], tuple[T, Tree]],
-        batch: Tree,
-        shared: Tree,
-        is_typed: bool,
+        self, function: Callable[[Tree, Tree], tuple[T, Tree]], batch: Tree, shared: Tree
     ) -> tuple[T, Tree]:
         by_rows, whole = PartitionSpec(self.axes), PartitionSpec()
+        mesh = placement.current_mesh(self.mesh)
 
         def placed(leaf: jax.Array, first: Axes = ()) -> Tree:
             """Shards the first dimension over `first`, and no other over the replicas."""
@@ -125,14 +173,43 @@ class Replicas:
             wanted[:1] = [first + axes for axes in wanted[:1]]
             if wanted == spec:
                 return leaf
-            return placement.reshard(leaf, NamedSharding(self.mesh, PartitionSpec(*wanted)))
+            return placement.reshard(leaf, NamedSharding(mesh, PartitionSpec(*wanted)))
 
-        results: tuple[T, Tree] = recent_jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=(jax.tree.map(lambda x: by_rows if jnp.ndim(x) else whole, batch), whole),
-            out_specs=(whole, by_rows),
-            axis_names=set(self.axes),
-            check_vma=is_typed,
-        )(jax.tree.map(lambda x: placed(x, self.axes), batch), jax.tree.map(placed, shared))
+        in_specs = jax.tree.map(lambda x: by_rows if jnp.ndim(x) else whole, batch), whole
+        arrays = jax.tree.map(lambda x: placed(x, self.axes), batch), jax.tree.map(placed, shared)
+        mapped = versions.Mapped(mesh, (), (), self.axes, is_typed=False)
+        results: tuple[T, Tree] = mapped.call(function, in_specs, (whole, by_rows), *arrays)
         return results
+
+
+def _of_first(value: jax.Array) -> jax.Array:
+    """One copy of a value that all replicas have, even if `vmap` cannot tell that they agree."""
+    return jax.lax.all_gather(value, AXIS)[0] if versions.is_batched(value) else value
+
+
+@jax.custom_vjp
+def _side_by_side(value: jax.Array) -> jax.Array:
+    """All replicas' values, on a new first dimension. It only leaves the `vmap`: no data moves."""
+    count = jax.lax.psum(1, AXIS)
+    stacked = custom_vmap(lambda x, _: jax.lax.broadcast(x, [count]))
+    stacked.def_vmap(
+        lambda _, are_batched, x, __: (
+            x if are_batched[0] else jax.lax.broadcast(x, [count]),
+            False,
+        )
+    )
+    stack: jax.Array = stacked(value, jax.lax.axis_index(AXIS))
+    return stack
+
+
+@jax.custom_vjp
+def _own(stack: jax.Array) -> jax.Array:
+    """The inverse of `_side_by_side`."""
+    picked = custom_vmap(lambda x, index: x[index])
+    picked.def_vmap(lambda _, __, x, ___: (x, True))
+    value: jax.Array = picked(stack, jax.lax.axis_index(AXIS))
+    return value
+
+
+_side_by_side.defvjp(lambda x: (_side_by_side(x), None), lambda _, x: (_own(x),))
+_own.defvjp(lambda x: (_own(x), None), lambda _, x: (_side_by_side(x),))

@@ -8,12 +8,12 @@ import functools
 import importlib
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
-from jax._src import core, source_info_util
-from jax._src.interpreters import partial_eval
+from jax._src import config, core, source_info_util
+from jax._src.interpreters import batching, partial_eval
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -39,6 +39,8 @@ CUSTOM_CALLS = (*CUSTOM_VJPS, "custom_jvp_call")
 """The primitives whose derivative is the user's."""
 TRANSPOSES_TWICE = jax.__version_info__ >= (0, 7)
 """Whether one trace of a `custom_vjp` may be differentiated more than once. JAX 0.6 asserts."""
+_TYPED: Any = getattr(config, "_check_vma", None)
+"""The setting by which types say over which axes of a `shard_map` a value varies."""
 CompilerError: type[Exception] = (
     getattr(jax.errors, "JaxRuntimeError", None) or recent_jax.lib.xla_client.XlaRuntimeError
 )
@@ -120,10 +122,31 @@ def is_named_axis(effect: object) -> bool:
     return isinstance(effect, getattr(core, "NamedAxisEffect", ()))
 
 
-def named_axes(mesh: Mesh) -> contextlib.AbstractContextManager[object]:
-    """A block in which the axes of a mesh may be named."""
-    block: contextlib.AbstractContextManager[object] = core.extend_axis_env_nd(mesh.shape.items())
+def named_axes(sizes: Mapping[str, int]) -> contextlib.AbstractContextManager[object]:
+    """A block in which these axes may be named."""
+    block: contextlib.AbstractContextManager[object] = core.extend_axis_env_nd(sizes.items())
     return block
+
+
+def is_bound(axis: str) -> bool:
+    """Whether a `pmap`, a `shard_map` or a `vmap` around the present code has named this axis."""
+    try:
+        jax.lax.psum(1, axis)
+    except NameError:
+        return False
+    return True
+
+
+def shared_shard_maps() -> contextlib.AbstractContextManager[object]:
+    """A block in which a `shard_map` may name the axes of a `vmap` that does not batch it."""
+    setting: Any = getattr(config, "disable_vmap_shmap_error", contextlib.nullcontext)
+    block: contextlib.AbstractContextManager[object] = setting(True)
+    return block
+
+
+def is_batched(value: object) -> bool:
+    """Whether `vmap` holds one value for each member."""
+    return isinstance(value, batching.BatchTracer) and value.batch_dim is not None
 
 
 def has_effects(equation: JaxprEqn) -> bool:
@@ -135,7 +158,8 @@ def bind(
     equation: JaxprEqn, operands: Sequence[ArrayLike], changes: dict[str, Any]
 ) -> list[jax.Array]:
     """Runs an equation's primitive on other operands, with some parameters changed."""
-    primitive, params = equation.primitive, equation.params | changes
+    primitive = equation.primitive
+    params: Tree = {key: placement.within_shard(x) for key, x in equation.params.items()} | changes
     if name_of(equation) == "pvary":  # An operand may vary already.
         return list(placement.make_varying(list(operands), params["axes"]))
     if primitive.name == "psum2":  # It needs the checks that `Mapped.call` turns off.
@@ -159,7 +183,18 @@ def as_traced(equation: JaxprEqn, names: source_info_util.NameStack) -> Iterator
     stack = source_info_util.current_name_stack() + names
     context = getattr(equation, "ctx", None)
     settings = context.manager if context else contextlib.nullcontext()
-    with source_info_util.user_context(equation.source_info.traceback, name_stack=stack), settings:
+    manual = getattr(placement.current_mesh(), "manual_axes", ())
+    is_untyped = manual and _TYPED is not None and not _TYPED.value
+    with (
+        source_info_util.user_context(equation.source_info.traceback, name_stack=stack),
+        settings,
+        contextlib.ExitStack() as on_replica,
+    ):
+        if is_untyped:  # `Replicas.run` may have put a `shard_map` around it.
+            on_replica.enter_context(_TYPED(False))
+            if not (mesh := placement.current_mesh()).empty:
+                inside = placement.with_manual(mesh, manual)
+                on_replica.enter_context(recent_jax.sharding.use_abstract_mesh(inside))
         yield
 
 
@@ -171,30 +206,12 @@ def settings(equation: JaxprEqn) -> tuple[list[object], bool]:
     return fields, jax.config.values["jax_threefry_partitionable"]
 
 
-class _OnMesh(NamedTuple):
-    """An equation's settings, with another mesh."""
-
-    settings: Any
-    mesh: Any
-
-    @property
-    @contextlib.contextmanager
-    def manager(self) -> Iterator[None]:
-        with self.settings.manager, recent_jax.sharding.use_abstract_mesh(self.mesh):
-            yield
-
-
-def within_shard(traced: Any) -> Any:
-    """Rewrites a type or an equation from outside the present `shard_map` for use inside it."""
-    mesh = recent_jax.sharding.get_abstract_mesh()
-
-    def rewritten(value: Any) -> Any:
-        return placement.without(value, mesh.manual_axes, mesh)
-
-    if hasattr(traced, "params"):
-        params = {key: rewritten(value) for key, value in traced.params.items()}
-        return traced.replace(params=params, ctx=_OnMesh(traced.ctx, mesh))
-    return traced.update(sharding=rewritten(traced.sharding))
+def within_shard(aval: Aval) -> Aval:
+    """A type that was traced outside the present `shard_map`, for use inside it."""
+    old = getattr(aval, "sharding", None)
+    return (
+        aval if (new := placement.within_shard(old)) is old else _recent(aval).update(sharding=new)
+    )
 
 
 def frames(equation: JaxprEqn) -> list[tuple[str, int]]:
@@ -224,16 +241,21 @@ def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def shards(aval: Aval, dim: int) -> int:
-    """Into how many shards an explicit mesh divides a dimension."""
-    sharding = getattr(aval, "sharding", None)
-    if sharding is None:
-        return 1
-    return placement.size(sharding.mesh, placement.as_axes(tuple(sharding.spec)[dim : dim + 1]))
+def sharding_axes(aval: Aval, dim: int | None = None) -> Axes:
+    """The axes of an explicit mesh that divide a dimension, or any dimension."""
+    spec = tuple(getattr(getattr(aval, "sharding", None), "spec", ()))
+    return placement.as_axes(spec if dim is None else spec[dim : dim + 1])
+
+
+def shards(aval: Aval, dim: int, but: Axes = ()) -> int:
+    """Into how many shards they divide it."""
+    axes = tuple(axis for axis in sharding_axes(aval, dim) if axis not in but)
+    return placement.size(_recent(aval).sharding.mesh, axes) if axes else 1
 
 
 def typed_like(array: jax.Array, aval: Aval) -> jax.Array:
     """Gives an array the explicit sharding and the varying axes of a type of the same rank."""
+    aval = within_shard(aval)
     if any(shards(aval, dim) > 1 for dim in range(aval.ndim)):
         array = placement.reshard(array, _recent(aval).sharding)
     typed: jax.Array = placement.make_varying(array, placement.varying_axes_of(aval))
@@ -254,7 +276,7 @@ def tangent_type(aval: Aval) -> Aval:
 
 def reshaped_type(aval: Aval, shape: Sequence[int]) -> Aval:
     """A type with another shape of the same rank."""
-    reshaped: Aval = aval.update(shape=tuple(shape))
+    reshaped: Aval = within_shard(aval).update(shape=tuple(shape))
     return reshaped
 
 
@@ -309,6 +331,8 @@ class Mapped(NamedTuple):
         self, function: Callable[..., Tree], in_specs: Tree, out_specs: Tree, *args: Tree
     ) -> Tree:
         """Maps another function in the same way. Old JAX cannot check loops for replication."""
+        if not self.axes:
+            return function(*args)
         specs = {"mesh": self.mesh, "in_specs": in_specs, "out_specs": out_specs}
         if hasattr(jax, "shard_map"):
             options = {"axis_names": set(self.axes), "check_vma": self.is_typed}

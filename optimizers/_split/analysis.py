@@ -180,7 +180,7 @@ class _Forward:
                 continue
             for cut, size in sizes.items():
                 is_like = var.shape[cut.dim : cut.dim + 1] == (size,)
-                if is_like and cut.fits(var.aval, self.setting.count):
+                if is_like and self.setting.fits(cut, var):
                     self._whole[var], self._infos[var] = whole, whole._replace(cut=cut)
 
     def remade(self, eqn: Eqn, var: Var, cut: Cut) -> Recipe | None:

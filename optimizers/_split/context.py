@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.steps import (
@@ -54,6 +55,12 @@ class Setting:
     """Whether an operation that has no rule is taken to be linear, as `row_wise` allows."""
     whole_draws: frozenset[Eqn] = frozenset()
     """The draws that may not give each piece fresh numbers."""
+    replicas: Replicas | None = None
+    """Those of the mesh on which the graph was traced, if each piece is on one of them alone."""
+
+    def fits(self, cut: Cut, var: Var, parts: int = 1) -> bool:
+        """Whether a cut makes equal pieces, each of which has so many parts."""
+        return cut.fits(var.aval, self.count * parts, self.replicas.axes if self.replicas else ())
 
     def body(self, graph: Graph, inputs: Sequence[ValueInfo], wanted: Wanted | None = None) -> Body:
         """Analyses a graph, so that its outputs come in the `wanted` forms."""
@@ -152,7 +159,7 @@ class RuleContext:
         """These cuts, if they fit."""
         variables: list[Var] = [*self.eqn.operands, *self.eqn.results]
         pairs = zip(variables, [*operands, *results], strict=True)
-        fits = all(cut.fits(var.aval, self.count) for var, cut in pairs if cut)
+        fits = all(self.setting.fits(cut, var) for var, cut in pairs if cut)
         return Match(self.eqn, operands, results) if fits else None
 
     def along(self, operands: Sequence[Labels], results: Sequence[Labels]) -> Recipe | None:

@@ -28,10 +28,10 @@ class Cut(NamedTuple):
         """The same cut of an array that has `by` more leading dimensions."""
         return Cut(self.dim + by, self.run)
 
-    def fits(self, aval: Aval, count: int) -> bool:
-        """Whether it makes `count` equal pieces, each of which keeps the array's sharding."""
-        size = aval.shape[self.dim]
-        return bool(size and size % (self.run * count * versions.shards(aval, self.dim)) == 0)
+    def fits(self, aval: Aval, count: int, but: Axes = ()) -> bool:
+        """Whether it makes `count` equal pieces that keep the array's sharding, `but` for some."""
+        size, shards = aval.shape[self.dim], versions.shards(aval, self.dim, but)
+        return bool(size and size % (self.run * count * shards) == 0)
 
     def piece(self, shape: Sequence[int], count: int) -> tuple[int, ...]:
         """The shape of one of `count` pieces."""
@@ -70,6 +70,10 @@ class Layout:
     def local(self, tree: Tree) -> Tree:
         """Marks arrays as differing between the replicas."""
         return placement.make_varying(tree, self.axes)
+
+    def share(self, tree: Tree) -> Tree:
+        """One replica's share of what all of them have, and will add up."""
+        return tree if self.replicas == 1 else jax.tree.map(lambda x: x / self.replicas, tree)
 
     def take(self, whole: jax.Array, cut: Cut, number: jax.Array) -> jax.Array:
         """One piece of the whole batch's array."""

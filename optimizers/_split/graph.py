@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import numbers
 import os
 import pathlib
 import site
@@ -127,6 +128,17 @@ class Eqn:
         return versions.has_effects(self.traced)
 
     @property
+    def named_axes(self) -> set[Any]:
+        """Those over which it exchanges arrays."""
+        named = jax.tree.leaves([self.params.get(key) for key in ("axes", "axis_name")])
+        return {x for x in named if not isinstance(x, numbers.Integral) and self.name != "pvary"}
+
+    @property
+    def is_in_shard(self) -> bool:
+        """Whether the program has a `shard_map` around it."""
+        return any(versions.name_of(caller) == "shard_map" for caller in self.callers)
+
+    @property
     def uses_reference(self) -> bool:
         """Whether it reads or writes a `Ref`, whose contents no variable shows."""
         return any(hasattr(var.aval, "inner_aval") for var in self.operands)
@@ -214,21 +226,6 @@ class Graph:
         with versions.as_traced(within.traced, within.scopes):
             program = jax.make_jaxpr(function)(*(var.aval for var in inputs))
         return cls.of(program, (*within.callers, within.traced))
-
-    def rewritten(self, change: Callable[[Any], Any]) -> "Graph":
-        """A copy in which `change` has replaced each type and each of JAX's equations."""
-        copies: dict[Var, Var] = {}
-
-        def copied(variables: list[Var], source: Eqn | None = None) -> list[Var]:
-            return [copies.setdefault(x, Var(change(x.aval), x.value, source)) for x in variables]
-
-        inputs, eqns = copied(self.inputs), []
-        for eqn in self.eqns:
-            graphs, memo = jax.tree.map(lambda x: x.rewritten(change), (eqn.graphs, eqn.memo))
-            copy = dataclasses.replace(eqn, traced=change(eqn.traced), graphs=graphs, memo=memo)
-            copy.operands, copy.results = copied(eqn.operands), copied(eqn.results, copy)
-            eqns.append(copy)
-        return Graph(inputs, eqns, copied(self.outputs))
 
     def walk(self) -> Iterator[Eqn]:
         """All operations, including those inside others."""

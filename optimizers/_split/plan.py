@@ -72,7 +72,7 @@ class Plan:
 
     def input_types(self) -> list[versions.Aval]:
         """Those that one replica has."""
-        types = [var.aval for var in self.traced.graph.inputs]
+        types = [versions.within_shard(var.aval) for var in self.traced.graph.inputs]
         for at in self.local:
             cut = self.body.operands[at]
             shape = cut.piece(types[at].shape, self.layout.replicas) if cut else types[at].shape
@@ -149,7 +149,7 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
             problem = dataclasses.replace(problem, maybe_batched=maybe_batched)
             plan, plans = in_groups(problem, traced, layout, size), []
         if layout.count > 1 and any(joined_calls(traced.graph, plan.body)):
-            plan = in_groups(problem, traced, layout, size, Marks.of(traced, _of_one_piece(plan)))
+            plan = in_groups(problem, traced, layout, size, Marks.of(traced, of_one_piece(plan)))
         plans.append(plan)
         best = min(plans, key=lambda plan: (plan.memory.whole, len(plan.body.crossings)))
         # A cut that falls inside the loss's own groups makes fewer runs.
@@ -179,7 +179,7 @@ def in_groups(
     return Plan(problem, traced, layout, setting, cuts, steps(setting, traced.graph, cuts), marks)
 
 
-def _of_one_piece(plan: Plan) -> Traced | Failure:
+def of_one_piece(plan: Plan) -> Traced | Failure:
     """The loss's trace at the size of a piece."""
     problem, count = plan.problem, plan.layout.count
     dims = {at: cut.dim for at, cut in plan.taken().items() if at < len(problem.types)}

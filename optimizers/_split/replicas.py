@@ -1,7 +1,6 @@
 """What a loss exchanges between replicas, and a plan whose batch is the rows of them all."""
 
 import dataclasses
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,22 +37,16 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
         inside = [each for graph in outer.graphs for each in graph.walk()]
         is_opaque = outer in reading and reading.isdisjoint(inside)
         for eqn in (outer, *inside):
-            if not _own_axes(eqn).isdisjoint(axes) and (eqn in reading or is_opaque):
+            if not eqn.named_axes.isdisjoint(axes) and (eqn in reading or is_opaque):
                 found[eqn] = is_needed
     return found
-
-
-def _own_axes(eqn: Eqn) -> set[Any]:
-    """The named axes over which an operation exchanges arrays."""
-    named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
-    return {x for x in named if not isinstance(x, numbers.Integral) and eqn.name != "pvary"}
 
 
 def _all_axes(eqn: Eqn) -> set[Any]:
     """Also those of the operations inside it and in its derivative, less those that it binds."""
     inner = [each for x in (*eqn.graphs, *jax.tree.leaves(eqn.memo)) for each in x.eqns]
     bound = versions.Mapped.of(eqn.traced).axes if eqn.name == "shard_map" else ()
-    return _own_axes(eqn).union(*map(_all_axes, inner)).difference(bound)
+    return eqn.named_axes.union(*map(_all_axes, inner)).difference(bound)
 
 
 def mixes_cotangents(plan: Plan, moving: Sequence[int]) -> bool:

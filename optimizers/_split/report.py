@@ -10,7 +10,7 @@ from paxclip.optimizers._split import advice, steps
 from paxclip.optimizers._split.plan import Plan
 
 # Below this many bytes, only a model that runs whole is worth a warning.
-_SMALL = 2**20
+SMALL = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,7 +154,7 @@ def cost(plan: Plan, asked: int, batch: object = None) -> str | None:
             return warning
     big, ours = (memory.whole + memory.pieces) / replicas, memory.peak(plan.layout.count)
     promised, weights = big / asked, sum(var.nbytes for var in plan.weights)
-    is_large = ours - promised > _SMALL
+    is_large = ours - promised > SMALL
     is_model_whole = memory.unsplit and memory.whole_share > 0.5
     loses_bytes = ours > (big + promised) / 2 and (is_large or is_model_whole)
     if not (loses_bytes or (is_large and ours + weights > 2 * (promised + weights))):

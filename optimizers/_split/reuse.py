@@ -44,7 +44,7 @@ class Plans:
 
         It lacks the function, and its trace's closure and results, which may hold arguments.
         """
-        return self._reused(problem, (Plan, how), lambda: _bare(make()))
+        return self._reused(problem, (Plan, how), lambda: bare(make()))
 
     def memo(self, problem: Problem) -> dict[Hashable, Tree]:
         """What stands for `Plan.memo` where there is no plan. It is new if the function is."""
@@ -74,7 +74,15 @@ def _outline(problem: Problem, types: Sequence[Aval]) -> object:
     return outline, [at for at, (ours, theirs) in pairs if ours is not theirs]
 
 
-def _bare(plan: Plan) -> Plan:
+def attached(plan: Plan, problem: Problem) -> Plan:
+    """A kept plan, with the function, the closure and the results of this call's `problem`."""
+    ours = dataclasses.replace(plan.problem, function=problem.function, traces=problem.traces)
+    traced = problem.trace()._replace(graph=plan.traced.graph)
+    return dataclasses.replace(plan, problem=ours, traced=traced)
+
+
+def bare(plan: Plan) -> Plan:
+    """The inverse of `attached`."""
     problem = dataclasses.replace(plan.problem, function=NotImplemented, traces={})
     traced = Traced(plan.traced.graph, [], NotImplemented)
     return dataclasses.replace(plan, problem=problem, traced=traced)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import flags, placement, trees, versions
+from paxclip.optimizers._base import exchange, flags, placement, trees, versions
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import ties
 from paxclip.optimizers._split.cuts import Cut, Layout
@@ -43,12 +43,22 @@ class Crossing:
         """The total of a batch that has no other sub-batch."""
         raise NotImplementedError
 
+    def of_sub_batch(self, partial: jax.Array, layout: Layout) -> jax.Array:
+        """The same for a sub-batch of which each replica has a partial."""
+        stack = jax.lax.all_gather(
+            self.alone(partial, layout.length), layout.axes, axis=partial.ndim
+        )
+        return jax.lax.collapse(stack, partial.ndim)
+
 
 class Sum(Crossing):
     """A crossing whose total is the sum of the partials."""
 
     def alone(self, partial: jax.Array, count: int) -> jax.Array:
         return partial
+
+    def of_sub_batch(self, partial: jax.Array, layout: Layout) -> jax.Array:
+        return exchange.total(partial, layout.axes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,13 +111,17 @@ class PieceContext:
     laws: Mapping[Var, Callable[[jax.Array], jax.Array]] = dataclasses.field(default_factory=dict)
     """The scalar constants that follow the `share`."""
     partials: dict[Crossing, jax.Array] = dataclasses.field(default_factory=dict)
+    exchanges: bool = False
+    """Whether, without `totals`, the sub-batch is that of all replicas."""
 
     def total(self, crossing: Crossing, partial: jax.Array) -> jax.Array:
         """Hands in this sub-batch's partial result, and returns the total of an earlier pass."""
         self.partials[crossing] = partial
-        if self.totals is None:
-            return crossing.alone(partial, self.layout.count)
-        return self.totals[crossing]
+        if self.totals is not None:
+            return self.totals[crossing]
+        if self.exchanges:
+            return crossing.of_sub_batch(partial, self.layout)
+        return crossing.alone(partial, self.layout.count)
 
     def merged(self, crossings: Mapping[int, Sum | Largest], results: Arrays) -> Arrays:
         """Replaces the results at these positions by their totals, which are rounded once."""

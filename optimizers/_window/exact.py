@@ -236,8 +236,7 @@ class ExactWindow:
 
     def _unscaled(self, at: int, grad: jax.Array, scale: jax.Array | None) -> jax.Array:
         """This replica's term of one leaf's gradient."""
-        term: jax.Array = self.loop.placed.term(at, grad)
-        return term if scale is None or self._is_next_value[at] else trees.widen(term) / scale
+        return grad if scale is None or self._is_next_value[at] else trees.widen(grad) / scale
 
     def _direct(self, state: State, fraction: Scalar, index: jax.Array) -> dict[int, jax.Array]:
         """This replica's terms of the gradient that passes through no total."""

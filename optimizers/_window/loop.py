@@ -150,11 +150,11 @@ class Loop:
         meter, placed, grads = self.accumulator.meter, self.placed, jax.lax.stop_gradient(grads)
         rules = self.accumulator.rules
         is_needed = rules.max_norm or any(guard.needs_sub_batch_norms for guard in rules.guards)
-        if (placed.axes or placed.reduced) and not is_needed:
+        if placed.axes and not is_needed:
             # Each replica holds only a partial gradient, so only finiteness can be checked.
             local = meter.norms(grads, p=1, also_over=placed.axes)
             return Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local))
-        if placed.axes or placed.reduced:
+        if placed.axes:
             whole = placed.total(list(map(trees.widen, trees.gradients(grads))))
             grads = trees.with_gradients(grads, whole)
         return meter.norms(grads, streaming=streaming)

@@ -130,7 +130,7 @@ class PlainWindow:
             return (mean, state, after), kernels.for_stacking((measured, verdict, outputs), index)
 
         buffer = accumulator.constrain(empty_buffer(memory.on_device(self.weights)))
-        zeros = loop.placed.zeros(trees.gradients(buffer))
+        zeros = placement.make_varying(trees.gradients(buffer), loop.placed.axes)
 
         def scan(first: Tree) -> Summed:
             last, stacked = jax.lax.scan(turn, (zeros, state, first), jnp.arange(loop.length))

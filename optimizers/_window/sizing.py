@@ -35,13 +35,21 @@ class Sizing:
     """`axes` are the replicas'. They share one batch, unless the plan's layout leaves them out.
 
     `is_one_batch` says that their losses must even then average to that of all their rows.
+    `is_shared_out` says that the user has given one batch, so that no replica is judged by itself.
     """
 
     def __init__(
-        self, passes: Passes, kind: Kind, axes: Axes, *, has_weight: bool, is_one_batch: bool
+        self,
+        passes: Passes,
+        kind: Kind,
+        axes: Axes,
+        *,
+        has_weight: bool,
+        is_one_batch: bool,
+        is_shared_out: bool,
     ) -> None:
         self.passes, self._kind, self._has_weight = passes, kind, has_weight
-        self._axes, self._is_one_batch = axes, is_one_batch
+        self._axes, self._is_one_batch, self._is_shared_out = axes, is_one_batch, is_shared_out
         self.apart = () if passes.layout.axes else axes
         """The axes over which each replica has a loss of its own."""
         self.is_plain = isinstance(kind, OneMean | OneSum) and not self.apart
@@ -86,13 +94,18 @@ class Sizing:
         return of_kept if self._is_fixed else self._agreed(self._weight(state, index))
 
     def _agreed(self, weight: jax.Array) -> jax.Array:
-        if not self._axes:
+        if not self._axes or self._is_shared_out:
             return weight
         return exchange.total_weight(weight, self._axes) / self.passes.layout.replicas
 
     def alone(self, state: State, partials: ByCrossing, replicas: int) -> State:
         """The state of a batch that holds only these partials, which are those of `replicas`."""
         layout = self.passes.layout
+        if self._is_shared_out:
+            totals = {
+                crossing: crossing.of_sub_batch(x, layout) for crossing, x in partials.items()
+            }
+            return State(state.inputs, totals, 1 / layout.length)
         totals = {crossing: crossing.alone(x, layout.count) for crossing, x in partials.items()}
         return State(state.inputs, totals, replicas / layout.count)
 
@@ -108,9 +121,11 @@ class Sizing:
         passes = self.passes
         partials = {crossing: jax.lax.stop_gradient(x) for crossing, x in partials.items()}
         sums = {crossing: x for crossing, x in partials.items() if isinstance(crossing, Sum)}
-        together = dict(zip(sums, passes.of_all_replicas(list(sums.values())), strict=True))
-        alone = self.alone(state, partials | together, passes.layout.replicas)
-        replica_weight = self._weight(self.alone(state, partials, 1), index)
+        alone = self.alone(state, partials, 1)
+        replica_weight = self._weight(alone, index)
+        if not self._is_shared_out:
+            together = dict(zip(sums, passes.of_all_replicas(list(sums.values())), strict=True))
+            alone = self.alone(state, partials | together, passes.layout.replicas)
         weight = self._agreed(self._weight(alone, index))
 
         if self.is_plain:
@@ -143,7 +158,9 @@ class Sizing:
         return jnp.where(is_negative, jnp.nan, weight)  # It must not hide in the replicas' sum.
 
     def _mean(self, value: ArrayLike) -> jax.Array:
-        return jnp.asarray(exchange.agreed(trees.widen(value), self._axes))
+        return jnp.asarray(
+            exchange.agreed(trees.widen(value), () if self._is_shared_out else self._axes)
+        )
 
 
 def _magnitude(cotangents: ByCrossing) -> jax.Array:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import exchange, memory, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
-from paxclip.optimizers._split import cuts, replicas, report
+from paxclip.optimizers._split import cuts, replicas, report, reuse, sharing
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Eqn
@@ -27,6 +28,7 @@ from paxclip.optimizers._window import batches, reducers
 from paxclip.optimizers._window.batches import Roles
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.on_replicas import OnReplicas, loop_on
 from paxclip.optimizers._window.sizing import Sizing
 
 
@@ -57,6 +59,8 @@ class WholeLoss:
     further: Sequence[jax.Array] = ()
     roles: Roles | None = None
     """Those of the `arrays`. It is needed where there are `further` ones."""
+    replicas: Replicas | None = None
+    """Those of a mesh, which are to sum their own rows. The default is those that types show."""
     is_folded: bool = False
     """Whether paxclip itself has shared the batch out, so that the other arrays are whole."""
     is_apart: bool = False
@@ -68,7 +72,7 @@ class WholeLoss:
 
     def __post_init__(self) -> None:
         self._axes = self.loop.axes
-        trained = self.loop.placed.local(jax.tree.map(jnp.asarray, self.weights))
+        trained = placement.make_varying(jax.tree.map(jnp.asarray, self.weights), self._axes)
         self._trained = trees.gradients(trained)
 
     @property
@@ -136,7 +140,7 @@ class WholeLoss:
             return self._finished(self._first_plan(problem))
         how = length, jax.tree.structure(problem.trace().results.positions)
         plan = kept.get(problem, how, lambda: self._finished(_of_own_rows(problem, length)))
-        return dataclasses.replace(plan, traced=problem.trace()._replace(graph=plan.traced.graph))
+        return reuse.attached(plan, problem)
 
     def _finished(self, first: Plan) -> Plan:
         per_example = jax.tree.leaves(first.traced.results.positions.per_example)
@@ -169,10 +173,15 @@ class WholeLoss:
         max_passes: int,
         ways: Mapping[str, str] | None = None,
         scale: jax.Array | None = None,
-    ) -> ExactWindow:
-        """The window that carries the plan out."""
-        passes = Passes(PieceProgram(plan), range(len(self._trained)))
-        kind, collective = means.of(plan), self._only_for_metrics(plan)
+    ) -> ExactWindow | OnReplicas:
+        """The window that carries the plan out, on each replica where that is the same."""
+        report.warn(report.cost(plan, self.loop.length))
+        collective, loop = self._only_for_metrics(plan), self.loop
+        if not self._axes and plan.layout.count > 1:
+            plan = sharing.shared_out(plan, self.replicas)
+        if on := plan.setting.replicas:
+            loop = loop_on(on, loop)
+        kind = means.of(plan)
         why = kind.why or (kind.count and kind.count.scaled_floor())
         if collective and (why := why or dropping.misplacement(plan)):
             raise ValueError(
@@ -181,15 +190,20 @@ class WholeLoss:
                 f"batch's: the loss {why}. Remove the collective, as metrics span them too. Or "
                 f"{dropping.INEXACT}."
             )
-        is_weighed = has_weight(plan) and bool(passes.active or not self.has_forced_weight)
-        sizing = Sizing(
-            passes, kind, self._axes, has_weight=is_weighed, is_one_batch=bool(collective)
-        )
+        with on.entered() if on else contextlib.nullcontext():
+            passes = Passes(PieceProgram(plan), range(len(self._trained)))
+            sizing = Sizing(
+                passes,
+                kind,
+                loop.axes,
+                has_weight=has_weight(plan) and bool(passes.active or not self.has_forced_weight),
+                is_one_batch=bool(collective),
+                is_shared_out=bool(on),
+            )
         if plan.layout.count > 1:
             report.check(plan, passes.count(passes.read), max_passes, "give exact=False")
-        report.warn(report.cost(plan, self.loop.length))
         inputs = [*self.arrays, *plan.traced.closure]
-        is_spanning = plan.layout.replicas > 1 and not self.is_folded
+        is_spanning = plan.layout.replicas > 1 and not (on or self.is_folded)
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
         aux = plan.traced.results.positions.aux
         chosen = zip(jax.tree.leaves(aux), reducers.chosen(aux, ways or {}), strict=True)
@@ -199,8 +213,8 @@ class WholeLoss:
                 f"reduce needs each sub-batch's own aux, but the loss {plan.sizes.why_no_fewer}: "
                 "leave reduce out, which gives the whole batch's aux, or give exact=False."
             )
-        return ExactWindow(
-            loop=self.loop,
+        window = ExactWindow(
+            loop=loop,
             passes=passes,
             sizing=sizing,
             inputs=inputs,
@@ -210,8 +224,9 @@ class WholeLoss:
             scale=scale,
             ways=by_position,
         )
+        return OnReplicas(window) if on else window
 
-    def explanation(self, window: ExactWindow) -> report.Explanation:
+    def explanation(self, window: ExactWindow | OnReplicas) -> report.Explanation:
         passes, cost = window.passes, report.cost(window.passes.plan, self.loop.length)
         return report.explanation(passes.plan, passes.count(passes.read), cost)
 

@@ -3,11 +3,14 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from paxclip.optimizers._base import placement, versions
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.context import RuleContext, at_least, every, table
+from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.rules.elementwise import side_by_side
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
 
@@ -40,16 +43,21 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
     """A shard that holds whole turns of all pieces has the cut of its array."""
     (graph,), mapped = ctx.eqn.graphs, versions.Mapped.of(ctx.eqn.traced)
     pairs = zip([*graph.inputs, *graph.outputs], [*ctx.cuts, *ctx.wanted], strict=True)
-    if not all(cut.fits(var.aval, ctx.count) for var, cut in pairs if cut):
+    setting = ctx.setting
+    if replicas := setting.replicas:  # A shard has one replica's pieces.
+        setting = dataclasses.replace(setting, count=ctx.count // replicas.count, replicas=None)
+    if not all(setting.fits(cut, var) for var, cut in pairs if cut):
         return None
     bodies: list[Body] = []
 
     def analyse() -> tuple[()]:  # Tracing a custom derivative needs the axes.
-        bodies.append(ctx.setting.body(graph, ctx.infos, at_least(ctx.wanted)))
+        bodies.append(setting.body(graph, ctx.infos, at_least(ctx.wanted)))
         return ()
 
     jax.eval_shape(lambda: mapped.call(analyse, (), ()))
     (body,) = bodies
+    if replicas:
+        return _on_replica(ctx, replicas, mapped, body)
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
         # Each device has partials and totals of its own, which stand on a new first dimension.
@@ -78,6 +86,40 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
         outputs, partials = apply(piece.given(body.crossings))
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
+
+    match = ctx.checked(body.operands, body.results)
+    return match.running(run, infos=body.infos).around(body) if match else None
+
+
+def _on_replica(
+    ctx: RuleContext, replicas: Replicas, mapped: versions.Mapped, body: Body
+) -> Recipe | None:
+    """Each replica runs its own shards, if those hold just its rows and need no others."""
+    groups, count = ctx.setting.rows // ctx.setting.group_size, len(replicas.axes)
+    variables, specs = [*ctx.eqn.operands, *ctx.eqn.results], [*mapped.in_specs, *mapped.out_specs]
+    for var, cut, spec in zip(variables, [*body.operands, *body.results], specs, strict=True):
+        if cut is None and not set(replicas.axes).isdisjoint(placement.as_axes(tuple(spec))):
+            return None
+        axes = cut and placement.as_axes(tuple(spec)[cut.dim : cut.dim + 1])[:count]
+        if cut and (axes != replicas.axes or var.shape[cut.dim] != groups * cut.run):
+            return None
+    inside = list(ctx.eqn.graphs[0].walk_with_derivatives())
+    # It runs without types, which the operations of a typed one may rely on.
+    barred = set(mapped.axes if mapped.is_typed else replicas.axes)
+    if body.crossings or not all(body.results) or any(eqn.named_axes & barred for eqn in inside):
+        return None
+
+    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+        layout = Layout(piece.layout.length)
+
+        def call(arrays: Arrays) -> Arrays:
+            number, share, *operands = arrays
+            inner = PieceContext(layout, number % layout.length, share=share, laws=piece.laws)
+            return body.run(inner, operands)
+
+        share = jnp.ones(()) if piece.share is None else piece.share
+        in_specs = [PartitionSpec(), PartitionSpec(), *mapped.in_specs]
+        return replicas.nested(mapped._replace(in_specs=in_specs), call, [piece.number, share, *xs])
 
     match = ctx.checked(body.operands, body.results)
     return match.running(run, infos=body.infos).around(body) if match else None

@@ -216,7 +216,9 @@ def _custom(ctx: RuleContext) -> Recipe | None:
     if not eqn.graphs:
         return None
     info = met([ctx.setting.floor, *ctx.infos]).opaque()
-    if not any([*ctx.cuts, *ctx.wanted]):
+    # As it was traced, it has the types of the whole mesh.
+    is_retyped = ctx.setting.replicas and ctx.setting.replicas.are_explicit
+    if not any([*ctx.cuts, *ctx.wanted, is_retyped]):
         return Recipe(ctx.cuts, ctx.wanted, _whole(eqn), infos=[info] * len(eqn.results))
     # Whole, it is refused by JAX itself if the weights that it closes over are differentiated.
     if met(ctx.infos[: eqn.params.get("num_consts", 0)]).perturbed_by & ctx.setting.weights:

@@ -71,7 +71,7 @@ def _partition(ctx: RuleContext, match: Match, call: "versions.ClosedJaxpr", *ar
         big[0],
         shardings[1],
     )
-    with versions.named_axes(mesh):
+    with versions.named_axes(mesh.shape):
         shard = _on_pieces(ctx, match, Graph.of(jax.make_jaxpr(lower)(*types)))
     if shard is None:
         shardings = jax.tree.map(lambda _: NamedSharding(mesh, PartitionSpec()), shardings)

@@ -75,7 +75,7 @@ def _convolution(ctx: RuleContext) -> Recipe | None:
     if match := ctx.match(factors, [result]):
         cut = match.results[0]
         parts = groups if cut and result[cut.dim] == "outputs" else 1
-        if not cut or cut.fits(ctx.eqn.results[0].aval, ctx.count * parts):
+        if not cut or ctx.setting.fits(cut, ctx.eqn.results[0], parts):
             return _product(match)  # Each group has a share of each piece.
     image = (None, "groups") if of_features else ("groups", None)
     *factors, result = labels(image, ("groups", None), (None, "groups"))

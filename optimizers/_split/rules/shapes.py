@@ -103,11 +103,11 @@ def _pad(ctx: RuleContext) -> Recipe | None:
     return match.bound(padding_config=tuple(config)) if is_aligned else None
 
 
-def regrouping(body: Body, groups: int) -> Eqn | None:
+def regrouping(body: Body, groups: int, *, in_shards: bool = True) -> Eqn | None:
     """An operation that takes a part of the batch's groups, or shifts them by a part."""
     for step, _ in body.walk():
         cuts = [(var, cut) for var, cut in (*step.operands, *step.results) if cut]
-        if not (step.eqn and cuts):
+        if not (step.eqn and cuts) or (step.eqn.is_in_shard and not in_shards):
             continue
         runs = [var.shape[cut.dim] // cut.run for var, cut in cuts]
         params, (_, first) = step.eqn.params, cuts[0]

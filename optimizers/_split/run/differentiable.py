@@ -31,22 +31,22 @@ def passes(plan: Plan) -> int:
     return _function(plan).passes
 
 
-def _function(plan: Plan) -> "_Function":
-    if _Function not in plan.memo:
+def _function(plan: Plan) -> "Function":
+    if Function not in plan.memo:
         with plan.flags():
-            plan.memo[_Function] = _Function(plan)
-    function: _Function = plan.memo[_Function]
+            plan.memo[Function] = Function(plan)
+    function: Function = plan.memo[Function]
     return function
 
 
-class _Residuals(NamedTuple):
+class Residuals(NamedTuple):
     inputs: Arrays
     totals: Arrays
     grads: dict[int, jax.Array | None]
     """The loss's by each input that moves. They are `None` unless made on the way forward."""
 
 
-class _Function:
+class Function:
     """Its parts are jitted, so that a later call outside `jit` does not compile them again."""
 
     def __init__(self, plan: Plan) -> None:
@@ -82,7 +82,7 @@ class _Function:
         outputs = program.end(state, range(len(self.plan.body.outputs)))
         return list(map(jnp.asarray, outputs)), program.known(state, program.crossings)
 
-    def _forward(self, *primals: CustomVJPPrimal) -> tuple[Arrays, _Residuals]:
+    def _forward(self, *primals: CustomVJPPrimal) -> tuple[Arrays, Residuals]:
         """Makes the loss's gradient at once where it can, which saves a pass through the model."""
         inputs = [primal.value for primal in primals]
         pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
@@ -91,7 +91,7 @@ class _Function:
             (outputs, totals), grads = self._values(inputs), dict.fromkeys(moving)
         else:
             (outputs, totals), grads = self._values_and_gradient(moving, inputs)
-        return outputs, _Residuals(inputs, totals, grads)
+        return outputs, Residuals(inputs, totals, grads)
 
     def _with_gradient(
         self, moving: Sequence[int], inputs: Arrays
@@ -101,7 +101,7 @@ class _Function:
         grads, state = _gradient(passes, state, [1.0])
         return self._outputs(state), grads
 
-    def _from_cotangents(self, used: Sequence[int], saved: _Residuals, given: Arrays) -> _Gradient:
+    def _from_cotangents(self, used: Sequence[int], saved: Residuals, given: Arrays) -> _Gradient:
         state = State(saved.inputs, {}).with_totals(self.piece_program.crossings, saved.totals)
         return _gradient(Passes(self.piece_program, sorted(saved.grads), used), state, given)[0]
 
@@ -118,7 +118,7 @@ class _Function:
         is_odd = is_narrow or has_next_values or self.plan.loss.needs_scale
         return is_odd or replicas.mixes_cotangents(self.plan, moving)
 
-    def _backward(self, saved: _Residuals, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
+    def _backward(self, saved: Residuals, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
         graph = self.plan.traced.graph
         pairs = enumerate(zip(cotangents, graph.outputs, strict=True))
         used = [at for at, (x, var) in pairs if var.is_float and not isinstance(x, SymbolicZero)]
@@ -147,7 +147,8 @@ def _gradient(
     passes: Passes, state: State, of_outputs: Sequence[ArrayLike]
 ) -> tuple[_Gradient, State]:
     """Runs the passes back. Returns the gradient, and the state with all totals."""
-    cotangents, _ = passes.cotangents(state, passes.end_cotangents(state, of_outputs))
+    at_end = passes.end_cotangents(state, of_outputs)
+    cotangents, _ = passes.cotangents(state, {x: passes.layout.share(c) for x, c in at_end.items()})
     last = passes.last(state, lambda _, pulled: (pulled.back(cotangents), None, None))
     cuts = passes.plan.body.operands
     grads = dict(zip([at for at in passes.moving if not cuts[at]], last.grads, strict=True))
@@ -157,5 +158,9 @@ def _gradient(
     state = state._replace(totals=passes.merged(passes.piece_program.crossings, last.partials))
     for at, direct in passes.direct(state, of_outputs).items():
         is_next_value = at in passes.plan.problem.overwritten
-        grads[at] = jnp.maximum(grads[at], direct) if is_next_value else grads[at] + direct
+        grads[at] = (
+            jnp.maximum(grads[at], direct)
+            if is_next_value
+            else grads[at] + passes.layout.share(direct)
+        )
     return grads, state

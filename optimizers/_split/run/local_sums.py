@@ -1,16 +1,13 @@
 """Summing a split loss's gradient on each replica, so that it is all-reduced once and not K times.
 
-That needs the batch's type to name the replicas' axes, and a second plan, with weights that are
-each replica's own. Wherever that plan could mean something else, the first one stands, which is as
-right.
+Wherever that could mean something else, the plan runs as it is, which is as right.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import exchange, placement, trees, versions
@@ -18,40 +15,89 @@ from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import plan as plans
-from paxclip.optimizers._split.cuts import Layout
+from paxclip.optimizers._split import reuse, sharing
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.run import differentiable
-from paxclip.optimizers._split.steps import Step
-
-_ON_SCALARS = ("scatter", "select_and_scatter")
-"""The operations whose inner program only combines two scalars, and is never evaluated."""
+from paxclip.optimizers._split.run.differentiable import Function, Residuals
+from paxclip.optimizers._split.sizes import dropping
 
 
-class _UnfitError(Exception):
-    """Ends the trace of a replica whose plan turns out not to work there."""
+def shared_out(plan: Plan, call: Problem, named: Replicas | None) -> Plan:
+    """The plan to give to `differentiable`, for the `named` replicas or those that types show."""
+    if named not in plan.memo:
+        with plan.flags():
+            plan.memo[named] = local = reuse.bare(
+                sharing.shared_out(reuse.attached(plan, call), named)
+            )
+            if replicas := local.setting.replicas:
+                local.memo[Function] = _OnReplicas(local, replicas)
+    shared: Plan = plan.memo[named]
+    return shared
 
 
-def attempt(plan: Plan, problem: Problem, inputs: Arrays) -> Arrays | None:
-    """The outputs of this call's `problem`, or `None` to run the plan as it is."""
-    rows = problem.types[problem.batch[0]]
-    if problem.overwritten or plan.has_effects or not versions.TRANSPOSES_TWICE:
-        return None
-    if plan.sizes:  # A replica's own plan would lack the cuts that other sizes have shown.
-        return None
-    if placement.varying_axes_of(rows):
-        return _in_shard_map(plan, problem, inputs)
-    if versions.shards(rows, problem.row_dim(problem.batch[0])) == 1:
-        return None
-    if _on_mesh not in plan.memo:
-        plan.memo[_on_mesh] = _on_mesh(plan, inputs)
-    function: Callable[[Arrays], Arrays] | None = plan.memo[_on_mesh]
-    return function(inputs) if function else None
+class _OnReplicas(Function):
+    """Each of its parts is mapped by itself, so no derivative is taken of the map."""
+
+    def __init__(self, plan: Plan, replicas: Replicas) -> None:
+        self._replicas = replicas
+        with replicas.entered():
+            super().__init__(plan)
+            self.passes = super().passes
+
+    def _forward_only(self, inputs: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
+        values = super()._forward_only
+        return self._typed(*self._mapped(lambda own, _: (values(own), {}), inputs)[0])
+
+    def _with_gradient(
+        self, moving: Sequence[int], inputs: Arrays
+    ) -> tuple[tuple[Arrays, Arrays], dict[int, jax.Array]]:
+        gradient = functools.partial(super()._with_gradient, moving)
+        values, grads = self._mapped(lambda own, _: gradient(own), inputs, moving)
+        return self._typed(*values), grads
+
+    def _from_cotangents(
+        self, used: Sequence[int], saved: Residuals, given: Arrays
+    ) -> dict[int, jax.Array]:
+        gradient = functools.partial(super()._from_cotangents, used)
+
+        def one_replica(inputs: Arrays, shared: Tree) -> tuple[None, dict[int, jax.Array]]:
+            return None, gradient(saved._replace(inputs=inputs, totals=shared[0]), shared[1])
+
+        return self._mapped(one_replica, saved.inputs, [*saved.grads], (saved.totals, given))[1]
+
+    def _mapped(
+        self,
+        part: Callable[[Arrays, Tree], tuple[Tree, dict[int, jax.Array]]],
+        inputs: Sequence[jax.Array],
+        moving: Sequence[int] = (),
+        shared: Tree = None,
+    ) -> tuple[Tree, dict[int, jax.Array]]:
+        """`part` returns values that all replicas have, and its own term of the gradient."""
+        plan, cuts, axes = self.plan, self.plan.body.operands, self.plan.layout.axes
+
+        def one_replica(inputs: Arrays, shared: Tree) -> tuple[Tree, dict[int, jax.Array]]:
+            values, terms = part(inputs, shared)
+            rows = {at: x for at, x in terms.items() if cuts[at]}
+            whole = self._replicas.kept_apart({at: terms[at] for at in terms.keys() - rows.keys()})
+            next_values = {at: whole.pop(at) for at in plan.problem.overwritten if at in whole}
+            return (values, exchange.total(whole, axes) | exchange.largest(next_values, axes)), rows
+
+        (values, grads), rows = sharing.run(plan, one_replica, inputs, shared, cuts, moving)
+        types = [var.aval for var in plan.traced.graph.inputs]
+        return values, {at: versions.typed_like(x, types[at]) for at, x in (grads | rows).items()}
+
+    def _typed(self, outputs: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
+        types = [var.aval for var in self.plan.traced.graph.outputs]
+        return list(map(versions.typed_like, outputs, types)), totals
 
 
-def _in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
-    """The mark that makes a weight a replica's own has the all-reduce for its derivative."""
+def in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
+    """The outputs of `call` in a typed `shard_map`, or `None` to run the plan as it is.
+
+    The mark that makes a weight a replica's own has the all-reduce for its derivative.
+    """
     problem, graph = plan.problem, plan.traced.graph
     axes = placement.varying_axes(inputs[problem.batch[0]])
     marked = [
@@ -60,12 +106,15 @@ def _in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
     ]
     if all(new is old for new, old in zip(marked, inputs, strict=False)):
         return None
+    if problem.overwritten or plan.has_effects or not versions.TRANSPOSES_TWICE:
+        return None
     types = versions.types_of(marked)
     problem = dataclasses.replace(problem, function=call.function, types=types, traces={})
     traced = problem.attempt()
     if isinstance(traced, Failure) or _meaning(traced.graph) != _meaning(graph):
         return None
     local = plans.make(problem, traced, plan.layout)
+    local = dropping.finished(local) if plan.sizes else local
     outputs = differentiable.call(local, [*marked, *traced.closure])
     return [
         _common(output, placement.varying_axes_of(var.aval))
@@ -94,69 +143,3 @@ def _common(value: jax.Array, differing: Axes) -> jax.Array:
     """Types a value as equal on all replicas, as it is except over the `differing` axes."""
     axes = tuple(axis for axis in placement.varying_axes(value) if axis not in differing)
     return exchange.agreed(value, axes)
-
-
-def _on_mesh(plan: Plan, inputs: Arrays) -> Callable[[Arrays], Arrays] | None:
-    """A function that runs each replica's rows apart, as sub-batches of the one big batch.
-
-    Its derivative gives each replica an equal share of the cotangent, and sums their gradients.
-    """
-    first, dims = plan.problem.batch[0], plan.problem.dims(plan.cuts)
-    sharding = placement.recent_jax.typeof(inputs[first]).sharding
-    axes = placement.as_axes(sharding.spec[plan.problem.row_dim(first)])
-    replicas = Replicas(sharding.mesh, axes)
-    if not _shares_only_rows(plan, replicas.axes):
-        return None
-
-    @jax.jit
-    def function(inputs: Arrays) -> Arrays:
-        rows = {at: jnp.moveaxis(inputs[at], dim, 0) for at, dim in dims.items()}
-        shared = {at: x for at, x in enumerate(inputs) if at not in plan.cuts}
-        one_replica = functools.partial(_one_replica, plan, replicas)
-        return replicas.run(one_replica, rows, shared, is_typed=False)[0]
-
-    try:  # The rules may trace, so the replica's plan can be made only on the replica.
-        jax.eval_shape(function, inputs)
-    except _UnfitError:
-        return None
-    return function
-
-
-def _shares_only_rows(plan: Plan, axes: Axes) -> bool:
-    """Whether the rows are sharded over these axes, and no other input or output."""
-    graph = plan.traced.graph
-    types: Tree = [var.aval for var in (*graph.inputs, *graph.outputs)]
-    for at, spec in enumerate(aval.sharding.spec for aval in types):
-        if at in plan.cuts:
-            if placement.as_axes(spec[plan.problem.row_dim(at)]) != axes:
-                return False
-        elif not {*axes}.isdisjoint(placement.as_axes([*spec, *spec.reduced])):
-            return False  # It would have to be gathered.
-    return all(eqn.name != "shard_map" for eqn in graph.walk())
-
-
-def _one_replica(
-    plan: Plan, replicas: Replicas, rows: dict[int, jax.Array], shared: dict[int, jax.Array]
-) -> tuple[Arrays, None]:
-    traced = plan.traced._replace(graph=plan.traced.graph.rewritten(versions.within_shard))
-    problem = dataclasses.replace(plan.problem, whole=sorted(shared))
-    layout = Layout(plan.layout.length, replicas.count, replicas.axes)
-    local = plans.in_groups(problem, traced, layout, plan.setting.group_size)
-    local = dataclasses.replace(local, local=problem.dims(rows))
-    body = local.body
-    keeps_rows = all(body.operands[at] for at in rows) and len(local.groups()) < 2
-    # A custom derivative that clips would notice that it has only a share.
-    needs_scale = any(info.needs_scale for info in body.infos)
-    keeps_types = any(_keeps_types(step) for step, _ in body.walk())
-    if body.joins or not keeps_rows or needs_scale or keeps_types:
-        raise _UnfitError
-    inputs = {at: jnp.moveaxis(x, 0, problem.row_dim(at)) for at, x in rows.items()} | shared
-    return differentiable.call(local, [inputs[at] for at in sorted(inputs)]), None
-
-
-def _keeps_types(step: Step) -> bool:
-    """Whether it runs an inner program as that was traced, with the types of the whole mesh."""
-    if step.eqn is None or step.recipe.bodies or step.eqn.name.startswith(_ON_SCALARS):
-        return False
-    has_program = any(hasattr(value, "eqns") for value in jax.tree.leaves(step.eqn.params))
-    return has_program or bool(step.eqn.graphs)

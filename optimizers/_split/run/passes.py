@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import exchange, in_place, kernels, memory, placement, trees
+from paxclip.optimizers._base import exchange, in_place, kernels, memory, placement, trees, versions
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -103,7 +103,7 @@ class Passes:
             state = State(inputs, dict(zip(types, totals, strict=True)))
             return list(self.end_cotangents(state, of_outputs).values())
 
-        outputs = [graph.outputs[at].aval for at in self.of]
+        outputs = [versions.within_shard(graph.outputs[at].aval) for at in self.of]
         program = Program.of(cotangents, list(types.values()), outputs, self.plan.input_types())
         return set(itertools.compress(types, program.reads))
 

@@ -62,7 +62,7 @@ class PieceProgram:
 
     def _piece_type(self, aval: Aval, cut: Cut | None) -> Aval:
         if cut is None:
-            return aval
+            return versions.within_shard(aval)
         shape = cut.piece(aval.shape, self.layout.count)
         return self._local_type(versions.reshaped_type(aval, shape))
 

@@ -188,7 +188,7 @@ def placed(on):
 @pytest.mark.parametrize("exact", [True, False])
 def test_with_local_sums(exact):
     on = mesh((2,), "x")
-    options = {"axis_name": "x", "sum_locally": True, "mesh": on, "exact": exact, "batch_axis": 1}
+    options = {"axis_name": "x", "mesh": on, "exact": exact, "batch_axis": 1}
     grad_fn = accumulate_value_and_grad(
         lambda w, batch: with_outputs(w, *batch), num_sub_batches=2, **options
     )

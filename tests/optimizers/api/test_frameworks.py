@@ -226,11 +226,11 @@ def test_one_all_reduce_with_dropout_frozen_weights_and_further_arrays():
 
     options = {"num_sub_batches": 2, "wrt": nnx.LoRAParam}
     wanted = accumulate_value_and_grad(shifted, **options)(built(), BATCH, jnp.ones(64)).grads
-    grad_fn = accumulate_value_and_grad(shifted, axis_name="x", sum_locally=True, **options)
+    grad_fn = accumulate_value_and_grad(shifted, axis_name="x", **options)
     with jax.set_mesh(on := explicit_mesh((2,), ("x",))):
         model, batch = built(), jax.tree.map(lambda x: put(x, on, "x"), BATCH)
         for _ in range(2):
-            grads = nnx.jit(grad_fn)(model, batch, put(jnp.ones(64), on, "x")).grads
+            grads = nnx.jit(grad_fn)(model, batch, put(jnp.ones(64), on)).grads
     assert distance(grads, wanted) < 1e-5
     assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [2]
 

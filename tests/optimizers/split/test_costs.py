@@ -1,5 +1,7 @@
 """What crosses between devices, and how often a window runs."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,15 +96,16 @@ def placed(on, spec=None):
         (batch_norm, True),
         (inner_derivative, True),
         (names_the_axis, True),
-        (with_rows, False),
+        (with_rows, True),
         (clips_at_its_end, False),
-        (custom_rule_on_a_weight, False),
+        (custom_rule_on_a_weight, True),
     ],
 )
 def test_on_an_explicit_mesh_the_gradient_is_all_reduced_once_where_that_is_right(loss_fn, is_once):
     on = explicit_mesh((2, 2), ("x", "y"))
     split = sub_batched(loss_fn, num_sub_batches=4, has_aux=True)
-    with jax.set_mesh(on):
+    warned = pytest.warns(UserWarning, match=r"for each sub-batch.*test_costs.py:\d+")
+    with jax.set_mesh(on), contextlib.nullcontext() if is_once else warned:
         given = placed(on)
         ours, theirs = (jax.jit(jax.value_and_grad(f, has_aux=True)) for f in (split, loss_fn))
         program = ours.lower(*given).compile()
@@ -128,12 +131,11 @@ def test_around_a_head_on_an_explicit_mesh_the_rows_get_their_gradient_too():
 
 
 @needs_types
-def test_local_sums_refuse_a_derivative_that_the_replicas_would_add_up():
-    options = {"num_sub_batches": 4, "axis_name": "x", "sum_locally": True}
-    grad_fn = accumulate_value_and_grad(inner_derivative, **options)
-    refused = pytest.raises(ValueError, match=r"test_costs.py:\d+.*leave sum_locally out")
-    with jax.set_mesh(on := explicit_mesh((2,), ("x",))), refused:
-        jax.eval_shape(grad_fn, *placed(on))
+def test_a_derivative_that_the_loss_takes_is_not_added_up_over_the_replicas():
+    grad_fn = accumulate_value_and_grad(inner_derivative, num_sub_batches=4, axis_name="x")
+    with jax.set_mesh(on := explicit_mesh((2,), ("x",))):
+        expected = jax.jit(jax.grad(inner_derivative, has_aux=True))(*placed(on))[0]
+        assert distance(jax.jit(grad_fn)(*placed(on)).grads, expected) < 1e-5
 
 
 def unevenly(function):

@@ -14,7 +14,6 @@ from helpers import (
     close,
     devices,
     distance,
-    explicit_mesh,
     mesh,
     same_bits,
     shard_map,
@@ -314,9 +313,9 @@ def on_replicas(layout, loss_fn, batch):
         split = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), batch)
         result = jax.pmap(grad_fn, "x", in_axes=(None, 0), devices=devices(2))(PARAMS, split)
         return jax.tree.map(lambda x: np.asarray(x)[1], result)
-    on = (explicit_mesh if "explicit" in layout else mesh)((2, 2), ("x", "y"))
+    on = mesh((2, 2), ("x", "y"))
     options = {"axis_name": "x"} if layout == "shard_map" else {}
-    options |= {"axis_name": "x", "sum_locally": True, "mesh": on} if "locally" in layout else {}
+    options |= {"axis_name": "x", "mesh": on} if "locally" in layout else {}
     grad_fn = accumulate_value_and_grad(loss_fn, num_sub_batches=4, **options)
     if layout == "shard_map":
         return jax.jit(
@@ -327,7 +326,7 @@ def on_replicas(layout, loss_fn, batch):
         return jax.device_get(jax.jit(grad_fn)(*given))
 
 
-LAYOUTS = ["pmap", "shard_map", "automatic", "automatic, locally"] + ["explicit, locally"] * NEW_JAX
+LAYOUTS = ["pmap", "shard_map", "automatic", "automatic, locally"]
 
 
 @pytest.mark.sample
@@ -402,11 +401,6 @@ def test_a_loss_that_needs_an_order_which_replicas_lack_is_refused(loss_fn, mess
     with pytest.raises(ValueError, match=f"{message}.*exact=False") as raised:
         on_replicas("pmap", loss_fn, BATCH)
     assert re.search(r"\.py:\d+", str(raised.value))
-
-
-def test_halves_of_the_whole_batch_cannot_be_summed_locally():
-    with pytest.raises(ValueError, match=r"regroups.*leave sum_locally out"):
-        on_replicas("automatic, locally", CASES["halves"].loss, CASES["halves"].batch)
 
 
 @pytest.mark.parametrize("layout", ["pmap", "shard_map"])

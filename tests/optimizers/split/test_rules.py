@@ -285,7 +285,7 @@ def test_it_runs_on_replicas(name):
         return jnp.sin(SPLIT[name](x * w)).mean()
 
     on = mesh((2,), ("x",))
-    options = {"num_sub_batches": 2, "axis_name": "x", "mesh": on, "sum_locally": True}
+    options = {"num_sub_batches": 2, "axis_name": "x", "mesh": on}
     grad_fn = optimizers.accumulate_value_and_grad(loss_fn, **options)
     result = jax.jit(grad_fn)(GAIN, put(X, on, "x"))
     assert distance(result.grads, jax.jit(jax.grad(loss_fn))(GAIN, X)) < 1e-5

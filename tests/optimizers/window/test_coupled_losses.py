@@ -66,11 +66,10 @@ def run_on(layout, name, batch):
     def loss_fn(params, batch):
         return Loss(CASES[name](params, batch), per_example=towers(params, batch))
 
-    if layout in ("pmap", "shard_map", "shard_map, summed locally"):
-        options = {"axis_name": "x", "sum_locally": "locally" in layout}
-        return on_replicas(layout, accumulate(loss_fn, num_sub_batches=4, **options), batch)
+    if layout in ("pmap", "shard_map"):
+        return on_replicas(layout, accumulate(loss_fn, num_sub_batches=4, axis_name="x"), batch)
     on = (explicit_mesh if layout == "explicit" else mesh)((4, 2), ("x", "y"))
-    local = {"axis_name": "x", "sum_locally": True, "mesh": on} if "locally" in layout else {}
+    local = {"axis_name": "x", "mesh": on} if "locally" in layout else {}
     params = {key: put(value, on) for key, value in PARAMS.items()}
     if layout != "explicit":
         params["w"] = put(PARAMS["w"], on, None, "y")
@@ -86,7 +85,7 @@ def run_on(layout, name, batch):
     [
         ("two means", "pmap"),
         ("InfoNCE", "shard_map"),
-        ("load balancing", "shard_map, summed locally"),
+        ("load balancing", "shard_map"),
         ("ratio of sums", "automatic"),
         ("InfoNCE", "automatic, locally"),
     ]
@@ -247,7 +246,7 @@ def test_groups_stay_together(axis_name):
         return Loss(pairs(params, batch), per_example=(scores, scores[::2] - scores[1::2]))
 
     def run(**options):
-        on = {"sum_locally": True, "mesh": mesh((2,), ("x",))} if axis_name else {}
+        on = {"mesh": mesh((2,), ("x",))} if axis_name else {}
         options |= {"num_sub_batches": 4, "exact": False, "axis_name": axis_name}
         grad_fn = accumulate(loss_fn, **on, **options)
         return jax.jit(grad_fn)(PARAMS, BATCH)

@@ -103,10 +103,9 @@ def test_keys_differ_and_mutable_state_skips_bad_sub_batches():
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("sum_locally", [False, True])
 @pytest.mark.parametrize("how", ["pmap", "shard_map"])
-def test_replicas_share_one_verdict(accumulated, how, sum_locally):
-    grad_fn = accumulated(loss_fn, num_sub_batches=4, axis_name="x", sum_locally=sum_locally)
+def test_replicas_share_one_verdict(accumulated, how):
+    grad_fn = accumulated(loss_fn, num_sub_batches=4, axis_name="x")
     batch, mask = poisoned()
     if how == "pmap":
         split = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), batch)
@@ -122,11 +121,11 @@ def test_replicas_share_one_verdict(accumulated, how, sum_locally):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("sum_locally", [False, True])
+@pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("explicit", [False, True] if NEW_JAX else [False])
-def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, sum_locally):
+def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, is_named):
     on = (explicit_mesh if explicit else mesh)((4, 2), ("x", "y"))
-    local = {"axis_name": "x", "sum_locally": True, "mesh": on} if sum_locally else {}
+    local = {"axis_name": "x", "mesh": on} if is_named else {"axis_name": ()}
     grad_fn = accumulated(loss_fn, num_sub_batches=4, **local)
     params = {"w": put(PARAMS["w"], on, None, "y")}
     batch, mask = poisoned()
@@ -139,7 +138,7 @@ def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, s
     close(np.delete(result.per_example, 9), np.delete(loss_fn(PARAMS, (X, MASK)).per_example, 9))
     found = collectives(compiled.as_text())
     assert {kind for kind, size, _ in found if size > 1} == {"all-reduce"}
-    assert [in_loop for _, size, in_loop in found if size >= 6 * 20] == [not sum_locally]
+    assert [in_loop for _, size, in_loop in found if size >= 6 * 20] == [not is_named]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +150,7 @@ def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, s
             {"num_sub_batches": 5},
             r"use 30 or 35 rows, or num_sub_batches from \[1, 2, 4, 8, 16, 32\]",
         ),
-        ({"sum_locally": True}, "give axis_name"),
+        ({"axis_name": "x"}, "no mesh is set"),
         ({"guard": optimizers.skip_spikes()}, "needs its state"),
         ({"exact": "no"}, "exact='no' is not valid"),
         ({"max_passes": 0}, "max_passes=0 is not valid"),

@@ -93,7 +93,7 @@ def test_a_scale_that_cannot_fall_stops_the_run(loss_scale, settling):
 
 
 def test_an_overflow_on_one_replica_reaches_all():
-    grad_fn = scaled(axis_name="x", sum_locally=True)
+    grad_fn = scaled(axis_name="x")
     step = jax.pmap(lambda x: grad_fn(W, x, state=grad_fn.init(W)), "x", devices=devices(2))
     result = step(jnp.stack([rows(1, 1), rows(1, 100)]))
     assert not result.weight.any()

@@ -63,30 +63,27 @@ def gathering(axes):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("how", ["plain", "sum_locally", "weighted"])
+@pytest.mark.parametrize("how", ["plain", "weighted"])
 @pytest.mark.parametrize(("rows", "shards"), [("x", "x"), (("x", "y"), "y"), (("x", "y"),) * 2])
 def test_any_mix_of_shards_and_copies(rows, shards, how):
     specs = {"w": P(None, shards), "b": P()}
     told = {} if NEW_JAX else {"sharded_over": specs}
-    options = {"sum_locally": how == "sum_locally"} | told
-    options["exact"] = how != "weighted"
+    options = told | {"exact": how != "weighted"}
     grads, found = mapped(gathering(shards), specs, rows, **options)
     assert distance(grads, whole()) < 1e-5
-    if how in ("plain", "weighted"):
-        each = [whole(jax.tree.map(lambda x, i=i: x[i::2], BATCH)) for i in range(2)]
-        close(found["sub_batches/sub_batch_norm"], max(map(optimizers.global_norm, each)), 1e-5)
+    each = [whole(jax.tree.map(lambda x, i=i: x[i::2], BATCH)) for i in range(2)]
+    close(found["sub_batches/sub_batch_norm"], max(map(optimizers.global_norm, each)), 1e-5)
 
 
 @new_jax
-@pytest.mark.parametrize("sum_locally", [False, True])
-def test_a_tensor_parallel_model_drops_one_sub_batch_everywhere(sum_locally):
+def test_a_tensor_parallel_model_drops_one_sub_batch_everywhere():
     def wide(params, batch, total=lambda y: jax.lax.psum(y, "y")):
         y = total(jnp.tanh(batch["x"] @ params["w"][0]).sum(1)) + params["b"].sum()
         return jnp.square(y).mean()
 
     specs, batch = {"w": P(None, None, "y"), "b": P()}, BATCH | {"x": BATCH["x"].copy()}
     batch["x"][1] = np.nan
-    grads, _ = mapped(wide, specs, "x", batch, sum_locally=sum_locally)
+    grads, _ = mapped(wide, specs, "x", batch)
     assert distance(grads, jax.grad(wide)(PARAMS, {"x": batch["x"][::2]}, lambda y: y)) < 1e-5
 
 
@@ -135,7 +132,7 @@ def test_one_all_reduce_on_an_explicit_mesh(spec):
     on = explicit_mesh((4, 2), ("x", "y"))
     params = {"w": put(PARAMS["w"], on, *spec), "b": put(PARAMS["b"], on, "y")}
     batch = jax.tree.map(lambda x: put(x, on, "x"), BATCH)
-    options = {"num_sub_batches": 2, "axis_name": "x", "sum_locally": True}
+    options = {"num_sub_batches": 2, "axis_name": "x"}
     step = jax.jit(accumulate_value_and_grad(loss_fn, **options))
     with jax.set_mesh(on):
         result, found = step(params, batch), large_collectives(step, params, batch)
@@ -244,7 +241,7 @@ def test_local_sums_where_the_model_constrains_its_rows_to_the_data_axis(exact):
     def constrained(params, batch):
         return jnp.square(jax.lax.scan(layer, batch["x"], params["w"])[0] + params["b"]).mean()
 
-    options = {"axis_name": "x", "sum_locally": True, "mesh": on, "exact": exact}
+    options = {"axis_name": "x", "mesh": on, "exact": exact}
     step = jax.jit(accumulate_value_and_grad(constrained, num_sub_batches=2, **options))
     params = jax.tree.map(lambda x: put(x, on), PARAMS)
     batch = {"x": put(BATCH["x"], on, "x")}
