@@ -97,11 +97,11 @@ def _steps_per_window(mode: str) -> int:
 def _window_seconds(run: _Paused, steps: int, pause: float) -> float:
     """A difference of two times, because each call starts and ends with idle devices."""
     run._train_input_pipeline.seconds, times = pause, []
-    for windows in (1, 1, 1 + WINDOWS):
+    for windows in (1, 1, 7):
         started = clock.perf_counter()
         run.advance(windows * steps)
         times.append(clock.perf_counter() - started)
-    return (times[2] - times[1]) / WINDOWS
+    return (times[2] - times[1]) / 6
 
 
 def slow_input() -> None:
@@ -114,9 +114,11 @@ def slow_input() -> None:
     for mode in ("stock Pax", "whole_windows", "in_step", "across_steps"):
         with tempfile.TemporaryDirectory() as scratch:
             run, steps = _with_sleepy_input(pathlib.Path(scratch), mode), _steps_per_window(mode)
-            batches = 1 if mode == "in_step" else harness.K
-            pause = 0.6 * _window_seconds(run, steps, 0) / batches
-            rounds = [[_window_seconds(run, steps, x) for x in (0, pause)] for _ in range(3)]
+            batches, rounds = 1 if mode == "in_step" else harness.K, []
+            run.advance(2 * steps)
+            for _ in range(3):
+                fast = _window_seconds(run, steps, 0)
+                rounds.append((fast, _window_seconds(run, steps, 0.6 * max(fast, 0) / batches)))
             run._train_program.shutdown()
         fast, slow = np.median(rounds, axis=0)
         print(f"\n{mode}\n  a window takes {1e3 * fast:.4g} ms, and then {1e3 * slow:.4g} ms")
