@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from praxis import layers, pax_fiddle
 
 from paxclip.configs import _learner_configs, byte_lm
+from paxclip.optimizers._base import checks
 
 __all__ = ["pod_13b", "slice_1b"]
 
@@ -17,6 +18,7 @@ def slice_1b(
     steps: int = 20_000,
     num_sub_batches: int | Mapping[int, int] = 8,
     mode: str | None = None,
+    num_slices: int = 1,
 ) -> pax_fiddle.Config:
     """Configures a model of 1.0B weights, sharded over 16 chips, with sub-batches of 64 rows.
 
@@ -25,6 +27,8 @@ def slice_1b(
         steps: The number of optimizer steps.
         num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
         mode: `"whole_windows"`, which is the default, `"across_steps"` or `"in_step"`.
+        num_slices: How many such slices train together. Each holds a copy of the weights, and adds
+            as many rows to a sub-batch. They exchange the gradient once a window.
 
     Returns:
         The config of a `paxclip.configs.Experiment`.
@@ -33,8 +37,8 @@ def slice_1b(
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
     run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
-    size = {"width": 2048, "depth": 20, "sub_batch_size": 64, "mesh_shape": (1, 16, 1)}
-    return _experiment(learning_rate=3e-4, mode=mode, **run, **size)
+    size = {"width": 2048, "depth": 20}
+    return _experiment(3e-4, rows=64, chips=16, num_slices=num_slices, mode=mode, **run, **size)
 
 
 def pod_13b(
@@ -43,6 +47,7 @@ def pod_13b(
     steps: int = 100_000,
     num_sub_batches: int | Mapping[int, int] = 8,
     mode: str | None = None,
+    num_slices: int = 1,
 ) -> pax_fiddle.Config:
     """Configures a model of 12.6B weights, sharded over 256 chips, with sub-batches of 256 rows.
 
@@ -51,6 +56,8 @@ def pod_13b(
         steps: The number of optimizer steps.
         num_sub_batches: The number of sub-batches in each optimizer step, or a ramp as in `adopt`.
         mode: `"whole_windows"`, which is the default, `"across_steps"` or `"in_step"`.
+        num_slices: How many such slices train together. Each holds a copy of the weights, and adds
+            as many rows to a sub-batch. They exchange the gradient once a window.
 
     Returns:
         The config of a `paxclip.configs.Experiment`.
@@ -59,14 +66,20 @@ def pod_13b(
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
     run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
-    size = {"width": 5120, "depth": 40, "sub_batch_size": 256, "mesh_shape": (1, 256, 1)}
-    return _experiment(learning_rate=1e-4, mode=mode, **run, **size)
+    size = {"width": 5120, "depth": 40}
+    return _experiment(1e-4, rows=256, chips=256, num_slices=num_slices, mode=mode, **run, **size)
 
 
-def _experiment(learning_rate: float, **settings: Any) -> pax_fiddle.Config:
-    """The small experiment, with the settings that suit a large model."""
+def _experiment(
+    learning_rate: float, rows: int, chips: int, num_slices: int, **settings: Any
+) -> pax_fiddle.Config:
+    """The small experiment, with the settings that suit a large model. `rows` are a slice's."""
+    checks.count("num_slices", num_slices)
+    settings |= {"sub_batch_size": rows * num_slices, "mesh_shape": (1, chips, 1)}
     config = byte_lm.experiment(sequence_length=2048, **settings)
     model, train = config.task.model, config.task.train
+    if num_slices > 1:
+        model.dcn_mesh_shape = [num_slices, 1, 1]
     model.fprop_dtype = jnp.bfloat16
     stack = model.lm_tpl.stacked_transformer_tpl
     stack.checkpoint_policy = layers.AutodiffCheckpointType.SAVE_NOTHING

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import fiddle as fdl
@@ -51,6 +51,7 @@ class Options(NamedTuple):
     skip_spikes: bool = False
     exact: bool | None = None
     max_passes: int | None = None
+    replica_axis: str | Sequence[str] | None = None
 
 
 def convert(
@@ -115,8 +116,8 @@ def equip(learner: pax_fiddle.Config, options: Options) -> list[str]:
     """The part of `convert` that leaves the optimizer's class and the step counts alone."""
     checks.flag("skip_spikes", options.skip_spikes)
     notes = _swap_learner(learner)
-    for field, value in {"exact": options.exact, "max_passes": options.max_passes}.items():
-        if value is not None and value is not getattr(learner, field):
+    for field in ("exact", "max_passes", "replica_axis"):
+        if (value := getattr(options, field)) is not None and value is not getattr(learner, field):
             setattr(learner, field, value)
             notes.append(f"The learner's {field} is now {value!r}.")
     if options.clip_norm is not None:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import fiddle as fdl
 from absl import logging
@@ -30,6 +30,7 @@ def adopt(
     skip_spikes: bool = False,
     exact: bool | None = None,
     max_passes: int | None = None,
+    replica_axis: str | Sequence[str] | None = None,
 ) -> None:
     """Converts an experiment to paxclip in place, and logs what changed.
 
@@ -57,6 +58,8 @@ def adopt(
         exact: The Learner's field, which is True unless it is set. False takes each sub-batch for a
             batch of its own.
         max_passes: The Learner's field, which is 4 unless it is set.
+        replica_axis: The Learner's field. It names the mesh axes over which the gradient is
+            exchanged once a window, and `()` turns that off. The Learner chooses unless it is set.
 
     Raises:
         ValueError: `config` is no experiment, an argument is not valid, or the experiment has a

@@ -28,10 +28,7 @@ def add_spikes(learner: pax_fiddle.Config) -> list[str]:
     limits = [guard.limit for guard in _built(learner) if isinstance(guard, Stop)]
     default: Any = optimizers.skip_spikes()
     accept_after = max(min([default.accept_after, *(limit // 2 for limit in limits)]), 1)
-    guard = pax_fiddle.Config(optimizers.skip_spikes, accept_after=accept_after)
-    if getattr(learner.stochastic_gradient, "sum_locally", False):
-        guard.level = "window"
-    return _add(learner, guard)
+    return _add(learner, pax_fiddle.Config(optimizers.skip_spikes, accept_after=accept_after))
 
 
 def _skips(learner: pax_fiddle.Config) -> bool:

@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from praxis import pax_fiddle
@@ -43,6 +43,7 @@ class PaxclipMixin(Supervised):
     PAXCLIP_SKIP_SPIKES: bool = False
     PAXCLIP_EXACT: bool | None = None
     PAXCLIP_MAX_PASSES: int | None = None
+    PAXCLIP_REPLICA_AXIS: str | Sequence[str] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -135,6 +135,8 @@ def _unsplit(learner: pax_fiddle.Config) -> list[str]:
     if not is_a(gradient, learners.SubBatchGradient):
         return []
     learner.stochastic_gradient = gradient.per_sub_batch
+    if learner.replica_axis is None and gradient.replica_axis is not None:
+        learner.replica_axis = gradient.replica_axis
     return ["SubBatchGradient is removed."]
 
 

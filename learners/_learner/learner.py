@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from paxclip.learners._stock import forward_state, handover, sharding, train_ste
 from paxclip.learners._stock.forward_state import Fate
 from paxclip.learners._stock.handover import Forward, Handover, NewWeights
 from paxclip.optimizers._base import dtypes, trees
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import of_whole
 from paxclip.optimizers._norms import measuring
@@ -60,6 +61,11 @@ class Learner(learners.Learner):
             count that divides the loss, or else the weight that the model returns with it.
         save_bad_batches: How many of the run's first anomalous batches `TrainProgram` saves in the
             log folder, under `bad_batches`.
+        replica_axis: The mesh axis, or axes, whose replicas each sum their own rows and exchange
+            the gradient once a window. `None` takes every axis that splits the batch and no trained
+            variable. An axis that does split variables gathers them once a window, and each device
+            then holds a sum of that size. `()` exchanges each sub-batch's gradient, which makes its
+            norm exact. Under pmap there is always one exchange.
 
     Raises:
         ValueError: The fields cannot work together. The message names them and the fix.
@@ -73,6 +79,7 @@ class Learner(learners.Learner):
     save_bad_batches: int = 0
     exact: bool = True
     max_passes: int = 4
+    replica_axis: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -249,9 +256,9 @@ class Learner(learners.Learner):
         elif options.mode.spans_steps:
             result, forward = job.across_steps(options.mode.length)
         elif not options.keeps_state:
-            result, forward = self._loop(job).run(None)
+            result, forward = self._loop(job, step and step.task).run(None)
         elif step:
-            result, forward = self._loop(job).run(layout.load(step.opt_state)[1].state)
+            result, forward = self._loop(job, step.task).run(layout.load(step.opt_state)[1].state)
         else:
             raise ValueError(
                 "With whole windows, a guard or a clipper, grad_fn needs the optimizer's "
@@ -260,16 +267,30 @@ class Learner(learners.Learner):
         self._handover.forward.post(forward)
         return result
 
-    def _loop(self, job: Job) -> InOneStep:
+    def _loop(self, job: Job, task: tasks_lib.SingleTask | None) -> InOneStep:
         """The loop over a window's sub-batches, in the two modes where `grad_fn` runs it."""
         rules, inputs = self._settings.rules, job.call.inputs
         accumulator = self._accumulator(job.hparams) if job.hparams else Accumulator(rules=rules)
+        trained = job.hparams and self._trained(job.hparams)(job.hparams)
+        axes = self._replica_axes(task, trained, sharding.current_mesh().shape)
+        replicas = sharding.replicas(axes, trained)
         if isinstance(job.gradient, SubBatchGradient):
-            return job.gradient._loop(job, accumulator)
+            return job.gradient._loop(job, accumulator, replicas)
         # Auto-sharding traces one batch.
         batches = inputs.each if isinstance(inputs, train_step.Batches) else (inputs,)
         job = job._replace(call=job.call._replace(inputs=batches[0]))
-        return InOneStep(job, accumulator.of_length(len(batches)), batches)
+        return InOneStep(job, accumulator.of_length(len(batches)), replicas, batches)
+
+    def _replica_axes(
+        self, task: tasks_lib.SingleTask | None, trained: Tree, sizes: Mapping[str, int]
+    ) -> Axes:
+        """Those of a mesh of these sizes over which the gradient is to be exchanged once."""
+        if (named := self._settings.replica_axis) is not None:
+            return sharding.named_axes(named, sizes)
+        if not (task and trained and sizes) or sharding.is_automatic():
+            return ()
+        taken = sharding.axes_of_variables(trained, sizes)
+        return tuple(axis for axis in sharding.axes_of_rows(task, sizes) if axis not in taken)
 
     def _untrained(
         self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, fate: Fate

@@ -10,8 +10,10 @@ from praxis import optimizers as praxis_optimizers
 from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
 from paxclip.learners._modes.mode import Mode
 from paxclip.learners._modes.weighing import Weighing
-from paxclip.learners._stock.train_step import DP_GRADIENTS, private_accumulation
+from paxclip.learners._stock.sharding import read_axes
+from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, private_accumulation
 from paxclip.optimizers._base import checks
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
@@ -30,6 +32,8 @@ class Settings:
     clipper: optax.GradientTransformation | None
     """The `clipper` field as one transformation, or `None` for the optimizers' thresholds."""
     weighing: Weighing
+    replica_axis: Axes | None
+    """The axes that the Learner or its `SubBatchGradient` names."""
 
     @classmethod
     def read(cls, learner: learners.Learner) -> "Settings":
@@ -61,7 +65,8 @@ class Settings:
         if weighing.exact and not mode.is_paxs:
             _require_standard(gradient)
         _warn_of_idle_fields(learner, rules, accumulates=mode.accumulates)
-        return cls(mode, rules, _read_clipper(learner.clipper), weighing)
+        axes = _replica_axis(learner, mode)
+        return cls(mode, rules, _read_clipper(learner.clipper), weighing, axes)
 
     @property
     def keeps_state(self) -> bool:
@@ -91,11 +96,28 @@ def _mode(learner: learners.Learner) -> Mode:
     return mode
 
 
+def _replica_axis(learner: learners.Learner, mode: Mode) -> Axes | None:
+    axes, gradient = read_axes(learner.replica_axis), learner.stochastic_gradient
+    if isinstance(gradient, SubBatchGradient) and gradient.replica_axis is not None:
+        if axes not in (None, gradient.replica_axis):
+            raise ValueError(
+                f"replica_axis is {axes} on the Learner and {gradient.replica_axis} on its "
+                "SubBatchGradient: set only one of them."
+            )
+        return read_axes(gradient.replica_axis)
+    if axes and mode.spans_steps:
+        warn(
+            "replica_axis has no effect across steps, where each batch's gradient is exchanged: "
+            "use mode='whole_windows'."
+        )
+    return axes
+
+
 def _require_standard(gradient: sgf.BaseStochasticGradient | None) -> None:
     field = "stochastic_gradient"
     if isinstance(gradient, SubBatchGradient):
         field, gradient = "per_sub_batch", gradient.per_sub_batch
-    if gradient is not None and type(gradient).grad_fn is not sgf.StandardGradient.grad_fn:
+    if gradient is not None and not is_standard(gradient):
         raise ValueError(
             f"{field} is {type(gradient).__name__}, whose grad_fn would see one sub-batch at a "
             "time, and paxclip cannot tell what it does to the whole batch: leave it out, or give "

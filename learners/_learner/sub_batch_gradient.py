@@ -8,9 +8,10 @@ from paxml import sgf
 from paxclip.learners._modes.in_one_step import InOneStep
 from paxclip.learners._modes.job import Job
 from paxclip.learners._modes.weighing import Weighing
-from paxclip.learners._stock import handover, train_step
+from paxclip.learners._stock import handover, sharding, train_step
 from paxclip.learners._stock.train_step import GradCall, GradResult, LossFn
 from paxclip.optimizers._base import checks
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.verdicts import Rules
@@ -25,10 +26,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
 
     Attributes:
         num_sub_batches: K. It must divide the batch; under pmap, each device's part of it.
-        sum_locally: All-reduce the gradient over the replica axis once a step, and not for each
-            sub-batch. A sub-batch's norm is then never known, so only NaN and infinity can be
-            detected.
-        replica_axis: The mesh axis that `sum_locally` means. Under pmap it is pmap's.
+        replica_axis: The Learner's field of this name, which may be set here instead.
         per_sub_batch: How one sub-batch's gradient is taken. `None` is Pax's standard way. Any
             other needs the Learner's `exact=False`.
         counts: Under `exact=False`, patterns for the names of the model's scalars and summaries
@@ -43,8 +41,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
     """
 
     num_sub_batches: int = 1
-    sum_locally: bool = False
-    replica_axis: str = "replica"
+    replica_axis: str | Sequence[str] | None = None
     per_sub_batch: Any = None
     counts: Sequence[str] = InOneStep.counts
     group_size: int = 1
@@ -53,6 +50,7 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         super().__post_init__()
         checks.count("num_sub_batches", self.num_sub_batches)
         checks.count("group_size", self.group_size)
+        self.replica_axis = sharding.read_axes(self.replica_axis)
         self.counts = checks.patterns("counts", self.counts)
         if isinstance(self.per_sub_batch, train_step.DP_GRADIENTS):
             raise ValueError(train_step.private_accumulation("SubBatchGradient", "leave it out"))
@@ -70,14 +68,14 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         no_grad, inputs = mdl_vars_nograd_and_inputs
         call = GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
         job = Job(self, call, Weighing(exact=self.per_sub_batch is None), hparams=None)
-        return self._loop(job, accumulator).run(None)[0]
+        axes = sharding.named_axes(self.replica_axis or (), sharding.current_mesh().shape)
+        return self._loop(job, accumulator, sharding.replicas(axes, None)).run(None)[0]
 
-    def _loop(self, job: Job, accumulator: Accumulator) -> InOneStep:
+    def _loop(self, job: Job, accumulator: Accumulator, replicas: Replicas | None) -> InOneStep:
         return InOneStep(
             job._replace(gradient=self.per_sub_batch or sgf.StandardGradient()),
             accumulator,
-            sum_locally=self.sum_locally,
-            replica_axis=self.replica_axis,
+            replicas,
             counts=self.counts,
             group_size=self.group_size,
         )

@@ -16,6 +16,7 @@ from paxclip.learners._stock.layers import Sized
 from paxclip.learners._stock.train_step import GradCall, GradResult
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._pax import roles
 from paxclip.optimizers._split.sizes import means
@@ -61,6 +62,12 @@ class Job(NamedTuple):
     def weighed(self, mean: means.Mean) -> tuple[GradResult, jax.Array]:
         """The batch's own gradient, and its weight over all replicas."""
         (value, aux), grads = self.call.run(self.gradient)
+        weight = self.weight(mean, aux)
+        aux, grads = train_step.without_empty_replica(value, aux, grads)
+        return ((value, aux), grads), weight
+
+    def weight(self, mean: means.Mean, aux: sgf.GradAuxInfo) -> jax.Array:
+        """That of the batch whose loss has returned `aux`, over all replicas."""
         weight = self.weighing.declared(aux)
         if self.weighing.weigh_by is not None and not self.weighing.exact:
             weight = self.weighing.named(aux)
@@ -69,8 +76,7 @@ class Job(NamedTuple):
             if self.weighing.exact:  # No weight is right for such a batch, so it is an anomaly.
                 weight = jnp.where(mean.is_floored, jnp.nan, weight)
             weight = jax.lax.psum(weight, axis) if axis else weight
-        aux, grads = train_step.without_empty_replica(value, aux, grads)
-        return ((value, aux), grads), jnp.ones(()) if weight is None else weight
+        return jnp.ones(()) if weight is None else weight
 
     def mean(self, length: int) -> means.Mean:
         """Reads what the batch's loss, in a window of `length`, is a mean over."""
@@ -89,13 +95,13 @@ class Job(NamedTuple):
         return Overwritten([f"^{re.escape(name)}$" for name in names])
 
     def whole_loss(
-        self, loop: Loop, batch: Arrays, *, run: int = 1, is_folded: bool = False
+        self, loop: Loop, batch: Arrays, replicas: Replicas | None = None, *, run: int = 1
     ) -> WholeLoss:
         """Pax's loss as a function of any number of rows, as the plan for `batch` needs it.
 
         Each `run` adjacent rows lie in one sub-batch.
         """
-        given, replicas = train_step.rows_of(self.call.inputs), train_step.num_replicas()
+        given, count = train_step.rows_of(self.call.inputs), train_step.num_replicas()
         sub_batch_rows = loop.rows_of(batch)
 
         def loss_fn(weights: Tree, arrays: Tree, *_: object) -> Outputs:
@@ -106,8 +112,8 @@ class Job(NamedTuple):
             weight, outputs = self.weighing.declared(aux), train_step.outputs_of(aux)
             # Under pmap, Pax has weighed the replicas already, and the core will average them.
             return Outputs(
-                loss=loss * replicas,
-                weight=None if weight is None else weight / replicas,
+                loss=loss * count,
+                weight=None if weight is None else weight / count,
                 aux=outputs and outputs._replace(updated_vars={}, per_example=None),
                 per_example=outputs and outputs.per_example,
                 mutable=outputs and outputs.updated_vars,
@@ -122,7 +128,7 @@ class Job(NamedTuple):
             has_forced_weight=True,
             joins_per_example=True,
             batch=list(map(jnp.asarray, batch)),
-            is_folded=is_folded,
+            replicas=replicas,
         )
 
 

@@ -23,14 +23,11 @@ def reduced(
     loop: Loop,
     counts: Sequence[str],
 ) -> Outputs:
-    """Returns the batch's outputs, from ones stacked as (replicas, K) as their `weights` are.
+    """Returns the batch's outputs, from ones stacked by sub-batch as their `weights` are.
 
     Dropped sub-batches count for nothing, except that their per-example rows stay in place.
     Scalars and summaries whose names match one of the `counts` are summed.
     """
-    replicas, length = weights.shape
-    kept = jnp.tile(kept, replicas)
-    weights, flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (weights, stacked))
     # A sub-batch of padding alone adds no gradient, but it is part of what the batch counts.
     of_kept, of_present = Reducer(kept), Reducer(kept | (weights == 0))
 
@@ -56,22 +53,20 @@ def reduced(
         return of_kept.mean(values, weights)
 
     def per_example(values: jax.Array) -> Tree:
-        piece_rows = rows // (replicas * length)
+        piece_rows = rows // loop.length
         if values.shape[1:2] in ((piece_rows,), (piece_rows // loop.group_size,)):
-            by_replica = values.reshape(replicas, length, *values.shape[1:])
-            joined = jax.vmap(lambda x: loop.in_row_order(x, piece_rows))(by_replica)
-            return joined.reshape(-1, *values.shape[2:])
+            return loop.in_row_order(values, piece_rows)
         if trees.is_gradient(values):
             return of_kept.mean(values, weights).astype(values.dtype)
         return of_kept.first(values)
 
-    outputs: Outputs = flat._replace(
-        scalars=type(flat.scalars)({k: scalar(k, v, w) for k, (v, w) in flat.scalars.items()}),
-        summaries={key: summary(key, values) for key, values in flat.summaries.items()},
-        per_example=jax.tree.map(per_example, flat.per_example),
-        clu_metrics=flat.clu_metrics and {k: _clu(m, kept) for k, m in flat.clu_metrics.items()},
+    scalars, metrics = stacked.scalars, stacked.clu_metrics
+    return stacked._replace(
+        scalars=type(scalars)({key: scalar(key, *pair) for key, pair in scalars.items()}),
+        summaries={key: summary(key, values) for key, values in stacked.summaries.items()},
+        per_example=jax.tree.map(per_example, stacked.per_example),
+        clu_metrics=metrics and {key: _clu(metric, kept) for key, metric in metrics.items()},
     )
-    return outputs
 
 
 def _clu(stacked: Tree, kept: jax.Array) -> Tree:
@@ -86,18 +81,3 @@ def _clu(stacked: Tree, kept: jax.Array) -> Tree:
         return trees.select(is_kept, total.merge(metric), total), None
 
     return jax.lax.scan(merge, start, (stacked, kept & (jnp.arange(kept.size) > first)))[0]
-
-
-def replica_states(states: Tree, old: Tree, hparams: Tree) -> Tree:
-    """Joins the replicas' non-trainable variables, as Pax does under pmap."""
-
-    def join(new: jax.Array, start: jax.Array, flags: Tree) -> jax.Array:
-        if new.dtype == jnp.bool_:
-            return new[0]
-        summed = flags and base_layer.var_requires_sum_sync(flags)
-        change = (jnp.sum if summed else jnp.mean)(new - start, axis=0)
-        return start + change.astype(start.dtype)
-
-    settings = jax.tree.leaves(hparams) or [None] * len(jax.tree.leaves(old))
-    joined = map(join, jax.tree.leaves(states), jax.tree.leaves(old), settings)
-    return trees.like_structure(list(joined), old)

@@ -5,16 +5,20 @@ newest JAX deprecates both, but its replacements neither see nor set a mesh of t
 must therefore use them for as long as Pax does, and no other file does.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 from jax.interpreters import pxla
 from jax.sharding import Mesh
+from paxml import partitioning
+from paxml.tasks_lib import SingleTask
 from praxis import base_layer
 
-from paxclip.optimizers._base import replicas, trees
+from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._pax import call_stack
 
 
 def current_mesh() -> Mesh:
@@ -23,23 +27,56 @@ def current_mesh() -> Mesh:
     return mesh
 
 
-@contextlib.contextmanager
-def replicas_apart(axis: str) -> Iterator[replicas.Replicas]:
-    """Enters a mesh on which a function can be mapped over the replicas along `axis`.
+def is_automatic() -> bool:
+    """Whether the compiler chooses the variables' shardings, so that the config shows none."""
+    return call_stack.caller(partitioning.AutoShardingPjitPartitioner) is not None
 
-    The model's own constraints split rows over `axis`. Within one replica that axis must have size
-    1, so the devices along it get a second name.
-    """
-    mesh = current_mesh()
-    if axis not in mesh.shape:
+
+def read_axes(value: str | Sequence[str] | None) -> Axes | None:
+    """Reads the field `replica_axis`."""
+    if value is None:
+        return None
+    axes = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(axis, str) for axis in axes) or len(set(axes)) < len(axes):
         raise ValueError(
-            f"replica_axis={axis!r} is no axis of the mesh: use one of {mesh.axis_names}."
+            f"replica_axis={value!r} is not valid: give a mesh axis's name, or a tuple of distinct "
+            "ones. None chooses them, and () exchanges each sub-batch's gradient."
         )
-    index = mesh.axis_names.index(axis)
-    names = (*mesh.axis_names[:index], replicas.AXIS, *mesh.axis_names[index:])
-    shape = (*mesh.devices.shape[: index + 1], 1, *mesh.devices.shape[index + 1 :])
-    with Mesh(mesh.devices.reshape(shape), names) as split:
-        yield replicas.Replicas(split, (replicas.AXIS,))
+    return tuple(map(str, axes))
+
+
+def named_axes(named: Sequence[str], sizes: Mapping[str, int]) -> Axes:
+    """Those among the `named` axes that have several devices, on a mesh of these sizes."""
+    if unknown := [axis for axis in named if sizes and axis not in sizes]:
+        raise ValueError(
+            f"replica_axis={unknown[0]!r} is no axis of the mesh: use one of {tuple(sizes)}."
+        )
+    return tuple(axis for axis, size in sizes.items() if axis in named and size > 1)
+
+
+def axes_of_rows(task: SingleTask, sizes: Mapping[str, int]) -> Axes:
+    """The axes that split the batch's rows. Unless the task says otherwise, Pax takes them all."""
+    mappings = [x[:1] for x in (task.train.inputs_split_mapping or {}).values() if x]
+    return _axes(mappings or [[list(sizes)]], sizes)
+
+
+def axes_of_variables(hparams: Tree, sizes: Mapping[str, int]) -> Axes:
+    """The axes that split any of these variables."""
+    return _axes([each.full_split_dims_mapping for each in jax.tree.leaves(hparams)], sizes)
+
+
+def _axes(mappings: Sequence[base_layer.SplitDimsMapping], sizes: Mapping[str, int]) -> Axes:
+    specs = [tuple(base_layer.to_partition_spec(each, list(sizes))) for each in mappings]
+    return tuple(axis for axis in dict.fromkeys(jax.tree.leaves(specs)) if sizes[axis] > 1)
+
+
+def replicas(axes: Axes, hparams: Tree) -> Replicas | None:
+    """Those along these axes of Pax's mesh, for a model with these trained variables."""
+    if not axes:
+        return None
+    mesh = current_mesh()
+    gathers = not set(axes).isdisjoint(axes_of_variables(hparams, mesh.shape))
+    return Replicas(mesh, axes, gathers=gathers, argument="replica_axis")
 
 
 def constraint(hparams: Tree) -> Callable[[Tree], Tree]:
@@ -51,7 +88,7 @@ def constraint(hparams: Tree) -> Callable[[Tree], Tree]:
     variables = trees.by_name(hparams)
 
     def constrain(name: str, leaf: jax.Array) -> jax.Array:
-        axes = [axis for axis in current_mesh().axis_names if axis != replicas.AXIS]
+        axes = current_mesh().axis_names
         parts = name.split("/")  # An optimizer's state holds the variables' tree, under a prefix.
         for start in range(len(parts) if axes else 0):
             variable = variables.get("/".join(parts[start:]))

@@ -120,6 +120,11 @@ def required_outputs(aux: sgf.GradAuxInfo) -> Outputs:
     return outputs
 
 
+def is_standard(gradient: sgf.BaseStochasticGradient) -> bool:
+    """Whether its `grad_fn` is the loss's plain derivative."""
+    return type(gradient).grad_fn is sgf.StandardGradient.grad_fn
+
+
 def replica_axis() -> str | None:
     """The name of pmap's axis, where the step runs under pmap."""
     return base_layer.PMAP_PARALLEL_AXIS_NAME if base_layer.is_running_under_pmap() else None

@@ -98,6 +98,7 @@ def test_by_default_the_text_has_the_joins_and_no_lists(capsys):
     config = "own_losses.experiment('contrastive', mode='in_step')"
     assert main(["check", config, "--run", "never"]) == 0
     lines = capsys.readouterr().out.splitlines()
+    assert lines[3].startswith("Exchange: ")
     joins = [line for line in lines if line.startswith("Rows are joined for dot_general at")]
     assert [join.endswith("for outputs only") for join in joins] == [False, True]
     assert "own_losses.py:" in joins[0]
@@ -121,6 +122,7 @@ def test_the_devices_of_the_rows_are_those_of_the_input_s_mapping(check, axes, d
     found = check(f"{__name__}.with_rows_over({axes})", "--run", "never")
     said = re.findall(r"fewer rows than the (\d+) devices", str(found["warnings"]))
     assert said == ([str(devices)] if devices else [])
+    assert found["replica_axes"] == re.findall(r"\w", axes)
 
 
 @pytest.mark.slow

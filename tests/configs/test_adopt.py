@@ -280,19 +280,15 @@ def test_the_fiddler_on_lm_cloud(tmp_path):
     assert last(tmp_path / "run", "learning/optimizer_steps") == 3
 
 
-@pytest.mark.parametrize(
-    ("stop_after", "sum_locally", "expected"),
-    [(None, False, (48, True)), (10, False, (5, True)), (100, True, (48, False))],
-)
-def test_the_spike_guard_fits_the_learner_and_is_added_once(stop_after, sum_locally, expected):
+@pytest.mark.parametrize(("stop_after", "expected"), [(None, 48), (10, 5), (100, 48)])
+def test_the_spike_guard_fits_the_learner_and_is_added_once(stop_after, expected):
     config = linear()
     configs.adopt(config, mode="in_step", num_sub_batches=2, stop_after=stop_after)
-    config.task.train.learner.stochastic_gradient.sum_locally = sum_locally
     for _ in range(2):
         configs.adopt(config, skip_spikes=True)
     guards = pax_fiddle.build(config.task.train.learner.guard)
     (guard,) = [each for each in guards if each.name == "spikes"]
-    assert (guard.accept_after, guard.needs_sub_batch_norms) == expected
+    assert guard.accept_after == expected
 
 
 def test_the_spike_guard_is_refused_where_nothing_is_skipped():
@@ -300,6 +296,20 @@ def test_the_spike_guard_is_refused_where_nothing_is_skipped():
     config.task.train.learner.enable_skip_step_on_gradient_anomalies = False
     with pytest.raises(ValueError, match="skip_spikes=True would have no effect"):
         configs.adopt(config, skip_spikes=True)
+
+
+def test_the_replicas_axis_reaches_the_learner_by_every_route():
+    class Off(Mixed):
+        PAXCLIP_REPLICA_AXIS = ()
+
+    assert Off().task().train.learner.replica_axis == ()
+    named, moved = linear(), linear()
+    configs.adopt(named, num_sub_batches=2, replica_axis="replica")
+    configs.adopt(moved, num_sub_batches=2, mode="in_step")
+    moved.task.train.learner.stochastic_gradient.replica_axis = "replica"
+    for config in (named, moved):
+        configs.adopt(config, mode="whole_windows")
+        assert config.task.train.learner.replica_axis == "replica"
 
 
 def test_the_mixin_adds_the_spike_guard():

@@ -14,19 +14,25 @@ from paxclip.configs import pods
 from paxclip.learners._stock import versions
 
 
-@pytest.mark.sample("pod_13b")
+@pytest.mark.sample("pod_13b-2")
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "chips", "billions"), [("slice_1b", 16, 1.0), ("pod_13b", 256, 12.6)]
+    ("name", "slices", "chips", "billions"),
+    [
+        ("slice_1b", 1, 16, 1.0),
+        ("slice_1b", 2, 32, 1.0),
+        ("pod_13b", 1, 256, 12.6),
+        ("pod_13b", 2, 512, 12.6),
+    ],
 )
-def test_the_train_step_lowers_for_tpu(name, chips, billions):
-    if chips > 16 and versions.IS_MAIN:
+def test_the_train_step_lowers_for_tpu(name, slices, chips, billions):
+    if chips > 32 and versions.IS_MAIN:
         pytest.skip("With 256 CPU devices, the process ends without a word on this branch.")
-    command = [sys.executable, SUPPORT / "lower_for_tpu.py", name]
+    command = [sys.executable, SUPPORT / "lower_for_tpu.py", name, slices]
     with Forked(command, stdout=subprocess.PIPE, env=environment(chips)) as process:
         lines = process.stdout.read().splitlines()
     assert lines[-2:] == [
-        f"{mode}: tpu, {chips} devices, {billions}B weights"
+        f"{mode}: tpu, {chips} devices, {billions}B weights, {slices} sums"
         for mode in ("whole_windows", "in_step")
     ]
 

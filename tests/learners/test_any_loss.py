@@ -34,7 +34,6 @@ from paxclip import configs
 BATCH, SGD = examples(32), optimizer()
 MODES = ["whole_windows", "in_step"]
 EVERYWHERE = [(mode, layout) for mode in MODES for layout in (None, 2, (2, 2, 1))]
-EVERYWHERE += [("in_step_locally", (2, 2, 1))]
 
 
 def step(mode, model, batch=BATCH, layout=None, length=4, **fields):
@@ -78,7 +77,7 @@ def test_taking_each_sub_batch_by_itself_differs(mode):
 
 
 @pytest.mark.parametrize(
-    ("mode", "layout"), [("whole_windows", None), ("in_step", 2), ("in_step_locally", (2, 2, 1))]
+    ("mode", "layout"), [("whole_windows", None), ("in_step", 2), ("in_step", (2, 2, 1))]
 )
 def test_a_bad_sub_batch_is_dropped_from_every_term(mode, layout):
     model, (bad, rest) = own_losses.model("tokens", "rows", "balance"), poisoned(BATCH)
@@ -264,6 +263,17 @@ def test_a_config_has_the_groups_of_the_batch_that_the_input_gives():
         traced_warnings(accumulating("in_step", 4, SGD), experts(2), batch)
 
 
+@pytest.mark.slow
+@pytest.mark.sample("whole_windows-True")
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_replicas_that_sum_apart_keep_the_experts_groups(mode, exact):
+    batch, model = zoo_models.text(0), experts(4 if mode == "in_step" and exact else 2)
+    one, apart = (step(mode, model, batch, x, length=2, exact=exact) for x in (None, (2, 1, 1)))
+    assert distance(apart.change, one.change) < 1e-5
+    close(apart.output.weighted_scalars, one.output.weighted_scalars, 1e-5)
+
+
 class Stage(base_layer.BaseLayer):
     """It mixes the rows of a microbatch, so that any other microbatches would show."""
 
@@ -311,6 +321,15 @@ def test_a_pipeline_keeps_its_microbatches_and_is_split(mode, of_big_batch, of_o
         assert {x.outvars[0].aval.size for x in found if x.primitive.name == "tanh"} == {2 * 4 * 3}
 
 
+@pytest.mark.sample("whole_windows")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_pipeline_s_microbatches_span_the_replicas(mode):
+    model, batch = Config(Pipelined, microbatches=(("microbatch_size", 4),)), rows(32)
+    with pytest.warns(UserWarning, match=r"for each sub-batch.*replica_axis=\(\)"):
+        ours = step(mode, model, batch, (2, 1, 1))
+    assert distance(ours.change, big(model, batch).change) < 1e-5
+
+
 def test_a_pipeline_drops_its_microbatches():
     model = Config(Pipelined, microbatches=(("microbatch_size", 4),))
     bad, kept = poisoned(rows(32))
@@ -337,7 +356,7 @@ def test_batch_norm_is_exact_within_max_passes(mode):
 
 
 @pytest.mark.parametrize(
-    ("mode", "layout"), [("in_step", None), ("in_step", 2), ("in_step_locally", (2, 2, 1))]
+    ("mode", "layout"), [("in_step", None), ("in_step", 2), ("in_step", (2, 2, 1))]
 )
 def test_a_loss_may_mix_a_root_a_maximum_and_the_weights(mode, layout):
     terms = ("root", "largest", "decay")

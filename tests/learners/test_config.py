@@ -64,6 +64,9 @@ def in_step(main=None, gradient=(), **fields):
         (in_step(gradient={"num_sub_batches": -1}), "num_sub_batches=-1"),
         (in_step(gradient={"per_sub_batch": Config(sgf.DpSgdStochasticGradient)}), "DP-SGD"),
         (in_step(on_anomaly="replace"), "no spare"),
+        (in_step(replica_axis=False), "replica_axis=False is not valid"),
+        (in_step(gradient={"replica_axis": ["x", "x"]}), "distinct"),
+        (in_step(gradient={"replica_axis": "x"}, replica_axis=()), "set only one of them"),
     ],
 )
 def test_bad_configs_fail_when_built(config, message):
@@ -79,6 +82,7 @@ def test_bad_configs_fail_when_built(config, message):
         (learner(optimizer(), optimizer(ema_decay=0.9)), "ema_decay has no effect"),
         (learner(optimizer(), guard=SPIKES, check_valid_step=False), "guard has no effect"),
         (learner(optimizer(), on_anomaly="drop"), "on_anomaly has no effect"),
+        (learner(accumulator(2), replica_axis="x"), "replica_axis has no effect across steps"),
         (
             learner(optimizer(), guard=SPIKES, enable_skip_step_on_gradient_anomalies=False),
             "applied",

@@ -48,10 +48,10 @@ class Scheduled(Regression):
         return super().compute_predictions(batch) * (1 + steps)
 
 
-@pytest.mark.sample("across_steps-4", "whole_windows-None", "in_step_locally")
+@pytest.mark.sample("across_steps-4", "whole_windows-None", "in_step-layout")
 @pytest.mark.parametrize(
     ("mode", "layout"),
-    [(mode, layout) for mode in MODES for layout in (None, 4)] + [("in_step_locally", (2, 2, 1))],
+    [(mode, layout) for mode in MODES for layout in (None, 4)] + [("in_step", (2, 2, 1))],
 )
 def test_a_counter_ticks_once_and_a_total_adds_up(mode, layout):
     main = SGD.clone().set(ema_decay=0.5)

@@ -35,7 +35,7 @@ def whole():
 @pytest.mark.parametrize(
     ("mode", "layout"),
     [(mode, layout) for layout in LAYOUTS for mode in ("across_steps", "whole_windows")]
-    + [("in_step", "mixed"), ("in_step", "pmap"), ("in_step_locally", "mixed")],
+    + [("in_step", "mixed"), ("in_step", "pmap")],
 )
 def test_every_layout_gives_the_single_device_weights(whole, mode, layout):
     run = Trainer(
@@ -88,14 +88,6 @@ def test_guard_and_clip_add_only_scalar_collectives(guarded):
     assert baseline <= {("all-gather", 2 * 16)}
     per_layer = {("all-reduce", 2)} if guarded else set()
     assert found - baseline == {("all-reduce", 1)} | per_layer
-
-
-@pytest.mark.sample("locally")
-@pytest.mark.parametrize("mode", ["in_step", "in_step_locally"])
-def test_rows_stay_and_local_summing_reduces_gradients_after_the_loop(mode):
-    run = Trainer(accumulating(mode, 4, MAIN), transformer(), BATCHES[0], (4, 1, 1))
-    found = [(kind, loop) for kind, size, loop in collectives(run.hlo(BATCHES[0])) if size >= 32]
-    assert set(found) - {("all-gather", False)} == {("all-reduce", mode == "in_step")}
 
 
 @pytest.mark.filterwarnings("ignore:The function dot_general_with_precision")

@@ -39,9 +39,7 @@ MODES = ["across_steps", "in_step", "whole_windows"]
 SGD = optimizer(learning_rate=0.3, clip_gradient_norm_to_value=0.5, decoupled_weight_decay=0.1)
 BATCHES = [rows(32, seed) for seed in range(3)]
 EMPTY = NestedMap(x=BATCHES[0].x, mask=0 * BATCHES[0].mask)
-EVERYWHERE = [(mode, layout) for mode in MODES for layout in (None, 4, (2, 2, 1))] + [
-    ("in_step_locally", layout) for layout in (4, (2, 2, 1))
-]
+EVERYWHERE = [(mode, layout) for mode in MODES for layout in (None, 4, (2, 2, 1))]
 
 
 def train(config, layout=None, model=MODEL, **task_fields):
@@ -64,7 +62,7 @@ def whole():
     + [
         ("in_step", 4, False),
         ("whole_windows", None, False),
-        ("in_step_locally", (2, 2, 1), False),
+        ("in_step", (2, 2, 1), False),
     ],
 )
 def test_uneven_weights_give_the_whole_batch(whole, mode, layout, exact):
@@ -87,7 +85,7 @@ def test_the_stock_accumulator_ignores_the_weights():
     assert distance(run.change, whole.change) > 0.05
 
 
-@pytest.mark.sample("across_steps-4", "in_step-None", "whole_windows-layout", "in_step_locally-4")
+@pytest.mark.sample("across_steps-4", "in_step-None", "whole_windows-layout", "in_step-4")
 @pytest.mark.parametrize(("mode", "layout"), EVERYWHERE)
 def test_a_nan_on_one_device_leaves_no_trace(mode, layout):
     guards = [Config(optimizers.name_culprit), Config(optimizers.stop_after, 5)]

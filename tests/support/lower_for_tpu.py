@@ -18,9 +18,12 @@ else:
 
     FIELD = "lowering_platforms"
 
+slices = int(sys.argv[2])
 for mode in ("whole_windows", "in_step"):
     with loading.quiet():
-        experiment = loading.load(f"paxclip.configs.pods.{sys.argv[1]}(mode={mode!r})")
+        experiment = loading.load(
+            f"paxclip.configs.pods.{sys.argv[1]}(mode={mode!r}, num_slices={slices})"
+        )
         built, key = loading.build(experiment), jax.random.PRNGKey(0)
         task, batch = built.task, built.batch
         partitioner = partitioning.create_partitioner(task)
@@ -34,4 +37,9 @@ for mode in ("whole_windows", "in_step"):
             lowered = export.export(whole, **{FIELD: ["tpu"]})(state, key, batch)
     weights = sum(math.prod(x.shape) for x in jax.tree.leaves(state.mdl_vars))
     where = f"{getattr(lowered, FIELD)[0]}, {lowered.nr_devices} devices"
-    print(f"{mode}: {where}, {weights / 1e9:.1f}B weights")
+    # Where each slice has a sum of its own, the loop carries the widest variable once for each.
+    widest = max(jax.tree.leaves(state.mdl_vars), key=lambda x: math.prod(x.shape))
+    sums = f"tensor<{'x'.join(map(str, (slices, *widest.shape)))}xf32>"
+    loops = [line for line in lowered.mlir_module().splitlines() if "stablehlo.while" in line]
+    count = slices if any(sums in line for line in loops) else 1
+    print(f"{mode}: {where}, {weights / 1e9:.1f}B weights, {count} sums")

@@ -54,8 +54,7 @@ def accumulating(mode, length, main, *args, **fields):
         is_whole = mode == "whole_windows"
         wrapped = accumulator(length, main, ema_decay=main.ema_decay, whole_windows=is_whole)
         return learner(wrapped, *args, **fields)
-    local = mode == "in_step_locally"
-    gradient = Config(learners.SubBatchGradient, num_sub_batches=length, sum_locally=local)
+    gradient = Config(learners.SubBatchGradient, num_sub_batches=length)
     return learner(main, *args, stochastic_gradient=gradient, **fields)
 
 
@@ -252,14 +251,22 @@ class Trainer:
             specs = self.task.create_train_state_partition_specs(self.hparams)
             shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
             inputs = NamedSharding(self.mesh, P(("replica", "data")))
-            self.step = jax.jit(
-                step, in_shardings=(shardings, inputs), out_shardings=(shardings, None)
-            )
+            self.shardings = shardings, inputs
+            self.step = jax.jit(step, in_shardings=self.shardings, out_shardings=(shardings, None))
+
+    def _shared_out(self, batch):
+        if not self.replicas:
+            return batch
+        return jax.tree.map(lambda x: x.reshape(self.replicas, -1, *x.shape[1:]), batch)
+
+    def compile(self, batch):
+        """Makes `step` the compiled program for such batches."""
+        with self.mesh or contextlib.nullcontext():
+            self.step = self.step.lower(self.state, self._shared_out(batch)).compile()
+        return self
 
     def feed(self, *batches):
-        for batch in batches:
-            if self.replicas:
-                batch = jax.tree.map(lambda x: x.reshape(self.replicas, -1, *x.shape[1:]), batch)
+        for batch in map(self._shared_out, batches):
             with self.mesh or contextlib.nullcontext():
                 self.state, output = jax.block_until_ready(self.step(self.state, batch))
             self.output = self.on_host(output)
@@ -284,7 +291,3 @@ class Trainer:
     def change(self):
         change = jax.tree.map(np.subtract, self.variables["params"], self.start["params"])
         return {name: value for name, value in change.items() if name != "amax"}
-
-    def hlo(self, batch):
-        with self.mesh:
-            return self.step.lower(self.state, batch).compile().as_text()

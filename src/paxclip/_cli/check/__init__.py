@@ -40,6 +40,7 @@ _ADD_GUARD = (
     "A clip bounds a step's length, but one huge sub-batch would still set its direction. Add "
     "the spike guard, with adopt(skip_spikes=True) or PAXCLIP_SKIP_SPIKES = True."
 )
+_NO_ONE_EXCHANGE = "Exchange: for each sub-batch, over any axes that split its rows"
 _UNEXPLAINED = Mismatch(
     "the learner",
     "the plan shows no cause, so the difference arises in the learner or in a row_wise function",
@@ -173,6 +174,9 @@ def _text(report: dict[str, Any], run: str, *, is_verbose: bool) -> str:
         f"Effective batch: {report['effective_batch_rows']} rows = {report['num_sub_batches']} x "
         f"{report['sub_batch_rows']}, as the input is configured on this machine",
     ]
+    if report["num_sub_batches"] > 1:
+        axes = " and ".join(map(repr, report["replica_axes"]))
+        lines.append(f"Exchange: once a window over {axes}" if axes else _NO_ONE_EXCHANGE)
     if is_verbose:
         lines += _details(report)
     elif report["plan"]:

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from paxclip import learners
 from paxclip._cli.loading import Built
 from paxclip.configs import _learner_configs
 from paxclip.learners._learner import summaries
+from paxclip.learners._stock import sharding
 from paxclip.optimizers._base import memory, trees
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._clip.clipper import Clipper, Limit
 from paxclip.optimizers._pax import fields
@@ -45,6 +48,8 @@ class Description:
     effective_batch_rows: int
     optimizer_steps: int
     accumulator_bytes_per_device: int
+    replica_axes: Axes
+    """Those over which the gradient is exchanged once a window."""
     optimizers: list[Variables]
     clip_groups: list[Variables]
     warnings: list[str]
@@ -58,8 +63,11 @@ def describe(built: Built, global_rows: int) -> Description:
     frozen = tasks_lib.get_excluded_var_mask_for_grad_or_opt(hparams, learner, True, True)
     trained = tasks_lib.filter_vars_for_grad_or_opt(hparams, frozen)
     rows = jax.tree.leaves(batch)[0].shape[0]
-    of_rows = memory.too_few_rows(global_rows, _devices_of_rows(built), inside)
-    buffer = sum(_shard_size(h, task.model) for h in jax.tree.leaves(trained))
+    sizes = _mesh_sizes(task.model)
+    of_rows = memory.too_few_rows(global_rows, _devices_of_rows(built, sizes), inside)
+    replica_axes = _replica_axes(built, trained, sizes)
+    of_sum = {axis: 1 if axis in replica_axes else size for axis, size in sizes.items()}
+    buffer = sum(_shard_size(h, of_sum) for h in jax.tree.leaves(trained))
     optimizers = _optimizers(learner, config.train.learner, trained)
     steps = int(config.train.num_train_steps)
     length = learner.optimizer._lengths(global_rows).counts[-1] if mode.draws_batches else across
@@ -72,17 +80,23 @@ def describe(built: Built, global_rows: int) -> Description:
         effective_batch_rows=rows * length,
         optimizer_steps=steps // across,
         accumulator_bytes_per_device=4 * buffer if length * inside > 1 else 0,
+        replica_axes=replica_axes,
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
         warnings=_length_warnings(learner, steps, across) + ([of_rows] if of_rows else []),
     )
 
 
-def _shard_size(hparams: base_layer.WeightHParams, model: base_layer.BaseLayer) -> int:
+def _mesh_sizes(model: base_layer.BaseLayer) -> dict[str, int]:
     if model.mesh_shape is None:
+        return {}
+    return dict(zip(model.mesh_axis_names, map(int, model.mesh_shape), strict=True))
+
+
+def _shard_size(hparams: base_layer.WeightHParams, sizes: Mapping[str, int]) -> int:
+    if not sizes:
         return int(math.prod(hparams.full_shape))
-    sizes = dict(zip(model.mesh_axis_names, model.mesh_shape, strict=True))
-    spec = base_layer.to_partition_spec(hparams.full_split_dims_mapping, model.mesh_axis_names)
+    spec = base_layer.to_partition_spec(hparams.full_split_dims_mapping, list(sizes))
     ways = [math.prod(sizes[axis] for axis in jax.tree.leaves(axes)) for axes in spec]
     return int(math.prod(math.ceil(n / w) for n, w in zip(hparams.full_shape, ways, strict=True)))
 
@@ -154,22 +168,21 @@ def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> list[s
     return warnings
 
 
-def _devices_of_rows(built: Built) -> int:
+def _devices_of_rows(built: Built, sizes: Mapping[str, int]) -> int:
     """How many share the rows out. The loss is read on one device, so its plan cannot show that."""
-    _, task, batch, hparams = built
-    if task.model.mesh_shape is None:
-        return 1
-    sizes = dict(zip(task.model.mesh_axis_names, task.model.mesh_shape, strict=True))
+    axes = set(sharding.axes_of_rows(built.task, sizes))
+    if not built.task.train.inputs_split_mapping:  # Variables' axes may gather the rows again.
+        axes -= set(sharding.axes_of_variables(built.hparams, sizes))
+    return math.prod(sizes[axis] for axis in axes)
 
-    def axes(mapping: base_layer.SplitDimsMapping) -> set[str]:
-        return set(jax.tree.leaves(tuple(base_layer.to_partition_spec(mapping, list(sizes)))))
 
-    mappings = task.train.inputs_split_mapping or {}
-    if mapping := mappings.get(f"map_{max(x.ndim for x in jax.tree.leaves(batch))}d"):
-        return math.prod(sizes[axis] for axis in axes(mapping[:1]))
-    # Pax spreads the rows over all axes, and those that split a variable may gather them again.
-    of_variables = [axes(each.full_split_dims_mapping) for each in jax.tree.leaves(hparams)]
-    return math.prod(sizes[axis] for axis in set(sizes).difference(*of_variables))
+def _replica_axes(built: Built, trained: Tree, sizes: Mapping[str, int]) -> Axes:
+    learner, mode = built.task.learners[0], built.mode
+    if not isinstance(learner, learners.Learner) or mode.spans_steps or not mode.accumulates:
+        return ()
+    if not sizes:
+        return (base_layer.PMAP_PARALLEL_AXIS_NAME,)
+    return learner._replica_axes(built.task, trained, sizes)
 
 
 def _schedule_end(optimizer: Optimizer) -> int:

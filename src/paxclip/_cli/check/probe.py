@@ -52,7 +52,7 @@ def read(
     def of_split_loss(call: GradCall) -> Reading:
         if mode.draws_batches:
             call = call._replace(inputs=Batches((call.inputs,) * length))
-        whole, plan = learner._loop(Job(gradient, call, weighing, hparams)).planned()
+        whole, plan = learner._loop(Job(gradient, call, weighing, hparams), task).planned()
         explanation = whole.explanation(whole.window(plan, weighing.max_passes))
         return Reading(group_size=plan.setting.group_size, plan=explanation)
 
