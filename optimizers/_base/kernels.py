@@ -1,6 +1,6 @@
 """Branches and loops that are written around the behaviour of XLA.
 
-Only this file and `summing.py` know of platforms. They tell them apart with
+Only this file and those of `_norms/` know of platforms. They tell them apart with
 `lax.platform_dependent`, which chooses when the program is lowered. A program that is traced on a
 CPU and compiled for a TPU therefore gets the TPU's version.
 
@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import dtypes, placement, trees
-from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
@@ -137,15 +136,6 @@ def on_one_copy(function: Callable[[jax.Array], T], array: jax.Array) -> T:
         return function(apart(array))
     unforeseen = jnp.isnan(array[(slice(1),) * array.ndim]).any()
     return _branch(unforeseen, function, function, array)
-
-
-def in_one_go(function: Callable[[], T]) -> T:
-    """Returns `function()`. A CPU starts no other work between its operations.
-
-    XLA's CPU compiler interleaves all that can run, and each interleaved array takes memory.
-    """
-    program = Program.of(function)
-    return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())
 
 
 def for_stacking(outputs: T, index: jax.Array) -> T:

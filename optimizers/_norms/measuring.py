@@ -25,9 +25,7 @@ Reduce = Callable[[jax.Array], jax.Array]
 _Exponent = int | NDArray[np.int_]
 _Scale = np.float64 | NDArray[np.float64]
 _SMALL = 2**12
-"""Leaves of so few elements may wait in memory for each other."""
-_LARGE_SHARE = 1 / 32
-"""A leaf with more of the gradient is worth a further branch, which frees it sooner."""
+"""Leaves of so few elements may wait in memory for each other, and share their kernels."""
 
 
 class Norms(NamedTuple):
@@ -71,12 +69,8 @@ def measure(
     *,
     axes: Sequence[Axes] | None = None,
     layer_ranks: Sequence[int] | None = None,
-    streaming: bool = False,
 ) -> Norms:
-    """The p-norm of `leaves`, with `layer_ranks` leading dimensions of each kept as parts.
-
-    `streaming` finishes with each leaf at once, so that none stays in memory for the others' sake.
-    """
+    """The p-norm of `leaves`, with `layer_ranks` leading dimensions of each kept as parts."""
     dtype = trees.norm_dtype(leaves)
     if not leaves:
         return Norms(jnp.zeros((), dtype), jnp.zeros((0,), dtype))
@@ -85,12 +79,11 @@ def measure(
 
     def local(group: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
         given = (list(group), p, tuple(ranks))
-        norms = _of_traced_type(*given) if trees.is_traced(p) else _local_norms(*given, streaming)
+        norms = _of_traced_type(*given) if trees.is_traced(p) else _local_norms(*given)
         return Norms(*map(placement.detach, norms))
 
     def parts(place: tuple[Axes, Hashable], group: Arrays, ranks: list[int]) -> jax.Array:
-        of_shard = local(group, ranks).parts
-        return _across_shards(of_shard, p, place[0]) if place[0] else of_shard
+        return across_shards(local(group, ranks).parts, p, place[0])
 
     places = list(zip(axes, map(placement.home, leaves), strict=True))
     if len(set(places)) == 1 and not axes[0]:
@@ -216,35 +209,6 @@ def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int
     return kernels.compute_if(~ordinary, rescue, Norms(_root(total, p), _root(sums, p)))
 
 
-def _piecemeal(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
-    """A branch for each large leaf, so that none waits for another. Small ones of a shape share."""
-    kinds = [
-        (leaf.shape, leaf.dtype, ranks[at]) if leaf.size <= _SMALL else at
-        for at, leaf in enumerate(leaves)
-    ]
-    large = sum(leaf.size for leaf in leaves) * _LARGE_SHARE
-
-    def of_kind(_: Hashable, alike: Arrays, ranks: list[int]) -> jax.Array:
-        parts: jax.Array = _of_alike(alike, ranks[0], alike[0].size > large)
-        return parts
-
-    parts = summing.in_groups(of_kind, kinds, leaves, ranks)
-    squares = jnp.sum(jnp.square(parts))
-    ordinary = jnp.isfinite(squares) & (squares >= _smallest_exact_sum(leaves))
-    return Norms(jnp.where(ordinary, jnp.sqrt(squares), combine(parts)), parts)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _of_alike(leaves: Arrays, rank: int, is_large: bool) -> jax.Array:
-    if len(leaves) > 1:
-        leaves, rank = [jnp.stack(leaves)], rank + 1
-
-    def parts() -> jax.Array:
-        return _with_second_pass(leaves, 2, [rank]).parts
-
-    return kernels.in_one_go(parts) if is_large else parts()
-
-
 def _three_squares(leaf: jax.Array) -> Arrays:
     """The squares of the elements as they are, scaled up, and scaled down."""
     leaf = trees.widen(leaf)
@@ -253,37 +217,63 @@ def _three_squares(leaf: jax.Array) -> Arrays:
     return [_power(values, 2) for values in (leaf, *scaled)]
 
 
-def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
-    """2-norms, each from whichever of three sums has stayed within the range."""
-    dtype = trees.norm_dtype(leaves)
-    if dtype == jnp.float64:
-        leaves = [leaf.astype(jnp.promote_types(trees.wide_dtype(leaf), dtype)) for leaf in leaves]
-    sums = summing.sums(_three_squares, leaves, ranks)
-    plain, up, down = jnp.concatenate([sums.sum(1, keepdims=True), sums], axis=1)
-    is_small, is_large = plain < _smallest_exact_sum(leaves), jnp.isinf(plain)
+@functools.partial(jax.jit, static_argnums=1)
+def _two_sums(leaf: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
+    """The plain sum of squares, and the one scaled sum that could be needed beside it."""
+    plain = _power_sum(leaf, 2, rank)
+    scale = jnp.where(plain < 1, *map(float, _scales(jnp.finfo(plain.dtype).maxexp)))
+    layers = leaf.shape[:rank] + (1,) * (leaf.ndim - rank) if plain.size != 1 else ()
+    return plain, _power_sum(leaf, 2, rank, scale.reshape(layers))
+
+
+def at_least(leaf: jax.Array, dtype: trees.DType) -> jax.Array:
+    """Leaves that are measured together take the same scales, so one in float64 widens all."""
+    return leaf.astype(jnp.promote_types(leaf.dtype, dtype)) if dtype == jnp.float64 else leaf
+
+
+def squares(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax.Array:
+    """A column for each layer, with its sum of squares at three scales. These add up."""
+
+    def of_alike(alike: Arrays, rank: int) -> jax.Array:
+        if alike[0].size <= _SMALL and summing.are_on_one_device(alike):
+            alike, rank = [jnp.stack(alike)], rank + 1
+        return summing.table([_two_sums(leaf, rank) for leaf in alike])
+
+    def in_two_passes() -> jax.Array:
+        plain, scaled = summing.by_shape(of_alike, leaves, ranks)
+        up, down = jnp.where(plain < 1, scaled, jnp.inf), jnp.where(plain < 1, 0, scaled)
+        return jnp.stack([plain, up, down])
+
+    at_once = functools.partial(summing.sums, _three_squares, leaves, ranks)
+    return summing.fastest(leaves, one_sum=in_two_passes, several=at_once)
+
+
+def roots(sums: jax.Array, leaves: Sequence[jax.Array]) -> jax.Array:
+    """2-norms from `squares`, each from whichever of three sums has stayed within the range."""
+    plain, up, down = sums
+    # For a leaf of constant zeros, XLA may square the scale first, and multiply 0 by infinity.
+    is_small, is_large = (plain < _smallest_exact_sum(leaves)) & jnp.isfinite(up), jnp.isinf(plain)
     chosen = jnp.where(is_small, up, jnp.where(is_large, down, plain))
-    raised, lowered = map(float, _scales(jnp.finfo(dtype).maxexp))
+    raised, lowered = map(float, _scales(jnp.finfo(sums.dtype).maxexp))
     factor = jnp.where(is_small, 1 / raised, jnp.where(is_large, 1 / lowered, 1))
     # The root has no derivative at 0, and one variable's zeros must not spoil the total's.
-    norms = jnp.where(chosen == 0, 0, jnp.sqrt(jnp.where(chosen == 0, 1, chosen)) * factor)
+    return jnp.where(chosen == 0, 0, jnp.sqrt(jnp.where(chosen == 0, 1, chosen)) * factor)
+
+
+def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
+    dtype = trees.norm_dtype(leaves)
+    sums = summing.sums(_three_squares, [at_least(leaf, dtype) for leaf in leaves], ranks)
+    norms = roots(jnp.concatenate([sums.sum(1, keepdims=True), sums], axis=1), leaves)
     return Norms(norms[0], norms[1:])
 
 
-@functools.partial(jax.jit, static_argnames=("p", "ranks", "streaming"))
-def _local_norms(
-    leaves: Arrays, p: float, ranks: tuple[int, ...], streaming: bool = False
-) -> Norms:
+@functools.partial(jax.jit, static_argnames=("p", "ranks"))
+def _local_norms(leaves: Arrays, p: float, ranks: tuple[int, ...]) -> Norms:
     if p in (0, 1, math.inf):
         return _from_parts(_careful_parts(leaves, p, ranks), p)
     twice = functools.partial(_with_second_pass, leaves, p, ranks)
     once = functools.partial(_in_one_pass, leaves, ranks)
-    if p != 2:
-        return twice()
-    if streaming and not summing.are_on_one_device(leaves):
-        return once()  # Each branch would need an all-reduce of its own.
-    if streaming:
-        twice = functools.partial(_piecemeal, leaves, ranks)
-    return summing.fastest(leaves, one_sum=twice, several=once)
+    return summing.fastest(leaves, one_sum=twice, several=once) if p == 2 else twice()
 
 
 def _of_traced_type(leaves: Arrays, p: float, ranks: tuple[int, ...]) -> Norms:
@@ -297,7 +287,10 @@ def _from_parts(parts: jax.Array, p: float = 2) -> Norms:
     return Norms(combine(parts, p), parts)
 
 
-def _across_shards(parts: jax.Array, p: float, axes: Axes) -> jax.Array:
+def across_shards(parts: jax.Array, p: float, axes: Axes) -> jax.Array:
+    """The norms of whole arrays, from those of their shards over these named axes."""
+    if not axes:
+        return parts
     add = functools.partial(jax.lax.psum, axis_name=axes)
     return _careful_norm(parts, p, add, functools.partial(jax.lax.pmax, axis_name=axes))
 

@@ -43,10 +43,9 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
 
     The result has a row for each kind of term, and a column for each layer of each leaf.
     """
-    kinds = [(leaf.shape, leaf.dtype, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
 
     def by(method: Callable[[Terms, Arrays, int], jax.Array]) -> jax.Array:
-        return in_groups(lambda kind, alike, _: method(terms, alike, kind[2]), kinds, leaves, ranks)
+        return by_shape(functools.partial(method, terms), leaves, ranks)
 
     if not are_on_one_device(leaves):  # The other methods would move more than scalars.
         return by(_plainly)
@@ -60,6 +59,14 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
 def num_layers(leaf: jax.Array, rank: int) -> int:
     """How many layers the leaf stacks in its first `rank` dimensions."""
     return math.prod(jnp.shape(leaf)[:rank])
+
+
+def by_shape(
+    function: Callable[[Arrays, int], jax.Array], leaves: Sequence[jax.Array], ranks: Sequence[int]
+) -> jax.Array:
+    """`in_groups` for the leaves that have one type and one rank."""
+    kinds = [(leaf.shape, leaf.dtype, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
+    return in_groups(lambda kind, alike, _: function(alike, kind[2]), kinds, leaves, ranks)
 
 
 def in_groups(
@@ -94,15 +101,15 @@ def are_on_one_device(leaves: Sequence[jax.Array]) -> bool:
 
 
 def _plainly(terms: Terms, alike: Arrays, rank: int) -> jax.Array:
-    return _table([_separate_sums(terms, leaf, rank) for leaf in alike])
+    return table([_separate_sums(terms, leaf, rank) for leaf in alike])
 
 
 def _on_gpu(terms: Terms, alike: Arrays, rank: int) -> jax.Array:
     """A large leaf takes one kernel, and all small ones share one."""
     if alike[0].size <= _SMALL:
-        return _table(_joint_sums(terms, [jnp.stack(alike)], rank + 1))
+        return table(_joint_sums(terms, [jnp.stack(alike)], rank + 1))
     if len(alike) == 1 or _row_length(alike[0], rank) < _SHORTEST_ROW:
-        return _table([_joint_sums(terms, [leaf], rank)[0] for leaf in alike])
+        return table([_joint_sums(terms, [leaf], rank)[0] for leaf in alike])
     return _by_rows(terms, alike, rank, together=1)
 
 
@@ -138,8 +145,8 @@ def _by_rows(terms: Terms, alike: Arrays, rank: int, *, together: int) -> jax.Ar
     layers, rows = math.prod(shape[:rank]), math.prod(shape[rank:]) // length
     folded = [leaf.reshape(layers * rows, length) for leaf in alike]
     batches = _batches(folded, together)
-    table = _table([of_leaf for batch in batches for of_leaf in _joint_sums(terms, batch, 1)])
-    return table.reshape(len(table), len(alike) * layers, rows).sum(-1)
+    of_rows = table([of_leaf for batch in batches for of_leaf in _joint_sums(terms, batch, 1)])
+    return of_rows.reshape(len(of_rows), len(alike) * layers, rows).sum(-1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -164,6 +171,7 @@ def _batches(leaves: Arrays, size: int) -> list[Arrays]:
     return [leaves[start : start + size] for start in range(0, len(leaves), size)]
 
 
-def _table(per_leaf: Sequence[Sequence[jax.Array]]) -> jax.Array:
+def table(per_leaf: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    """A row for each kind of sum, from each leaf's sums of all kinds."""
     kinds = list(zip(*per_leaf, strict=True))
     return jnp.concatenate([sums for kind in kinds for sums in kind]).reshape(len(kinds), -1)

@@ -20,13 +20,17 @@ from paxclip.optimizers._window.loop import Summed
 
 def cause_in(arrays: Sequence[jax.Array], axes: Axes = ()) -> jax.Array:
     """The anomaly that these arrays hold on any replica: a NaN, else an infinity, else none."""
-    return _causes_in([arrays], axes)[0]
+    has_nan, has_inf = (any_of(map(test, arrays)) for test in (jnp.isnan, jnp.isinf))
+    return on_any_replica(_cause(has_nan, has_inf), axes)
 
 
-def _causes_in(stages: Sequence[Sequence[jax.Array]], axes: Axes) -> jax.Array:
-    """The same for each of several lists of arrays, in one exchange."""
-    flags = [[any_of(map(test, arrays)) for arrays in stages] for test in (jnp.isnan, jnp.isinf)]
-    has_nan, has_inf = exchange.anywhere(flags, axes)
+def on_any_replica(causes: jax.Array, axes: Axes) -> jax.Array:
+    """The same from each replica's own causes, in one exchange."""
+    flags = [causes == int(Cause.NAN), causes == int(Cause.INF)]
+    return _cause(*exchange.anywhere(flags, axes)) if axes else causes
+
+
+def _cause(has_nan: jax.Array, has_inf: jax.Array) -> jax.Array:
     otherwise = jnp.where(has_inf, int(Cause.INF), int(Cause.NONE))
     return jnp.where(has_nan, int(Cause.NAN), otherwise).astype(jnp.int32)
 
@@ -49,8 +53,8 @@ def differ(arrays: Sequence[jax.Array], axes: Axes) -> jax.Array:
     return jnp.any(exchange.largest(sums, axes) > exchange.smallest(sums, axes))
 
 
-def flaws(plan: Plan, partials: ByCrossing, sizes: Sequence[jax.Array], axes: Axes) -> jax.Array:
-    """The anomaly in a sub-batch's results of each pass, in the order of the passes.
+def flaws(plan: Plan, partials: ByCrossing, sizes: Sequence[jax.Array]) -> jax.Array:
+    """The anomaly in this replica's results of each pass for a sub-batch, in the passes' order.
 
     `sizes` are those of its terms of the cotangents. The last place is left for its gradient.
     """
@@ -63,7 +67,7 @@ def flaws(plan: Plan, partials: ByCrossing, sizes: Sequence[jax.Array], axes: Ax
 
     floats = [x for x in plan.crossings_of(plan.loss.depends_on) if trees.is_gradient(partials[x])]
     forward = [list(map(judged, level)) for level in by_level(floats)]
-    return _causes_in([*forward, *([size] for size in sizes), []], axes)
+    return jnp.stack(list(map(cause_in, [*forward, *([size] for size in sizes), []])))
 
 
 def culprits(

@@ -25,6 +25,7 @@ from paxclip.optimizers._split.run.passes import LastPass, Partials, Passes, Pul
 from paxclip.optimizers._split.run.pieces import State
 from paxclip.optimizers._split.steps import Join
 from paxclip.optimizers._window import blame
+from paxclip.optimizers._window.describing import Describer, Description
 from paxclip.optimizers._window.loop import Loop, Measured, Summed
 from paxclip.optimizers._window.reducers import Reducer
 from paxclip.optimizers._window.sizing import LOSS, Sizing
@@ -126,9 +127,14 @@ class ExactWindow:
     def _attempt(self, loop: Loop, state: StageState, rejected: jax.Array) -> _Attempt:
         """Runs the window without the sub-batches to which `rejected` gives a cause."""
         rules, kept = loop.accumulator.rules, rejected == 0
-        last = self._added(kept)
-        weights, losses, flaws, replica_weights, alone = last.measured
-        measured = Measured(last.described[0], weights, losses)
+        describer = loop.describer(self.weights, self.overwritten)
+        last = self._added(kept, describer, loop.number(state))
+        weights, losses, factors, flaws, replica_weights, alone = last.measured
+
+        def norms(described: list[Description], factor: jax.Array) -> Norms:
+            return Norms(*(_times(norm, factor) for norm in describer.norms(described)))
+
+        measured = Measured(jax.vmap(norms)(last.described, factors), weights, losses)
         mean = self.overwritten.hidden(trees.with_gradients(self.weights, last.grads))
         stacked = Stacked(replica_weights, alone, last.outputs, list(last.stacked_grads.values()))
 
@@ -153,7 +159,7 @@ class ExactWindow:
 
         culprits = blame.culprits(
             summed,
-            flaws,
+            blame.on_any_replica(flaws, loop.axes),
             is_finite=jnp.isfinite(measured.norms.total),
             has_finite_loss=jnp.isfinite(self._end(shown, partials)[2]) | (summed.weight == 0),
             are_apart=self.sizing.is_plain,
@@ -169,7 +175,7 @@ class ExactWindow:
         plan = self.passes.plan
         return ~kept.all() if plan.obstacle else kept.any() & (kept.sum() < plan.fewest)
 
-    def _added(self, kept: jax.Array) -> LastPass:
+    def _added(self, kept: jax.Array, describer: Describer, first_number: jax.Array) -> LastPass:
         """Runs the passes. The last one measures what the verdicts and the blame need."""
         passes, program, sizing = self.passes, self.passes.piece_program, self.sizing
         count, sound = kept.sum() * 1.0, blame.first_of(kept)
@@ -199,25 +205,22 @@ class ExactWindow:
                 gain = self.scale * size.factor
             # Under a loss scale, what goes wrong on the way back is an overflow.
             backward = [of_pass[index] for of_pass in magnitudes] if self.scale is None else []
-            flaws = blame.flaws(passes.plan, pulled.partials, backward, self.loop.axes)
+            flaws = blame.flaws(passes.plan, pulled.partials, backward)
             alone = program.end(sizing.alone(state, pulled.partials, 1), list(self.ways), index)
-            measured = (size.weight, size.loss, flaws, size.replica_weight, alone)
-            return grads, (gain, size.factor, size.replica_weight), measured
+            measured = (size.weight, size.loss, size.factor, flaws, size.replica_weight, alone)
+            return grads, (gain, first_number + index, size.replica_weight), measured
 
-        def terms_of(context: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, Norms]:
-            gain, factor, replica_weight = context
+        def terms_of(context: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, Description]:
+            gain, number, replica_weight = context
             terms = {at: self._unscaled(at, grad, gain) for at, grad in grads.items()}
             for at in terms.keys() & direct.keys():
                 part = layer.of(at, direct[at])
                 terms[at] += part if self._is_next_value[at] else part / count
             if sizing.apart:
                 terms = exchange.without_empty(terms, replica_weight == 0)
-            tree = trees.with_gradients(self.weights, list(terms.values()))
-            of_term = self.loop.norms(self.overwritten.hidden(tree), streaming=True)
-            return terms, Norms(*(_times(norm, factor) for norm in of_term))
+            return terms, describer(terms, layer, number)
 
-        whole = range(len(passes.moving))
-        return passes.last(state, back, terms_of, kept, self._constrained, whole)
+        return passes.last(state, back, terms_of, kept, self._constrained, describer.whole)
 
     def _constrained(self, grads: Arrays) -> Arrays:
         constrain = self.loop.accumulator.constrain

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import checks, trees
+from paxclip.optimizers._base import checks
+from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
@@ -19,6 +20,7 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms.measuring import Norms
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import Accumulator
+from paxclip.optimizers._window.describing import Describer
 from paxclip.optimizers._window.sharding import WeightSharding
 from paxclip.optimizers._window.verdicts import Verdict
 
@@ -143,21 +145,17 @@ class Loop:
             causes = culprits(results)
             return causes.any(), jnp.where(causes != 0, causes, rejected)
 
-        return attempt.repeated(none, revise)
+        with jax.named_scope("paxclip_attempts"):
+            return attempt.repeated(none, revise)
 
-    def norms(self, grads: Tree, *, streaming: bool) -> Norms:
-        """Measures a sub-batch so that all replicas reach one verdict."""
-        meter, placed, grads = self.accumulator.meter, self.placed, jax.lax.stop_gradient(grads)
-        rules = self.accumulator.rules
-        is_needed = rules.max_norm or any(guard.needs_sub_batch_norms for guard in rules.guards)
-        if placed.axes and not is_needed:
-            # Each replica holds only a partial gradient, so only finiteness can be checked.
-            local = meter.norms(grads, p=1, also_over=placed.axes)
-            return Norms(*(jnp.where(jnp.isfinite(x), 0, x) for x in local))
-        if placed.axes:
-            whole = placed.total(list(map(trees.widen, trees.gradients(grads))))
-            grads = trees.with_gradients(grads, whole)
-        return meter.norms(grads, streaming=streaming)
+    def describer(self, weights: Tree, overwritten: Overwritten | None = None) -> Describer:
+        """Measures the sub-batches' gradients so that all replicas reach one verdict."""
+        meter = dataclasses.replace(self.accumulator.meter, overwritten=overwritten)
+        return Describer(meter, self.placed, weights)
+
+    def number(self, state: StageState) -> jax.Array:
+        """How many sub-batches the run has seen."""
+        return self.accumulator.rules.ledger(state).sub_batches
 
     def reopened(self, state: StageState) -> tuple[StageState, jax.Array]:
         """The state at the window's start, and which sub-batches an earlier run has counted."""

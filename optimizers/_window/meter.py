@@ -12,7 +12,6 @@ import numpy as np
 
 from paxclip.optimizers._base import checks, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
-from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Part
 from paxclip.optimizers._norms import measuring
@@ -50,15 +49,11 @@ class Meter:
     def read(self, grads: Tree) -> Reading:
         return self.reading(grads, self.norms(grads))
 
-    def norms(
-        self, grads: Tree, p: float = 2, *, also_over: Axes = (), streaming: bool = False
-    ) -> Norms:
-        """A gradient's bare norms. They span its shards, and the axes `also_over`."""
-        shards = placement.shard_axes(grads, self.sharded_over)
-        axes = [tuple(dict.fromkeys(of_leaf + also_over)) for of_leaf in shards]
+    def norms(self, grads: Tree) -> Norms:
+        """A gradient's bare norms. They span its shards."""
+        axes = placement.shard_axes(grads, self.sharded_over)
         leaves = trees.gradients(self.overwritten.hidden(grads) if self.overwritten else grads)
-        ranks = self._ranks(grads)
-        return measuring.measure(leaves, p, axes=axes, layer_ranks=ranks, streaming=streaming)
+        return measuring.measure(leaves, axes=axes, layer_ranks=self.ranks(grads))
 
     def are_overwritten(self, grads: Tree) -> list[bool]:
         """Whether each leaf is a next value and no gradient."""
@@ -87,15 +82,16 @@ class Meter:
     def known(self, grads: Tree, reading: Reading | None) -> Known:
         """What a clipper can take over from this meter, with one norm for each variable."""
         leaves = trees.gradients(grads)
-        norms = reading and measuring.per_leaf(reading.norms, leaves, self._ranks(grads))
+        norms = reading and measuring.per_leaf(reading.norms, leaves, self.ranks(grads))
         return Known(placement.shard_axes(grads, self.sharded_over), norms, range(len(leaves)))
 
-    def _ranks(self, grads: Tree) -> list[int]:
+    def ranks(self, grads: Tree) -> list[int]:
+        """How many leading dimensions of each leaf count its parts."""
         pairs = zip(trees.names(grads), trees.gradients(grads), strict=True)
         return [min(self.layer_rank(n), jnp.ndim(x)) if self.layer_rank else 0 for n, x in pairs]
 
     def _parts(self, grads: Tree) -> list[Part]:
-        leaves = zip(trees.names(grads), trees.gradients(grads), self._ranks(grads), strict=True)
+        leaves = zip(trees.names(grads), trees.gradients(grads), self.ranks(grads), strict=True)
         return [
             Part(name, layer if rank else None)
             for name, leaf, rank in leaves

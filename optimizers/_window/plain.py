@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import dtypes, exchange, kernels, memory, placement, trees
+from paxclip.optimizers._base.in_place import Layer
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
@@ -114,12 +115,15 @@ class PlainWindow:
         loop, accumulator, is_hopeful = self.loop, self.loop.accumulator, rejected is not None
         known = jnp.zeros(loop.length, jnp.int32) if rejected is None else rejected
         state, is_repeated = loop.reopened(state)
+        describer, first_number = loop.describer(self.weights), loop.number(state)
 
         def turn(carry: _Carry, index: jax.Array) -> tuple[_Carry, Tree]:
             mean, state, before = carry
             done = one_pass(index, before)
             grads, next_values, weight, loss = self._weighed(done)
-            norms = loop.norms(grads, streaming=is_hopeful)
+            terms = dict(enumerate(trees.gradients(grads)))
+            layer = Layer(dict.fromkeys(terms, ()))
+            norms = describer.norms([describer(terms, layer, first_number + index)])
             measured = Measured(norms, jnp.asarray(weight), jnp.asarray(loss))
             state, verdict = loop.admit(
                 state, grads, measured, known[index], is_repeated[index], is_own_loss=True

@@ -98,13 +98,17 @@ _COLLECTIVE = re.compile(
 
 
 def collectives(hlo):
-    """(kind, size of the largest array, whether inside a loop) for each collective."""
+    """(kind, size of the largest array, whether inside a loop) for each collective.
+
+    The loop over a window's attempts does not count, since it turns once without an anomaly.
+    """
     found = []
     for line in hlo.splitlines():
         if match := _COLLECTIVE.search(line):
             shapes = re.findall(r"\[([\d,]*)\]", match[1])
             size = max(int(np.prod([int(n) for n in s.split(",") if n])) for s in shapes)
-            found.append((match[2], size, "while/body" in line))
+            scopes = re.sub(r"paxclip_attempts\)*/while/body", "", line)
+            found.append((match[2], size, "while/body" in scopes))
     return found
 
 

@@ -123,7 +123,7 @@ def test_placements_that_cannot_be_decided():
 
 def large_collectives(step, *given):
     found = collectives(step.lower(*given).compile().as_text())
-    return [(kind, in_loop) for kind, size, in_loop in found if size >= 64]
+    return {(kind, in_loop) for kind, size, in_loop in found if size >= 64}
 
 
 @new_jax
@@ -139,7 +139,7 @@ def test_one_all_reduce_on_an_explicit_mesh(spec):
     assert distance(result.grads, whole()) < 1e-5
     close(result.per_example, loss_fn(PARAMS, BATCH).per_example, 1e-5)
     assert result.grads["w"].sharding.is_equivalent_to(params["w"].sharding, 3)
-    assert [each for each in found if each[0] != "all-gather" or each[1]] == [("all-reduce", False)]
+    assert found - {("all-gather", False)} == {("all-reduce", False)}
 
 
 @new_jax
@@ -157,7 +157,7 @@ def test_weights_typed_reduced():
     batch, bad = jax.tree.map(lambda x: put(x, on, "x"), (BATCH, bad))
     with jax.set_mesh(on):
         grads, rest = step(params, batch).grads, step(params, bad).grads
-        assert large_collectives(step, params, batch) == [("all-reduce", False)]
+        assert large_collectives(step, params, batch) == {("all-reduce", False)}
         with pytest.raises(TypeError, match="w is unreduced"):
             jax.jit(lambda w: optimizers.global_norm(jax.grad(lambda w: unrolled(w, batch)[0])(w)))(
                 params

@@ -1,0 +1,168 @@
+"""Fingerprints: short linear images of a gradient, whose norms estimate the gradient's.
+
+Each element gets a random sign, and the elements are folded into a short row (a count sketch). With
+the same signs, the replicas' fingerprints add up to that of their summed gradient. The square of a
+fingerprint's norm is unbiased, and the norm's standard deviation is about `1 / sqrt(2 * width)`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base.placement import recent_jax
+from paxclip.optimizers._base.trees import Arrays
+from paxclip.optimizers._norms import measuring
+
+# The widths are primes, so that the elements of one column do not meet.
+WIDTH = 24_571
+"""That of the fingerprint that leaves share. An error of 2% is 4.4 standard deviations."""
+_OF_LEAF = 23_567
+"""Each leaf is folded to this first. It differs from `WIDTH`, so that large leaves start apart."""
+_OF_PART = 47
+"""A variable or a layer has a fingerprint of its own, to tell its share of the norm within 10%."""
+_SHIFTS = 127
+"""The most places at which a leaf's blocks start."""
+
+
+class Fingerprint(NamedTuple):
+    """Those of different leaves, layers or replicas can be added."""
+
+    shared: jax.Array
+    parts: jax.Array
+    """A row for each part: its short fingerprint, and then the sum of its magnitudes.
+
+    Only that sum tells a NaN from infinities whose signs have met.
+    """
+
+    def part_norms(self) -> jax.Array:
+        """Estimates that combine to the norm of the shared fingerprint."""
+        total = measuring.combine(jnp.abs(self.shared))
+        parts = jax.vmap(measuring.combine)(jnp.abs(self.parts[:, :-1]))
+        # A few elements can cancel in so short a row, and must still count.
+        parts = jnp.where(parts.any(), parts, total / math.sqrt(len(parts)))
+        ratio = total / measuring.combine(parts)
+        parts *= jnp.where(jnp.isfinite(ratio) & (ratio > 0), ratio, 1)
+        parts = jnp.where(jnp.isnan(parts), jnp.inf, parts)
+        return jnp.where(jnp.isnan(self.parts[:, -1]), jnp.nan, parts)
+
+
+def of(leaves: Arrays, ranks: Sequence[int], seed: jax.Array, devices: int) -> Fingerprint:
+    """The fingerprint of leaves whose first `ranks` dimensions count parts.
+
+    They may be sharded over so many `devices`, in any way.
+    """
+
+    def of_leaves(leaves: Arrays, seed: jax.Array) -> Fingerprint:
+        pairs = zip(leaves, ranks, strict=True)
+        prints = [_of_leaf(leaf, rank, seed, devices) for leaf, rank in pairs]
+        # Small leaves stand side by side, so that none meets another.
+        joined = jnp.concatenate(sorted((of_leaf.shared for of_leaf in prints), key=len))
+        # Leaves of one shape have had the same signs, so that they share compiled code.
+        shared, _ = _sketch(joined, mixed(seed + 1), WIDTH)
+        shared = jnp.roll(_padded(shared, WIDTH), (seed % WIDTH).astype(jnp.int32))
+        return Fingerprint(shared, jnp.concatenate([of_leaf.parts for of_leaf in prints]))
+
+    if not placement.is_on_mesh(leaves[0]):
+        return of_leaves(leaves, seed)
+    mesh = recent_jax.typeof(leaves[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return of_leaves(leaves, seed)
+    options = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, PartitionSpec())}
+    made: Fingerprint = recent_jax.sharding.auto_axes(of_leaves, **options)(leaves, seed)
+    return made
+
+
+def mixed(numbers: jax.Array) -> jax.Array:
+    """A hash of each `uint32`. Its high bits are the best."""
+    for factor in (0x9E3779B1, 0x85EBCA6B):
+        numbers = (numbers ^ (numbers >> 15)) * np.uint32(factor)
+    return numbers
+
+
+@functools.partial(jax.jit, static_argnums=(1, 3))  # So that leaves of one shape share a trace.
+def _of_leaf(leaf: jax.Array, rank: int, seed: jax.Array, devices: int) -> Fingerprint:
+    """Folds each block where it lies, because to flatten a sharded leaf would move it."""
+    leaf = trees.widen(leaf)
+    if jnp.iscomplexobj(leaf):
+        leaf = jnp.stack([leaf.real, leaf.imag], -1)
+    grid = (*leaf.shape[:rank], *(math.gcd(side, devices) for side in leaf.shape[rank:]))
+    blocks, magnitudes = _sketch(_in_blocks(leaf, grid), seed, _OF_LEAF)
+    short = _padded(_folded(blocks, _OF_PART), _OF_PART)
+    parts = jnp.concatenate([short, magnitudes[..., None]], -1).sum(range(rank, len(grid)))
+    return Fingerprint(_staggered(blocks), parts.reshape(-1, _OF_PART + 1))
+
+
+def _in_blocks(leaf: jax.Array, grid: Sequence[int]) -> jax.Array:
+    """Cuts the leaf into a grid of blocks, and flattens each on a last axis."""
+    sides = [side // max(count, 1) for side, count in zip(leaf.shape, grid, strict=True)]
+    split = leaf.reshape([size for pair in zip(grid, sides, strict=True) for size in pair])
+    order = (*range(0, split.ndim, 2), *range(1, split.ndim, 2))
+    return split.transpose(order).reshape(*grid, math.prod(sides))
+
+
+def _sketch(blocks: jax.Array, seed: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+    """Each block's elements, signed and folded to at most `width`, and their magnitudes' sum."""
+    *grid, size = blocks.shape
+    seeds = mixed(seed + _numbers(grid)) if math.prod(grid) > 1 else seed
+
+    def signed(stretch: jax.Array, start: jax.Array | int) -> jax.Array:
+        places = jax.lax.broadcasted_iota(jnp.uint32, stretch.shape, len(grid))
+        return jnp.where(mixed(seeds + jnp.uint32(start) + places) >> 31, stretch, -stretch)
+
+    def at_once() -> tuple[jax.Array, jax.Array]:
+        return _folded(signed(blocks, 0), width), jnp.abs(blocks).sum(-1)
+
+    def add(turn: jax.Array, sums: Arrays) -> Arrays:
+        stretch = jax.lax.dynamic_slice_in_dim(blocks, turn * width, width, len(grid))
+        return [sums[0] + signed(stretch, turn * width), sums[1] + jnp.abs(stretch)]
+
+    def in_turns() -> tuple[jax.Array, jax.Array]:
+        """A CPU would write the signed blocks to memory, if it had to sum them at once."""
+        end = size - size % width
+        first = [signed(blocks[..., end:], end), jnp.abs(blocks[..., end:])]
+        sums = jax.lax.fori_loop(0, size // width, add, [_padded(x, width) for x in first])
+        return sums[0], sums[1].sum(-1)
+
+    return at_once() if size <= width else jax.lax.platform_dependent(cpu=in_turns, default=at_once)
+
+
+def _staggered(blocks: jax.Array) -> jax.Array:
+    """Adds the blocks up, each shifted by its number, so that a row's or a column's do not meet.
+
+    A product does the shifting, because each device can take that of its own blocks.
+    """
+    *grid, size = blocks.shape
+    shifts = min(math.prod(grid), _SHIFTS)
+    if shifts == 1 or not blocks.size:
+        return blocks.ravel()
+    step = -(-min(_OF_LEAF, blocks.size) // shifts) | 1  # An odd one keeps columns apart.
+    count = -(-size // step)
+    tiles = _padded(blocks, count * step).reshape(*grid, count, step)
+    places = (_numbers(grid) + jnp.arange(count, dtype=jnp.uint32)) % shifts
+    is_at = jax.nn.one_hot(places, shifts, dtype=tiles.dtype)
+    over = list(range(places.ndim))
+    return jnp.tensordot(is_at, tiles, (over, over)).ravel()
+
+
+def _numbers(grid: Sequence[int]) -> jax.Array:
+    return jnp.arange(math.prod(grid), dtype=jnp.uint32).reshape(*grid, 1)
+
+
+def _folded(rows: jax.Array, width: int) -> jax.Array:
+    """Adds up the stretches of this width along the last axis."""
+    *rest, size = rows.shape
+    if size <= width:
+        return rows
+    count = -(-size // width)
+    return _padded(rows, count * width).reshape(*rest, count, width).sum(-2)
+
+
+def _padded(rows: jax.Array, size: int) -> jax.Array:
+    return jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, size - rows.shape[-1])])
