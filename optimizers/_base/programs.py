@@ -47,6 +47,27 @@ def _of_batch(size: int, is_batched: Sequence[bool], flags: jax.Array) -> tuple[
     return _for_any_of_batch(flags.any()), False
 
 
+def overwriting(
+    function: Callable[[jax.Array, Arrays], Arrays], scalar: jax.Array, leaves: Arrays
+) -> Arrays:
+    """Returns `function(scalar, leaves)`, which must be `leaves` if the scalar is 1.
+
+    It is a loop of zero or one turns, whose carry XLA updates in place. Its CPU compiler would
+    otherwise store the result for one reader, and keep the leaves to compute it again for another.
+    """
+
+    @jax.custom_jvp
+    def looped(scalar: jax.Array, leaves: Arrays) -> Arrays:
+        def turn(loop: tuple[jax.Array, Arrays]) -> tuple[jax.Array, Arrays]:
+            return ~loop[0], function(scalar, loop[1])
+
+        start = _for_any_of_batch(scalar != 1), leaves
+        return jax.lax.while_loop(lambda loop: loop[0], turn, start)[1]
+
+    looped.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    return looped(scalar, leaves)
+
+
 @dataclasses.dataclass(frozen=True)
 class Program(Generic[R]):
     """A function that has been traced and pruned.

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from paxclip.optimizers._base import stacks
 from paxclip.optimizers._base.trees import Tree
@@ -130,6 +130,5 @@ def watched():
             dims.update(stack.dims)
         return found
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stacks, "find", noting)
+    with mock.patch.object(stacks, "find", noting):
         yield dims

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import memory, placement
+from paxclip.optimizers._base import memory, placement, programs, trees
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
@@ -126,7 +126,12 @@ class Function:
         if not used:
             grads = {}
         elif made and used == [0]:
-            grads = {at: _scaled(grad, cotangents[0]) for at, grad in made.items()}
+            # Only with scanned layers has no second gradient existed yet. Old JAX's `shard_map`
+            # cannot check a loop.
+            has_scan = any(eqn.name == "scan" for eqn in graph.walk())
+            saves = has_scan and trees.is_traced(cotangents[0]) and hasattr(jax, "shard_map")
+            products = (_in_place if saves else _times)(cotangents[0], list(made.values()))
+            grads = dict(zip(made, products, strict=True))
         else:
             saved = saved._replace(grads=dict.fromkeys(saved.grads))
             grads = self._late_gradient(tuple(used), saved, [cotangents[at] for at in used])
@@ -136,11 +141,19 @@ class Function:
         )
 
 
-def _scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:
-    """XLA does this in place. JAX multiplies an `unreduced` gradient only by what is `reduced`."""
-    if axes := placement.typed_axes(grad, "unreduced"):
-        factor = placement.typed_reduced(factor, axes)
-    return grad * factor.astype(grad.dtype)
+def _in_place(factor: jax.Array, grads: Arrays) -> Arrays:
+    on_cpu = functools.partial(programs.overwriting, _times)
+    products: Arrays = jax.lax.platform_dependent(factor, grads, cpu=on_cpu, default=_times)
+    return products
+
+
+def _times(factor: jax.Array, grads: Arrays) -> Arrays:
+    def like(grad: jax.Array) -> jax.Array:
+        """JAX multiplies an `unreduced` gradient only by what is `reduced`."""
+        axes = placement.typed_axes(grad, "unreduced")
+        return (placement.typed_reduced(factor, axes) if axes else factor).astype(grad.dtype)
+
+    return [grad * like(grad) for grad in grads]
 
 
 def _gradient(
@@ -157,10 +170,8 @@ def _gradient(
         grads[at] = interleaved(jnp.moveaxis(stack, 0, -1), cut) if cut else stack.max(0)
     state = state._replace(totals=passes.merged(passes.piece_program.crossings, last.partials))
     for at, direct in passes.direct(state, of_outputs).items():
-        is_next_value = at in passes.plan.problem.overwritten
-        grads[at] = (
-            jnp.maximum(grads[at], direct)
-            if is_next_value
-            else grads[at] + passes.layout.share(direct)
-        )
+        if at in passes.plan.problem.overwritten:
+            grads[at] = jnp.maximum(grads[at], direct)
+        else:
+            grads[at] += passes.layout.share(direct)
     return grads, state
