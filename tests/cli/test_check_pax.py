@@ -98,7 +98,6 @@ def test_by_default_the_text_has_the_joins_and_no_lists(capsys):
     config = "own_losses.experiment('contrastive', mode='in_step')"
     assert main(["check", config, "--run", "never"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[3].startswith("Exchange: ")
     joins = [line for line in lines if line.startswith("Rows are joined for dot_general at")]
     assert [join.endswith("for outputs only") for join in joins] == [False, True]
     assert "own_losses.py:" in joins[0]
@@ -111,7 +110,7 @@ def test_a_model_that_needs_its_mesh_gets_its_verdict_and_its_costs(check, devic
     mesh = ("--set", f"task.model.ici_mesh_shape=[{devices}]")
     found = check(f"{__name__}.on_its_mesh", *mesh, "--run", "always" if devices == 8 else "never")
     assert found["verdict"] == "match"
-    *of_rows, of_memory = found["warnings"]
+    *of_rows, of_memory = (x for x in found["warnings"] if "and not once" not in x)
     assert ["fewer rows than the 32 devices" in x for x in of_rows] == [True] * (devices == 32)
     assert "joined for pure_callback" in of_memory
     assert "`@optimizers.row_wise` above it" in of_memory
@@ -123,6 +122,18 @@ def test_the_devices_of_the_rows_are_those_of_the_input_s_mapping(check, axes, d
     said = re.findall(r"fewer rows than the (\d+) devices", str(found["warnings"]))
     assert said == ([str(devices)] if devices else [])
     assert found["replica_axes"] == re.findall(r"\w", axes)
+
+
+@pytest.mark.parametrize(
+    ("term", "exchange"),
+    [("tokens", "once a window over 'replica'"), ("halves", "for each sub-batch")],
+)
+def test_it_says_how_often_the_gradient_is_exchanged(capsys, term, exchange):
+    config = f"own_losses.experiment({term!r}, mode='in_step')"
+    assert main(["check", config, "--set", "task.model.ici_mesh_shape=[2]", "--run", "never"]) == 0
+    output = capsys.readouterr().out
+    assert f"Exchange: {exchange}" in output
+    assert bool(re.search(r"not once.*own_losses\.py:\d+", output)) == (term == "halves")
 
 
 @pytest.mark.slow

@@ -41,6 +41,10 @@ _ADD_GUARD = (
     "the spike guard, with adopt(skip_spikes=True) or PAXCLIP_SKIP_SPIKES = True."
 )
 _NO_ONE_EXCHANGE = "Exchange: for each sub-batch, over any axes that split its rows"
+_NOT_ONCE = (
+    "The gradient is exchanged over {} for each sub-batch, and not once, because the loss {}. To "
+    "accept that, give replica_axis=()."
+)
 _UNEXPLAINED = Mismatch(
     "the learner",
     "the plan shows no cause, so the difference arises in the learner or in a row_wise function",
@@ -116,8 +120,11 @@ def _findings(
     wanted = arguments.run == "always" or (arguments.run == "auto" and _fits(description, batch))
     with loading.quiet() as said, jax.default_matmul_precision("float32"):
         if accumulates:
-            reading = probe.read(config, task, hparams, batch, length)
+            reading = probe.read(config, task, hparams, batch, length, description.num_replicas)
         warnings = description.warnings + said
+        if reading.why_not_once:
+            warnings.append(_NOT_ONCE.format(description.replica_axes, reading.why_not_once))
+            description = dataclasses.replace(description, replica_axes=(), num_replicas=1)
         mismatches += private
         mismatches += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
         if wanted and accumulates and not (private or reading.refusal):

@@ -50,6 +50,8 @@ class Description:
     accumulator_bytes_per_device: int
     replica_axes: Axes
     """Those over which the gradient is exchanged once a window."""
+    num_replicas: int
+    """How many places they have on the mesh. It is 1 without one."""
     optimizers: list[Variables]
     clip_groups: list[Variables]
     warnings: list[str]
@@ -81,6 +83,7 @@ def describe(built: Built, global_rows: int) -> Description:
         optimizer_steps=steps // across,
         accumulator_bytes_per_device=4 * buffer if length * inside > 1 else 0,
         replica_axes=replica_axes,
+        num_replicas=math.prod(sizes.get(axis, 1) for axis in replica_axes),
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
         warnings=_length_warnings(learner, steps, across) + ([of_rows] if of_rows else []),

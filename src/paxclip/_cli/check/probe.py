@@ -3,9 +3,10 @@
 import math
 import types
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
+from jax.sharding import Mesh
 from paxml import trainer_lib
 from paxml.tasks_lib import SingleTask
 from praxis import base_layer, pax_fiddle
@@ -16,7 +17,10 @@ from paxclip.learners._modes.job import Job, require_exact
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.train_step import Batches, GradCall, LossFn
+from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split import sharing
+from paxclip.optimizers._split.plan import Plan
 
 
 class Reading(NamedTuple):
@@ -34,13 +38,20 @@ class Reading(NamedTuple):
     """How many adjacent rows of the big batch lie in one sub-batch."""
     plan: optimizers.Explanation | None = None
     """There is one where the run splits the loss."""
+    why_not_once: str | None = None
+    """Why the replicas cannot exchange the gradient once a window, as far as the plan shows."""
 
 
 _Reader = Callable[[GradCall], Reading]
 
 
 def read(
-    config: pax_fiddle.Config, task: SingleTask, hparams: Tree, batch: Tree, length: int
+    config: pax_fiddle.Config,
+    task: SingleTask,
+    hparams: Tree,
+    batch: Tree,
+    length: int,
+    num_replicas: int = 1,
 ) -> Reading:
     """Reads the loss of a run whose windows take `length` batches of these shapes."""
     learner, mode = task.learners[0], _learner_configs.mode_of(config.train.learner)
@@ -54,7 +65,8 @@ def read(
             call = call._replace(inputs=Batches((call.inputs,) * length))
         whole, plan = learner._loop(Job(gradient, call, weighing, hparams), task).planned()
         explanation = whole.explanation(whole.window(plan, weighing.max_passes))
-        return Reading(group_size=plan.setting.group_size, plan=explanation)
+        why = _why_not_once(plan, num_replicas)
+        return Reading(group_size=plan.setting.group_size, plan=explanation, why_not_once=why)
 
     def of_mean(call: GradCall) -> Reading:
         inputs = jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
@@ -77,6 +89,15 @@ def read(
         return _traced(reader, task, hparams, _divisible(batch, unit))
     except ValueError as error:
         return Reading(refusal=str(error))
+
+
+def _why_not_once(plan: Plan, num_replicas: int) -> str | None:
+    """It cannot tell where the rows do not divide, since a pod's input may give more of them."""
+    if num_replicas == 1 or plan.problem.rows % (plan.layout.count * num_replicas):
+        return None
+    mesh = cast(Mesh, types.SimpleNamespace(shape={"replicas": num_replicas}))  # It has no devices.
+    shared = sharing.attempt(plan, Replicas(mesh, ("replicas",)))
+    return shared if isinstance(shared, str) else None
 
 
 def _divisible(batch: Tree, unit: int) -> Tree:
