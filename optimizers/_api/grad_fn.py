@@ -27,6 +27,7 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._split import sharing
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._window import batches, traffic
@@ -258,6 +259,11 @@ class GradFn:
                     window = whole.window(plan, self.max_passes, self.ways, scale)
                     done = window(state)
                     return _opened(loop, loss, done.summed, window.outputs(done), done.next_values)
+        unnamed = placement.varying_axes(loss.rows[0]) if loss.rows and loop.length > 1 else ()
+        held = {axis for x in trees.gradients(loss.weights) for axis in placement.varying_axes(x)}
+        if (axes := tuple(x for x in unnamed if x not in held)) and self.axis_name is None:
+            why = "is given one replica's rows, and no axis_name. Name the axis"
+            sharing.warn(Replicas(placement.current_mesh(), axes), why)
         plain = PlainWindow(
             loop=loop,
             weights=memory.on_device(loss.weights),

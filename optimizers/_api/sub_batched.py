@@ -171,7 +171,6 @@ def _run(planned: Planned, max_passes: int, replicas: Replicas | None) -> Tree:
         inexact = "use accumulate_value_and_grad with exact=False"
         report.check(plan, differentiable.passes(plan), max_passes, inexact)
         inputs = [*map(jnp.asarray, arrays), *traced.closure]
-        outputs = local_sums.in_shard_map(plan, problem, inputs) or differentiable.call(
-            plan, inputs
-        )
+        outputs = None if replicas else local_sums.in_shard_map(plan, problem, inputs)
+        outputs = outputs or differentiable.call(plan, inputs)
     return traced.results.filled(outputs)

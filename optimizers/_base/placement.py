@@ -128,13 +128,18 @@ def with_manual(mesh: Any, axes: Axes) -> Mesh:
     return manual
 
 
+def partitions(spec: Tree) -> tuple[Tree, ...]:
+    """A spec's entry for each dimension. One that says `reduced` cannot be iterated."""
+    return tuple(getattr(spec, "partitions", spec))
+
+
 def spec_without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     """Takes some axes out of a spec."""
     kept = [
         names
         if names is PartitionSpec.UNCONSTRAINED
         else tuple(axis for axis in as_axes(names) if axis not in axes) or None
-        for names in spec
+        for names in partitions(spec)
     ]
     return PartitionSpec(*kept)
 

@@ -70,6 +70,11 @@ class Replicas:
         return not set(self.axes).isdisjoint(getattr(self.mesh, "explicit_axes", ()))
 
     @property
+    def are_devices(self) -> bool:
+        """Whether each is one device, and they run under `vmap`."""
+        return self.count == self.mesh.size and not self.are_explicit
+
+    @property
     def named_axes(self) -> Axes:
         """The names by which a function under `run` exchanges values with the other replicas."""
         return self.axes if self.are_explicit else (AXIS,)
@@ -89,7 +94,7 @@ class Replicas:
     def run(
         self, function: Callable[[Tree, Tree], tuple[T, Tree]], batch: Tree, shared: Tree = None
     ) -> tuple[T, Tree]:
-        """Runs `function(rows, shared)` on each replica. A scalar in `batch` goes to all.
+        """Runs `function(rows, shared)` on each replica.
 
         It returns a pair: what is the same on all replicas, and rows, which are joined. It must
         close over no array with an explicit sharding.
@@ -110,12 +115,11 @@ class Replicas:
 
         common, rows = jax.vmap(
             one_replica,
-            in_axes=(jax.tree.map(lambda x: 0 if jnp.ndim(x) else None, batch),),
             out_axes=(None, 0),
             axis_name=AXIS,
             spmd_axis_name=self.axes,
-        )(jax.tree.map(lambda x: folded(x) if jnp.ndim(x) else x, batch))
-        return common, jax.tree.map(lambda x: jax.lax.collapse(x, 0, min(x.ndim, 2)), rows)
+        )(jax.tree.map(folded, batch))
+        return common, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
     def gathered(self, weights: Arrays) -> Arrays:
         """Makes whole what the axes shard. A constraint could not leave the other axes free."""
@@ -175,10 +179,9 @@ class Replicas:
                 return leaf
             return placement.reshard(leaf, NamedSharding(mesh, PartitionSpec(*wanted)))
 
-        in_specs = jax.tree.map(lambda x: by_rows if jnp.ndim(x) else whole, batch), whole
         arrays = jax.tree.map(lambda x: placed(x, self.axes), batch), jax.tree.map(placed, shared)
         mapped = versions.Mapped(mesh, (), (), self.axes, is_typed=False)
-        results: tuple[T, Tree] = mapped.call(function, in_specs, (whole, by_rows), *arrays)
+        results: tuple[T, Tree] = mapped.call(function, (by_rows, whole), (whole, by_rows), *arrays)
         return results
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
+import numpy as np
 from jax._src import config, core, source_info_util
 from jax._src.interpreters import batching, partial_eval
 from jax.sharding import Mesh, PartitionSpec
@@ -214,6 +215,13 @@ def within_shard(aval: Aval) -> Aval:
     )
 
 
+def constant_within_shard(value: jax.Array, aval: Aval) -> jax.Array:
+    """The same for a constant of that type. A `shard_map` cannot close over one on its mesh."""
+    if within_shard(aval) is aval or not isinstance(value, jax.Array):
+        return value
+    return typed_like(jax.numpy.asarray(np.asarray(value)), aval)
+
+
 def frames(equation: JaxprEqn) -> list[tuple[str, int]]:
     """The file and line of each call that led to an equation, from the innermost on."""
     traceback = equation.source_info.traceback
@@ -243,7 +251,7 @@ def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
 
 def sharding_axes(aval: Aval, dim: int | None = None) -> Axes:
     """The axes of an explicit mesh that divide a dimension, or any dimension."""
-    spec = tuple(getattr(getattr(aval, "sharding", None), "spec", ()))
+    spec = placement.partitions(getattr(getattr(aval, "sharding", None), "spec", ()))
     return placement.as_axes(spec if dim is None else spec[dim : dim + 1])
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from paxclip.optimizers._base import placement, replicas, versions
+from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._split import peak
 from paxclip.optimizers._split.graph import Eqn, Frame, Graph, Var
 from paxclip.optimizers._split.plan import Plan
@@ -55,8 +55,7 @@ def shared_rows(plan: Plan, batch: object = None) -> list[tuple[int, int]]:
 
 
 def _devices(mesh: Mesh, spec: PartitionSpec, dim: int) -> int:
-    names = (*placement.as_axes(tuple(spec)[dim : dim + 1]), replicas.AXIS)
-    return placement.size(mesh, tuple(name for name in names if name in mesh.shape))
+    return placement.size(mesh, placement.as_axes(placement.partitions(spec)[dim : dim + 1]))
 
 
 def _shardings(eqn: Eqn) -> list[tuple[Mesh, PartitionSpec]]:

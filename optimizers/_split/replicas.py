@@ -77,11 +77,8 @@ def spanning(problem: Problem, local: dict[int, int], layout: Layout) -> Plan:
     return dataclasses.replace(plans.make(whole, traced, layout), local=local)
 
 
-def in_order(plan: Plan, *, is_folded: bool) -> Plan:
-    """Lays a finished plan's pieces out so that the replicas' rows stand in the batch's order.
-
-    `is_folded` says that the user has given one batch, which paxclip has shared out.
-    """
+def in_order(plan: Plan) -> Plan:
+    """Lays a finished plan's pieces out so that the replicas' rows stand in the batch's order."""
     layout, groups = plan.layout, plan.problem.rows // plan.setting.group_size
     if set(plan.local) - {at for at, cut in enumerate(plan.body.operands) if cut}:
         raise ValueError(
@@ -90,7 +87,7 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
         )
     if layout.replicas == 1:
         return plan
-    if not is_folded and (reader := _reader_of_ids(plan)):
+    if reader := _reader_of_ids(plan):
         raise ValueError(
             f"The loss spans the replicas' rows, and at {reader.line()} it takes numbers from the "
             "batch for those of rows or segments, which may count within each replica or over all. "
@@ -100,12 +97,6 @@ def in_order(plan: Plan, *, is_folded: bool) -> Plan:
         )
     if not (regrouping := shapes.regrouping(plan.body, groups)):
         block = groups // layout.replicas
-    elif is_folded:
-        raise ValueError(
-            "sum_locally=True keeps each replica's rows on that replica, and this loss regroups "
-            f"the batch's rows at {regrouping.line()}, as pairs of halves and a pipeline's "
-            f"microbatches do: leave sum_locally out, or {INEXACT}."
-        )
     elif (why := dropping.misplacement(plan)) or plan.body.joins:
         raise ValueError(
             f"The loss regroups the batch's rows at {regrouping.line()}, as pairs of halves do, so "

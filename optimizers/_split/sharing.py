@@ -167,10 +167,12 @@ def _can_be_mapped(eqn: Eqn, replicas: Replicas) -> bool:
     if not replicas.are_explicit:
         if eqn.name == "sharding_constraint":
             return isinstance(eqn.params["sharding"], NamedSharding)
+        if eqn.name == "conv_general_dilated":  # See its rule.
+            return replicas.are_devices
         is_known = eqn.name in RULES or eqn.name == kernels.PALLAS
         return is_known and not eqn.name.startswith(_NOT_BATCHED)
     for var in (*eqn.operands, *eqn.results):
-        if _partial_axes(var.aval) or (var.value is not None and versions.sharding_axes(var.aval)):
+        if _partial_axes(var.aval) or (var.value is not None and not var.is_concrete):
             return False
     # An inner program has the types of the whole mesh.
     has_program = any(hasattr(value, "eqns") for value in jax.tree.leaves(eqn.params))

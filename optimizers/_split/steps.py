@@ -293,7 +293,7 @@ class Body:
             var, cut = slot
             if var.value is None:
                 return piece.layout.local(known[slot]) if cut else known[slot]
-            value: jax.Array = var.value
+            value = versions.constant_within_shard(var.value, var.aval)
             if var in piece.laws and piece.share is not None:
                 value = piece.laws[var](piece.share)
             return piece.take(jnp.asarray(value), cut) if cut else value

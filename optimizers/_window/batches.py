@@ -42,28 +42,27 @@ def rows_along(leaf: Tree, dim: int | None = 0) -> int:
     return 0 if is_key else int(leaf.shape[dim])
 
 
-def check_rows(batch: Tree, length: int, replicas: int = 1, group_size: int = 1) -> int:
-    """The batch's size, which must give `length` sub-batches of whole groups on every replica."""
+def check_rows(batch: Tree, length: int, group_size: int = 1) -> int:
+    """The batch's size, which must give `length` sub-batches of whole groups."""
     sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)})
     if len(sizes) != 1:
         raise ValueError(
             f"The batch's arrays have first dimensions {sizes}, or those that batch_axis names: "
             "give them all one batch size, and close over arrays that are not split."
         )
-    check_size(int(sizes[0]), length, replicas, group_size)
+    check_size(int(sizes[0]), length, group_size)
     return int(sizes[0])
 
 
-def check_size(rows: int, length: int, replicas: int = 1, group_size: int = 1) -> None:
+def check_size(rows: int, length: int, group_size: int = 1) -> None:
     """The same for a number of rows."""
-    unit = length * replicas * group_size
+    unit = length * group_size
     if rows % unit or not rows:
         near = [n for n in (rows // unit * unit, (rows // unit + 1) * unit) if n]
-        lengths = [k for k in range(1, rows + 1) if rows % (k * replicas * group_size) == 0]
+        lengths = [k for k in range(1, rows + 1) if rows % (k * group_size) == 0]
         raise IndivisibleError(
             f"A batch of {rows} rows does not divide into num_sub_batches={length}"
             + (f" of whole groups of group_size={group_size}" if group_size > 1 else "")
-            + (f" on each of {replicas} replicas" if replicas > 1 else "")
             + f": use {' or '.join(map(str, near))} rows"
             + (f", or num_sub_batches from {lengths}." if lengths else ".")
         )

@@ -31,6 +31,15 @@ class WeightSharding:
                 "a pmean over it."
             )
 
+    def check_terms(self, types: Sequence[object]) -> None:
+        """The same for what the loss adds up over its rows, by which a sub-batch is judged."""
+        varying = {axis for aval in types for axis in placement.varying_axes_of(aval)}
+        if others := sorted(varying.difference(self.axes)):
+            raise ValueError(
+                f"The loss adds up terms that differ over the axis {others[0]!r}, which axis_name "
+                "does not name, so its devices could reach different verdicts: name it."
+            )
+
     def total(self, terms: Sequence[jax.Array]) -> list[jax.Array]:
         """Sums the leaves of `terms` over the replicas."""
         result, shards = list(terms), self.shards or [()] * len(terms)

@@ -61,8 +61,6 @@ class WholeLoss:
     """Those of the `arrays`. It is needed where there are `further` ones."""
     replicas: Replicas | None = None
     """Those of a mesh, which are to sum their own rows. The default is those that types show."""
-    is_folded: bool = False
-    """Whether paxclip itself has shared the batch out, so that the other arrays are whole."""
     is_apart: bool = False
     """Whether each replica has a loss of its own, even if that exchanges nothing."""
     has_forced_weight: bool = False
@@ -111,17 +109,6 @@ class WholeLoss:
 
     def _first_plan(self, problem: Problem) -> Plan:
         length = self.loop.length
-        shared = Layout(length, exchange.count(self._axes), self._axes)
-        if self.is_folded:
-            local = problem.dims(problem.batch)
-            plan = _of_own_rows(problem.resized(local, shared.replicas), shared.count)
-            if collective := next(iter(replicas.exchanges(plan, self._axes)), None):
-                raise ValueError(
-                    f"sum_locally=True runs the loss on each replica, and what it does at "
-                    f"{collective.line()} would then be summed over them, as a derivative by a "
-                    "constant is: leave sum_locally out."
-                )
-            return dataclasses.replace(plan, layout=shared, local=local)
         plan = _of_own_rows(problem, length)
         if not self._axes or self.is_apart:
             return plan
@@ -130,6 +117,7 @@ class WholeLoss:
             return _of_own_rows(dataclasses.replace(problem, function=with_own_keys), length)
         taken = plan.taken().items()
         local = {at: cut.dim for at, cut in taken if problem.batch[0] <= at < len(problem.types)}
+        shared = Layout(length, exchange.count(self._axes), self._axes)
         return replicas.spanning(problem, local, shared)
 
     def plan(self, kept: Plans | None = None) -> Plan:
@@ -145,7 +133,7 @@ class WholeLoss:
     def _finished(self, first: Plan) -> Plan:
         per_example = jax.tree.leaves(first.traced.results.positions.per_example)
         plan = dropping.finished(first, per_example, joins_them=self.joins_per_example)
-        return replicas.in_order(plan, is_folded=self.is_folded)
+        return replicas.in_order(plan)
 
     def mean(self, length: int, *, is_replicated: bool) -> means.Mean:
         """What the loss of this one batch is a mean over. See `means.of_batch`."""
@@ -201,9 +189,10 @@ class WholeLoss:
                 is_shared_out=bool(on),
             )
         if plan.layout.count > 1:
+            loop.placed.check_terms([passes.piece_program.totals[x] for x in passes.active])
             report.check(plan, passes.count(passes.read), max_passes, "give exact=False")
         inputs = [*self.arrays, *plan.traced.closure]
-        is_spanning = plan.layout.replicas > 1 and not (on or self.is_folded)
+        is_spanning = plan.layout.replicas > 1 and not on
         common = replicas.common_inputs(passes.piece_program) if is_spanning else []
         aux = plan.traced.results.positions.aux
         chosen = zip(jax.tree.leaves(aux), reducers.chosen(aux, ways or {}), strict=True)

@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 
 import jax
+from jax.sharding import PartitionSpec
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import trees, versions
 from paxclip.optimizers._split.context import Labels, Match, RuleContext, rows_first, table
 from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.steps import Largest, Recipe, Sum
@@ -76,13 +77,25 @@ def _convolution(ctx: RuleContext) -> Recipe | None:
         cut = match.results[0]
         parts = groups if cut and result[cut.dim] == "outputs" else 1
         if not cut or ctx.setting.fits(cut, ctx.eqn.results[0], parts):
-            return _product(match)  # Each group has a share of each piece.
+            return _on_own_device(ctx, _product(match))  # Each group has a share of each piece.
     image = (None, "groups") if of_features else ("groups", None)
     *factors, result = labels(image, ("groups", None), (None, "groups"))
     match = ctx.in_proportion(factors, [result])
     if not match or groups % (ctx.shape[match.cut.dim] // match.cut.run):
         return None
     return match.bound(**{key: groups // ctx.count})
+
+
+def _on_own_device(ctx: RuleContext, recipe: Recipe | None) -> Recipe | None:
+    """Under the replicas' `vmap`, XLA would gather all rows for the gradient of a kernel."""
+    replicas = ctx.setting.replicas
+    if not (recipe and replicas and replicas.are_devices) or recipe.crossings:
+        return recipe
+    whole, mesh = [PartitionSpec()], replicas.mesh
+    mapped = versions.Mapped(mesh, whole * 2, whole, mesh.axis_names, is_typed=False)
+    return recipe._replace(
+        run=lambda piece, xs: replicas.nested(mapped, lambda own: [*recipe.run(piece, own)], xs)
+    )
 
 
 def _attention(ctx: RuleContext) -> Recipe | None:

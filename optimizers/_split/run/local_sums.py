@@ -18,7 +18,7 @@ from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import reuse, sharing
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.problem import Failure, Problem
+from paxclip.optimizers._split.problem import Failure, Problem, Traced
 from paxclip.optimizers._split.run import differentiable
 from paxclip.optimizers._split.run.differentiable import Function, Residuals
 from paxclip.optimizers._split.sizes import dropping
@@ -98,7 +98,7 @@ def in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
 
     The mark that makes a weight a replica's own has the all-reduce for its derivative.
     """
-    problem, graph = plan.problem, plan.traced.graph
+    problem = plan.problem
     axes = placement.varying_axes(inputs[problem.batch[0]])
     marked = [
         placement.make_varying(x, axes) if at in problem.weights and trees.is_gradient(x) else x
@@ -106,23 +106,45 @@ def in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
     ]
     if all(new is old for new, old in zip(marked, inputs, strict=False)):
         return None
-    if problem.overwritten or plan.has_effects or not versions.TRANSPOSES_TWICE:
+    if not versions.TRANSPOSES_TWICE:
         return None
     types = versions.types_of(marked)
     problem = dataclasses.replace(problem, function=call.function, types=types, traces={})
     traced = problem.attempt()
-    if isinstance(traced, Failure) or _meaning(traced.graph) != _meaning(graph):
-        return None
+    if isinstance(traced, Failure):
+        why = f"fails on weights that are a replica's own ({traced.error})"
+    elif eqn := _obstacle(plan, traced.graph):
+        why = f"has an operation ({eqn.name}) at {eqn.line()} that needs the common weights"
+    else:
+        return _with_own_weights(plan, problem, traced, marked)
+    sharing.warn(Replicas(placement.current_mesh(), axes), why)
+    return None
+
+
+def _obstacle(plan: Plan, marked: Graph) -> Eqn | None:
+    """An operation that would do something else in the trace with the replica's own weights."""
+    graph = plan.traced.graph
+    next_values = {graph.inputs[at] for at in plan.problem.overwritten}
+    for eqn in graph.eqns:
+        if eqn.has_effects or not next_values.isdisjoint(eqn.operands):
+            return eqn
+    (ours, numbers), (theirs, their_numbers) = _meaning(graph), _meaning(marked)
+    pairs = zip(ours.items(), theirs.values(), strict=False)
+    is_same = len(ours) == len(theirs) and numbers == their_numbers
+    return next((eqn for (eqn, x), y in pairs if x != y), None if is_same else graph.eqns[-1])
+
+
+def _with_own_weights(plan: Plan, problem: Problem, traced: Traced, marked: Arrays) -> Arrays:
     local = plans.make(problem, traced, plan.layout)
     local = dropping.finished(local) if plan.sizes else local
     outputs = differentiable.call(local, [*marked, *traced.closure])
     return [
         _common(output, placement.varying_axes_of(var.aval))
-        for output, var in zip(outputs, graph.outputs, strict=True)
+        for output, var in zip(outputs, plan.traced.graph.outputs, strict=True)
     ]
 
 
-def _meaning(graph: Graph) -> tuple[list[tuple[str, list[Axes]]], list[bytes]]:
+def _meaning(graph: Graph) -> tuple[dict[Eqn, tuple[str, list[Axes]]], list[bytes]]:
     """A derivative by a common weight is summed over the replicas, and one by their own is not.
 
     So the loss must neither take one itself, nor have a custom rule that was written for one.
@@ -135,7 +157,7 @@ def _meaning(graph: Graph) -> tuple[list[tuple[str, list[Axes]]], list[bytes]]:
     values = [var.value for eqn in graph.walk() for var in eqn.operands if not var.shape]
     numbers = [np.complex64(x) for x in values if x is not None and not isinstance(x, jax.Array)]
     casts = ("convert_element_type", "pvary")  # These come and go with the types.
-    operations = [(eqn.name, types(eqn)) for eqn in graph.walk() if eqn.name not in casts]
+    operations = {eqn: (eqn.name, types(eqn)) for eqn in graph.walk() if eqn.name not in casts}
     return operations, sorted(number.tobytes() for number in numbers)
 
 

@@ -82,6 +82,10 @@ def sums_in_loop(program):
     return {inside for _, size, inside in collectives(program.as_text()) if size % 144 == 0}
 
 
+def warned():
+    return pytest.warns(UserWarning, match=r"for each sub-batch.*test_costs.py:\d+")
+
+
 def placed(on, spec=None):
     params = jax.device_put(PARAMS, NamedSharding(on, P()))
     params["layers"] = jax.device_put(PARAMS["layers"], NamedSharding(on, spec or P()))
@@ -104,8 +108,7 @@ def placed(on, spec=None):
 def test_on_an_explicit_mesh_the_gradient_is_all_reduced_once_where_that_is_right(loss_fn, is_once):
     on = explicit_mesh((2, 2), ("x", "y"))
     split = sub_batched(loss_fn, num_sub_batches=4, has_aux=True)
-    warned = pytest.warns(UserWarning, match=r"for each sub-batch.*test_costs.py:\d+")
-    with jax.set_mesh(on), contextlib.nullcontext() if is_once else warned:
+    with jax.set_mesh(on), contextlib.nullcontext() if is_once else warned():
         given = placed(on)
         ours, theirs = (jax.jit(jax.value_and_grad(f, has_aux=True)) for f in (split, loss_fn))
         program = ours.lower(*given).compile()
@@ -185,7 +188,8 @@ def test_under_shard_map_the_gradient_is_all_reduced_once_where_that_is_right(lo
         specs = {"mesh": mesh((2,), "x"), "in_specs": (P(), P("x")), "out_specs": P()}
         return jax.jit(jax.shard_map(jax.value_and_grad(unevenly(function)), **specs))
 
-    program = gradient(sub_batched(loss_fn, num_sub_batches=4)).lower(PARAMS, IDS).compile()
+    with contextlib.nullcontext() if is_once else warned():
+        program = gradient(sub_batched(loss_fn, num_sub_batches=4)).lower(PARAMS, IDS).compile()
     for found, wanted in zip(program(PARAMS, IDS), gradient(loss_fn)(PARAMS, IDS), strict=True):
         assert distance(found, wanted) < 1e-5
     assert (sums_in_loop(program) == {False}) == is_once
