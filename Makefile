@@ -89,9 +89,10 @@ bazel: $(CORE)/.synced
 bench: $(BENCH)/.synced $(PAX)/.synced
 	$(BENCH)/python benchmarks/core_speed.py
 	$(BENCH)/python benchmarks/split_losses.py
-	$(CORE)/python benchmarks/collectives.py
+	$(CORE)/python benchmarks/replicas.py
 	$(BENCH)/python benchmarks/finetune.py
 	$(PAX)/python benchmarks/pax_speed.py
+	$(PAX)/python benchmarks/pax_replicas.py
 	$(PAX)/python benchmarks/long_runs.py
 
 bench-stability: $(PAX)/.synced $(FORTUNES)

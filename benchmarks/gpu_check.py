@@ -12,10 +12,10 @@ from typing import Any
 import h100
 import harness
 import jax
-import jax.numpy as jnp
 import models
 import numpy as np
 import optax
+import replicas
 import steps
 from h100 import Work
 from harness import K, show
@@ -27,11 +27,6 @@ from paxclip import optimizers
 
 # Scalars and the totals of rows also count as traffic. This is their allowance, in passes.
 SCALARS = 0.1
-
-
-def weights(shapes: models.Shapes) -> Any:
-    """Float32 shapes."""
-    return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
 
 
 def compiled(step: Step, params: Any, inputs: Any = None, sharding: Any = None) -> Any:
@@ -47,7 +42,7 @@ def of_window(program: Any, calls: int) -> Work:
 
 def table(title: str, shapes: models.Shapes, rows: dict[str, list[Step]]) -> dict[str, Work]:
     """Prints each row's work beside the first's. The returned traffic is in passes."""
-    params, found = weights(shapes), {}
+    params, found = models.weights(shapes), {}
     print(f"\n{title}\n| | Passes | Kernels | Host waits | Modelled time |")
     for name, parts in rows.items():
         work = h100.total(*(of_window(compiled(step, params), step.calls) for step in parts))
@@ -125,7 +120,7 @@ def in_step() -> None:
         ("a deep MLP", models.mlp(2048, 12), 32),
         ("a transformer", models.transformer(512, 6, 4096, 64), 1),
     ):
-        params, sgd = weights(model.shapes), optax.sgd(1.0)
+        params, sgd = models.weights(model.shapes), optax.sgd(1.0)
         batch = jax.ShapeDtypeStruct((K * rows, *model.row.shape), model.row.dtype)
         ways = {
             "bare scan": (steps.bare_scan(model.loss, sgd), 1),
@@ -145,7 +140,7 @@ def in_step() -> None:
 def mesh() -> None:
     """Four GPUs, with the matrices sharded. Only scalars may cross between them."""
     devices = Mesh(np.array(h100.devices(4)), ("x",))
-    params = weights(models.transformer(2048, 2, 32768, 1024).shapes)
+    params = models.weights(models.transformer(2048, 2, 32768, 1024).shapes)
     program = compiled(
         optimizing(ours()),
         params,
@@ -159,10 +154,16 @@ def mesh() -> None:
     show("their largest, in numbers a variable", max(n for _, n in sizes) / len(params), most=3)
 
 
+def on_replicas() -> None:
+    """The bytes between four GPUs, and the copies of the weights on each."""
+    replicas.bytes_sent(h100.devices(4))
+    replicas.copies(h100.devices(4))
+
+
 def train_step() -> None:
     """GPT-2's whole step. The model of time leaves out the matrix products, so it is not shown."""
     model = models.GPT2
-    params, size = weights(model.shapes), 4 * model.weights
+    params, size = models.weights(model.shapes), 4 * model.weights
     print(f"\nWhole train step: K={K}, sub-batches of 1,024 tokens")
     print("| | Passes | Kernels | Host waits | Temporaries and state, in weights |")
     for name, step in steps.whole_steps(model.loss).items():
@@ -199,7 +200,7 @@ def _loaded(file: pathlib.Path) -> tuple[Any, Any, Any]:
 
 
 if __name__ == "__main__":
-    sections = [window, small_models, no_accumulation, in_step, mesh, learner]
+    sections = [window, small_models, no_accumulation, in_step, mesh, on_replicas, learner]
     harness.main([*sections, train_step], sys.argv[2:] or [each.__name__ for each in sections])
     if harness.MISSED:
         raise SystemExit("Failed: " + "; ".join(harness.MISSED))

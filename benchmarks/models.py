@@ -1,4 +1,4 @@
-"""Two models in plain JAX, as shapes and a loss, for the benchmarks that time or count steps."""
+"""Models in plain JAX, as shapes and a loss, for the benchmarks that time or count steps."""
 
 import math
 from collections.abc import Callable
@@ -24,6 +24,11 @@ class Model(NamedTuple):
         return sum(map(math.prod, self.shapes.values()))
 
 
+def weights(shapes: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
+    """Float32 shapes."""
+    return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+
+
 def matrices(count: int, side: int) -> Shapes:
     """The shapes of `count` square variables."""
     return {f"w{index}": (side, side) for index in range(count)}
@@ -38,6 +43,29 @@ def mlp(width: int, depth: int) -> Model:
         return jnp.mean(x**2)
 
     return Model(loss, matrices(depth, width), jax.ShapeDtypeStruct((width,), jnp.float32))
+
+
+def stacked(width: int, depth: int) -> Model:
+    """A scan over residual blocks under remat, whose weights are stacked."""
+
+    @jax.checkpoint
+    def block(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"], None
+
+    def loss(params: Any, x: jax.Array, key: Any = None) -> jax.Array:
+        return jnp.mean(jax.lax.scan(block, x, params)[0] ** 2)
+
+    shapes: Shapes = {"up": (depth, width, 4 * width), "down": (depth, 4 * width, width)}
+    return Model(loss, shapes, jax.ShapeDtypeStruct((width,), jnp.float32))
+
+
+def table(rows: int, width: int) -> Model:
+    """An embedding table, of which each row of the batch looks up 16 entries."""
+
+    def loss(params: Any, ids: jax.Array, key: Any = None) -> jax.Array:
+        return jnp.mean(jnp.tanh(params["table"][ids].sum(1)) ** 2)
+
+    return Model(loss, {"table": (rows, width)}, jax.ShapeDtypeStruct((16,), jnp.int32))
 
 
 def transformer(width: int, depth: int, vocabulary: int, length: int) -> Model:

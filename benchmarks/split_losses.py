@@ -20,7 +20,7 @@ from paxclip import optimizers
 LENGTH = 128
 MODEL = models.transformer(128, 12, 256, LENGTH)
 OURS = ("sub_batched", "accumulate_value_and_grad")
-LIMITS = {"time": (1.03, 1.05), "temporaries": (1.05, 1.1), "compiling": (1.3, 1.6)}
+LIMITS = {"time": (1.03, 1.05), "temporaries": (1.05, 1.1), "compiling": (1.2, 1.5)}
 
 
 def problem(model: models.Model, rows: int) -> tuple[Any, jax.Array]:
@@ -71,14 +71,18 @@ def train_step() -> None:
 
 
 def compiling() -> None:
-    """The time to trace, plan and compile that step."""
+    """The time to trace, plan and compile that step. Dropout adds as much to every contender."""
     params, batch = problem(MODEL, 1)
 
+    def without_dropout(params: Any, ids: jax.Array, key: jax.Array) -> jax.Array:
+        return MODEL.loss(params, ids)
+
     def make(name: str) -> Contender:
-        return steps.inside_one_step(MODEL.loss)[name].on(params, [batch])
+        return steps.inside_one_step(without_dropout)[name].on(params, [batch])
 
     makers = {name: functools.partial(make, name) for name in steps.inside_one_step(MODEL.loss)}
-    found = harness.compile_race(f"Compiling for {len(params)} variables", makers, rounds=3)
+    title = f"Compiling for {len(params)} variables, without dropout"
+    found = harness.compile_race(title, makers, rounds=5)
     for name in list(found)[1:]:
         show(f"{name} / bare scan", found[name] / found["bare scan"], most=limit("compiling", name))
 

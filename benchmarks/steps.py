@@ -4,6 +4,7 @@ A step maps `(weights, optimizer's state, last loss)` and an input to the next s
 """
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -83,15 +84,25 @@ def training(value_and_grad: Any, tx: Any, calls: int = 1) -> Step:
     return Step(step, tx, calls)
 
 
-def split(loss_fn: Any, tx: Any) -> Step:
+def split(loss_fn: Any, tx: Any, **options: Any) -> Step:
     """`sub_batched`, which has no check."""
-    return training(jax.value_and_grad(optimizers.sub_batched(loss_fn, num_sub_batches=K)), tx)
+    in_pieces = optimizers.sub_batched(loss_fn, num_sub_batches=K, **options)
+    return training(jax.value_and_grad(in_pieces), tx)
 
 
-def judging(loss_fn: Any, tx: Any) -> Step:
-    """`accumulate_value_and_grad`, before an optimizer that always steps."""
-    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=K)
-    return training(lambda *args, key: grad_fn(*args, key=key)[:2], tx)
+def judging(loss_fn: Any, tx: Any, **options: Any) -> Step:
+    """`accumulate_value_and_grad` with the spike guard, before an optimizer that always steps."""
+    grad_fn = optimizers.accumulate_value_and_grad(
+        loss_fn, num_sub_batches=K, guard=optimizers.skip_spikes(), **options
+    )
+
+    def step(state: Any, batch: jax.Array) -> Any:
+        params, (opt_state, verdicts), _ = state
+        found = grad_fn(params, batch, key=_key(state), state=verdicts)
+        params, opt_state = optimizers.apply_gradients(tx, found.grads, opt_state, params)
+        return params, (opt_state, found.state), found.loss
+
+    return Step(step, SimpleNamespace(init=lambda params: (tx.init(params), grad_fn.init(params))))
 
 
 def gated(loss_fn: Any, inner: Any) -> Step:
@@ -142,15 +153,15 @@ def microbatch(loss_fn: Any, tx: Any) -> Step:
     return training(value_and_grad, tx)
 
 
-def inside_one_step(loss_fn: Any, tx: Any = None) -> dict[str, Step]:
-    """Four ways to take a gradient in K sub-batches, before the same optimizer."""
-    ways = {
-        "bare scan": bare_scan,
-        "optax.microbatch": microbatch,
-        "sub_batched": split,
-        "accumulate_value_and_grad": judging,
+def inside_one_step(loss_fn: Any, tx: Any = None, **options: Any) -> dict[str, Step]:
+    """Four ways to take a gradient in K sub-batches, before one optimizer. Ours take `options`."""
+    tx = tx or adam(optax.clip_by_global_norm)
+    return {
+        "bare scan": bare_scan(loss_fn, tx),
+        "optax.microbatch": microbatch(loss_fn, tx),
+        "sub_batched": split(loss_fn, tx, **options),
+        "accumulate_value_and_grad": judging(loss_fn, tx, **options),
     }
-    return {name: way(loss_fn, tx or adam(optax.clip_by_global_norm)) for name, way in ways.items()}
 
 
 def whole_steps(loss_fn: Any) -> dict[str, Step]:
