@@ -97,6 +97,7 @@ bench: $(BENCH)/.synced $(PAX)/.synced
 
 bench-stability: $(PAX)/.synced $(FORTUNES)
 	$(PAX)/python benchmarks/stability.py $(FORTUNES)
+	$(PAX)/python benchmarks/stability.py $(FORTUNES) replicas
 	$(PAX)/python benchmarks/accumulation.py $(FORTUNES)
 
 # Debian's quotations in English and Russian. They are unpacked here, and not installed.

@@ -52,7 +52,8 @@ def _compiled(step: steps.Step, model: models.Model, mesh: Mesh, rows: int) -> A
     same = jax.tree.map(lambda leaf: leaf.sharding, state)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(step.function, donate_argnums=0, out_shardings=same).trace(state, batch)
-        return traced.lower().compile()
+        platform = mesh.devices.flat[0].platform.replace("gpu", "cuda")
+        return traced.lower(lowering_platforms=(platform,)).compile()
 
 
 def bytes_sent(devices: Sequence[Any] = ()) -> None:
@@ -79,7 +80,8 @@ def copies(devices: Sequence[Any] = ()) -> None:
     devices = devices or jax.devices()
     for title, model, most in (
         ("24 stacked layers under remat", models.stacked(512, 24), 0.3),
-        ("A table of 100,000 rows", models.table(100_000, 128), 1.01),
+        # One copy, with room for the activations and the fingerprints.
+        ("A table of 100,000 rows", models.table(100_000, 128), 1.05),
     ):
         for mesh in (_mesh(devices[:1]), _mesh(devices)):
             print(f"\n{title}, on {mesh.size} device(s): copies of the weights beside the sum")

@@ -1,9 +1,11 @@
 """Held-out loss under faults in the data, and near divergence. The argument is the text's folder.
 
-Prints three tables, and draws docs/images/stability.png.
+Prints three tables, and draws docs/images/stability.png. With the further argument `replicas`, it
+runs only the recommended set-up, on two replicas, whose guard goes by fingerprints.
 """
 
 import functools
+import os
 import pathlib
 import sys
 from typing import Any, NamedTuple
@@ -13,10 +15,11 @@ import numpy as np
 import pax_runs
 import trainings
 from matplotlib.figure import Figure
-from praxis import layers, pax_fiddle
+from praxis import base_layer, layers, pax_fiddle
 from trainings import SEEDS
 
 from paxclip import configs, optimizers
+from paxclip.learners._stock.train_step import Batches
 
 K, ROWS, STEPS, RATE = 4, 8, 200, 0.05
 MIXTURES, MIXTURE_STEPS = (0.01, 0.1, 0.3), 1000
@@ -42,6 +45,7 @@ CLEAN, BYTE, JUNK, EMPTY, BURST, CHANGE, FACTOR, HOT = SCENARIOS = (
     "Multiplied loss",
     "High rate",
 )
+ON_REPLICAS = "On replicas"
 Config = pax_fiddle.Config
 
 
@@ -79,9 +83,10 @@ def _trainer(method: str, rate: float, steps: int) -> trainings.Trainer:
     if method == STOCK:
         return trainings.Trainer(pax_runs.with_stock_learner(config.task, K), batch)
     clipper = {"ZClip": optimizers.zclip, "AutoClip": optimizers.autoclip}.get(method)
-    safe, clip_norm = method == RECOMMENDED, 0 if clipper else None
+    safe, clip_norm = method in (RECOMMENDED, ON_REPLICAS), 0 if clipper else None
+    mode = "whole_windows" if method == ON_REPLICAS else "across_steps"
     # A fault's factor belongs to its sub-batch, so each is a batch of its own.
-    options = {"mode": "across_steps", "exact": False, "skip_spikes": safe, "clip_norm": clip_norm}
+    options = {"mode": mode, "exact": False, "skip_spikes": safe, "clip_norm": clip_norm}
     configs.adopt(config, num_sub_batches=K, **options)
     config.task.train.learner.clipper = clipper and Config(clipper)
     if options := {WINDOW: {"level": "window"}, STRICT: {"strict": True}}.get(method):
@@ -111,13 +116,12 @@ def batches(scenario: str | float, seed: int, steps: int) -> tuple[Any, np.ndarr
     return data, bad & (scenario not in (CLEAN, CHANGE, HOT))
 
 
-def run(method: str, scenario: str | float, seed: int) -> Result:
-    """Like whole windows, the sub-batch guards draw spares until they have made all their steps."""
-    steps = MIXTURE_STEPS if scenario in MIXTURES else STEPS
-    trainer = _trainer(method, 0.1 if scenario == HOT else 0.01, steps)
-    held_out = _rows(RUSSIAN if scenario in (CHANGE, *MIXTURES) else ENGLISH, 1024, None)
-    (data, bad), state, lost, skipped = batches(scenario, seed, steps), trainer.init(seed), [], 0
-    for start in range(0, len(bad), K):
+def _across_steps(
+    trainer: trainings.Trainer, state: Any, data: Any, steps: int, *, has_spares: bool
+) -> tuple[Any, Any, list[bool]]:
+    """The last state, the state before any spare, and which sub-batches were lost."""
+    lost, skipped = [], 0
+    for start in range(0, len(data.ids), K):
         state, seen = trainer.train(state, jax.tree.map(lambda x, i=start: x[i : i + K], data))
         seen = jax.device_get(seen)
         for is_valid, count in zip(seen["is_valid_step"], seen["skipped_windows"], strict=True):
@@ -127,14 +131,56 @@ def run(method: str, scenario: str | float, seed: int) -> Result:
                 for index in np.flatnonzero(np.logical_not(lost))[-K:]:
                     lost[index] = True
         if len(lost) == steps * K:
-            without_spares = float(trainer.loss(state, held_out))
-        is_done = method not in (RECOMMENDED, STRICT) or steps in seen["optimizer_steps"]
-        if len(lost) >= steps * K and is_done:
+            without_spares = state
+        if len(lost) >= steps * K and (not has_spares or steps in seen["optimizer_steps"]):
             break
+    return state, without_spares, lost
+
+
+@functools.cache
+def _window_step(trainer: trainings.Trainer) -> Any:
+    """Maps the state and K batches to the next state, and to the Learner's report."""
+    handover = trainer.run.task.learners[0]._handover
+    handover.is_report_wanted = True
+
+    def step(state: Any, window: Any) -> Any:
+        return trainer.run.step(state, Batches(tuple(window)))[0], handover.report.take()
+
+    return jax.pmap(step, base_layer.PMAP_PARALLEL_AXIS_NAME)
+
+
+def _on_replicas(
+    trainer: trainings.Trainer, state: Any, data: Any, steps: int
+) -> tuple[Any, Any, list[bool]]:
+    """The same for whole windows. As in the train program, a spare takes a bad batch's place."""
+    state, window, lost = jax.device_put_replicated(state, jax.devices()), [], []
+    while steps:
+        for _ in range(K - len(window)):
+            window.append(len(lost))
+            lost.append(False)
+        given = [trainings.in_batches(jax.tree.map(lambda x, i=i: x[i], data), 2) for i in window]
+        state, report = _window_step(trainer)(state, given)
+        for index in np.compress(np.asarray(report.judged.causes)[0], window):
+            lost[index] = True
+        status = report.read_status()
+        window, steps = [i for i in window if not (lost[i] or status.ended)], steps - status.stepped
+    state = jax.tree.map(lambda x: x[0], state)
+    return state, state, lost
+
+
+def run(method: str, scenario: str | float, seed: int) -> Result:
+    """Like whole windows, the sub-batch guards draw spares until they have made all their steps."""
+    steps = MIXTURE_STEPS if scenario in MIXTURES else STEPS
+    trainer = _trainer(method, 0.1 if scenario == HOT else 0.01, steps)
+    held_out = _rows(RUSSIAN if scenario in (CHANGE, *MIXTURES) else ENGLISH, 1024, None)
+    data, bad = batches(scenario, seed, steps)
+    across = functools.partial(_across_steps, has_spares=method in (RECOMMENDED, STRICT))
+    training = _on_replicas if method == ON_REPLICAS else across
+    *states, lost = training(trainer, trainer.init(seed), data, steps)
     lost, bad = np.array(lost), bad[: len(lost)]
     counted = bad & (np.arange(len(bad)) >= len(bad) // 2) if scenario in MIXTURES else bad
     caught = lost[counted].mean() if bad.any() else np.nan
-    return Result(float(trainer.loss(state, held_out)), without_spares, lost[~bad].mean(), caught)
+    return Result(*(float(trainer.loss(x, held_out)) for x in states), lost[~bad].mean(), caught)
 
 
 def train(job: tuple[str, tuple[Any, ...]]) -> dict[Any, list[Result]]:
@@ -160,6 +206,17 @@ def draw(results: dict[str, dict[str, list[Result]]]) -> None:
 
 def _print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|")
+
+
+def on_replicas() -> None:
+    """Prints the recommended column of the three tables."""
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    jobs = [(ON_REPLICAS, (each,)) for each in (*MIXTURES, *SCENARIOS)]
+    _print_row(ON_REPLICAS, "Held-out loss", "Faults or Russian rejected", "The rest rejected")
+    for (_, (scenario,)), done in trainings.on_all_cores(train, jobs).items():
+        *_, good, bad = np.mean(done[scenario], axis=0)
+        losses = trainings.spread([run.loss for run in done[scenario]])
+        _print_row(str(scenario), losses, f"{bad:.1%}".replace("nan%", ""), f"{good:.2%}")
 
 
 def main() -> None:
@@ -191,4 +248,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    on_replicas() if sys.argv[2:] == ["replicas"] else main()

@@ -58,15 +58,15 @@ class Trainer:
     """Pax's own train and evaluation steps for one task."""
 
     def __init__(self, task: Any, batch: Any) -> None:
-        self._run = pax_runs.Run(task, batch)
-        self.init = jax.jit(self._run.init)
+        self.run = pax_runs.Run(task, batch)
+        self.init = jax.jit(self.run.init)
 
     @functools.partial(jax.jit, static_argnums=0)
     def train(self, state: Any, batches: Any) -> tuple[Any, dict[str, Any]]:
         """Makes one of Pax's steps for each batch, and returns some of their summaries."""
 
         def step(state: Any, batch: Any) -> Any:
-            state, output = self._run.step(state, batch)
+            state, output = self.run.step(state, batch)
             keys = ("is_valid_step", "skipped_windows", "optimizer_steps", "grad_scale")
             found = output.summary_tensors
             return state, {k: found.get(f"learning/{k}_aggregate_scalar", 0) for k in keys}
@@ -77,7 +77,7 @@ class Trainer:
     def loss(self, state: Any, batch: Any) -> Any:
         """The loss on held-out rows."""
         arguments = (state.to_eval_state(), jax.random.PRNGKey(0), batch)
-        return trainer_lib.eval_step_single_learner(self._run.task, *arguments)[1].loss
+        return trainer_lib.eval_step_single_learner(self.run.task, *arguments)[1].loss
 
 
 def _take_a_core(cores: Any) -> None:

@@ -15,7 +15,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import dtypes, placement, trees
+from paxclip.optimizers._base import dtypes, placement, programs, trees
 from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
@@ -50,17 +50,19 @@ def compute_if_or_always(flag: jax.Array, function: Callable[[], T], default: T)
 
 
 def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
-    """Returns `leaves` where `flag` holds, and else zeros. A GPU does not copy them for that."""
+    """Returns `leaves` where `flag` holds, and else zeros. They are not copied for that."""
 
-    def selected() -> Arrays:
+    def selected(flag: jax.Array, leaves: Arrays) -> Arrays:
         copy = apart(flag)
         return [jnp.where(copy, leaf, 0) for leaf in leaves]
 
-    def as_branch() -> Arrays:
+    def as_branch(flag: jax.Array, leaves: Arrays) -> Arrays:
         zeros = functools.partial(jax.tree.map, placement.zeros_like)
         return _branch(~flag, zeros, trees.unchanged, leaves)
 
-    return on_gpu(as_branch, selected) if trees.is_traced(flag) else selected()
+    if not trees.is_traced(flag):
+        return selected(flag, leaves)
+    return on_gpu(as_branch, functools.partial(programs.overwriting, selected), flag, leaves)
 
 
 def run_if(

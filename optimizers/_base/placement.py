@@ -130,7 +130,7 @@ def with_manual(mesh: Any, axes: Axes) -> Mesh:
 
 def partitions(spec: Tree) -> tuple[Tree, ...]:
     """A spec's entry for each dimension. One that says `reduced` cannot be iterated."""
-    return tuple(getattr(spec, "partitions", spec))
+    return tuple(spec.partitions if hasattr(spec, "partitions") else spec)
 
 
 def spec_without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:

@@ -52,9 +52,11 @@ def overwriting(
 ) -> Arrays:
     """Returns `function(scalar, leaves)`, which must be `leaves` if the scalar is 1.
 
-    It is a loop of zero or one turns, whose carry XLA updates in place. Its CPU compiler would
-    otherwise store the result for one reader, and keep the leaves to compute it again for another.
+    On a CPU it is a loop of zero or one turns, whose carry XLA updates in place. It would otherwise
+    store the result for one reader, and keep the leaves to compute it again for another.
     """
+    if not hasattr(jax, "shard_map"):  # The old one cannot check a loop.
+        return function(scalar, leaves)
 
     @jax.custom_jvp
     def looped(scalar: jax.Array, leaves: Arrays) -> Arrays:
@@ -65,7 +67,8 @@ def overwriting(
         return jax.lax.while_loop(lambda loop: loop[0], turn, start)[1]
 
     looped.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
-    return looped(scalar, leaves)
+    results: Arrays = jax.lax.platform_dependent(scalar, leaves, cpu=looped, default=function)
+    return results
 
 
 @dataclasses.dataclass(frozen=True)

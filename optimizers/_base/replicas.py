@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap  # type: ignore[attr-defined]
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxclip.optimizers._base import placement, trees, versions
+from paxclip.optimizers._base import exchange, placement, trees, versions
+from paxclip.optimizers._base.in_place import Leaves
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -18,6 +19,8 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 T = TypeVar("T")
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `vmap`."""
+_PARTS, _LARGE = 16, 2**20
+"""A leaf may be all-reduced in so many parts, if it has more than so many elements."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +143,29 @@ class Replicas:
 
         return trees.with_gradients(tree, list(map(constrained, trees.gradients(tree))))
 
+    def total(self, terms: Arrays) -> Arrays:
+        """Under `run`, sums a gradient over the replicas.
+
+        XLA gives an all-reduce's result a new buffer. So the largest leaves, such as stacked
+        layers, go in parts, unless they may be sharded: to take a part might then gather them.
+        """
+        least = max(sum(x.size for x in terms) / _PARTS, _LARGE)
+        large = {at: x for at, x in enumerate(terms) if x.size > least and x.size % _PARTS == 0}
+        if not large or self.count < self.mesh.size:
+            return exchange.total(terms, self.named_axes)
+        if self.are_explicit:
+            sums = _total_in_parts(large, self.axes)
+        else:
+            mapped = versions.Mapped(self.mesh, (), (), self.mesh.axis_names, is_typed=False)
+            sums = mapped.call(
+                lambda stacks: _total_in_parts({at: x[0] for at, x in stacks.items()}, self.axes),
+                (PartitionSpec(self.axes),),
+                PartitionSpec(),
+                jax.tree.map(_side_by_side, large),
+            )
+        rest = {at: x for at, x in enumerate(terms) if at not in large}
+        return jax.tree.leaves(sums | exchange.total(rest, self.named_axes))
+
     def nested(
         self, mapped: versions.Mapped, function: Callable[[Arrays], Arrays], arrays: Arrays
     ) -> Arrays:
@@ -183,6 +209,22 @@ class Replicas:
         mapped = versions.Mapped(mesh, (), (), self.axes, is_typed=False)
         results: tuple[T, Tree] = mapped.call(function, (by_rows, whole), (whole, by_rows), *arrays)
         return results
+
+
+def _total_in_parts(leaves: Leaves, axes: Axes) -> Leaves:
+    """Each part's total takes that part's place."""
+
+    def turn(index: jax.Array, parts: Leaves) -> Leaves:
+        totals = exchange.total({at: x[index] for at, x in parts.items()}, axes)
+        return {
+            at: jax.lax.dynamic_update_index_in_dim(parts[at], x, index, 0)
+            for at, x in totals.items()
+        }
+
+    parts = jax.lax.fori_loop(
+        0, _PARTS, turn, {at: x.reshape(_PARTS, -1) for at, x in leaves.items()}
+    )
+    return {at: x.reshape(leaves[at].shape) for at, x in parts.items()}
 
 
 def _of_first(value: jax.Array) -> jax.Array:

@@ -87,7 +87,6 @@ class _Blame(TypedRecord):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Culprit(Guard):
     name: str
-    needs_sub_batch_norms: bool = False
     needs_window_norms: bool = False
     """A guard that rejects a window has its norms measured."""
 

@@ -84,14 +84,11 @@ class Guard:
 
     Attributes:
         name: The guard's name in metrics and checkpoints.
-        needs_sub_batch_norms: Set this to False to allow the guard with `sum_locally=True`, where
-            a sub-batch's norm is 0 unless it is not finite.
         needs_window_norms: Set this to False if the guard rejects no window, and reads no norm of
             one. Where no guard needs them, a window's norms are not measured, and show as 0.
     """
 
     name: str = "guard"
-    needs_sub_batch_norms: bool = True
     needs_window_norms: bool = True
 
     def init(self) -> Record:

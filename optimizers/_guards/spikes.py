@@ -43,7 +43,7 @@ class _Reasons(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Spikes(Guard):
     name: str
-    needs_sub_batch_norms: bool
+    judges_sub_batches: bool
     needs_window_norms: bool
     sigmas: float
     history: int
@@ -53,14 +53,14 @@ class _Spikes(Guard):
     published_rule: bool
 
     def init(self) -> Record:
-        watched = ["_norm"] if self.needs_sub_batch_norms else ["_norm", "_loss"]
+        watched = ["_norm"] if self.judges_sub_batches else ["_norm", "_loss"]
         return {key: histories.empty(self.history) for key in watched}
 
     def reject_sub_batch(self, state: Record, sample: Sample) -> jax.Array | bool:
-        return self.needs_sub_batch_norms and jnp.logical_or(*self._reasons(state, sample))
+        return self.judges_sub_batches and jnp.logical_or(*self._reasons(state, sample))
 
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
-        return self._remember(state, sample) if self.needs_sub_batch_norms else state
+        return self._remember(state, sample) if self.judges_sub_batches else state
 
     def reject_window(self, state: Record, sample: Sample) -> jax.Array | bool:
         return self.needs_window_norms and jnp.logical_or(*self._reasons(state, sample))
@@ -215,7 +215,7 @@ def skip_spikes(
         )
     return _Spikes(
         name=name,
-        needs_sub_batch_norms=level == "sub_batch",
+        judges_sub_batches=level == "sub_batch",
         needs_window_norms=level == "window",
         sigmas=sigmas,
         history=history,

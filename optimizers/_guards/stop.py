@@ -45,7 +45,6 @@ class Stop(Guard):
 
     name: str
     limit: int
-    needs_sub_batch_norms: bool = False
     needs_window_norms: bool = False
 
     def init(self) -> Record:

@@ -40,8 +40,8 @@ def loop_on(replicas: Replicas, loop: Loop) -> Loop:
 class OnReplicas:
     """Takes a window whose plan is shared out, and which holds all replicas' inputs."""
 
-    def __init__(self, window: ExactWindow) -> None:
-        self._window, self.passes = window, window.passes
+    def __init__(self, window: ExactWindow, replicas: Replicas) -> None:
+        self._window, self._replicas, self.passes = window, replicas, window.passes
 
     def __call__(self, state: StageState) -> Finished:
         """The gradient is summed over the replicas already."""
@@ -53,7 +53,7 @@ class OnReplicas:
             own = dataclasses.replace(window, inputs=inputs, weights=weights, scale=shared[1])
             summed, outputs, _, next_values = own(shared[0])
             summed = summed._replace(
-                mean=window.loop.placed.total(summed.mean),
+                mean=self._replicas.total(summed.mean),
                 outputs=summed.outputs._replace(pieces=[], next_values=[]),
             )
             common: Tree = [None if cut else x for x, cut in zip(outputs, cuts, strict=True)]
@@ -132,7 +132,7 @@ def plain(
         added = own(run, inputs[first:last], state=shared[0], key=key, mutable=mutable, dims=dims)
         stacks = dict(zip(places, jax.tree.leaves(added.outputs), strict=True))
         rows = {at: stacks.pop(at) for at in places if cuts[at]}
-        summed = added.summed._replace(mean=own.loop.placed.total(added.summed.mean), outputs=None)
+        summed = added.summed._replace(mean=replicas.total(added.summed.mean), outputs=None)
         next_values = exchange.largest(added.next_values, layout.axes)
         return Added(summed, added.weights, stacks, next_values), rows
 

@@ -213,7 +213,7 @@ class WholeLoss:
             scale=scale,
             ways=by_position,
         )
-        return OnReplicas(window) if on else window
+        return OnReplicas(window, on) if on else window
 
     def explanation(self, window: ExactWindow | OnReplicas) -> report.Explanation:
         passes, cost = window.passes, report.cost(window.passes.plan, self.loop.length)

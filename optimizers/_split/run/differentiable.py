@@ -126,11 +126,10 @@ class Function:
         if not used:
             grads = {}
         elif made and used == [0]:
-            # Only with scanned layers has no second gradient existed yet. Old JAX's `shard_map`
-            # cannot check a loop.
-            has_scan = any(eqn.name == "scan" for eqn in graph.walk())
-            saves = has_scan and trees.is_traced(cotangents[0]) and hasattr(jax, "shard_map")
-            products = (_in_place if saves else _times)(cotangents[0], list(made.values()))
+            # Only with scanned layers has no second gradient existed yet.
+            saves = trees.is_traced(cotangents[0]) and any(x.name == "scan" for x in graph.walk())
+            times = functools.partial(programs.overwriting, _times) if saves else _times
+            products = times(cotangents[0], list(made.values()))
             grads = dict(zip(made, products, strict=True))
         else:
             saved = saved._replace(grads=dict.fromkeys(saved.grads))
@@ -139,12 +138,6 @@ class Function:
             memory.in_memory_of(grads[at].astype(var.aval.dtype), var.aval) if at in grads else None
             for at, var in enumerate(graph.inputs)
         )
-
-
-def _in_place(factor: jax.Array, grads: Arrays) -> Arrays:
-    on_cpu = functools.partial(programs.overwriting, _times)
-    products: Arrays = jax.lax.platform_dependent(factor, grads, cpu=on_cpu, default=_times)
-    return products
 
 
 def _times(factor: jax.Array, grads: Arrays) -> Arrays:

@@ -82,7 +82,8 @@ class _OnReplicas(Function):
             rows = {at: x for at, x in terms.items() if cuts[at]}
             whole = self._replicas.kept_apart({at: terms[at] for at in terms.keys() - rows.keys()})
             next_values = {at: whole.pop(at) for at in plan.problem.overwritten if at in whole}
-            return (values, exchange.total(whole, axes) | exchange.largest(next_values, axes)), rows
+            sums = dict(zip(whole, self._replicas.total([*whole.values()]), strict=True))
+            return (values, sums | exchange.largest(next_values, axes)), rows
 
         (values, grads), rows = sharing.run(plan, one_replica, inputs, shared, cuts, moving)
         types = [var.aval for var in plan.traced.graph.inputs]

@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from stacks import STACKS, Stack, each, scanned, watched
 
-from paxclip.optimizers import accumulate_value_and_grad, sub_batched
+from paxclip.optimizers import accumulate_value_and_grad, metrics, sub_batched
 from paxclip.optimizers._base.in_place import Adder
 
 X = np.random.default_rng(1).normal(size=(16, 4)).astype("float32")
@@ -311,13 +311,17 @@ def with_l2(w, x):
 @pytest.mark.parametrize("name", ["second axis", "nested by a reshape", "two towers"])
 def test_the_judged_loop_drops_a_nan_and_measures_the_rest_under_a_loss_scale(name):
     stack, x = STACKS[name], np.where(np.arange(16)[:, None] == 5, np.nan, X)
-    w, grad_fn = stack.weights(), accumulate_value_and_grad(stack.loss, num_sub_batches=2, loss_scale=8.0)
+    w, grad_fn = (
+        stack.weights(),
+        accumulate_value_and_grad(stack.loss, num_sub_batches=2, loss_scale=8.0),
+    )
     with watched() as found:
         result = jax.jit(grad_fn)(w, x)
     expected = jax.jit(jax.grad(stack.loss))(w, X[::2])
     assert set(found.values()) == {stack.dims} - {()}
     assert distance(result.grads, expected) < 1e-5
-    assert distance(result.sub_batch_norms[0], np.linalg.norm(flat(expected))) < 1e-5
+    norm = metrics(result.state)["sub_batches/sub_batch_norm"]
+    assert distance(norm, np.linalg.norm(flat(expected))) < 1e-5
 
 
 def test_each_layer_gets_its_part_of_a_direct_term():

@@ -207,7 +207,7 @@ def test_with_sharded_weights_more_variables_take_no_more_collectives():
         program = jax.jit(grad_fn).lower(params, np.ones((4, 1, 1), np.float32)).compile()
         return len(collectives(program.as_text()))
 
-    assert 0 < count(2) == count(6)
+    assert 0 < count(6) <= count(2)
 
 
 def test_a_jitted_layer_keeps_its_order_of_adding_gradients():

@@ -17,7 +17,8 @@ from traffic import sent
 from paxclip.optimizers import Loss, accumulate_value_and_grad, metrics, sub_batched
 
 K = 8
-PARAMS = {"a": normal(0, 64, 4096) / 8, "b": normal(1, 4096, 64) / 64}
+PARAMS = {"a": normal(0, 64, 16384) / 8, "b": normal(1, 16384, 64) / 128}
+"""With 2M weights, K fingerprints are a tenth of the gradient."""
 SMALL = {"a": normal(0, 64, 16) / 8, "b": normal(1, 16, 64) / 4}
 X = normal(2, 64, 64)
 MESHES = ["automatic", *["explicit"] * NEW_JAX]
