@@ -76,7 +76,8 @@ def _compiled(way: Way, mesh: Mesh) -> tuple[Any, Any, Any]:
     of_input = NamedSharding(mesh, P(AXES[:2]))
     shardings = {"in_shardings": (of_state, of_input), "out_shardings": (of_state, None)}
     step = jax.jit(way.run.step, donate_argnums=0, **shardings)
-    return step.lower(jax.eval_shape(way.run.init), way.inputs[0]).compile(), of_state, of_input
+    shapes = jax.eval_shape(lambda: (way.run.init(), way.inputs[0]))
+    return step.lower(*shapes).compile(), of_state, of_input
 
 
 def bytes_sent() -> None:

@@ -7,7 +7,7 @@ derived, so every term is the same.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -33,6 +33,8 @@ class Layer:
     """For each leaf, the dimensions that count layers. A whole leaf has none."""
     index: tuple[jax.Array, ...] = ()
     """The layer's number along each of those."""
+    orders: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
+    """The order of a leaf's dimensions in which it was computed, and is cheapest to read."""
 
     def of(self, position: int, whole: jax.Array) -> jax.Array:
         """The same part of an array that has the shape of the leaf at this position."""
@@ -100,10 +102,10 @@ class Adder(Generic[R]):
         self._program = Program.of(jax.jit(function), jnp.int32(0))
         grads, context, self.other_types = self._program.types
         self._call = _Call.of(self._program, whole)
-        found = self._call.stacks if self._call else []
-        self._groups = [_Group.of(stack, terms, context) for stack in found]
+        found, orders = (self._call.stacks, self._call.orders) if self._call else ([], {})
+        self._groups = [_Group.of(stack, terms, context, orders) for stack in found]
         rest = {at: x for at, x in enumerate(grads) if all(at not in y.dims for y in found)}
-        layer = Layer(dict.fromkeys(rest, ()))
+        layer = Layer(dict.fromkeys(rest, ()), (), orders)
         of_rest = jax.jit(lambda context, grads: terms(context, grads, layer))
         self._rest = Program.of(of_rest, context, rest) if rest or not found else None
 
@@ -127,7 +129,7 @@ class Adder(Generic[R]):
             )
             for key, (stack, terms) in enumerate(self._groups)
         }
-        if self._call:
+        if self._call and self._groups:
             results, totals = _Run(self._call, self._groups).program(self._program, index, totals)
             grads, context, others = self._program.unflattened(results)
         else:
@@ -155,9 +157,9 @@ class _Group(NamedTuple):
     """It takes the context, what a turn has made, and the layer's index."""
 
     @staticmethod
-    def of(stack: Stack, terms: Terms, context: Tree) -> "_Group":
+    def of(stack: Stack, terms: Terms, context: Tree, orders: dict[int, list[int]]) -> "_Group":
         def of_turn(context: Tree, made: Leaves, index: Arrays) -> tuple[Leaves, Tree]:
-            return terms(context, stack.as_blocks(made), Layer(stack.dims, tuple(index)))
+            return terms(context, stack.as_blocks(made), Layer(stack.dims, tuple(index), orders))
 
         index = [jnp.int32(0)] * len(stack.shape)
         return _Group(stack, Program.of(jax.jit(of_turn), context, stack.types, index))
@@ -179,10 +181,11 @@ class _Call(NamedTuple):
     results: list[Tree]
     context: Tree
     stacks: list[Stack]
+    orders: dict[int, list[int]]
 
     @staticmethod
     def of(program: Program[Tree], whole: Collection[int]) -> "_Call | None":
-        """It is `None` where no gradient is a stack."""
+        """It is `None` where the program has effects, or is no call."""
         if [versions.name_of(eqn) for eqn in program.jaxpr.eqns] != ["jit"] or program.has_effects:
             return None
         (call,) = program.jaxpr.eqns
@@ -197,10 +200,11 @@ class _Call(NamedTuple):
             if not needed.isdisjoint(map(id, eqn.outvars)):
                 needed.update(map(id, eqn.invars))
                 early.add(id(eqn))
-        if not (found := [x for x in stacks.find(jaxpr, single) if id(x.route[0]) not in early]):
-            return None
+        found = [x for x in stacks.find(jaxpr, single) if id(x.route[0]) not in early]
         eqns = sorted(jaxpr.eqns, key=lambda eqn: id(eqn) not in early)
-        return _Call(jaxpr.replace(eqns=eqns), results, context, found)
+        return _Call(
+            jaxpr.replace(eqns=eqns), results, context, found, stacks.orders(jaxpr, single)
+        )
 
 
 class _Place(NamedTuple):

@@ -9,11 +9,12 @@ kernel has a fixed cost. On a CPU or a TPU, a branch costs next to nothing.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from paxclip.optimizers._base import dtypes, placement, programs, trees
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -130,6 +131,23 @@ def apart(values: T) -> T:
         return values
     copies: T = placement.recent_jax.lax.optimization_barrier(values)
     return copies
+
+
+def before_transpose(
+    function: Callable[[jax.Array], jax.Array], array: jax.Array, order: Sequence[int]
+) -> jax.Array:
+    """Applies an elementwise function to an array that was computed in this order of dimensions.
+
+    A CPU transposes ten times as slowly in a kernel that also reads a scalar.
+    """
+    if list(order) == sorted(order) or not _HAS_BARRIER:
+        return function(array)
+
+    def in_two_kernels(array: jax.Array) -> jax.Array:
+        return apart(function(array.transpose(order))).transpose(np.argsort(order))
+
+    result: jax.Array = jax.lax.platform_dependent(array, cpu=in_two_kernels, default=function)
+    return result
 
 
 def on_one_copy(function: Callable[[jax.Array], T], array: jax.Array) -> T:

@@ -75,6 +75,22 @@ def find(jaxpr: Jaxpr, results: dict[int, Tree]) -> list[Stack]:
     return list(found.values())
 
 
+def orders(jaxpr: Jaxpr, results: dict[int, Tree]) -> dict[int, list[int]]:
+    """Each variable's dimensions, in the order that they had before the last transposes."""
+    sources, found = _sources(jaxpr), {}
+    for key, var in results.items():
+        layers, dims = list[int](), list(range(len(_shape(var))))
+        for eqn, _ in _hops(sources, var):
+            if eqn.primitive.name == "reshape":
+                break
+            if eqn.primitive.name == "scan":
+                layers.append(dims.pop(0))
+            elif eqn.primitive.name == "transpose":
+                dims = [dim for _, dim in sorted(zip(eqn.params["permutation"], dims, strict=True))]
+        found[key] = layers + dims
+    return found
+
+
 def _sources(jaxpr: Jaxpr) -> dict[int, Hop]:
     """Where the variables that are read just once come from, by their identities."""
     read = itertools.chain(jaxpr.outvars, *(eqn.invars for eqn in jaxpr.eqns))

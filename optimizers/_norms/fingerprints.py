@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Arrays
-from paxclip.optimizers._norms import measuring
+from paxclip.optimizers._norms import measuring, summing
 
 # The widths are primes, so that the elements of one column do not meet.
 WIDTH = 24_571
@@ -63,7 +63,7 @@ def of(leaves: Arrays, ranks: Sequence[int], seed: jax.Array, devices: int) -> F
         pairs = zip(leaves, ranks, strict=True)
         prints = [_of_leaf(leaf, rank, seed, devices) for leaf, rank in pairs]
         # Small leaves stand side by side, so that none meets another.
-        joined = jnp.concatenate(sorted((of_leaf.shared for of_leaf in prints), key=len))
+        joined = _joined(sorted((of_leaf.shared for of_leaf in prints), key=len))
         # Leaves of one shape have had the same signs, so that they share compiled code.
         shared, _ = _sketch(joined, mixed(seed + 1), WIDTH)
         shared = jnp.roll(_padded(shared, WIDTH), (seed % WIDTH).astype(jnp.int32))
@@ -77,6 +77,18 @@ def of(leaves: Arrays, ranks: Sequence[int], seed: jax.Array, devices: int) -> F
     options = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, PartitionSpec())}
     made: Fingerprint = recent_jax.sharding.auto_axes(of_leaves, **options)(leaves, seed)
     return made
+
+
+def _joined(rows: Arrays) -> jax.Array:
+    """Concatenates rows whose lengths rise. The old CPU compiler is very slow at long ones."""
+    if not summing.has_old_cpu_compiler():
+        return jnp.concatenate(rows)
+    short = max(sum(len(row) < _OF_LEAF for row in rows), 1)
+    ends = np.cumsum(list(map(len, rows)))
+    joined = _padded(jnp.concatenate(rows[:short]), ends[-1])
+    for row, start in zip(rows[short:], ends[short - 1 :], strict=False):
+        joined = jax.lax.dynamic_update_slice(joined, row, [start])
+    return joined
 
 
 def mixed(numbers: jax.Array) -> jax.Array:

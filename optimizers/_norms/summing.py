@@ -32,7 +32,7 @@ def fastest(
 
     Several sums cost an accelerator one read. A CPU reads once for each, except on JAX 0.4.
     """
-    if _has_old_cpu_compiler() and are_on_one_device(leaves):
+    if has_old_cpu_compiler() and are_on_one_device(leaves):
         return several()
     result: T = jax.lax.platform_dependent(cpu=one_sum, default=several)
     return result
@@ -50,7 +50,7 @@ def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax
     if not are_on_one_device(leaves):  # The other methods would move more than scalars.
         return by(_plainly)
     methods = {"cuda": _on_gpu, "default": _plainly}
-    methods |= {"cpu": _on_old_cpu} if _has_old_cpu_compiler() else {}
+    methods |= {"cpu": _on_old_cpu} if has_old_cpu_compiler() else {}
     branches: Tree = {name: functools.partial(by, method) for name, method in methods.items()}
     result: jax.Array = jax.lax.platform_dependent(**branches)
     return result
@@ -91,7 +91,7 @@ def in_groups(
     return jnp.concatenate(tables, axis=-1)[..., np.argsort(owners, kind="stable")]
 
 
-def _has_old_cpu_compiler() -> bool:
+def has_old_cpu_compiler() -> bool:
     return bool(jax.__version_info__ < (0, 4, 31))
 
 

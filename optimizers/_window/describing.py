@@ -49,7 +49,7 @@ class Describer:
 
     def __call__(self, terms: Leaves, layer: Layer, number: jax.Array) -> Description:
         """Describes some leaves. The sub-batch's `number` in the run chooses the signs."""
-        terms = {at: self._prepared(at, term) for at, term in terms.items()}
+        terms = {at: self._prepared(at, term, layer) for at, term in terms.items()}
         seed = fingerprints.mixed(number.astype(jnp.uint32))
         for index in layer.index:
             seed = fingerprints.mixed(seed + index.astype(jnp.uint32) + 1)
@@ -100,9 +100,11 @@ class Describer:
             return fingerprints.Fingerprint(*described).part_norms()
         return measuring.roots(sums, [self._leaves[at] for at in bundle])
 
-    def _prepared(self, at: int, term: jax.Array) -> jax.Array:
+    def _prepared(self, at: int, term: jax.Array, layer: Layer) -> jax.Array:
         """A next value counts only if it is not finite."""
-        term = jax.lax.stop_gradient(term)
+        term, rank = jax.lax.stop_gradient(term), self._ranks[at]
+        if order := layer.orders.get(at):
+            term = term.transpose([*range(rank), *(dim for dim in order if dim >= rank)])
         term = jnp.where(jnp.isfinite(term), 0, term) if self._are_overwritten[at] else term
         return measuring.at_least(term, self._dtype)
 

@@ -229,9 +229,15 @@ class Passes:
         def kept_terms(given: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, Tree]:
             context, index = given
             made, description = terms(context, grads, layer)
-            summed = {n: term for n, term in made.items() if not is_cut[n]}
+            select = functools.partial(_if_kept, kept=kept, index=index)
+            orders = {} if kept is None else layer.orders
+            summed = {
+                n: kernels.before_transpose(select, term, orders.get(n, ()))
+                for n, term in made.items()
+                if not is_cut[n]
+            }
             stacked = {at: made[n] for n, at in apart.items() if n in made}
-            return _if_kept(summed, kept, index), (description, stacked)
+            return summed, (description, stacked)
 
         def constrained(grads: Leaves) -> Leaves:
             return dict(zip(sorted(grads), constrain(jax.tree.leaves(grads)), strict=True))
@@ -310,8 +316,10 @@ def _empty(types: Tree) -> Tree:
 def _if_kept(terms: T, kept: jax.Array | None, index: jax.Array) -> T:
     if kept is None:
         return terms
+    # The flag serves as the zero. XLA would store constant zeros, to share them with the empty
+    # table of an embedding's gradient.
     is_kept = kept[index]
-    selected: T = jax.tree.map(lambda x: jnp.where(is_kept, x, jnp.zeros((), x.dtype)), terms)
+    selected: T = jax.tree.map(lambda x: jnp.where(is_kept, x, is_kept.astype(x.dtype)), terms)
     return selected
 
 
