@@ -164,7 +164,7 @@ class Replicas:
                 jax.tree.map(_side_by_side, large),
             )
         rest = {at: x for at, x in enumerate(terms) if at not in large}
-        return jax.tree.leaves(sums | exchange.total(rest, self.named_axes))
+        return list(jax.tree.leaves(sums | exchange.total(rest, self.named_axes)))
 
     def nested(
         self, mapped: versions.Mapped, function: Callable[[Arrays], Arrays], arrays: Arrays

@@ -32,9 +32,9 @@ def test_every_mode_logs_its_skips_and_saves_the_first_batch(tmp_path, mode, len
     options = f"adopt={{'num_sub_batches': {length}}}, learner={{'save_bad_batches': 1}}"
     found = events.read_run(run(tmp_path, f"experiments.sgd({mode!r}, bad=[1, 4], {options})"))
     assert [(x.step, x.optimizer_step, x.batch, x.sub_batch) for x in found.skips] == expected
-    assert {(x.cause, x.norm, x.loss, x.num_nonfinite) for x in found.skips} == {
-        ("nan", "nan", "nan", 2)
-    }
+    # The third is the FP8 maximum. Across steps XLA takes it over the devices, and loses the NaN.
+    flaws = {(x.cause, x.norm, x.loss, x.num_nonfinite) for x in found.skips}
+    assert flaws == {("nan", "nan", "nan", 3 if mode == "in_step" else 2)}
     (saved,) = (tmp_path / "bad_batches").iterdir()
     assert (saved.name, np.isnan(np.load(saved)["x"]).sum()) == ("2.host_0.npz", 3)
     if (mode, length) == ("across_steps", 2):
@@ -61,7 +61,7 @@ def test_a_run_whose_guard_keeps_rejecting_says_so(tmp_path, caplog, capsys):
     assert re.search(r"keep rejecting: 32 of the last 6\d sub-batches", capsys.readouterr().out)
 
 
-@pytest.mark.filterwarnings("ignore:paxclip.*fewer rows than the 8 devices")
+@pytest.mark.filterwarnings("ignore:paxclip.*(fewer rows than the 8 devices|8 replicas cannot)")
 def test_the_log_names_a_culprit_and_a_rejected_window(tmp_path):
     config = experiments.sgd("across_steps", 2, adopt={"num_sub_batches": 2})
     config.task.train.learner.set(guard=RejectsSecondWindow())

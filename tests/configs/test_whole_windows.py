@@ -262,6 +262,7 @@ def keyed(monkeypatch):
         pax_fiddle.update_callable(own.task.model, Keyed)
         pax_fiddle.update_callable(own.train_datasets[0], Placed)
         own.task.train.enable_input_checkpointing = False
+        own.task.train.learner.replica_axis = ()  # A callback rules one exchange out.
         return own
 
     # JAX 0.4.26 can hang if it frees an array while a callback waits for the interpreter.

@@ -26,12 +26,15 @@ from training import (
 )
 
 from paxclip import optimizers
-from paxclip._cli import events, loading
+from paxclip._cli import loading
 from paxclip._cli.check import describe
+from paxclip._run import anomalies
 
 MODES, SGD, ROWS = ["whole_windows", "in_step"], optimizer(learning_rate=0.01), 32
 WINDOWS = [batch(ROWS, step, FLAWS.get(step)) for step in range(4)]
 LAYOUTS = {"pmap": 4, "mesh": (4, 1, 1), "slices": (2, 2, 1), "tensors": (2, 1, 2)}
+LARGE = Config(Deep, depth=128)
+"""It is only compiled. Beside its 8M weights, the fingerprints are small."""
 
 
 def guarded(mode, **fields):
@@ -39,13 +42,9 @@ def guarded(mode, **fields):
     return accumulating(mode, K, SGD, on_anomaly="drop", guard=guards, **fields)
 
 
-def compiled(
-    config,
-    layout,
-    mode=None,
-):
+def compiled(config, layout, mode=None, model=LARGE):
     inputs = WINDOWS[0]
-    run = Trainer(config, Config(Deep), inputs, layout)
+    run = Trainer(config, model, inputs, layout)
     return run.compile(Batches(tuple(split(inputs, K))) if mode == "whole_windows" else inputs)
 
 
@@ -68,15 +67,22 @@ def on_sound_rows():
     return Trainer(stock_learner(SGD), Config(Deep), WINDOWS[0]).feed(*map(sound, range(4)))
 
 
-@pytest.mark.sample("whole_windows-slices-True", "in_step-pmap-True", "in_step-mesh-False")
+@pytest.mark.sample("whole_windows-mesh-True", "in_step-slices-False", "whole_windows-pmap-True")
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mode", MODES)
-def test_the_big_batch_s_bytes_and_one_verdict_on_one_replica_s_flaws(mode, layout, exact):
+def test_a_window_sends_the_big_batch_s_bytes(mode, layout, exact):
     run = compiled(guarded(mode, exact=exact), LAYOUTS[layout], mode)
     slice_size = 1 if layout in ("pmap", "mesh") else 2
     assert 0 < sent(run, slice_size) <= 1.15 * sent(big_batch(LAYOUTS[layout]), slice_size)
 
+
+@pytest.mark.sample("whole_windows-slices-True", "in_step-pmap-True", "in_step-mesh-False")
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mode", MODES)
+def test_all_replicas_reach_one_verdict_on_the_flaws_of_one(mode, layout, exact):
+    run = compiled(guarded(mode, exact=exact), LAYOUTS[layout], mode, Config(Deep))
     assert distance(run.windows(mode, K, *WINDOWS).change, on_sound_rows().change) < 1e-5
     close(run.output.loss, on_sound_rows().output.loss, 1e-5)
     if layout != "pmap" or exact:
@@ -100,7 +106,7 @@ def test_two_hosts_reach_one_verdict_on_a_nan_and_a_spike_of_one(tmp_path, mode,
     for log in two_hosts(folder, config):
         assert "paxclip: anomaly: a spike" in log
         assert "the result is right" not in log
-    assert [line.cause for line in events.read_run(folder).skips] == ["nan", "spike"]
+    assert [line.cause for line in anomalies.read(folder)] == ["nan", "spike"]
     start, end = (restore(folder, config, step=step).mdl_vars for step in (0, 4))
     big = Trainer(stock_learner(SGD), Config(Deep), WINDOWS[0])
     big.start, big.state = start, big.state.replace(mdl_vars=start)
@@ -115,6 +121,7 @@ def test_naming_an_axis_of_the_weights_gathers_them_once(mode):
     weights = sum(x.nbytes for x in jax.tree.leaves(run.start))
     # One gather and one all-reduce, round a ring of four.
     assert sent(run) <= 1.15 * 3 * weights * 3 / 4
+    run = compiled(guarded(mode, replica_axis="data"), (1, 4, 1), mode, Config(Deep))
     assert distance(run.windows(mode, K, *WINDOWS).change, on_sound_rows().change) < 1e-5
 
 
@@ -198,6 +205,6 @@ def test_rows_that_do_not_divide_among_the_replicas_are_warned_of():
 @pytest.mark.parametrize("layout", [None, (4, 1, 1)])
 @pytest.mark.parametrize("mode", MODES)
 def test_repeated_layers_hold_no_second_gradient(tmp_path, mode, layout):
-    run = Trainer(guarded(mode), Config(Deep), WINDOWS[0], layout)
+    run = Trainer(guarded(mode), LARGE, WINDOWS[0], layout)
     inputs = Batches(tuple(split(WINDOWS[0], K))) if mode == "whole_windows" else WINDOWS[0]
     assert replicated.copies_beside_the_sum(run, inputs, tmp_path) <= 0.3

@@ -77,7 +77,7 @@ def test_an_interval_leaves_a_nan_out_and_keeps_counts_whole(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:paxclip.*fewer rows than the 8 devices")
+@pytest.mark.filterwarnings("ignore:paxclip.*(fewer rows than the 8 devices|8 replicas cannot)")
 def test_an_interval_inside_one_step(tmp_path):
     merged = scalars(tmp_path, "experiments.ours(mode='in_step', steps=4, bad=[0, 2])", 4)
     assert (merged["learning/dropped_sub_batches"], merged["learning/optimizer_steps"]) == (2, 4)

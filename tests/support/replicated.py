@@ -13,7 +13,7 @@ from training import Config, optimizer, stock_learner
 
 from paxclip import configs
 
-WIDTH, DEPTH, K = 512, 16, 8
+WIDTH, DEPTH, K = 256, 2, 8
 
 
 class Dense(base_layer.BaseLayer):
@@ -28,8 +28,10 @@ class Dense(base_layer.BaseLayer):
 
 
 class Deep(base_model.BaseModel):
+    depth: int = DEPTH
+
     def setup(self):
-        self.create_child("stack", Config(layers.Repeat, sub_tpl=Config(Dense), x_times=DEPTH))
+        self.create_child("stack", Config(layers.Repeat, sub_tpl=Config(Dense), x_times=self.depth))
         init = base_layer.WeightInit.Constant(0.01)
         self.create_variable("aux", base_layer.WeightHParams([WIDTH], init))
 

@@ -225,7 +225,7 @@ class Trainer:
                 task.model.set(ici_mesh_shape=layout, mesh_axis_names=self.mesh.axis_names)
         self.task = pax_fiddle.build(task)
         self.hparams = self.task.model.abstract_init_with_metadata(batch)
-        shapes = tuple(tuple(x.shape) for x in jax.tree.leaves(self.hparams))
+        shapes = tuple(tuple(x.full_shape) for x in jax.tree.leaves(self.hparams))
         known = (model.cls, jax.tree.structure(self.hparams), shapes)
         if known not in _initial:
             state, _ = trainer_lib.initialize_model_state(

@@ -302,6 +302,24 @@ def test_no_second_gradient_exists(way):
     assert way is not split or copies(STACKS["by index"].loss) > 2
 
 
+@pytest.mark.sample("split-False", "judged-True")
+@pytest.mark.parametrize("is_explicit", [False, True])
+@pytest.mark.parametrize("way", [split, judged])
+@needs_new_jax
+def test_replicas_exchange_a_large_stack_in_place(way, is_explicit):
+    on = (explicit_mesh if is_explicit else mesh)((2,), ("data",))
+    w, x = PLAIN.weights(256, 24), np.tile(X[:4], 64)
+    size, gradient = sum(a.nbytes for a in w.values()), way(PLAIN.loss, axis_name="data", mesh=on)
+    step = jax.jit(lambda w, x: jax.tree.map(jnp.subtract, w, gradient(w, x)), donate_argnums=0)
+    given = each(lambda a: put(a, on), w), put(x, on, "data")
+    with jax.set_mesh(on):
+        compiled = step.lower(*given).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.3 * size
+    assert traffic.sent(compiled.as_text()) < 1.05 * size
+    start, expected = flat(w), jax.grad(PLAIN.loss)(w, x)
+    assert distance(start - flat(compiled(*given)), expected) < 1e-5
+
+
 def with_l2(w, x):
     """Joined rows make the term that passes through no total a part of each sub-batch's."""
     return jnp.sort(scanned(w, x)[:, 0])[2:].mean() + 0.01 * jnp.square(w["up"]).sum()
@@ -316,11 +334,11 @@ def test_the_judged_loop_drops_a_nan_and_measures_the_rest_under_a_loss_scale(na
         accumulate_value_and_grad(stack.loss, num_sub_batches=2, loss_scale=8.0),
     )
     with watched() as found:
-        result = jax.jit(grad_fn)(w, x)
+        result = (step := jax.jit(grad_fn))(w, x)
     expected = jax.jit(jax.grad(stack.loss))(w, X[::2])
     assert set(found.values()) == {stack.dims} - {()}
     assert distance(result.grads, expected) < 1e-5
-    norm = metrics(result.state)["sub_batches/sub_batch_norm"]
+    norm = metrics(step(w, np.repeat(X[::2], 2, 0)).state)["sub_batches/sub_batch_norm"]
     assert distance(norm, np.linalg.norm(flat(expected))) < 1e-5
 
 

@@ -70,6 +70,7 @@ def concentrated(kind):
     return terms
 
 
+@pytest.mark.sample("whole")
 @pytest.mark.parametrize("axis", ["x", replicas.AXIS], ids=["whole", "in blocks"])
 def test_the_error_is_unbiased_and_two_percent_is_four_deviations(axis):
     measure = MEASURE if axis == "x" else on_two(axis)
