@@ -51,7 +51,7 @@ def compute_if_or_always(flag: jax.Array, function: Callable[[], T], default: T)
 
 
 def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
-    """Returns `leaves` where `flag` holds, and else zeros. They are not copied for that."""
+    """Returns `leaves` where `flag` holds, and else zeros. No large one is copied for that."""
 
     def selected(flag: jax.Array, leaves: Arrays) -> Arrays:
         copy = apart(flag)
@@ -61,9 +61,17 @@ def zeros_unless(flag: jax.Array, leaves: Arrays) -> Arrays:
         zeros = functools.partial(jax.tree.map, placement.zeros_like)
         return _branch(~flag, zeros, trees.unchanged, leaves)
 
+    def large_in_place(flag: jax.Array, leaves: Arrays) -> Arrays:
+        """A loop for all leaves would take long to compile."""
+        large = trees.largest(leaves)
+        rest = [at for at in range(len(leaves)) if at not in large]
+        made = selected(flag, [leaves[at] for at in rest])
+        made += programs.overwriting(selected, flag, [leaves[at] for at in large]) if large else []
+        return [made[at] for at in np.argsort(rest + large)]
+
     if not trees.is_traced(flag):
         return selected(flag, leaves)
-    return on_gpu(as_branch, functools.partial(programs.overwriting, selected), flag, leaves)
+    return on_gpu(as_branch, large_in_place, flag, leaves)
 
 
 def run_if(

@@ -19,8 +19,8 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 T = TypeVar("T")
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `vmap`."""
-_PARTS, _LARGE = 16, 2**20
-"""A leaf may be all-reduced in so many parts, if it has more than so many elements."""
+_PARTS = 16
+"""A large leaf is all-reduced in so many."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,8 +149,7 @@ class Replicas:
         XLA gives an all-reduce's result a new buffer. So the largest leaves, such as stacked
         layers, go in parts, unless they may be sharded: to take a part might then gather them.
         """
-        least = max(sum(x.size for x in terms) / _PARTS, _LARGE)
-        large = {at: x for at, x in enumerate(terms) if x.size > least and x.size % _PARTS == 0}
+        large = {at: terms[at] for at in trees.largest(terms) if terms[at].size % _PARTS == 0}
         if not large or self.count < self.mesh.size:
             return exchange.total(terms, self.named_axes)
         if self.are_explicit:

@@ -33,6 +33,12 @@ def gradients(tree: Tree) -> Arrays:
     return [leaf for leaf in jax.tree.leaves(tree) if is_gradient(leaf)]
 
 
+def largest(leaves: Sequence[jax.Array]) -> list[int]:
+    """The positions of the few leaves, such as stacked layers, of which a copy would matter."""
+    least = max(sum(leaf.size for leaf in leaves) / 16, 2**19)
+    return [at for at, leaf in enumerate(leaves) if leaf.size > least]
+
+
 def with_gradients(tree: Tree, values: Iterable[object]) -> Tree:
     """`tree` with its real and complex leaves replaced, in order."""
     remaining = iter(values)
