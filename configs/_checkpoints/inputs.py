@@ -13,6 +13,7 @@ import numpy as np
 from absl import logging
 from etils import epath
 from jax.experimental import multihost_utils
+from numpy.typing import NDArray
 from praxis import base_hyperparams, pax_fiddle
 from praxis.base_input import BaseInput
 
@@ -70,10 +71,19 @@ class Position:
         return self._is_required or self.goes_by_number or (saves and restores)
 
     def save(self, path: epath.Path) -> None:
-        """Pax's handler calls this, as it would the input's own method."""
+        """Pax's handler calls this, as it would the input's own method.
+
+        It also keeps the batches that the input has moved past, and that the run has not yet used.
+        A resumed run would lose them, and all later batches would have other numbers.
+        """
+        source = self._source
+        batches = [] if self.goes_by_number else ahead.untaken(source)
         try:
             if not self.goes_by_number:
-                self._save(path)
+                versions.call_input(source, "save", path)
+            if batches:
+                arrays = jax.tree.leaves(batches)
+                files.write_arrays(_peeked(path), *arrays, padding=source.batch_padding_size)
         except Exception as error:  # Only the input knows what it cannot save.
             if self._is_required:
                 raise
@@ -132,15 +142,6 @@ class Position:
             damage.refuse(damaged, path.parent.parent, "damaged")
         return changed or (["on another host"] if any(counts) else [])
 
-    def _save(self, path: epath.Path) -> None:
-        """Keeps the batches that the input has moved past, and that the run has not yet used.
-
-        A resumed run would lose them, and all later batches would have other numbers.
-        """
-        versions.call_input(self._source, "save", path)
-        if batches := ahead.untaken(self._source):
-            files.write_arrays(_peeked(path), *jax.tree.leaves(batches))
-
     def _restore(self, path: epath.Path, *, has_changed: bool) -> bool:
         """Returns whether no batch is lost."""
         source, file = self._source, _peeked(path)
@@ -155,7 +156,11 @@ class Position:
         if not likes:
             return True
         with damage.parsing(file, path.parent.parent):
-            arrays = list(np.load(io.BytesIO(file.read_bytes())).values())
+            saved = dict(np.load(io.BytesIO(file.read_bytes())))
+        # Pax pads a small batch to the host's number of devices, which may have changed.
+        padding = source.batch_padding_size
+        was_padded = int(saved.pop("padding", padding))
+        arrays = [_repadded(x, was_padded, padding) for x in saved.values()]
         batches = [arrays[at : at + len(likes)] for at in range(0, len(arrays), len(likes))]
         if has_changed and isinstance(source, TextInput):  # It draws them again, for these hosts.
             source._step -= len(batches)
@@ -171,6 +176,13 @@ class Position:
             leaves = [x.view(like.dtype) if x.dtype.kind == "V" else x for x, like in pairs]
             ahead.Ahead.of(source).batches.append(structure.unflatten(leaves))
         return True
+
+
+def _repadded(array: NDArray[np.generic], old: int, new: int) -> NDArray[np.generic]:
+    if old == new:
+        return array
+    zeros = np.zeros((new, *array.shape[1:]), array.dtype)
+    return np.concatenate([array[: len(array) - old], zeros])
 
 
 def _text(setting: object) -> str:

@@ -5,10 +5,12 @@ import collections
 import jax
 import numpy as np
 from praxis.base_input import BaseInput
+from tensorflow import errors  # type: ignore[import-untyped]
 
 from paxclip.optimizers._base.trees import Tree
 
 _KEY = "_paxclip_ahead"
+_ENDS = (StopIteration, errors.OutOfRangeError)
 
 
 def is_on_host(leaf: object) -> bool:
@@ -69,8 +71,15 @@ def untaken(source: BaseInput) -> list[Tree]:
     """The batches that nobody has taken, though the position that the input saves is past them.
 
     Evaluating on the training data peeks at one. Only some inputs note their position before that.
+
+    Raises:
+        Exception: The input's own, which was waiting. The input may have moved past the batch that
+            it failed to give, so a run that went on from its position would lose that batch.
     """
-    if _KEY in vars(source) and (batches := Ahead.of(source).batches):
-        return list(batches)
+    if ahead := vars(source).get(_KEY):
+        if ahead._error is not None and not isinstance(ahead._error, _ENDS):
+            raise ahead._error
+        if ahead.batches:
+            return list(ahead.batches)
     is_past = getattr(source, "_peek", None) is not None and source._state_before_peek is None
     return [source._peek] if is_past else []

@@ -103,15 +103,18 @@ def test_a_rewind_and_a_smaller_window_take_up_the_saved_batches(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_input_s_error_comes_after_the_last_good_window(tmp_path, monkeypatch):
-    draw = experiments.Rows.get_next
-    monkeypatch.setattr(experiments.Rows, "get_next", lambda x: draw(x) if x._step < 5 else 1 / 0)
-    config = experiments.sgd(adopt=RAMP)
-    with pytest.raises(ZeroDivisionError):
-        job(tmp_path, config, until=3)
+def test_no_checkpoint_lies_past_a_batch_that_the_input_failed_to_give(tmp_path, monkeypatch):
+    def failing(self, draw=experiments.Rows.get_next):
+        batch = draw(self)
+        return 1 / 0 if self._step == 6 else batch
+
+    config = experiments.sgd(adopt=RAMP, position=False)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patch.setattr(experiments.Rows, "get_next", failing)
+        job(tmp_path, config, until=2)
     assert [*files.checkpoints(tmp_path)] == [0]
-    job(tmp_path, config, until=2)
-    close(weights(tmp_path, CONFIG), big_batches([[0, 1], [2, 3]])[0], 1e-5)
+    job(tmp_path, config, until=3)
+    close(weights(tmp_path, CONFIG), big_batches([[0, 1], [2, 3], [4, 5, 6]])[0], 1e-5)
 
 
 def resumed(tmp_path, before, after):
@@ -129,6 +132,24 @@ def test_the_shipped_input_draws_them_again_in_another_size(tmp_path):
     found, unbroken = resumed(tmp_path, old, new)[0], pax_fiddle.build(new)
     unbroken.get_next()
     same_bits(found.get_next_padded(), unbroken.get_next())
+
+
+@pytest.mark.parametrize("paddings", [(6, 2), (0, 2), (2, 0)])
+def test_saved_batches_get_the_padding_for_another_number_of_devices(tmp_path, paddings):
+    old, new = (Config(experiments.LikeSeqIO, batch_size=2, batch_padding_size=n) for n in paddings)
+    (found, goes_on), unbroken = resumed(tmp_path, old, new), pax_fiddle.build(new)
+    unbroken.get_next()
+    assert goes_on
+    same_bits(*([each.get_next_padded() for _ in range(3)] for each in (found, unbroken)))
+
+
+def test_a_peeked_batch_of_the_released_format_names_no_padding(tmp_path, monkeypatch):
+    write = files.write_arrays
+    monkeypatch.setattr(files, "write_arrays", lambda *arrays, padding: write(*arrays))
+    config = Config(experiments.LikeSeqIO, batch_size=2, batch_padding_size=2)
+    found, unbroken = resumed(tmp_path, config, config)[0], pax_fiddle.build(config)
+    unbroken.get_next()
+    same_bits(found.get_next_padded(), unbroken.get_next_padded())
 
 
 class Growing(experiments.Rows):
@@ -162,6 +183,14 @@ def test_peeking_keeps_the_order_and_the_end_comes_in_its_place():
     assert [source.get_next_padded() for _ in range(4)] == [0, 1, 2, 3]
     assert source.peek_padded() is None
     with pytest.raises(StopIteration):
+        source.get_next_padded()
+
+
+def test_an_input_s_error_waits_for_whoever_needs_that_batch():
+    source = listed(2 // n for n in (2, 1, 0))
+    ahead.Ahead.of(source).fill(3)
+    assert [source.get_next_padded() for _ in range(2)] == [1, 2]
+    with pytest.raises(ZeroDivisionError):
         source.get_next_padded()
 
 
