@@ -27,6 +27,13 @@ def current_mesh() -> Mesh:
     return mesh
 
 
+def mesh_sizes(model: base_layer.BaseLayer) -> dict[str, int]:
+    """The axes of the mesh that a model's config asks for. Under pmap there are none."""
+    if model.mesh_shape is None:
+        return {}
+    return dict(zip(model.mesh_axis_names, map(int, model.mesh_shape), strict=True))
+
+
 def is_automatic() -> bool:
     """Whether the compiler chooses the variables' shardings, so that the config shows none."""
     return call_stack.caller(partitioning.AutoShardingPjitPartitioner) is not None
@@ -54,10 +61,16 @@ def named_axes(named: Sequence[str], sizes: Mapping[str, int]) -> Axes:
     return tuple(axis for axis, size in sizes.items() if axis in named and size > 1)
 
 
-def axes_of_rows(task: SingleTask, sizes: Mapping[str, int]) -> Axes:
-    """The axes that split the batch's rows. Unless the task says otherwise, Pax takes them all."""
-    mappings = [x[:1] for x in (task.train.inputs_split_mapping or {}).values() if x]
-    return _axes(mappings or [[list(sizes)]], sizes)
+def axes_of_rows(task: SingleTask, sizes: Mapping[str, int], hparams: Tree = None) -> Axes:
+    """The axes that split the batch's rows, as a model with these variables works on them.
+
+    Unless the task says otherwise, Pax spreads the rows over all axes. Those that split a variable,
+    even a frozen one, may then gather the rows again.
+    """
+    if mappings := [x[:1] for x in (task.train.inputs_split_mapping or {}).values() if x]:
+        return _axes(mappings, sizes)
+    taken = axes_of_variables(hparams, sizes)
+    return tuple(axis for axis, size in sizes.items() if size > 1 and axis not in taken)
 
 
 def axes_of_variables(hparams: Tree, sizes: Mapping[str, int]) -> Axes:

@@ -1,14 +1,17 @@
 """Replicas exchange the gradient once a window, and still judge each sub-batch."""
 
 import functools
+import json
 
+import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import replicated
 import traffic
-from helpers import close, distance
+from helpers import UNCHECKED, close, distance, shard_map
+from jax.sharding import PartitionSpec as P
 from launching import restore, two_hosts
 from praxis import layers
 from praxis.py_utils import NestedMap
@@ -26,9 +29,10 @@ from training import (
 )
 
 from paxclip import optimizers
-from paxclip._cli import loading
+from paxclip._cli import loading, main
 from paxclip._cli.check import describe
 from paxclip._run import anomalies
+from paxclip.learners._stock import sharding
 
 MODES, SGD, ROWS = ["whole_windows", "in_step"], optimizer(learning_rate=0.01), 32
 WINDOWS = [batch(ROWS, step, FLAWS.get(step)) for step in range(4)]
@@ -157,6 +161,36 @@ def test_the_axes_split_the_rows_and_no_trained_variable(over, fields, expected)
     if "bprop_variable_exclusion" not in fields:
         stack = DEPTH * WIDTH**2 // (1 if "data" in expected else 4)
         assert described.accumulator_bytes_per_device == 4 * (stack + WIDTH)
+
+
+class Convolved(Deep):
+    def compute_predictions(self, batch):
+        channels = self.stack(batch.x).swapaxes(1, 2)
+        return jax.lax.conv(channels, self.theta.aux[None, :, None], [1], "SAME")[:, 0]
+
+
+class Mapped(Deep):
+    def compute_predictions(self, batch):
+        specs = {"in_specs": P("replica"), "out_specs": P("replica"), **UNCHECKED}
+        mapped = shard_map(jnp.tanh, mesh=sharding.current_mesh(), **specs)
+        return mapped(super().compute_predictions(batch))
+
+
+def on_slices(model, shards):
+    config = replicated.experiment("in_step", pmap=False)
+    fdl.update_callable(config.task.model, globals()[model])
+    config.task.model.ici_mesh_shape = [2, shards, 1]
+    return config
+
+
+@pytest.mark.parametrize(
+    ("model", "shards", "axes"),
+    [("Convolved", 1, ["replica"]), ("Convolved", 2, []), ("Mapped", 2, ["replica"])],
+)
+def test_check_plans_for_the_mesh_of_the_config(capsys, model, shards, axes):
+    config = f"{__name__}.on_slices({model!r}, {shards})"
+    assert main(["check", config, "--json", "--run", "never"]) == 0
+    assert json.loads(capsys.readouterr().out)["replica_axes"] == axes
 
 
 def test_an_axis_that_the_mesh_lacks_is_refused():

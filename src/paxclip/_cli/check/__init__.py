@@ -120,11 +120,11 @@ def _findings(
     wanted = arguments.run == "always" or (arguments.run == "auto" and _fits(description, batch))
     with loading.quiet() as said, jax.default_matmul_precision("float32"):
         if accumulates:
-            reading = probe.read(config, task, hparams, batch, length, description.num_replicas)
+            reading = probe.read(config, task, hparams, batch, length, description.replica_axes)
         warnings = description.warnings + said
         if reading.why_not_once:
             warnings.append(_NOT_ONCE.format(description.replica_axes, reading.why_not_once))
-            description = dataclasses.replace(description, replica_axes=(), num_replicas=1)
+            description = dataclasses.replace(description, replica_axes=())
         mismatches += private
         mismatches += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
         if wanted and accumulates and not (private or reading.refusal):

@@ -50,8 +50,6 @@ class Description:
     accumulator_bytes_per_device: int
     replica_axes: Axes
     """Those over which the gradient is exchanged once a window."""
-    num_replicas: int
-    """How many places they have on the mesh. It is 1 without one."""
     optimizers: list[Variables]
     clip_groups: list[Variables]
     warnings: list[str]
@@ -65,8 +63,10 @@ def describe(built: Built, global_rows: int) -> Description:
     frozen = tasks_lib.get_excluded_var_mask_for_grad_or_opt(hparams, learner, True, True)
     trained = tasks_lib.filter_vars_for_grad_or_opt(hparams, frozen)
     rows = jax.tree.leaves(batch)[0].shape[0]
-    sizes = _mesh_sizes(task.model)
-    of_rows = memory.too_few_rows(global_rows, _devices_of_rows(built, sizes), inside)
+    sizes = sharding.mesh_sizes(task.model)
+    # The loss is read on one device, so its plan cannot show how many share the rows out.
+    row_axes = sharding.axes_of_rows(task, sizes, hparams) if sizes else ()
+    of_rows = memory.too_few_rows(global_rows, math.prod(sizes[x] for x in row_axes), inside)
     replica_axes = _replica_axes(built, trained, sizes)
     of_sum = {axis: 1 if axis in replica_axes else size for axis, size in sizes.items()}
     buffer = sum(_shard_size(h, of_sum) for h in jax.tree.leaves(trained))
@@ -83,17 +83,10 @@ def describe(built: Built, global_rows: int) -> Description:
         optimizer_steps=steps // across,
         accumulator_bytes_per_device=4 * buffer if length * inside > 1 else 0,
         replica_axes=replica_axes,
-        num_replicas=math.prod(sizes.get(axis, 1) for axis in replica_axes),
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
         warnings=_length_warnings(learner, steps, across) + ([of_rows] if of_rows else []),
     )
-
-
-def _mesh_sizes(model: base_layer.BaseLayer) -> dict[str, int]:
-    if model.mesh_shape is None:
-        return {}
-    return dict(zip(model.mesh_axis_names, map(int, model.mesh_shape), strict=True))
 
 
 def _shard_size(hparams: base_layer.WeightHParams, sizes: Mapping[str, int]) -> int:
@@ -169,14 +162,6 @@ def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> list[s
             "shorten the schedule."
         )
     return warnings
-
-
-def _devices_of_rows(built: Built, sizes: Mapping[str, int]) -> int:
-    """How many share the rows out. The loss is read on one device, so its plan cannot show that."""
-    axes = set(sharding.axes_of_rows(built.task, sizes))
-    if not built.task.train.inputs_split_mapping:  # Variables' axes may gather the rows again.
-        axes -= set(sharding.axes_of_variables(built.hparams, sizes))
-    return math.prod(sizes[axis] for axis in axes)
 
 
 def _replica_axes(built: Built, trained: Tree, sizes: Mapping[str, int]) -> Axes:

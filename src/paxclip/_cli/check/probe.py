@@ -2,7 +2,7 @@
 
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, cast
 
 import jax
@@ -15,8 +15,10 @@ from paxclip import learners, optimizers
 from paxclip.configs import _learner_configs
 from paxclip.learners._modes.job import Job, require_exact
 from paxclip.learners._modes.weighing import Weighing
+from paxclip.learners._stock import sharding
 from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.train_step import Batches, GradCall, LossFn
+from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split import sharing
@@ -51,7 +53,7 @@ def read(
     hparams: Tree,
     batch: Tree,
     length: int,
-    num_replicas: int = 1,
+    replica_axes: Axes = (),
 ) -> Reading:
     """Reads the loss of a run whose windows take `length` batches of these shapes."""
     learner, mode = task.learners[0], _learner_configs.mode_of(config.train.learner)
@@ -65,7 +67,7 @@ def read(
             call = call._replace(inputs=Batches((call.inputs,) * length))
         whole, plan = learner._loop(Job(gradient, call, weighing, hparams), task).planned()
         explanation = whole.explanation(whole.window(plan, weighing.max_passes))
-        why = _why_not_once(plan, num_replicas)
+        why = _why_not_once(plan, replica_axes, sharding.mesh_sizes(task.model))
         return Reading(group_size=plan.setting.group_size, plan=explanation, why_not_once=why)
 
     def of_mean(call: GradCall) -> Reading:
@@ -91,12 +93,14 @@ def read(
         return Reading(refusal=str(error))
 
 
-def _why_not_once(plan: Plan, num_replicas: int) -> str | None:
+def _why_not_once(plan: Plan, axes: Axes, sizes: Mapping[str, int]) -> str | None:
     """It cannot tell where the rows do not divide, since a pod's input may give more of them."""
-    if num_replicas == 1 or plan.problem.rows % (plan.layout.count * num_replicas):
+    count = math.prod(sizes.get(axis, 1) for axis in axes)
+    if count == 1 or plan.problem.rows % (plan.layout.count * count):
         return None
-    mesh = cast(Mesh, types.SimpleNamespace(shape={"replicas": num_replicas}))  # It has no devices.
-    shared = sharing.attempt(plan, Replicas(mesh, ("replicas",)))
+    # This machine need not have the mesh's devices.
+    mesh = types.SimpleNamespace(shape=sizes, axis_names=(*sizes,), size=math.prod(sizes.values()))
+    shared = sharing.attempt(plan, Replicas(cast(Mesh, mesh), axes))
     return shared if isinstance(shared, str) else None
 
 
