@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from numpy.typing import NDArray
 
 from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
@@ -22,8 +21,6 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms import summing
 
 Reduce = Callable[[jax.Array], jax.Array]
-_Exponent = int | NDArray[np.int_]
-_Scale = np.float64 | NDArray[np.float64]
 _SMALL = 2**12
 """Leaves of so few elements may wait in memory for each other, and share their kernels."""
 
@@ -163,9 +160,10 @@ def _smallest_exact_sum(leaves: Sequence[jax.Array]) -> float:
     return sum(float(f.tiny / f.eps) * jnp.size(x) for f, x in zip(limits, leaves, strict=True))
 
 
-def _scales(exponent: _Exponent) -> tuple[_Scale, _Scale]:
+def _scales(dtype: trees.DType) -> tuple[float, float]:
     """Powers of two, which scale exactly. They bring a square back from either extreme."""
-    return np.exp2(exponent * 11 // 16), np.exp2(-exponent * 10 // 16)
+    exponent = int(jnp.finfo(dtype).maxexp)
+    return 2.0 ** (exponent * 11 // 16), 2.0 ** (-exponent * 10 // 16)
 
 
 def _scaled(leaf: jax.Array, scale: ArrayLike) -> jax.Array:
@@ -180,21 +178,15 @@ def _rescaled_parts(
     leaves: Sequence[jax.Array], ranks: Sequence[int], sums: jax.Array
 ) -> jax.Array:
     """2-norms from one more pass, scaled up or down by what the sums of squares showed."""
-    is_small = jnp.isfinite(jnp.sum(sums))
+    is_small = jnp.sum(sums) < 1
+    scale = jnp.where(is_small, *_scales(sums.dtype))
+    pairs = zip(leaves, ranks, strict=True)
+    scaled = [_power_sum(at_least(leaf, sums.dtype), 2, rank, scale) for leaf, rank in pairs]
+    return roots(_at_three_scales(sums, jnp.concatenate(scaled), is_small), leaves)
 
-    def scale(exponent: _Exponent) -> jax.Array:
-        return jnp.asarray(jnp.where(is_small, *_scales(exponent)))
 
-    exponents = [jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in leaves]
-    scales = {exponent: scale(exponent) for exponent in set(exponents)}
-    raised = zip(leaves, ranks, map(scales.get, exponents), strict=True)
-    squares = jnp.concatenate([_power_sum(leaf, 2, rank, by) for leaf, rank, by in raised])
-    layers = [summing.num_layers(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)]
-    again = jnp.sqrt(squares) / scale(np.repeat(exponents, layers))
-    floors = np.repeat([_smallest_exact_sum([leaf]) for leaf in leaves], layers)
-    # For a leaf of constant zeros, XLA may square the scale first, and multiply 0 by infinity.
-    was_lost = jnp.where(is_small, (sums < floors) & jnp.isfinite(again), jnp.isinf(sums))
-    return jnp.asarray(jnp.where(was_lost, again, jnp.sqrt(sums)), sums.dtype)
+def _at_three_scales(plain: jax.Array, scaled: jax.Array, is_up: jax.Array) -> jax.Array:
+    return jnp.stack([plain, jnp.where(is_up, scaled, jnp.inf), jnp.where(is_up, 0, scaled)])
 
 
 def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> Norms:
@@ -212,8 +204,7 @@ def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int
 def _three_squares(leaf: jax.Array) -> Arrays:
     """The squares of the elements as they are, scaled up, and scaled down."""
     leaf = trees.widen(leaf)
-    scales = map(float, _scales(jnp.finfo(leaf.dtype).maxexp))
-    scaled = [_scaled(leaf, scale) for scale in scales]
+    scaled = [_scaled(leaf, scale) for scale in _scales(leaf.dtype)]
     return [_power(values, 2) for values in (leaf, *scaled)]
 
 
@@ -221,7 +212,7 @@ def _three_squares(leaf: jax.Array) -> Arrays:
 def _two_sums(leaf: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
     """The plain sum of squares, and the one scaled sum that could be needed beside it."""
     plain = _power_sum(leaf, 2, rank)
-    scale = jnp.where(plain < 1, *map(float, _scales(jnp.finfo(plain.dtype).maxexp)))
+    scale = jnp.where(plain < 1, *_scales(plain.dtype))
     layers = leaf.shape[:rank] + (1,) * (leaf.ndim - rank) if plain.size != 1 else ()
     return plain, _power_sum(leaf, 2, rank, scale.reshape(layers))
 
@@ -241,8 +232,7 @@ def squares(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax.Array:
 
     def in_two_passes() -> jax.Array:
         plain, scaled = summing.by_shape(of_alike, leaves, ranks)
-        up, down = jnp.where(plain < 1, scaled, jnp.inf), jnp.where(plain < 1, 0, scaled)
-        return jnp.stack([plain, up, down])
+        return _at_three_scales(plain, scaled, plain < 1)
 
     at_once = functools.partial(summing.sums, _three_squares, leaves, ranks)
     return summing.fastest(leaves, one_sum=in_two_passes, several=at_once)
@@ -254,15 +244,14 @@ def roots(sums: jax.Array, leaves: Sequence[jax.Array]) -> jax.Array:
     # For a leaf of constant zeros, XLA may square the scale first, and multiply 0 by infinity.
     is_small, is_large = (plain < _smallest_exact_sum(leaves)) & jnp.isfinite(up), jnp.isinf(plain)
     chosen = jnp.where(is_small, up, jnp.where(is_large, down, plain))
-    raised, lowered = map(float, _scales(jnp.finfo(sums.dtype).maxexp))
+    raised, lowered = _scales(sums.dtype)
     factor = jnp.where(is_small, 1 / raised, jnp.where(is_large, 1 / lowered, 1))
     # The root has no derivative at 0, and one variable's zeros must not spoil the total's.
     return jnp.where(chosen == 0, 0, jnp.sqrt(jnp.where(chosen == 0, 1, chosen)) * factor)
 
 
 def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
-    dtype = trees.norm_dtype(leaves)
-    sums = summing.sums(_three_squares, [at_least(leaf, dtype) for leaf in leaves], ranks)
+    sums = summing.sums(_three_squares, leaves, ranks)
     norms = roots(jnp.concatenate([sums.sum(1, keepdims=True), sums], axis=1), leaves)
     return Norms(norms[0], norms[1:])
 
@@ -271,6 +260,8 @@ def _in_one_pass(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> Norms:
 def _local_norms(leaves: Arrays, p: float, ranks: tuple[int, ...]) -> Norms:
     if p in (0, 1, math.inf):
         return _from_parts(_careful_parts(leaves, p, ranks), p)
+    dtype = trees.norm_dtype(leaves)
+    leaves = [at_least(leaf, dtype) for leaf in leaves]
     twice = functools.partial(_with_second_pass, leaves, p, ranks)
     once = functools.partial(_in_one_pass, leaves, ranks)
     return summing.fastest(leaves, one_sum=twice, several=once) if p == 2 else twice()
