@@ -3,6 +3,7 @@
 Each element gets a random sign, and the elements are folded into a short row (a count sketch). With
 the same signs, the replicas' fingerprints add up to that of their summed gradient. The square of a
 fingerprint's norm is unbiased, and the norm's standard deviation is about `1 / sqrt(2 * width)`.
+Where a few elements hold most of the norm, the error is mostly smaller, and larger when two meet.
 """
 
 import functools
@@ -22,7 +23,7 @@ from paxclip.optimizers._norms import measuring, summing
 
 # The widths are primes, so that the elements of one column do not meet.
 WIDTH = 24_571
-"""That of the fingerprint that leaves share. An error of 2% is 4.4 standard deviations."""
+"""That of the fingerprint that leaves share. The standard deviation is then 0.45%."""
 _OF_LEAF = 23_567
 """Each leaf is folded to this first. It differs from `WIDTH`, so that large leaves start apart."""
 _OF_PART = 47
@@ -69,10 +70,8 @@ def of(leaves: Arrays, ranks: Sequence[int], seed: jax.Array, devices: int) -> F
         shared = jnp.roll(_padded(shared, WIDTH), (seed % WIDTH).astype(jnp.int32))
         return Fingerprint(shared, jnp.concatenate([of_leaf.parts for of_leaf in prints]))
 
-    if not placement.is_on_mesh(leaves[0]):
-        return of_leaves(leaves, seed)
-    mesh = recent_jax.typeof(leaves[0]).sharding.mesh
-    if not mesh.explicit_axes:
+    mesh = recent_jax.typeof(leaves[0]).sharding.mesh if placement.is_on_mesh(leaves[0]) else None
+    if mesh is None or not mesh.explicit_axes:
         return of_leaves(leaves, seed)
     options = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, PartitionSpec())}
     made: Fingerprint = recent_jax.sharding.auto_axes(of_leaves, **options)(leaves, seed)
@@ -106,7 +105,7 @@ def _of_leaf(leaf: jax.Array, rank: int, seed: jax.Array, devices: int) -> Finge
         leaf = jnp.stack([leaf.real, leaf.imag], -1)
     grid = (*leaf.shape[:rank], *(math.gcd(side, devices) for side in leaf.shape[rank:]))
     blocks, magnitudes = _sketch(_in_blocks(leaf, grid), seed, _OF_LEAF)
-    short = _padded(_folded(blocks, _OF_PART), _OF_PART)
+    short = _padded(_folded(_spread(blocks, _OF_PART), _OF_PART), _OF_PART)
     parts = jnp.concatenate([short, magnitudes[..., None]], -1).sum(range(rank, len(grid)))
     return Fingerprint(_staggered(blocks), parts.reshape(-1, _OF_PART + 1))
 
@@ -155,12 +154,26 @@ def _staggered(blocks: jax.Array) -> jax.Array:
     if shifts == 1 or not blocks.size:
         return blocks.ravel()
     step = -(-min(_OF_LEAF, blocks.size) // shifts) | 1  # An odd one keeps columns apart.
+    if size < step and shifts < math.prod(grid):
+        blocks = _spread(blocks, step)
+        size = step = blocks.shape[-1]
     count = -(-size // step)
     tiles = _padded(blocks, count * step).reshape(*grid, count, step)
     places = (_numbers(grid) + jnp.arange(count, dtype=jnp.uint32)) % shifts
     is_at = jax.nn.one_hot(places, shifts, dtype=tiles.dtype)
     over = list(range(places.ndim))
     return jnp.tensordot(is_at, tiles, (over, over)).ravel()
+
+
+def _spread(blocks: jax.Array, width: int) -> jax.Array:
+    """Lengthens short blocks with zeros, so that their sum fills this width."""
+    *grid, size = blocks.shape
+    slots, numbers = min(-(-width // max(size, 1)), math.prod(grid)), _numbers(grid)
+    if slots <= 1:
+        return blocks
+    # Blocks that get the same shift take different slots.
+    is_at = (numbers // _SHIFTS + numbers % _SHIFTS) % slots == jnp.arange(slots, dtype=jnp.uint32)
+    return jnp.where(is_at[..., None], blocks[..., None, :], 0).reshape(*grid, slots * size)
 
 
 def _numbers(grid: Sequence[int]) -> jax.Array:

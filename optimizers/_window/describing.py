@@ -62,7 +62,7 @@ class Describer:
             if not kind.replicas:
                 described[key] = table(measuring.squares(leaves, ranks).T)
             elif self._is_small(bundle):
-                described[key] = leaves
+                described[key] = list(map(trees.widen, leaves))
             else:
                 devices = _devices(leaves[0], kind.replicas)
                 of_call = fingerprints.mixed(seed + np.uint32(members[0]))
@@ -164,9 +164,8 @@ class Describer:
 
 def _devices(leaf: jax.Array, axes: Axes) -> int:
     """How many devices may hold shards of one replica's leaf."""
+    count = jax.device_count() if replicas.AXIS in axes else 1
     if placement.is_on_mesh(leaf):
         mesh = placement.recent_jax.typeof(leaf).sharding.mesh
         count = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-    else:
-        count = jax.device_count() if replicas.AXIS in axes else 1
     return max(count // exchange.count(axes), 1) if replicas.AXIS in axes else count

@@ -86,6 +86,21 @@ def test_the_error_is_unbiased_and_two_percent_is_four_deviations(axis):
         close(np.sqrt(np.mean([np.square(norms.parts) for norms in found], 0)), wanted, 0.1)
 
 
+@pytest.mark.parametrize(("shape", "count"), [((64, 16, 32), 64), ((512,), 256)])
+def test_a_leaf_that_many_devices_may_shard_is_measured_as_well(shape, count):
+    leaf = noise(shapes={"leaf": shape})["leaf"][0]
+    measure = jax.jit(lambda leaf, seed: fingerprints.of([leaf], [0], seed, count))
+    found = [measure(leaf, fingerprints.mixed(seed)) for seed in jnp.arange(32, dtype=jnp.uint32)]
+    norms = np.array([[np.linalg.norm(x.shared), np.linalg.norm(x.parts[0, :-1])] for x in found])
+    errors = np.sqrt(np.square(norms / np.linalg.norm(leaf) - 1).mean(0))
+    np.testing.assert_array_less(errors, [0.006, 0.15])
+
+
+def test_a_small_model_s_terms_are_added_in_float32():
+    terms = {"bias": np.full((2, 4), 40_000, np.float16)}
+    close(MEASURE(terms, np.int32(0)).norms.total, 160_000)
+
+
 def test_signs_follow_the_sub_batch_s_number():
     first, again, other = (MEASURE(noise(), np.int32(n)).norms.total for n in (5, 5, 6))
     assert first == again != other
