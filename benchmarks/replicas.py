@@ -4,6 +4,7 @@
 """
 
 import functools
+import pathlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,11 @@ from harness import K, show
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from split_losses import OURS
+
+from paxclip.optimizers._base.in_place import Layer
+from paxclip.optimizers._window.describing import Describer
+from paxclip.optimizers._window.meter import Meter
+from paxclip.optimizers._window.sharding import WeightSharding
 
 MODEL = models.transformer(256, 4, 256, 128)
 AXES = ("replica", "shard")
@@ -90,6 +96,42 @@ def copies(devices: Sequence[Any] = ()) -> None:
                 show(name, held / (4 * model.weights) - 1, most=most if name in OURS else None)
 
 
+def norms() -> None:
+    """The error of a sub-batch's norm on two replicas. It downloads distilbert/distilgpt2."""
+    sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+    import finetune_gpt2 as example
+    import gpt2
+    from flax import nnx
+
+    model, tokenizer = gpt2.load("distilbert/distilgpt2")
+    model.eval()
+    graph, weights, rest = nnx.split(model, nnx.Param, ...)
+    rows, _ = example.paragraphs(lambda text: tokenizer.encode(text).ids, 32)
+    gradient = jax.grad(lambda w, rows: example.loss_fn(nnx.merge(graph, w, rest), rows))
+    of_replicas = jax.jit(jax.vmap(gradient, (None, 0)))
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, None), out_axes=None, axis_name="replica")
+    def estimate(leaves: list[jax.Array], number: jax.Array) -> jax.Array:
+        describer = Describer(Meter(), WeightSharding(("replica",)), leaves)
+        terms = dict(enumerate(leaves))
+        return describer.norms([describer(terms, Layer(dict.fromkeys(terms, ())), number)]).total
+
+    errors: dict[str, list[float]] = {}
+    for at in range(12):  # Each replica has one paragraph, and each sub-batch gets 16 numbers.
+        grads = of_replicas(weights, rows[2 * at : 2 * at + 2, None])
+        for name, tree in {"all": grads, "the tied embeddings and head": grads["wte"]}.items():
+            leaves = jax.tree.leaves(tree)
+            norm = np.sqrt(sum(np.square(np.add(*np.asarray(x))).sum(dtype=float) for x in leaves))
+            found = [estimate(leaves, np.int32(16 * at + n)) for n in range(16)]
+            errors.setdefault(name, []).extend(100 * (np.array(found) / norm - 1))
+    for name, each in errors.items():
+        print(f"\ndistilgpt2, {name}: the error of a norm in {len(each)} trials, in percent")
+        show("mean", np.mean(each))
+        show("standard deviation", np.std(each))
+        show("largest", np.abs(each).max(), most=2)
+
+
 def link() -> None:
     """The time of a step with Adam on two processes, with 256 tokens a sub-batch on each."""
     if links.HOST is None:
@@ -111,4 +153,4 @@ def link() -> None:
 
 if __name__ == "__main__":
     links.set_up(devices=4)
-    harness.main([bytes_sent, copies, link], sys.argv[1:])
+    harness.main([bytes_sent, copies, norms, link], sys.argv[1:])
