@@ -272,7 +272,7 @@ class Learner(learners.Learner):
         rules, inputs = self._settings.rules, job.call.inputs
         accumulator = self._accumulator(job.hparams) if job.hparams else Accumulator(rules=rules)
         trained = job.hparams and self._trained(job.hparams)(job.hparams)
-        axes = self._replica_axes(task, trained, sharding.current_mesh().shape)
+        axes = self._replica_axes(task, job.hparams, trained, sharding.current_mesh().shape)
         replicas = sharding.replicas(axes, trained)
         if isinstance(job.gradient, SubBatchGradient):
             return job.gradient._loop(job, accumulator, replicas)
@@ -282,7 +282,11 @@ class Learner(learners.Learner):
         return InOneStep(job, accumulator.of_length(len(batches)), replicas, batches)
 
     def _replica_axes(
-        self, task: tasks_lib.SingleTask | None, trained: Tree, sizes: Mapping[str, int]
+        self,
+        task: tasks_lib.SingleTask | None,
+        hparams: Tree,
+        trained: Tree,
+        sizes: Mapping[str, int],
     ) -> Axes:
         """Those of a mesh of these sizes over which the gradient is to be exchanged once."""
         if (named := self._settings.replica_axis) is not None:
@@ -290,7 +294,7 @@ class Learner(learners.Learner):
         if not (task and trained and sizes) or sharding.is_automatic():
             return ()
         taken = sharding.axes_of_variables(trained, sizes)
-        return tuple(axis for axis in sharding.axes_of_rows(task, sizes) if axis not in taken)
+        return tuple(x for x in sharding.axes_of_rows(task, sizes, hparams) if x not in taken)
 
     def _untrained(
         self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, fate: Fate
@@ -328,7 +332,12 @@ class Learner(learners.Learner):
         """The accumulator for a model with these variables."""
         trained = self._trained(hparams)(hparams)
         ranks = {name: len(h.repeat_prefix or ()) for name, h in trees.by_name(trained).items()}
-        meter = Meter(layer_rank=lambda name: ranks.get(name, 0), groups=self._groups(trained))
+        sizes = sharding.current_mesh().shape
+        meter = Meter(
+            layer_rank=lambda name: ranks.get(name, 0),
+            groups=self._groups(trained),
+            shards={name: sharding.shards(x, sizes) for name, x in trees.by_name(trained).items()},
+        )
         constrain = sharding.constraint(hparams)
         return Accumulator(rules=self._settings.rules, meter=meter, constrain=constrain)
 

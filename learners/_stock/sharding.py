@@ -5,6 +5,7 @@ newest JAX deprecates both, but its replacements neither see nor set a mesh of t
 must therefore use them for as long as Pax does, and no other file does.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -76,6 +77,15 @@ def axes_of_rows(task: SingleTask, sizes: Mapping[str, int], hparams: Tree = Non
 def axes_of_variables(hparams: Tree, sizes: Mapping[str, int]) -> Axes:
     """The axes that split any of these variables."""
     return _axes([each.full_split_dims_mapping for each in jax.tree.leaves(hparams)], sizes)
+
+
+def shards(hparams: base_layer.WeightHParams, sizes: Mapping[str, int]) -> list[int]:
+    """Into how many shards a mesh of these sizes divides each dimension of a variable."""
+    spec = (
+        base_layer.to_partition_spec(hparams.full_split_dims_mapping, list(sizes)) if sizes else ()
+    )
+    counts = [math.prod(sizes[axis] for axis in jax.tree.leaves(axes)) for axes in spec]
+    return counts + [1] * (len(hparams.full_shape) - len(counts))
 
 
 def _axes(mappings: Sequence[base_layer.SplitDimsMapping], sizes: Mapping[str, int]) -> Axes:

@@ -54,15 +54,16 @@ class Fingerprint(NamedTuple):
         return jnp.where(jnp.isnan(self.parts[:, -1]), jnp.nan, parts)
 
 
-def of(leaves: Arrays, ranks: Sequence[int], seed: jax.Array, devices: int) -> Fingerprint:
+def of(
+    leaves: Arrays, ranks: Sequence[int], seed: jax.Array, shards: Sequence[tuple[int, ...]]
+) -> Fingerprint:
     """The fingerprint of leaves whose first `ranks` dimensions count parts.
 
-    They may be sharded over so many `devices`, in any way.
+    `shards` has, for each dimension of each leaf, a multiple of its number of shards.
     """
 
     def of_leaves(leaves: Arrays, seed: jax.Array) -> Fingerprint:
-        pairs = zip(leaves, ranks, strict=True)
-        prints = [_of_leaf(leaf, rank, seed, devices) for leaf, rank in pairs]
+        prints = [_of_leaf(*given, seed) for given in zip(leaves, ranks, shards, strict=True)]
         # Small leaves stand side by side, so that none meets another.
         joined = _joined(sorted((of_leaf.shared for of_leaf in prints), key=len))
         # Leaves of one shape have had the same signs, so that they share compiled code.
@@ -97,13 +98,13 @@ def mixed(numbers: jax.Array) -> jax.Array:
     return numbers
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3))  # So that leaves of one shape share a trace.
-def _of_leaf(leaf: jax.Array, rank: int, seed: jax.Array, devices: int) -> Fingerprint:
+@functools.partial(jax.jit, static_argnums=(1, 2))  # So that leaves of one shape share a trace.
+def _of_leaf(leaf: jax.Array, rank: int, shards: tuple[int, ...], seed: jax.Array) -> Fingerprint:
     """Folds each block where it lies, because to flatten a sharded leaf would move it."""
     leaf = trees.widen(leaf)
     if jnp.iscomplexobj(leaf):
-        leaf = jnp.stack([leaf.real, leaf.imag], -1)
-    grid = (*leaf.shape[:rank], *(math.gcd(side, devices) for side in leaf.shape[rank:]))
+        leaf, shards = jnp.stack([leaf.real, leaf.imag], -1), (*shards, 1)
+    grid = (*leaf.shape[:rank], *map(math.gcd, leaf.shape[rank:], shards[rank:]))
     blocks, magnitudes = _sketch(_in_blocks(leaf, grid), seed, _OF_LEAF)
     short = _padded(_folded(_spread(blocks, _OF_PART), _OF_PART), _OF_PART)
     parts = jnp.concatenate([short, magnitudes[..., None]], -1).sum(range(rank, len(grid)))

@@ -7,7 +7,6 @@ and over the replicas, so one exchange gives the norms of a whole window's sub-b
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import exchange, placement, replicas, trees
+from paxclip.optimizers._base import exchange, placement, replicas, trees, versions
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -64,9 +63,9 @@ class Describer:
             elif self._is_small(bundle):
                 described[key] = list(map(trees.widen, leaves))
             else:
-                devices = _devices(leaves[0], kind.replicas)
+                shards = [self._shards(at, terms[at], layer, kind.replicas) for at in members]
                 of_call = fingerprints.mixed(seed + np.uint32(members[0]))
-                made = fingerprints.of(leaves, ranks, of_call, devices)
+                made = fingerprints.of(leaves, ranks, of_call, shards)
                 described[key] = made._replace(parts=table(made.parts))
         return described
 
@@ -102,11 +101,28 @@ class Describer:
 
     def _prepared(self, at: int, term: jax.Array, layer: Layer) -> jax.Array:
         """A next value counts only if it is not finite."""
-        term, rank = jax.lax.stop_gradient(term), self._ranks[at]
-        if order := layer.orders.get(at):
-            term = term.transpose([*range(rank), *(dim for dim in order if dim >= rank)])
+        term = jax.lax.stop_gradient(term).transpose(self._order(at, layer))
         term = jnp.where(jnp.isfinite(term), 0, term) if self._are_overwritten[at] else term
         return measuring.at_least(term, self._dtype)
+
+    def _order(self, at: int, layer: Layer) -> list[int]:
+        """That in which a leaf's dimensions are read. Those that count parts stay first."""
+        rank, order = self._ranks[at], layer.orders.get(at, range(jnp.ndim(self._leaves[at])))
+        return [*range(rank), *(dim for dim in order if dim >= rank)]
+
+    def _shards(self, at: int, term: jax.Array, layer: Layer, axes: Axes) -> tuple[int, ...]:
+        """For each dimension of a term, a multiple of its number of shards on one replica."""
+        if self.meter.shards and (known := self.meter.shards.get(self._names[at])):
+            return tuple(known[dim] for dim in self._order(at, layer))
+        (aval,), count = (
+            versions.types_of([term]),
+            jax.device_count() if replicas.AXIS in axes else 1,
+        )
+        if placement.is_on_mesh(term):
+            mesh = placement.recent_jax.typeof(term).sharding.mesh
+            count = placement.size(mesh, mesh.auto_axes)
+        count = max(count // exchange.count(axes), 1) if replicas.AXIS in axes else count
+        return tuple(count * versions.shards(aval, dim) for dim in range(term.ndim))
 
     def _table(
         self, bundle: list[int], members: list[int], layer: Layer, rows: jax.Array
@@ -131,7 +147,7 @@ class Describer:
         """The positions of the leaves that are measured together."""
         meter, placed, bundles = self.meter, self.placed, dict[_Kind, list[int]]()
         typed = placement.shard_axes(self.weights, meter.sharded_over)
-        for at, name in enumerate(trees.names(self.weights)):
+        for at, name in enumerate(self._names):
             sharded = placed.shards[at] if placed.shards else ()
             over = tuple(x for x in placed.axes if x not in sharded and exchange.count((x,)) > 1)
             shards = tuple(dict.fromkeys(x for x in (*typed[at], *placed.axes) if x not in over))
@@ -150,6 +166,10 @@ class Describer:
         return trees.gradients(self.weights)
 
     @functools.cached_property
+    def _names(self) -> list[str]:
+        return trees.names(self.weights)
+
+    @functools.cached_property
     def _dtype(self) -> trees.DType:
         return trees.norm_dtype(self._leaves)
 
@@ -160,12 +180,3 @@ class Describer:
     @functools.cached_property
     def _are_overwritten(self) -> list[bool]:
         return self.meter.are_overwritten(self.weights)
-
-
-def _devices(leaf: jax.Array, axes: Axes) -> int:
-    """How many devices may hold shards of one replica's leaf."""
-    count = jax.device_count() if replicas.AXIS in axes else 1
-    if placement.is_on_mesh(leaf):
-        mesh = placement.recent_jax.typeof(leaf).sharding.mesh
-        count = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-    return max(count // exchange.count(axes), 1) if replicas.AXIS in axes else count

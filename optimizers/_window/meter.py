@@ -43,6 +43,8 @@ class Meter:
     """How many leading dimensions of a variable count layers. `None` keeps variables whole."""
     groups: Mapping[str, str] | None = None
     """The group of each variable, where the skip threshold applies to each group's norm alone."""
+    shards: Mapping[str, Sequence[int]] | None = None
+    """Into how many shards a mesh divides each dimension of each variable, where that is known."""
     sharded_over: Tree = None
     overwritten: Overwritten | None = None
 

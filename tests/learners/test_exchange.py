@@ -142,6 +142,7 @@ def test_an_empty_tuple_exchanges_each_sub_batch_s_gradient(owner):
     [
         (("replica", "data"), {}, ("replica",)),
         (None, {}, ("replica",)),
+        (None, {"bprop_variable_exclusion": [".*/w"]}, ("replica",)),
         (("data",), {}, ()),
         (("replica", "data"), {"bprop_variable_exclusion": [".*/w"]}, ("replica", "data")),
         (("replica",), {"bprop_variable_exclusion": [".*/w"]}, ("replica",)),

@@ -89,7 +89,7 @@ def test_the_error_is_unbiased_and_two_percent_is_four_deviations(axis):
 @pytest.mark.parametrize(("shape", "count"), [((64, 16, 32), 64), ((512,), 256)])
 def test_a_leaf_that_many_devices_may_shard_is_measured_as_well(shape, count):
     leaf = noise(shapes={"leaf": shape})["leaf"][0]
-    measure = jax.jit(lambda leaf, seed: fingerprints.of([leaf], [0], seed, count))
+    measure = jax.jit(lambda leaf, seed: fingerprints.of([leaf], [0], seed, [(count,) * leaf.ndim]))
     found = [measure(leaf, fingerprints.mixed(seed)) for seed in jnp.arange(32, dtype=jnp.uint32)]
     norms = np.array([[np.linalg.norm(x.shared), np.linalg.norm(x.parts[0, :-1])] for x in found])
     errors = np.sqrt(np.square(norms / np.linalg.norm(leaf) - 1).mean(0))

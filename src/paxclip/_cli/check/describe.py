@@ -90,10 +90,7 @@ def describe(built: Built, global_rows: int) -> Description:
 
 
 def _shard_size(hparams: base_layer.WeightHParams, sizes: Mapping[str, int]) -> int:
-    if not sizes:
-        return int(math.prod(hparams.full_shape))
-    spec = base_layer.to_partition_spec(hparams.full_split_dims_mapping, list(sizes))
-    ways = [math.prod(sizes[axis] for axis in jax.tree.leaves(axes)) for axes in spec]
+    ways = sharding.shards(hparams, sizes)
     return int(math.prod(math.ceil(n / w) for n, w in zip(hparams.full_shape, ways, strict=True)))
 
 
@@ -170,7 +167,7 @@ def _replica_axes(built: Built, trained: Tree, sizes: Mapping[str, int]) -> Axes
         return ()
     if not sizes:
         return (base_layer.PMAP_PARALLEL_AXIS_NAME,)
-    return learner._replica_axes(built.task, trained, sizes)
+    return learner._replica_axes(built.task, built.hparams, trained, sizes)
 
 
 def _schedule_end(optimizer: Optimizer) -> int:
