@@ -108,6 +108,10 @@ def _on_replica(
     barred = set(mapped.axes if mapped.is_typed else replicas.axes)
     if body.crossings or not all(body.results) or any(eqn.named_axes & barred for eqn in inside):
         return None
+    # Without types, each device along another axis gets only a share of a common cotangent.
+    has_copies = any(mapped.mesh.shape[axis] > 1 for axis in barred.difference(replicas.axes))
+    if has_copies and any(info.needs_scale for info in body.infos):
+        return None
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
         layout = Layout(piece.layout.length)
