@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from paxclip.optimizers._base import versions
+from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import plan as plans
@@ -69,11 +69,12 @@ def shown(plan: Plan) -> Replicas | None:
     rows = [(var.aval, cut.dim) for var, cut in slots if cut]
     aval: Tree
     aval, dim = next((x for x in rows if versions.shards(*x) > 1), (None, 0))
-    taken: set[str] = set()
+    with_rows = {*problem.data, *plan.taken()}
+    of_weights: set[str] = set()
     for at, (var, cut) in enumerate(body.inputs):
-        if not cut and (at in problem.weights or at not in problem.data):
-            taken.update(versions.sharding_axes(var.aval), _partial_axes(var.aval))
-    axes = tuple(axis for axis in versions.sharding_axes(aval, dim) if axis not in taken)
+        if not cut and (at in problem.weights or at not in with_rows):
+            of_weights.update(versions.sharding_axes(var.aval), _partial_axes(var.aval))
+    axes = tuple(axis for axis in versions.sharding_axes(aval, dim) if axis not in of_weights)
     return Replicas(aval.sharding.mesh, axes) if axes else None
 
 
@@ -115,6 +116,9 @@ def attempt(plan: Plan, replicas: Replicas) -> Plan | str:
 def _obstacle(plan: Plan, count: int) -> str | None:
     """What would go wrong, or cost memory, if each replica had one block of the rows."""
     body, graph, groups = plan.body, plan.traced.graph, plan.problem.rows // plan.setting.group_size
+    manual = getattr(placement.current_mesh(), "manual_axes", ())
+    if manual and placement.is_typed(manual):
+        return f"runs inside a shard_map over {manual} that checks types"
     if plan.has_effects:
         eqn = [eqn for eqn in graph.walk() if eqn.has_effects][-1]
         return f"has a side effect at {eqn.line()}, which each replica would repeat"
