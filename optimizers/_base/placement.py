@@ -152,11 +152,16 @@ def without(sharding: T, axes: Axes, mesh: Mesh | None = None) -> T | NamedShard
     return NamedSharding(mesh or sharding.mesh, spec, memory_kind=kind)
 
 
-def within_shard(sharding: T) -> T | NamedSharding:
+def within_shard(sharding: Tree) -> Tree:
     """A sharding that was traced outside the present `shard_map`, for use inside it."""
+    if type(sharding) is tuple:  # `device_put` has one for each operand.
+        return tuple(map(within_shard, sharding))
     if isinstance(sharding, NamedSharding):
-        explicit, mesh = getattr(sharding.mesh, "explicit_axes", ()), current_mesh()
-        if axes := tuple(axis for axis in getattr(mesh, "manual_axes", ()) if axis in explicit):
+        old, mesh = sharding.mesh, current_mesh()
+        has_types = getattr(old, "explicit_axes", ())
+        named = old.axis_names if has_types else as_axes(partitions(sharding.spec))
+        manual = set(getattr(mesh, "manual_axes", ())) - set(getattr(old, "manual_axes", ()))
+        if axes := tuple(axis for axis in named if axis in manual):
             return without(sharding, axes, mesh)
     return sharding
 

@@ -12,11 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import exchange, placement, trees, versions
 from paxclip.optimizers._base.in_place import Leaves
-from paxclip.optimizers._base.placement import Axes, recent_jax
+from paxclip.optimizers._base.placement import Axes, recent_jax, reshard
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
+_Move = Callable[[jax.Array, jax.Array, int], jax.Array]
+"""Takes an array, this replica's index, and the number of replicas."""
 AXIS = "paxclip_replicas"
 """The name of the replicas' axis under `vmap`."""
 _PARTS = 16
@@ -27,8 +29,8 @@ _PARTS = 16
 class Replicas:
     """The places along some axes of a mesh. Each has a block of the batch's rows.
 
-    Explicit axes take `shard_map`, because JAX cannot lower the `psum` of a `vmap` there. Others
-    take `vmap`, which leaves the remaining axes to the compiler on every JAX.
+    A mesh with explicit axes takes `shard_map`, because JAX cannot lower the `psum` of a `vmap`
+    there. Others take `vmap`, which leaves the remaining axes to the compiler on every JAX.
     """
 
     mesh: Mesh
@@ -69,8 +71,8 @@ class Replicas:
 
     @property
     def are_explicit(self) -> bool:
-        """Whether arrays' types name the axes."""
-        return not set(self.axes).isdisjoint(getattr(self.mesh, "explicit_axes", ()))
+        """Whether arrays' types name any axis of the mesh."""
+        return bool(getattr(self.mesh, "explicit_axes", ()))
 
     @property
     def are_devices(self) -> bool:
@@ -105,23 +107,24 @@ class Replicas:
         if self.are_explicit:
             return self._in_shard_map(function, batch, shared)
 
+        def folded(leaf: jax.Array) -> jax.Array:
+            return leaf.reshape(self.count, len(leaf) // self.count, *leaf.shape[1:])
+
+        stacks = jax.tree.map(folded, batch)
+        # Under the `vmap`, JAX would take a `shard_map`'s residuals for equal on all replicas.
+        with self.entered():
+            first = jax.tree.map(lambda stack: stack[0], stacks)
+            program = Program.of(lambda rows: function(rows, shared), first)
+        # The model's own constraints split rows over the axes, and that is done already.
+        program = program.with_constraints(lambda x: placement.without(x, self.axes))
+
         def one_replica(rows: Tree) -> tuple[T, Tree]:
-            # The model's own constraints split rows over the axes, and that is done already.
-            program = Program.of(lambda rows: function(rows, shared), rows)
-            program = program.with_constraints(lambda x: placement.without(x, self.axes))
             with versions.shared_shard_maps():
                 common, own = program(rows)
             return jax.tree.map(_of_first, common), own
 
-        def folded(leaf: jax.Array) -> jax.Array:
-            return leaf.reshape(self.count, len(leaf) // self.count, *leaf.shape[1:])
-
-        common, rows = jax.vmap(
-            one_replica,
-            out_axes=(None, 0),
-            axis_name=AXIS,
-            spmd_axis_name=self.axes,
-        )(jax.tree.map(folded, batch))
+        mapped = jax.vmap(one_replica, out_axes=(None, 0), axis_name=AXIS, spmd_axis_name=self.axes)
+        common, rows = mapped(stacks)
         return common, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
     def gathered(self, weights: Arrays) -> Arrays:
@@ -130,7 +133,10 @@ class Replicas:
             return weights
         whole = PartitionSpec()
         mapped = versions.Mapped(self.mesh, (), (), self.axes, is_typed=True)
-        return list(mapped.call(trees.unchanged, (whole,), whole, weights))
+        gather = jax.custom_jvp(lambda xs: list(mapped.call(trees.unchanged, (whole,), whole, xs)))
+        # Old XLA cannot compile the `psum` in the `shard_map`'s own derivative.
+        gather.defjvp(lambda primals, tangents: (gather(*primals), tangents[0]))
+        return gather(weights)
 
     def kept_apart(self, tree: Tree) -> Tree:
         """Under `run`, keeps each replica's copy of the real leaves on that replica's devices."""
@@ -153,14 +159,18 @@ class Replicas:
         if not large or self.count < self.mesh.size:
             return exchange.total(terms, self.named_axes)
         if self.are_explicit:
-            sums = _total_in_parts(large, self.axes)
+            # A type may name an axis of size 1, and JAX would then refuse to cut the parts.
+            whole = NamedSharding(placement.current_mesh(), PartitionSpec())
+            sums = _total_in_parts({at: reshard(x, whole) for at, x in large.items()}, self.axes)
+            sums = {at: reshard(x, recent_jax.typeof(large[at]).sharding) for at, x in sums.items()}
         else:
             mapped = versions.Mapped(self.mesh, (), (), self.mesh.axis_names, is_typed=False)
+            index = jax.lax.axis_index(AXIS)
             sums = mapped.call(
                 lambda stacks: _total_in_parts({at: x[0] for at, x in stacks.items()}, self.axes),
                 (PartitionSpec(self.axes),),
                 PartitionSpec(),
-                jax.tree.map(_side_by_side, large),
+                {at: _side_by_side(x, index, self.count) for at, x in large.items()},
             )
         rest = {at: x for at, x in enumerate(terms) if at not in large}
         return list(jax.tree.leaves(sums | exchange.total(rest, self.named_axes)))
@@ -186,8 +196,9 @@ class Replicas:
         in_specs, out_specs = (
             [PartitionSpec(self.axes, *spec) for spec in specs] for specs in (in_specs, out_specs)
         )
-        stacks = [_side_by_side(jnp.asarray(x)) for x in arrays]
-        return list(map(_own, mapped.call(of_first, (in_specs,), out_specs, stacks)))
+        stacks = [_transposable(_side_by_side, _own, jnp.asarray(x)) for x in arrays]
+        stacks = mapped.call(of_first, (in_specs,), out_specs, stacks)
+        return [_transposable(_own, _side_by_side, stack) for stack in stacks]
 
     def _in_shard_map(
         self, function: Callable[[Tree, Tree], tuple[T, Tree]], batch: Tree, shared: Tree
@@ -202,9 +213,10 @@ class Replicas:
             wanted[:1] = [first + axes for axes in wanted[:1]]
             if wanted == spec:
                 return leaf
-            return placement.reshard(leaf, NamedSharding(mesh, PartitionSpec(*wanted)))
+            return reshard(leaf, NamedSharding(mesh, PartitionSpec(*wanted)))
 
-        arrays = jax.tree.map(lambda x: placed(x, self.axes), batch), jax.tree.map(placed, shared)
+        shown = tuple(axis for axis in self.axes if axis in getattr(mesh, "explicit_axes", ()))
+        arrays = jax.tree.map(lambda x: placed(x, shown), batch), jax.tree.map(placed, shared)
         mapped = versions.Mapped(mesh, (), (), self.axes, is_typed=False)
         results: tuple[T, Tree] = mapped.call(function, (by_rows, whole), (whole, by_rows), *arrays)
         return results
@@ -231,10 +243,8 @@ def _of_first(value: jax.Array) -> jax.Array:
     return jax.lax.all_gather(value, AXIS)[0] if versions.is_batched(value) else value
 
 
-@jax.custom_vjp
-def _side_by_side(value: jax.Array) -> jax.Array:
+def _side_by_side(value: jax.Array, index: jax.Array, count: int) -> jax.Array:
     """All replicas' values, on a new first dimension. It only leaves the `vmap`: no data moves."""
-    count = jax.lax.psum(1, AXIS)
     stacked = custom_vmap(lambda x, _: jax.lax.broadcast(x, [count]))
     stacked.def_vmap(
         lambda _, are_batched, x, __: (
@@ -242,18 +252,25 @@ def _side_by_side(value: jax.Array) -> jax.Array:
             False,
         )
     )
-    stack: jax.Array = stacked(value, jax.lax.axis_index(AXIS))
+    stack: jax.Array = stacked(value, index)
     return stack
 
 
-@jax.custom_vjp
-def _own(stack: jax.Array) -> jax.Array:
+def _own(stack: jax.Array, index: jax.Array, count: int) -> jax.Array:
     """The inverse of `_side_by_side`."""
     picked = custom_vmap(lambda x, index: x[index])
     picked.def_vmap(lambda _, __, x, ___: (x, True))
-    value: jax.Array = picked(stack, jax.lax.axis_index(AXIS))
+    value: jax.Array = picked(stack, index)
     return value
 
 
-_side_by_side.defvjp(lambda x: (_side_by_side(x), None), lambda _, x: (_own(x),))
-_own.defvjp(lambda x: (_own(x), None), lambda _, x: (_side_by_side(x),))
+def _transposable(move: _Move, back: _Move, value: jax.Array) -> jax.Array:
+    """Its rules cannot name the axis, since a second derivative calls them outside the `vmap`."""
+    count = exchange.count((AXIS,))
+    function = jax.custom_vjp(lambda x, index: move(x, index, count))
+    function.defvjp(
+        lambda x, index: (move(x, index, count), index),
+        lambda index, cotangent: (back(cotangent, index, count), None),
+    )
+    moved: jax.Array = function(value, jax.lax.axis_index(AXIS))
+    return moved

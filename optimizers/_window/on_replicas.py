@@ -143,9 +143,11 @@ def plain(
     mapped = functools.partial(sharing.run, plan, one_replica, cuts=of_stacks, trained=range(first))
     added: Added
     added, rows = jax.jit(mapped)(inputs, shared)
-    mean = list(map(versions.typed_like, added.summed.mean, versions.types_of(leaves)))
+    made, arrangement = jax.tree.flatten((added.summed.mean, added.summed.mutable))
+    types = versions.types_of(jax.tree.leaves((leaves, mutable)))
+    mean, mutable = arrangement.unflatten(map(versions.typed_like, made, types))
     outputs = jax.tree.map((added.outputs | rows).__getitem__, positions)
-    return added._replace(summed=added.summed._replace(mean=mean), outputs=outputs)
+    return added._replace(summed=added.summed._replace(mean=mean, mutable=mutable), outputs=outputs)
 
 
 def _of_sub_batch(

@@ -136,13 +136,15 @@ def gathering(on, rows):
 @pytest.mark.parametrize("kind", MESHES)
 @pytest.mark.parametrize("entry", ["sub_batched", "exact", "inexact"])
 def test_weights_that_are_sharded_within_a_slice_cross_between_slices_once(entry, kind):
+    params = SMALL if entry == "sub_batched" else PARAMS
     with on_mesh(kind, (2, 2), ("x", "y")) as (on, options):
-        given = placed(on, SMALL, X, ("x", "y"), "y")
+        given = placed(on, params, X, ("x", "y"), "y")
         program = compiled(gradient(entry, gathering(on, ("x", "y")), **options), *given)
         big = compiled(jax.grad(gathering(on, ("x", "y"))), *given)
         grads = program(*given)
-    assert distance(grads, jax.grad(loss_fn)(SMALL, X)) < 1e-5
-    assert sent(program.as_text(), 2) < 1.15 * sent(big.as_text(), 2)
+    assert distance(grads, jax.grad(loss_fn)(params, X)) < 1e-5
+    # A device sends whole fingerprints beside its half of the gradient.
+    assert sent(program.as_text(), 2) < 1.2 * sent(big.as_text(), 2)
     if kind == "explicit":
         assert jax.tree.map(jax.typeof, grads) == jax.tree.map(jax.typeof, given[0])
 
@@ -216,6 +218,101 @@ def test_the_model_s_own_shard_map_keeps_its_shards(kind, is_typed):
     assert sent(program.as_text(), 2) < 1.15 * one_gradient(SMALL)
 
 
+def in_shards(on, layer):
+    """A loss whose hidden layer runs in a `shard_map` over the rows."""
+    mapped = shard_map(layer, mesh=on, in_specs=P("x"), out_specs=P("x"))
+    return lambda params, x: errors(params, x, mapped).mean()
+
+
+@new_jax
+def test_a_clip_in_the_model_s_shard_map_sees_the_whole_cotangent():
+    clip = jax.custom_vjp(lambda h: h)
+    clip.defvjp(lambda h: (h, None), lambda _, cotangent: (jnp.clip(cotangent, -2e-4, 2e-4),))
+    on = mesh((2, 2), ("x", "y"))
+    split = gradient("sub_batched", in_shards(on, clip), axis_name="x", mesh=on)
+    with pytest.warns(UserWarning, match="for each sub-batch"):
+        grads = jax.jit(split)(*placed(on, SMALL, X))
+    assert distance(grads, jax.grad(lambda p: errors(p, X, clip).mean())(SMALL)) < 1e-5
+
+
+@pytest.mark.parametrize("case", ["parts", "shard_map"])
+def test_second_derivatives(case):
+    def curvatures(first):
+        def both(params, x):
+            pulled = jax.vjp(lambda p: first(p, x), params)[1](params)
+            return pulled, jax.jvp(lambda p: first(p, x), [params], [params])[1]
+
+        return jax.jit(both)
+
+    on = mesh((2,), ("x",)) if case == "parts" else mesh((2, 2), ("x", "y"))
+    params, loss = (PARAMS, loss_fn) if case == "parts" else (SMALL, in_shards(on, jnp.tanh))
+    split = gradient("sub_batched", loss, 2, axis_name="x", mesh=on)
+    found = curvatures(split)(*placed(on, params, X[:4]))
+    assert distance(found, curvatures(jax.grad(loss_fn))(params, X[:4])) < 1e-5
+
+
+@new_jax
+def test_large_weights_may_name_an_axis_of_size_one():
+    with on_mesh("explicit", (2, 1), ("x", "y")) as (on, _):
+        given = placed(on, PARAMS, X, weights="y")
+        grads = jax.jit(gradient("exact", gathering(on, "x"), 2))(*given)
+    assert distance(grads, jax.grad(loss_fn)(PARAMS, X)) < 1e-5
+    assert jax.tree.map(jax.typeof, grads) == jax.tree.map(jax.typeof, given[0])
+
+
+@new_jax
+@pytest.mark.parametrize("case", ["closure", "device_put", "auto_axes", "mixed mesh"])
+def test_explicit_meshes_need_no_more_with(case):
+    def constrained(h):
+        return jax.lax.with_sharding_constraint(h, P("x"))
+
+    def step(params, x, mask):
+        def loss(params, x):
+            each = errors(params, x, lambda h: jnp.tanh(placing(h)))
+            return (each * mask).sum() / mask.sum() if case == "closure" else each.mean()
+
+        return gradient("sub_batched", loss, axis_name="x" if is_mixed else None)(params, x)
+
+    kinds, is_mixed = jax.sharding.AxisType, case == "mixed mesh"
+    types = (kinds.Auto if is_mixed else kinds.Explicit, kinds.Explicit)
+    on = jax.sharding.Mesh(mesh((2, 2), ("x", "y")).devices, ("x", "y"), axis_types=types)
+    placing = {
+        "device_put": lambda h: jax.device_put(h, NamedSharding(on, P("x"))),
+        "auto_axes": jax.sharding.auto_axes(constrained, out_sharding=P("x")),
+        "mixed mesh": constrained,
+    }.get(case, jnp.asarray)
+    with jax.set_mesh(on):
+        params, rows = placed(on, SMALL, (X, np.ones(64, np.float32)))
+        program = compiled(step, params, *rows)
+        grads = program(params, *rows)
+    assert distance(grads, jax.grad(loss_fn)(SMALL, X)) < 1e-5
+    assert sent(program.as_text(), 2) < 1.15 * one_gradient(SMALL)
+
+
+@new_jax
+def test_sharded_mutable_state_keeps_its_type():
+    def carrying(params, x, mutable):
+        return Loss(loss_fn(params, x + mutable), mutable=x)
+
+    grad_fn = accumulate_value_and_grad(carrying, num_sub_batches=2, exact=False)
+    with on_mesh("explicit") as (on, _):
+        params, (x, carry) = placed(on, SMALL, (X, X[:32]))
+        after = jax.jit(grad_fn)(params, x, mutable=carry).mutable
+    assert jax.typeof(after) == jax.typeof(carry)
+    close(after, X[1::2])
+
+
+@new_jax
+def test_an_explicit_axis_inside_a_typed_shard_map_is_right_and_warns():
+    split = sub_batched(loss_fn, num_sub_batches=2)
+    step = jax.grad(lambda *args: jax.lax.pmean(split(*args), "x"))
+    with on_mesh("explicit", (2, 2), ("x", "y")) as (on, _):
+        mapped = jax.shard_map(step, in_specs=(P(), P("x")), out_specs=P(), axis_names={"x"})
+        with pytest.warns(UserWarning, match="inside a shard_map"):
+            grads = jax.jit(mapped)(*placed(on, SMALL, X, ("x", "y")))
+    assert distance(grads, jax.grad(loss_fn)(SMALL, X)) < 1e-5
+
+
 @pytest.mark.sample(MESHES[-1])
 @pytest.mark.parametrize("kind", MESHES)
 @new_jax
@@ -258,6 +355,8 @@ def convolved(params, x):
 @pytest.mark.parametrize("kind", MESHES[::-1])
 @pytest.mark.parametrize("loss", [generated, convolved, solved, *[counted] * NEW_JAX])
 def test_noise_convolutions_and_solvers_need_no_more(loss, kind):
+    if loss is solved and kind == "explicit":
+        pytest.skip("JAX cannot trace this loss on an explicit mesh.")
     with on_mesh(kind) as (on, options):
         given = placed(on, SMALL, X)
         program = compiled(gradient("sub_batched", loss, **options), *given)
