@@ -150,7 +150,12 @@ class Program(Generic[R]):
 
     def zeros(self) -> R:
         """Returns zeros that have the results' shapes, dtypes and shardings."""
-        zeros: R = jax.tree.map(ad.zeros_like_aval, self.types)
+
+        def zero(aval: versions.Aval) -> Tree:
+            is_key = jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)  # Its zero would be a tangent.
+            return jnp.zeros(aval.shape, aval.dtype) if is_key else ad.zeros_like_aval(aval)
+
+        zeros: R = jax.tree.map(zero, self.types)
         return zeros
 
     @property

@@ -164,6 +164,15 @@ def test_refusals(options, message):
         optimizers.accumulate_value_and_grad(loss_fn, **options)(PARAMS, (X, MASK))
 
 
+def test_mutable_state_may_be_a_key():
+    def loss_fn(w, x, mutable):
+        return optimizers.Loss(jnp.mean(w * x), mutable=jax.random.fold_in(mutable, 1))
+
+    grad_fn = optimizers.accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=False)
+    after = grad_fn(1.0, jnp.ones(4), mutable=(key := jax.random.key(0))).mutable
+    assert after == jax.random.fold_in(jax.random.fold_in(key, 1), 1)
+
+
 def test_mutable_state_widens_as_it_would_outside_the_loop():
     def loss_fn(w, x, mutable):
         return optimizers.Loss(jnp.mean(w * x), mutable=mutable + jnp.float32(1e-3))

@@ -136,15 +136,16 @@ def gathering(on, rows):
 @pytest.mark.parametrize("kind", MESHES)
 @pytest.mark.parametrize("entry", ["sub_batched", "exact", "inexact"])
 def test_weights_that_are_sharded_within_a_slice_cross_between_slices_once(entry, kind):
-    params = SMALL if entry == "sub_batched" else PARAMS
+    # A device sends whole fingerprints beside its half of the gradient, so the model is larger.
+    larger = {"a": jnp.tile(PARAMS["a"], 2), "b": jnp.tile(PARAMS["b"], (2, 1))}
+    params = SMALL if entry == "sub_batched" else larger
     with on_mesh(kind, (2, 2), ("x", "y")) as (on, options):
         given = placed(on, params, X, ("x", "y"), "y")
         program = compiled(gradient(entry, gathering(on, ("x", "y")), **options), *given)
         big = compiled(jax.grad(gathering(on, ("x", "y"))), *given)
         grads = program(*given)
     assert distance(grads, jax.grad(loss_fn)(params, X)) < 1e-5
-    # A device sends whole fingerprints beside its half of the gradient.
-    assert sent(program.as_text(), 2) < 1.2 * sent(big.as_text(), 2)
+    assert sent(program.as_text(), 2) < 1.15 * sent(big.as_text(), 2)
     if kind == "explicit":
         assert jax.tree.map(jax.typeof, grads) == jax.tree.map(jax.typeof, given[0])
 
