@@ -59,6 +59,34 @@ def stacked(width: int, depth: int) -> Model:
     return Model(loss, shapes, jax.ShapeDtypeStruct((width,), jnp.float32))
 
 
+def long_rows(width: int, depth: int, words: int, length: int, heads: int = 4) -> Model:
+    """A language model of stacked layers under remat, with plain attention and a tied head."""
+    sides = {"qkv": (1, 3), "out": (1, 1), "up": (1, 6), "down": (6, 1)}
+    shapes: Shapes = {name: (depth, a * width, b * width) for name, (a, b) in sides.items()}
+
+    def loss(params: Any, ids: jax.Array, key: Any = None) -> jax.Array:
+        return token_mean(
+            params["tokens"], stacked_features(params, ids[:, :-1], heads), ids[:, 1:]
+        )
+
+    row = jax.ShapeDtypeStruct((length + 1,), jnp.int32)
+    return Model(loss, shapes | {"tokens": (words, width)}, row)
+
+
+def stacked_features(params: Any, ids: jax.Array, heads: int = 4) -> jax.Array:
+    """That model up to its head."""
+
+    @jax.checkpoint
+    def block(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
+        qkv = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], 3 * heads, -1)
+        attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, 2), is_causal=True)
+        x += attended.reshape(x.shape) @ layer["out"]
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"], None
+
+    layers = {name: stack for name, stack in params.items() if name != "tokens"}
+    return jax.nn.standardize(jax.lax.scan(block, params["tokens"][ids], layers)[0])
+
+
 def table(rows: int, width: int) -> Model:
     """An embedding table, of which each row of the batch looks up 16 entries."""
 

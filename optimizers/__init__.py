@@ -28,7 +28,7 @@ from paxclip.optimizers._guards.protocol import Cause, Guard, Sample
 from paxclip.optimizers._guards.spikes import skip_spikes
 from paxclip.optimizers._guards.stop import DeadRunError, raise_if_stopped, stop_after
 from paxclip.optimizers._norms.measuring import global_norm
-from paxclip.optimizers._split.report import Crossing, Explanation
+from paxclip.optimizers._split.report import Crossing, Explanation, Tiles
 
 if TYPE_CHECKING:
     from paxclip.optimizers._pax.static_accumulator import (
@@ -47,6 +47,7 @@ __all__ = [
     "Guard",
     "Loss",
     "Sample",
+    "Tiles",
     "WindowResult",
     "accumulate",
     "accumulate_value_and_grad",

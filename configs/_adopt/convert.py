@@ -52,6 +52,7 @@ class Options(NamedTuple):
     exact: bool | None = None
     max_passes: int | None = None
     replica_axis: str | Sequence[str] | None = None
+    num_tiles: int | None = None
 
 
 def convert(
@@ -116,7 +117,7 @@ def equip(learner: pax_fiddle.Config, options: Options) -> list[str]:
     """The part of `convert` that leaves the optimizer's class and the step counts alone."""
     checks.flag("skip_spikes", options.skip_spikes)
     notes = _swap_learner(learner)
-    for field in ("exact", "max_passes", "replica_axis"):
+    for field in ("exact", "max_passes", "replica_axis", "num_tiles"):
         if (value := getattr(options, field)) is not None and value is not getattr(learner, field):
             setattr(learner, field, value)
             notes.append(f"The learner's {field} is now {value!r}.")

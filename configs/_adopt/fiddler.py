@@ -31,6 +31,7 @@ def adopt(
     exact: bool | None = None,
     max_passes: int | None = None,
     replica_axis: str | Sequence[str] | None = None,
+    num_tiles: int | None = None,
 ) -> None:
     """Converts an experiment to paxclip in place, and logs what changed.
 
@@ -60,6 +61,8 @@ def adopt(
         max_passes: The Learner's field, which is 4 unless it is set.
         replica_axis: The Learner's field. It names the mesh axes over which the gradient is
             exchanged once a window, and `()` turns that off. The Learner chooses unless it is set.
+        num_tiles: The Learner's field. It sets the number of tiles for a sub-batch's logits, and 1
+            turns them off. The Learner chooses unless it is set.
 
     Raises:
         ValueError: `config` is no experiment, an argument is not valid, or the experiment has a

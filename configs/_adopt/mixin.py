@@ -44,6 +44,7 @@ class PaxclipMixin(Supervised):
     PAXCLIP_EXACT: bool | None = None
     PAXCLIP_MAX_PASSES: int | None = None
     PAXCLIP_REPLICA_AXIS: str | Sequence[str] | None = None
+    PAXCLIP_NUM_TILES: int | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -66,6 +66,8 @@ class Learner(learners.Learner):
             variable. An axis that does split variables gathers them once a window, and each device
             then holds a sum of that size. `()` exchanges each sub-batch's gradient, which makes its
             norm exact. Under pmap there is always one exchange.
+        num_tiles: Into how many tiles of tokens each sub-batch's logits are cut, so that they are
+            never held whole. `None` chooses where the Learner accumulates, and 1 is off.
 
     Raises:
         ValueError: The fields cannot work together. The message names them and the fix.
@@ -80,6 +82,7 @@ class Learner(learners.Learner):
     exact: bool = True
     max_passes: int = 4
     replica_axis: str | Sequence[str] | None = None
+    num_tiles: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -17,6 +17,7 @@ from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.fields import CLIP_FIELDS, warn
 from paxclip.optimizers._pax.static_accumulator import ShardedStaticAccumulator
+from paxclip.optimizers._split.tiles.tiling import Tiling
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.verdicts import Rules
@@ -61,6 +62,7 @@ class Settings:
             weigh_by=learner.weigh_by,
             exact=learner.exact,
             max_passes=learner.max_passes,
+            tiling=Tiling(learner.num_tiles),
         )
         if weighing.exact and not mode.is_paxs:
             _require_standard(gradient)

@@ -42,6 +42,7 @@ class InOneStep:
             # Under pmap, Pax sums the replicas' gradients itself.
             axes=placement.as_axes(train_step.replica_axis()),
             group_size=self.group_size,
+            tiling=self.job.weighing.tiling,
             has_spares=bool(self.batches),
         ).with_rules(shows_skipped=not self.batches)
 

@@ -1,5 +1,6 @@
 """One call of `grad_fn`: reading its loss, and taking the gradient of its batch by itself."""
 
+import functools
 import re
 from fractions import Fraction
 from typing import NamedTuple
@@ -37,7 +38,8 @@ class Job(NamedTuple):
 
     def as_in_pax(self) -> tuple[GradResult, Forward]:
         """The gradient without accumulation. The batch's weight only informs the guards."""
-        (value, aux), grads = self.call.run(self.gradient)
+        call = self._in_tiles() if self.weighing.tiling.count else self.call
+        (value, aux), grads = call.run(self.gradient)
         # Weighing by the data would void DP-SGD's bound on what one example can change.
         is_private = isinstance(self.gradient, train_step.DP_GRADIENTS)
         weight = None if is_private else self.weighing.declared(aux)
@@ -61,10 +63,16 @@ class Job(NamedTuple):
 
     def weighed(self, mean: means.Mean) -> tuple[GradResult, jax.Array]:
         """The batch's own gradient, and its weight over all replicas."""
-        (value, aux), grads = self.call.run(self.gradient)
+        (value, aux), grads = self._in_tiles().run(self.gradient)
         weight = self.weight(mean, aux)
         aux, grads = train_step.without_empty_replica(value, aux, grads)
         return ((value, aux), grads), weight
+
+    def _in_tiles(self) -> GradCall:
+        def loss_fn(*args: Tree) -> tuple[jax.Array, sgf.GradAuxInfo]:
+            return self.weighing.tiling(functools.partial(self.call.loss_fn, *args))
+
+        return self.call._replace(loss_fn=loss_fn)
 
     def weight(self, mean: means.Mean, aux: sgf.GradAuxInfo) -> jax.Array:
         """That of the batch whose loss has returned `aux`, over all replicas."""

@@ -10,6 +10,7 @@ from paxml.tasks_lib import SingleTask
 
 from paxclip.learners._stock import train_step
 from paxclip.optimizers._base import checks, trees
+from paxclip.optimizers._split.tiles.tiling import Tiling
 
 EQUAL = "equal"
 
@@ -22,6 +23,8 @@ class Weighing:
     weigh_by: str | None = None
     exact: bool = True
     max_passes: int = 4
+    tiling: Tiling = dataclasses.field(default_factory=Tiling)
+    """That of the field `num_tiles`."""
     aggregator: base_metrics.LossAggregator | None = None
 
     def __post_init__(self) -> None:

@@ -25,6 +25,7 @@ from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.sizes import dropping
+from paxclip.optimizers._split.tiles.tiling import Tiling
 from paxclip.optimizers._window.batches import Roles, is_array, rows_along
 
 C = TypeVar("C", bound="Call")
@@ -169,20 +170,30 @@ class Call:
 
     @garbage.uncollected()
     def planned(
-        self, least: int, kept: Plans | None = None, guesses: Sequence[int] = ()
+        self,
+        least: int,
+        kept: Plans | None = None,
+        guesses: Sequence[int] = (),
+        tiling: Tiling | None = None,
     ) -> Planned:
-        """Splits the rows into `least` sub-batches, or else the next number that divides them.
+        """Splits the rows into about `least` sub-batches.
 
         Of the `guesses` at the number of rows, the first that splits the model is taken.
         """
         tried = []
         for rows in guesses or self.guesses():
-            tried.append(planned := self._planned(rows, least, kept))
+            tried.append(planned := self._planned(rows, least, kept, tiling))
             memory = planned.plan.memory
             is_split = memory.whole_share < 0.1 and not memory.unsplit
             if is_split and planned.plan.layout.length >= least:
                 return planned
         return min(tried, key=lambda planned: _cost(planned.plan))
+
+    def in_tiles(self, tiling: Tiling, kept: Plans) -> Callable[[], tuple[Tree, Tree]] | None:
+        """What stands for `run`, if the function has tiles where its rows are not split."""
+        inputs = self.inputs()
+        arrays = [self.leaves[at] for at in inputs]
+        return tiling.applied(lambda *xs: self.with_leaves(inputs, xs).run(), arrays, kept)
 
     @functools.cached_property
     def _searched(self) -> dict[int, Tree]:
@@ -191,7 +202,7 @@ class Call:
         numbers = range(1, len(given)) if self.batch_argnums is None else self.batch_argnums
         return {number: given[number] for number in numbers}
 
-    def _planned(self, rows: int, least: int, kept: Plans | None) -> Planned:
+    def _planned(self, rows: int, least: int, kept: Plans | None, tiling: Tiling | None) -> Planned:
         inputs = self.inputs(rows)
         arrays = [self.leaves[at] for at in inputs]
 
@@ -209,28 +220,28 @@ class Call:
             types=versions.types_of(arrays),
             **self.roles(inputs, rows)._asdict(),
             overwritten=[at for at, name in enumerate(names) if FLAX_COLLECTION in name],
+            tiling=tiling,
         )
-        fitting = [n for n in range(1, rows + 1) if problem.divides(n)]
-        length = next((n for n in fitting if n >= least), fitting[-1])
+        layout = Layout.about(least, [n for n in range(1, rows + 1) if problem.divides(n)])
         traced = problem.trace()
         with_rows = [at for at in problem.data if self.size(inputs[at])]
-        make = functools.partial(_plan, problem, traced, length, with_rows)
-        plan = kept.get(problem, length, make) if kept else make()
+        make = functools.partial(_plan, problem, traced, layout, with_rows)
+        plan = kept.get(problem, layout, make) if kept else make()
         return Planned(plan, problem, traced, arrays)
 
 
-def _plan(problem: Problem, traced: Traced, length: int, with_rows: Sequence[int]) -> Plan:
+def _plan(problem: Problem, traced: Traced, layout: Layout, with_rows: Sequence[int]) -> Plan:
     """Only traces at other sizes prove the rows of noise that meets no data, as a GAN's."""
-    plan, data = plans.make(problem, traced, Layout(length)), plans.bits(with_rows)
+    plan, data = plans.make(problem, traced, layout), plans.bits(with_rows)
     of_noise = sum(size for inputs, size in plan.memory.sources.items() if not inputs & data)
-    if of_noise <= plan.memory.pieces / length:
+    if of_noise <= plan.memory.pieces / layout.parts:
         return plan
     return min(plan, dropping.finished(plan), key=lambda each: each.memory.whole)
 
 
 def _cost(plan: Plan) -> tuple[bool, float]:
     """The batch is what goes through the model. A queue may be larger, and meets no weight."""
-    return plan.memory.unsplit is not None, plan.memory.peak(plan.layout.count)
+    return plan.memory.unsplit is not None, plan.memory.peak(float(plan.layout.parts))
 
 
 def _is_input(leaf: Tree, rows: int, dim: int) -> bool:

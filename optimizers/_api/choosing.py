@@ -1,6 +1,5 @@
 """Choosing the number of sub-batches by what the compiler says of a step's memory."""
 
-import contextlib
 import itertools
 import math
 import os
@@ -11,6 +10,7 @@ import jax
 from paxclip.optimizers._api import arguments
 from paxclip.optimizers._base import checks, versions
 from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._window.batches import IndivisibleError, is_array, rows_along
 
 
@@ -23,7 +23,7 @@ def choose_num_sub_batches(
 ) -> int:
     """Finds the smallest number of sub-batches with which a step fits in memory.
 
-    It compiles the step for a few of the numbers that divide the batch's rows, and runs none. A
+    It compiles the step for a few numbers, and runs none. A
     step's memory is that of its arguments, results and temporaries on one device. A donated
     argument counts once. From 2 on, more sub-batches are taken to need no more memory.
 
@@ -62,11 +62,14 @@ def choose_num_sub_batches(
 
     if fits(1):  # This needs no sum of gradients, so it may take less than 2 does.
         return 1
-    untried = [k for k in range(2, rows + 1) if rows % k == 0]
+    divisors = [k for k in range(1, rows + 1) if rows % k == 0]
+    untried = [k for k in range(2, rows + 1) if Layout.about(k, divisors).runs == k]
     while untried:
         k = untried.pop(middle := len(untried) // 2)
-        with contextlib.suppress(IndivisibleError):  # The step may keep groups of rows together.
+        try:
             untried = untried[:middle] if fits(k) else untried[middle:]
+        except IndivisibleError:  # It takes only divisors, and may keep groups of rows together.
+            untried = [k for k in untried if k in divisors]
     if fitting := [k for k, need in needs.items() if need <= limit]:
         return min(fitting)
     least = min(needs, key=needs.__getitem__)

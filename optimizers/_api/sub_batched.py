@@ -12,11 +12,13 @@ from paxclip.optimizers._api.calls import Call, Planned
 from paxclip.optimizers._base import checks, flags, garbage
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._split import report
+from paxclip.optimizers._split import hints, report
 from paxclip.optimizers._split.report import Explanation
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run import differentiable, local_sums
 from paxclip.optimizers._split.sizes import dropping
+from paxclip.optimizers._split.tiles import heads
+from paxclip.optimizers._split.tiles.tiling import Tiling
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,6 +31,7 @@ def sub_batched(
     has_aux: bool = False,
     batch_argnums: int | Sequence[int] | None = None,
     batch_axis: Tree = 0,
+    num_tiles: int | None = None,
     max_passes: int = 4,
     axis_name: str | tuple[str, ...] | None = None,
     mesh: Mesh | None = None,
@@ -47,7 +50,8 @@ def sub_batched(
     Args:
         loss_fn: Any function that JAX can trace. Its arguments may hold NNX modules, which are
             updated in place, and Equinox modules.
-        num_sub_batches: K. Where it does not divide the rows, the next number that does is taken.
+        num_sub_batches: K. Where it does not divide the rows, there may be a few more sub-batches,
+            and the last may be shorter.
         has_aux: Whether `loss_fn` returns a pair of the loss and anything else, such as metrics or
             updated state. Those are the whole batch's too.
         batch_argnums: The positions of the arguments that hold the batch. The default is all after
@@ -58,6 +62,9 @@ def sub_batched(
             `jax.vmap`, it may be a tuple with an entry for each of the batch's positional
             arguments, and an entry may be a tree prefix, with `None` for no rows. Any other tree
             is the entry of the first of them, and the rest have their rows first.
+        num_tiles: Into how many tiles of tokens each sub-batch's logits are cut, so that they are
+            never held whole. The default chooses, and cuts only where that saves a quarter of the
+            memory. 1 is off.
         max_passes: How often each sub-batch may run forward through the model. A sum of means
             takes 1, a contrastive loss 2, and each layer of batch norm one more.
         axis_name: Under `jit`, the axis of the mesh that splits the rows, or a tuple of such axes.
@@ -82,7 +89,7 @@ def sub_batched(
     arguments.check_batch_axis(batch_axis)
     checks.count("max_passes", max_passes)
     arguments.check_mesh(axis_name, mesh)
-    kept = Plans()
+    kept, tiling = Plans(), Tiling(num_tiles)
 
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         result = loss_fn(*args, **kwargs)
@@ -103,16 +110,22 @@ def sub_batched(
                 "axis_name out. For the loss of all replicas' rows, give axis_name to "
                 "accumulate_value_and_grad."
             )
-        if num_sub_batches == 1:
+        if num_sub_batches == num_tiles == 1:
             return loss_fn(*args, **kwargs)
         with flags.standard():
             call = Call.of(checked, args, kwargs, batch_argnums, batch_axis)
-            planned = call.planned(num_sub_batches, kept)
-        report.warn(planned.cost(num_sub_batches))
-        if planned.plan.layout.count == 1:
-            return loss_fn(*args, **kwargs)
+            planned = num_sub_batches > 1 and call.planned(num_sub_batches, kept, tiling=tiling)
+        if planned and hints.are_welcome() and heads.is_all_head(planned.traced.graph):
+            with hints.asking(max(num_sub_batches, num_tiles or 1)):
+                return loss_fn(*args, **kwargs)
+        report.warn(planned.cost(num_sub_batches) if planned else None)
         result: R
-        result, changes = _run(planned, max_passes, replicas)
+        if planned and planned.plan.layout.count > 1:
+            result, changes = _run(planned, max_passes, replicas)
+        elif in_tiles := call.in_tiles(tiling, kept):
+            result, changes = in_tiles()
+        else:
+            return loss_fn(*args, **kwargs)
         call.modules.write(changes)
         return result
 
@@ -128,9 +141,10 @@ def explain(
     num_sub_batches: int,
     batch_argnums: int | Sequence[int] | None = None,
     batch_axis: Tree = 0,
+    num_tiles: int | None = None,
     **kwargs: Tree,
 ) -> Explanation:
-    """Tells how a loss is split: its passes, and what crosses rows, by file and line.
+    """Tells how a loss is split: its passes, its tiles, and what crosses rows, by file and line.
 
     >>> def loss_fn(w, x):
     ...     return jnp.var(w * x)
@@ -145,6 +159,7 @@ def explain(
         num_sub_batches: As in `sub_batched`.
         batch_argnums: As in `sub_batched`.
         batch_axis: As in `sub_batched`.
+        num_tiles: As in `sub_batched`.
         **kwargs: Its keywords.
 
     Returns:
@@ -157,10 +172,14 @@ def explain(
     arguments.require_function(loss_fn)
     checks.count("num_sub_batches", num_sub_batches)
     call = Call.of(loss_fn, args, kwargs, batch_argnums, batch_axis)
-    planned = call.planned(num_sub_batches)
+    planned = call.planned(num_sub_batches, tiling=(tiling := Tiling(num_tiles)))
     plan = dropping.finished(planned.plan)
     cost = planned._replace(plan=plan).cost(num_sub_batches)
-    return report.explanation(plan, differentiable.passes(plan), cost)
+    if plan.layout.count > 1:
+        tiles = differentiable.tiles(plan)
+    else:
+        tiles = tiling.found(planned.problem.function, planned.problem.types)
+    return report.explanation(plan, differentiable.passes(plan), cost, tiles)
 
 
 def _run(planned: Planned, max_passes: int, replicas: Replicas | None) -> Tree:

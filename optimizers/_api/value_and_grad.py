@@ -12,6 +12,7 @@ from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._guards.protocol import Guard
+from paxclip.optimizers._split.tiles.tiling import Tiling
 from paxclip.optimizers._window import reducers
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.loop import Loop
@@ -25,6 +26,7 @@ def accumulate_value_and_grad(
     *,
     num_sub_batches: int,
     batch_axis: Tree = 0,
+    num_tiles: int | None = None,
     exact: bool = True,
     max_passes: int = 4,
     group_size: int = 1,
@@ -61,6 +63,7 @@ def accumulate_value_and_grad(
         num_sub_batches: K, which must divide the number of rows.
         batch_axis: As in `sub_batched`. Each array of `Loss.per_example` keeps its rows where the
             loss has put them.
+        num_tiles: As in `sub_batched`. Verdicts still go by sub-batch.
         exact: False takes each sub-batch for a batch of its own, as ghost batch norm does. The
             result is then the mean of their losses, by the weights that they declare. Only the
             argument after the weights is split. Each sub-batch gets a `key` of its own, and the
@@ -124,6 +127,7 @@ def accumulate_value_and_grad(
     loop = Loop(
         accumulator=Accumulator(rules=rules, meter=meter),
         group_size=group_size,
+        tiling=Tiling(num_tiles),
         is_scaled=loss_scale is not None,
     )
     scale_name = "loss_scale" if name == "sub_batches" else f"{name}_loss_scale"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +68,7 @@ def parameters(equation: JaxprEqn, sizes: Sequence[object]) -> dict[str, object]
 
 
 def shrunk(
-    equation: JaxprEqn, axis: int, count: int, shapes: Sequence[tuple[int, ...]]
+    equation: JaxprEqn, axis: int, count: Fraction, shapes: Sequence[tuple[int, ...]]
 ) -> dict[str, object]:
     """The parameters for one in `count` steps along `axis`, on operands and results of `shapes`."""
     params, grid, first = equation.params, equation.params["grid_mapping"], len(equation.invars)

@@ -43,7 +43,7 @@ def shared_rows(plan: Plan, batch: object = None) -> list[tuple[int, int]]:
         if step.eqn and step.eqn.name in ("shard_map", "sharding_constraint"):
             shared += [
                 (var.shape[cuts[var].dim], _devices(mesh, spec, cuts[var].dim))
-                for var, (mesh, spec) in zip(step.eqn.operands, _shardings(step.eqn), strict=False)
+                for var, (mesh, spec) in zip(step.eqn.operands, shardings(step.eqn), strict=False)
                 if var in cuts
             ]
     mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
@@ -58,7 +58,7 @@ def _devices(mesh: Mesh, spec: PartitionSpec, dim: int) -> int:
     return placement.size(mesh, placement.as_axes(placement.partitions(spec)[dim : dim + 1]))
 
 
-def _shardings(eqn: Eqn) -> list[tuple[Mesh, PartitionSpec]]:
+def shardings(eqn: Eqn) -> list[tuple[Mesh, PartitionSpec]]:
     """Those that an operation gives its operands, where they name axes."""
     if eqn.name == "shard_map":
         mapped = versions.Mapped.of(eqn.traced)

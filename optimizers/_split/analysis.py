@@ -77,7 +77,7 @@ class _Forward:
         if info.cut is None or info.cut == cut:
             return info._replace(cut=cut)
         if var not in self._whole:
-            join, old = Join(cause, fill=1, var=var), info.cut
+            join, old = Join(cause, fill=1, var=var, cut=info.cut), info.cut
             self._whole[var] = self.setting.settle(join, var, info, info)
             recipe = Recipe(
                 [old],

@@ -1,7 +1,8 @@
 """What a rule is told about an operation, and the helpers with which most rules answer."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from fractions import Fraction
 from types import EllipsisType
 from typing import Any
 
@@ -193,6 +194,10 @@ class Match:
     operands: Cuts
     results: Cuts
 
+    def shaped(self, name: str) -> Recipe:
+        """The recipe of a primitive that has its result's shape as a parameter."""
+        return self.sized(lambda parts: {name: self.cut.piece(self.eqn.results[0].shape, parts)})
+
     @property
     def cut(self) -> Cut:
         """That of the first result."""
@@ -203,9 +208,15 @@ class Match:
         """The recipe that calls `run`."""
         return Recipe(self.operands, self.results, run, **fields)
 
-    def bound(self, **changes: Any) -> Recipe:
+    def bound(self, **changes: object) -> Recipe:
         """The recipe that runs the primitive itself, with these parameters changed."""
         return self.running(lambda piece, xs: piece.bind(self.eqn, xs, **changes))
+
+    def sized(self, changes: Callable[[Fraction], Mapping[str, object]]) -> Recipe:
+        """The same for parameters that follow a piece's size. `changes` takes `Layout.parts`."""
+        return self.running(
+            lambda piece, xs: piece.bind(self.eqn, xs, **changes(piece.layout.parts))
+        )
 
     def summed(self, partial: Callable[[PieceContext, list[jax.Array]], jax.Array]) -> Recipe:
         """The recipe whose one result is the sum of the partials, rounded once."""

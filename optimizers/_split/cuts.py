@@ -1,7 +1,9 @@
 """How an array is cut into pieces, and how to take one piece or to join them all."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import jax
@@ -33,7 +35,7 @@ class Cut(NamedTuple):
         size, shards = aval.shape[self.dim], versions.shards(aval, self.dim, but)
         return bool(size and size % (self.run * count * shards) == 0)
 
-    def piece(self, shape: Sequence[int], count: int) -> tuple[int, ...]:
+    def piece(self, shape: Sequence[int], count: int | Fraction) -> tuple[int, ...]:
         """The shape of one of `count` pieces."""
         return tuple(n // count if dim == self.dim else n for dim, n in enumerate(shape))
 
@@ -50,6 +52,44 @@ class Layout:
     """Their named axes."""
     block: int | None = None
     """How many adjacent runs belong to one replica. By default each has one block of an array."""
+    width: int = 1
+    """How many neighbouring pieces are merged, and run as one. It goes by its first one's number.
+
+    The last run takes those that are left. So pieces are equal, and yet K need not divide the rows.
+    """
+
+    @classmethod
+    def about(cls, wanted: int, fitting: Sequence[int]) -> "Layout":
+        """Makes about as many runs as `wanted`, of one of the `fitting` numbers of pieces."""
+        length = next((n for n in fitting if n >= wanted), fitting[-1])
+        width = math.ceil(length / wanted)
+        is_too_wide = width * wanted > 1.1 * length
+        return cls(length, width=max(length // wanted, 1) if is_too_wide else width)
+
+    @property
+    def runs(self) -> int:
+        """How many sub-batches run."""
+        return math.ceil(self.length / self.width)
+
+    def loops(self) -> list[tuple["Layout", range]]:
+        """The layout of each width, and the indices with which it runs."""
+        rest = self.length % self.width
+        end = self.length - rest
+        last = [(dataclasses.replace(self, width=rest), range(end, end + 1))] if rest else []
+        return [(self, range(0, end, self.width)), *last]
+
+    @property
+    def parts(self) -> Fraction:
+        """How many times one run's share goes into the batch."""
+        return Fraction(self.count, self.width)
+
+    def unmerged(self, merged: jax.Array, cut: Cut) -> jax.Array:
+        """The pieces that are merged in an array, stacked on a last axis."""
+        before, after = merged.shape[: cut.dim], merged.shape[cut.dim + 1 :]
+        turns = merged.shape[cut.dim] // (self.width * cut.run)
+        runs = merged.reshape(*before, turns, self.width, cut.run, *after)
+        runs = jnp.moveaxis(runs, cut.dim + 1, -1)
+        return runs.reshape(*before, turns * cut.run, *after, self.width)
 
     @property
     def count(self) -> int:
@@ -86,7 +126,7 @@ class Layout:
 
     def take_local(self, local: jax.Array, cut: Cut, index: ArrayLike) -> jax.Array:
         """One piece of an array that holds only this replica's rows."""
-        return _pick(local, cut, self.length, jnp.asarray(index))
+        return _pick(local, cut, self.length, jnp.asarray(index), self.width)
 
     def join(self, stack: jax.Array, cut: Cut) -> jax.Array:
         """The whole array, from all pieces stacked on a last axis."""
@@ -99,21 +139,15 @@ class Layout:
     def in_whole(self, positions: jax.Array, size: int, cut: Cut, number: jax.Array) -> jax.Array:
         """Maps positions along a piece's cut dimension to those in the whole, which has `size`."""
         replica, index = self._parts(number.astype(positions.dtype))
-        for run, count, turn in (
-            (cut.run, self.length, index),
-            (self._turn(size, cut), self.replicas, replica),
+        for run, count, turn, width in (
+            (cut.run, self.length, index, self.width),
+            (self._turn(size, cut), self.replicas, replica, 1),
         ):
-            if count > 1 and run == 1:  # Divisions are dear to compile, and dropout repeats them.
+            span = run * width
+            if count > 1 and span == 1:  # Divisions are dear to compile, and dropout repeats them.
                 positions = positions * count + turn
             elif count > 1:
-                positions = (positions // run * count + turn) * run + positions % run
-        return positions
-
-    def in_piece(self, positions: jax.Array, size: int, cut: Cut) -> jax.Array:
-        """The inverse of `in_whole`."""
-        for run, count in ((self._turn(size, cut), self.replicas), (cut.run, self.length)):
-            if count > 1:
-                positions = positions // (run * count) * run + positions % run
+                positions = (positions // span * count + turn) * run + positions % span
         return positions
 
     def _turn(self, size: int, cut: Cut) -> int:
@@ -129,11 +163,13 @@ def interleaved(stack: jax.Array, cut: Cut) -> jax.Array:
     return runs.reshape(*before, turns * after[-1] * cut.run, *after[:-1])
 
 
-def _pick(array: jax.Array, cut: Cut, count: int, turn: int | jax.Array) -> jax.Array:
+def _pick(
+    array: jax.Array, cut: Cut, count: int, turn: int | jax.Array, width: int = 1
+) -> jax.Array:
     if count == 1:
         return array
     before, after = array.shape[: cut.dim], array.shape[cut.dim + 1 :]
     turns = array.shape[cut.dim] // (count * cut.run)
     runs = array.reshape(*before, turns, count, cut.run, *after)
-    picked = jax.lax.dynamic_index_in_dim(runs, turn, cut.dim + 1, keepdims=False)
-    return picked.reshape(*before, turns * cut.run, *after)
+    picked = jax.lax.dynamic_slice_in_dim(runs, turn, width, cut.dim + 1)
+    return picked.reshape(*before, turns * width * cut.run, *after)

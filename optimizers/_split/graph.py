@@ -25,6 +25,8 @@ from paxclip.optimizers._base.versions import Aval, ClosedJaxpr, Jaxpr, JaxprEqn
 
 ROW_WISE = "row_wise"
 """The scope that `row_wise` opens, and the name of the operation that stands for such a call."""
+TIES = "paxclip_ties"
+"""The scope of a maximum that `ties.py` has wrapped. Tiles read it as the plain operation."""
 _CALLS = ("jit", "call", "closed_call", "core_call", "custom_vmap_call", "eval_jaxpr", "remat_opt")
 _NESTING = """compute_on cond custom_jvp_call custom_linear_solve custom_vjp_call remat2 scan
     shard_map while xla_metadata_call""".split()
@@ -282,7 +284,8 @@ def _inlined(
     for traced in jaxpr.eqns:
         name, operands = versions.name_of(traced), list(map(read, traced.invars))
         scopes, inside = outer_scopes + traced.source_info.name_stack, (*callers, traced)
-        if name in _CALLS:
+        is_wrapped = name == "custom_jvp_call" and any(x.name == TIES for x in scopes.stack)
+        if name in _CALLS or is_wrapped:
             called, constants = _opened(versions.inner_programs(traced)[0])
             inner, results = _inlined(called, constants + operands, inside, scopes)
             eqns += inner

@@ -46,7 +46,7 @@ class Memory(NamedTuple):
     def whole_share(self) -> float:
         return self.whole / (self.whole + self.pieces or 1)
 
-    def peak(self, count: int) -> float:
+    def peak(self, count: float) -> float:
         """What is left of them with so many pieces.
 
         Whole arrays and pieces peak at different times, except for those that pass between them.

@@ -11,11 +11,12 @@ import jax
 
 from paxclip.optimizers._base import flags, versions
 from paxclip.optimizers._split import draws, peak
-from paxclip.optimizers._split.context import Setting
+from paxclip.optimizers._split.context import Setting, Wanted
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Graph, Var
 from paxclip.optimizers._split.marked.marks import Marks, joined_calls
 from paxclip.optimizers._split.problem import Failure, Problem, Traced, check_repeatable
+from paxclip.optimizers._split.rules import partitioned
 from paxclip.optimizers._split.sizes.scalars import Sizes
 from paxclip.optimizers._split.steps import Body, Crossing, Join
 from paxclip.optimizers._split.values import ValueInfo, met
@@ -125,14 +126,18 @@ def steps(
     setting: Setting, graph: Graph, cuts: Mapping[int, Cut], apart: Collection[int] = ()
 ) -> Body:
     """Analyses a whole loss. The outputs `apart` stay in pieces, if they are in pieces."""
-    inputs = [
-        ValueInfo(cuts.get(at), depends_on=1 << at, perturbed_by=1 << at if var.is_float else 0)
-        for at, var in enumerate(graph.inputs)
-    ]
+    inputs = _inputs(graph, cuts)
     wanted = [... if at in apart else None for at in range(len(graph.outputs))]
     while clashing := draws.clashing(graph, body := setting.body(graph, inputs, wanted)):
         setting = dataclasses.replace(setting, whole_draws=setting.whole_draws | clashing)
     return body
+
+
+def _inputs(graph: Graph, cuts: Mapping[int, Cut]) -> list[ValueInfo]:
+    return [
+        ValueInfo(cuts.get(at), depends_on=1 << at, perturbed_by=1 << at if var.is_float else 0)
+        for at, var in enumerate(graph.inputs)
+    ]
 
 
 def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
@@ -155,7 +160,30 @@ def make(problem: Problem, traced: Traced, layout: Layout) -> Plan:
         # A cut that falls inside the loss's own groups makes fewer runs.
         if not best.joins() and min(best.groups(), default=rows) >= rows // size:
             break
+    if layout.width > 1 and (best.marks.calls or not can_merge(traced.graph)):
+        return dataclasses.replace(best, layout=dataclasses.replace(layout, width=1))
     return best
+
+
+def can_merge(graph: Graph) -> bool:
+    """What is traced at a piece's size runs at no other. That goes for `Marks` too."""
+    return all(eqn.name != partitioned.NAME for eqn in graph.walk_with_derivatives())
+
+
+def of_any_graph(graph: Graph, count: int, wanted: Wanted | None = None) -> tuple[Body, Setting]:
+    """The steps that make the `wanted` pieces of the outputs, from inputs that are all whole."""
+    positions = {at: 1 << at for at in range(len(graph.inputs))}
+    setting = Setting(
+        count=count,
+        rows=count,
+        group_size=1,
+        weights=bits(positions),
+        overwritten=0,
+        whole=graph.inputs,
+        bits=dict(positions.items()),
+        analyse=Marks().analyse,
+    )
+    return setting.body(graph, _inputs(graph, {}), wanted), setting
 
 
 def in_groups(

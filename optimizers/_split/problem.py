@@ -1,9 +1,10 @@
 """A loss as a function of arrays, and its traces for each number of rows."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 from jax.tree_util import PyTreeDef
@@ -11,10 +12,13 @@ from jax.tree_util import PyTreeDef
 from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._base.versions import Aval
-from paxclip.optimizers._split import closures
+from paxclip.optimizers._split import closures, hints
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import ROW_WISE, Graph
 from paxclip.optimizers._split.rules import squares
+
+if TYPE_CHECKING:
+    from paxclip.optimizers._split.tiles.tiling import Tiling
 
 _ARRAY = object()
 _Size = tuple[Callable[..., Tree], tuple[Aval, ...]]
@@ -74,6 +78,8 @@ class Problem:
     group_size: int = 1
     row_dims: Sequence[int] = ()
     """For each input, the dimension that would count its rows. The default is the first."""
+    tiling: "Tiling | None" = None
+    """How its sub-batches get tiles. A tile has none of its own."""
     traces: dict[_Size, Traced | Failure] = dataclasses.field(default_factory=dict, compare=False)
     """The traces so far. All copies of a problem share them, so no size is traced twice."""
 
@@ -110,12 +116,17 @@ class Problem:
         key = (self.function, tuple(self.types))
         if not isinstance(traced := self.traces.get(key), Traced):
             placement.require_support(self.types)
-            traced = _trace(self.function, self.types)
-            if closures.are_open(traced.graph):
-                with closures.closing():
-                    traced = _trace(self.function, self.types)
-            self.traces[key] = traced
+            with hints.welcome() if self.tiling else contextlib.nullcontext():
+                traced = self._closed()
+            self.traces[key] = traced = self._closed() if hints.are_hidden(traced.graph) else traced
         return traced
+
+    def _closed(self) -> Traced:
+        traced = _trace(self.function, self.types)
+        if not closures.are_open(traced.graph):
+            return traced
+        with closures.closing():
+            return _trace(self.function, self.types)
 
     def attempt(self) -> Traced | Failure:
         """The same at a size that the user has not asked for, where the function may fail."""

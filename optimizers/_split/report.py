@@ -43,6 +43,24 @@ class Crossing:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Tiles:
+    """A head that runs in tiles of tokens.
+
+    Attributes:
+        line: The file and line of its product.
+        shape: That of the logits of one sub-batch, which are never held whole.
+        count: The number of tiles.
+    """
+
+    line: str
+    shape: tuple[int, ...]
+    count: int
+
+    def __str__(self) -> str:
+        return f"The logits of shape {self.shape} at {self.line} run in {self.count} tiles."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Explanation:
     """The result of `explain`. Printing it gives the plan in words.
 
@@ -58,6 +76,7 @@ class Explanation:
         why_no_fewer: What the loss does with fewer, if that sets the limit.
         warning: Why the plan saves less than half of what K promises, and what to do. `None` if it
             saves more.
+        tiles: The `Tiles` of each head that has any.
     """
 
     rows: int
@@ -70,6 +89,7 @@ class Explanation:
     fewest: int = 1
     why_no_fewer: str | None = None
     warning: str | None = None
+    tiles: tuple[Tiles, ...] = ()
 
     def __str__(self) -> str:
         groups = f", in groups of {self.group_size} adjacent rows" if self.group_size > 1 else ""
@@ -84,6 +104,7 @@ class Explanation:
             f"{self.rows} rows run as {self.num_sub_batches} sub-batches{groups}.",
             f"The loss takes {passes} through the model.",
             f"About {1 - self.whole_share:.0%} of its activations' memory is split.",
+            *map(str, self.tiles),
             cost,
             "These cross rows:" if self.crossings else "Nothing crosses rows.",
             *dict.fromkeys(f"  {crossing}" for crossing in self.crossings),
@@ -96,7 +117,9 @@ def line_of(crossing: steps.Crossing) -> str:
     return crossing.eqn.line() if crossing.eqn else "the loss's result"
 
 
-def explanation(plan: Plan, passes: int, warning: str | None) -> Explanation:
+def explanation(
+    plan: Plan, passes: int, warning: str | None, tiles: Sequence[Tiles]
+) -> Explanation:
     """Describes a plan. The `warning` is that of `cost`."""
     crossings = [
         Crossing(
@@ -111,7 +134,7 @@ def explanation(plan: Plan, passes: int, warning: str | None) -> Explanation:
     ]
     return Explanation(
         rows=plan.problem.rows,
-        num_sub_batches=plan.layout.length,
+        num_sub_batches=plan.layout.runs,
         group_size=plan.setting.group_size,
         passes=passes,
         crossings=tuple(crossings),
@@ -120,6 +143,7 @@ def explanation(plan: Plan, passes: int, warning: str | None) -> Explanation:
         fewest=plan.layout.length if plan.obstacle else plan.fewest,
         why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
         warning=warning,
+        tiles=tuple(tiles),
     )
 
 
@@ -152,7 +176,7 @@ def cost(plan: Plan, asked: int, batch: object = None) -> str | None:
     for rows, devices in advice.shared_rows(plan, batch):
         if warning := too_few_rows(rows, devices, asked):
             return warning
-    big, ours = (memory.whole + memory.pieces) / replicas, memory.peak(plan.layout.count)
+    big, ours = (memory.whole + memory.pieces) / replicas, memory.peak(float(plan.layout.parts))
     promised, weights = big / asked, sum(var.nbytes for var in plan.weights)
     is_large = ours - promised > SMALL
     is_model_whole = memory.unsplit and memory.whole_share > 0.5

@@ -52,7 +52,7 @@ class Plans:
 
     def _reused(self, problem: Problem, how: Hashable, make: Callable[[], T]) -> T:
         fields = [v for k, v in vars(problem).items() if k not in ("function", "traces")]
-        key = (how, *(field if isinstance(field, int) else tuple(field) for field in fields))
+        key = (how, *(tuple(x) if isinstance(x, Sequence) else x for x in fields))
         kept = self._kept.pop(key, None)
         if kept is None or not kept.holds_for(problem):
             value = make()

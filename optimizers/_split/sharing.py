@@ -21,7 +21,7 @@ from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import report
-from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph
 from paxclip.optimizers._split.marked.marks import Marks
 from paxclip.optimizers._split.plan import Plan
@@ -81,7 +81,7 @@ def shown(plan: Plan) -> Replicas | None:
 def attempt(plan: Plan, replicas: Replicas) -> Plan | str:
     """The plan for these replicas, or why there is none, as the rest of a sentence on the loss."""
     problem, graph, size = plan.problem, plan.traced.graph, plan.setting.group_size
-    layout = Layout(plan.layout.length, replicas.count, replicas.named_axes)
+    layout = dataclasses.replace(plan.layout, replicas=replicas.count, axes=replicas.named_axes)
     setting = dataclasses.replace(plan.setting, count=layout.count, replicas=replicas)
     if not all(setting.fits(cut, graph.inputs[at]) for at, cut in plan.cuts.items()):
         return (

@@ -43,8 +43,12 @@ class Crossing:
         """The total of a batch that has no other sub-batch."""
         raise NotImplementedError
 
+    def unmerged(self, partial: jax.Array, layout: Layout) -> jax.Array:
+        """The partial of merged pieces. A stack needs one for each of them, on a last axis."""
+        return partial
+
     def of_sub_batch(self, partial: jax.Array, layout: Layout) -> jax.Array:
-        """The same for a sub-batch of which each replica has a partial."""
+        """What `alone` gives, for a sub-batch of which each replica has a partial."""
         stack = jax.lax.all_gather(
             self.alone(partial, layout.length), layout.axes, axis=partial.ndim
         )
@@ -71,6 +75,9 @@ class Stack(Crossing):
     def alone(self, partial: jax.Array, count: int) -> jax.Array:
         return self.without(_repeated(partial, count), jnp.arange(count) == 0)
 
+    def unmerged(self, partial: jax.Array, layout: Layout) -> jax.Array:
+        return self.alone(partial, layout.width)
+
     def without(self, stack: jax.Array, kept: jax.Array) -> jax.Array:
         """Leaves the sub-batches that are not `kept` out of a stack."""
         if jnp.issubdtype(stack.dtype, jax.dtypes.extended):
@@ -87,9 +94,13 @@ class Join(Stack):
     """A stack of the pieces of `var`, from which the whole is put together."""
 
     var: Var
+    cut: Cut
 
     def alone(self, partial: jax.Array, count: int) -> jax.Array:
         return _repeated(partial, count)
+
+    def unmerged(self, partial: jax.Array, layout: Layout) -> jax.Array:
+        return layout.unmerged(partial, self.cut)
 
 
 def _repeated(partial: jax.Array, count: int) -> jax.Array:
@@ -116,11 +127,14 @@ class PieceContext:
 
     def total(self, crossing: Crossing, partial: jax.Array) -> jax.Array:
         """Hands in this sub-batch's partial result, and returns the total of an earlier pass."""
-        self.partials[crossing] = partial
+        is_merged = self.layout.width > 1
+        self.partials[crossing] = crossing.unmerged(partial, self.layout) if is_merged else partial
         if self.totals is not None:
             return self.totals[crossing]
         if self.exchanges:
             return crossing.of_sub_batch(partial, self.layout)
+        if is_merged and isinstance(crossing, Stack):
+            partial = self.partials[crossing][..., 0]
         return crossing.alone(partial, self.layout.count)
 
     def merged(self, crossings: Mapping[int, Sum | Largest], results: Arrays) -> Arrays:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import kernels, versions
-from paxclip.optimizers._split.graph import Eqn
+from paxclip.optimizers._split.graph import TIES, Eqn
 
 _EXTREMES = {"reduce_max": jnp.max, "reduce_min": jnp.min}
 
@@ -43,4 +43,5 @@ def bind(eqn: Eqn, operand: jax.Array) -> jax.Array:
         total = (tangents[0] * tied.astype(dtype)).sum(axes)
         return extreme(xs[0]), total / tied.sum(axes).astype(dtype)
 
-    return extreme(operand)
+    with jax.named_scope(TIES):
+        return extreme(operand)

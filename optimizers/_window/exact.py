@@ -199,10 +199,9 @@ class ExactWindow:
         def back(index: jax.Array, pulled: Pulled) -> tuple[Arrays, Tree, Tree]:
             size = sizing.of_sub_batch(state, index, pulled.partials, of_window, count)
             if self.scale is None:
-                grads, gain = pulled.back(cotangents), None
+                grads, gain = pulled.back(None), None
             else:  # A loss scale is meant for a gradient of the sub-batch's own size.
-                grads = pulled.back({at: _times(x, size.factor) for at, x in cotangents.items()})
-                gain = self.scale * size.factor
+                grads, gain = pulled.back(size.factor), self.scale * size.factor
             # Under a loss scale, what goes wrong on the way back is an overflow.
             backward = [of_pass[index] for of_pass in magnitudes] if self.scale is None else []
             flaws = blame.flaws(passes.plan, pulled.partials, backward)
@@ -220,7 +219,9 @@ class ExactWindow:
                 terms = exchange.without_empty(terms, replica_weight == 0)
             return terms, describer(terms, layer, number)
 
-        return passes.last(state, back, terms_of, kept, self._constrained, describer.whole)
+        return passes.last(
+            state, cotangents, back, terms_of, kept, self._constrained, describer.whole
+        )
 
     def _constrained(self, grads: Arrays) -> Arrays:
         constrain = self.loop.accumulator.constrain

@@ -18,6 +18,7 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms.measuring import Norms
+from paxclip.optimizers._split.tiles.tiling import Tiling
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.describing import Describer
@@ -70,6 +71,7 @@ class Loop:
     """Those of the replicas. Each pass must then return its replica's partial gradient."""
     group_size: int = 1
     """How many adjacent rows stay in one sub-batch."""
+    tiling: Tiling = dataclasses.field(default_factory=Tiling)
     spread: WeightSharding | None = None
     """Where the weights lie. The default is that every replica holds them whole."""
     is_scaled: bool = False

@@ -17,6 +17,7 @@ from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.steps import PieceContext
+from paxclip.optimizers._split.tiles.tiling import Tiling
 from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
@@ -110,12 +111,13 @@ def plain(
         plan = sharing.shared_out(_apart(plan), named, larger)
         replicas = plan.setting.replicas
     if replicas is None:
-        run = passes(window, forward, 1)
+        run = passes(window, _in_tiles(forward, loop.tiling), 1)
         return window(run, batch, state=state, key=key, mutable=mutable, dims=dims)
 
     layout, results, cuts = plan.layout, plan.traced.results, plan.body.results
     others, structure = jax.tree.flatten((key, mutable))
     first, last = len(leaves), len(leaves) + len(batch)
+    tiling = dataclasses.replace(loop.tiling, taken=replicas.axes)
 
     def one_replica(inputs: Arrays, shared: Tree) -> tuple[Added, dict[int, jax.Array]]:
         def own_rows(leaves: Arrays, rows: Arrays, key: jax.Array | None, mutable: Tree) -> Tree:
@@ -128,7 +130,7 @@ def plain(
             window, loop=loop_on(replicas, loop), weights=weights, scale=shared[1]
         )
         key, mutable = structure.unflatten(inputs[last : last + len(others)])
-        run = passes(own, own_rows, 1 / replicas.count)
+        run = passes(own, _in_tiles(own_rows, tiling), 1 / replicas.count)
         added = own(run, inputs[first:last], state=shared[0], key=key, mutable=mutable, dims=dims)
         stacks = dict(zip(places, jax.tree.leaves(added.outputs), strict=True))
         rows = {at: stacks.pop(at) for at in places if cuts[at]}
@@ -148,6 +150,10 @@ def plain(
     mean, mutable = arrangement.unflatten(map(versions.typed_like, made, types))
     outputs = jax.tree.map((added.outputs | rows).__getitem__, positions)
     return added._replace(summed=added.summed._replace(mean=mean, mutable=mutable), outputs=outputs)
+
+
+def _in_tiles(forward: Forward, tiling: Tiling) -> Forward:
+    return lambda *args: tiling(functools.partial(forward, *args))
 
 
 def _of_sub_batch(
@@ -172,6 +178,7 @@ def _of_sub_batch(
         weights=range(first),
         overwritten=[at for at, x in enumerate(window.overwritten.flags(window.weights)) if x],
         group_size=loop.group_size,
+        tiling=loop.tiling,
         row_dims=[*[0] * first, *dims, *[0] * len(leaves)],
     )
     traced = problem.trace()

@@ -105,6 +105,7 @@ class WholeLoss:
             whole=range(count),
             overwritten=[at for at, flag in enumerate(flags) if flag],
             group_size=self.loop.group_size,
+            tiling=self.loop.tiling,
         )
 
     def _first_plan(self, problem: Problem) -> Plan:
@@ -217,7 +218,7 @@ class WholeLoss:
 
     def explanation(self, window: ExactWindow | OnReplicas) -> report.Explanation:
         passes, cost = window.passes, report.cost(window.passes.plan, self.loop.length)
-        return report.explanation(passes.plan, passes.count(passes.read), cost)
+        return report.explanation(passes.plan, passes.count(passes.read), cost, passes.tiles())
 
     def own_outputs(self, plan: Plan, done: Finished) -> Outputs:
         """The outputs in their trees, as this replica's loss has them."""

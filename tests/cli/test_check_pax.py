@@ -256,3 +256,14 @@ def test_the_spike_guard_is_advised_where_only_a_clip_stands(check, safe):
     fiddler = f"paxclip.configs.adopt(skip_spikes={safe})"
     found = check("experiments.sgd", "--fiddler", fiddler, "--run", "never")
     assert ["skip_spikes=True" in advice for advice in found["advice"]] == [True] * (not safe)
+
+
+@pytest.mark.sample("whole_windows")
+@pytest.mark.parametrize("mode", ["whole_windows", "across_steps"])
+def test_it_says_what_is_tiled(capsys, mode):
+    config = f"paxclip.configs.byte_lm.experiment(mode={mode!r}, width=16, depth=1, pmap=True)"
+    fiddler = ("--fiddler", "paxclip.configs.adopt(num_tiles=4)")
+    assert main(["check", config, *fiddler, "--run", "never"]) == 0
+    assert re.search(
+        r"logits of shape \(8, 128, \d+\) at .* run in 4 tiles", capsys.readouterr().out
+    )

@@ -1,5 +1,7 @@
 """For each rule of the splitter, functions that need it. Each maps (16, 4, 6) to any array."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -470,3 +472,20 @@ if NEW_JAX:
         "reversed rows with metadata": with_metadata(lambda x: x[::-1]),
         "reversed rows on the host": on_host(lambda x: x[::-1]),
     }
+
+
+def as_loss(operation):
+    """Gives each element of the result a weight of its own, so that any disorder shows."""
+
+    def loss_fn(w, x):
+        y = operation(x * w)
+        return jnp.sum(jnp.sin(y) * normal(9, *y.shape)) + 99
+
+    return loss_fn
+
+
+GAIN = 1 + normal(8, 4, 6) / 9
+
+
+# These are dear to compile.
+WITH_LOOPS = [x for x in SPLIT if re.search("^solves|conjugate|determinants|odeint|poisson", x)]

@@ -1,6 +1,7 @@
 """Comparing a split function with the function itself, and looking at its plan."""
 
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from helpers import distance
 
 from paxclip import optimizers
 from paxclip.optimizers._api.calls import Call
+from paxclip.optimizers._split.cuts import Layout
 
 
 def normal(seed, *shape):
@@ -21,6 +23,11 @@ def integers(seed, high, *shape):
 
 def plan_of(function, *args, length=4, **kwargs):
     return Call.of(function, args, kwargs).planned(length).plan
+
+
+def merging():
+    """A block in which `sub_batched` merges its pieces in threes, whatever K is."""
+    return mock.patch.object(Layout, "about", lambda k, _: Layout(k, width=min(k, 3)))
 
 
 def joins(function, *args, length=4, **kwargs):

@@ -107,6 +107,22 @@ def test_tunix(name):
         close(values, wanted[0], 1e-5, 1e-6)
 
 
+@pytest.mark.sample("SFT", "DPO")
+@pytest.mark.parametrize("name", CASES)
+def test_tunix_in_tiles(name):
+    theirs, args, kwargs = CASES[name]()
+    options = {"num_sub_batches": 2, "num_tiles": 4}
+    (tiles,) = explain(computed(theirs), model(), *args, **options, **kwargs).tiles
+    assert tiles.count >= 4
+    found, wanted = (
+        nnx.jit(nnx.value_and_grad(loss_fn, has_aux=True))(model(), *args, **kwargs)
+        for loss_fn in (computed(sub_batched(theirs, **options)), computed(theirs))
+    )
+    print(name, tiles, distance(found[1], wanted[1]))
+    assert distance(found[1], wanted[1]) < 1e-5
+    close(found[0], wanted[0], 1e-5, 1e-6)
+
+
 def test_inside_the_trainer_of_tunix():
     def trained(loss_fn):
         own, config = model(), peft_trainer.TrainingConfig(eval_every_n_steps=9, max_steps=2)

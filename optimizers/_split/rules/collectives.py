@@ -114,7 +114,7 @@ def _on_replica(
         return None
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
-        layout = Layout(piece.layout.length)
+        layout = Layout(piece.layout.length, width=piece.layout.width)
 
         def call(arrays: Arrays) -> Arrays:
             number, share, *operands = arrays

@@ -142,7 +142,8 @@ def _over_rows(ctx: RuleContext, fixed: int, carried: int) -> Recipe | None:
 
         start = xs[fixed:first]
         zeros = piece.layout.local(list(map(jnp.zeros_like, start)))
-        sums, stacked = _scan_like(ctx, ctx.params["length"] // ctx.count)(step, zeros, xs[first:])
+        length = ctx.params["length"] // piece.layout.parts
+        sums, stacked = _scan_like(ctx, length)(step, zeros, xs[first:])
         merged = map(jnp.add, start, piece.merged(dict(enumerate(crossings)), sums))
         return [*merged, *stacked]
 

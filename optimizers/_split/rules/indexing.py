@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.versions import Jaxpr
 from paxclip.optimizers._split import constants
 from paxclip.optimizers._split.context import Match, RuleContext, every, table, where_equal
@@ -21,7 +22,7 @@ def _dynamic_slice(ctx: RuleContext) -> Recipe | None:
     """Where a slice has its operand's full size, any start is clamped to 0."""
     labels = where_equal(ctx.shapes[0], ctx.shape)
     match = ctx.match([labels] + [[]] * len(labels), [labels])
-    return match.bound(slice_sizes=match.cut.piece(ctx.shape, ctx.count)) if match else None
+    return match.shaped("slice_sizes") if match else None
 
 
 def _dynamic_update(ctx: RuleContext) -> Recipe | None:
@@ -104,12 +105,20 @@ class _Lookup(NamedTuple):
         match = ctx.checked(operands, [result])
         if not match or any(given and given != cut for given, cut in pairs):
             return None
-        cut, column = operands[0], self.columns[operands[0].dim]
+        (table, cut, *_), at = operands, self.columns[operands[0].dim]
+        column = constants.column(ctx.eqn.operands[1], at)
+        assert column is not None
+        places = np.moveaxis(constants.compact(column), cut.dim, -1)
+        is_arange = cut.run == table.run and (places == np.arange(places.shape[-1])).all()
 
         def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
-            in_piece = piece.layout.in_piece(xs[1], ctx.shapes[0][cut.dim], cut)
-            positions = jnp.where(np.arange(xs[1].shape[-1]) == column, in_piece, xs[1])
-            return piece.bind(ctx.eqn, [xs[0], positions, *xs[2:]])
+            """An `arange` stays one, so that tiles can prove the same of a piece."""
+            columns = jnp.split(xs[1], xs[1].shape[-1], -1)
+            own = jax.lax.broadcasted_iota(xs[1].dtype, columns[at].shape, cut.dim)
+            if not is_arange:
+                own = own // cut.run * table.run + columns[at] % table.run
+            columns[at] = versions.typed_like(own, versions.types_of(xs[1:2])[0])
+            return piece.bind(ctx.eqn, [xs[0], jnp.concatenate(columns, -1), *xs[2:]])
 
         return match.running(run)
 
@@ -122,8 +131,9 @@ def _gather(ctx: RuleContext) -> Recipe | None:
     if not (match := ctx.match([lookup.table, lookup.positions], [lookup.entries])):
         return None
     sizes, cut = ctx.params["slice_sizes"], match.operands[0]
-    is_window = cut and not match.operands[1]
-    return match.bound(slice_sizes=cut.piece(sizes, ctx.count) if cut and is_window else sizes)
+    if not cut or match.operands[1]:
+        return match.bound()
+    return match.sized(lambda parts: {"slice_sizes": cut.piece(sizes, parts)})
 
 
 def _scatter(ctx: RuleContext) -> Recipe | None:

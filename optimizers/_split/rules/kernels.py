@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from paxclip.optimizers._split.context import RuleContext, table
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import partitioned
-from paxclip.optimizers._split.steps import Recipe
+from paxclip.optimizers._split.steps import Cuts, Recipe
 from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
 
 PALLAS = "pallas_call"
@@ -171,10 +172,14 @@ def _pallas_call(ctx: RuleContext) -> Recipe | None:
         cuts = [block and Cut(block.dim, block.run * steps) for block in blocks]
         agrees = all(x in (None, cut) for x, cut in zip(ctx.cuts, cuts, strict=False))
         if agrees and (match := ctx.checked(cuts[:first], cuts[first:])):
-            pairs = zip(kernel.arrays, cuts, strict=True)
-            shapes = [cut.piece(var.shape, ctx.count) if cut else var.shape for var, cut in pairs]
-            return match.bound(**grids.shrunk(ctx.eqn.traced, axis, ctx.count, shapes))
+            return match.sized(functools.partial(_shrunk, kernel, axis, cuts))
     return None
+
+
+def _shrunk(kernel: _Kernel, axis: int, cuts: Cuts, parts: Fraction) -> dict[str, object]:
+    pairs = zip(kernel.arrays, cuts, strict=True)
+    shapes = [cut.piece(var.shape, parts) if cut else var.shape for var, cut in pairs]
+    return grids.shrunk(kernel.eqn.traced, axis, parts, shapes)
 
 
 def parameters(eqn: Eqn) -> dict[str, object]:

@@ -83,7 +83,7 @@ def _convolution(ctx: RuleContext) -> Recipe | None:
     match = ctx.in_proportion(factors, [result])
     if not match or groups % (ctx.shape[match.cut.dim] // match.cut.run):
         return None
-    return match.bound(**{key: groups // ctx.count})
+    return match.sized(lambda parts: {key: groups // parts})
 
 
 def _on_own_device(ctx: RuleContext, recipe: Recipe | None) -> Recipe | None:

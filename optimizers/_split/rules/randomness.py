@@ -71,9 +71,9 @@ def _fresh(ctx: RuleContext, match: Match) -> Recipe | None:
     # A custom derivative may draw again what its function drew, in steps that no plan lists.
     if ctx.eqn in ctx.setting.whole_draws or ctx.setting.in_derivative:
         return None
-    shape = match.cut.piece(ctx.shape, ctx.count)[len(ctx.shapes[0]) :]
 
     def run(piece: PieceContext, keys: Sequence[jax.Array]) -> list[jax.Array]:
+        shape = match.cut.piece(ctx.shape, piece.layout.parts)[len(ctx.shapes[0]) :]
         salted = piece.number.astype(jnp.uint32) ^ _SALT
         return piece.bind(ctx.eqn, [folded(keys[0], salted)], shape=shape)
 
@@ -121,7 +121,7 @@ def _positions(
     whole: Sequence[int], cut: Cut, layout: Layout, number: jax.Array, dims: range
 ) -> jax.Array:
     """The position of each of a piece's elements in the whole, counted over `dims` alone."""
-    shape = cut.piece(whole, layout.count)
+    shape = cut.piece(whole, layout.parts)
     total = jnp.zeros((1,) * len(shape), jnp.uint32)
     for dim in dims:
         along = jnp.arange(shape[dim], dtype=jnp.uint32)
@@ -139,7 +139,7 @@ def _threefry(
 ) -> jax.Array:
     """A piece of a draw of the type `aval`. The partitionable generator goes `by_position`."""
     rank, dtype = keys.ndim, aval.dtype
-    whole, width, shape = aval.shape, 8 * dtype.itemsize, cut.piece(aval.shape, layout.count)
+    whole, width, shape = aval.shape, 8 * dtype.itemsize, cut.piece(aval.shape, layout.parts)
     flat = functools.partial(_positions, whole, cut, layout, number)
 
     def hashed(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -48,7 +48,7 @@ def _marked(ctx: RuleContext) -> Recipe | None:
     (graph,) = ctx.eqn.graphs
     body = ctx.setting.body(graph, ctx.infos, at_least(ctx.wanted))
     if uses_references(body):
-        whole = Match(ctx.eqn, ctx.cuts, ctx.wanted).running(_as_traced(graph).run)
+        whole = Match(ctx.eqn, ctx.cuts, ctx.wanted).running(as_traced(graph).run)
         return None if any([*ctx.cuts, *ctx.wanted]) else whole
     return Recipe(body.operands, body.results, body.run, infos=body.infos).around(body)
 
@@ -65,16 +65,16 @@ def _on_trust(ctx: RuleContext) -> Recipe | None:
     if not any(ctx.cuts) or any(given and given != cut for given, cut in pairs):
         return None
     match = ctx.checked(operands, results)
-    return match.running(_as_traced(ctx.eqn.graphs[0]).run) if match else None
+    return match.running(as_traced(ctx.eqn.graphs[0]).run) if match else None
 
 
-def _as_traced(graph: Graph) -> Body:
+def as_traced(graph: Graph) -> Body:
     """Steps that run a graph at the size that it has."""
     steps = []
     for eqn in graph.eqns:
         whole = Match(eqn, [None] * len(eqn.operands), [None] * len(eqn.results))
         is_call = eqn.name == ROW_WISE
-        recipe = whole.running(_as_traced(eqn.graphs[0]).run) if is_call else whole.bound()
+        recipe = whole.running(as_traced(eqn.graphs[0]).run) if is_call else whole.bound()
         steps.append(Step.of(eqn, recipe))
     return Body([(x, None) for x in graph.inputs], steps, [(x, None) for x in graph.outputs], [])
 

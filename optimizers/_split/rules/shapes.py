@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +14,24 @@ from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
 
+T = TypeVar("T")
+
 
 def _broadcast(ctx: RuleContext) -> Recipe | None:
     pairs = zip(ctx.params["broadcast_dimensions"], ctx.shapes[0], strict=True)
     operand = [dim if size == ctx.shape[dim] else None for dim, size in pairs]
     match = ctx.match([operand], [every(ctx.shape)])
-    return match.bound(shape=match.cut.piece(ctx.shape, ctx.count)) if match else None
+    return match.shaped("shape") if match else None
 
 
 def _iota(ctx: RuleContext) -> Recipe | None:
     if not (match := ctx.match([], [every(ctx.shape)])):
         return None
-    cut, shape = match.cut, match.cut.piece(ctx.shape, ctx.count)
-    if cut.dim != ctx.params["dimension"]:
-        return match.bound(shape=shape)
+    if (cut := match.cut).dim != ctx.params["dimension"]:
+        return match.shaped("shape")
 
     def run(piece: PieceContext, _: list[jax.Array]) -> list[jax.Array]:
-        aval = ctx.eqn.results[0].aval
+        aval, shape = ctx.eqn.results[0].aval, cut.piece(ctx.shape, piece.layout.parts)
         in_piece = versions.typed_like(jax.lax.broadcasted_iota(jnp.int32, shape, cut.dim), aval)
         in_whole = piece.layout.in_whole(in_piece, ctx.shape[cut.dim], cut, piece.number)
         return [in_whole.astype(aval.dtype)]
@@ -46,7 +49,7 @@ def _reshape(ctx: RuleContext) -> Recipe | None:
     elif wanted and (given := _same_stride(wanted, new, old, ctx.count)):
         given = Cut(order[given.dim], given.run)
     match = ctx.checked([given], [wanted]) if given and wanted else None
-    return match.bound(new_sizes=match.cut.piece(new, ctx.count)) if match else None
+    return match.shaped("new_sizes") if match else None
 
 
 def _same_stride(cut: Cut, source: Sequence[int], target: Sequence[int], count: int) -> Cut | None:
@@ -72,13 +75,14 @@ def _split(ctx: RuleContext) -> Recipe | None:
     labels = every(ctx.shape)
     if not (match := ctx.match([labels], [labels] * len(ctx.eqn.results))):
         return None
-    parts = ctx.count if match.cut.dim == ctx.params["axis"] else 1
-    return match.bound(sizes=tuple(size // parts for size in ctx.params["sizes"]))
+    if match.cut.dim != ctx.params["axis"]:
+        return match.bound()
+    return match.sized(lambda parts: {"sizes": tuple(n // parts for n in ctx.params["sizes"])})
 
 
 def _slice(ctx: RuleContext) -> Recipe | None:
     """Along the cut, a slice must span whole turns, and its stride must stay within a run."""
-    starts, limits = (list(ctx.params[key]) for key in ("start_indices", "limit_indices"))
+    starts, limits = ctx.params["start_indices"], ctx.params["limit_indices"]
     cut = ctx.cuts[0] or ctx.wanted[0]
     assert cut
     dim, stride = cut.dim, ctx.params["strides"][cut.dim] if ctx.params["strides"] else 1
@@ -88,19 +92,31 @@ def _slice(ctx: RuleContext) -> Recipe | None:
     if run % stride or first % (run * ctx.count) or end > ctx.shapes[0][dim]:
         return None
     match = ctx.checked([Cut(dim, run)], [Cut(dim, run // stride)])
-    starts[dim], limits[dim] = first // ctx.count + offset, end // ctx.count
-    return match.bound(start_indices=tuple(starts), limit_indices=tuple(limits)) if match else None
+
+    def bounds(parts: Fraction) -> dict[str, object]:
+        return {
+            "start_indices": _with(starts, dim, first // parts + offset),
+            "limit_indices": _with(limits, dim, end // parts),
+        }
+
+    return match.sized(bounds) if match else None
+
+
+def _with(values: Sequence[T], dim: int, value: T) -> tuple[T, ...]:
+    return (*values[:dim], value, *values[dim + 1 :])
 
 
 def _pad(ctx: RuleContext) -> Recipe | None:
     """Along the cut, padding must add or remove whole turns."""
     if not (match := ctx.match([every(ctx.shape), []], [every(ctx.shape)])):
         return None
-    config = list(ctx.params["padding_config"])
-    low, high, between = config[match.cut.dim]
-    config[match.cut.dim] = (low // ctx.count, high // ctx.count, 0)
-    is_aligned = not between and low % (match.cut.run * ctx.count) == 0
-    return match.bound(padding_config=tuple(config)) if is_aligned else None
+    config, dim = ctx.params["padding_config"], match.cut.dim
+    low, high, between = config[dim]
+    if between or low % (match.cut.run * ctx.count):
+        return None
+    return match.sized(
+        lambda parts: {"padding_config": _with(config, dim, (low // parts, high // parts, 0))}
+    )
 
 
 def regrouping(body: Body, groups: int, *, in_shards: bool = True) -> Eqn | None:

@@ -14,6 +14,7 @@ from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
 from paxclip.optimizers._split.plan import Plan
+from paxclip.optimizers._split.report import Tiles
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram, State
 
@@ -29,6 +30,11 @@ def call(plan: Plan, inputs: Sequence[jax.Array]) -> Arrays:
 def passes(plan: Plan) -> int:
     """How often the model runs forward for the gradient by its weights."""
     return _function(plan).passes
+
+
+def tiles(plan: Plan) -> list[Tiles]:
+    """What runs in tiles for that gradient."""
+    return _function(plan).by_weights().tiles()
 
 
 def _function(plan: Plan) -> "Function":
@@ -63,13 +69,16 @@ class Function:
     @functools.cached_property
     def passes(self) -> int:
         """See the function of this name."""
-        graph, weights = self.plan.traced.graph, self.plan.setting.weights
-        if not graph.outputs[0].is_float:
+        if not self.plan.traced.graph.outputs[0].is_float:
             return 1
-        moving = [at for at in range(len(graph.inputs)) if weights >> at & 1]
-        passes = Passes(self.piece_program, moving)
+        passes = self.by_weights()
         with self.plan.flags():
             return passes.count(passes.read)
+
+    def by_weights(self) -> Passes:
+        """The passes for the gradient by the weights."""
+        inputs, weights = self.plan.traced.graph.inputs, self.plan.setting.weights
+        return Passes(self.piece_program, [at for at in range(len(inputs)) if weights >> at & 1])
 
     def _forward_only(self, inputs: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
         passes = Passes(self.piece_program, (), ())
@@ -155,7 +164,7 @@ def _gradient(
     """Runs the passes back. Returns the gradient, and the state with all totals."""
     at_end = passes.end_cotangents(state, of_outputs)
     cotangents, _ = passes.cotangents(state, {x: passes.layout.share(c) for x, c in at_end.items()})
-    last = passes.last(state, lambda _, pulled: (pulled.back(cotangents), None, None))
+    last = passes.last(state, cotangents)
     cuts = passes.plan.body.operands
     grads = dict(zip([at for at in passes.moving if not cuts[at]], last.grads, strict=True))
     for at, stack in last.stacked_grads.items():

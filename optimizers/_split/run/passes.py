@@ -11,7 +11,7 @@ A sum of means has cotangents that depend on counts alone, so only its last pass
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,9 @@ from paxclip.optimizers._base import exchange, in_place, kernels, memory, placem
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.plan import bits
+from paxclip.optimizers._split.report import Tiles
 from paxclip.optimizers._split.run.pieces import ByCrossing, PieceProgram, State
 from paxclip.optimizers._split.steps import Crossing, Stack, Sum
 from paxclip.optimizers._split.values import met
@@ -37,8 +39,13 @@ class Pulled(NamedTuple):
     partials: ByCrossing
     outputs: Arrays
     """Those that the plan keeps apart."""
-    back: Callable[[ByCrossing], Arrays]
-    """Maps the cotangents to the gradients of the inputs that move. A cut one gets its piece's."""
+    back: Callable[[jax.Array | None], Arrays]
+    """Maps any factor for the cotangents to the gradients of the pieces that move."""
+
+
+Back = Callable[[jax.Array, Pulled], tuple[Arrays, Tree, Tree]]
+"""Takes a sub-batch's index and its way forward. It returns the sub-batch's gradient, the context
+for `Terms`, and whatever else it has measured."""
 
 
 class Partials(NamedTuple):
@@ -80,6 +87,7 @@ class Passes:
         floats = [x for x in candidates if trees.is_gradient(piece_program.totals[x])]
         self.active = [x for x in floats if x.partial.perturbed_by & bits(moving)]
         """The crossings that have a cotangent."""
+        self._tiling = self.plan.problem.tiling and self.plan.problem.tiling.for_pieces(self.plan)
 
     def end_cotangents(
         self, state: State, of_outputs: Sequence[ArrayLike], index: ArrayLike = 0
@@ -128,11 +136,39 @@ class Passes:
         return state
 
     def _totals(self, state: State, level: list[Crossing], kept: jax.Array | None) -> ByCrossing:
-        def forward(index: jax.Array) -> tuple[Arrays, Arrays]:
-            sums, stacks = _by_kind(self.piece_program.run(state, index, crossings=level)[1])
+        def forward(program: PieceProgram, index: jax.Array) -> tuple[Arrays, Arrays]:
+            sums, stacks = _by_kind(
+                dict(zip(level, self._partials(program, state, index, level), strict=True))
+            )
             return _if_kept(sums, kept, index), stacks
 
-        return self.merged(level, Partials(*_over_sub_batches(forward, self.layout.length)), kept)
+        return self.merged(level, Partials(*self._over_sub_batches(forward)), kept)
+
+    def _partials(
+        self, program: PieceProgram, state: State, index: jax.Array, crossings: list[Crossing]
+    ) -> Arrays:
+        def partials() -> Arrays:
+            return list(program.run(state, index, crossings=crossings)[1].values())
+
+        return self._tiling(partials) if self._tiling else partials()
+
+    def _over_sub_batches(
+        self, function: Callable[[PieceProgram, jax.Array], tuple[S, T]]
+    ) -> tuple[S, T]:
+        """The earlier passes' loop. It sums a function's first result, and stacks its second."""
+        sums, stacks = None, []
+        for program, indices in self.piece_program.loops():
+            # Under `jit` it is one operation, which the scan need not trace again.
+            one = Program.of(jax.jit(functools.partial(function, program)), jnp.int32(0))
+
+            def step(sums: S, index: jax.Array, one: Program[tuple[S, T]] = one) -> tuple[S, T]:
+                terms, stacked = one(index)
+                return jax.tree.map(in_place.added, sums, terms), stacked
+
+            start = _empty(one.types[0]) if sums is None else sums
+            sums, stacked = jax.lax.scan(step, start, indices)
+            stacks.append(_by_piece(stacked, program.layout))
+        return cast(S, sums), _in_a_row(stacks)
 
     def merged(
         self, crossings: Sequence[Crossing], partials: Partials, kept: jax.Array | None = None
@@ -177,33 +213,24 @@ class Passes:
         """What the sub-batches add to the cotangents of one level, through all later levels."""
         later = [x for x in self.active if x.total.level > level[0].total.level]
 
-        def backward(index: jax.Array) -> tuple[Arrays, jax.Array]:
+        def backward(program: PieceProgram, index: jax.Array) -> tuple[Arrays, jax.Array]:
             def partials(totals: Arrays) -> Arrays:
-                moved = state.with_totals(level, totals)
-                return list(self.piece_program.run(moved, index, crossings=later)[1].values())
+                return self._partials(program, state.with_totals(level, totals), index, later)
 
             totals = [state.totals[crossing] for crossing in level]
-            terms = _pull_back(partials, totals, self._of_partials(cotangents, later, index))
+            terms = _pull_back(
+                partials, totals, _of_partials(program.layout, cotangents, later, index)
+            )
             size = jnp.asarray(sum(jnp.abs(term).max(initial=0) for term in terms))
-            return _if_kept(terms, kept, index), size
+            return _if_kept(terms, kept, index), _unmerged(size, None, program.layout)
 
-        return _over_sub_batches(backward, self.layout.length)
-
-    def _of_partials(
-        self, cotangents: ByCrossing, crossings: Sequence[Crossing], index: jax.Array
-    ) -> Arrays:
-        """The cotangents of one sub-batch's partials, from those of the totals."""
-        number = self.layout.number(index)
-
-        def sliced(stack: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_index_in_dim(stack, number, stack.ndim - 1, keepdims=False)
-
-        return [cotangents[x] if isinstance(x, Sum) else sliced(cotangents[x]) for x in crossings]
+        return self._over_sub_batches(backward)
 
     def last(
         self,
         state: State,
-        back: Callable[[jax.Array, Pulled], tuple[Arrays, Tree, Tree]],
+        cotangents: ByCrossing,
+        back: Back = lambda _, pulled: (pulled.back(None), None, None),
         terms: in_place.Terms = in_place.as_they_are,
         kept: jax.Array | None = None,
         constrain: Callable[[Arrays], Arrays] = trees.unchanged,
@@ -211,22 +238,23 @@ class Passes:
     ) -> LastPass:
         """Runs the last pass, which adds up the gradient. It judges nothing.
 
-        `back` takes a sub-batch's index and its way forward. It returns the sub-batch's gradient,
-        the context for `terms`, and whatever else it has measured. `constrain` holds the sum to its
-        shardings. The leaves at the positions `whole` are not taken layer by layer.
+        `constrain` holds the sum to its shardings. The leaves at the positions `whole` are not
+        taken layer by layer.
         """
         cuts, overwritten = self.plan.body.operands, self.plan.problem.overwritten
         is_cut = [bool(cuts[at]) for at in self.moving]
         apart = {n: at for n, at in enumerate(self.moving) if is_cut[n] or at in overwritten}
 
-        def one(index: jax.Array) -> tuple[Arrays, Tree, Tree]:
-            pulled = self._pull(state, index)
+        def one(program: PieceProgram, index: jax.Array) -> tuple[Arrays, Tree, Tree]:
+            pulled = self._pull(program, state, cotangents, index)
             grads, context, measured = back(index, pulled)
             sums, stacks = _by_kind(pulled.partials)
             added = (_if_kept(sums, kept, index), sums)
             return grads, (context, index), (added, (stacks, pulled.outputs, measured))
 
-        def kept_terms(given: Tree, grads: Leaves, layer: Layer) -> tuple[Leaves, Tree]:
+        def kept_terms(
+            layout: Layout, given: Tree, grads: Leaves, layer: Layer
+        ) -> tuple[Leaves, Tree]:
             context, index = given
             made, description = terms(context, grads, layer)
             select = functools.partial(_if_kept, kept=kept, index=index)
@@ -236,49 +264,98 @@ class Passes:
                 for n, term in made.items()
                 if not is_cut[n]
             }
-            stacked = {at: made[n] for n, at in apart.items() if n in made}
+            stacked = {
+                at: _unmerged(made[n], cuts[at], layout) for n, at in apart.items() if n in made
+            }
             return summed, (description, stacked)
 
         def constrained(grads: Leaves) -> Leaves:
             return dict(zip(sorted(grads), constrain(jax.tree.leaves(grads)), strict=True))
 
         # XLA combines all-reduces in the carry's order. So the gradients share one.
-        def step(carry: tuple[Leaves, Tree], index: jax.Array) -> Tree:
+        def step(adder: in_place.Adder[Tree], carry: tuple[Leaves, Tree], index: jax.Array) -> Tree:
             grads, descriptions, (added, stacked) = adder(carry[0], index)
             carry = constrained(grads), jax.tree.map(in_place.added, carry[1], added)
-            return carry, kernels.for_stacking((descriptions, stacked), index)
+            of_inputs = {at: x for _, some in descriptions for at, x in some.items()}
+            described = [description for description, _ in descriptions]
+            return carry, kernels.for_stacking((described, of_inputs, *stacked), index)
 
-        adder = in_place.Adder(one, kept_terms, {*whole, *apart})
-        start = constrained(_empty(adder.term_types)), _empty(adder.other_types[0])
-        end, stacked = jax.lax.scan(step, start, jnp.arange(self.layout.length, dtype=jnp.int32))
-        (grads, (kept_sums, sums)), (descriptions, (stacks, outputs, measured)) = end, stacked
+        carry: Tree = None
+        stacks = []
+        for program, indices in self.piece_program.loops():
+            functions = (
+                functools.partial(one, program),
+                functools.partial(kept_terms, program.layout),
+            )
+            adder = in_place.Adder(*functions, {*whole, *apart})
+            carry = carry or (constrained(_empty(adder.term_types)), _empty(adder.other_types[0]))
+            carry, (described, *stacked) = jax.lax.scan(
+                functools.partial(step, adder), carry, indices
+            )
+            stacks.append(_by_piece(stacked, program.layout))
+        (grads, (kept_sums, sums)), (of_inputs, partials, outputs, measured) = (
+            carry,
+            _in_a_row(stacks),
+        )
         return LastPass(
             grads=jax.tree.leaves(grads),
-            stacked_grads={at: x for _, some in descriptions for at, x in some.items()},
-            partials=Partials(sums, stacks),
+            stacked_grads=of_inputs,
+            partials=Partials(sums, partials),
             kept_sums=kept_sums,
             outputs=outputs,
             measured=measured,
-            described=[description for description, _ in descriptions],
+            described=described,
         )
 
-    def _pull(self, state: State, index: jax.Array) -> Pulled:
-        program, crossings = self.piece_program, self.piece_program.crossings
+    def _forward(
+        self, program: PieceProgram, state: State, index: jax.Array, seeds: Arrays
+    ) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+        """What the last pass differentiates, and the outputs and partials. `state` has pieces.
+
+        Tiles take their gradient on the way forward, so they need one sum with known `seeds`.
+        """
+        crossings = program.crossings
+        outputs, partials = program.run(state, index, program.apart, crossings, is_cut=True)
+        active = [partials[x] for x in self.active]
+        if seeds:
+            active = [sum(jnp.sum(x * seed).real for x, seed in zip(active, seeds, strict=True))]
+        return active, (outputs, list(partials.values()))
+
+    def _pull(
+        self, program: PieceProgram, state: State, cotangents: ByCrossing, index: jax.Array
+    ) -> Pulled:
         pieces = program.pieces(state.inputs, index, range(len(state.inputs)))
+        seeds = _of_partials(program.layout, cotangents, self.active, index)
+        tiling = self._tiling if seeds else None
 
         def forward(moved: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
             cut = state._replace(inputs=_placed(pieces, self.moving, moved))
-            outputs, partials = program.run(cut, index, program.apart, crossings, is_cut=True)
-            return [partials[x] for x in self.active], (outputs, list(partials.values()))
+            run = functools.partial(self._forward, program, cut, index)
+            return tiling(functools.partial(run, seeds)) if tiling else run([])
 
-        _, pullback, aux = jax.vjp(forward, [pieces[at] for at in self.moving], has_aux=True)
-        outputs, partials = aux
+        moved = [pieces[at] for at in self.moving]
+        values, pullback, (outputs, partials) = jax.vjp(forward, moved, has_aux=True)
 
-        def back(cotangents: ByCrossing) -> Arrays:
-            (grads,) = pullback(self._of_partials(cotangents, self.active, index))
+        def back(factor: jax.Array | None) -> Arrays:
+            given = [placement.zeros_like(values[0]) + 1] if tiling else seeds
+            (grads,) = pullback(
+                [x if factor is None else x * factor.astype(x.dtype) for x in given]
+            )
             return list(memory.on_device(grads))
 
-        return Pulled(dict(zip(crossings, partials, strict=True)), outputs, back)
+        return Pulled(dict(zip(program.crossings, partials, strict=True)), outputs, back)
+
+    def tiles(self) -> list[Tiles]:
+        """What the last pass runs in tiles."""
+        program = self.piece_program
+
+        def forward(*inputs: jax.Array) -> Tree:
+            pieces, index = program.pieces(inputs, 0, range(len(inputs))), jnp.int32(0)
+            zeros = dict(zip(self.active, program.known(State([], {}), self.active), strict=True))
+            seeds = _of_partials(self.layout, zeros, self.active, index)
+            return self._forward(program, State(pieces, {}), index, seeds)
+
+        return self._tiling.found(forward, self.plan.input_types()) if self._tiling else []
 
     def direct(
         self, state: State, of_outputs: Sequence[ArrayLike], index: ArrayLike = 0
@@ -295,16 +372,38 @@ class Passes:
         return dict(zip(used, memory.on_device(grads), strict=True))
 
 
-def _over_sub_batches(function: Callable[[jax.Array], tuple[S, T]], length: int) -> tuple[S, T]:
-    """The loop of the earlier passes. It sums a function's first result, and stacks its second."""
-    # Under `jit` it is one operation, which the scan need not trace again.
-    program = Program.of(jax.jit(function), jnp.int32(0))
+def _of_partials(
+    layout: Layout, cotangents: ByCrossing, crossings: Sequence[Crossing], index: jax.Array
+) -> Arrays:
+    """The cotangents of one sub-batch's partials, from those of the totals."""
 
-    def step(sums: S, index: jax.Array) -> tuple[S, T]:
-        terms, stacked = program(index)
-        return jax.tree.map(in_place.added, sums, terms), stacked
+    def sliced(stack: jax.Array) -> jax.Array:
+        own = jax.lax.dynamic_slice_in_dim(
+            stack, layout.number(index), layout.width, stack.ndim - 1
+        )
+        return own if layout.width > 1 else own.squeeze(-1)
 
-    return jax.lax.scan(step, _empty(program.types[0]), jnp.arange(length, dtype=jnp.int32))
+    return [cotangents[x] if isinstance(x, Sum) else sliced(cotangents[x]) for x in crossings]
+
+
+def _unmerged(value: jax.Array, cut: Cut | None, layout: Layout) -> jax.Array:
+    """Where pieces are merged, a value for each on a last axis. They share one that has no cut."""
+    if layout.width == 1:
+        return value
+    return layout.unmerged(value, cut) if cut else jnp.repeat(value[..., None], layout.width, -1)
+
+
+def _by_piece(stacked: T, layout: Layout) -> T:
+    """Gives a loop's stacks of such values a first axis for the pieces."""
+    if layout.width == 1:
+        return stacked
+    by_piece: T = jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, -1, 1), 0, 2), stacked)
+    return by_piece
+
+
+def _in_a_row(stacks: Sequence[T]) -> T:
+    joined: T = jax.tree.map(lambda *x: jnp.concatenate(x) if x[1:] else x[0], *stacks)
+    return joined
 
 
 def _empty(types: Tree) -> Tree:

@@ -1,5 +1,6 @@
 """A plan's steps as one traced program, of which each pass runs the part that it needs."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Sequence
@@ -14,7 +15,7 @@ from paxclip.optimizers._base import versions
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._base.versions import Aval
-from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.steps import Body, Crossing, PieceContext
 from paxclip.optimizers._split.values import met
@@ -47,23 +48,32 @@ class Reads(NamedTuple):
 class PieceProgram:
     """The traced steps. They return the outputs, and then the partials."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.layout, body = plan, plan.layout, plan.body
+    def __init__(self, plan: Plan, layout: Layout | None = None) -> None:
+        self.plan, self.layout, body = plan, layout or plan.layout, plan.body
         self.apart = [at for at, cut in enumerate(body.results) if cut]
         """The outputs that are in pieces."""
         self.crossings = plan.crossings_of(-1 if plan.has_effects else met(body.infos).depends_on)
         """Those whose totals something needs."""
-        pieces = [self._piece_type(var.aval, cut) for var, cut in body.inputs]
+        pieces = [self._piece_type(var.aval, cut, self.layout) for var, cut in body.inputs]
         number, share = versions.types_of([jnp.int32(0), jnp.ones(())])
         self._types = (self._local_type(number), share, pieces)
         self.totals = dict(zip(body.crossings, self._total_types(), strict=True))
         """The types of all totals."""
         self._pruned = functools.cache(self._traced(is_loud=False).only)
 
-    def _piece_type(self, aval: Aval, cut: Cut | None) -> Aval:
+    @functools.cached_property
+    def _others(self) -> list["PieceProgram"]:
+        return [PieceProgram(self.plan, layout) for layout, _ in self.layout.loops()[1:]]
+
+    def loops(self) -> list[tuple["PieceProgram", jax.Array]]:
+        """The program for each width of sub-batch, and the indices with which it runs."""
+        pairs = zip([self, *self._others], self.layout.loops(), strict=True)
+        return [(x, jnp.arange(at.start, at.stop, at.step, jnp.int32)) for x, (_, at) in pairs]
+
+    def _piece_type(self, aval: Aval, cut: Cut | None, layout: Layout) -> Aval:
         if cut is None:
             return versions.within_shard(aval)
-        shape = cut.piece(aval.shape, self.layout.count)
+        shape = cut.piece(aval.shape, layout.parts)
         return self._local_type(versions.reshaped_type(aval, shape))
 
     def _local_type(self, aval: Aval) -> Aval:
@@ -73,13 +83,14 @@ class PieceProgram:
         """Traces the steps that have crossings, and none of the model between them."""
         steps = [step for step in self.plan.body.steps if step.recipe.crossings]
         slots = [slot for step in steps for slot in step.operands if slot[0].value is None]
+        layout = dataclasses.replace(self.layout, width=1)
 
         def alone(number: jax.Array, operands: Arrays) -> Arrays:
-            piece = PieceContext(self.layout, number)
+            piece = PieceContext(layout, number)
             Body(slots, steps, [], []).run(piece, operands)
             return [x.alone(piece.partials[x], self.layout.count) for x in self.plan.body.crossings]
 
-        types = [self._piece_type(var.aval, cut) for var, cut in slots]
+        types = [self._piece_type(var.aval, cut, layout) for var, cut in slots]
         return list(jax.make_jaxpr(alone)(self._types[0], types).out_avals)
 
     def _traced(self, *, is_loud: bool) -> Program[Arrays]:

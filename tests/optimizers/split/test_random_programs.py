@@ -4,6 +4,7 @@ import jax
 import pytest
 import random_programs
 from helpers import NEW_JAX
+from splitting import merging
 
 # The first three have a rule that is not linear on a weight in a branch, a total without a
 # cotangent, and a rule that adds a constant beside a whole result.
@@ -26,6 +27,13 @@ def assert_right(seed, **options):
 @pytest.mark.parametrize("seed", SEEDS, ids="seed {}.".format)
 def test_a_random_program(seed):
     assert_right(seed)
+
+
+@pytest.mark.sample("seed 2.", "seed 39.", "seed 7.")
+@pytest.mark.parametrize("seed", SEEDS, ids="seed {}.".format)
+def test_with_merged_pieces(seed):
+    with merging():
+        assert_right(seed)
 
 
 @pytest.mark.sample("31")

@@ -10,28 +10,11 @@ import pytest
 from helpers import NEW_JAX, distance, equations, mesh, put
 from jax import lax
 from jax.interpreters import mlir
-from operations import JOINED, SPLIT, W, X
+from operations import GAIN, JOINED, SPLIT, WITH_LOOPS, W, X, as_loss
 from splitting import assert_same, joins, normal, plan_of
 
 from paxclip import optimizers
 from paxclip.optimizers._split.rules.reductions import neutral
-
-
-def as_loss(operation):
-    """Gives each element of the result a weight of its own, so that any disorder shows."""
-
-    def loss_fn(w, x):
-        y = operation(x * w)
-        return jnp.sum(jnp.sin(y) * normal(9, *y.shape)) + 99
-
-    return loss_fn
-
-
-GAIN = 1 + normal(8, 4, 6) / 9
-
-
-# These are dear to compile.
-WITH_LOOPS = [x for x in SPLIT if re.search("^solves|conjugate|determinants|odeint|poisson", x)]
 
 
 @pytest.mark.parametrize("name", [name for name in SPLIT if name not in WITH_LOOPS])

@@ -149,6 +149,7 @@ def _findings(
         "advice": [_ADD_GUARD] if accumulates and _lacks_guard(learner) else [],
         "comparison": result and dataclasses.asdict(result),
         "plan": reading.plan and str(reading.plan),
+        "tiles": list(map(str, reading.tiles)),
         "joins": reading.plan and _joins(reading.plan),
         "causes": {cause.name: cause.why for cause in mismatches},
         "remedies": {cause.name: cause.remedy for cause in mismatches},
@@ -188,6 +189,7 @@ def _text(report: dict[str, Any], run: str, *, is_verbose: bool) -> str:
         lines += _details(report)
     elif report["plan"]:
         lines += [f"Rows are joined {join}" for join in report["joins"]] or ["No rows are joined."]
+    lines += [] if is_verbose and report["plan"] else report["tiles"]
     lines += [f"Note: {note}" for note in report["notes"]]
     lines += [f"Warning: {warning}" for warning in report["warnings"]]
     lines += [f"Advice: {advice}" for advice in report["advice"]]

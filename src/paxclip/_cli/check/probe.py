@@ -2,7 +2,7 @@
 
 import math
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -40,6 +40,7 @@ class Reading(NamedTuple):
     """How many adjacent rows of the big batch lie in one sub-batch."""
     plan: optimizers.Explanation | None = None
     """There is one where the run splits the loss."""
+    tiles: Sequence[optimizers.Tiles] = ()
     why_not_once: str | None = None
     """Why the replicas cannot exchange the gradient once a window, as far as the plan shows."""
 
@@ -68,7 +69,12 @@ def read(
         whole, plan = learner._loop(Job(gradient, call, weighing, hparams), task).planned()
         explanation = whole.explanation(whole.window(plan, weighing.max_passes))
         why = _why_not_once(plan, replica_axes, sharding.mesh_sizes(task.model))
-        return Reading(group_size=plan.setting.group_size, plan=explanation, why_not_once=why)
+        return Reading(
+            group_size=plan.setting.group_size,
+            plan=explanation,
+            tiles=explanation.tiles,
+            why_not_once=why,
+        )
 
     def of_mean(call: GradCall) -> Reading:
         inputs = jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)
@@ -83,6 +89,7 @@ def read(
             has_count=not (mean.flaw or mean.is_fixed),
             clocks=tuple(state.names(Role.CLOCK, feeds_loss=True)),
             group_size=mean.group_size,
+            tiles=weighing.tiling.found(call.forward, []) if is_ours else (),
         )
 
     is_split = is_ours and weighing.exact and not mode.spans_steps
