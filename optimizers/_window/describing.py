@@ -166,7 +166,7 @@ class Describer:
         return trees.gradients(self.weights)
 
     @functools.cached_property
-    def _names(self) -> list[str]:
+    def _names(self) -> Sequence[str]:
         return trees.names(self.weights)
 
     @functools.cached_property

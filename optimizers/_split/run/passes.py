@@ -318,7 +318,8 @@ class Passes:
         outputs, partials = program.run(state, index, program.apart, crossings, is_cut=True)
         active = [partials[x] for x in self.active]
         if seeds:
-            active = [sum(jnp.sum(x * seed).real for x, seed in zip(active, seeds, strict=True))]
+            terms = (jnp.sum(x * seed).real for x, seed in zip(active, seeds, strict=True))
+            active = [functools.reduce(jnp.add, terms)]
         return active, (outputs, list(partials.values()))
 
     def _pull(
@@ -334,7 +335,8 @@ class Passes:
             return tiling(functools.partial(run, seeds)) if tiling else run([])
 
         moved = [pieces[at] for at in self.moving]
-        values, pullback, (outputs, partials) = jax.vjp(forward, moved, has_aux=True)
+        values, pullback, aux = jax.vjp(forward, moved, has_aux=True)
+        outputs, partials = aux
 
         def back(factor: jax.Array | None) -> Arrays:
             given = [placement.zeros_like(values[0]) + 1] if tiling else seeds

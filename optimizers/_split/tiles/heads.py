@@ -55,8 +55,8 @@ class Region(NamedTuple):
         read = [*self.graph.inputs, *self.outer.outputs, *(x for eqn in rest for x in eqn.operands)]
         before = needed([eqn for eqn in self.outer.eqns if eqn not in later], read)
         body = as_traced(Graph(self.outer.inputs, before + rest, self.outer.outputs))
-        slots = ([(var, None) for var in side] for side in (self.graph.inputs, self.graph.outputs))
-        body.steps.insert(len(before), Step(None, Recipe((), (), lambda _, xs: call(xs)), *slots))
+        inner = as_traced(self.graph)
+        body.steps.insert(len(before), Step(None, _calling(call), inner.inputs, inner.outputs))
         return _function(body)
 
     def function(self, changed: Mapping[Eqn, Function], more: Mapping[Eqn, Var]) -> Function:
@@ -65,10 +65,13 @@ class Region(NamedTuple):
         body.inputs += [(var, None) for var in more.values()]
         for at, step in enumerate(body.steps):
             if step.eqn and (call := changed.get(step.eqn)):
-                recipe = step.recipe._replace(run=lambda _, xs, call=call: call(xs))
                 operands = [*step.operands, (more[step.eqn], None)]
-                body.steps[at] = step._replace(recipe=recipe, operands=operands)
+                body.steps[at] = step._replace(recipe=_calling(call), operands=operands)
         return _function(body)
+
+
+def _calling(function: Function) -> Recipe:
+    return Recipe((), (), lambda _, arrays: function(arrays))
 
 
 def _function(body: Body) -> Function:

@@ -5,6 +5,7 @@ might gather the head as often. So each shard of tokens gets a copy of the head 
 derivative of that copying is one all-reduce after it.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes, recent_jax
-from paxclip.optimizers._base.trees import Arrays
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import advice
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.tiles import heads
@@ -80,7 +81,7 @@ class Copies(NamedTuple):
         assert mesh
         shape = (*map(self.shards.count, self.dims), *weights.shape)
         if set(self._axes) <= set(getattr(mesh, "explicit_axes", ())):
-            whole = placement.without(recent_jax.typeof(weights).sharding, self._axes)
+            whole: Tree = placement.without(recent_jax.typeof(weights).sharding, self._axes)
             sharding = whole.update(spec=PartitionSpec(*leading, *whole.spec))
             copies: jax.Array = recent_jax.numpy.broadcast_to(
                 placement.reshard(weights, whole), shape, out_sharding=sharding
@@ -94,7 +95,7 @@ class Copies(NamedTuple):
         copies = jax.lax.with_sharding_constraint(jax.numpy.broadcast_to(weights, shape), sharding)
         return copies
 
-    def __call__(self, operands: Arrays) -> Arrays:
+    def multiplied(self, operands: Arrays) -> Arrays:
         """The product, from its own operands and then the copies."""
         changes = {
             key: placement.without(value, self._axes)
@@ -108,7 +109,7 @@ class Copies(NamedTuple):
                 return versions.bind(self.product.traced, factors, changes)[0]
             dim, (_, at) = dims[0], heads.sources(self.product)[dims[0]]
             blocks = tokens.reshape(*tokens.shape[:at], len(weights), -1, *tokens.shape[at + 1 :])
-            mapped = jax.vmap(lambda *xs: on_shard(*xs, dims[1:]), (at, 0), dim)
+            mapped = jax.vmap(functools.partial(on_shard, dims=dims[1:]), (at, 0), dim)
             return jax.lax.collapse(mapped(blocks, weights), dim, dim + 2)
 
         return [on_shard(operands[self.side], operands[-1], self.dims)]

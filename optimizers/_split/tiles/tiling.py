@@ -195,7 +195,7 @@ class _Split(NamedTuple):
         inputs, sources = region.graph.inputs, {x: heads.sources(x)[dim] for x in head.products}
         copies = [x for eqn, (side, _) in sources.items() if (x := Copies(eqn, side, shards)).dims]
         more = {x.product: Var(jax.make_jaxpr(x.of)(x.weights.aval).out_avals[0]) for x in copies}
-        function = region.function({x.product: x for x in copies}, more)
+        function = region.function({x.product: x.multiplied for x in copies}, more)
         rows = {inputs.index(eqn.operands[side]): at for eqn, (side, at) in sources.items()}
         variables = [*inputs, *more.values()]
         problem = Problem(
