@@ -305,7 +305,7 @@ class Body:
 
         def read(slot: Slot) -> jax.Array:
             var, cut = slot
-            if var.value is None:
+            if var.value is None or slot in known:  # A constant may have been made an input.
                 return piece.layout.local(known[slot]) if cut else known[slot]
             value = versions.constant_within_shard(var.value, var.aval)
             if var in piece.laws and piece.share is not None:

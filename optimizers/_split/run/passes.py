@@ -317,10 +317,7 @@ class Passes:
         crossings = program.crossings
         outputs, partials = program.run(state, index, program.apart, crossings, is_cut=True)
         active = [partials[x] for x in self.active]
-        if seeds:
-            terms = (jnp.sum(x * seed).real for x, seed in zip(active, seeds, strict=True))
-            active = [functools.reduce(jnp.add, terms)]
-        return active, (outputs, list(partials.values()))
+        return [_dot(active, seeds)] if seeds else active, (outputs, list(partials.values()))
 
     def _pull(
         self, program: PieceProgram, state: State, cotangents: ByCrossing, index: jax.Array
@@ -386,6 +383,16 @@ def _of_partials(
         return own if layout.width > 1 else own.squeeze(-1)
 
     return [cotangents[x] if isinstance(x, Sum) else sliced(cotangents[x]) for x in crossings]
+
+
+def _dot(partials: Arrays, seeds: Arrays) -> jax.Array:
+    """A scalar from which each partial gets its seed as its cotangent."""
+    terms = [jnp.sum(x * seed).real for x, seed in zip(partials, seeds, strict=True)]
+    axes = {axis for term in terms for axis in placement.varying_axes(term)}
+    # A term that the devices of a `shard_map` have in common gets a cotangent from each.
+    common = [tuple(axes.difference(placement.varying_axes(term))) for term in terms]
+    shares = [x / exchange.count(on) if on else x for x, on in zip(terms, common, strict=True)]
+    return functools.reduce(jnp.add, shares)
 
 
 def _unmerged(value: jax.Array, cut: Cut | None, layout: Layout) -> jax.Array:

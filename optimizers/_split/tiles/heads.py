@@ -37,7 +37,8 @@ class Head(NamedTuple):
         return self.products[0].results[0]
 
     def is_wide(self, var: Var) -> bool:
-        return 2 * var.size > self.logits.size
+        """That takes in a half, as of chosen and rejected answers."""
+        return 4 * var.size > self.logits.size
 
 
 class Region(NamedTuple):
@@ -158,15 +159,16 @@ def _work(graph: Graph, product: Eqn) -> set[Eqn] | None:
 
 def _has_layer(eqn: Eqn, product: Eqn) -> bool:
     """A product that only sums over the vocabulary has a result far smaller than the features."""
-    least = min(var.size for var in product.operands) / 2
+    least = min(var.size for var in (*product.operands, *product.results)) / 2
     return any(x.name in _LAYERS and x.results[0].size > least for x in eqn.walk())
 
 
 def _following(graph: Graph, first: Collection[Eqn]) -> set[Eqn]:
-    """These operations, and all that depend on them."""
-    made, found = set[Var](), set[Eqn]()
+    """These operations, and all that must come after them. Side effects keep their order."""
+    made, found, after_effect = set[Var](), set[Eqn](), False
     for eqn in graph.eqns:
-        if eqn in first or not made.isdisjoint(eqn.operands):
+        if eqn in first or not made.isdisjoint(eqn.operands) or (after_effect and eqn.has_effects):
+            after_effect = after_effect or eqn.has_effects
             found.add(eqn)
             made.update(eqn.results)
     return found
@@ -226,7 +228,9 @@ def region(graph: Graph, head: Head, own: Collection[Eqn], first: Sequence[Var])
     eqns, wanted = [], set[Var]()
     for eqn in reversed(graph.eqns):
         is_cheap = eqn.name in _CHEAP and factors.isdisjoint(eqn.results)
-        is_remade = is_cheap and all(head.is_wide(x) or not x.is_float for x in eqn.results)
+        # The rules must see how positions are made. Some generators' draws cannot be cut.
+        is_index = eqn.name not in randomness.RULES and not any(x.is_float for x in eqn.results)
+        is_remade = is_cheap and (is_index or all(map(head.is_wide, eqn.results)))
         if eqn in own or (is_remade and not wanted.isdisjoint(eqn.results)):
             eqns.append(eqn)
             wanted.update(eqn.operands)

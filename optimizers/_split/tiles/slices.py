@@ -33,17 +33,23 @@ def moved_ahead(graph: Graph, head: Head) -> Function | None:
 
     def call(arrays: Arrays) -> Arrays:
         piece = PieceContext(Layout(size, width=width), jnp.int32(start))
-        return body.run(piece, arrays, [None] * len(arrays))
+        made = zip(slices, body.run(piece, arrays, [None] * len(arrays)), strict=True)
+        return [x[..., _words(eqn)] for eqn, x in made]
 
     return region.replaced(call) if is_exact and plans.can_merge(inner) else None
 
 
 def _span(eqn: Eqn) -> tuple[int, int, int, int] | None:
-    """The dimension, the start, the width and the whole size of a slice that keeps the last one."""
+    """The dimension, the start, the width and the whole size of a slice. It may also drop words."""
     if eqn.name != "slice" or set(eqn.params["strides"] or [1]) != {1}:
         return None
     before, after = eqn.operands[0].shape, eqn.results[0].shape
-    dims = [dim for dim in range(len(before)) if before[dim] != after[dim]]
-    if len(dims) != 1 or (dim := dims[0]) == len(before) - 1 or not after[dim]:
+    dims = [dim for dim in range(len(before) - 1) if before[dim] != after[dim]]
+    if len(dims) != 1 or not after[dim := dims[0]]:
         return None
     return dim, eqn.params["start_indices"][dim], after[dim], before[dim]
+
+
+def _words(eqn: Eqn) -> slice:
+    """What a slice keeps of the last dimension."""
+    return slice(eqn.params["start_indices"][-1], eqn.params["limit_indices"][-1])

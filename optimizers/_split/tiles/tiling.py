@@ -118,9 +118,11 @@ class Tiling:
         count = self._count(graph, head, shards or Shards())
         if count < 2:
             return None
-        if shards is None and not self._asked(head):
-            _warn(head, "no type shows how they are sharded. Give them a sharding constraint")
-            return None
+        if why := _adds_traffic(head, shards):
+            if not self._asked(head):
+                _warn(head, why)
+                return None
+            shards = None
         if function := slices.moved_ahead(graph, head):
             return dataclasses.replace(self, least=0)._again(graph, Tiled(function, []))
         split = _best(graph, head, shards or Shards(), count)
@@ -163,6 +165,19 @@ def _vocabulary(head: Head) -> int:
     """The largest of the logits' dimensions that have an operand to themselves."""
     sides, shape = [side for side, _ in heads.sources(head.products[0])], head.logits.shape
     return max(range(len(shape)), key=lambda dim: (sides.count(sides[dim]) == 1, shape[dim], dim))
+
+
+def _adds_traffic(head: Head, shards: Shards | None) -> str | None:
+    """Why the compiler might exchange the head for each tile, as the rest of a sentence."""
+    if shards is None:
+        return "no type shows how they are sharded. Give them a sharding constraint"
+    for dim, size in enumerate(head.logits.shape):
+        if dim != _vocabulary(head) and size % (count := shards.count(dim)):
+            return (
+                f"{count} devices cannot share {size} tokens evenly. Shift the labels and mask the "
+                "last one, in place of slicing the logits"
+            )
+    return None
 
 
 def _memory(graph: Graph) -> int:
@@ -245,10 +260,6 @@ class _Split(NamedTuple):
 def _splits(region: Region, head: Head, shards: Shards, count: int) -> Iterator[_Split]:
     """One for each dimension of tokens, from the longest on."""
     sizes = {dim: n // shards.count(dim) for dim, n in enumerate(head.logits.shape)}
-    if any(
-        n % shards.count(dim) for dim, n in enumerate(head.logits.shape) if dim != _vocabulary(head)
-    ):
-        shards = Shards()
     sides = [side for side, _ in heads.sources(head.products[0])]
     is_flat = len(sides) == 2  # The vocabulary may then be the shorter one.
     dims = [dim for dim in sizes if is_flat or dim != _vocabulary(head)]

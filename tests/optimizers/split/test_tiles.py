@@ -110,6 +110,52 @@ def test_a_loss_of_two_passes_has_tiles_in_both():
     assert with_words(gradient(normalized, 2, num_tiles=4), W, X)[0] == 6
 
 
+def halves(w, x):
+    chosen, rejected = map(xent, jnp.split(features(w, x) @ w["head"], 2), jnp.split(x["ids"], 2))
+    return jax.nn.log_sigmoid(0.1 * (chosen - rejected).sum(1)).mean()
+
+
+def drawn_labels(w, x):
+    labels = jax.random.randint(jax.random.key(0, impl="rbg"), x["ids"].shape, 0, heads.WORDS)
+    return xent(features(w, {"ids": labels}) @ w["head"], labels).mean()
+
+
+def fewer_tokens_and_words(w, x):
+    return xent((features(w, x) @ w["head"])[:, :-1, 2:50], x["ids"][:, 1:] % 48).mean()
+
+
+def constant_features(w, x):
+    return xent(np.float32(np.cos(np.arange(384))).reshape(4, 12, 8) @ w["head"], x["ids"]).mean()
+
+
+@pytest.mark.parametrize("loss", [halves, drawn_labels, fewer_tokens_and_words, constant_features])
+def test_less_usual_heads(loss):
+    assert_same(loss, W, X, length=1, num_tiles=4)
+    assert with_words(gradient(loss, 1, num_tiles=4), W, X)[0] <= 12
+
+
+def test_a_narrow_layer_is_no_part_of_the_head_that_follows_it():
+    def loss(w, x):
+        return jnp.square(jnp.tanh(x @ w[0]) @ w[1]).mean()
+
+    w = normal(0, 64, 16) / 8, normal(1, 16, 16)
+    assert_same(loss, w, normal(2, 4, 64), length=1, num_tiles=4)
+
+
+def test_side_effects_keep_their_order():
+    seen = []
+
+    def loss(w, x):
+        value = heads.plain(w, x)
+        jax.debug.callback(lambda _: seen.append("loss"), value, ordered=True)
+        jax.debug.callback(lambda: seen.append("end"), ordered=True)
+        return value
+
+    jax.jit(sub_batched(loss, num_sub_batches=1, num_tiles=4))(W, X)
+    jax.effects_barrier()
+    assert seen == ["loss", "end"]
+
+
 def returned(w, x):
     logits = features(w, x) @ w["head"]
     return xent(logits, x["ids"]).mean(), logits
@@ -247,3 +293,29 @@ def test_logits_whose_sharding_is_unknown_are_left_whole_with_a_warning():
     x = jax.device_put(x, NamedSharding(mesh((2,), ("x",)), P("x")))
     with pytest.warns(UserWarning, match="Give them a sharding constraint"):
         assert not explain(heads.plain, w, x, num_sub_batches=2).tiles
+
+
+def test_so_are_those_whose_tokens_the_devices_cannot_share():
+    def loss(w, x):
+        sharding = NamedSharding(mesh((2,), ("x",)), P(None, "x"))
+        logits = jax.lax.with_sharding_constraint(features(w, x) @ w["head"], sharding)
+        return xent(logits[:, :-1], x["ids"][:, 1:]).mean()
+
+    with pytest.warns(UserWarning, match="2 devices cannot share 8191 tokens"):
+        assert not explain(loss, *shapes(2, 8192, 64, 131_072), num_sub_batches=2).tiles
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="Old JAX's types do not say what varies.")
+def test_in_a_shard_map_a_term_that_all_devices_have_counts_once():
+    def loss(w, x):
+        h = features(w, x)
+        return jax.lax.psum(jnp.square(h @ w["head"]).mean(), "x") + jnp.square(h).mean()
+
+    w = W | {"head": normal(3, 8, 54)}
+    specs = dict.fromkeys(w, P()) | {"head": P(None, "x")}
+    options = {"mesh": mesh((2,), ("x",)), "in_specs": (specs, P()), "out_specs": specs}
+    found, wanted = (
+        jax.jit(jax.shard_map(jax.grad(function), **options))(w, X)
+        for function in (sub_batched(loss, num_sub_batches=2, num_tiles=4), loss)
+    )
+    assert distance(found, wanted) < 1e-5
