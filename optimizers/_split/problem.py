@@ -118,7 +118,9 @@ class Problem:
             placement.require_support(self.types)
             with hints.welcome() if self.tiling else contextlib.nullcontext():
                 traced = self._closed()
-            self.traces[key] = traced = self._closed() if hints.are_hidden(traced.graph) else traced
+            if hints.are_in_vain(traced.graph, self.batch):
+                traced = self._closed()
+            self.traces[key] = traced
         return traced
 
     def _closed(self) -> Traced:

@@ -140,7 +140,7 @@ def explanation(
         crossings=tuple(crossings),
         whole_share=plan.memory.whole_share,
         cannot_drop=plan.obstacle,
-        fewest=plan.layout.length if plan.obstacle else plan.fewest,
+        fewest=plan.layout.runs if plan.obstacle else -(-plan.fewest // plan.layout.width),
         why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
         warning=warning,
         tiles=tuple(tiles),

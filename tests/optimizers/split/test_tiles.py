@@ -232,6 +232,22 @@ def test_one_that_tiles_do_not_reach_keeps_its_own_split():
     assert with_words(gradient(by_hand(jax.checkpoint), 2), W, X)[0] <= 12
 
 
+@pytest.mark.parametrize("kind", ["contrastive", "hidden"])
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right, but the activations")
+def test_so_does_one_that_is_no_head_of_a_sub_batch(kind):
+    scores = sub_batched(lambda b, a: jax.nn.logsumexp(a @ b.T, -1), num_sub_batches=heads.WORDS)
+
+    def loss(w, x):
+        if kind == "contrastive":
+            return scores(jnp.tanh(x @ w["layer"]), x).mean()
+        return jnp.tanh(scores(w["table"], x)[:, None] * x @ w["layer"]).mean()
+
+    rows = heads.WORDS if kind == "contrastive" else 4 * heads.WORDS
+    x, length = normal(0, rows, 8), rows // (1 if kind == "contrastive" else heads.WORDS)
+    assert_same(loss, W, x, length=length)
+    assert f"[{heads.WORDS},{heads.WORDS}]" not in str(jax.make_jaxpr(gradient(loss, length))(W, x))
+
+
 SHARDINGS = {
     "words": (None, None, "x"),
     "tokens": (None, "x", None),
