@@ -87,6 +87,9 @@ def keeps_columns(eqn: Eqn) -> bool:
 def column(var: Var, at: int, outer: Mapping[Var, Var] = _NOTHING) -> Known | None:
     """One column along the last dimension of an array of indices, unless it reads an input."""
     eqn = outer.get(var, var).source
+    if eqn and eqn.name == "slice" and eqn.operands[0].shape[:-1] == var.shape[:-1]:
+        stride = (eqn.params["strides"] or [1])[-1]
+        return column(eqn.operands[0], eqn.params["start_indices"][-1] + at * stride, outer)
     if eqn is None or not keeps_columns(eqn):
         array = value(var, outer)
         return None if array is None else array[..., at]

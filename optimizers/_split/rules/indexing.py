@@ -113,7 +113,7 @@ class _Lookup(NamedTuple):
 
         def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
             """An `arange` stays one, so that tiles can prove the same of a piece."""
-            columns = jnp.split(xs[1], xs[1].shape[-1], -1)
+            columns = [jax.lax.index_in_dim(xs[1], n, -1) for n in range(xs[1].shape[-1])]
             own = jax.lax.broadcasted_iota(xs[1].dtype, columns[at].shape, cut.dim)
             if not is_arange:
                 own = own // cut.run * table.run + columns[at] % table.run
