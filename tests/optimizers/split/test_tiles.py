@@ -32,6 +32,8 @@ def gradient(loss, length, **options):
 @pytest.mark.parametrize("length", [1, 2])
 @pytest.mark.parametrize("name", LOSSES)
 def test_heads_as_people_write_them(name, length):
+    if (name, length) == ("with_metrics", 2) and not NEW_JAX:
+        pytest.skip("Without a barrier, a sub-batch counts a maximum's ties in a branch.")
     loss = LOSSES[name]
     assert_same(paired(loss), W, X, length=length, has_aux=True, num_tiles=4)
     most, products = with_words(gradient(loss, length, num_tiles=4), W, X)
