@@ -11,26 +11,23 @@ A sum of means has cotangents that depend on counts alone, so only its last pass
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import exchange, in_place, kernels, memory, placement, trees, versions
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.plan import bits
 from paxclip.optimizers._split.report import Tiles
+from paxclip.optimizers._split.run import loops
 from paxclip.optimizers._split.run.pieces import ByCrossing, PieceProgram, State
 from paxclip.optimizers._split.steps import Crossing, Stack, Sum
 from paxclip.optimizers._split.values import met
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 
 class Pulled(NamedTuple):
@@ -137,38 +134,19 @@ class Passes:
 
     def _totals(self, state: State, level: list[Crossing], kept: jax.Array | None) -> ByCrossing:
         def forward(program: PieceProgram, index: jax.Array) -> tuple[Arrays, Arrays]:
-            sums, stacks = _by_kind(
-                dict(zip(level, self._partials(program, state, index, level), strict=True))
-            )
-            return _if_kept(sums, kept, index), stacks
+            sums, stacks = _by_kind(self._partials(program, state, index, level))
+            return loops.if_kept(sums, kept, index), stacks
 
-        return self.merged(level, Partials(*self._over_sub_batches(forward)), kept)
+        return self.merged(level, Partials(*loops.summed(self.piece_program, forward)), kept)
 
     def _partials(
         self, program: PieceProgram, state: State, index: jax.Array, crossings: list[Crossing]
-    ) -> Arrays:
+    ) -> ByCrossing:
         def partials() -> Arrays:
             return list(program.run(state, index, crossings=crossings)[1].values())
 
-        return self._tiling(partials) if self._tiling else partials()
-
-    def _over_sub_batches(
-        self, function: Callable[[PieceProgram, jax.Array], tuple[S, T]]
-    ) -> tuple[S, T]:
-        """The earlier passes' loop. It sums a function's first result, and stacks its second."""
-        sums, stacks = None, []
-        for program, indices in self.piece_program.loops():
-            # Under `jit` it is one operation, which the scan need not trace again.
-            one = Program.of(jax.jit(functools.partial(function, program)), jnp.int32(0))
-
-            def step(sums: S, index: jax.Array, one: Program[tuple[S, T]] = one) -> tuple[S, T]:
-                terms, stacked = one(index)
-                return jax.tree.map(in_place.added, sums, terms), stacked
-
-            start = _empty(one.types[0]) if sums is None else sums
-            sums, stacked = jax.lax.scan(step, start, indices)
-            stacks.append(_by_piece(stacked, program.layout))
-        return cast(S, sums), _in_a_row(stacks)
+        made = self._tiling(partials) if self._tiling else partials()
+        return dict(zip(crossings, made, strict=True))
 
     def merged(
         self, crossings: Sequence[Crossing], partials: Partials, kept: jax.Array | None = None
@@ -215,16 +193,15 @@ class Passes:
 
         def backward(program: PieceProgram, index: jax.Array) -> tuple[Arrays, jax.Array]:
             def partials(totals: Arrays) -> Arrays:
-                return self._partials(program, state.with_totals(level, totals), index, later)
+                moved = state.with_totals(level, totals)
+                return list(self._partials(program, moved, index, later).values())
 
-            totals = [state.totals[crossing] for crossing in level]
-            terms = _pull_back(
-                partials, totals, _of_partials(program.layout, cotangents, later, index)
-            )
+            seeds = _of_partials(program.layout, cotangents, later, index)
+            terms = _pull_back(partials, [state.totals[crossing] for crossing in level], seeds)
             size = jnp.asarray(sum(jnp.abs(term).max(initial=0) for term in terms))
-            return _if_kept(terms, kept, index), _unmerged(size, None, program.layout)
+            return loops.if_kept(terms, kept, index), loops.unmerged(size, None, program.layout)
 
-        return self._over_sub_batches(backward)
+        return loops.summed(self.piece_program, backward)
 
     def last(
         self,
@@ -249,7 +226,7 @@ class Passes:
             pulled = self._pull(program, state, cotangents, index)
             grads, context, measured = back(index, pulled)
             sums, stacks = _by_kind(pulled.partials)
-            added = (_if_kept(sums, kept, index), sums)
+            added = (loops.if_kept(sums, kept, index), sums)
             return grads, (context, index), (added, (stacks, pulled.outputs, measured))
 
         def kept_terms(
@@ -257,7 +234,7 @@ class Passes:
         ) -> tuple[Leaves, Tree]:
             context, index = given
             made, description = terms(context, grads, layer)
-            select = functools.partial(_if_kept, kept=kept, index=index)
+            select = functools.partial(loops.if_kept, kept=kept, index=index)
             orders = {} if kept is None else layer.orders
             summed = {
                 n: kernels.before_transpose(select, term, orders.get(n, ()))
@@ -265,46 +242,38 @@ class Passes:
                 if not is_cut[n]
             }
             stacked = {
-                at: _unmerged(made[n], cuts[at], layout) for n, at in apart.items() if n in made
+                at: loops.unmerged(made[n], cuts[at], layout)
+                for n, at in apart.items()
+                if n in made
             }
             return summed, (description, stacked)
 
         def constrained(grads: Leaves) -> Leaves:
             return dict(zip(sorted(grads), constrain(jax.tree.leaves(grads)), strict=True))
 
-        # XLA combines all-reduces in the carry's order. So the gradients share one.
-        def step(adder: in_place.Adder[Tree], carry: tuple[Leaves, Tree], index: jax.Array) -> Tree:
-            grads, descriptions, (added, stacked) = adder(carry[0], index)
-            carry = constrained(grads), jax.tree.map(in_place.added, carry[1], added)
-            of_inputs = {at: x for _, some in descriptions for at, x in some.items()}
-            described = [description for description, _ in descriptions]
-            return carry, kernels.for_stacking((described, of_inputs, *stacked), index)
+        def make(program: PieceProgram) -> tuple[loops.Turn[Tree, Tree], Tree]:
+            of_width = functools.partial(kept_terms, program.layout)
+            adder = in_place.Adder(functools.partial(one, program), of_width, {*whole, *apart})
 
-        carry: Tree = None
-        stacks = []
-        for program, indices in self.piece_program.loops():
-            functions = (
-                functools.partial(one, program),
-                functools.partial(kept_terms, program.layout),
-            )
-            adder = in_place.Adder(*functions, {*whole, *apart})
-            carry = carry or (constrained(_empty(adder.term_types)), _empty(adder.other_types[0]))
-            carry, (described, *stacked) = jax.lax.scan(
-                functools.partial(step, adder), carry, indices
-            )
-            stacks.append(_by_piece(stacked, program.layout))
-        (grads, (kept_sums, sums)), (of_inputs, partials, outputs, measured) = (
-            carry,
-            _in_a_row(stacks),
-        )
+            # XLA combines all-reduces in the carry's order. So the gradients share one.
+            def turn(carry: tuple[Leaves, Tree], index: jax.Array) -> tuple[Tree, Tree]:
+                grads, descriptions, (added, stacked) = adder(carry[0], index)
+                carry = constrained(grads), jax.tree.map(in_place.added, carry[1], added)
+                return carry, kernels.for_stacking((descriptions, stacked), index)
+
+            grads, others = loops.empty((adder.term_types, adder.other_types[0]))
+            return turn, (constrained(grads), others)
+
+        (grads, (kept_sums, sums)), stacked = loops.scan(self.piece_program, make)
+        descriptions, (stacks, outputs, measured) = stacked
         return LastPass(
             grads=jax.tree.leaves(grads),
-            stacked_grads=of_inputs,
-            partials=Partials(sums, partials),
+            stacked_grads={at: x for _, some in descriptions for at, x in some.items()},
+            partials=Partials(sums, stacks),
             kept_sums=kept_sums,
             outputs=outputs,
             measured=measured,
-            described=described,
+            described=[description for description, _ in descriptions],
         )
 
     def _forward(
@@ -393,42 +362,6 @@ def _dot(partials: Arrays, seeds: Arrays) -> jax.Array:
     common = [tuple(axes.difference(placement.varying_axes(term))) for term in terms]
     shares = [x / exchange.count(on) if on else x for x, on in zip(terms, common, strict=True)]
     return functools.reduce(jnp.add, shares)
-
-
-def _unmerged(value: jax.Array, cut: Cut | None, layout: Layout) -> jax.Array:
-    """Where pieces are merged, a value for each on a last axis. They share one that has no cut."""
-    if layout.width == 1:
-        return value
-    return layout.unmerged(value, cut) if cut else jnp.repeat(value[..., None], layout.width, -1)
-
-
-def _by_piece(stacked: T, layout: Layout) -> T:
-    """Gives a loop's stacks of such values a first axis for the pieces."""
-    if layout.width == 1:
-        return stacked
-    by_piece: T = jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, -1, 1), 0, 2), stacked)
-    return by_piece
-
-
-def _in_a_row(stacks: Sequence[T]) -> T:
-    joined: T = jax.tree.map(lambda *x: jnp.concatenate(x) if x[1:] else x[0], *stacks)
-    return joined
-
-
-def _empty(types: Tree) -> Tree:
-    """The sums of no terms of these types, in float32 or wider."""
-    zeros = jax.tree.map(ad.zeros_like_aval, types)
-    return trees.with_gradients(zeros, list(map(trees.widen, trees.gradients(zeros))))
-
-
-def _if_kept(terms: T, kept: jax.Array | None, index: jax.Array) -> T:
-    if kept is None:
-        return terms
-    # The flag serves as the zero. XLA would store constant zeros, to share them with the empty
-    # table of an embedding's gradient.
-    is_kept = kept[index]
-    selected: T = jax.tree.map(lambda x: jnp.where(is_kept, x, is_kept.astype(x.dtype)), terms)
-    return selected
 
 
 def by_level(crossings: Sequence[Crossing]) -> list[list[Crossing]]:

@@ -45,8 +45,8 @@ def test_without_jit_without_a_gradient_and_with_one_sub_batch():
     assert split(regression).__name__ == "regression"
 
 
-@pytest.mark.parametrize(("rows", "wanted"), [(15, 5), (14, 7), (13, 13), (3, 3), (1, 1)])
-def test_it_takes_the_next_count_that_divides_the_rows(rows, wanted):
+@pytest.mark.parametrize(("rows", "wanted"), [(15, 5), (14, 7), (13, 5), (3, 3), (1, 1)])
+def test_k_need_not_divide_the_rows(rows, wanted):
     assert explain(regression, W, X[:rows], Y[:rows], num_sub_batches=4).num_sub_batches == wanted
     assert_same(regression, W, X[:rows], Y[:rows])
 
