@@ -30,14 +30,16 @@ def test_examples_run(page):
         pytest.skip("The Pax environment runs this.")
     if "nnx" in code(page) and HAS_PAX:
         pytest.skip("The core environment runs this.")
+    if "choose_num_sub_batches" in code(page) and jax.__version__ == "0.4.26":
+        pytest.skip("This JAX reports no memory on a CPU.")
     exec(compile(code(page), page.name, "exec"), {"__name__": page.stem})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target
-        assert path.exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
