@@ -114,15 +114,8 @@ class Describer:
         """For each dimension of a term, a multiple of its number of shards on one replica."""
         if self.meter.shards and (known := self.meter.shards.get(self._names[at])):
             return tuple(known[dim] for dim in self._order(at, layer))
-        (aval,), count = (
-            versions.types_of([term]),
-            jax.device_count() if replicas.AXIS in axes else 1,
-        )
-        if placement.is_on_mesh(term):
-            mesh = placement.recent_jax.typeof(term).sharding.mesh
-            count = placement.size(mesh, mesh.auto_axes)
-        count = max(count // exchange.count(axes), 1) if replicas.AXIS in axes else count
-        return tuple(count * versions.shards(aval, dim) for dim in range(term.ndim))
+        (aval,), unseen = versions.types_of([term]), _unseen_shards(term, axes)
+        return tuple(unseen * versions.shards(aval, dim) for dim in range(term.ndim))
 
     def _table(
         self, bundle: list[int], members: list[int], layer: Layer, rows: jax.Array
@@ -180,3 +173,12 @@ class Describer:
     @functools.cached_property
     def _are_overwritten(self) -> list[bool]:
         return self.meter.are_overwritten(self.weights)
+
+
+def _unseen_shards(term: jax.Array, axes: Axes) -> int:
+    """How many devices of one replica may share a term, without its type showing it."""
+    mesh = placement.is_on_mesh(term) and placement.recent_jax.typeof(term).sharding.mesh
+    if replicas.AXIS not in axes:
+        return placement.size(mesh, mesh.auto_axes) if mesh else 1
+    devices = placement.size(mesh, mesh.auto_axes) if mesh else jax.device_count()
+    return max(devices // exchange.count(axes), 1)
