@@ -52,6 +52,19 @@ def memory(compiler: ModuleType = harness, target: float = 0.25) -> None:
         print(f"\n{title}, in {tiles or 'no'} tiles: against a bare scan's {scan / 1e9:.1f} GB")
         for name, each in held.items():
             show(name, each / scan, most=most)
+        if tiles:
+            show("the layers and the sum alone", _without_logits(compiler, model, batch) / scan)
+
+
+def _without_logits(compiler: ModuleType, model: models.Model, batch: Any) -> int:
+    """The temporaries of `sub_batched` for a loss with no head. No tiles can take fewer."""
+
+    def loss(params: Any, ids: jax.Array, key: Any = None) -> jax.Array:
+        return jnp.cos(models.stacked_features(params, ids[:, :-1])).mean()
+
+    step = steps.split(loss, optax.sgd(1.0))
+    state = jax.eval_shape(step.init, models.weights(model.shapes))
+    return compiler.compiled(step.function, state, batch).memory_analysis().temp_size_in_bytes
 
 
 def _batch(model: models.Model, rows: int) -> jax.ShapeDtypeStruct:

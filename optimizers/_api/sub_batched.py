@@ -63,7 +63,7 @@ def sub_batched(
             arguments, and an entry may be a tree prefix, with `None` for no rows. Any other tree
             is the entry of the first of them, and the rest have their rows first.
         num_tiles: Into how many tiles of tokens each sub-batch's logits are cut, so that they are
-            never held whole. The default chooses, and cuts only where that saves a quarter of the
+            never held whole. The default chooses, and cuts only where that saves a fifth of the
             memory. 1 is off.
         max_passes: How often each sub-batch may run forward through the model. A sum of means
             takes 1, a contrastive loss 2, and each layer of batch norm one more.

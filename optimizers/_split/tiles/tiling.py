@@ -34,8 +34,9 @@ from paxclip.optimizers._split.values import met
 R = TypeVar("R")
 _LEAST = 2**24
 """Logits with fewer elements are not worth the time to compile a loop."""
-_TOKENS = 256
-"""The fewest in a tile on each device. Each tile reads the head and adds to its gradient."""
+_TOKENS = 512
+"""The fewest in a tile on each device. Each tile reads the head and adds to its gradient, which
+costs a tenth of the head's time at half as many."""
 
 
 class Tiled(NamedTuple):
@@ -158,7 +159,7 @@ class Tiling:
         # Two wide arrays go, and the head's gradient is held twice on each shard of the tokens.
         of_heads = shards.count(*dims) * max(var.size for var in product.operands)
         saved = 2 * 4 * len(head.products) * (logits.size * (1 - 1 / count) - of_heads)
-        return count if saved > _memory(graph) / 4 else 1
+        return count if saved > _memory(graph) / 5 else 1
 
 
 def _vocabulary(head: Head) -> int:

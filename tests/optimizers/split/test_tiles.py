@@ -71,8 +71,8 @@ def shapes(rows, length, width, words):
 @pytest.mark.parametrize(
     ("rows", "length", "words", "asked", "expected"),
     [
-        (2, 8192, 131_072, None, [32]),
-        (1, 8192, 131_072, None, [32]),
+        (2, 8192, 131_072, None, [16]),
+        (1, 8192, 131_072, None, [16]),
         (2, 8191, 131_072, 16, [16]),
         (2, 8192, 131_072, 1, []),
         (2, 256, 131_072, None, []),
@@ -100,6 +100,8 @@ def test_logits_that_are_a_small_part_of_the_memory_get_no_tiles():
     given = shapes(2, 8192, 512, 10_000)
     assert explain(deep, *given, 2, num_sub_batches=2).tiles
     assert not explain(deep, *given, 200, num_sub_batches=2).tiles
+    # Tiles halve the temporaries here, though the head is a third of the size of the logits.
+    assert explain(deep, *shapes(2, 2048, 640, 262_144), 2, num_sub_batches=2).tiles
 
 
 def test_a_loss_of_two_passes_has_tiles_in_both():
