@@ -1,20 +1,34 @@
 """Finding the batch among a call's arguments."""
 
-import collections
-import math
 import numbers
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
-from paxclip.optimizers._api.frameworks import graphs, models
+from paxclip.optimizers._api.frameworks import graphs
 from paxclip.optimizers._base import placement
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window.batches import rows_along
 
 Dims = list[int | None]
 """For each of some `leaves`, the dimension that would count its rows, or `None` if it has none."""
+
+
+def is_array(leaf: object) -> bool:
+    """Whether a leaf is an array that JAX can take, or the description of one."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return bool(jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def rows_along(leaf: Tree, dim: int | None = 0) -> int:
+    """The number of rows that a leaf would have. It is 0 for a scalar or a single raw key."""
+    if dim is None or not is_array(leaf) or not leaf.shape:
+        return 0
+    is_key = leaf.dtype == jnp.uint32 and leaf.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
+    return 0 if is_key else int(leaf.shape[dim])
 
 
 def leaves(tree: Tree) -> list[Tree]:
@@ -49,28 +63,25 @@ def entries(batch_axis: Tree, count: int) -> list[Tree]:
     return list(batch_axis) if is_for_each else [batch_axis]
 
 
-def row_dims(batch_axis: Tree, batch: Sequence[Tree], positional: int) -> list[Dims]:
-    """Reads a `batch_axis` for each of the batch's arguments, of which so many are positional."""
+def row_dims(batch_axis: Tree, batch: list[Tree], positional: int) -> Dims:
+    """Reads a `batch_axis` for the batch's arguments, of which so many are positional."""
     check_batch_axis(batch_axis)
     if isinstance(batch_axis, numbers.Integral):
-        remaining = iter(under(int(batch_axis), batch))
-        return [[next(remaining) for _ in leaves(argument)] for argument in batch]
-    prefixes, dims = entries(batch_axis, positional), []
-    for prefix, argument in zip(prefixes + [0] * len(batch), batch, strict=False):
-        axes, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
-        try:
-            subtrees = structure.flatten_up_to(argument)
-        except ValueError as error:
-            raise ValueError(
-                f"batch_axis={batch_axis!r} does not fit the batch: give one integer, a tree that "
-                f"is a prefix of its first argument, or a tuple of {positional}, with one for each "
-                "of its positional arguments."
-            ) from error
-        dims.append([dim for pair in zip(axes, subtrees, strict=True) for dim in under(*pair)])
-    return dims
+        return _under(int(batch_axis), batch)
+    prefixes = entries(batch_axis, positional) + [0] * len(batch)
+    axes, structure = jax.tree.flatten(prefixes[: len(batch)], is_leaf=lambda node: node is None)
+    try:
+        subtrees = structure.flatten_up_to(batch)
+    except ValueError as error:
+        raise ValueError(
+            f"batch_axis={batch_axis!r} does not fit the batch: give one integer, a tree that is a "
+            f"prefix of its first argument, or a tuple of {positional}, with one for each of its "
+            "positional arguments."
+        ) from error
+    return [dim for axis, tree in zip(axes, subtrees, strict=True) for dim in _under(axis, tree)]
 
 
-def under(axis: int | None, tree: Tree) -> Dims:
+def _under(axis: int | None, tree: Tree) -> Dims:
     """An array that lacks the dimension, as labels do beside inputs, has the nearest one."""
     if axis is None or axis == 0:
         return [axis for _ in leaves(tree)]
@@ -81,36 +92,6 @@ def under(axis: int | None, tree: Tree) -> Dims:
             f"use a number from 0 to {max(ranks) - 1}."
         )
     return [max(min(axis, rank - 1) if axis > 0 else axis + rank, 0) for rank in ranks]
-
-
-def likely_rows(arguments: Sequence[Tree], dims: Sequence[Dims], unit: int = 1) -> list[int]:
-    """The sizes along `dims` that may count the rows, from the likeliest on.
-
-    Each argument has one vote, which its arrays share. A vector, which may hold a weight for each
-    class, counts half. A dimension that `unit` divides comes before any other, and one that only
-    modules have comes last. A tie goes to the earlier argument, and then to the larger arrays.
-    """
-    of_data, of_all, sizes = (collections.defaultdict[int, float](float) for _ in range(3))
-    first_argument: dict[int, int] = {}
-    for number, argument in enumerate(arguments):
-        pairs = zip(leaves(argument), dims[number], strict=True)
-        shapes = [(leaf.shape, rows) for leaf, dim in pairs if (rows := rows_along(leaf, dim))]
-        for shape, rows in shapes:
-            vote = min(len(shape), 2) / 2 / len(shapes)
-            of_data[rows] += 0 if models.is_equinox(argument) else vote
-            of_all[rows] += vote
-            sizes[rows] += math.prod(shape)
-            first_argument.setdefault(rows, number)
-    if not of_all:
-        raise ValueError(
-            "The batch holds no array with rows: pass it after the weights, and not in a closure."
-        )
-
-    def likelihood(rows: int) -> tuple[float, ...]:
-        votes = round(of_data[rows], 6), round(of_all[rows], 6)
-        return of_data[rows] > 0, rows % unit == 0, *votes, -first_argument[rows], sizes[rows]
-
-    return sorted(of_all, key=likelihood, reverse=True)
 
 
 def require_function(loss_fn: object) -> None:
@@ -124,11 +105,9 @@ def require_function(loss_fn: object) -> None:
 
 def check_mesh(axis_name: str | tuple[str, ...] | None, mesh: Mesh | None) -> None:
     """Requires that a mesh comes with some of its axes."""
-    axes = placement.as_axes(axis_name)
-    if mesh is not None and not (
-        axis_name is not None and {*axes} <= {*getattr(mesh, "axis_names", ())}
-    ):
+    axes, names = placement.as_axes(axis_name), getattr(mesh, "axis_names", ())
+    if mesh is not None and (axis_name is None or not set(axes) <= set(names)):
         raise ValueError(
             f"mesh= needs the axis that splits the batch's rows, and axis_name={axis_name!r}: name "
-            f"one of {getattr(mesh, 'axis_names', 'the axes of a jax.sharding.Mesh')}."
+            f"one of {names or 'the axes of a jax.sharding.Mesh'}."
         )

@@ -3,9 +3,10 @@
 Every entry point that takes a loss comes here to find the batch and to take models apart.
 """
 
+import collections
 import dataclasses
 import functools
-import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from paxclip.optimizers._api import arguments
+from paxclip.optimizers._api.arguments import is_array, rows_along
 from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base import flags, garbage, trees, versions
 from paxclip.optimizers._base.overwritten import FLAX_COLLECTION
@@ -26,7 +28,7 @@ from paxclip.optimizers._split.problem import Problem, Traced
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.sizes import dropping
 from paxclip.optimizers._split.tiles.tiling import Tiling
-from paxclip.optimizers._window.batches import Roles, is_array, rows_along
+from paxclip.optimizers._window.whole_loss import Roles
 
 C = TypeVar("C", bound="Call")
 _GUESSES = 3
@@ -80,19 +82,20 @@ class Call:
             batch_argnums = arguments.positions(batch_argnums, len(args))
         numbers = range(1, len(given)) if batch_argnums is None else batch_argnums
         positional = sum(number < len(args) for number in numbers)
+        owners = [*(None for _ in modules.leaves), *(path[0].idx for path, _ in named)]
+        searched = [at for number in numbers for at, owner in enumerate(owners) if owner == number]
         of_batch = arguments.row_dims(batch_axis, [given[at] for at in numbers], positional)
-        dims = dict(enumerate(arguments.under(0, x) for x in given))
-        dims.update(zip(numbers, of_batch, strict=True))
+        dims = dict(zip(searched, of_batch, strict=True))
         return cls(
             function=function,
             modules=modules,
             leaves=[*modules.leaves, *(leaf for _, leaf in named)],
             names=[*modules.names, *(trees.path_name(path) for path, _ in named)],
-            owners=[*(None for _ in modules.leaves), *(path[0].idx for path, _ in named)],
+            owners=owners,
             structure=structure,
             keywords=list(kwargs),
             batch_argnums=batch_argnums,
-            dims=[*(0 for _ in modules.leaves), *itertools.chain(*dims.values())],
+            dims=[dims.get(at, 0) for at in range(len(owners))],
         )
 
     @property
@@ -137,11 +140,42 @@ class Call:
         """The number of rows that a leaf would have."""
         return rows_along(self.leaves[position], self.dims[position])
 
+    def row_dims(self, positions: Sequence[int]) -> list[int]:
+        return [self.dims[at] or 0 for at in positions]
+
+    def with_rows_in(self, number: int) -> list[int]:
+        """The positions of an argument's leaves that may have rows."""
+        return [at for at, owner in enumerate(self.owners) if owner == number and self.size(at)]
+
     def guesses(self, unit: int = 1) -> list[int]:
-        """The sizes that may count the rows. One that `unit` divides is likelier."""
-        pairs = list(zip(self.dims, self.owners, strict=True))
-        dims = [[dim for dim, owner in pairs if owner == number] for number in self._searched]
-        return arguments.likely_rows(list(self._searched.values()), dims, unit)[:_GUESSES]
+        """The sizes that may count the rows, from the likeliest on.
+
+        Each argument has one vote, which its arrays share. A vector, which may hold a weight for
+        each class, counts half. A size that only modules have comes last, and one that `unit`
+        divides first. A tie goes to the earlier argument, and then to the larger arrays.
+        """
+        of_data, of_all, elements = (collections.defaultdict[int, float](float) for _ in range(3))
+        earliest: dict[int, int] = {}
+        for place, (number, argument) in enumerate(self._searched.items()):
+            positions = self.with_rows_in(number)
+            for at in positions:
+                shape, rows = self.leaves[at].shape, self.size(at)
+                vote = min(len(shape), 2) / 2 / len(positions)
+                of_data[rows] += 0 if models.is_equinox(argument) else vote
+                of_all[rows] += vote
+                elements[rows] += math.prod(shape)
+                earliest.setdefault(rows, place)
+        if not of_all:
+            raise ValueError(
+                "The batch holds no array with rows: pass it after the weights, and not in a "
+                "closure."
+            )
+
+        def likelihood(rows: int) -> tuple[float, ...]:
+            votes = round(of_data[rows], 6), round(of_all[rows], 6)
+            return of_data[rows] > 0, rows % unit == 0, *votes, -earliest[rows], elements[rows]
+
+        return sorted(of_all, key=likelihood, reverse=True)[:_GUESSES]
 
     def batch_owners(self, rows: int) -> Sequence[int]:
         """The arguments whose arrays with so many rows are certain to be the batch."""
@@ -165,7 +199,7 @@ class Call:
             maybe_batched=sorted(with_rows - batch),
             unbatched_data=sorted(data - with_rows),
             weights=[at for at in range(len(inputs)) if at not in no_weights],
-            row_dims=[self.dims[at] or 0 for at in inputs],
+            row_dims=self.row_dims(inputs),
         )
 
     @garbage.uncollected()

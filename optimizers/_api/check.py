@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from paxclip.optimizers._api.arguments import is_array
 from paxclip.optimizers._api.grad_fn import GradFn, WindowResult
 from paxclip.optimizers._api.losses import LossCall
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
@@ -21,7 +22,7 @@ from paxclip.optimizers._split.graph import Graph
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.rules.remat import ON_TRUST
 from paxclip.optimizers._split.sizes import dropping, means
-from paxclip.optimizers._window import batches, whole_loss
+from paxclip.optimizers._window import whole_loss
 
 Vector = npt.NDArray[np.inexact[Any]]
 _TOLERANCE = 1e-5
@@ -186,8 +187,9 @@ def check_accumulation(
     else:
         loss = dataclasses.replace(grad_fn, exact=True).with_batch(given)
         plan = loss.whole(grad_fn.loop, grad_fn.overwritten).plan()
-        has_state = bool(jax.tree.leaves(loss.state))
-        cause, why, remedy = _of_split_loss(plan) if exact else _of_mean(plan, has_state=has_state)
+        cause, why, remedy = (
+            _of_split_loss(plan) if exact else _of_mean(plan, has_state=bool(loss.state))
+        )
     return dataclasses.replace(check, cause=cause, why=why, remedy=remedy)
 
 
@@ -298,7 +300,7 @@ def _distance(actual: Vector, expected: Vector) -> float:
 
 def _on_host(leaf: Tree) -> Tree:
     """Takes a leaf off its devices, in float32 or wider."""
-    if not batches.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
+    if not is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
         return leaf
     leaf = jax.device_get(leaf)
     return trees.widen(leaf) if trees.is_gradient(leaf) else jnp.asarray(leaf)

@@ -1,5 +1,6 @@
 """Choosing the number of sub-batches by what the compiler says of a step's memory."""
 
+import dataclasses
 import itertools
 import math
 import os
@@ -8,10 +9,12 @@ from collections.abc import Callable, Sequence
 import jax
 
 from paxclip.optimizers._api import arguments
+from paxclip.optimizers._api.arguments import is_array, rows_along
+from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._base import checks, versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._window.batches import IndivisibleError, is_array, rows_along
+from paxclip.optimizers._window.loop import IndivisibleError
 
 
 def choose_num_sub_batches(
@@ -48,7 +51,7 @@ def choose_num_sub_batches(
     if memory_limit is not None:
         checks.between("memory_limit", memory_limit, 1)
     limit = _capacity() if memory_limit is None else memory_limit
-    rows = _rows(args, batch_argnums, batch_axis)
+    rows = _rows(make_step, args, batch_argnums, batch_axis)
     needs: dict[int, float] = {}
     failures: list[Exception] = []
 
@@ -83,17 +86,16 @@ def choose_num_sub_batches(
     )
 
 
-def _rows(args: Sequence[Tree], argnums: int | Sequence[int] | None, batch_axis: Tree) -> int:
+def _rows(
+    step: Callable[..., Tree], args: Sequence[Tree], argnums: int | Sequence[int] | None, axis: Tree
+) -> int:
     if argnums is not None:
-        chosen = arguments.positions(argnums, len(args))
-    else:
-        chosen = [at for at, x in enumerate(args) if any(map(rows_along, arguments.leaves(x)))]
-        arrays = list(itertools.takewhile(lambda at: at and is_array(args[at]), reversed(chosen)))
-        chosen = arrays[::-1] or chosen[-1:]
-    batch = [args[at] for at in chosen]
-    dims = arguments.row_dims(batch_axis, batch, len(batch))
-    step = -1 if argnums is None else 1  # The first wins a tie, and the earlier may be weights.
-    return arguments.likely_rows(batch[::step], dims[::step])[0]
+        return Call.of(step, args, {}, argnums, axis).guesses()[0]
+    with_rows = [at for at, x in enumerate(args) if any(map(rows_along, arguments.leaves(x)))]
+    arrays = list(itertools.takewhile(lambda at: at and is_array(args[at]), reversed(with_rows)))
+    last_first = arrays or with_rows[-1:]  # The first wins a tie, and the earlier may be weights.
+    call = Call.of(step, args, {}, last_first[::-1], axis)
+    return dataclasses.replace(call, batch_argnums=last_first).guesses()[0]
 
 
 def _capacity() -> int:

@@ -8,23 +8,26 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import PyTreeDef
 
+from paxclip.optimizers._api.arguments import is_array
 from paxclip.optimizers._api.calls import Call
 from paxclip.optimizers._api.frameworks import graphs, models
 from paxclip.optimizers._base import dtypes, exchange, trees, versions
+from paxclip.optimizers._base.in_place import Leaves
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.replicas import Replicas
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.graph import Var
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.rules.randomness import folded
-from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.whole_loss import Outputs, WholeLoss
+
+CallArrays = tuple[Leaves, jax.Array | None]
+"""The arrays of a `LossCall` and its key, for a transformation that cannot close over them."""
 
 
 class Loss(NamedTuple):
@@ -49,55 +52,17 @@ class Loss(NamedTuple):
     mutable: Tree = None
 
 
-class Mutable(NamedTuple):
-    """The state that a pass may change. That of modules goes by position among a call's leaves."""
-
-    given: Tree
-    """The user's `mutable`."""
-    statistics: dict[int, jax.Array]
-    streams: dict[int, jax.Array]
-    """The counts of random streams."""
-
-    @property
-    def in_modules(self) -> dict[int, jax.Array]:
-        return self.statistics | self.streams
-
-    def holding(self, in_modules: Mapping[int, jax.Array]) -> "Mutable":
-        """The same with these values for the modules, and without those that are not among them."""
-        statistics, streams = (
-            {at: in_modules[at] for at in positions if at in in_modules}
-            for positions in (self.statistics, self.streams)
-        )
-        return Mutable(self.given, statistics, streams)
-
-    def only(self, positions: Collection[int]) -> "Mutable":
-        """The same with the modules' values at these positions alone."""
-        return self.holding({at: x for at, x in self.in_modules.items() if at in positions})
-
-    @staticmethod
-    def moved_on(kept: jax.Array, new: "Mutable", old: "Mutable") -> "Mutable":
-        """The `new` state where `kept` holds. Random streams advance in any case."""
-        return dtypes.select(kept, new, old)._replace(streams=new.streams)
-
-
-class CallArrays(NamedTuple):
-    """The arrays of a `LossCall`, for a transformation that cannot close over them."""
-
-    leaves: dict[int, jax.Array]
-    key: jax.Array | None
-    mutable: Tree
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class LossCall(Call):
-    """A call whose first argument holds the weights. It changes nothing in place."""
+    """A call whose first argument holds the weights and `mutable`. It changes nothing in place."""
 
     of_params: PyTreeDef
-    """The structure of the first argument, in which each NNX module is a leaf."""
+    """The structure of the weights, in which each NNX module is a leaf."""
     trained: Sequence[Tree]
     """See `models.trained`."""
+    mutable: Sequence[int]
+    """The positions of the leaves of the user's `mutable`."""
     key: jax.Array | None = None
-    mutable: Tree = None
     batch: Sequence[int] = ()
     """The positions of the leaves that are split, once they have been found."""
     keeps_numpy: bool = False
@@ -113,19 +78,23 @@ class LossCall(Call):
         args: Sequence[Tree],
         kwargs: Mapping[str, Tree],
         *,
+        mutable: Tree,
         wrt: Tree,
-        batch_axis: Tree = 0,
+        batch_axis: Tree,
     ) -> "LossCall":
-        """Takes `loss_fn(params, *args, **kwargs)` apart."""
+        """Takes `loss_fn(params, *args, **kwargs, mutable=mutable)` apart."""
         # A bare variable among the weights is a tree like any other, and is not updated in place.
-        nodes, structure = jax.tree.flatten(params, graphs.is_module)
+        nodes, of_params = jax.tree.flatten(params, graphs.is_module)
+        state, of_state = jax.tree.flatten({} if mutable is None else {"mutable": mutable})
 
-        def function(nodes: list[Tree], /, *args: Tree, **kwargs: Tree) -> Loss:
-            return _as_loss(loss_fn(structure.unflatten(nodes), *args, **kwargs))
+        def function(first: tuple[list[Tree], Arrays], /, *args: Tree, **kwargs: Tree) -> Loss:
+            params, keywords = of_params.unflatten(first[0]), of_state.unflatten(first[1])
+            return _as_loss(loss_fn(params, *args, **kwargs, **keywords))
 
-        call = Call.of(function, (nodes, *args), kwargs, batch_axis=batch_axis)
-        trained = models.trained(params, wrt, call.modules)
-        loss = cls(**vars(call), of_params=structure, trained=trained)
+        call = Call.of(function, ((nodes, state), *args), kwargs, batch_axis=batch_axis)
+        trained, start = models.trained(params, wrt, call.modules), len(call.modules.leaves)
+        positions = range(start + len(nodes), start + len(nodes) + len(state))
+        loss = cls(**vars(call), of_params=of_params, trained=trained, mutable=positions)
         is_filtered = wrt is not None or any(map(graphs.is_module, nodes))
         if is_filtered and not trees.gradients(loss.weights):
             raise ValueError(
@@ -134,73 +103,58 @@ class LossCall(Call):
             )
         return loss
 
+    def run(self, **more: Tree) -> tuple[Tree, Tree]:
+        return super().run(**more) if self.key is None else super().run(**more, key=self.key)
+
     @property
     def weights(self) -> Tree:
         """`params`, with `None` for a leaf that is not trained and a state for an NNX module."""
         return self.of_params.unflatten(jax.tree.map(self.leaves.__getitem__, self.trained))
 
-    @property
-    def rows(self) -> list[jax.Array]:
-        """The batch's arrays, with their rows first."""
-        return [_moved(self.leaves[at], self.dims[at] or 0, 0) for at in self.batch]
-
-    @property
-    def state(self) -> Mutable:
-        """All that a pass may change."""
-        trained = set(jax.tree.leaves(self.trained))
-        statistics = self._in_modules(models.is_statistic)
-        streams = self._in_modules(lambda variable: graphs.is_a(variable.node, "RngCount"))
-        untrained = {at: x for at, x in statistics.items() if at not in trained}
-        return Mutable(self.mutable, untrained, streams)
-
-    @property
-    def arrays(self) -> CallArrays:
-        """All arrays but the batch."""
-        positions = {*self.inputs(), *self._differentiated, *self.state.in_modules}
-        for at, (leaf, owner) in enumerate(zip(self.leaves, self.owners, strict=True)):
-            if isinstance(leaf, jax.Array):  # As a constant, each step or key would compile anew.
-                positions.add(at)
-            elif self.keeps_numpy and isinstance(leaf, np.ndarray) and owner and owner > 1:
-                positions.discard(at)
-        leaves = {at: self.leaves[at] for at in positions.difference(self.batch)}
-        return CallArrays(leaves, self.key, self.mutable)
-
-    def with_arrays(self, arrays: CallArrays) -> "LossCall":
-        leaves, key, mutable = arrays
-        return dataclasses.replace(self.replaced(leaves), key=key, mutable=mutable)
-
     def with_weights(self, weights: Tree) -> "LossCall":
         return self.with_leaves(jax.tree.leaves(self.trained), jax.tree.leaves(weights))
 
+    @property
+    def rows(self) -> Arrays:
+        """The batch's arrays."""
+        return [self.leaves[at] for at in self.batch]
+
     def with_rows(self, rows: Sequence[jax.Array]) -> "LossCall":
-        """The inverse of `rows`."""
-        pairs = zip(self.batch, rows, strict=True)
-        return self.replaced({at: _moved(x, 0, self.dims[at] or 0) for at, x in pairs})
+        return self.with_leaves(self.batch, rows)
 
-    def with_state(self, state: Mutable) -> "LossCall":
-        return dataclasses.replace(self.replaced(state.in_modules), mutable=state.given)
+    @property
+    def state(self) -> Leaves:
+        """All that a pass may change: `mutable`, and the modules' statistics and random streams."""
+        statistics = self._in_modules(models.is_statistic) - set(jax.tree.leaves(self.trained))
+        return {at: self.leaves[at] for at in (*self.mutable, *statistics, *self._streams)}
 
-    def likeliest_rows(self, unit: int, plans: Plans) -> int:
-        """The number of rows that `sub_batched` would take among those that `unit` divides."""
+    def moved_on(self, kept: jax.Array, new: Leaves, old: Leaves) -> Leaves:
+        """The `new` state where `kept` holds. Random streams advance in any case."""
+        return dtypes.select(kept, new, old) | {at: new[at] for at in self._streams & set(new)}
+
+    @property
+    def arrays(self) -> CallArrays:
+        """All arrays and weights. As a constant, each step or key would compile anew."""
+        of_jax = [at for at, leaf in enumerate(self.leaves) if isinstance(leaf, jax.Array)]
+        inputs = [at for at in self.inputs() if not self.keeps_numpy or (self.owners[at] or 0) < 2]
+        positions = (*of_jax, *inputs, *self._differentiated, *self.state, *self.batch)
+        return {at: self.leaves[at] for at in positions}, self.key
+
+    def with_arrays(self, arrays: CallArrays) -> "LossCall":
+        return dataclasses.replace(self.replaced(arrays[0]), key=arrays[1])
+
+    def with_likeliest_batch(self, unit: int, plans: Plans) -> "LossCall":
+        """Finds the batch that `sub_batched` would take among those whose rows `unit` divides."""
         guesses = self.guesses(unit)
         divisible = [rows for rows in guesses if rows % unit == 0]
-        if len(divisible) < 2:
-            return guesses[0]
-
-        def function(*args: Tree, **kwargs: Tree) -> Tree:
-            return self.function(*args, **kwargs, **self._keywords(self.key))
-
-        call = dataclasses.replace(self, function=function)
-        return call.planned(unit, plans, divisible).problem.rows
-
-    def with_batch_of(self, rows: int) -> "LossCall":
-        """Finds the batch, which has so many rows."""
-        (owner,), sizes = self.batch_owners(rows), list(map(self.size, range(len(self.leaves))))
+        is_open = len(divisible) > 1
+        rows = self.planned(unit, plans, divisible).problem.rows if is_open else guesses[0]
         # Even NumPy's integers are data where they come with the batch.
-        with_batch = [at for at, size in enumerate(sizes) if size and self.owners[at] == owner]
-        data = [*with_batch, *(at for at in self.inputs(rows) if sizes[at] and self.owners[at])]
-        converted = self.with_leaves(data, [jnp.asarray(self.leaves[at]) for at in data])
-        return dataclasses.replace(converted, batch=[at for at in with_batch if sizes[at] == rows])
+        with_batch = self.with_rows_in(self.batch_owners(rows)[0])
+        data = [*with_batch, *(at for at in self.inputs(rows) if self.size(at) and self.owners[at])]
+        converted = self.replaced({at: jnp.asarray(self.leaves[at]) for at in data})
+        batch = [at for at in with_batch if self.size(at) == rows]
+        return dataclasses.replace(converted, batch=batch)
 
     def with_second_argument_as_batch(self) -> "LossCall":
         """Takes the argument after the weights for the batch, as `exact=False` does."""
@@ -214,30 +168,31 @@ class LossCall(Call):
                 stacklevel=5,
             )
         given = [at for at, dim in enumerate(self.dims) if self.owners[at] == 1 and dim is not None]
-        batch = [at for at in given if batches.is_array(self.leaves[at]) and self.leaves[at].ndim]
+        batch = [at for at in given if is_array(self.leaves[at]) and self.leaves[at].ndim]
         return dataclasses.replace(self, batch=batch, growing=batch)
 
     def outputs(self, axes: Axes = (), key: jax.Array | None = None) -> Outputs:
         """Calls the loss. Each replica over `axes` draws random numbers of its own.
 
-        `key` is one for this pass and replica alone. Of the modules' state, the outputs hold only
+        `key` is one for this pass and replica alone. Of the modules' `state`, the outputs hold only
         what was written.
         """
-        keys = self._in_modules(lambda variable: graphs.is_a(variable.node, "RngKey"))
-        of_replica = {at: folded(x, jax.lax.axis_index(axes)) for at, x in keys.items() if axes}
+        keys = self._in_modules(lambda node: graphs.is_a(node, "RngKey")) if axes else ()
+        call = self.replaced({at: folded(self.leaves[at], jax.lax.axis_index(axes)) for at in keys})
         key = exchange.own_key(self.key, axes) if key is None else key
-        loss, changes = self.replaced(of_replica).run(**self._keywords(key))
-        written = self.modules.by_position(changes)
+        call = dataclasses.replace(call, key=key)
+        loss, changes = call.run()
+        written, state = self.modules.by_position(changes), self.state
         self._check_writes(written)
-        state = self.state.holding(written)
+        written |= self._next_mutable(loss.mutable)
         per_example = _boxed(loss.per_example)
         if self.growing and any(self.dims) and jax.tree.leaves(per_example):
-            per_example = self._with_rows_first(per_example, key)
+            per_example = call._with_rows_first(per_example)
         return Outputs(
             loss=jnp.asarray(loss.value),
             weight=None if isinstance(loss.weight, float) and loss.weight == 1 else loss.weight,
             aux=_boxed(loss.aux),
-            mutable=state if loss.mutable is None else state._replace(given=loss.mutable),
+            mutable={at: value for at, value in written.items() if at in state},
             per_example=per_example,
         )
 
@@ -246,100 +201,95 @@ class LossCall(Call):
     ) -> WholeLoss:
         """The loss, ready to be planned."""
         arrays = [at for at, x in enumerate(self.leaves) if isinstance(x, jax.Array) and x.ndim]
-        further = [at for at in arrays if self.owners[at] and at not in self.batch]
+        data = [*self.batch, *(at for at in arrays if self.owners[at] and at not in self.batch)]
 
-        def loss_fn(
-            weights: Tree, rows: Sequence[jax.Array], others: Sequence[jax.Array], axes: Axes
-        ) -> Outputs:
-            filled = self.with_leaves([*self.batch, *further], [*rows, *others])
-            return filled.with_weights(weights).outputs(axes)
+        def loss_fn(weights: Tree, given: Sequence[jax.Array], axes: Axes) -> Outputs:
+            return self.with_leaves(data, given).with_weights(weights).outputs(axes)
 
-        inputs, owner = [*self._differentiated, *self.batch, *further], self.owners[self.batch[0]]
+        inputs, owner = [*self._differentiated, *data], self.owners[self.batch[0]]
         roles = self.roles(inputs, self.size(self.batch[0]))
         # What does not come with the batch may be a second model, which is no part of its rows.
         with_batch = [at for at in roles.unbatched_data if self.owners[inputs[at]] == owner]
+        weights = [at for at in roles.weights if at not in with_batch]
         return WholeLoss(
             loss_fn=loss_fn,
             loop=loop,
             weights=self.weights,
-            batch=[self.leaves[at] for at in self.batch],
+            batch=[self.leaves[at] for at in data],
             overwritten=overwritten,
-            further=[self.leaves[at] for at in further],
-            roles=roles._replace(
-                unbatched_data=with_batch, weights=sorted({*roles.weights} - {*with_batch})
-            ),
+            roles=roles._replace(unbatched_data=with_batch, weights=weights),
             replicas=replicas,
         )
 
     def of_sub_batch(self, loop: Loop) -> Problem:
-        """One pass of the plain loop, as a function of the weights and a sub-batch's rows."""
-        inputs, rows = [*self._differentiated, *self.batch], loop.rows_of(self.rows)
-        types = versions.types_of([self.leaves[at] for at in inputs])
-        batch = range(len(inputs) - len(self.batch), len(inputs))
-
-        def function(*arrays: jax.Array) -> Tree:
-            return jax.tree.map(jnp.asarray, self.with_leaves(inputs, arrays).outputs(loop.axes))
-
-        dims = [self.dims[at] or 0 for at in inputs]
-        problem = Problem(function=function, types=types, batch=batch, row_dims=dims)
-        return problem.resized(problem.dims(batch), Fraction(rows, problem.rows))
+        """One pass of the plain loop, as a function of a sub-batch's rows."""
+        loop.rows_of(self.rows, self.row_dims(self.batch))
+        ratio = Fraction(1, loop.length)
+        return self._resized(self.batch, ratio, lambda x: jax.tree.map(jnp.asarray, x.outputs()))
 
     def like_params(self, grads: Tree) -> Tree:
         """Gives an NNX module's gradient its own structure, with zeros for what is not trained."""
-        if not any(map(graphs.is_module, self.arguments[0])):
+        if not any(map(graphs.is_module, self.arguments[0][0])):
             return grads
         trained, in_modules = {*jax.tree.leaves(self.trained)}, enumerate(self.modules.leaves)
         others = {at: x for at, x in in_modules if at not in trained and trees.is_numeric(x)}
         zeros = jax.tree.map(jnp.zeros_like, others)
-        (nodes, *_), _ = self.with_weights(grads).replaced(zeros).opened()
-        return self.of_params.unflatten(nodes)
+        given, _ = self.with_weights(grads).replaced(zeros).opened()
+        return self.of_params.unflatten(given[0][0])
 
     @property
     def _differentiated(self) -> list[int]:
-        trained = jax.tree.leaves(self.trained)
-        return [at for at in trained if trees.is_gradient(self.leaves[at])]
+        return [at for at in jax.tree.leaves(self.trained) if trees.is_gradient(self.leaves[at])]
 
-    def _with_rows_first(self, per_example: Tree, key: jax.Array | None) -> Tree:
+    @property
+    def _streams(self) -> set[int]:
+        return self._in_modules(lambda node: graphs.is_a(node, "RngCount"))
+
+    def _in_modules(self, picks: Callable[[Tree], bool]) -> set[int]:
+        """The positions of the leaves of the variables that it picks."""
+        return set(jax.tree.leaves([x.positions for x in self.modules.variables if picks(x.node)]))
+
+    def _next_mutable(self, returned: Tree) -> Leaves:
+        given = [self.leaves[at] for at in self.mutable]
+        leaves = given if returned is None else jax.tree.leaves(returned)
+        if len(leaves) != len(given):
+            raise ValueError(
+                f"Loss.mutable has {len(leaves)} arrays, and the call's mutable= has {len(given)}: "
+                "pass the state as mutable=, and return it in the same structure."
+            )
+        return dict(zip(self.mutable, leaves, strict=True))
+
+    def _with_rows_first(self, per_example: Tree) -> Tree:
         """A time as long as the rows may be chance, so their dimension is the one that grows."""
+        doubled = self._resized(self.growing, 2, lambda x: _boxed(x.run()[0].per_example)).attempt()
 
-        def of_batch(*batch: jax.Array) -> Tree:
-            loss, _ = self.with_leaves(self.growing, batch).run(**self._keywords(key))
-            return _boxed(loss.per_example)
-
-        def by_growth(array: jax.Array, larger: Var) -> _Moved:
+        def by_growth(array: jax.Array, larger: Var) -> Tree:
             dims = (dim for dim, size in enumerate(jnp.shape(array)) if size != larger.shape[dim])
-            return _Moved.of(array, next(dims, 0))
+            return _moved(array, next(dims, 0))
 
-        def by_size(array: jax.Array) -> _Moved:
+        def by_size(array: jax.Array) -> Tree:
             shape, rows = jnp.shape(array), self.size(self.batch[0])
             if len(shape) > 1 and shape.count(rows) != 1:
                 raise ValueError(
                     f"Loss.per_example has an array of shape {shape}, which does not show where "
                     f"its {rows} rows are: let the loss take any number of rows."
                 )
-            return _Moved.of(array, shape.index(rows) if len(shape) > 1 else 0)
+            return _moved(array, shape.index(rows) if len(shape) > 1 else 0)
 
-        doubled = self._with_times_the_rows(2, self.growing, of_batch).attempt()
         if isinstance(doubled, Failure):
             return jax.tree.map(by_size, per_example)
         return jax.tree.map(by_growth, per_example, doubled.results.filled(doubled.graph.outputs))
 
-    def _with_times_the_rows(
-        self, times: int, positions: Sequence[int], function: Callable[..., Tree]
+    def _resized(
+        self, positions: Sequence[int], ratio: Fraction | int, result: Callable[["LossCall"], Tree]
     ) -> Problem:
-        """A function of the leaves at these positions."""
-        types = versions.types_of([self.leaves[at] for at in positions])
-        dims = {place: self.dims[at] or 0 for place, at in enumerate(positions)}
-        return Problem(function=function, types=types, batch=()).resized(dims, times)
-
-    def _in_modules(self, picks: Callable[[graphs.Variable], bool]) -> dict[int, jax.Array]:
-        picked = [variable.positions for variable in self.modules.variables if picks(variable)]
-        return {at: self.leaves[at] for at in jax.tree.leaves(picked)}
-
-    def _keywords(self, key: jax.Array | None) -> dict[str, Tree]:
-        """Each trace gets containers of its own, since the loss may update its state in place."""
-        given = {"key": key, "mutable": jax.tree.map(trees.unchanged, self.mutable)}
-        return {name: value for name, value in given.items() if value is not None}
+        """A call's `result` as a function of these leaves, with `ratio` times their rows."""
+        problem = Problem(
+            function=lambda *arrays: result(self.with_leaves(positions, arrays)),
+            types=versions.types_of([self.leaves[at] for at in positions]),
+            batch=(),
+        )
+        return problem.resized(dict(enumerate(self.row_dims(positions))), ratio)
 
     def _check_writes(self, written: Collection[int]) -> None:
         """A layer's write to a parameter of its own is meant to last only for the call."""
@@ -388,18 +338,14 @@ class _Moved(NamedTuple):
     array: jax.Array
     dim: _Box
 
-    @classmethod
-    def of(cls, array: jax.Array, dim: int) -> "_Moved":
-        return cls(_moved(array, dim, 0), _Box(dim))
 
-
-def _moved(array: jax.Array, source: int, destination: int) -> jax.Array:
-    return array if source == destination else jnp.moveaxis(array, source, destination)
+def _moved(array: jax.Array, dim: int) -> jax.Array | _Moved:
+    return _Moved(jnp.moveaxis(array, dim, 0), _Box(dim)) if dim else array
 
 
 def _boxed(tree: Tree) -> Tree:
     def box(leaf: Tree) -> Tree:
-        is_number = batches.is_array(leaf) or isinstance(leaf, int | float | complex)
+        is_number = is_array(leaf) or isinstance(leaf, int | float | complex)
         return leaf if is_number else _Box(leaf)
 
     return jax.tree.map(box, tree)
@@ -410,7 +356,7 @@ def unboxed(tree: Tree) -> Tree:
 
     def opened(node: Tree) -> Tree:
         if isinstance(node, _Moved):
-            return _moved(node.array, 0, node.dim.leaf)
+            return jnp.moveaxis(node.array, 0, node.dim.leaf)
         return node.leaf if isinstance(node, _Box) else node
 
     return jax.tree.map(opened, tree, is_leaf=lambda node: isinstance(node, _Box | _Moved))

@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._api.losses import LossCall, Mutable
+from paxclip.optimizers._api.losses import LossCall
 from paxclip.optimizers._base import memory, placement, programs, trees
+from paxclip.optimizers._base.in_place import Leaves
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._split import sharing
 from paxclip.optimizers._window import on_replicas, reducers
+from paxclip.optimizers._window.loop import Summed
 from paxclip.optimizers._window.on_replicas import Forward
-from paxclip.optimizers._window.plain import Added, Pass, PlainWindow
+from paxclip.optimizers._window.plain import Pass, PlainWindow
 from paxclip.optimizers._window.whole_loss import Outputs
 
 
@@ -25,27 +28,23 @@ def add_up(
     replicas: Replicas | None,
     *,
     exact: bool,
-) -> tuple[Added, Outputs]:
+) -> tuple[Summed, Outputs, Arrays]:
     """`exact` says that one sub-batch is all of the batch, so that it has the batch's own key."""
-    loop, spread = window.loop, window.loop.placed
-    dtype = trees.norm_dtype(trees.gradients(loss.weights))
+    loop, dtype = window.loop, trees.norm_dtype(trees.gradients(loss.weights))
 
-    def forward(leaves: Arrays, rows: Arrays, key: jax.Array | None, mutable: Mutable) -> Outputs:
-        weights = trees.with_gradients(loss.weights, leaves)
-        call = loss.with_weights(weights).with_leaves(loss.batch, rows).with_state(mutable)
-        outputs = call.outputs(loop.axes, key)
-        spread.check_loss(outputs.loss)
-        weight, written = 1.0 if outputs.weight is None else outputs.weight, outputs.mutable
-        after = mutable.holding(mutable.in_modules | written.in_modules)
+    def forward(leaves: Arrays, rows: Arrays, key: jax.Array | None, mutable: Leaves) -> Outputs:
+        call = loss.with_weights(trees.with_gradients(loss.weights, leaves)).with_rows(rows)
+        outputs = call.replaced(mutable).outputs(loop.axes, key)
+        loop.placed.check_loss(outputs.loss)
         return outputs._replace(
             loss=placement.plain(outputs.loss),
-            weight=jnp.asarray(weight, dtype),
-            aux=(outputs.aux, dict.fromkeys(written.in_modules)),
-            mutable=after._replace(given=written.given),
+            weight=jnp.asarray(1.0 if outputs.weight is None else outputs.weight, dtype),
+            aux=(outputs.aux, dict.fromkeys(outputs.mutable)),  # The keys tell what was written.
+            mutable=mutable | outputs.mutable,
         )
 
     def passes(window: PlainWindow, forward: Forward, share: float) -> Callable[..., Pass]:
-        def run(rows: Arrays, key: jax.Array | None, mutable: Mutable) -> Pass:
+        def run(rows: Arrays, key: jax.Array | None, mutable: Leaves) -> Pass:
             def value_of(leaves: Arrays) -> tuple[jax.Array, Outputs]:
                 outputs = forward(leaves, rows, key, mutable)
                 if not exact:
@@ -66,20 +65,30 @@ def add_up(
 
         return run
 
-    batch, dims = [loss.leaves[at] for at in loss.batch], [loss.dims[at] or 0 for at in loss.batch]
+    batch, dims = loss.rows, loss.row_dims(loss.batch)
     given: Tree = {"state": state, "key": None if exact else loss.key, "mutable": loss.state}
     added = on_replicas.plain(window, forward, passes, batch, replicas, dims=dims, **given)
     summed, ((aux, written), per_example) = added.summed, added.outputs
-    rows, reducer = loop.rows_of(loss.rows), reducers.Reducer(summed.kept, loop.axes)
+    rows, reducer = loop.rows_of(batch, dims), reducers.Reducer(summed.kept, loop.axes)
     chosen = zip(reducers.chosen(aux, ways), jax.tree.leaves(aux), strict=True)
     reduced = [reducer.by(way or "mean", values, added.weights) for way, values in chosen]
-    return added, Outputs(
+    outputs = Outputs(
         loss=summed.loss,
         weight=summed.weight,
         aux=trees.like_structure(reduced, aux),
-        mutable=summed.mutable.only(written),
+        mutable={at: summed.mutable[at] for at in written},
         per_example=jax.tree.map(lambda x: loop.in_row_order(x, rows), per_example),
     )
+    return summed, outputs, added.next_values
+
+
+def warn_of_unnamed_axes(loss: LossCall) -> None:
+    """Inside a `shard_map`, JAX all-reduces each gradient of a weight that the replicas share."""
+    of_rows = placement.varying_axes(loss.rows[0]) if loss.rows else ()
+    held = {axis for x in trees.gradients(loss.weights) for axis in placement.varying_axes(x)}
+    if axes := tuple(axis for axis in of_rows if axis not in held):
+        why = "is given one replica's rows, and no axis_name. Name the axis"
+        sharing.warn(Replicas(placement.current_mesh(), axes), why)
 
 
 def _warn_of_ratio() -> None:

@@ -5,11 +5,12 @@ of `plain.py` judges each in its turn, since the next one's mutable state depend
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.overwritten import Overwritten
@@ -18,14 +19,18 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._norms.measuring import Norms
+from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.tiles.tiling import Tiling
-from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import Accumulator
 from paxclip.optimizers._window.describing import Describer
 from paxclip.optimizers._window.sharding import WeightSharding
 from paxclip.optimizers._window.verdicts import Verdict
 
 R = TypeVar("R")
+
+
+class IndivisibleError(ValueError):
+    """A batch's rows do not make the number of sub-batches that was asked for."""
 
 
 class Summed(NamedTuple):
@@ -72,8 +77,8 @@ class Loop:
     group_size: int = 1
     """How many adjacent rows stay in one sub-batch."""
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
-    spread: WeightSharding | None = None
-    """Where the weights lie. The default is that every replica holds them whole."""
+    shards: Sequence[Axes] = ()
+    """See `WeightSharding`. The default is that every replica holds the weights whole."""
     is_scaled: bool = False
     """Whether the passes use a loss scale."""
     has_spares: bool = False
@@ -104,8 +109,7 @@ class Loop:
 
     @property
     def placed(self) -> WeightSharding:
-        """`spread`, or its default."""
-        return self.spread or WeightSharding(self.axes)
+        return WeightSharding(self.axes, self.shards)
 
     @property
     def discards_anomalous_windows(self) -> bool:
@@ -114,9 +118,34 @@ class Loop:
         is_run_again = rules.on_anomaly == "replace" and rules.skips
         return is_run_again or rules.discards_anomalous_windows
 
-    def rows_of(self, batch: Tree) -> int:
-        """How many rows each of a batch's sub-batches has. It refuses rows that do not divide."""
-        return batches.check_rows(batch, self.length, group_size=self.group_size) // self.length
+    def rows_of(self, batch: Tree, dims: Sequence[int] = ()) -> int:
+        """How many rows a sub-batch has, along each leaf's `dims`. They must be whole groups."""
+        leaves, unit = jax.tree.leaves(batch), self.length * self.group_size
+        pairs = zip(leaves, dims or [0] * len(leaves), strict=True)
+        sizes = sorted({int(jnp.shape(leaf)[dim]) for leaf, dim in pairs if jnp.ndim(leaf)})
+        if len(sizes) != 1:
+            raise ValueError(
+                f"The batch's arrays have first dimensions {sizes}, or those that batch_axis "
+                "names: give them all one batch size, and close over arrays that are not split."
+            )
+        (rows,) = sizes
+        if rows % unit or not rows:
+            near = [n for n in (rows // unit * unit, (rows // unit + 1) * unit) if n]
+            lengths = [k for k in range(1, rows + 1) if rows % (k * self.group_size) == 0]
+            groups = f" of whole groups of group_size={self.group_size}"
+            raise IndivisibleError(
+                f"A batch of {rows} rows does not divide into num_sub_batches={self.length}"
+                + (groups if self.group_size > 1 else "")
+                + f": use {' or '.join(map(str, near))} rows"
+                + (f", or num_sub_batches from {lengths}." if lengths else ".")
+            )
+        return rows // self.length
+
+    def sub_batch(self, batch: Arrays, index: ArrayLike, dims: Sequence[int]) -> Arrays:
+        """Takes groups i, i + K, i + 2K and so on, which keeps each device's rows on it."""
+        self.rows_of(batch, dims)
+        layout, pairs = Layout(self.length), zip(batch, dims, strict=True)
+        return [layout.take_local(leaf, Cut(dim, self.group_size), index) for leaf, dim in pairs]
 
     def in_row_order(self, stacked: jax.Array, rows: int) -> jax.Array:
         """Joins outputs that have a row for each of a sub-batch's `rows`, or for each group."""

@@ -18,7 +18,6 @@ from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Problem
 from paxclip.optimizers._split.steps import PieceContext
 from paxclip.optimizers._split.tiles.tiling import Tiling
-from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.plain import Added, Pass, PlainWindow
@@ -170,7 +169,7 @@ def _of_sub_batch(
         fitted = outputs._replace(mutable=dtypes.fit(outputs.mutable, mutable))
         return jax.tree.map(jnp.asarray, fitted)
 
-    rows = jax.make_jaxpr(lambda x: batches.take(x, 0, loop.length, loop.group_size, dims))(batch)
+    rows = jax.make_jaxpr(lambda x: loop.sub_batch(x, 0, dims))(batch)
     problem = Problem(
         function=function,
         types=[*versions.types_of(weights), *rows.out_avals, *versions.types_of(leaves)],

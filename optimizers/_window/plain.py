@@ -17,7 +17,6 @@ from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._window import batches
 from paxclip.optimizers._window.accumulator import empty_buffer
 from paxclip.optimizers._window.loop import Loop, Measured, Summed
 from paxclip.optimizers._window.reducers import Reducer
@@ -69,12 +68,12 @@ class PlainWindow:
     def __call__(
         self,
         run: Callable[[Tree, jax.Array | None, Tree], Pass],
-        batch: Tree,
+        batch: Arrays,
         *,
         state: StageState,
         key: jax.Array | None,
         mutable: Tree,
-        dims: Sequence[int] = (),
+        dims: Sequence[int],
     ) -> Added:
         """Adds up `run(rows, key, mutable)`. Each pass sees the state of the last kept one.
 
@@ -85,7 +84,7 @@ class PlainWindow:
 
         def one_pass(index: jax.Array, mutable: Tree) -> Pass:
             folded = None if key is None else jax.random.fold_in(key, index)
-            rows = batches.take(batch, index, loop.length, loop.group_size, dims)
+            rows = loop.sub_batch(batch, index, dims)
             return run(rows, exchange.own_key(folded, self.axes), mutable)
 
         def culprits(summed: Summed) -> jax.Array:
@@ -134,7 +133,7 @@ class PlainWindow:
             return (mean, state, after), kernels.for_stacking((measured, verdict, outputs), index)
 
         buffer = accumulator.constrain(empty_buffer(memory.on_device(self.weights)))
-        zeros = placement.make_varying(trees.gradients(buffer), loop.placed.axes)
+        zeros = placement.make_varying(trees.gradients(buffer), loop.axes)
 
         def scan(first: Tree) -> Summed:
             last, stacked = jax.lax.scan(turn, (zeros, state, first), jnp.arange(loop.length))
@@ -142,7 +141,7 @@ class PlainWindow:
             summed = loop.summed(judged, mean, known, measured, verdicts)
             return summed._replace(mutable=mutable, outputs=outputs)
 
-        return dtypes.widening(scan, placement.make_varying(mutable, loop.placed.axes))
+        return dtypes.widening(scan, placement.make_varying(mutable, loop.axes))
 
     def _weighed(self, done: Pass) -> tuple[Tree, Arrays, jax.Array, jax.Array]:
         """This replica's partial gradient and next values, and all replicas' weight and loss."""

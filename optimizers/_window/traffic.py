@@ -12,7 +12,6 @@ from paxclip.optimizers._base import placement, trees, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.graph import Eqn, Graph
-from paxclip.optimizers._window.sharding import WeightSharding
 
 _DATA, _OF_OTHERS = -1, -2
 """Sources that are no weights: the data, and rows of it that have come from other devices."""
@@ -31,15 +30,15 @@ class _Traffic(NamedTuple):
     """Those that meet rows of other devices."""
 
 
-def weight_sharding(
+def weight_shards(
     loss: Callable[[Tree, Tree], Tree], weights: Tree, data: Tree, axes: Axes, sharded_over: Tree
-) -> WeightSharding:
-    """Goes by `sharded_over`, or else by the types and by what `loss(weights, data)` exchanges."""
-    names, leaves, is_typed = (
-        trees.names(weights),
-        trees.gradients(weights),
-        placement.is_typed(axes),
-    )
+) -> list[Axes]:
+    """Those of `axes` over which each weight is a shard.
+
+    It goes by `sharded_over`, or else by the types and by what `loss(weights, data)` exchanges.
+    """
+    names, leaves = trees.names(weights), trees.gradients(weights)
+    is_typed = placement.is_typed(axes)
     varying = [_among(placement.varying_axes(leaf), axes) for leaf in leaves]
     if sharded_over is not None:
         shards = [_among(told, axes) for told in placement.shard_axes(weights, sharded_over)]
@@ -49,9 +48,9 @@ def weight_sharding(
                 f"sharded_over calls {trees.listing(whole, 3)} a shard, and shard_map gives it "
                 "whole to every replica: give the same specs to both."
             )
-        return WeightSharding(axes, shards)
+        return shards
     if is_typed and not any(varying):
-        return WeightSharding(axes)
+        return varying
 
     traced = jax.make_jaxpr(lambda x, data: loss(trees.with_gradients(weights, x), data))
     jaxpr = traced(leaves, data).jaxpr
@@ -76,7 +75,7 @@ def weight_sharding(
             "shard or a copy: give sharded_over=, with the weights' in_specs or a tree of axis "
             "names, or with PartitionSpec() if every replica holds them whole."
         )
-    return WeightSharding(axes, varying)
+    return varying
 
 
 def _follow(graph: Graph, given: Sequence[_Sources], over: Axes) -> tuple[list[_Sources], _Traffic]:

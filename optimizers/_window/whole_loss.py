@@ -24,8 +24,7 @@ from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run.passes import Passes
 from paxclip.optimizers._split.run.pieces import PieceProgram
 from paxclip.optimizers._split.sizes import dropping, means, order
-from paxclip.optimizers._window import batches, reducers
-from paxclip.optimizers._window.batches import Roles
+from paxclip.optimizers._window import reducers
 from paxclip.optimizers._window.exact import ExactWindow, Finished
 from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.on_replicas import OnReplicas, loop_on
@@ -43,22 +42,28 @@ class Outputs(NamedTuple):
     per_example: Tree = None
 
 
-LossFn = Callable[[Tree, Sequence[jax.Array], Sequence[jax.Array], Axes], Outputs]
-"""Takes the weights, the batch, the further arrays, and the axes over which keys must differ."""
+class Roles(NamedTuple):
+    """What a loss's inputs are to it. These are the fields of `Problem` that have these names."""
+
+    batch: Sequence[int]
+    weights: Sequence[int]
+    maybe_batched: Sequence[int] = ()
+    unbatched_data: Sequence[int] = ()
+    row_dims: Sequence[int] = ()
 
 
 @dataclasses.dataclass(kw_only=True)
 class WholeLoss:
-    """One window's loss. `batch` holds this replica's arrays with rows."""
+    """One window's loss. `batch` holds this replica's data."""
 
-    loss_fn: LossFn
+    loss_fn: Callable[[Tree, Sequence[jax.Array], Axes], Outputs]
+    """Takes the weights, the batch, and the axes over which keys must differ."""
     loop: Loop
     weights: Tree
     batch: Sequence[jax.Array]
     overwritten: Overwritten
-    further: Sequence[jax.Array] = ()
     roles: Roles | None = None
-    """Those of the `arrays`. It is needed where there are `further` ones."""
+    """Those of the `arrays`. By default, all of the `batch` has rows."""
     replicas: Replicas | None = None
     """Those of a mesh, which are to sum their own rows. The default is those that types show."""
     is_apart: bool = False
@@ -76,13 +81,12 @@ class WholeLoss:
     @property
     def arrays(self) -> Arrays:
         """The inputs of the `problem`."""
-        return [*self._trained, *self.batch, *self.further]
+        return [*self._trained, *self.batch]
 
     def _function(self, apart: Axes, *inputs: jax.Array) -> Outputs:
         count = len(self._trained)
         weights = trees.with_gradients(self.weights, inputs[:count])
-        rows, further = inputs[count : count + len(self.batch)], inputs[count + len(self.batch) :]
-        outputs = self.loss_fn(weights, rows, further, apart)
+        outputs = self.loss_fn(weights, inputs[count:], apart)
         self.loop.placed.check_loss(outputs.loss)
         weight = outputs.weight
         outputs = outputs._replace(
@@ -124,7 +128,7 @@ class WholeLoss:
     def plan(self, kept: Plans | None = None) -> Plan:
         """Plans the loss of all replicas' rows, or of this one's if the loss exchanges its own."""
         problem, length = self.problem(), self.loop.length
-        batches.check_size(problem.rows, length, group_size=self.loop.group_size)
+        self.loop.rows_of(self.batch[0], [problem.row_dim(len(self._trained))])
         if kept is None or self._axes:  # JAX keeps the trace of what runs on replicas.
             return self._finished(self._first_plan(problem))
         how = length, jax.tree.structure(problem.trace().results.positions)

@@ -110,12 +110,7 @@ class Modules:
         if not self._modules:
             return
         leaves = [written.get(*pair) for pair in enumerate(self.leaves)]
-        changed = [
-            (path, jax.tree.map(lambda at: leaves[at], positions))
-            for path, _, positions in self.variables
-            if not written.keys().isdisjoint(jax.tree.leaves(positions))
-        ]
-        self.write(nnx().from_flat_state(changed))
+        self.write(self.changes(self.opened(leaves), self.leaves))
         statistics = jax.tree.leaves(nnx().state(self._modules, nnx().BatchStat))
         _JUDGED.update({id(leaf): leaf for leaf in statistics if isinstance(leaf, jax.Array)})
 

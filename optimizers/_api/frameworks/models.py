@@ -7,7 +7,7 @@ import jax
 import optax
 
 from paxclip.optimizers._api.frameworks import graphs
-from paxclip.optimizers._api.frameworks.graphs import Modules, Variable
+from paxclip.optimizers._api.frameworks.graphs import Modules
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 
@@ -82,10 +82,10 @@ def _is_weight(_: Sequence[object], node: Tree) -> bool:
     return all(map(_is_float_array, jax.tree.leaves(node))) or graphs.is_a(node, "Param")
 
 
-def is_statistic(variable: Variable) -> bool:
-    """Whether a write to it outlasts a window, unless it is trained. A random stream is apart."""
-    is_numeric = all(map(trees.is_numeric, jax.tree.leaves(variable.node)))
-    return is_numeric and not graphs.is_a(variable.node, "Param", "Intermediate", "RngState")
+def is_statistic(node: Tree) -> bool:
+    """Whether a write to a variable outlasts a window, unless it is trained or a random stream."""
+    is_numeric = all(map(trees.is_numeric, jax.tree.leaves(node)))
+    return is_numeric and not graphs.is_a(node, "Param", "Intermediate", "RngState")
 
 
 def _picked(params: Tree, wrt: Tree) -> Tree:

@@ -172,3 +172,12 @@ def test_outside_jit_a_pass_after_grad_fn_still_needs_the_statistics_from_before
     loss_fn(model, BAD)
     with pytest.raises(ValueError, match="make before"):
         optimizers.apply_gradients(optimizer, grads, model)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_next_state_without_a_first_one_is_refused(exact):
+    def loss_fn(w, x):
+        return Loss(scores(w, x).mean(), mutable=x.mean())
+
+    with pytest.raises(ValueError, match="pass the state as mutable="):
+        accumulate_value_and_grad(loss_fn, num_sub_batches=2, exact=exact)(W, X)
