@@ -1,8 +1,6 @@
 """Giving the inner optimizer the window's values where a call brings a sub-batch's."""
 
-import contextlib
 import functools
-import itertools
 import warnings
 from collections.abc import Callable
 
@@ -32,20 +30,19 @@ def check_inner(state: Tree) -> None:
 
 def warn(given: dict[str, Tree]) -> None:
     """Tells of keywords that may not do what the user expects in a window of several calls."""
-    messages = []
     if functions := _FUNCTIONS.intersection(given):
-        messages.append(
-            f"the inner optimizer calls {min(functions)}= only in the call that ends a window, so "
-            "it must cover all of the window's data: if it sees one sub-batch, use "
-            "accumulate_value_and_grad, and give a function of the whole batch"
+        warnings.warn(
+            f"paxclip: the inner optimizer calls {min(functions)}= only in the call that ends a "
+            "window, so it must cover all of the window's data: if it sees one sub-batch, use "
+            "accumulate_value_and_grad, and give a function of the whole batch.",
+            stacklevel=5,
         )
     if len({id(given[name]) for name in _LOSSES if name in given}) > 1:
-        messages.append(
-            "only loss= is averaged over the window, and a value= that differs from it comes from "
-            "the window's last call: give just one of the two, unless that is meant"
+        warnings.warn(
+            "paxclip: only loss= is averaged over the window, and a value= that differs from it "
+            "comes from the window's last call: give just one of the two, unless that is meant.",
+            stacklevel=5,
         )
-    for message in messages:
-        warnings.warn(f"paxclip: {message}.", stacklevel=5)
 
 
 class _Untouchable:
@@ -108,20 +105,7 @@ def call(update: Callable[..., Tree], given: dict[str, Tree], offered: dict[str,
     try:
         return update(**offered, **given)
     except TypeError as error:
-        stand_ins = dict.fromkeys(offered, _Untouchable())
-        if not offered or not _fails_alike(error, update, stand_ins | given):
+        taken = {k: x for k, x in offered.items() if f"keyword argument {k!r}" not in str(error)}
+        if len(taken) == len(offered):
             raise
-        for count in reversed(range(len(offered))):
-            for names in itertools.combinations(offered, count):
-                with contextlib.suppress(TypeError):
-                    return update(**{name: offered[name] for name in names}, **given)
-        raise
-
-
-def _fails_alike(error: TypeError, update: Callable[..., Tree], keywords: dict[str, Tree]) -> bool:
-    """An error that other values cause too is not about the values."""
-    try:
-        update(**keywords)
-    except Exception as other:
-        return other.args == error.args
-    return False
+    return call(update, given, taken)

@@ -41,51 +41,6 @@ def _as_deviation(variance: jax.Array) -> jax.Array:
     return jnp.where(variance < 0, -variance, jnp.sqrt(jnp.abs(variance)))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rule:
-    z_threshold: float
-    decay: float
-    warmup_steps: int
-    max_norm: float | None
-    accept_after: int
-    published: bool
-
-    def __call__(self, memory: Record, norm: jax.Array) -> tuple[jax.Array, Record]:
-        old = Memory.load(memory)
-        count, mean, deviation = old.count, old.mean, _as_deviation(old.variance)
-        if not self.published:  # A mean of 0 has learned nothing.
-            count = jnp.where(mean > 0, count, 0)
-        warm = count >= self.warmup_steps
-        z = (norm - mean) / (deviation + _EPSILON * (1 if self.published else mean))
-        spike = warm & (z > self.z_threshold)
-        clipped = jnp.where(spike, mean + self.z_threshold**2 / z * deviation, norm)
-        usual = jnp.maximum(norm, mean + self.z_threshold * deviation)
-        threshold = jnp.where(spike, clipped, usual)
-
-        # Warm-up takes the plain mean and variance, by Welford's recurrence.
-        rate = jnp.where(warm, 1 - self.decay, 1 / (count + 1))
-        new_mean = mean + rate * (clipped - mean)
-        share = rate * (1 - rate) * jnp.where(warm, 1 - rate, 1)
-        new_deviation = jnp.hypot(
-            jnp.sqrt(1 - rate) * deviation, jnp.sqrt(share) * (clipped - mean)
-        )
-
-        # A spike adds 4 and any other norm takes 1 away, so frequent spikes are a change too.
-        pressure = jnp.clip(count - self.warmup_steps, 0, 4 * self.accept_after)
-        pressure = jnp.maximum(pressure + jnp.where(spike, 4, -1), 0) * (not self.published)
-        moved = pressure >= 4 * self.accept_after
-        new = Memory(
-            count=jnp.where(warm, self.warmup_steps + jnp.where(moved, 0, pressure), count + 1),
-            mean=jnp.where(moved, norm, new_mean),
-            variance=_as_variance(
-                jnp.where(moved, jnp.minimum(deviation / mean, 1) * norm, new_deviation)
-            ),
-        ).stored()
-        if self.max_norm is not None:
-            threshold = jnp.minimum(threshold, self.max_norm)
-        return threshold, trees.select((norm > 0) | self.published, new, memory)
-
-
 def zclip(
     *,
     z_threshold: float = 2.5,
@@ -123,5 +78,39 @@ def zclip(
     checks.count("accept_after", accept_after)
     checks.threshold("max_norm", max_norm)
 
-    rule = _Rule(z_threshold, decay, warmup_steps, max_norm, accept_after, published_rule)
+    def rule(memory: Record, norm: jax.Array) -> tuple[jax.Array, Record]:
+        old = Memory.load(memory)
+        count, mean, deviation = old.count, old.mean, _as_deviation(old.variance)
+        if not published_rule:  # A mean of 0 has learned nothing.
+            count = jnp.where(mean > 0, count, 0)
+        warm = count >= warmup_steps
+        z = (norm - mean) / (deviation + _EPSILON * (1 if published_rule else mean))
+        spike = warm & (z > z_threshold)
+        clipped = jnp.where(spike, mean + z_threshold**2 / z * deviation, norm)
+        usual = jnp.maximum(norm, mean + z_threshold * deviation)
+        threshold = jnp.where(spike, clipped, usual)
+
+        # Warm-up takes the plain mean and variance, by Welford's recurrence.
+        rate = jnp.where(warm, 1 - decay, 1 / (count + 1))
+        new_mean = mean + rate * (clipped - mean)
+        share = rate * (1 - rate) * jnp.where(warm, 1 - rate, 1)
+        new_deviation = jnp.hypot(
+            jnp.sqrt(1 - rate) * deviation, jnp.sqrt(share) * (clipped - mean)
+        )
+
+        # A spike adds 4 and any other norm takes 1 away, so frequent spikes are a change too.
+        pressure = jnp.clip(count - warmup_steps, 0, 4 * accept_after)
+        pressure = jnp.maximum(pressure + jnp.where(spike, 4, -1), 0) * (not published_rule)
+        moved = pressure >= 4 * accept_after
+        new = Memory(
+            count=jnp.where(warm, warmup_steps + jnp.where(moved, 0, pressure), count + 1),
+            mean=jnp.where(moved, norm, new_mean),
+            variance=_as_variance(
+                jnp.where(moved, jnp.minimum(deviation / mean, 1) * norm, new_deviation)
+            ),
+        ).stored()
+        if max_norm is not None:
+            threshold = jnp.minimum(threshold, max_norm)
+        return threshold, trees.select((norm > 0) | published_rule, new, memory)
+
     return clip_by_rule(rule, init=_first_memory, name=name, **options)

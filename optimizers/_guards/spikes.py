@@ -43,8 +43,8 @@ class _Reasons(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Spikes(Guard):
     name: str
-    judges_sub_batches: bool
     needs_window_norms: bool
+    """Whether it judges windows. Otherwise it judges sub-batches."""
     sigmas: float
     history: int
     warmup: int
@@ -53,14 +53,14 @@ class _Spikes(Guard):
     published_rule: bool
 
     def init(self) -> Record:
-        watched = ["_norm"] if self.judges_sub_batches else ["_norm", "_loss"]
+        watched = ["_norm", "_loss"] if self.needs_window_norms else ["_norm"]
         return {key: histories.empty(self.history) for key in watched}
 
     def reject_sub_batch(self, state: Record, sample: Sample) -> jax.Array | bool:
-        return self.judges_sub_batches and jnp.logical_or(*self._reasons(state, sample))
+        return not self.needs_window_norms and jnp.logical_or(*self._reasons(state, sample))
 
     def record_sub_batch(self, state: Record, sample: Sample) -> Record:
-        return self._remember(state, sample) if self.judges_sub_batches else state
+        return state if self.needs_window_norms else self._remember(state, sample)
 
     def reject_window(self, state: Record, sample: Sample) -> jax.Array | bool:
         return self.needs_window_norms and jnp.logical_or(*self._reasons(state, sample))
@@ -215,7 +215,6 @@ def skip_spikes(
         )
     return _Spikes(
         name=name,
-        judges_sub_batches=level == "sub_batch",
         needs_window_norms=level == "window",
         sigmas=sigmas,
         history=history,

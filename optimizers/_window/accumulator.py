@@ -69,8 +69,6 @@ class Applied(NamedTuple):
 
 Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 """Maps the mean, the optimizer's state and the weights to the updates and the next state."""
-Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
-"""Maps the same to the next state and the next weights."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,9 +172,9 @@ class Accumulator:
         return Applied(self.constrain(trees.like(updates, update_template)), inner, values)
 
     def advance(
-        self, closed: Closed, step: Step, inner: Tree, weights: Tree, *, like: Tree
+        self, closed: Closed, step: Update, inner: Tree, weights: Tree, *, like: Tree
     ) -> tuple[Tree, Tree]:
-        """The same with the weights inside the gate, so that a call without a step reads none."""
+        """The same for a `step` that returns the next state and weights. Only it reads those."""
         template = _template(like, weights)
         mean = _filled(template, trees.gradients(closed.mean))
 

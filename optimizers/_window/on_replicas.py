@@ -114,23 +114,22 @@ def plain(
         return window(run, batch, state=state, key=key, mutable=mutable, dims=dims)
 
     layout, results, cuts = plan.layout, plan.traced.results, plan.body.results
-    others, structure = jax.tree.flatten((key, mutable))
-    first, last = len(leaves), len(leaves) + len(batch)
+    arrays, structure = jax.tree.flatten((leaves, batch, key, mutable))
     tiling = dataclasses.replace(loop.tiling, taken=replicas.axes)
 
     def one_replica(inputs: Arrays, shared: Tree) -> tuple[Added, dict[int, jax.Array]]:
-        def own_rows(leaves: Arrays, rows: Arrays, key: jax.Array | None, mutable: Tree) -> Tree:
-            rest = [*jax.tree.leaves((key, mutable)), *inputs[last + len(others) :]]
+        def own_rows(*given: Tree) -> Tree:
             piece = PieceContext(layout, layout.number(0), exchanges=True)
-            return results.filled(plan.body.run(piece, [*leaves, *rows, *rest]))
+            operands = [*jax.tree.leaves(given), *inputs[len(arrays) :]]
+            return results.filled(plan.body.run(piece, operands))
 
-        weights = trees.with_gradients(window.weights, memory.on_device(inputs[:first]))
+        leaves, batch, key, mutable = structure.unflatten(inputs[: len(arrays)])
+        weights = trees.with_gradients(window.weights, memory.on_device(leaves))
         own = dataclasses.replace(
             window, loop=loop_on(replicas, loop), weights=weights, scale=shared[1]
         )
-        key, mutable = structure.unflatten(inputs[last : last + len(others)])
         run = passes(own, _in_tiles(own_rows, tiling), 1 / replicas.count)
-        added = own(run, inputs[first:last], state=shared[0], key=key, mutable=mutable, dims=dims)
+        added = own(run, batch, state=shared[0], key=key, mutable=mutable, dims=dims)
         stacks = dict(zip(places, jax.tree.leaves(added.outputs), strict=True))
         rows = {at: stacks.pop(at) for at in places if cuts[at]}
         summed = added.summed._replace(mean=replicas.total(added.summed.mean), outputs=None)
@@ -139,11 +138,11 @@ def plain(
 
     positions = results.positions.aux, results.positions.per_example
     places, of_stacks = jax.tree.leaves(positions), [cut and cut.moved(1) for cut in cuts]
-    inputs, shared = [*leaves, *batch, *others, *plan.traced.closure], (state, window.scale)
+    trained = range(len(leaves))
     # Outside `jit`, a constraint may leave no dimension free.
-    mapped = functools.partial(sharing.run, plan, one_replica, cuts=of_stacks, trained=range(first))
+    mapped = functools.partial(sharing.run, plan, one_replica, cuts=of_stacks, trained=trained)
     added: Added
-    added, rows = jax.jit(mapped)(inputs, shared)
+    added, rows = jax.jit(mapped)([*arrays, *plan.traced.closure], (state, window.scale))
     made, arrangement = jax.tree.flatten((added.summed.mean, added.summed.mutable))
     types = versions.types_of(jax.tree.leaves((leaves, mutable)))
     mean, mutable = arrangement.unflatten(map(versions.typed_like, made, types))

@@ -45,13 +45,9 @@ class Reducer:
             return exchange.total(jnp.sum(jnp.where(counts, values, 0), 0), self.axes)
         limits = (jnp.finfo if trees.is_gradient(values) else jnp.iinfo)(values.dtype)
         neutral = jnp.asarray(limits.min if way == "max" else limits.max, values.dtype)
-        values = jnp.where(counts, values, neutral)
-        if way == "max":
-            best = exchange.largest(values.max(0), self.axes)
-        else:
-            best = exchange.smallest(values.min(0), self.axes)
-        best_or_zero: jax.Array = jnp.where(exchange.anywhere(counts.any(), self.axes), best, 0)
-        return best_or_zero
+        reduce, over = (jnp.max, exchange.largest) if way == "max" else (jnp.min, exchange.smallest)
+        best = over(reduce(jnp.where(counts, values, neutral), 0), self.axes)
+        return jnp.where(exchange.anywhere(counts.any(), self.axes), best, 0)
 
     def first(self, values: jax.Array) -> jax.Array:
         """The first kept sub-batch's value, for things that have no mean."""
@@ -79,9 +75,9 @@ def chosen(aux: Tree, ways: Mapping[str, str]) -> list[str | None]:
     def paths(name: str) -> list[str]:
         return [path for path in ways if not path or f"{name}/".startswith(f"{path}/")]
 
-    for path in sorted(ways.keys() - {"", *(path for name in names for path in paths(name))}):
+    if unknown := ways.keys() - {"", *(path for name in names for path in paths(name))}:
         raise ValueError(
-            f"reduce names {path!r}, which is not in the aux of loss_fn: use one of "
+            f"reduce names {min(unknown)!r}, which is not in the aux of loss_fn: use one of "
             f"[{trees.listing(names)}]."
         )
     return [ways.get(max(paths(name), key=len, default="")) for name in names]

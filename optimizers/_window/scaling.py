@@ -7,22 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from paxclip.optimizers._base import checks, trees
-from paxclip.optimizers._base.stages import StageState, TypedRecord, counted
+from paxclip.optimizers._base.stages import StageState, counted
 
 _FIRST, _LOWEST, _HIGHEST = 2.0**15, 1.0, 2.0**24
 # At the edge of the range every rise overflows, so this loses one step in 500.
 _STEPS_TO_RISE = 500
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scale(TypedRecord):
-    MEMORY = ("steps",)
-
-    scale: jax.Array
-    overflowed: jax.Array
-    overflows: jax.Array
-    steps: jax.Array
-    """How many steps have been made at this scale."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +39,9 @@ class Scaler:
         """Returns `state` with this stage's first record."""
         checks.distinct("stages", [*state.stages, self.name])
         scale = jnp.asarray(_FIRST if self.is_dynamic else self.setting, jnp.float32)
-        counts = [jnp.zeros((), jnp.int32) for _ in range(2)]
-        record = _Scale(scale, jnp.zeros((), bool), *counts)
-        return StageState(state.stages | {self.name: record.stored()})
+        counts = {key: jnp.zeros((), jnp.int32) for key in ("overflows", "_steps")}
+        record = {"scale": scale, "overflowed": jnp.zeros((), bool)} | counts
+        return StageState(state.stages | {self.name: record})
 
     def scale(self, state: StageState) -> jax.Array:
         """The factor for the next window's loss."""
@@ -60,7 +49,7 @@ class Scaler:
             raise ValueError(
                 "The state was made without loss_scale: start from this function's init(params)."
             )
-        stored = _Scale.load(state.stages[self.name]).scale
+        stored: jax.Array = state.stages[self.name]["scale"]
         return stored if self.is_dynamic else jnp.asarray(self.setting, jnp.float32)
 
     def can_fall(self, state: StageState) -> jax.Array:
@@ -69,12 +58,12 @@ class Scaler:
 
     def after(self, state: StageState, *, overflowed: jax.Array, stepped: jax.Array) -> StageState:
         """Returns the state after a window."""
-        old, scale = _Scale.load(state.stages[self.name]), self.scale(state)
-        steps = counted(old.steps, stepped)
+        old, scale = state.stages[self.name], self.scale(state)
+        steps = counted(old["_steps"], stepped)  # Those made at this scale.
         rises = steps >= _STEPS_TO_RISE
         if self.is_dynamic:
             factor = jnp.where(overflowed, 0.5, jnp.where(rises, 2.0, 1.0))
             scale = jnp.clip(scale * factor, _LOWEST, _HIGHEST)
-        steps = jnp.where(overflowed | rises, 0, steps)
-        record = _Scale(scale, overflowed, counted(old.overflows, overflowed), steps)
-        return trees.like(StageState(state.stages | {self.name: record.stored()}), state)
+        record = {"scale": scale, "_steps": jnp.where(overflowed | rises, 0, steps)}
+        record |= {"overflowed": overflowed, "overflows": counted(old["overflows"], overflowed)}
+        return trees.like(StageState(state.stages | {self.name: record}), state)

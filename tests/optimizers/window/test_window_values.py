@@ -51,6 +51,12 @@ def test_an_optimizer_that_takes_no_loss_gets_none():
     assert steps(tx, (1, 1, {"loss": 4.0, "rate": 2.0}))[0] == [2]
 
 
+def test_an_error_in_the_use_of_the_loss_is_not_taken_for_a_refusal_of_it():
+    tx = accumulate(taking(lambda loss=(): len(loss)), num_sub_batches=1)
+    with pytest.raises(TypeError, match="unsized"):
+        steps(tx, (1, 1, {"loss": 4.0}))
+
+
 def test_a_value_that_is_not_the_loss_warns():
     tx = accumulate(taking(lambda value, **_: value), num_sub_batches=2)
     same = [(1, 10, dict.fromkeys(("loss", "value"), 4.0)), (1, 30, {"loss": 1.0, "value": 1})]
