@@ -370,3 +370,15 @@ def test_check_accumulation_takes_models_and_leaves_them_alone():
     model.layers[1].use_running_average = True
     assert cause(loss_fn, model) == "randomness"
     assert (cause(loss_fn, lora()), cause(eqx_loss, mlp())) == (None, None)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_variables_that_come_as_mutable_are_returned_and_not_updated_in_place(exact):
+    def counting(w, x, mutable):
+        mutable["seen"][...] += x.sum()
+        return optimizers.Loss(jnp.mean(w * x), mutable=mutable)
+
+    before = {"seen": nnx.BatchStat(jnp.zeros(()))}
+    grad_fn = accumulate_value_and_grad(counting, num_sub_batches=2, exact=exact)
+    after = grad_fn(1.0, jnp.arange(4.0), mutable=before).mutable
+    assert (before["seen"][...], after["seen"][...]) == (0, 6)
