@@ -9,8 +9,8 @@ import importlib
 from collections.abc import Iterator, Mapping
 
 import jax
-import jax.numpy as jnp
 
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.placement import recent_jax
 
 _STANDARD = {"numpy_rank_promotion": "allow", "numpy_dtype_promotion": "standard"}
@@ -44,7 +44,5 @@ def _set(flags: Mapping[str, object], replaced: Mapping[str, object]) -> Iterato
 
 def unconsumed(operand: jax.Array) -> jax.Array:
     """A key that `jax_debug_key_reuse` takes for a new one, as each pass and piece reads it."""
-    if not recent_jax.config.jax_debug_key_reuse or not isinstance(operand, jax.Array):
-        return operand
-    is_key = jnp.issubdtype(operand.dtype, jax.dtypes.prng_key)
-    return jax.random.clone(operand) if is_key else operand
+    is_checked = recent_jax.config.jax_debug_key_reuse and trees.is_key(operand)
+    return jax.random.clone(operand) if is_checked else operand

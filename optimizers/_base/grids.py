@@ -14,14 +14,6 @@ _RESTATED = ("array_aval", "cost_estimate", "in_shapes", "origin", "out_avals", 
 """The fields that only repeat the arrays' types, or that change no value."""
 
 
-class Block(NamedTuple):
-    """The part of an array that one step of the grid sees."""
-
-    sizes: dict[int, int]
-    """Its size along each dimension for which the index map counts in whole blocks."""
-    index_map: ClosedJaxpr
-
-
 class Grid(NamedTuple):
     """The steps of a `pallas_call`."""
 
@@ -29,8 +21,10 @@ class Grid(NamedTuple):
     """A dynamic one is no `int`, and is among the first operands."""
     numbered: list[int]
     """The axes as `program_id` numbers them, which leaves out those that `vmap` has added."""
-    blocks: list[Block | None]
+    index_maps: "list[ClosedJaxpr | None]"
     """One for each operand and each result, or `None` if every step sees all of it."""
+    blocks: list[dict[int, int]]
+    """The size of a step's part of each, along the dimensions whose index counts whole blocks."""
 
     @classmethod
     def of(cls, equation: JaxprEqn) -> "Grid | None":
@@ -41,9 +35,10 @@ class Grid(NamedTuple):
             return None
         vmapped = grid.vmapped_dims if hasattr(grid, "vmapped_dims") else grid.mapped_dims
         numbered = [axis for axis in range(len(grid.grid)) if axis not in vmapped]
-        blocks = [x and Block(_sizes(x), x.index_map_jaxpr) for x in grid.block_mappings]
-        prefetched = len(equation.invars) + len(equation.outvars) - len(blocks)
-        return cls(grid.grid, numbered, [None] * prefetched + blocks)
+        prefetched = len(equation.invars) + len(equation.outvars) - len(grid.block_mappings)
+        mappings = [*[None] * prefetched, *grid.block_mappings]
+        index_maps = [x and x.index_map_jaxpr for x in mappings]
+        return cls(grid.grid, numbered, index_maps, [_sizes(x) if x else {} for x in mappings])
 
 
 def _sizes(mapping: Any) -> dict[int, int]:

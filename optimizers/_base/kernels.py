@@ -102,17 +102,13 @@ def run_if(
         return again, step(loop[1], tied)
 
     def as_loop(start: T) -> T:
-        end: T = jax.lax.while_loop(lambda loop: loop[0], turn, (flag, start))[1]
-        return end
+        return jax.lax.while_loop(lambda loop: loop[0], turn, (flag, start))[1]
 
     def as_branch(start: T) -> T:
         end: T = _branch(flag, lambda x: step(x, trees.gradients(read)), trees.unchanged, start)
         return end
 
-    def run(start: T) -> T:
-        return on_gpu(as_branch, as_loop, constrain(start))
-
-    return constrain(dtypes.widening(run, carry))
+    return constrain(dtypes.widening(lambda x: on_gpu(as_branch, as_loop, constrain(x)), carry))
 
 
 def _tied(true: jax.Array, leaf: jax.Array) -> jax.Array:

@@ -161,7 +161,7 @@ class Program(Generic[R]):
     @property
     def has_effects(self) -> bool:
         """Whether a run does more than return results, as a callback or a write to a `Ref` does."""
-        return not all(map(versions.is_named_axis, self.jaxpr.effects))
+        return versions.has_effects(self.jaxpr)
 
     def repeated(self, first: T, revise: Callable[[T, R], tuple[jax.Array, T]]) -> R:
         """Calls the program with `first`, and then as long as `revise` asks for another call.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -245,13 +246,9 @@ def _of_first(value: jax.Array) -> jax.Array:
 
 def _side_by_side(value: jax.Array, index: jax.Array, count: int) -> jax.Array:
     """All replicas' values, on a new first dimension. It only leaves the `vmap`: no data moves."""
-    stacked = custom_vmap(lambda x, _: jax.lax.broadcast(x, [count]))
-    stacked.def_vmap(
-        lambda _, are_batched, x, __: (
-            x if are_batched[0] else jax.lax.broadcast(x, [count]),
-            False,
-        )
-    )
+    repeated = functools.partial(jax.lax.broadcast, sizes=[count])
+    stacked = custom_vmap(lambda x, _: repeated(x))
+    stacked.def_vmap(lambda _, are_batched, x, __: (x if are_batched[0] else repeated(x), False))
     stack: jax.Array = stacked(value, index)
     return stack
 

@@ -9,7 +9,7 @@ import importlib
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from paxclip.optimizers._base import placement
 from paxclip.optimizers._base.placement import Axes, recent_jax
 from paxclip.optimizers._base.trees import Tree
 
+T = TypeVar("T")
 Aval: TypeAlias = core.ShapedArray
 """The type of an array: its shape, its dtype and, on recent JAX, its sharding."""
 Jaxpr: TypeAlias = core.Jaxpr
@@ -150,9 +151,9 @@ def is_batched(value: object) -> bool:
     return isinstance(value, batching.BatchTracer) and value.batch_dim is not None
 
 
-def has_effects(equation: JaxprEqn) -> bool:
-    """Whether an equation does more than compute its results, as a print does."""
-    return not all(map(is_named_axis, equation.effects))
+def has_effects(program: JaxprEqn | Jaxpr) -> bool:
+    """Whether it does more than compute its results, as a print does."""
+    return not all(map(is_named_axis, program.effects))
 
 
 def bind(
@@ -210,9 +211,8 @@ def settings(equation: JaxprEqn) -> tuple[list[object], bool]:
 def within_shard(aval: Aval) -> Aval:
     """A type that was traced outside the present `shard_map`, for use inside it."""
     old = getattr(aval, "sharding", None)
-    return (
-        aval if (new := placement.within_shard(old)) is old else _recent(aval).update(sharding=new)
-    )
+    new = placement.within_shard(old)
+    return aval if new is old else _recent(aval).update(sharding=new)
 
 
 def constant_within_shard(value: jax.Array, aval: Aval) -> jax.Array:
@@ -220,12 +220,6 @@ def constant_within_shard(value: jax.Array, aval: Aval) -> jax.Array:
     if within_shard(aval) is aval or not isinstance(value, jax.Array):
         return value
     return typed_like(jax.numpy.asarray(np.asarray(value)), aval)
-
-
-def frames(equation: JaxprEqn) -> list[tuple[str, int]]:
-    """The file and line of each call that led to an equation, from the innermost on."""
-    traceback = equation.source_info.traceback
-    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
 def defined_at(program: "Jaxpr | ClosedJaxpr") -> str:
@@ -348,6 +342,12 @@ class Mapped(NamedTuple):
         old = importlib.import_module("jax.experimental.shard_map").shard_map
         others = frozenset(self.mesh.axis_names) - set(self.axes)
         return old(function, **specs, check_rep=False, auto=others)(*args)
+
+    def inside(self, function: Callable[[], T]) -> T:
+        """Calls a function that only traces, and may need the axes for that."""
+        results: list[T] = []
+        jax.eval_shape(lambda: self.call(lambda: results.append(function()), (), None))
+        return results[0]
 
 
 def _as_spec(names: dict[int, Axes]) -> PartitionSpec:

@@ -115,11 +115,11 @@ def cause(plan: Plan) -> str:
     return f"{finding} {_mark(plan, eqn, array_of(crossing))} {_TEST}"
 
 
-def _with_derivative(graph: Graph, eqn: Eqn) -> Graph | None:
+def _with_derivative(graph: Graph, eqn: Eqn) -> Eqn | None:
     """The call that an operation is, or in whose derivative it lies, if that is a custom one."""
     if eqn.name not in versions.CUSTOM_VJPS and eqn in graph.walk():
         return None
-    calls = (Graph([], [x], []) for x in graph.walk() if x.name in versions.CUSTOM_CALLS)
+    calls = (x for x in graph.walk() if x.name in versions.CUSTOM_CALLS)
     return next((call for call in calls if eqn in call.walk_with_derivatives()), None)
 
 

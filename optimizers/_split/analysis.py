@@ -7,12 +7,8 @@ masks and noise, and makes them at a piece's size where the rules allow.
 """
 
 import collections
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from paxclip.optimizers._base import trees
 from paxclip.optimizers._split.context import Match, RuleContext, Setting, Wanted
 from paxclip.optimizers._split.cuts import Cut
 from paxclip.optimizers._split.gradients import Gradients
@@ -67,8 +63,7 @@ class _Forward:
     def info(self, var: Var) -> ValueInfo:
         if var.value is None:
             return self._infos[var]
-        is_number = var.is_float and not var.shape and not trees.is_traced(var.value)
-        is_zero = is_number and np.asarray(var.value) == 0
+        is_zero = var.is_float and not var.shape and var.is_zero
         return self.setting.floor._replace(degree=Degree.ZERO if is_zero else Degree.FIXED)
 
     def in_form(self, var: Var, cut: Cut | None, cause: Eqn | None) -> ValueInfo:
@@ -130,7 +125,7 @@ class _Forward:
         self._contexts[ctx.eqn], depends_on = ctx, [info.depends_on for info in ctx.infos]
         self.steps.append(Step.of(ctx.eqn, recipe)._replace(depends_on=depends_on))
         for var, info in zip(ctx.eqn.results, results, strict=True):
-            has_rows = not info.cut and math.prod(var.shape) >= self.setting.count
+            has_rows = not info.cut and var.size >= self.setting.count
             self._infos[var] = info._replace(is_joined=info.is_joined and has_rows)
 
     def _results(self, ctx: RuleContext, recipe: Recipe) -> list[ValueInfo]:

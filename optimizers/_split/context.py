@@ -9,18 +9,9 @@ from typing import Any
 import jax
 
 from paxclip.optimizers._base.replicas import Replicas
-from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.cuts import Cut, Cuts
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
-from paxclip.optimizers._split.steps import (
-    Body,
-    Crossing,
-    Cuts,
-    Join,
-    PieceContext,
-    Recipe,
-    Run,
-    Sum,
-)
+from paxclip.optimizers._split.steps import Body, Crossing, Join, PieceContext, Recipe, Run, Sum
 from paxclip.optimizers._split.values import Degree, Level, ValueInfo
 
 Wanted = Sequence[Cut | EllipsisType | None]
@@ -36,10 +27,10 @@ class Setting:
     count: int
     """The number of pieces."""
     rows: int
-    group_size: int
+    group_size: int = 1
     weights: int
     """The set of inputs that make up the model."""
-    overwritten: int
+    overwritten: int = 0
     """The set of inputs whose gradient is their next value."""
     whole: Collection[Var]
     """The inputs that the steps must take whole."""
@@ -121,45 +112,34 @@ class RuleContext:
         """That of the first result."""
         return self.eqn.results[0].shape
 
-    def match(self, operands: Sequence[Labels], results: Sequence[Labels]) -> "Match | None":
-        """Cuts all dimensions that have the label of those which are cut or wanted already."""
-        pairs = zip([*self.cuts, *self.wanted], [*operands, *results], strict=True)
-        (label, run), *others = {(labels[cut.dim], cut.run) for cut, labels in pairs if cut}
-        if label is None or others:
-            return None
-        cuts = [
-            [Cut(labels.index(label), run) if label in labels else None for labels in side]
-            for side in (operands, results)
-        ]
-        return self.checked(*cuts)
-
-    def in_proportion(
-        self, operands: Sequence[Labels], results: Sequence[Labels]
+    def match(
+        self, operands: Sequence[Labels], results: Sequence[Labels], *, in_proportion: bool = False
     ) -> "Match | None":
-        """The same where dimensions with one label differ in size, as values and their scales do.
+        """Cuts all dimensions that have the label of those which are cut or wanted already.
 
-        They are cut into the same number of runs.
+        Their runs have one length. `in_proportion`, they have one number of runs instead, as
+        values and their scales do.
         """
-        variables, names = [*self.eqn.operands, *self.eqn.results], [*operands, *results]
-        given = zip(variables, [*self.cuts, *self.wanted], names, strict=True)
-        (label, runs), *others = {
-            (labels[cut.dim], var.shape[cut.dim] // cut.run) for var, cut, labels in given if cut
+        arrays = list(zip(self.eqn.arrays, [*operands, *results], strict=True))
+        (label, shared), *others = {
+            (labels[cut.dim], var.shape[cut.dim] // cut.run if in_proportion else cut.run)
+            for (var, labels), cut in zip(arrays, [*self.cuts, *self.wanted], strict=True)
+            if cut
         }
         if label is None or others:
             return None
-        cuts: list[Cut | None] = [None] * len(variables)
-        for at, (var, labels) in enumerate(zip(variables, names, strict=True)):
+        cuts: list[Cut | None] = [None] * len(arrays)
+        for at, (var, labels) in enumerate(arrays):
             if label in labels:
-                size = var.shape[labels.index(label)]
-                if size % runs:
+                dim = labels.index(label)
+                if var.shape[dim] % shared:
                     return None
-                cuts[at] = Cut(labels.index(label), size // runs)
+                cuts[at] = Cut(dim, var.shape[dim] // shared if in_proportion else shared)
         return self.checked(cuts[: len(operands)], cuts[len(operands) :])
 
     def checked(self, operands: Cuts, results: Cuts) -> "Match | None":
         """These cuts, if they fit."""
-        variables: list[Var] = [*self.eqn.operands, *self.eqn.results]
-        pairs = zip(variables, [*operands, *results], strict=True)
+        pairs = zip(self.eqn.arrays, [*operands, *results], strict=True)
         fits = all(self.setting.fits(cut, var) for var, cut in pairs if cut)
         return Match(self.eqn, operands, results) if fits else None
 

@@ -40,6 +40,9 @@ class Cut(NamedTuple):
         return tuple(n // count if dim == self.dim else n for dim, n in enumerate(shape))
 
 
+Cuts = Sequence[Cut | None]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Which piece belongs to whom. Sub-batch i of replica r has the number `r * length + i`."""

@@ -8,7 +8,6 @@ is known to differ, has another size, or is fresh in the same pieces. The rest a
 import collections
 import math
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,23 +17,8 @@ from paxclip.optimizers._split.rules import RULES
 from paxclip.optimizers._split.steps import Body, Recipe
 
 _CASTS = frozenset({"pvary", "random_clone", "random_unwrap", "random_wrap", "squeeze"})
-
-
-class _Draw(NamedTuple):
-    """An operation that turns a key into numbers. `None` stands for what is not known."""
-
-    generator: Hashable
-    size: int | None
-    lineage: tuple[int | None, ...] = ()
-
-    def may_equal(self, other: "_Draw") -> bool:
-        """Whether the two may give the same numbers for the whole batch."""
-        pairs = zip(
-            (self.generator, self.size, *self.lineage),
-            (other.generator, other.size, *other.lineage),
-            strict=False,
-        )
-        return all(ours is None or theirs is None or ours == theirs for ours, theirs in pairs)
+_Draw = tuple[Hashable, ...]
+"""A draw's generator, its size, and its key's `_lineage`. `None` stands for what is not known."""
 
 
 def clashing(graph: Graph, body: Body) -> set[Eqn]:
@@ -46,17 +30,17 @@ def clashing(graph: Graph, body: Body) -> set[Eqn]:
     if not any(map(any, forms.values())):
         return set()
     draws = {eqn: draw for eqn in graph.walk_with_derivatives() if (draw := _draw_of(eqn))}
-    by_form: dict[Hashable, list[Eqn]] = collections.defaultdict(list)
-    for eqn in draws:
-        for form in forms.get(eqn, [None]):
-            by_form[form].append(eqn)
+    uses = [(eqn, form) for eqn in draws for form in forms.get(eqn, [None])]
     return {
         eqn
-        for form in filter(None, by_form)
-        for other_form in by_form.keys() - {form}
-        for eqn in by_form[form]
-        if any(draws[eqn].may_equal(draws[other]) for other in by_form[other_form])
+        for eqn, form in uses
+        if form and any(x != form and _may_equal(draws[eqn], draws[other]) for other, x in uses)
     }
+
+
+def _may_equal(draw: _Draw, other: _Draw) -> bool:
+    """Whether the two may give the same numbers for the whole batch."""
+    return all(x is None or y is None or x == y for x, y in zip(draw, other, strict=False))
 
 
 def _form(eqn: Eqn, recipe: Recipe) -> tuple[int, bool] | None:
@@ -71,12 +55,12 @@ def _draw_of(eqn: Eqn) -> _Draw | None:
     """Also what a kernel, a callback or a derivative that was not traced may do with a key."""
     if eqn.name == "random_bits":
         key = eqn.operands[0]
-        return _Draw(key.aval.dtype, math.prod(eqn.results[0].shape), tuple(_lineage(key)))
+        return key.aval.dtype, eqn.results[0].size, *_lineage(key)
     if eqn.name == "rng_bit_generator":
-        return _Draw(None, math.prod(eqn.results[1].shape))
+        return None, eqn.results[1].size
     is_known = eqn.name in RULES or eqn.name.startswith("random_") or not eqn.results
     is_opaque = not is_known or (eqn.name.startswith("custom_") and not eqn.memo)
-    return _Draw(None, None) if is_opaque and any(map(_may_be_key, eqn.operands)) else None
+    return (None, None) if is_opaque and any(map(_may_be_key, eqn.operands)) else None
 
 
 def _may_be_key(var: Var) -> bool:

@@ -13,7 +13,7 @@ import site
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ class Frame(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Var:
-    """One array of the program, with the shape that it has for the whole batch."""
+    """One array, with the shape that it has for the whole batch. Tokens and `Ref`s pass for one."""
 
     aval: Aval
     value: Any = None
@@ -92,6 +92,10 @@ class Var:
         """Whether it is a constant whose numbers are known now."""
         is_opaque = trees.is_traced(self.value) or self.is_of(jax.dtypes.extended)
         return self.value is not None and not is_opaque
+
+    @property
+    def is_zero(self) -> bool:
+        return self.is_concrete and not np.asarray(self.value).any()
 
     @property
     def size(self) -> int:
@@ -126,11 +130,15 @@ class Eqn:
         return params
 
     @property
+    def arrays(self) -> list[Var]:
+        return [*self.operands, *self.results]
+
+    @property
     def has_effects(self) -> bool:
         return versions.has_effects(self.traced)
 
     @property
-    def named_axes(self) -> set[Any]:
+    def named_axes(self) -> set[str]:
         """Those over which it exchanges arrays."""
         named = jax.tree.leaves([self.params.get(key) for key in ("axes", "axis_name")])
         return {x for x in named if not isinstance(x, numbers.Integral) and self.name != "pvary"}
@@ -157,6 +165,12 @@ class Eqn:
         for graph in self.graphs:
             yield from graph.walk()
 
+    def walk_with_derivatives(self) -> Iterator["Eqn"]:
+        """Also those of the custom derivatives that have been traced."""
+        yield self
+        for graph in (*jax.tree.leaves(self.memo), *self.graphs):
+            yield from graph.walk_with_derivatives()
+
     def inputs_by_operand(self, number: int) -> dict[int, Var]:
         """The inputs of one of its graphs, by the positions of the operands."""
         counts = versions.constant_counts(self.traced)
@@ -164,20 +178,27 @@ class Eqn:
         positions = [*constants, *range(sum(counts), len(self.operands))]
         return dict(zip(reversed(positions), reversed(self.graphs[number].inputs), strict=False))
 
+    def calls(self) -> Iterator[tuple["Graph", dict[Var, Var]]]:
+        """Each of its graphs, with the operand behind each input."""
+        for number, graph in enumerate(self.graphs):
+            inputs = self.inputs_by_operand(number).items()
+            yield graph, {var: self.operands[at] for at, var in inputs}
+
     def frames(self) -> list[Frame]:
         """The calls that led to it from within the loss, from the innermost on, less JAX's."""
         frames = []
         for equation in self._own_equations():
-            for (file, line), code in zip(versions.frames(equation), _codes(equation), strict=True):
-                if file.startswith(_OURS) and file != _MARK:
+            for frame in _frames(equation):
+                if frame.file.startswith(_OURS) and frame.file != _MARK:
                     break
-                if not file.startswith((_JAX, _PACKAGE)):
-                    frames.append(Frame(file, line, code))
+                if not frame.file.startswith((_JAX, _PACKAGE)):
+                    frames.append(frame)
         return list(dict.fromkeys(frames))
 
     def codes(self) -> set[int]:
         """The identities of the code of all calls that led to it. It is quicker than `frames`."""
-        return {id(code) for equation in self._own_equations() for code in _codes(equation)}
+        stacks = [equation.source_info.traceback for equation in self._own_equations()]
+        return {id(code) for stack in stacks if stack for code in stack.raw_frames()[0]}
 
     def _own_equations(self) -> list[JaxprEqn]:
         """Its own and its callers'. JAX traces its own functions once, for their first caller."""
@@ -191,8 +212,7 @@ class Eqn:
         """The user's file and line. That is a library's only where the whole loss is."""
         frames = sorted(self.frames(), key=lambda frame: frame.is_library)
         # The operation may be paxclip's own.
-        places = [*frames, *versions.frames(self.traced), ("an unknown file", 0)]
-        return "{}:{}".format(*places[0])
+        return str(next(iter(frames or _frames(self.traced)), "an unknown file:0"))
 
 
 @dataclasses.dataclass(eq=False)
@@ -218,7 +238,7 @@ class Graph:
             var.value = var.value.copy() if isinstance(var.value, np.ndarray) else var.value
         for position in lifted:
             constants[position].value = None
-        inputs = [Var(_type(var)) for var in jaxpr.invars]
+        inputs = [Var(cast(Aval, var.aval)) for var in jaxpr.invars]
         eqns, outputs = _inlined(jaxpr, constants + inputs, callers, NameStack())
         return cls(inputs + [constants[at] for at in lifted], _nested(eqns, outputs, 1), outputs)
 
@@ -231,44 +251,36 @@ class Graph:
 
     def walk(self) -> Iterator[Eqn]:
         """All operations, including those inside others."""
-        for eqn in self.eqns:
-            yield from eqn.walk()
+        return (inner for eqn in self.eqns for inner in eqn.walk())
 
     def walk_with_derivatives(self) -> Iterator[Eqn]:
-        """Also those of the custom derivatives that have been traced."""
-        for eqn in self.walk():
-            yield eqn
-            for derivative in jax.tree.leaves(eqn.memo):
-                yield from derivative.walk_with_derivatives()
+        return (inner for eqn in self.eqns for inner in eqn.walk_with_derivatives())
 
 
-def needed(eqns: Sequence[Eqn], outputs: Iterable[Var]) -> list[Eqn]:
-    """The operations that these outputs or a side effect depend on."""
+def needed(eqns: Sequence[Eqn], outputs: Iterable[Var], *, effects: bool = True) -> list[Eqn]:
+    """The operations that these outputs depend on, and any side `effects`."""
     live, kept = set(outputs), []
     for eqn in reversed(eqns):
-        if eqn.has_effects or live.intersection(eqn.results):
+        if (effects and eqn.has_effects) or live.intersection(eqn.results):
             live.difference_update(eqn.results)
             live.update(eqn.operands)
             kept.append(eqn)
     return kept[::-1]
 
 
-def _codes(equation: JaxprEqn) -> list[types.CodeType]:
-    """The code of each of its `versions.frames`."""
-    traceback = equation.source_info.traceback
-    return list(traceback.raw_frames()[0]) if traceback else []
-
-
-def _type(atom: Any) -> Aval:
-    """That of a jaxpr's variable. A token and a `Ref` are no arrays, and pass for one here."""
-    aval: Aval = atom.aval
-    return aval
+def _frames(equation: JaxprEqn) -> list[Frame]:
+    """Each call that led to an equation, from the innermost on."""
+    stack = equation.source_info.traceback
+    calls = zip(stack.frames, stack.raw_frames()[0], strict=True) if stack else ()
+    return [Frame(frame.file_name, frame.line_num, code) for frame, code in calls]
 
 
 def _opened(program: "Jaxpr | ClosedJaxpr") -> tuple[Jaxpr, list[Var]]:
     """A jaxpr, and its constants."""
     jaxpr, values = versions.opened(program)
-    return jaxpr, [Var(_type(var), x) for var, x in zip(jaxpr.constvars, values, strict=True)]
+    return jaxpr, [
+        Var(cast(Aval, var.aval), x) for var, x in zip(jaxpr.constvars, values, strict=True)
+    ]
 
 
 def _inlined(
@@ -294,7 +306,9 @@ def _inlined(
             programs += versions.expansions(traced) if name == "call_hi_primitive" else []
             graphs = [Graph.of(program, inside) for program in programs]
             eqn = Eqn(name, operands, [], graphs, traced, callers, scopes)
-            results = eqn.results = [Var(_type(var), source=eqn) for var in traced.outvars]
+            results = eqn.results = [
+                Var(cast(Aval, var.aval), source=eqn) for var in traced.outvars
+            ]
             eqns.append(eqn)
         known.update(zip(traced.outvars, results, strict=True))
     return eqns, list(map(read, jaxpr.outvars))

@@ -1,6 +1,5 @@
 """Describing a traced program in values that can be compared."""
 
-import dataclasses
 import hashlib
 from typing import cast
 
@@ -15,16 +14,6 @@ _DEEPEST = 3
 """So many custom derivatives may call each other."""
 FIRST_ORDER = (object(),)
 """As `around`, this leaves out the custom derivatives that others call."""
-
-
-@dataclasses.dataclass(eq=False)
-class _Same:
-    """Compares by identity."""
-
-    value: object
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
 
 
 def of(graph: Graph, around: tuple[object, ...] | None = ()) -> list[object]:
@@ -61,7 +50,7 @@ def _of_derivative(eqn: Eqn, around: tuple[object, ...]) -> object:
     if versions.is_softmax(eqn.traced):  # The function's own outline says which one it is.
         return None
     if eqn.call:
-        return _Same(eqn.traced)
+        return id(eqn.traced), eqn.traced  # Holding it keeps its identity from being reused.
     if len(around) > _DEEPEST or not (halves := derivatives.halves(eqn)):
         return object()  # It is not known to equal anything.
     shallow = [of(half, None) for half in halves]
@@ -90,7 +79,7 @@ def parameters(eqn: Eqn) -> dict[str, object]:
 def _frozen(value: object) -> object:
     """NumPy's arrays may change in place, and JAX's cannot. A number's bytes tell 0 from -0."""
     if isinstance(value, jax.Array):
-        return _Same(value)
+        return id(value), value
     if trees.is_numeric(value) and (hasattr(value, "__array__") or isinstance(value, float)):
         return np.shape(value), hashlib.sha256(np.asarray(value).tobytes()).digest()
     return value

@@ -172,15 +172,13 @@ def can_merge(graph: Graph) -> bool:
 
 def of_any_graph(graph: Graph, count: int, wanted: Wanted | None = None) -> tuple[Body, Setting]:
     """The steps that make the `wanted` pieces of the outputs, from inputs that are all whole."""
-    positions = {at: 1 << at for at in range(len(graph.inputs))}
+    positions = range(len(graph.inputs))
     setting = Setting(
         count=count,
         rows=count,
-        group_size=1,
         weights=bits(positions),
-        overwritten=0,
         whole=graph.inputs,
-        bits=dict(positions.items()),
+        bits={at: 1 << at for at in positions},
         analyse=Marks().analyse,
     )
     return setting.body(graph, _inputs(graph, {}), wanted), setting

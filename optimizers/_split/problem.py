@@ -153,15 +153,11 @@ def _trace(function: Callable[..., Tree], types: Sequence[Aval]) -> Traced:
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
     program = jax.make_jaxpr(arrays)(*types)
-    lifted = [at for at, value in enumerate(program.consts) if _is_input(value)]
+    # A key is new on every call, and its value does not bear on the plan.
+    lifted = [at for at, x in enumerate(program.consts) if trees.is_key(x) or trees.is_traced(x)]
     graph = Graph.of(program, lifted=lifted)
     squares.gather(graph, graph.outputs[:1])
     return Traced(graph, [program.consts[at] for at in lifted], outlines[0])
-
-
-def _is_input(constant: object) -> bool:
-    """A key is new on every call, and its value does not bear on the plan."""
-    return trees.is_key(constant) or trees.is_traced(constant)
 
 
 def check_repeatable(graph: Graph, *, allows_effects: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
-from paxclip.optimizers._split.graph import Eqn, Var
+from paxclip.optimizers._split.graph import Eqn, needed
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.rules import shapes
@@ -25,24 +24,19 @@ def exchanges(plan: Plan, axes: Axes) -> dict[Eqn, bool]:
 
     Each comes with whether the loss needs it. The others serve only a metric or the state.
     """
-    if not axes:
-        return {}
-    data = bits(plan.problem.data)
+    data, graph = bits(plan.problem.data), plan.traced.graph
     reading = {step.eqn for step, _ in plan.body.walk() if any(x & data for x in step.depends_on)}
-    live: set[Var] = {plan.traced.graph.outputs[0]}
-    found = {}
-    for outer in reversed(plan.traced.graph.eqns):
-        if is_needed := not live.isdisjoint(outer.results):
-            live.update(outer.operands)
-        inside = [each for graph in outer.graphs for each in graph.walk()]
+    of_loss, is_needed = set(needed(graph.eqns, graph.outputs[:1], effects=False)), {}
+    for outer in reversed(graph.eqns if axes else ()):
+        _, *inside = outer.walk()
         is_opaque = outer in reading and reading.isdisjoint(inside)
-        for eqn in (outer, *inside):
+        for eqn in outer.walk():
             if not eqn.named_axes.isdisjoint(axes) and (eqn in reading or is_opaque):
-                found[eqn] = is_needed
-    return found
+                is_needed[eqn] = outer in of_loss
+    return is_needed
 
 
-def _all_axes(eqn: Eqn) -> set[Any]:
+def _all_axes(eqn: Eqn) -> set[str]:
     """Also those of the operations inside it and in its derivative, less those that it binds."""
     inner = [each for x in (*eqn.graphs, *jax.tree.leaves(eqn.memo)) for each in x.eqns]
     bound = versions.Mapped.of(eqn.traced).axes if eqn.name == "shard_map" else ()

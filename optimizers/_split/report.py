@@ -155,7 +155,8 @@ def check(plan: Plan, passes: int, max_passes: int, inexact: str) -> None:
     if passes > max_passes:
         crossings = plan.crossings_of(plan.loss.depends_on)
         waits = [s for s in crossings if s.partial.depends_on & plan.setting.weights]
-        lines = _lines([crossing for crossing in waits if crossing.total.level.model < passes])
+        places = dict.fromkeys(line_of(x) for x in waits if x.total.level.model < passes)
+        lines = trees.listing(list(places), 3)
         raise ValueError(
             f"The loss needs {passes} passes through the model, and max_passes={max_passes}. Each "
             f"pass waits for a result of the whole batch, as batch norm does, at {lines}. Give "
@@ -197,7 +198,3 @@ def warn(cost: str | None) -> None:
     """Gives the warning of `cost`, if there is one."""
     if cost:
         warnings.warn(f"paxclip: {cost} explain prints the whole plan.", stacklevel=2)
-
-
-def _lines(crossings: Sequence[steps.Crossing]) -> str:
-    return trees.listing(list(dict.fromkeys(map(line_of, crossings))), 3)

@@ -22,7 +22,7 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import report
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph
+from paxclip.optimizers._split.graph import ROW_WISE, Eqn
 from paxclip.optimizers._split.marked.marks import Marks
 from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.rules import RULES, kernels, partitioned, shapes, squares
@@ -156,7 +156,7 @@ def _bound(body: Body) -> Iterator[Eqn]:
     for step in _steps(body):
         eqn, recipe = step.eqn, step.recipe
         if eqn and not recipe.bodies and not (eqn.name in squares.RULES and recipe.crossings):
-            yield from Graph([], [eqn], []).walk_with_derivatives()
+            yield from eqn.walk_with_derivatives()
         if eqn and eqn.name == "shard_map" and not all(recipe.results):
             yield eqn
 
@@ -175,7 +175,7 @@ def _can_be_mapped(eqn: Eqn, replicas: Replicas) -> bool:
             return replicas.are_devices
         is_known = eqn.name in RULES or eqn.name == kernels.PALLAS
         return is_known and not eqn.name.startswith(_NOT_BATCHED)
-    for var in (*eqn.operands, *eqn.results):
+    for var in eqn.arrays:
         if _partial_axes(var.aval) or (var.value is not None and not var.is_concrete):
             return False
     # An inner program has the types of the whole mesh.

@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import exchange, flags, placement, trees, versions
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import ties
-from paxclip.optimizers._split.cuts import Cut, Layout
+from paxclip.optimizers._split.cuts import Cut, Cuts, Layout
 from paxclip.optimizers._split.graph import Eqn, Var
 from paxclip.optimizers._split.values import ValueInfo, met
 
-Cuts = Sequence[Cut | None]
 Slot = tuple[Var, Cut | None]
 """A variable in one form: whole, or as the piece of a cut."""
 
@@ -41,7 +40,7 @@ class Crossing:
 
     def alone(self, partial: jax.Array, count: int) -> jax.Array:
         """The total of a batch that has no other sub-batch."""
-        raise NotImplementedError
+        return jnp.broadcast_to(partial[..., None], (*partial.shape, count))
 
     def unmerged(self, partial: jax.Array, layout: Layout) -> jax.Array:
         """The partial of merged pieces. A stack needs one for each of them, on a last axis."""
@@ -73,7 +72,7 @@ class Stack(Crossing):
     """What stands in for a sub-batch that is left out."""
 
     def alone(self, partial: jax.Array, count: int) -> jax.Array:
-        return self.without(_repeated(partial, count), jnp.arange(count) == 0)
+        return self.without(super().alone(partial, count), jnp.arange(count) == 0)
 
     def unmerged(self, partial: jax.Array, layout: Layout) -> jax.Array:
         return self.alone(partial, layout.width)
@@ -97,14 +96,10 @@ class Join(Stack):
     cut: Cut
 
     def alone(self, partial: jax.Array, count: int) -> jax.Array:
-        return _repeated(partial, count)
+        return Crossing.alone(self, partial, count)
 
     def unmerged(self, partial: jax.Array, layout: Layout) -> jax.Array:
         return layout.unmerged(partial, self.cut)
-
-
-def _repeated(partial: jax.Array, count: int) -> jax.Array:
-    return jnp.broadcast_to(partial[..., None], (*partial.shape, count))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,11 +149,6 @@ class PieceContext:
     def given(self, crossings: Sequence[Crossing]) -> Arrays | None:
         """The totals to pass into a loop or a call."""
         return None if self.totals is None else [self.totals[crossing] for crossing in crossings]
-
-    def inside(self, crossings: Sequence[Crossing], totals: Arrays | None) -> "PieceContext":
-        """The run inside that loop or call."""
-        inner = None if totals is None else dict(zip(crossings, totals, strict=True))
-        return dataclasses.replace(self, totals=inner, partials={})
 
     def bind(self, eqn: Eqn, operands: Sequence[jax.Array], **changes: object) -> Arrays:
         """Runs an operation's primitive."""
@@ -268,7 +258,8 @@ class Body:
         given: Cuts | None = None,
     ) -> tuple[Arrays, Arrays]:
         """Runs inside a loop or a branch, which passes the totals in and the partials out."""
-        piece = outer.inside(self.crossings, totals)
+        given_totals = None if totals is None else dict(zip(self.crossings, totals, strict=True))
+        piece = dataclasses.replace(outer, totals=given_totals, partials={})
         outputs = self.run(piece, arrays, given)
         for crossing in self._flat:  # Old JAX pulls zeros back through all results of a branch.
             piece.partials[crossing] = jax.lax.stop_gradient(piece.partials[crossing])

@@ -34,8 +34,7 @@ def bind(eqn: Eqn, operand: jax.Array) -> jax.Array:
 
     @jax.custom_jvp
     def extreme(x: jax.Array) -> jax.Array:
-        result: jax.Array = versions.bind(eqn.traced, [x], {})[0]
-        return result
+        return versions.bind(eqn.traced, [x], {})[0]
 
     @extreme.defjvp
     def rule(xs: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -25,6 +25,9 @@ class Degree(enum.IntEnum):
         return Degree(self | other)
 
 
+PROPORTIONAL = (Degree.ZERO, Degree.LINEAR)
+
+
 class Level(NamedTuple):
     """How many passes must have run before a value is known."""
 

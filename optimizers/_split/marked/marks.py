@@ -26,7 +26,7 @@ class Marks:
     failure: Failure | None = None
     """What the loss has raised at a piece's size."""
     _operations: dict[tuple[Hashable, ...], Eqn | str] = dataclasses.field(default_factory=dict)
-    """Each is made once. A loop around it settles only if each turn meets the same one."""
+    """Each, or its obstacle, is made once. A loop settles only if each turn meets the same one."""
 
     @classmethod
     def of(cls, big: Traced, small: Traced | Failure) -> "Marks":
@@ -45,7 +45,11 @@ class Marks:
         var, cut = next((var, cut) for var, cut in body.inputs if cut)
         groups = var.shape[cut.dim] // cut.run
         if (key := (graph, groups, *names)) not in self._operations:
-            self._operations[key] = _operation(setting, call, names, body, groups)
+            slots = [slot for step in body.steps for slot in step.operands]
+            made = piece.operation(call, names, setting.count, groups, slots)
+            if isinstance(made, Eqn):
+                made = mixing.obstacle(setting, call, made, body.operands, groups) or made
+            self._operations[key] = made
         if isinstance(eqn := self._operations[key], str):
             return body
         trusting = analysis.analyse(setting, piece.substituted(graph, eqn), inputs, wanted)
@@ -54,38 +58,23 @@ class Marks:
 
     def why_joined(self, graph: Graph, body: Body, count: int) -> str | None:
         """A sentence on why a loss's steps join the rows of a marked function, if they do."""
-        sentences = (
-            f"The row_wise function at {call.line()} is joined, because "
-            f"{self._obstacle(call, names, count)}."
-            for call, names in joined_calls(graph, body)
-            if _causes_join(call, body)
-        )
-        return next(sentences, None)
-
-    def _obstacle(self, call: Eqn, names: Sequence[str], count: int) -> str:
-        if self.failure:
-            return (
-                f"the loss fails on a sub-batch's rows ({self.failure.error}): let it take any "
-                "number of rows, and pass every array with rows in the batch"
-            )
-        if call.graphs[0] not in self.calls:
-            return "the loss calls other functions for a sub-batch's rows: let it call the same"
-        tried = [eqn for (graph, *_), eqn in self._operations.items() if graph is call.graphs[0]]
-        for eqn in tried or [piece.operation(self.calls[call.graphs[0]], names, count, groups=1)]:
-            if isinstance(eqn, str):
-                return eqn
-        return "one of its operands cannot be split as the others are: explain shows where"
-
-
-def _operation(
-    setting: Setting, call: counterparts.Call, names: Sequence[str], body: Body, groups: int
-) -> Eqn | str:
-    """The operation for the results that the rules' `body` joins, or the obstacle to it."""
-    slots = [slot for step in body.steps for slot in step.operands]
-    eqn = piece.operation(call, names, setting.count, groups, slots)
-    if isinstance(eqn, str):
-        return eqn
-    return mixing.obstacle(setting, call, eqn, body.operands, groups) or eqn
+        for call, names in joined_calls(graph, body):
+            if not _causes_join(call, body):
+                continue
+            if self.failure:
+                why = (
+                    f"the loss fails on a sub-batch's rows ({self.failure.error}): let it take any "
+                    "number of rows, and pass every array with rows in the batch"
+                )
+            elif not (both := self.calls.get(call.graphs[0])):
+                why = "the loss calls other functions for a sub-batch's rows: let it call the same"
+            else:
+                tried = [x for key, x in self._operations.items() if key[0] is call.graphs[0]]
+                tried = tried or [piece.operation(both, names, count, groups=1)]
+                why = "one of its operands cannot be split as the others are: explain shows where"
+                why = next((x for x in tried if isinstance(x, str)), why)
+            return f"The row_wise function at {call.line()} is joined, because {why}."
+        return None
 
 
 def joined_calls(graph: Graph, body: Body) -> Iterator[tuple[Eqn, list[str]]]:

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 from paxclip.optimizers._base import versions
 from paxclip.optimizers._split import analysis
 from paxclip.optimizers._split.context import Setting
+from paxclip.optimizers._split.cuts import Cuts
 from paxclip.optimizers._split.graph import Eqn, Graph
 from paxclip.optimizers._split.marked.counterparts import Call
 from paxclip.optimizers._split.marked.piece import cut_of
 from paxclip.optimizers._split.rules import derivatives
-from paxclip.optimizers._split.steps import Crossing, Cuts, Join
-from paxclip.optimizers._split.values import Degree, ValueInfo, met
+from paxclip.optimizers._split.steps import Crossing, Join
+from paxclip.optimizers._split.values import PROPORTIONAL, Degree, ValueInfo, met
 
 
 def obstacle(setting: Setting, call: Call, piece: Eqn, cuts: Cuts, groups: int) -> str | None:
@@ -38,28 +39,20 @@ def obstacle(setting: Setting, call: Call, piece: Eqn, cuts: Cuts, groups: int) 
     if total := _total([x for x in body.crossings if not _is_count(x, big)], rows):
         return f"it mixes rows at {total.line()}: move that part out of it"
 
-    def cuts_of(eqn: Eqn, twin: Eqn) -> Cuts:
-        pairs = zip([*eqn.operands, *eqn.results], [*twin.operands, *twin.results], strict=True)
-        return [cut_of(*pair, setting.count, groups) for pair in pairs]
-
-    ours, theirs, trusted = _custom_calls(big), _custom_calls(small), set(piece.walk())
-    if list(map(_arity, ours)) != list(map(_arity, theirs)):
+    calls = [[x for x in graph.walk() if x.name in versions.CUSTOM_CALLS] for graph in (big, small)]
+    ours, theirs = ([(len(x.operands), len(x.results)) for x in side] for side in calls)
+    if ours != theirs:
         return "it calls other functions for a sub-batch's rows: let it call the same"
-    for eqn, twin in zip(ours, theirs, strict=True):
-        if twin in trusted and _needs_all_rows(setting, eqn, cuts_of(eqn, twin)):
+    trusted = set(piece.walk())
+    for eqn, twin in zip(*calls, strict=True):
+        pairs = zip(eqn.arrays, twin.arrays, strict=True)
+        of_call = [cut_of(*pair, setting.count, groups) for pair in pairs]
+        if twin in trusted and _needs_all_rows(setting, eqn, of_call):
             return (
                 f"the custom derivative at {eqn.line()} needs all rows at once: move it out of "
                 "the function"
             )
     return None
-
-
-def _custom_calls(graph: Graph) -> list[Eqn]:
-    return [eqn for eqn in graph.walk() if eqn.name in versions.CUSTOM_CALLS]
-
-
-def _arity(eqn: Eqn) -> tuple[int, int]:
-    return len(eqn.operands), len(eqn.results)
 
 
 def _is_count(crossing: Crossing, graph: Graph) -> bool:
@@ -90,7 +83,7 @@ def _needs_all_rows(setting: Setting, eqn: Eqn, cuts: Cuts) -> bool:
     bit = setting.bits.setdefault(eqn, 1 << len(setting.bits))
     cotangents = [ValueInfo(cut, depends_on=bit) for cut in floats]
     backward = setting.body(halves[1], residuals + cotangents)
-    grads = [operands[at] for at in derivatives.differentiated(eqn)]
+    grads = [operands[at] for at in derivatives.Call.of(eqn).moving]
     rows = [*itertools.compress(forward.infos, results), *itertools.compress(backward.infos, grads)]
     crossings = forward.crossings + backward.crossings
     if _total(crossings, rows + [crossing.partial for crossing in backward.crossings]):
@@ -101,5 +94,5 @@ def _needs_all_rows(setting: Setting, eqn: Eqn, cuts: Cuts) -> bool:
     # Each piece pulls its own term back, so the way to a whole operand must be linear.
     terms = [ValueInfo()] * len(residuals) + [ValueInfo(degree=Degree.LINEAR)] * len(floats)
     pairs = zip(grads, setting.body(halves[1], terms).infos, strict=True)
-    is_linear = all(cut or grad.degree in (Degree.ZERO, Degree.LINEAR) for cut, grad in pairs)
+    is_linear = all(cut or grad.degree in PROPORTIONAL for cut, grad in pairs)
     return not is_linear and eqn.name in versions.CUSTOM_VJPS

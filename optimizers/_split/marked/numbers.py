@@ -36,24 +36,19 @@ def _read(graph: Graph, live: set[Var], given: Collection[Var], order: int) -> l
         takes_positions = eqn.graphs or eqn.name not in RULES or eqn.name in indexing.RULES
         live.update(var for var in eqn.operands if var.is_float or not takes_positions)
         runs_once = eqn.name in (*RUN_ONCE, ROW_WISE)
-        for number, inner in enumerate(eqn.graphs):
+        for inner, passed in eqn.calls():
             fed_back = [x for x in inner.outputs if x.is_float and not runs_once]
             ends = {*fed_back, *(var for at, var in enumerate(inner.outputs) if at in read)}
             numbers += _read(inner, ends, (), order)
-            inputs = eqn.inputs_by_operand(number).items()
-            live.update(eqn.operands[at] for at, var in inputs if var in ends)
+            live.update(outer for var, outer in passed.items() if var in ends)
         if eqn.name in versions.CUSTOM_CALLS:  # Its derivative may be all that reads a count.
             live.update(var for var in eqn.operands if not var.shape)
-        for half in derivatives.halves(eqn) if order and eqn.name in derivatives.RULES else ():
+        for half in derivatives.halves(eqn) if order else ():
             numbers += _read(half, {var for var in half.outputs if var.is_float}, (), order - 1)
         if not eqn.graphs:
             numbers += _of_parameters(eqn)
-    return numbers + [_described(x) for x in live if x.value is not None and not _is_zero(x)]
-
-
-def _is_zero(constant: Var) -> bool:
-    """A zero counts no rows, and JAX fills in as many as a derivative happens to need."""
-    return constant.is_concrete and not np.asarray(constant.value).any()
+    # A zero counts no rows, and JAX fills in as many as a derivative happens to need.
+    return numbers + [_described(x) for x in live if x.value is not None and not x.is_zero]
 
 
 def _described(constant: Var) -> Hashable:

@@ -6,7 +6,6 @@ from the big batch is an obstacle, for which the rows stay joined.
 
 import functools
 import itertools
-import math
 from collections.abc import Collection, Generator, Sequence
 
 import jax
@@ -181,13 +180,12 @@ def _with_shared_operands(
         if shared == eqn.operands:
             common.update(eqn.results)
         yield eqn, shared
-        for number, inner in enumerate(eqn.graphs):
-            given = eqn.inputs_by_operand(number).items()
-            passed = [var for at, var in given if eqn.operands[at] in shared]
+        for inner, given in eqn.calls():
+            passed = [var for var, outer in given.items() if outer in shared]
             ends = yield from _with_shared_operands(inner, passed, order)
             if len(ends) == len(eqn.results):  # A key may pass through it beside the rows.
                 common.update(itertools.compress(eqn.results, ends))
-        if order and eqn.name in derivatives.RULES and (halves := derivatives.halves(eqn)):
+        if order and (halves := derivatives.halves(eqn)):
             passed = [*itertools.compress(halves[0].inputs, map(shared.__contains__, eqn.operands))]
             ends = yield from _with_shared_operands(halves[0], passed, order - 1)
             saved = [*itertools.compress(halves[1].inputs, ends[len(eqn.results) :])]
@@ -206,5 +204,5 @@ def _may_draw(eqn: Eqn, shared: Sequence[Var]) -> bool:
         return True
     # A kernel shows what it does with an index or an offset. A callback may take it for a seed.
     words = jnp.unsignedinteger if kernels else jnp.integer
-    seeds = [var for var in shared if var.is_of(words) and math.prod(var.shape) <= _LARGEST_SEED]
+    seeds = [var for var in shared if var.is_of(words) and var.size <= _LARGEST_SEED]
     return bool(seeds) or any(var.is_of(jax.dtypes.prng_key) for var in shared)

@@ -14,17 +14,6 @@ from paxclip.optimizers._split.rules import (
     squares,
 )
 
-_FAMILIES = (
-    collectives,
-    control,
-    derivatives,
-    elementwise,
-    indexing,
-    products,
-    randomness,
-    reductions,
-    remat,
-    shapes,
-    squares,
-)
-RULES = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+RULES = elementwise.RULES | shapes.RULES | indexing.RULES | reductions.RULES | products.RULES
+RULES |= randomness.RULES | collectives.RULES | squares.RULES
+RULES |= control.RULES | remat.RULES | derivatives.RULES

@@ -12,7 +12,7 @@ from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split.context import RuleContext, at_least, every, table
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.rules.elementwise import side_by_side
-from paxclip.optimizers._split.steps import Body, PieceContext, Recipe
+from paxclip.optimizers._split.steps import Body, PieceContext, Recipe, Run
 
 
 def _over_devices(ctx: RuleContext) -> Recipe | None:
@@ -48,17 +48,14 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
         setting = dataclasses.replace(setting, count=ctx.count // replicas.count, replicas=None)
     if not all(setting.fits(cut, var) for var, cut in pairs if cut):
         return None
-    bodies: list[Body] = []
+    # Tracing a custom derivative needs the axes.
+    body = mapped.inside(lambda: setting.body(graph, ctx.infos, at_least(ctx.wanted)))
+    run = _on_replica(ctx, replicas, mapped, body) if replicas else _on_shards(mapped, body)
+    match = ctx.checked(body.operands, body.results)
+    return match.running(run, infos=body.infos).around(body) if match and run else None
 
-    def analyse() -> tuple[()]:  # Tracing a custom derivative needs the axes.
-        bodies.append(setting.body(graph, ctx.infos, at_least(ctx.wanted)))
-        return ()
 
-    jax.eval_shape(lambda: mapped.call(analyse, (), ()))
-    (body,) = bodies
-    if replicas:
-        return _on_replica(ctx, replicas, mapped, body)
-
+def _on_shards(mapped: versions.Mapped, body: Body) -> Run:
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
         # Each device has partials and totals of its own, which stand on a new first dimension.
         specs = [PartitionSpec(mapped.axes)] * len(body.crossings)
@@ -66,10 +63,8 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
         def call(
             number: jax.Array, share: jax.Array, arrays: Arrays, totals: Arrays | None
         ) -> tuple[Arrays, Arrays]:
-            inner = piece.inside(body.crossings, totals and [total[0] for total in totals])
-            inner = dataclasses.replace(inner, number=number, share=share)
-            outputs = body.run(inner, arrays)
-            partials = [inner.partials[crossing] for crossing in body.crossings]
+            inner = dataclasses.replace(piece, number=number, share=share)
+            outputs, partials = body.run_inside(inner, totals and [x[0] for x in totals], arrays)
             if mapped.is_typed:
                 varying = [placement.varying_axes(partial) for partial in partials]
                 specs[:] = [PartitionSpec(tuple(a for a in mapped.axes if a in v)) for v in varying]
@@ -87,17 +82,16 @@ def _shard_map(ctx: RuleContext) -> Recipe | None:
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return list(outputs)
 
-    match = ctx.checked(body.operands, body.results)
-    return match.running(run, infos=body.infos).around(body) if match else None
+    return run
 
 
 def _on_replica(
     ctx: RuleContext, replicas: Replicas, mapped: versions.Mapped, body: Body
-) -> Recipe | None:
+) -> Run | None:
     """Each replica runs its own shards, if those hold just its rows and need no others."""
     groups, count = ctx.setting.rows // ctx.setting.group_size, len(replicas.axes)
-    variables, specs = [*ctx.eqn.operands, *ctx.eqn.results], [*mapped.in_specs, *mapped.out_specs]
-    for var, cut, spec in zip(variables, [*body.operands, *body.results], specs, strict=True):
+    specs = [*mapped.in_specs, *mapped.out_specs]
+    for var, cut, spec in zip(ctx.eqn.arrays, body.operands + body.results, specs, strict=True):
         if cut is None and not set(replicas.axes).isdisjoint(placement.as_axes(tuple(spec))):
             return None
         axes = cut and placement.as_axes(tuple(spec)[cut.dim : cut.dim + 1])[:count]
@@ -125,8 +119,7 @@ def _on_replica(
         in_specs = [PartitionSpec(), PartitionSpec(), *mapped.in_specs]
         return replicas.nested(mapped._replace(in_specs=in_specs), call, [piece.number, share, *xs])
 
-    match = ctx.checked(body.operands, body.results)
-    return match.running(run, infos=body.infos).around(body) if match else None
+    return run
 
 
 RULES = table(

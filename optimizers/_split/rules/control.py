@@ -13,9 +13,9 @@ from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._base.versions import ClosedJaxpr
 from paxclip.optimizers._split.context import RuleContext, Wanted, at_least, rows_first, table
-from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.cuts import Cut, Cuts
 from paxclip.optimizers._split.graph import Graph
-from paxclip.optimizers._split.steps import Body, Cuts, PieceContext, Recipe, Sum
+from paxclip.optimizers._split.steps import Body, PieceContext, Recipe, Sum
 from paxclip.optimizers._split.values import Degree, ValueInfo, met
 
 _Turn = Callable[[list[ValueInfo]], Body]
@@ -59,13 +59,10 @@ def _scan(ctx: RuleContext) -> Recipe | None:
     given = [*body.operands[:fixed], *cuts, *body.operands[first:]]
     operands = given[:first] + _moved(given[first:], 1)
     results = cuts + _moved(body.results[carried:], 1)
-    if not is_settled:
-        is_deep = met(carry).level.model > met(ctx.infos).level.model + 1
-        if not is_deep or body.joins:
-            ctx.blame(body)
-            return None
-        start = [x._replace(cut=cut) for x, cut in zip(start, cuts, strict=True)]
-        return _unrolled(ctx, turn, start, operands, results)
+    is_deep = met(carry).level.model > met(ctx.infos).level.model + 1
+    if not is_settled and (not is_deep or body.joins):
+        ctx.blame(body)
+        return None
 
     def run(piece: PieceContext, xs: Arrays) -> Arrays:
         def step(state: Arrays, scanned: tuple[Arrays, Arrays | None]) -> tuple[Arrays, Tree]:
@@ -79,37 +76,32 @@ def _scan(ctx: RuleContext) -> Recipe | None:
         piece.partials.update(zip(body.crossings, partials, strict=True))
         return [*last, *stacked]
 
-    infos = [*carry, *body.infos[carried:]]
-    return Recipe(operands, results, run, infos=infos, repeats=length).around(body)
+    if is_settled:
+        infos = [*carry, *body.infos[carried:]]
+        return Recipe(operands, results, run, infos=infos, repeats=length).around(body)
 
-
-def _scan_like(ctx: RuleContext, length: int) -> Callable[..., tuple[Arrays, Tree]]:
-    options = {key: ctx.params[key] for key in ("reverse", "unroll")}
-    return functools.partial(jax.lax.scan, length=length, **options)
-
-
-def _unrolled(
-    ctx: RuleContext, turn: _Turn, carry: list[ValueInfo], operands: Cuts, results: Cuts
-) -> Recipe:
-    """A scan whose turns wait for each other's totals, as layers with batch norm do."""
-    fixed, carried = versions.scan_arity(ctx.eqn.traced)
-    first, order = fixed + carried, -1 if ctx.params["reverse"] else 1
-    given = [*operands[:first], *_moved(operands[first:], -1)]
-    bodies = []
-    for _ in range(ctx.params["length"]):
+    # The turns wait for each other's totals, as layers with batch norm do.
+    carry = [info._replace(cut=cut) for info, cut in zip(start, cuts, strict=True)]
+    bodies, order = [], -1 if ctx.params["reverse"] else 1
+    for _ in range(length):
         bodies.append(turn(carry))
         carry = bodies[-1].infos[:carried]
 
-    def run(piece: PieceContext, xs: Arrays) -> Arrays:
+    def unrolled(piece: PieceContext, xs: Arrays) -> Arrays:
         state, stacked = xs[fixed:first], []
-        for at, body in zip(range(len(bodies))[::order], bodies, strict=True):
+        for at, body in zip(range(length)[::order], bodies, strict=True):
             outputs = body.run(piece, [*xs[:fixed], *state, *(x[at] for x in xs[first:])], given)
             state = outputs[:carried]
             stacked.append(outputs[carried:])
         return [*state, *map(jnp.stack, zip(*stacked[::order], strict=True))]
 
     outputs = map(met, zip(*(body.infos[carried:] for body in bodies), strict=True))
-    return Recipe(operands, results, run, infos=[*carry, *outputs]).around(*bodies)
+    return Recipe(operands, results, unrolled, infos=[*carry, *outputs]).around(*bodies)
+
+
+def _scan_like(ctx: RuleContext, length: int) -> Callable[..., tuple[Arrays, Tree]]:
+    options = {key: ctx.params[key] for key in ("reverse", "unroll")}
+    return functools.partial(jax.lax.scan, length=length, **options)
 
 
 def _over_rows(ctx: RuleContext, fixed: int, carried: int) -> Recipe | None:

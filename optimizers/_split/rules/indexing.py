@@ -1,21 +1,21 @@
 """Reading and writing at positions that arrays give."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from paxclip.optimizers._base import versions
-from paxclip.optimizers._base.versions import Jaxpr
 from paxclip.optimizers._split import constants
-from paxclip.optimizers._split.context import Match, RuleContext, every, table, where_equal
+from paxclip.optimizers._split.context import RuleContext, every, table, where_equal
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.graph import Eqn
 from paxclip.optimizers._split.rules.reductions import neutral
 from paxclip.optimizers._split.steps import PieceContext, Recipe, Stack, Sum, widened
+from paxclip.optimizers._split.values import met
+
+_SUMS = {"scatter-add": jax.lax.add, "scatter-sub": jax.lax.sub}
 
 
 def _dynamic_slice(ctx: RuleContext) -> Recipe | None:
@@ -37,7 +37,7 @@ class _Lookup(NamedTuple):
     """
 
     table: list[Hashable]
-    rows: list[int]
+    positions: list[int | None]
     """The dimension of the entries for each of the positions, whose last holds their columns."""
     entries: list[Hashable]
     columns: dict[int, int]
@@ -60,44 +60,34 @@ class _Lookup(NamedTuple):
         }
         return cls(
             [labels.get(dim) for dim in range(len(ctx.shapes[0]))],
-            rows,
+            [*rows, None],
             [dim if dim in rows or dim in labels.values() else None for dim in every(entries)],
             {dim: at for at, dim in enumerate(indexed) if sizes.get(dim, 1) == 1},
         )
 
-    @property
-    def positions(self) -> list[Hashable]:
-        return [*self.rows, None]
+    def own_rows(self, ctx: RuleContext) -> tuple[Cut, Cut, Cut] | None:
+        """The cuts of the three arrays, where each row only looks at its own group.
 
-    def own_rows(self, ctx: RuleContext, cut: Cut | None) -> tuple[Cut, Cut] | None:
-        """The cuts of the positions and the entries, where each row only looks at its own group.
-
-        That is `x[arange(rows), labels]`, and on old JAX any strided slice or mapped lookup.
+        That is `x[arange(rows), labels]`, and on old JAX any strided slice or mapped lookup. A
+        whole table is cut by the rows' groups, if the positions are.
         """
-        if cut is None or cut.dim not in self.columns:
-            return None
-        if (column := constants.column(ctx.eqn.operands[1], self.columns[cut.dim])) is None:
-            return None
-        read = constants.compact(column).astype(np.int64) // cut.run
-        groups = ctx.shapes[0][cut.dim] // cut.run
-        for dim, size in enumerate(column.shape):
-            run, at = size // groups, self.rows[dim]
-            # Cutting a batching dimension would cut the table a second time.
-            if not run or size % groups or at in self.table:
+        shape, pairs = ctx.shapes[0], zip(ctx.shapes, ctx.cuts, strict=True)
+        groups = next((sizes[cut.dim] // cut.run for sizes, cut in pairs if cut), 0)
+        for table_dim, number in self.columns.items() if groups else ():
+            cut = Cut(table_dim, shape[table_dim] // groups)
+            if not cut.run or shape[table_dim] % groups or ctx.cuts[0] not in (None, cut):
                 continue
-            if (np.moveaxis(read, dim, -1) == np.arange(size) // run).all():
-                return Cut(dim, run), Cut(at, run)
+            if (column := constants.column(ctx.eqn.operands[1], number)) is None:
+                continue
+            read = constants.compact(column).astype(np.int64) // cut.run
+            for dim, size in enumerate(column.shape):
+                run, at = size // groups, self.positions[dim]
+                # Cutting a batching dimension would cut the table a second time.
+                if not run or size % groups or at is None or at in self.table:
+                    continue
+                if (np.moveaxis(read, dim, -1) == np.arange(size) // run).all():
+                    return cut, Cut(dim, run), Cut(at, run)
         return None
-
-    def table_cut(self, ctx: RuleContext) -> Cut | None:
-        """The table's cut. A whole one is cut by the rows' groups, if the positions are."""
-        if ctx.cuts[0] or not any(ctx.cuts):
-            return ctx.cuts[0]
-        pairs = zip(ctx.shapes, ctx.cuts, strict=True)
-        groups = next(shape[cut.dim] // cut.run for shape, cut in pairs if cut)
-        sizes = {dim: ctx.shapes[0][dim] for dim in self.columns}
-        cuts = [Cut(dim, size // groups) for dim, size in sizes.items() if size % groups == 0]
-        return next((cut for cut in cuts if cut.run and self.own_rows(ctx, cut)), None)
 
     def locally(self, ctx: RuleContext, operands: Sequence[Cut], result: Cut) -> Recipe | None:
         """The recipe for `own_rows`."""
@@ -125,9 +115,8 @@ class _Lookup(NamedTuple):
 
 def _gather(ctx: RuleContext) -> Recipe | None:
     lookup = _Lookup.of(ctx, ctx.shape)
-    cut = lookup.table_cut(ctx)
-    if cut and (cuts := lookup.own_rows(ctx, cut)):
-        return lookup.locally(ctx, [cut, cuts[0]], cuts[1])
+    if cuts := lookup.own_rows(ctx):
+        return lookup.locally(ctx, cuts[:2], cuts[2])
     if not (match := ctx.match([lookup.table, lookup.positions], [lookup.entries])):
         return None
     sizes, cut = ctx.params["slice_sizes"], match.operands[0]
@@ -138,45 +127,34 @@ def _gather(ctx: RuleContext) -> Recipe | None:
 
 def _scatter(ctx: RuleContext) -> Recipe | None:
     lookup = _Lookup.of(ctx, ctx.shapes[2])
-    cut = lookup.table_cut(ctx)
-    if cut and (cuts := lookup.own_rows(ctx, cut)):
-        return lookup.locally(ctx, [cut, *cuts], cut)
+    if cuts := lookup.own_rows(ctx):
+        return lookup.locally(ctx, cuts, cuts[0])
     match = ctx.match([lookup.table, lookup.positions, lookup.entries], [lookup.table])
     if not match or match.results[0]:
         return match.bound() if match else None
-    name, dtype = ctx.eqn.name, ctx.eqn.results[0].aval.dtype
-    if name in ("scatter-add", "scatter-sub") and dtype != np.bool_:
-        return _into_one_table(match, None, lambda old, total: widened(old) + total)
-    if name not in ("scatter-max", "scatter-min") or any(x.perturbed_by for x in ctx.infos):
+    eqn, dtype = ctx.eqn, ctx.eqn.results[0].aval.dtype
+    is_sum = eqn.name in _SUMS and dtype != np.bool_
+    is_extreme = eqn.name in ("scatter-max", "scatter-min") and not met(ctx.infos).perturbed_by
+    fill = neutral(eqn.name.replace("scatter-", "reduce_"), dtype) if is_extreme else 0
+    if fill is None or not (is_sum or is_extreme):
         return None
-    if (fill := neutral(name.replace("scatter-", "reduce_"), dtype)) is None:
-        return None
-    pair, over = (jnp.maximum, jnp.max) if name == "scatter-max" else (jnp.minimum, jnp.min)
-    return _into_one_table(match, fill, lambda old, stack: pair(old, over(stack, axis=-1)))
-
-
-def _into_one_table(
-    match: Match, fill: float | None, merge: Callable[[jax.Array, jax.Array], jax.Array]
-) -> Recipe:
-    """Each sub-batch writes into an empty table, as in a histogram, and `merge` ends the job."""
-    eqn, crossing = match.eqn, Sum(match.eqn) if fill is None else Stack(match.eqn, fill)
+    crossing = Sum(eqn) if is_sum else Stack(eqn, fill)
 
     def run(piece: PieceContext, xs: list[jax.Array]) -> list[jax.Array]:
+        """Each sub-batch writes into an empty table, as in a histogram."""
         old, positions, updates = xs
-        updates = widened(updates) if fill is None else updates
-        empty = jnp.full_like(old, 0 if fill is None else fill, updates.dtype)
-        (partial,) = piece.bind(eqn, [empty, positions, updates], **_retyped(eqn, updates.dtype))
-        return [merge(old, piece.total(crossing, partial)).astype(old.dtype)]
+        updates, changes = widened(updates) if is_sum else updates, {}
+        if updates.dtype != dtype:
+            zero = np.zeros((), updates.dtype)
+            changes["update_jaxpr"] = jax.make_jaxpr(_SUMS[eqn.name])(zero, zero).jaxpr
+        empty = jnp.full_like(old, fill, updates.dtype)
+        total = piece.total(crossing, piece.bind(eqn, [empty, positions, updates], **changes)[0])
+        if is_sum:
+            return [(widened(old) + total).astype(dtype)]
+        is_max = eqn.name == "scatter-max"
+        return [jnp.maximum(old, total.max(-1)) if is_max else jnp.minimum(old, total.min(-1))]
 
     return match.running(run, crossings=[crossing], late=[0])
-
-
-def _retyped(eqn: Eqn, dtype: DTypeLike) -> dict[str, Jaxpr]:
-    """A scatter's parameters for updates that are wider than they were."""
-    if dtype == eqn.results[0].aval.dtype:
-        return {}
-    combine = jax.lax.add if eqn.name == "scatter-add" else jax.lax.sub
-    return {"update_jaxpr": jax.make_jaxpr(combine)(*[np.zeros((), dtype)] * 2).jaxpr}
 
 
 RULES = table(

@@ -5,7 +5,6 @@ They have a table of their own, as the other readers of `RULES` must take a kern
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 
@@ -14,10 +13,10 @@ import numpy as np
 from paxclip.optimizers._base import grids, versions
 from paxclip.optimizers._split import constants, rules
 from paxclip.optimizers._split.context import RuleContext, table
-from paxclip.optimizers._split.cuts import Cut
+from paxclip.optimizers._split.cuts import Cut, Cuts
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import partitioned
-from paxclip.optimizers._split.steps import Cuts, Recipe
+from paxclip.optimizers._split.steps import Recipe
 from paxclip.optimizers._split.values import Degree, ValueInfo, degree_of, met
 
 PALLAS = "pallas_call"
@@ -37,24 +36,21 @@ class _Kernel:
     grid: grids.Grid
     body: Graph
     index_maps: list[Graph | None]
-    """One for each of `Grid.blocks`."""
 
     @classmethod
     def of(cls, eqn: Eqn) -> "_Kernel | None":
         """`None` if it may also copy memory, signal, print or draw."""
         if eqn.uses_reference or not (grid := grids.Grid.of(eqn.traced)):
             return None
-        index_maps = [block and Graph.of(block.index_map) for block in grid.blocks]
+        index_maps = [Graph.of(x) if x else None for x in grid.index_maps]
         kernel = cls(eqn, grid, Graph.of(eqn.params["jaxpr"]), index_maps)
-        return kernel if all(map(_is_known, kernel.eqns)) else None
+        others = [x for x in kernel.eqns if not _is_plain(x)]
+        is_known = all(x.name in (_NESTING if x.graphs else _OF_PALLAS) for x in others)
+        return kernel if is_known else None
 
     @functools.cached_property
     def eqns(self) -> list[Eqn]:
         return [eqn for graph in (self.body, *self.index_maps) if graph for eqn in graph.walk()]
-
-    @property
-    def arrays(self) -> list[Var]:
-        return [*self.eqn.operands, *self.eqn.results]
 
     @property
     def _bounds(self) -> int:
@@ -63,14 +59,13 @@ class _Kernel:
 
     @functools.cached_property
     def references(self) -> dict[Var, int]:
-        """The position among the `arrays` behind each reference. Scratch lies past their end."""
+        """The position among `Eqn.arrays` behind each reference. Scratch lies past their end."""
         prefetched = [x.inputs[len(self.grid.sizes) :] for x in self.index_maps if x]
         given = (pair for inputs in (self.body.inputs, *prefetched) for pair in enumerate(inputs))
         positions = {var: self._bounds + at for at, var in given}
         for eqn in self.eqns:
-            for outer, inner in _passed_in(eqn):
-                if outer in positions:
-                    positions[inner] = positions[outer]
+            for _, passed in eqn.calls():
+                positions |= {var: positions[x] for var, x in passed.items() if x in positions}
         return positions
 
     @property
@@ -94,11 +89,11 @@ class _Kernel:
         parts: list[object] = []
         for eqn in self.body.walk():
             at = self.references[eqn.operands[0]] if eqn.name in _ACCESSES else 0
-            if at < len(self.arrays) or at in parts or (at, _part(eqn)) in parts:
+            if at < len(self.eqn.arrays) or at in parts or (at, _part(eqn)) in parts:
                 continue
             if eqn.name != "swap" or eqn not in certain or eqn.results[0] in read:
                 return False
-            is_all = math.prod(eqn.results[0].shape) == math.prod(eqn.operands[0].shape)
+            is_all = eqn.results[0].size == eqn.operands[0].size
             parts.append(at if is_all else (at, _part(eqn)))
         return True
 
@@ -108,16 +103,16 @@ class _Kernel:
         places = [self.grid.numbered[x.params["axis"]] for x in self.eqns if x.name in _PLACES]
         if not isinstance(steps, int) or axis in places:
             return None
-        cuts: list[Cut | None] = [None] * len(self.arrays)
+        cuts: list[Cut | None] = [None] * len(self.eqn.arrays)
         for at, (block, graph) in enumerate(zip(self.grid.blocks, self.index_maps, strict=True)):
-            if not (block and graph):
+            if not graph:
                 continue
             dims = [dim for dim, var in enumerate(graph.outputs) if var is graph.inputs[axis]]
             if len(dims) > 1 or any(graph.inputs[axis] in eqn.operands for eqn in graph.eqns):
                 return None
             for dim in dims:
-                size = block.sizes.get(dim)
-                if not size or size * steps != self.arrays[at].shape[dim]:
+                size = block.get(dim)
+                if not size or size * steps != self.eqn.arrays[at].shape[dim]:
                     return None
                 cuts[at] = Cut(dim, size)
         written = [self.references[x.operands[0]] for x in self.body.walk() if x.name in _WRITES]
@@ -125,16 +120,12 @@ class _Kernel:
         is_shared = any(at in written and not cut for at, cut in enumerate(cuts))
         if is_shared or any(cuts[x] != cuts[y] for x, y in self.aliases):
             return None
-        has_scratch = self._bounds + len(self.body.inputs) > len(self.arrays)
+        has_scratch = self._bounds + len(self.body.inputs) > len(self.eqn.arrays)
         return cuts if not has_scratch or self._resets_scratch(axis) else None
 
 
 def _is_plain(eqn: Eqn) -> bool:
     return eqn.name in rules.RULES and constants.is_pure(eqn)
-
-
-def _is_known(eqn: Eqn) -> bool:
-    return _is_plain(eqn) or eqn.name in (_NESTING if eqn.graphs else _OF_PALLAS)
 
 
 def _certain(graph: Graph, given: Mapping[Var, Var]) -> Iterator[Eqn]:
@@ -151,12 +142,6 @@ def _part(access: Eqn) -> object:
     if "tree" not in access.params or not all(var.is_concrete for var in indices):
         return access
     return access.params["tree"], [np.asarray(var.value).tolist() for var in indices]
-
-
-def _passed_in(eqn: Eqn) -> Iterator[tuple[Var, Var]]:
-    """The operands of a loop, a branch or a call, each with the input that it becomes."""
-    for number in range(len(eqn.graphs)):
-        yield from ((eqn.operands[at], var) for at, var in eqn.inputs_by_operand(number).items())
 
 
 def _pallas_call(ctx: RuleContext) -> Recipe | None:
@@ -177,7 +162,7 @@ def _pallas_call(ctx: RuleContext) -> Recipe | None:
 
 
 def _shrunk(kernel: _Kernel, axis: int, cuts: Cuts, parts: Fraction) -> dict[str, object]:
-    pairs = zip(kernel.arrays, cuts, strict=True)
+    pairs = zip(kernel.eqn.arrays, cuts, strict=True)
     shapes = [cut.piece(var.shape, parts) if cut else var.shape for var, cut in pairs]
     return grids.shrunk(kernel.eqn.traced, axis, parts, shapes)
 
@@ -208,7 +193,7 @@ def degrees(ctx: RuleContext) -> list[Degree]:
     def read(var: Var) -> Degree:
         if var.value is None:
             return known.get(kernel.references.get(var, var), Degree.ZERO)
-        return Degree.ZERO if var.is_concrete and not np.any(var.value) else Degree.FIXED
+        return Degree.ZERO if var.is_zero else Degree.FIXED
 
     def add(key: Var | int, degree: Degree) -> None:
         known[key] = degree.plus(known.get(key, Degree.ZERO))
@@ -229,12 +214,13 @@ def degrees(ctx: RuleContext) -> list[Degree]:
 def _flows(eqn: Eqn, read: Callable[[Var], Degree]) -> list[tuple[Var, Degree]]:
     """The variables to which an operation in a kernel gives a value, each with its degree."""
     if eqn.graphs:
-        links = [*_passed_in(eqn), *_carried(eqn), *(pair[::-1] for pair in _carried(eqn))]
+        links = [(outer, var) for _, passed in eqn.calls() for var, outer in passed.items()]
+        links += [*_carried(eqn), *(pair[::-1] for pair in _carried(eqn))]
         links += [pair for x in eqn.graphs for pair in zip(x.outputs, eqn.results, strict=False)]
         return [(target, read(source)) for source, target in links]
     operands = [ValueInfo(degree=read(var)) for var in eqn.operands]
     targets = [*eqn.results, *(eqn.operands[:1] if eqn.name in _WRITES else ())]
-    floats = [var for var in (*eqn.operands, *eqn.results) if var.is_float]
+    floats = [var for var in eqn.arrays if var.is_float]
     if eqn.name in _MOVES:
         degree = met(x for x, var in zip(operands, eqn.operands, strict=True) if var in floats)
         # A reference may be viewed as another dtype.

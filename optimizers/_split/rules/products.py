@@ -53,7 +53,7 @@ def _scaled_dot(ctx: RuleContext) -> Recipe | None:
     """Each factor has a scale for each block of its terms, so a piece must hold whole blocks."""
     numbers = ctx.params.get("dimension_numbers", (((2,), (2,)), ((0,), (0,))))
     *factors, result = _dot_labels(ctx, numbers)
-    return _product(ctx.in_proportion(factors * 2, [result]), is_scaled=True)
+    return _product(ctx.match(factors * 2, [result], in_proportion=True), is_scaled=True)
 
 
 def _convolution(ctx: RuleContext) -> Recipe | None:
@@ -80,7 +80,7 @@ def _convolution(ctx: RuleContext) -> Recipe | None:
             return _on_own_device(ctx, _product(match))  # Each group has a share of each piece.
     image = (None, "groups") if of_features else ("groups", None)
     *factors, result = labels(image, ("groups", None), (None, "groups"))
-    match = ctx.in_proportion(factors, [result])
+    match = ctx.match(factors, [result], in_proportion=True)
     if not match or groups % (ctx.shape[match.cut.dim] // match.cut.run):
         return None
     return match.sized(lambda parts: {key: groups // parts})

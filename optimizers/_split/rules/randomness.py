@@ -86,13 +86,10 @@ def folded(keys: jax.Array, number: ArrayLike) -> jax.Array:
     return fold(keys.reshape(-1), number).reshape(keys.shape)
 
 
-def _fold_in(ctx: RuleContext) -> Recipe | None:
-    return elementwise(ctx) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
-
-
-def _split(ctx: RuleContext) -> Recipe | None:
-    """It is cut only along the keys. Gamma's sampler too splits each key among its elements."""
-    return leading(ctx) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
+def _key_by_key(ctx: RuleContext) -> Recipe | None:
+    """A split is cut only along the keys. Gamma's sampler too splits each among its elements."""
+    rule = elementwise if ctx.eqn.name == "random_fold_in" else leading
+    return rule(ctx) if _generator(ctx) in _SPLIT_KEY_BY_KEY else None
 
 
 def _poisson(ctx: RuleContext) -> Recipe | None:
@@ -188,8 +185,7 @@ def _times(words: jax.Array, factor: int) -> tuple[jax.Array, jax.Array]:
 RULES = table(
     ("random_bits", _bits),
     (f"random_clone random_gamma_grad {_HASHES}", elementwise),
-    ("random_fold_in", _fold_in),
     ("random_poisson", _poisson),
     ("random_seed random_unwrap random_wrap", leading),
-    ("random_gamma random_split", _split),
+    ("random_fold_in random_gamma random_split", _key_by_key),
 )

@@ -5,6 +5,7 @@ Wherever that could mean something else, the plan runs as it is, which is as rig
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -16,9 +17,9 @@ from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split import reuse, sharing
-from paxclip.optimizers._split.graph import Eqn, Graph
+from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.problem import Failure, Problem, Traced
+from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.run import differentiable
 from paxclip.optimizers._split.run.differentiable import Function, Residuals
 from paxclip.optimizers._split.sizes import dropping
@@ -105,9 +106,7 @@ def in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
         placement.make_varying(x, axes) if at in problem.weights and trees.is_gradient(x) else x
         for at, x in enumerate(inputs[: len(problem.types)])
     ]
-    if all(new is old for new, old in zip(marked, inputs, strict=False)):
-        return None
-    if not versions.TRANSPOSES_TWICE:
+    if all(map(operator.is_, marked, inputs)) or not versions.TRANSPOSES_TWICE:
         return None
     types = versions.types_of(marked)
     problem = dataclasses.replace(problem, function=call.function, types=types, traces={})
@@ -117,9 +116,19 @@ def in_shard_map(plan: Plan, call: Problem, inputs: Arrays) -> Arrays | None:
     elif eqn := _obstacle(plan, traced.graph):
         why = f"has an operation ({eqn.name}) at {eqn.line()} that needs the common weights"
     else:
-        return _with_own_weights(plan, problem, traced, marked)
+        local = plans.make(problem, traced, plan.layout)
+        local = dropping.finished(local) if plan.sizes else local
+        outputs = differentiable.call(local, [*marked, *traced.closure])
+        return list(map(_typed_as, outputs, plan.traced.graph.outputs))
     sharing.warn(Replicas(placement.current_mesh(), axes), why)
     return None
+
+
+def _typed_as(value: jax.Array, var: Var) -> jax.Array:
+    """Types a value as equal on all replicas, except over the axes on which `var` differs."""
+    differing = placement.varying_axes_of(var.aval)
+    axes = tuple(axis for axis in placement.varying_axes(value) if axis not in differing)
+    return exchange.agreed(value, axes)
 
 
 def _obstacle(plan: Plan, marked: Graph) -> Eqn | None:
@@ -133,16 +142,6 @@ def _obstacle(plan: Plan, marked: Graph) -> Eqn | None:
     pairs = zip(ours.items(), theirs.values(), strict=False)
     is_same = len(ours) == len(theirs) and numbers == their_numbers
     return next((eqn for (eqn, x), y in pairs if x != y), None if is_same else graph.eqns[-1])
-
-
-def _with_own_weights(plan: Plan, problem: Problem, traced: Traced, marked: Arrays) -> Arrays:
-    local = plans.make(problem, traced, plan.layout)
-    local = dropping.finished(local) if plan.sizes else local
-    outputs = differentiable.call(local, [*marked, *traced.closure])
-    return [
-        _common(output, placement.varying_axes_of(var.aval))
-        for output, var in zip(outputs, plan.traced.graph.outputs, strict=True)
-    ]
 
 
 def _meaning(graph: Graph) -> tuple[dict[Eqn, tuple[str, list[Axes]]], list[bytes]]:
@@ -160,9 +159,3 @@ def _meaning(graph: Graph) -> tuple[dict[Eqn, tuple[str, list[Axes]]], list[byte
     casts = ("convert_element_type", "pvary")  # These come and go with the types.
     operations = {eqn: (eqn.name, types(eqn)) for eqn in graph.walk() if eqn.name not in casts}
     return operations, sorted(number.tobytes() for number in numbers)
-
-
-def _common(value: jax.Array, differing: Axes) -> jax.Array:
-    """Types a value as equal on all replicas, as it is except over the `differing` axes."""
-    axes = tuple(axis for axis in placement.varying_axes(value) if axis not in differing)
-    return exchange.agreed(value, axes)

@@ -7,7 +7,6 @@ know its place among the others.
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from paxclip.optimizers._split import constants
 from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.constants import Known
 from paxclip.optimizers._split.cuts import Cut
-from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var
+from paxclip.optimizers._split.graph import ROW_WISE, Eqn, Graph, Var, needed
 from paxclip.optimizers._split.plan import Plan, bits
 from paxclip.optimizers._split.rules import derivatives, elementwise
 from paxclip.optimizers._split.rules.randomness import ON_KEYS
@@ -79,8 +78,8 @@ def misplacement(plan: Plan, per_example: Collection[int] = ()) -> str | None:
             outputs[at] = source.operands[0]
     sizes, eqns = plan.sizes, list(_needed(dataclasses.replace(graph, outputs=outputs)))
     assert sizes
-    needed, joined = set(eqns), {join.var for join in plan.body.joins}
-    steps = [(step.eqn, step) for step, _ in plan.body.walk() if step.eqn and step.eqn in needed]
+    live, joined = set(eqns), {join.var for join in plan.body.joins}
+    steps = [(step.eqn, step) for step, _ in plan.body.walk() if step.eqn and step.eqn in live]
     for eqn, step in steps:
         if any(var in joined and not cut for var, cut in step.operands):
             return f"joins rows at {eqn.line()}"
@@ -92,7 +91,7 @@ def misplacement(plan: Plan, per_example: Collection[int] = ()) -> str | None:
                 return f"counts on all rows at {eqn.line()}"
             if not splits_derivative(eqn, step.recipe, twins):
                 return f"has a custom derivative that goes by its rows' places at {eqn.line()}"
-        reader = _reader_of_numbers(plan, needed, twins, numbers)
+        reader = _reader_of_numbers(plan, live, twins, numbers)
         if reader := reader or _resized(eqns, numbers, sizes.laws):
             return f"uses its rows' numbers at {reader.line()}"
     return None
@@ -100,12 +99,7 @@ def misplacement(plan: Plan, per_example: Collection[int] = ()) -> str | None:
 
 def _needed(graph: Graph) -> Iterator[Eqn]:
     """The operations that the outputs depend on. A print sees all rows in any case."""
-    live, kept = set(graph.outputs), []
-    for eqn in reversed(graph.eqns):
-        if live.intersection(eqn.results):
-            live.update(eqn.operands)
-            kept.append(eqn)
-    for eqn in reversed(kept):
+    for eqn in needed(graph.eqns, graph.outputs, effects=False):
         yield eqn
         for inner in eqn.graphs:
             yield from _needed(inner)
@@ -117,9 +111,7 @@ def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[V
         if cut is None:
             if twins.grows(var) and not (step.recipe.bodies or _mixes_no_rows(eqn, twins)):
                 return False
-        elif twins.grows(var) != (cut.dim,) or not twins.is_proportional(
-            var.shape[cut.dim], twins.vars[var].shape[cut.dim]
-        ):
+        elif twins.grows(var) != (cut.dim,) or not twins.is_proportional(var, cut.dim):
             return False
     if eqn.graphs and not step.recipe.bodies:  # It runs as it was traced.
         inside = [var for inner in eqn.walk() if inner is not eqn for var in inner.operands]
@@ -128,11 +120,10 @@ def is_cut_where_it_grows(eqn: Eqn, step: Step, twins: Twins, laws: Collection[V
     twin, cuts = twins.eqns[eqn], [cut for _, cut in (*step.operands, *step.results) if cut]
     if eqn.name == "scan" and eqn.params["length"] != twin.params["length"]:
         return bool(cuts) and not step.recipe.bodies
-    return all(
-        ours.phase == theirs.phase
-        and ours.offset * (twins.ratio if cuts and dim == cuts[0].dim else 1) == theirs.offset
-        for dim, (ours, theirs) in enumerate(zip(shifts(eqn), shifts(twin), strict=True))
-    )
+    return _shifts(twin) == [
+        (offset * twins.ratio if cuts and dim == cuts[0].dim else offset, rest)
+        for dim, (offset, rest) in enumerate(_shifts(eqn))
+    ]
 
 
 def splits_derivative(eqn: Eqn, recipe: Recipe, twins: Twins) -> bool:
@@ -141,7 +132,8 @@ def splits_derivative(eqn: Eqn, recipe: Recipe, twins: Twins) -> bool:
     names = {inner.name for step in steps if step.eqn for inner in step.eqn.walk()}
     if names <= _ROW_BY_ROW | derivatives.RULES.keys() or versions.is_softmax(eqn.traced):
         return True
-    ours, theirs = (derivatives.as_split(x, recipe.moving) for x in (eqn, twins.eqns[eqn]))
+    calls = (derivatives.Call(x, recipe.moving) for x in (eqn, twins.eqns[eqn]))
+    ours, theirs = (derivatives.with_axes(call.eqn, call.as_written) for call in calls)
     if len(ours) != len(theirs):
         return False
     pairs = (pair(*graphs, twins.ratio) for graphs in zip(ours, theirs, strict=True))
@@ -162,22 +154,13 @@ def _mixes_no_rows(eqn: Eqn, twins: Twins) -> bool:
     return eqn.name in _ROW_BY_ROW
 
 
-class Shift(NamedTuple):
-    """How a slice or a padding moves one dimension."""
-
-    offset: int
-    """The part that is a whole number of strides."""
-    phase: int
-    """The rest, or the padding between elements."""
-
-
-def shifts(eqn: Eqn) -> list[Shift]:
-    """One for each dimension of a slice or a padding, and none for any other operation."""
+def _shifts(eqn: Eqn) -> list[tuple[int, int]]:
+    """How a slice or a padding moves each dimension: by whole strides, and by the rest or gaps."""
     if eqn.name == "pad":
-        return [Shift(low, between) for low, _, between in eqn.params["padding_config"]]
+        return [(low, between) for low, _, between in eqn.params["padding_config"]]
     starts = eqn.params["start_indices"] if eqn.name == "slice" else ()
     pairs = zip(starts, eqn.params.get("strides") or [1] * len(starts), strict=False)
-    return [Shift(start - start % stride, start % stride) for start, stride in pairs]
+    return [(start - start % stride, start % stride) for start, stride in pairs]
 
 
 def _reader_of_numbers(plan: Plan, eqns: set[Eqn], twins: Twins, numbers: Numbering) -> Eqn | None:

@@ -6,6 +6,7 @@ guards see, replicas that have losses of their own, Pax across steps, and `check
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,17 +21,11 @@ from paxclip.optimizers._split.plan import Plan
 from paxclip.optimizers._split.problem import Failure, Problem
 from paxclip.optimizers._split.report import line_of
 from paxclip.optimizers._split.sizes import dropping, order
-from paxclip.optimizers._split.sizes.polynomials import (
-    ROWS,
-    SCALE,
-    Factor,
-    Floor,
-    Polynomial,
-    Term,
-    power,
-)
+from paxclip.optimizers._split.sizes.polynomials import ROWS, SCALE, Factor, Floor, Polynomial, Term
 from paxclip.optimizers._split.sizes.reading import as_polynomials
 from paxclip.optimizers._split.steps import Crossing
+
+_order = operator.attrgetter("order")
 
 
 class Count(NamedTuple):
@@ -101,7 +96,8 @@ def of(plan: Plan, *, is_replicated: bool = False) -> Kind:
         return Count(reading.counted_by[factor.bag], factor.last, floors)
 
     terms = sorted(filter(None, loss.terms), key=lambda term: sorted(x.order for x, _ in term))
-    divisor = common_divisor(terms)
+    divisors = set(map(_divisor, terms))
+    divisor = divisors.pop() if len(divisors) == 1 else None
     counts = [_counts_in(term) for term in terms or filter(_counts_in, loss.hidden)]
     kind: type[Kind] = OneMean
     why = None
@@ -116,16 +112,10 @@ def of(plan: Plan, *, is_replicated: bool = False) -> Kind:
     return kind(
         why=why,
         count=as_count(divisor) if divisor and divisor.last else None,
-        counts=[as_count(x) for x in sorted(set().union(*counts), key=_order)]
-        if all(counts)
-        else (),
+        counts=list(map(as_count, sorted(set().union(*counts), key=_order))) if all(counts) else (),
         rows=loss.rows if divisor is ROWS else None,
-        declares_rows=any(x.terms == power(ROWS) and not x.flaw for x in others),
+        declares_rows=any(x.as_count is ROWS and not x.flaw for x in others),
     )
-
-
-def _order(factor: Factor) -> int:
-    return factor.order
 
 
 def _counts_in(term: Term) -> set[Factor]:
@@ -137,12 +127,6 @@ def _divisor(term: Term) -> Factor | None:
     above, below = ([factor for factor, n in term if n == sign] for sign in (1, -1))
     is_mean = len(term) == 2 and len(above) == len(below) == 1 and not above[0].is_odd
     return below[0] if is_mean and below[0].is_count else None
-
-
-def common_divisor(terms: Sequence[Term]) -> Factor | None:
-    """The count that divides each of these terms, if there is one."""
-    divisors = set(map(_divisor, terms))
-    return divisors.pop() if len(divisors) == 1 else None
 
 
 def _is_sum(term: Term) -> bool:
@@ -233,15 +217,14 @@ def of_batch(
     if kind.count is None:
         return Mean(None if flaw else 1.0, flaw, True, size)
     inputs = [*arrays, *small.closure]
-    count = evaluate(kind.count, traced.graph, small.graph, inputs)
+    count = _evaluate(kind.count, traced.graph, small.graph, inputs)
     if count is None:
-        return Mean(
-            None, f"its count at {kind.count.scalar.line()} changes with the number of rows"
-        )
+        line = kind.count.scalar.line()
+        return Mean(None, f"its count at {line} changes with the number of rows")
     return Mean(count[0], flaw, False, size, count[1])
 
 
-def evaluate(
+def _evaluate(
     count: Count, big: Graph, small: Graph, arrays: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array] | None:
     """Computes a count of `big` in a trace of one batch, and whether it lies below a floor."""

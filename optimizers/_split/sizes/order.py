@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 
-import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import versions
@@ -51,13 +50,12 @@ def in_fitting_groups(plan: Plan, in_groups: Callable[[int], Plan]) -> Plan | st
             f"may depend on its rows' places, and {plan.sizes and plan.sizes.why_no_fewer}, so it "
             f"may not hold for a window of {length} batches"
         )
-    eqns = _of_loss(plan)
-    numbers = numbering.of(twins, eqns)
-    if eqn := _reader_among(eqns, plan, twins, numbers):
+    if eqn := reader_of_row_numbers(plan, twins):
         return (
             f"takes numbers from the batch for row numbers at {eqn.line()}, and those would name "
             f"other rows in a window of {length} batches"
         )
+    numbers = numbering.of(twins, _of_loss(plan))
     batch_size, least = plan.problem.rows // length, plan.setting.group_size
     for size in (n for n in range(least, batch_size + 1, least) if batch_size % n == 0):
         grouped = plan if size == least else in_groups(size)
@@ -96,8 +94,7 @@ def _rearrangement(plan: Plan, grouped: Plan, twins: Twins, numbers: Numbering) 
         step = steps.get(same[eqn])
         cut_dims = {cut.dim for _, cut in step.operands[:1] if cut} if step else set()
         is_proportional = eqn.name not in ("pad", "slice", "split") or all(
-            twins.is_proportional(var.shape[dim], twins.vars[var].shape[dim])
-            for var, dim in itertools.product(eqn.results, dims)
+            twins.is_proportional(var, dim) for var in eqn.results for dim in dims
         )
         if not (is_proportional and dims <= cut_dims):
             return eqn
@@ -208,18 +205,11 @@ def reader_of_row_numbers(
 ) -> Eqn | None:
     """Where numbers from the batch index rows or these `totals`, or meet the rows' numbers."""
     eqns = _of_loss(plan, outputs)
-    return _reader_among(eqns, plan, twins, numbering.of(twins, eqns), totals)
-
-
-def _reader_among(
-    eqns: list[Eqn], plan: Plan, twins: Twins, numbers: Numbering, totals: Collection[object] = ()
-) -> Eqn | None:
+    numbers = numbering.of(twins, eqns)
     needed, from_data = set(eqns), {plan.traced.graph.inputs[at] for at in plan.cuts}
     for eqn in filter(needed.__contains__, _following(plan.traced.graph, from_data, numbers)):
-        is_compared = eqn.name in (*COMPARISONS, "sub") and any(
-            var in numbers.numbered and not jnp.issubdtype(var.aval.dtype, bool)
-            for var in eqn.operands
-        )
+        has_numbers = any(x in numbers.numbered and not x.is_of(bool) for x in eqn.operands)
+        is_compared = has_numbers and eqn.name in (*COMPARISONS, "sub")
         if is_compared or any(
             column in from_data and (dim in twins.grows(eqn.operands[0]) or eqn in totals)
             for column, dim in numbering.indices(eqn)
@@ -231,9 +221,8 @@ def _reader_among(
 def _following(graph: Graph, marked: set[Var], numbers: Numbering) -> Iterator[Eqn]:
     """Marks what arithmetic makes of the marked numbers, and yields their readers."""
     for eqn in graph.eqns:
-        for number, inner in enumerate(eqn.graphs):
-            inputs = eqn.inputs_by_operand(number).items()
-            marked.update(inside for at, inside in inputs if eqn.operands[at] in marked)
+        for inner, passed in eqn.calls():
+            marked.update(inside for inside, outside in passed.items() if outside in marked)
             yield from _following(inner, marked, numbers)
             pairs = zip(eqn.results, inner.outputs, strict=False)
             marked.update(outside for outside, inside in pairs if inside in marked)
@@ -247,7 +236,7 @@ def _following(graph: Graph, marked: set[Var], numbers: Numbering) -> Iterator[E
         if eqn.name in _CARRY_NUMBERS:
             marked.update(eqn.results)
         elif not eqn.name.startswith(("arg", "cum", "sort", "top_k")):
-            marked.update(x for x in eqn.results if jnp.issubdtype(x.aval.dtype, jnp.integer))
+            marked.update(x for x in eqn.results if x.is_of(np.integer))
         yield eqn
 
 

@@ -118,15 +118,10 @@ class Polynomial(NamedTuple):
         return all(factor.is_count or factor.is_odd for term in self.terms for factor, _ in term)
 
     @property
-    def factor(self) -> Factor | None:
-        """The one factor of which it is a multiple, if there is one."""
-        pairs = [pair for term in self.terms for pair in term]
-        return pairs[0][0] if len(pairs) == len(self.terms) == 1 and pairs[0][1] == 1 else None
-
-    @property
     def as_count(self) -> Factor | None:
         """The count of which it is a multiple, if there is one."""
-        return self.factor if self.factor and self.factor.is_count else None
+        factors = (factor for term in self.terms for factor, _ in term)
+        return next((x for x in factors if x.is_count and self.terms == power(x)), None)
 
     def inverse(self) -> Terms | None:
         """The terms of its reciprocal, if it is a product of counts.

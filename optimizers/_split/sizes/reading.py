@@ -1,6 +1,5 @@
 """Reading each value of a loss as a polynomial in its sums over rows."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -195,7 +194,7 @@ class _Reader:
         if not isinstance(crossing, Sum):
             return result.flawed(eqn)
         if eqn.name == "reduce_sum" and operands[0].value is not None:  # As in `ones(n).sum()`.
-            return result._replace(terms=power(ROWS), rows=math.prod(eqn.operands[0].shape))
+            return result._replace(terms=power(ROWS), rows=eqn.operands[0].size)
         is_data = not crossing.partial.perturbed_by & self._trained
         is_count = eqn.name == "reduce_sum" and result.is_plain and result.is_known and is_data
         if is_count:
@@ -205,10 +204,10 @@ class _Reader:
 
     def _counted(self, eqn: Eqn, result: Polynomial) -> Polynomial:
         """A sum without a derivative becomes a count once it is a scalar."""
-        if eqn.name != "reduce_sum" or math.prod(eqn.results[0].shape) != 1:
+        if eqn.name != "reduce_sum" or eqn.results[0].size != 1:
             return result
         total = self._factors.get(("sum", result.bag))
-        if total is None or result.factor is not total:
+        if total is None or result.terms != power(total):
             return result
         fields = {"eqn": total.eqn, "last": eqn, "is_count": True, "bag": result.bag}
         return result._replace(terms=power(self._factor(("count", result.bag), **fields)))
@@ -221,14 +220,10 @@ class _Reader:
             # A custom derivative may read the value of a total, whatever its function does.
             is_clear = "custom" not in eqn.name or all(x.holds_only_counts for x in operands)
             return results if is_clear else [result.flawed(eqn) for result in results]
-        is_over_rows = eqn in self._crossings or eqn.params.get("length") != twin.params.get(
-            "length"
-        )
-        if eqn.name == "scan" and not is_over_rows:
+        has_fixed_length = eqn.name == "scan" and eqn.params["length"] == twin.params["length"]
+        if has_fixed_length and eqn not in self._crossings:
             return self._scan(eqn, operands)
-        inside = [
-            x for each in eqn.graphs for x in self.read(each, list(map(self.opaque, each.inputs)))
-        ]
+        inside = [y for x in eqn.graphs for y in self.read(x, list(map(self.opaque, x.inputs)))]
         result = Polynomial.sum([*operands, *inside])
         is_plain = all(x.is_plain for x in [*operands, *inside])
         if eqn.name == "scan" and eqn not in self._crossings:  # A carry would go from row to row.

@@ -86,7 +86,10 @@ def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collec
     """
     sizes, alone = Sizes(fewest=length), None
     for kept in (length - 1, 1, 2, 2 * length):
-        if not _is_worth_a_trace(sizes, kept, length):
+        needs_all = sizes.fewest == length and sizes.why_no_fewer
+        may_prove_more = 0 < kept < sizes.fewest and not needs_all
+        # More rows prove no dropping, and still show what grows.
+        if not (may_prove_more or (kept > length and sizes.twins is None)):
             continue
         twins = at_ratio(problem, dims, Fraction(kept, length))
         sizes = _extended(sizes, twins, min(kept, length), trusted)
@@ -95,13 +98,6 @@ def read(problem: Problem, dims: Mapping[int, int], length: int, trusted: Collec
         if alone and sizes.matching and _is_only_simpler(alone, sizes, length):
             return dataclasses.replace(sizes, fewest=1, why_no_fewer=None)
     return sizes
-
-
-def _is_worth_a_trace(sizes: Sizes, kept: int, length: int) -> bool:
-    if kept > length:  # More rows prove no dropping, and still show what grows.
-        return sizes.twins is None
-    is_first = sizes.fewest == length and not sizes.why_no_fewer
-    return 0 < kept < sizes.fewest and (is_first or sizes.fewest < length)
 
 
 def _is_only_simpler(alone: Graph, sizes: Sizes, length: int) -> bool:

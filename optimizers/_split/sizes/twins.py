@@ -64,9 +64,9 @@ class Twins:
             return ()
         return tuple(dim for dim, size in enumerate(var.shape) if size != twin.shape[dim])
 
-    def is_proportional(self, size: int, other: int) -> bool:
-        """Whether a size and its twin are in the ratio of the rows."""
-        return size * self.ratio == other
+    def is_proportional(self, var: Var, dim: int) -> bool:
+        """Whether a dimension and its twin are in the ratio of the rows."""
+        return var.shape[dim] * self.ratio == self.vars[var].shape[dim]
 
     def changed_scalars(self) -> Iterator[tuple[Var, Eqn | None]]:
         """The scalar constants that differ, each with the operation that reads it."""
@@ -99,9 +99,10 @@ def pair(graph: Graph, other: Graph, ratio: Fraction = Fraction(1)) -> Twins | D
 
     def are_alike(var: Var, twin: Var) -> bool:
         known = variables.setdefault(var, twin)
-        if var.value is not None and twin.value is not None and _kind(var) == _kind(twin):
-            return _is_equal(known, twin)
-        return known is twin and _kind(var) == _kind(twin)
+        ours, theirs = ((len(x.shape), getattr(x.aval, "dtype", None)) for x in (var, twin))
+        if ours != theirs or (var.value is None) != (twin.value is None):
+            return False
+        return known is twin if var.value is None else _is_equal(known, twin)
 
     def difference(ours: Graph, theirs: Graph, within: Eqn | None) -> Difference | None:
         if not paired(ours.inputs, theirs.inputs):
@@ -118,10 +119,6 @@ def pair(graph: Graph, other: Graph, ratio: Fraction = Fraction(1)) -> Twins | D
         return None if paired(ours.outputs, theirs.outputs) else Difference(within)
 
     return difference(graph, other, None) or Twins(graph, other, ratio, variables, eqns)
-
-
-def _kind(var: Var) -> tuple[object, ...]:
-    return len(var.shape), getattr(var.aval, "dtype", None), var.value is None
 
 
 def _is_equal(constant: Var, other: Var) -> bool:
