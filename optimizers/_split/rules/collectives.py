@@ -9,9 +9,10 @@ from jax.sharding import PartitionSpec
 from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.trees import Arrays, Tree
-from paxclip.optimizers._split.context import RuleContext, at_least, every, table
+from paxclip.optimizers._split.context import RuleContext, at_least, table
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.rules.elementwise import side_by_side
+from paxclip.optimizers._split.rules.shapes import stacking
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe, Run
 
 
@@ -23,14 +24,10 @@ def _over_devices(ctx: RuleContext) -> Recipe | None:
 
 def _gather_or_scatter(ctx: RuleContext) -> Recipe | None:
     """A tiled one along the cut is a concatenation or a split, of whole turns."""
-    operand, result = every(ctx.shapes[0]), every(ctx.shape)
-    if len(result) > len(operand):
-        result = [*operand]
-        result.insert(ctx.params["all_gather_dimension"], None)
-    elif len(result) < len(operand):
-        operand = [*result]
-        operand.insert(ctx.params["scatter_dimension"], None)
-    return ctx.along([operand], [result])
+    if len(ctx.shape) > len(ctx.shapes[0]):
+        return stacking(ctx, ctx.params["all_gather_dimension"])
+    is_tiled = len(ctx.shape) == len(ctx.shapes[0])
+    return ctx.removing([] if is_tiled else [ctx.params["scatter_dimension"]])
 
 
 def _all_to_all(ctx: RuleContext) -> Recipe | None:

@@ -61,8 +61,9 @@ def _same_stride(cut: Cut, source: Sequence[int], target: Sequence[int], count: 
     return None
 
 
-def _stack(ctx: RuleContext) -> Recipe | None:
-    result = every(ctx.shape, but=[ctx.params["axis"]])
+def stacking(ctx: RuleContext, axis: int) -> Recipe | None:
+    """The result has a new dimension, which cannot be cut."""
+    result = every(ctx.shape, but=[axis])
     return ctx.along([[dim for dim in result if dim is not None]] * len(ctx.shapes), [result])
 
 
@@ -151,7 +152,7 @@ RULES = table(
     ("slice", _slice),
     ("split", _split),
     ("squeeze", lambda ctx: ctx.removing(ctx.params["dimensions"])),
-    ("stack", _stack),
+    ("stack", lambda ctx: stacking(ctx, ctx.params["axis"])),
     ("transpose", lambda ctx: ctx.along([every(ctx.shape)], [list(ctx.params["permutation"])])),
     ("unstack", lambda ctx: ctx.removing([ctx.params["axis"]])),
 )
