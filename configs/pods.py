@@ -36,9 +36,7 @@ def slice_1b(
     Raises:
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
-    run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
-    size = {"width": 2048, "depth": 20}
-    return _experiment(3e-4, rows=64, chips=16, num_slices=num_slices, mode=mode, **run, **size)
+    return _experiment(3e-4, rows=64, chips=16, width=2048, depth=20, **locals())
 
 
 def pod_13b(
@@ -65,9 +63,7 @@ def pod_13b(
     Raises:
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
-    run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
-    size = {"width": 5120, "depth": 40}
-    return _experiment(1e-4, rows=256, chips=256, num_slices=num_slices, mode=mode, **run, **size)
+    return _experiment(1e-4, rows=256, chips=256, width=5120, depth=40, **locals())
 
 
 def _experiment(
