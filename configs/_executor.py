@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import signal
 import threading
@@ -14,9 +13,7 @@ from absl import logging
 from etils import epath
 from paxml import base_executor, executors
 from paxml.checkpoints import TrainingCheckpointer
-from paxml.partitioning import Partitioner
 from paxml.tasks_lib import SingleTask
-from paxml.trainer_lib import TrainStateMetadata
 from praxis import pax_fiddle
 
 from paxclip import learners
@@ -26,9 +23,6 @@ from paxclip.configs._checkpoints.inputs import Position
 from paxclip.learners._learner import surroundings
 from paxclip.learners._program import feed
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import layout
-
-_OTHER_STAGES = "holds a guard or a clipper that this config lacks, resizes or reorders"
 
 
 def claimed(log_dir: epath.PathLike) -> contextlib.AbstractContextManager[None]:
@@ -46,58 +40,56 @@ class Executor(base_executor.BaseExecutor):
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_executor"), name)
 
-    def setup(self, *args: Any, **kwargs: Any) -> None:
+    def setup(
+        self,
+        task: SingleTask,
+        log_dir: epath.Path,
+        checkpointer: TrainingCheckpointer,
+        *args: Tree,
+        **kwargs: object,
+    ) -> None:
+        """The `args` are the partitioner, the input's specs, the input's config, and more."""
         try:
-            self._setup(*args, **kwargs)
+            history.require_finished(log_dir)
+            past = history.History.read(log_dir)
+            folder = files.checkpoints(log_dir).get(checkpointer.step_to_restore)
+            saved = _checked(task, folder)
+            restoring.fit(checkpointer, saved, task, is_own=folder is not None)
+            self._executor.setup(task, log_dir, checkpointer, *args, **kwargs)
+            if folder and saved:
+                fitting.require_counts(saved, task, self._partitioned_train_state, past)
+            self._go_on(folder, past, self._partitioner.preprocess_input_config(args[2]))
         except BaseException:
             seams.uncover()
             raise
 
-    def _setup(
-        self,
-        jax_task: SingleTask,
-        job_log_dir: epath.Path,
-        checkpointer: TrainingCheckpointer,
-        partitioner: Partitioner,
-        input_specs_provider: object,
-        train_input_p: pax_fiddle.Config,
-        *args: object,
-        **kw: object,
+    def _go_on(
+        self, folder: epath.Path | None, past: history.History, config: pax_fiddle.Config
     ) -> None:
-        history.require_finished(job_log_dir)
-        past, saved = history.History.read(job_log_dir), None
-        if folder := files.checkpoints(job_log_dir).get(checkpointer.step_to_restore):
-            damage.check(folder)
-            saved = checkpointer.checkpoint_manager.checked = contents.of(folder)
-        elif isinstance(learner := jax_task.learners[0], learners.Learner):
-            surroundings.check_warm_starts(learner._settings, jax_task)
-        if folder is None and (external := jax_task.train.external_checkpoint_path):
-            verifying.check_external(external)
-            saved = contents.of(files.path(external)) or contents.of(files.path(external).parent)
-        checkpointer.get_model_states = functools.partial(
-            _restore, checkpointer.get_model_states, jax_task, saved, is_own=folder is not None
-        )
-        given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
-        self._executor.setup(*given, train_input_p, *args, **kw)
-        if folder and saved:
-            fitting.require_counts(saved, jax_task, self._partitioned_train_state, past)
+        """Puts the input, which has this config, and the train program where the state is."""
         used = feed.batches_used(self._partitioned_train_state)
+        manager = self._checkpointer.checkpoint_manager
         if folder is None:  # A warm start has a step, and its input starts at the first batch.
             past = history.History(batch_offset=-used)
-        config = partitioner.preprocess_input_config(train_input_p)
-        past = feed.resumed(
-            past, used, goes_on=self._place_input(folder, past.number(used), config)
-        )
-        length = fitting.mode_of(jax_task.learners[0]).steps_per_window
+        number, is_required = past.number(used), self._task.train.enable_input_checkpointing
+        position = Position(self._train_input_pipeline, config, is_required=is_required)
+        # Pax places such an input by its step, which need not count the batches.
+        if position.goes_by_number and number != (self._checkpointer.step_to_restore or 0):
+            source, *_ = self._maybe_create_train_input(self._task, number, config)
+            self._executor._train_input_pipeline = source
+        if position.is_kept:
+            manager.position = position
+        past = feed.resumed(past, used, goes_on=folder is None or position.resume(folder))
+        length = fitting.mode_of(self._task.learners[0]).steps_per_window
         self._history = dataclasses.replace(past, steps_per_window=length)
         if isinstance(program := self._train_program, learners.TrainProgram):
             program._resumed = self._history
-            checkpointer.checkpoint_manager.before_saving = program.write_anomalies
+            manager.before_saving = program.write_anomalies
         elif any(last > past.number(used) for _, last in past.passed_over):
             raise ValueError(
                 f"A rewind has named batches to pass over, and {type(program).__name__} cannot: "
-                f"derive it from paxclip.learners.TrainProgram, or take them out of "
-                f"{job_log_dir / history.FILE}."
+                "derive it from paxclip.learners.TrainProgram, or take them out of "
+                f"{self._job_log_dir / history.FILE}."
             )
 
     def start(self) -> None:
@@ -108,20 +100,6 @@ class Executor(base_executor.BaseExecutor):
                 self._executor.start()
             finally:
                 seams.uncover()
-
-    def _place_input(
-        self, folder: epath.Path | None, number: int, config: pax_fiddle.Config
-    ) -> bool:
-        """Returns whether the input goes on as it did after the batch that has this number."""
-        is_required = self._task.train.enable_input_checkpointing
-        position = Position(self._train_input_pipeline, config, is_required=is_required)
-        # Pax places such an input by its step, which need not count the batches.
-        if position.goes_by_number and number != (self._checkpointer.step_to_restore or 0):
-            source, *_ = self._maybe_create_train_input(self._task, number, config)
-            self._executor._train_input_pipeline = source
-        if position.is_kept:
-            self._checkpointer.checkpoint_manager.position = position
-        return folder is None or position.resume(folder)
 
     @contextlib.contextmanager
     def _saving_on_sigterm(self) -> Iterator[None]:
@@ -158,32 +136,18 @@ class Executor(base_executor.BaseExecutor):
             signal.raise_signal(signal.SIGTERM)
 
 
-def _restore(
-    get_model_states: Any,
-    task: SingleTask,
-    saved: contents.Contents | None,
-    partitioner: Partitioner,
-    metadata: TrainStateMetadata,
-    key: jax.Array,
-    *_input: object,
-    is_own: bool,
-) -> Any:
-    """Has Pax read the tree that the checkpoint holds, and returns the task's.
-
-    An external checkpoint goes to the user's handler, which may fit it in ways of its own.
-    """
-    held = saved and restoring.held_by(saved, task, metadata)
-    if saved and is_own:
-        try:
-            fitting.require_mode(saved, task.learners[0])
-            if held is None:
-                fitting.refuse(saved, _OTHER_STAGES)
-        except ValueError:  # An array that is lost would look like one that was never there.
-            damage.check_parts(saved.step_dir)
-            raise
-    entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
-    if not (saved and held and entry and restoring.differs(saved, entry)):
-        return get_model_states(partitioner, metadata, key)
-    as_saved = restoring.described(saved, held, task, metadata)
-    state, *others = get_model_states(partitioner, as_saved, key)
-    return restoring.completed(state, held, task, metadata, partitioner), *others
+def _checked(task: SingleTask, folder: epath.Path | None) -> contents.Contents | None:
+    """What the run starts from: its own checkpoint in `folder`, or else an external one."""
+    if folder:
+        damage.check(folder)
+        return contents.of(folder)
+    if isinstance(learner := task.learners[0], learners.Learner):
+        surroundings.check_warm_starts(learner._settings, task)
+    if not task.train.external_checkpoint_path:
+        return None
+    path = files.path(task.train.external_checkpoint_path)
+    step_dir = path.parent if path.name == "state" else path
+    if (step_dir / "metadata" / "metadata").exists():  # It may be no checkpoint of Pax's.
+        damage.check(step_dir)
+        verifying.check_stored(step_dir, verifying.read(step_dir))
+    return contents.of(step_dir)

@@ -33,7 +33,6 @@ class Contents(NamedTuple):
     shapes: dict[str, list[int] | None]
     """By the names under which they are stored. Only a checkpoint with digests gives the shapes,
     and in Flax's format only such a one gives the names."""
-    record: verifying.Record | None = None
 
     def holds(self, *keys: str) -> bool:
         """Whether these keys stand in a row."""
@@ -67,10 +66,8 @@ class Contents(NamedTuple):
 
     def has_entry(self, entry: Record) -> bool:
         """Whether it holds an entry of paxclip's like this one."""
-        is_alike = (self.has_buffer, self.is_whole) == (
-            layout.BUFFER_KEY in entry,
-            layout.WHOLE_KEY in entry,
-        )
+        is_alike = self.has_buffer == (layout.BUFFER_KEY in entry)
+        is_alike &= self.is_whole == (layout.WHOLE_KEY in entry)
         return is_alike and all(self.has_part(key, entry[key]) for key in ("ledger", "clip"))
 
     def require_arrays(self, state: TrainState) -> None:
@@ -111,7 +108,7 @@ def of(step_dir: epath.Path) -> Contents | None:
         return None
     if record := verifying.read(step_dir):
         shapes = {name: array["shape"] for name, array in record.items()}
-        return Contents(step_dir, len(shapes), _keys([*shapes]), shapes, record)
+        return Contents(step_dir, len(shapes), _keys([*shapes]), shapes)
     # Newer Orbax writes `_METADATA` beside the folders too, but with positions for keys.
     names = [path.name for path in state.iterdir() if path.name.startswith(_FIELDS)]
     if not names and (state / "_METADATA").exists():  # OCDBT

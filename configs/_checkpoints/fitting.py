@@ -36,10 +36,8 @@ def refuse(saved: Contents, reason: str) -> NoReturn:
 
 def require_mode(saved: Contents, learner: PaxLearner) -> None:
     """Refuses a checkpoint whose window would be lost, or whose step counts something else."""
-    mode, is_stock = (
-        mode_of(learner),
-        hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl"),
-    )
+    mode = mode_of(learner)
+    is_stock = hasattr(settings.unwrapped(learner.optimizer), "optimizer_tpl")
     if saved.holds("accumulated_update") and not is_stock:
         refuse(saved, "holds the state of Praxis's accumulator")
     if mode.draws_batches and saved.is_across_steps:

@@ -24,6 +24,7 @@ from paxclip.learners._stock import versions
 from paxclip.optimizers._base import trees
 
 _FLAG = "task.train.enable_input_checkpointing"
+_DAMAGED = -1
 _HARMLESS = (
     "batch_padding_size",
     "custom_device_order",
@@ -105,41 +106,36 @@ class Position:
         path = positions.path(step_dir, jax.process_index() % max(hosts, 1), hosts)
         if self.goes_by_number:
             return not (hosts and self._changes(path))
-        if not hosts or not self.is_kept:
+        is_moved = hosts != jax.process_count()
+        if not self.is_kept:
+            why = "it cannot save its position: give it _get_state_internal and _set_state_internal"
+        elif not hosts:
             why = f"{step_dir} holds no position of it"
-            if not self.is_kept:
-                why = "it cannot save its position: give it _get_state_internal and "
-                why += "_set_state_internal"
-            return self._starts_anew(why)
-        if hosts != jax.process_count() and not isinstance(self._source, TextInput):
+        elif is_moved and not isinstance(self._source, TextInput):
             why = f"{step_dir} holds the input's position on {hosts} hosts, and this job has "
             why += str(jax.process_count())
             if self._is_required:
                 raise ValueError(f"{why}: use {hosts}, or set {_FLAG}=False to start it anew.")
-            return self._starts_anew(why)
-        changed = self._changes(path)
-        if changed and not self._is_required:
+        elif (changed := self._changes(path)) and not self._is_required:
             why = f"it has changed ({trees.listing(changed, 4)}). With {_FLAG} it would go on"
-            return self._starts_anew(why)
-        has_changed = bool(changed) or hosts != jax.process_count()
-        return self._restore(path, has_changed=has_changed) and not has_changed
-
-    def _starts_anew(self, why: str) -> bool:
+        else:
+            has_changed = bool(changed) or is_moved
+            return self._restore(path, has_changed=has_changed) and not has_changed
         logging.warning("paxclip: The input starts anew, because %s.", why)
         return False
 
     def _changes(self, path: epath.Path) -> list[str]:
         """Checks the files, and names the settings that differ. All hosts come to one verdict."""
+        step_dir, count = path.parent.parent, _DAMAGED
         try:
             saved = positions.check(path) or self._settings
-        except files.DamageError:
-            _on_each_host(None)
-            raise
-        changed = sorted({name for name, _ in saved.items() ^ self._settings.items()})
-        counts = _on_each_host(len(changed))
-        if None in counts:
-            damaged = positions.path(path.parent.parent, counts.index(None), len(counts))
-            damage.refuse(damaged, path.parent.parent, "damaged")
+            changed = sorted({name for name, _ in saved.items() ^ self._settings.items()})
+            count = len(changed)
+        finally:  # The other hosts wait for this one's count.
+            counts = np.ravel(multihost_utils.process_allgather(np.int32(count))).tolist()
+        if _DAMAGED in counts:
+            damaged = positions.path(step_dir, counts.index(_DAMAGED), len(counts))
+            damage.refuse(damaged, step_dir, "damaged")
         return changed or (["on another host"] if any(counts) else [])
 
     def _restore(self, path: epath.Path, *, has_changed: bool) -> bool:
@@ -202,8 +198,3 @@ def _text(setting: object) -> str:
 
 def _peeked(path: epath.Path) -> epath.Path:
     return path.parent / f"peeked_{path.name}.npz"
-
-
-def _on_each_host(count: int | None) -> list[int | None]:
-    counts = multihost_utils.process_allgather(np.int32(-1 if count is None else count))
-    return [None if x < 0 else x for x in np.ravel(counts).tolist()]

@@ -28,12 +28,10 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
     Attributes:
         position: What to save of the training input, in place of the input that Pax passes.
         before_saving: Is called before each checkpoint.
-        checked: The next checkpoint to restore, where the executor has checked and read it already.
     """
 
     position: Position | None = None
     before_saving: Callable[[], None] | None = None
-    checked: contents.Contents | None = None
 
     def __init__(
         self,
@@ -93,22 +91,18 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
             self.directory, step, self._checkpoint_type
         )
         unread = () if train_state.opt_states else ("opt_states",)
-        checked, self.checked = self.checked, None
-        if not checked:
-            damage.check(step_dir, unread)
-        record = (checked and checked.record) or verifying.read(step_dir)
-        record = {k: x for k, x in record.items() if not k.startswith(unread)}
+        damage.check(step_dir, unread)
+        record = {k: x for k, x in verifying.read(step_dir).items() if not k.startswith(unread)}
         is_transformed = (restore_kwargs or {}).get("transforms") is not None
         has_items, entry = bool(kwargs.get("aux_items")), layout.entry_of(train_state.opt_states)
         may_differ = entry and not (is_transformed or has_items)
-        saved = (checked or contents.of(step_dir)) if may_differ else None
+        saved = contents.of(step_dir) if may_differ else None
         if is_other := saved and entry and restoring.differs(saved, entry):
             logging.warning("paxclip: %s has other guards or clippers. None is read.", step_dir)
             train_state = restoring.with_entry(train_state, saved.placeholders(train_state))
-        if saved and entry and restore_kwargs and restore_kwargs.get("specs"):
+        if saved and entry and restore_kwargs and (specs := restore_kwargs.get("specs")):
             if is_other:
-                specs = restoring.with_entry(restore_kwargs["specs"], None)
-                restore_kwargs = restore_kwargs | {"specs": specs}
+                restore_kwargs = restore_kwargs | {"specs": restoring.with_entry(specs, None)}
             # OCDBT wants the very tree that was saved, empty records too, unless it may transform.
             if damage.is_ocdbt(step_dir) and (is_other or not all(entry["ledger"].stages.values())):
                 restore_kwargs = restore_kwargs | {"transforms": {}}

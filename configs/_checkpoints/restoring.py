@@ -7,7 +7,7 @@ the checkpoint holds, and what that lacks starts anew.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -15,12 +15,14 @@ import jax.numpy as jnp
 from absl import logging
 from jax.sharding import NamedSharding, PartitionSpec
 from paxml import trainer_lib
+from paxml.checkpoints import TrainingCheckpointer
 from paxml.partitioning import Partitioner
 from paxml.tasks_lib import SingleTask
 from paxml.train_states import TrainState
 from paxml.trainer_lib import TrainStateMetadata as Metadata
 from praxis import pax_fiddle
 
+from paxclip._run import damage
 from paxclip.configs._checkpoints import fitting
 from paxclip.configs._checkpoints.contents import Contents
 from paxclip.learners._learner.reports import on_host
@@ -30,6 +32,7 @@ from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._pax import layout
 
 T = TypeVar("T")
+_OTHER_STAGES = "holds a guard or a clipper that this config lacks, resizes or reorders"
 _TREES = {
     "unpadded_global_shapes": "create_train_state_unpadded_shapes",
     "padded_global_shapes": "create_train_state_padded_shapes",
@@ -38,7 +41,7 @@ _TREES = {
 """The fields of Pax's metadata that describe a train state, and the task's methods for them."""
 
 
-class Held(NamedTuple):
+class _Held(NamedTuple):
     """How much of a config's entry a checkpoint holds."""
 
     parts: Record | None
@@ -47,10 +50,38 @@ class Held(NamedTuple):
     """The places of its clippers among the config's."""
 
 
-def held_by(saved: Contents, task: SingleTask, metadata: Metadata) -> Held | None:
+def fit(
+    checkpointer: TrainingCheckpointer, saved: Contents | None, task: SingleTask, *, is_own: bool
+) -> None:
+    """Makes the checkpointer read the tree that is saved, and return the task's, and no input.
+
+    An external checkpoint goes to the user's handler, which may fit it in ways of its own.
+    """
+    read = checkpointer.get_model_states
+
+    def restore(partitioner: Partitioner, metadata: Metadata, key: jax.Array, *_: object) -> Tree:
+        held = saved and _held_by(saved, task, metadata)
+        if saved and is_own:
+            try:
+                fitting.require_mode(saved, task.learners[0])
+                if held is None:
+                    fitting.refuse(saved, _OTHER_STAGES)
+            except ValueError:  # An array that is lost would look like one that was never there.
+                damage.check_parts(saved.step_dir)
+                raise
+        entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
+        if not (saved and held and entry and differs(saved, entry)):
+            return read(partitioner, metadata, key)
+        state, *others = read(partitioner, _described(saved, held, task, metadata), key)
+        return _completed(state, held, task, metadata, partitioner), *others
+
+    checkpointer.get_model_states = restore
+
+
+def _held_by(saved: Contents, task: SingleTask, metadata: Metadata) -> _Held | None:
     """`None` if the checkpoint holds something that the task has no place for."""
     if not saved.holds(layout.KEY):
-        return Held(None)
+        return _Held(None)
     entry = layout.entry_of(metadata.unpadded_global_shapes.opt_states)
     if entry is None or (saved.is_whole and layout.WHOLE_KEY not in entry):
         return None
@@ -63,7 +94,7 @@ def held_by(saved: Contents, task: SingleTask, metadata: Metadata) -> Held | Non
         else:  # A first clipper has taken the place of the optimizers' thresholds.
             clip = _clip_by_thresholds(task, metadata)
         if saved.has_part("clip", clip):
-            return Held({"ledger": ledger, "clip": clip}, places)
+            return _Held({"ledger": ledger, "clip": clip}, places)
     return None
 
 
@@ -93,9 +124,8 @@ def differs(saved: Contents, entry: Record) -> bool:
     return saved.is_across_steps == is_across_steps and not saved.has_entry(entry)
 
 
-def described(saved: Contents, held: Held, task: SingleTask, metadata: Metadata) -> Metadata:
+def _described(saved: Contents, held: _Held, task: SingleTask, metadata: Metadata) -> Metadata:
     """Pax's description of the train state that the checkpoint holds."""
-    across = across_steps(task) if saved.has_buffer and saved.is_whole else None
 
     def as_saved(field: str, state: TrainState) -> TrainState:
         entry = layout.entry_of(state.opt_states)
@@ -105,18 +135,16 @@ def described(saved: Contents, held: Held, task: SingleTask, metadata: Metadata)
         entry = entry | jax.tree.map(lambda x: PartitionSpec() if is_spec else x, held.parts)
         if not saved.is_whole:
             entry.pop(layout.WHOLE_KEY, None)
-        state = with_entry(state, entry)
-        if across is None:
-            return state
-        return with_buffer(state, getattr(across, _TREES[field])(metadata.var_weight_hparams))
+        elif saved.has_buffer:
+            entry |= old_buffer(task, metadata.var_weight_hparams, field)
+        return with_entry(state, entry)
 
-    fields = {field: getattr(metadata, field) for field in _TREES}
-    changed = {field: as_saved(field, x) for field, x in fields.items() if x is not None}
-    return dataclasses.replace(metadata, **changed)
+    states = {field: getattr(metadata, field) for field in _TREES}
+    return dataclasses.replace(metadata, **{k: x and as_saved(k, x) for k, x in states.items()})
 
 
-def completed(
-    state: TrainState, held: Held, task: SingleTask, metadata: Metadata, partitioner: Partitioner
+def _completed(
+    state: TrainState, held: _Held, task: SingleTask, metadata: Metadata, partitioner: Partitioner
 ) -> TrainState:
     """A restored state with the task's entry, in which all that the checkpoint lacks is new."""
     base, old = layout.detach(state.opt_states[0])
@@ -135,7 +163,10 @@ def completed(
         ledger = entry.ledger.replace(**jax.tree.map(jnp.int32, counts))
         return layout.with_ledger(entry._replace(buffer=()).stored(), ledger)
 
-    new = entry = _replicated(first_entry, partitioner)
+    if mesh := partitioner.global_mesh:
+        new = entry = jax.jit(first_entry, out_shardings=NamedSharding(mesh, PartitionSpec()))()
+    else:
+        new = entry = trainer_lib.replicate_model_state(jax.jit(first_entry)())
     if old is not None:
         clips = _clips(task, new)
         kept = old["clip"] if len(held.clippers) > 1 else [old["clip"]]
@@ -158,25 +189,13 @@ def _names(entry: Record | None) -> list[str]:
     return named + ([layout.WHOLE_KEY] if entry and layout.WHOLE_KEY in entry else [])
 
 
-def _replicated(make: Callable[[], Record], partitioner: Partitioner) -> Record:
-    if mesh := partitioner.global_mesh:
-        return dict(jax.jit(make, out_shardings=NamedSharding(mesh, PartitionSpec()))())
-    return dict(trainer_lib.replicate_model_state(jax.jit(make)()))
-
-
-def across_steps(task: SingleTask) -> SingleTask:
-    """A copy of a task of whole windows that has their old buffer, because it sums across steps."""
+def old_buffer(task: SingleTask, hparams: Tree, field: str = "unpadded_global_shapes") -> Record:
+    """Describes format 2's buffer, which is the one that this task would have across steps."""
     config = task.hparams.clone()
-    config.train.learner.optimizer.set(
-        whole_windows=False, global_batch_size=None, num_sub_batches=2
-    )
-    return pax_fiddle.build(config)
-
-
-def with_buffer(state: TrainState, across: TrainState) -> TrainState:
-    """Returns a description of a train state with the buffer of another."""
-    buffer = {layout.BUFFER_KEY: layout.load(across.opt_states[0])[1].buffer}
-    return with_entry(state, (layout.entry_of(state.opt_states) or {}) | buffer)
+    optimizer = config.train.learner.optimizer
+    optimizer.set(whole_windows=False, global_batch_size=None, num_sub_batches=2)
+    state = getattr(pax_fiddle.build(config), _TREES[field])(hparams)
+    return {layout.BUFFER_KEY: layout.load(state.opt_states[0])[1].buffer}
 
 
 def with_entry(state: TrainState, entry: Record | None) -> TrainState:

@@ -1,6 +1,5 @@
 """Keeping a digest of each array with a checkpoint, and comparing what is read with it."""
 
-import json
 from collections.abc import Collection
 from typing import Any
 
@@ -50,7 +49,7 @@ def read(step_dir: epath.Path) -> Record:
     if not file.parent.exists():
         return {}
     with damage.parsing(file, step_dir):
-        pairs = dict(json.loads(file.read_bytes())).items()
+        pairs = dict(files.read_json(file)).items()
         return {name: {key: x[key] for key in ("shape", "dtype", "digest")} for name, x in pairs}
 
 
@@ -63,8 +62,7 @@ def read_one_file(step_dir: epath.Path) -> tuple[str, list[Tree]]:
 
 def check_restored(step_dir: epath.Path, record: Record, state: TrainState) -> None:
     """Compares restored arrays where they lie, so that nothing is read twice."""
-    is_flax = damage.is_one_file(step_dir)
-    in_folders = damage.is_in_folders(step_dir)
+    is_flax, in_folders = damage.is_one_file(step_dir), damage.is_in_folders(step_dir)
     arrays = {k: x for k, x in by_stored_name(state, in_folders=in_folders).items() if k in record}
     changed = []
     for (name, x), digest in zip(arrays.items(), _digests(arrays.values()), strict=True):
@@ -103,12 +101,3 @@ def check_stored(step_dir: epath.Path, record: Record) -> None:
 def _refuse(step_dir: epath.Path, name: str) -> None:
     damage.check_parts(step_dir)
     damage.refuse(step_dir, step_dir, f"damaged, because {name} is not what was saved")
-
-
-def check_external(path: epath.PathLike) -> None:
-    """Checks a checkpoint that the user's own handler will read. It may be no checkpoint of Pax."""
-    path = files.path(path)
-    step_dir = path.parent if path.name == "state" else path
-    if (step_dir / "metadata" / "metadata").exists():
-        damage.check(step_dir)
-        check_stored(step_dir, read(step_dir))

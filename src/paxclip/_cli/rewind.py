@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from etils import epath
 
@@ -16,6 +16,7 @@ from paxclip._run.history import History, Spans
 
 SET_ASIDE = "rewound"
 _MOST_SPANS = 8
+_TRAINED_ON = "A batch that it has already trained on stays in its weights. The run warns of those."
 _BY_HAND = (
     "take the bad data out of the input yourself. The Learner's save_bad_batches shows it. Where "
     "the input can save its position, as with _get_state_internal, new checkpoints hold it."
@@ -88,13 +89,6 @@ def _listed(spans: Spans) -> str:
     return ", ".join(first) + (f" and {rest:,} more, which {history.FILE} lists" if rest else "")
 
 
-def _cautions(step: int, lines: Sequence[Line], more: Spans) -> Iterator[str]:
-    if lines and _start_of_trouble(lines, step) < step <= lines[-1].step:
-        yield "That checkpoint was saved after the anomalies had begun."
-    if more:
-        yield "A batch that it has already trained on stays in its weights. The run warns of those."
-
-
 def rewind(log_dir: epath.PathLike, step: int | None = None, more: Spans = ()) -> list[str]:
     """Rewinds a run whose launcher has ended, and returns what it did."""
     folder = files.path(log_dir)
@@ -119,7 +113,9 @@ def _rewind(folder: epath.Path, past: History, step: int | None, more: Spans) ->
     bad = [line for line in lines if line.step >= step and not line.rest_trained]
     checksums = {key: x for line in bad for key, x in (line.checksums or {}).items()}
     trusted = history.merged([*more, *(line.span for line in bad if line.checksums is None)])
-    cautions = [*_cautions(step, lines, more)]
+    cautions = [_TRAINED_ON] if more else []
+    if lines and _start_of_trouble(lines, step) < step <= lines[-1].step:
+        cautions.append("That checkpoint was saved after the anomalies had begun.")
     if (bad or more) and not positions.count_hosts(saved[step]):
         why = f"The checkpoint of step {step} holds no position of the input, which starts anew"
         if more:

@@ -89,23 +89,17 @@ def check_parts(step_dir: epath.Path, unread: tuple[str, ...] = ()) -> None:
     for name, parts in stored.items():
         if not name.startswith(unread) and (lost := _lost_parts(store, step_dir, name, parts)):
             refuse(state / name / min(lost), step_dir)
-    if absent := [
-        name for name in _listed(step_dir) if not (name in stored or name.startswith(unread))
-    ]:
+    file = state / "_sharding"  # Orbax names the arrays here too, so a lost folder shows.
+    with parsing(file, step_dir):
+        noted = files.read_json(file) if file.exists() else ()
+        names = [base64.urlsafe_b64decode(name).decode() for name in noted]
+    if absent := [name for name in names if not (name in stored or name.startswith(unread))]:
         refuse(state / absent[0], step_dir)
 
 
 def refuse(file: epath.Path, step_dir: epath.Path, flaw: str = "missing") -> NoReturn:
     """Names a flaw of a checkpoint, and the way on."""
     raise files.DamageError(f"{file} is {flaw}: {remedy(step_dir)}.")
-
-
-def _listed(step_dir: epath.Path) -> list[str]:
-    """The names of the arrays whose shardings Orbax has noted."""
-    file = step_dir / "state" / "_sharding"
-    with parsing(file, step_dir):
-        noted = files.read_json(file) if file.exists() else ()
-        return [base64.urlsafe_b64decode(name).decode() for name in noted]
 
 
 @contextlib.contextmanager

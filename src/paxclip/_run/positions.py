@@ -38,7 +38,7 @@ def count_hosts(step_dir: epath.Path) -> int:
 def record(position: epath.Path, settings: Checksums) -> None:
     """Describes what a host's input has saved."""
     start = len(position.parent.parts)
-    saved = {"/".join(file.parts[start:]): _checksum(file) for file in _files(position)}
+    saved = {"/".join(x.parts[start:]): zlib.crc32(x.read_bytes()) for x in _files(position)}
     files.replace(_beside(position, _RECORD), json.dumps({"files": saved, "settings": settings}))
 
 
@@ -60,7 +60,7 @@ def check(position: epath.Path) -> Checksums | None:
     for name, checksum in checksums.items():
         if not (saved := position.parent / name).exists():
             damage.refuse(saved, step_dir)
-        if _checksum(saved) != checksum:
+        if zlib.crc32(saved.read_bytes()) != checksum:
             damage.refuse(saved, step_dir, "not what was saved")
     return settings
 
@@ -83,7 +83,3 @@ def _files(position: epath.Path) -> Iterator[epath.Path]:
             pending += file.iterdir()
         else:
             yield file
-
-
-def _checksum(file: epath.Path) -> int:
-    return zlib.crc32(file.read_bytes())

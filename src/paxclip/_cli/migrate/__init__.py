@@ -22,6 +22,7 @@ from paxclip.configs._checkpoints import contents, fitting, restoring
 from paxclip.configs._checkpoints.lazy import Lazy
 from paxclip.configs._checkpoints.manager import Manager
 from paxclip.learners._program import feed
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._pax import layout
 
 
@@ -68,32 +69,28 @@ def restore(checkpoint: Checkpoint, of: Built) -> TrainState:
     """The train state. Its large arrays stay on disk until they are read."""
     damage.check_parts(checkpoint.path)
     shapes, saved = of.shapes(), contents.of(checkpoint.path)
-    if saved and of.mode.draws_batches:
+    entry = layout.entry_of(shapes.opt_states)
+    if saved and entry and saved.has_buffer and of.mode.draws_batches:
         if saved.is_across_steps:
             raise ValueError(
                 f"{checkpoint.path} counts sub-batches as steps, and --from has whole windows: in "
                 f"--from, {fitting.ACROSS_STEPS}. Adding --from-fiddler "
                 "\"paxclip.configs.adopt(mode='across_steps')\" does the same."
             )
-        if saved.has_buffer:
-            across = restoring.across_steps(of.task)
-            shapes = restoring.with_buffer(
-                shapes, across.create_train_state_unpadded_shapes(of.hparams)
-            )
+        entry |= restoring.old_buffer(of.task, of.hparams)
+        shapes = restoring.with_entry(shapes, entry)
     placed = {"mesh": _host_mesh(), "specs": jax.tree.map(lambda _: PartitionSpec(), shapes)}
     try:
         if saved and saved.num_arrays != (wanted := len(jax.tree.leaves(shapes))):
             raise ValueError(f"it holds {saved.num_arrays} arrays, and the config has {wanted}")
-        if saved and (entry := layout.entry_of(shapes.opt_states)) and not saved.has_entry(entry):
+        if saved and entry and not saved.has_entry(entry):
             raise ValueError("it holds other guards or clippers")
+        manager, options = checkpoint.manager(), placed if checkpoint.has_tensorstore else None
         with arrays.lazily():
-            options = placed if checkpoint.has_tensorstore else None
-            return checkpoint.manager().restore(
-                checkpoint.step, shapes, shapes, restore_kwargs=options
-            )
+            return manager.restore(checkpoint.step, shapes, shapes, restore_kwargs=options)
+    except files.DamageError:
+        raise
     except (ValueError, KeyError, FileNotFoundError) as error:
-        if isinstance(error, files.DamageError):
-            raise
         raise ValueError(
             f"{checkpoint.path} does not fit --from ({one_line(error)[:120]}): give the config, "
             "--from-fiddler and --from-set with which it was written."
@@ -118,8 +115,8 @@ def _write(state: TrainState, of: Built, source: Checkpoint, log_dir: epath.Path
     padded = of.task.create_train_state_padded_shapes(of.hparams) if has_mesh else of.shapes()
     pairs = zip(*map(jax.tree.leaves, (state, padded)), strict=True)
     leaves = [Lazy.of(value).like(shape) for value, shape in pairs]
-    state = jax.tree.structure(state).unflatten(
-        leaves if new.has_tensorstore else map(np.asarray, leaves)
+    state = trees.like_structure(
+        leaves if new.has_tensorstore else [*map(np.asarray, leaves)], state
     )
     # Under pmap, Pax may restore without naming devices, which only NumPy's arrays allow.
     is_numpy = new.ocdbt and kind == CheckpointType.FLAX
@@ -127,8 +124,7 @@ def _write(state: TrainState, of: Built, source: Checkpoint, log_dir: epath.Path
         manager = new.manager()
         manager.save(step, state, of.shapes())
         manager.wait_until_finished()
-    position = source.path / positions.FOLDER
-    if position.exists():
+    if (position := source.path / positions.FOLDER).exists():
         files.copy(position, path / position.name)
     return new
 
@@ -167,9 +163,8 @@ def run(arguments: argparse.Namespace) -> int:
     flags = " --tensorstore_use_ocdbt" if checkpoint.ocdbt else ""
     if written.kind == CheckpointType.GDA and new.task.model.mesh_shape is None:
         flags += " --pmap_use_tensorstore"
-    if history.key_generation and not isinstance(
-        experiment.train_programs()[0], learners.TrainProgram
-    ):
+    is_ours = isinstance(experiment.train_programs()[0], learners.TrainProgram)
+    if history.key_generation and not is_ours:
         seed = new.config.train.random_seed + history.key_generation
         done.append(
             "Pax's own train program draws its random keys from the step, and would repeat old "

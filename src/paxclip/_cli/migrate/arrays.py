@@ -20,13 +20,6 @@ _SMALL = 4096
 class _Handler(type_handlers.ArrayHandler):
     """Orbax's handler of arrays, which restores handles, and saves them a chunk at a time."""
 
-    def __init__(self, typestr: str) -> None:
-        super().__init__()
-        self._typestr = typestr
-
-    def typestr(self) -> str:
-        return self._typestr
-
     async def deserialize(
         self, infos: Sequence[ParamInfo], args: Sequence[RestoreArgs]
     ) -> list[Tree]:
@@ -51,9 +44,10 @@ class _Handler(type_handlers.ArrayHandler):
 @contextlib.contextmanager
 def lazily(kind: type = jax.Array) -> Iterator[None]:
     """Within this, Pax's checkpointers restore and save `Lazy` arrays in the place of `kind`."""
-    usual = type_handlers.get_type_handler(kind)
+    usual, handler = type_handlers.get_type_handler(kind), _Handler()
+    handler.typestr = usual.typestr  # The checkpoint names the type that a job will restore.
     type_handlers.register_type_handler(
-        kind, _Handler(usual.typestr()), lambda cls: issubclass(cls, kind | Lazy), override=True
+        kind, handler, lambda cls: issubclass(cls, kind | Lazy), override=True
     )
     try:
         yield

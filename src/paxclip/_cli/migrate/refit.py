@@ -52,11 +52,9 @@ def refit(state: TrainState, source: Built, target: Built) -> tuple[TrainState, 
     kept.setdefault(layout.ledger_path("sub_batches"), new_step * target.mode.sub_batches_per_step)
 
     mdl_vars = trees.like_structure(state.mdl_vars, shapes.mdl_vars)
-    state = state.replace(
-        step=np.asarray(new_step, state.step.dtype),
-        mdl_vars=mdl_vars,
-        opt_states=[_assemble(target, mdl_vars, base, kept)],
-    )
+    opt_states = [_assemble(target, mdl_vars, trees.by_name((base, kept)))]
+    counter = np.asarray(new_step, state.step.dtype)
+    state = state.replace(step=counter, mdl_vars=mdl_vars, opt_states=opt_states)
     notes = [f"Kept the weights and the optimizer's state after {steps} optimizer steps."]
     if fresh := sorted(new_base.keys() - base.keys()):
         notes.append(f"Started anew, as the source had none: {trees.listing(fresh, 4)}.")
@@ -75,39 +73,33 @@ def _require_room(owner: str, old: Arrays, new: Arrays) -> None:
         )
 
 
-def _assemble(target: Built, mdl_vars: Tree, base: Arrays, entry: Arrays) -> Tree:
-    """The target's first optimizer state, with these arrays in place of its own."""
-    shapes, weights = target.shapes(), jax.tree.leaves(mdl_vars)
+def _assemble(target: Built, mdl_vars: Tree, known: Arrays) -> Tree:
+    """The target's first optimizer state. `known` names arrays in the pair of base and entry."""
+    shapes, weights = target.shapes().mdl_vars, jax.tree.leaves(mdl_vars)
 
     def start(variables: Tree) -> Tree:
         return layout.detach(target.task.create_opt_states(variables, target.hparams)[0])
 
-    first, program = jax.eval_shape(start, shapes.mdl_vars), Program.of(start, shapes.mdl_vars)
+    first, program = jax.eval_shape(start, shapes), Program.of(start, shapes)
 
     def make(index: int, name: str) -> NDArray[np.generic]:
         """Makes one array that the checkpoint lacks, from just the variables that it needs."""
         part = program.only([index])
-        if name == layout.WEIGHT_NORM:  # This one needs them all, so they are read in turn.
+        if name == f"1/{layout.WEIGHT_NORM}":  # This one needs them all, so they are read in turn.
             trained = itertools.compress(weights, part.reads)
             blocks = (block for weight in trained for _, block in Lazy.of(weight).blocks())
             return np.array(math.hypot(*(np.linalg.norm(x.astype(np.float32)) for x in blocks)))
         pairs = zip(weights, part.reads, strict=True)
         return np.asarray(part([np.asarray(x) if is_read else x for x, is_read in pairs])[0])
 
-    indices = itertools.count()
-
-    def leaf(known: Arrays, name: str, like: jax.ShapeDtypeStruct) -> Lazy | NDArray[np.generic]:
-        fresh = functools.partial(make, next(indices), name)
-        if name in known or not like.shape:
-            value = known[name] if name in known else fresh()
-            return value if isinstance(value, Lazy) else np.asarray(value, like.dtype)
-        return Lazy(like.shape, like.dtype, fresh, like.shape, like.shape)
-
-    new_base, new_entry = (
-        trees.like_structure([leaf(known, *item) for item in trees.by_name(tree).items()], tree)
-        for known, tree in zip((base, entry), first, strict=True)
-    )
-    return new_base if new_entry is None else layout.attach(new_base, new_entry)
+    leaves = []
+    for index, (name, like) in enumerate(trees.by_name(first).items()):
+        fresh = functools.partial(make, index, name)
+        value = known.get(name, Lazy(like.shape, like.dtype, fresh, like.shape, like.shape))
+        is_large = isinstance(value, Lazy) and like.shape
+        leaves.append(value if is_large else np.asarray(value, like.dtype))
+    base, entry = trees.like_structure(leaves, first)
+    return base if entry is None else layout.attach(base, entry)
 
 
 def _window_note(held: int, kept: bool, was_ours: bool) -> str:
@@ -115,7 +107,5 @@ def _window_note(held: int, kept: bool, was_ours: bool) -> str:
         return "No window was part-filled."
     if kept:
         return f"Kept the part-filled window of {held} sub-batches."
-    why = "Praxis summed them clipped and unweighted"
-    if was_ours:
-        why = "the target stores no sum between steps"
+    why = "the target stores no sum" if was_ours else "Praxis summed them clipped and unweighted"
     return f"Discarded the part-filled window of {held} sub-batches, because {why}."
