@@ -9,6 +9,8 @@ import pytest
 from helpers import UNCHECKED, shard_map
 from jax.interpreters import pxla
 from jax.sharding import PartitionSpec as P
+from paxml import sgf
+from praxis import pax_fiddle
 
 from paxclip._cli import main
 
@@ -124,16 +126,51 @@ def test_the_devices_of_the_rows_are_those_of_the_input_s_mapping(check, axes, d
     assert found["replica_axes"] == re.findall(r"\w", axes)
 
 
+@pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize(
     ("term", "exchange"),
     [("tokens", "once a window over 'replica'"), ("halves", "for each sub-batch")],
 )
-def test_it_says_how_often_the_gradient_is_exchanged(capsys, term, exchange):
-    config = f"own_losses.experiment({term!r}, mode='in_step')"
+def test_it_says_how_often_the_gradient_is_exchanged(capsys, term, exchange, exact):
+    config = f"own_losses.experiment({term!r}, mode='in_step', exact={exact})"
     assert main(["check", config, "--set", "task.model.ici_mesh_shape=[2]", "--run", "never"]) == 0
     output = capsys.readouterr().out
     assert f"Exchange: {exchange}" in output
     assert bool(re.search(r"not once.*own_losses\.py:\d+", output)) == (term == "halves")
+
+
+class Custom(sgf.StandardGradient):
+    def grad_fn(self, *args, **kwargs):
+        return super().grad_fn(*args, **kwargs)
+
+
+def with_custom_gradient():
+    config = own_losses.experiment("tokens", mode="whole_windows", exact=False)
+    config.task.model.ici_mesh_shape = [2]
+    config.task.train.learner.stochastic_gradient = pax_fiddle.Config(Custom)
+    return config
+
+
+def test_a_custom_gradient_is_exchanged_for_each_sub_batch(check):
+    found = check(f"{__name__}.with_custom_gradient", "--run", "never")
+    assert found["replica_axes"] == []
+    assert any("gets its gradient from Custom" in warning for warning in found["warnings"])
+
+
+def with_experts(groups, rows):
+    config = own_losses.from_zoo("MoELarge")
+    config.train_datasets[0].batch_size = rows
+    config.task.model.ici_mesh_shape = [4, 1, 1]
+    config.task.model.lm_tpl.stacked_transformer_tpl.block.num_groups = groups
+    return config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("groups", "rows"), [(2, 16), (4, 8)])
+def test_replicas_need_more_groups_of_experts_and_not_more_rows(check, groups, rows):
+    found = check(f"{__name__}.with_experts({groups}, {rows})", "--run", "never")
+    assert bool(found["replica_axes"]) == (groups == 4)
+    assert ("a multiple of 4, with num_groups" in str(found["warnings"])) == (groups == 2)
 
 
 @pytest.mark.slow

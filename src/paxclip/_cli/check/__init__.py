@@ -5,20 +5,20 @@ import contextlib
 import dataclasses
 import json
 import math
+import re
 from typing import Any
 
 import jax
-import numpy as np
 import tqdm
 from paxml.base_experiment import BaseExperiment
-from paxml.learners import Learner as PaxLearner
 from paxml.parameterized_experiment import ParameterizedExperiment
-from praxis.base_model import BaseModel
+from praxis import layers, pax_fiddle
 
 from paxclip import learners, optimizers
 from paxclip._cli import loading
 from paxclip._cli.check import causes, compare, describe, mixin, probe
-from paxclip._cli.check.causes import Mismatch
+from paxclip.configs._learner_configs import is_a
+from paxclip.learners._stock import sharding
 from paxclip.optimizers._base.trees import Tree
 
 # Above these, a comparison on one device takes too much memory or many minutes.
@@ -41,24 +41,10 @@ _ADD_GUARD = (
     "the spike guard, with adopt(skip_spikes=True) or PAXCLIP_SKIP_SPIKES = True."
 )
 _NO_ONE_EXCHANGE = "Exchange: for each sub-batch, over any axes that split its rows"
-_NOT_ONCE = (
-    "The gradient is exchanged over {} for each sub-batch, and not once, because the loss {}. To "
-    "accept that, give replica_axis=()."
+_MORE_GROUPS = (
+    r"\1 replicas cannot share. The experts' groups grow with the batch, so make the number of "
+    r"groups in a sub-batch a multiple of \1, with num_groups"
 )
-_UNEXPLAINED = Mismatch(
-    "the learner",
-    "the plan shows no cause, so the difference arises in the learner or in a row_wise function",
-    "compare again without row_wise, and without a custom learner, stochastic_gradient or clipper",
-)
-
-
-def _after_running(mismatches: list[Mismatch], result: compare.Comparison) -> list[Mismatch]:
-    """The causes, given those that the config and the plan show, and how the runs compare."""
-    if not result.uneven_weights and result.matches:
-        mismatches = [cause for cause in mismatches if cause is not causes.UNEVEN_PADDING]
-    if mismatches or result.matches or result.random:
-        return mismatches
-    return [_UNEXPLAINED]
 
 
 def _fits(description: describe.Description, batch: Tree) -> bool:
@@ -68,12 +54,18 @@ def _fits(description: describe.Description, batch: Tree) -> bool:
     return weights <= _MOST_WEIGHTS and weights * inputs <= _MOST_WEIGHTS_TIMES_INPUTS
 
 
-def _lacks_guard(learner: PaxLearner) -> bool:
-    """Whether paxclip's learner has neither a skip threshold nor the spike guard."""
-    if not isinstance(learner, learners.Learner):
-        return False
+def _lacks_guard(learner: learners.Learner) -> bool:
+    """Whether it has neither a skip threshold nor the spike guard."""
     rules = learner._settings.rules
     return rules.max_norm is None and type(optimizers.skip_spikes()) not in map(type, rules.guards)
+
+
+def _for_experts(warning: str, model: pax_fiddle.Config) -> str:
+    """The plan sees only rows that stay together, and so asks for more rows."""
+    stacks = (x for x in compare.configs_in(model) if is_a(x, layers.StackedTransformer))
+    if not any(x.num_experts and x.moe_layers and not x.min_group_size for x in stacks):
+        return warning
+    return re.sub(r"(\d+) replicas cannot share\. Give each [^.]*", _MORE_GROUPS, warning)
 
 
 def _joins(plan: optimizers.Explanation) -> list[str]:
@@ -86,67 +78,53 @@ def _joins(plan: optimizers.Explanation) -> list[str]:
     return list(dict.fromkeys(places))
 
 
-def findings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Everything that `check` reports, as `--json` prints it."""
-    with loading.quiet() as notes:
-        experiment = loading.load(arguments.config, arguments.fiddler, arguments.set)
-        model = loading.build_task(experiment.task()).model
-    with _mesh_of_one_device(model):
-        return _findings(experiment, arguments, notes)
-
-
-def _mesh_of_one_device(model: BaseModel) -> contextlib.AbstractContextManager[object]:
-    """A layer may need the mesh's axes. Their sizes do not change what the model computes."""
-    if model.mesh_shape is None:
-        return contextlib.nullcontext()
-    device = np.array(jax.local_devices()[0], ndmin=len(model.mesh_shape))
-    return jax.sharding.Mesh(device, model.mesh_axis_names)
-
-
 def _findings(
-    experiment: BaseExperiment, arguments: argparse.Namespace, notes: list[str]
+    experiment: BaseExperiment, arguments: argparse.Namespace, said: list[str]
 ) -> dict[str, Any]:
-    with loading.quiet() as of_building:
-        config, task, batch, hparams = built = loading.build(experiment)
-        built.shapes()  # Raises what the launcher would.
-        source = loading.train_input(experiment)
-        description = describe.describe(built, source.cls.get_global_batch_size(source))
-    notes = list(dict.fromkeys(notes + of_building))
+    """Everything that `check` reports, as `--json` prints it. `said` gathers paxclip's warnings."""
+    config, task, batch, hparams = built = loading.build(experiment)
+    built.shapes()  # Raises what the launcher would.
+    source = loading.train_input(experiment)
+    description = describe.describe(built, source.cls.get_global_batch_size(source))
     learner, length = task.learners[0], description.batches_per_window
-    accumulates = description.num_sub_batches > 1
-    mismatches = list(causes.of_stock_optimizer(config.train.learner))
+    accumulates, is_stock = (
+        description.num_sub_batches > 1,
+        not isinstance(learner, learners.Learner),
+    )
+    notes, reading, result = list(said), probe.Reading(), None
+    said.clear()
+    if accumulates:
+        reading = probe.read(config, task, hparams, batch, length, description.replica_axes)
+    warnings = description.warnings + [_for_experts(warning, config.model) for warning in said]
+    if any("and not once" in warning for warning in said):
+        description = dataclasses.replace(description, replica_axes=())
+
     private = list(causes.of_privacy(learner.stochastic_gradient, length)) if length > 1 else []
-    reading, result = probe.Reading(), None
+    mismatches = list(causes.of_stock_optimizer(config.train.learner)) if is_stock else []
+    mismatches += [*private, *causes.of_loss(reading, is_stock=is_stock)]
     wanted = arguments.run == "always" or (arguments.run == "auto" and _fits(description, batch))
-    with loading.quiet() as said, jax.default_matmul_precision("float32"):
-        if accumulates:
-            reading = probe.read(config, task, hparams, batch, length, description.replica_axes)
-        warnings = description.warnings + said
-        if reading.why_not_once:
-            warnings.append(_NOT_ONCE.format(description.replica_axes, reading.why_not_once))
-            description = dataclasses.replace(description, replica_axes=())
-        mismatches += private
-        mismatches += causes.of_loss(reading, is_stock=not isinstance(learner, learners.Learner))
-        if wanted and accumulates and not (private or reading.refusal):
-            by_sgd = compare.stepping_by_sgd(config, without_dropout=arguments.without_dropout)
-            sizes = {"windows": arguments.windows, "group_size": reading.group_size}
-            try:
-                result = compare.compare(experiment, by_sgd, length=length, **sizes)
-            except compare.NothingToCompareError as error:
-                notes.append(str(error))
-    if result:
-        mismatches = _after_running(mismatches, result)
+    if wanted and accumulates and not (private or reading.refusal):
+        by_sgd = compare.stepping_by_sgd(config, without_dropout=arguments.without_dropout)
+        result = compare.compare(experiment, by_sgd, arguments.windows, length, reading.group_size)
+    if isinstance(result, str):
+        notes, result = [*notes, result], None
+    elif result:
         if result.equal_sub_batches:
             warnings.append(_ALIKE)
-        if result.random and not result.matches:
+        if result.matches and not result.uneven_weights:
+            mismatches = [cause for cause in mismatches if cause is not causes.UNEVEN_PADDING]
+        elif not result.matches and result.random:
             notes.append(_RANDOM)
+        elif not result.matches:
+            mismatches = mismatches or [causes.UNEXPLAINED]
+
     is_class = not isinstance(experiment, ParameterizedExperiment)
     fiddler_ignored = is_class and bool(arguments.fiddler)
-    needs_mixin = fiddler_ignored or (is_class and not isinstance(learner, learners.Learner))
+    needs_mixin = fiddler_ignored or (is_class and is_stock)
     return dataclasses.asdict(description) | {
         "notes": notes,
         "warnings": [*warnings, _FIDDLER_IGNORED] if fiddler_ignored else warnings,
-        "advice": [_ADD_GUARD] if accumulates and _lacks_guard(learner) else [],
+        "advice": [_ADD_GUARD] if accumulates and not is_stock and _lacks_guard(learner) else [],
         "comparison": result and dataclasses.asdict(result),
         "plan": reading.plan and str(reading.plan),
         "tiles": list(map(str, reading.tiles)),
@@ -213,7 +191,12 @@ def _text(report: dict[str, Any], run: str, *, is_verbose: bool) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints the findings. The status is 1 on a mismatch."""
-    report = findings(arguments)
+    with loading.quiet() as said, jax.default_matmul_precision("float32"):
+        experiment = loading.load(arguments.config, arguments.fiddler, arguments.set)
+        axes = sharding.mesh_sizes(loading.build_task(experiment.task()).model)
+        # A layer may need the mesh's axes. Their sizes do not change what the model computes.
+        with probe.mesh_of(dict.fromkeys(axes, 1)) if axes else contextlib.nullcontext():
+            report = _findings(experiment, arguments, said)
     text = _text(report, arguments.run, is_verbose=arguments.verbose)
     print(json.dumps(report, indent=2) if arguments.json else text)
     return 1 if report["verdict"] == "mismatch" else 0

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from paxml import sgf
 from praxis import pax_fiddle
 
-from paxclip import learners
 from paxclip._cli.check.probe import Reading
 from paxclip.configs import _learner_configs
 from paxclip.optimizers._pax.fields import CLIP_FIELDS
@@ -26,18 +25,19 @@ class Mismatch(NamedTuple):
 
     name: str
     why: str
-    remedy: str
+    remedy: str = _CONVERT
 
 
-UNEVEN_PADDING = Mismatch(
-    "uneven padding", "sub-batches with different token counts weigh equally", _CONVERT
+UNEVEN_PADDING = Mismatch("uneven padding", "sub-batches with different token counts weigh equally")
+UNEXPLAINED = Mismatch(
+    "the learner",
+    "the plan shows no cause, so the difference arises in the learner or in a row_wise function",
+    "compare again without row_wise, and without a custom learner, stochastic_gradient or clipper",
 )
 
 
 def of_stock_optimizer(learner: pax_fiddle.Config) -> Iterator[Mismatch]:
     """What makes Praxis's accumulator differ from the big batch, now or later in the run."""
-    if _learner_configs.is_a(learner, learners.Learner):
-        return
     optimizer, length = learner.optimizer, _learner_configs.mode_of(learner).steps_per_window
     for auxiliary in _learner_configs.auxiliary_optimizers(learner):
         its_length = auxiliary.num_sub_batches if _learner_configs.is_accumulator(auxiliary) else 1
@@ -47,16 +47,14 @@ def of_stock_optimizer(learner: pax_fiddle.Config) -> Iterator[Mismatch]:
     if length == 1:
         return
     if any(getattr(optimizer, field) for field in CLIP_FIELDS):
-        why = "each sub-batch is clipped, and their mean is not"
-        yield Mismatch("sub-batch clipping", why, _CONVERT)
+        yield Mismatch("sub-batch clipping", "each sub-batch is clipped, and their mean is not")
     if decays := [field for field in _DECAY if getattr(optimizer, field)]:
-        why = f"{decays[0]} is applied on each of {length} sub-batches"
-        yield Mismatch("repeated decay", why, _CONVERT)
+        yield Mismatch("repeated decay", f"{decays[0]} is applied on each of {length} sub-batches")
     if optimizer.ema_decay:
-        yield Mismatch("repeated EMA", f"the average is updated {length} times a window", _CONVERT)
+        yield Mismatch("repeated EMA", f"the average is updated {length} times a window")
     if ignored := _learner_configs.ignored_by_praxis(optimizer):
         why = f"Praxis does not read {', '.join(ignored)} on optimizer_tpl"
-        yield Mismatch("ignored fields", why, _CONVERT)
+        yield Mismatch("ignored fields", why)
 
 
 def of_loss(reading: Reading, *, is_stock: bool) -> Iterator[Mismatch]:
@@ -70,7 +68,7 @@ def of_loss(reading: Reading, *, is_stock: bool) -> Iterator[Mismatch]:
         yield UNEVEN_PADDING
     if is_stock and reading.clocks:
         why = f"the loss reads {reading.clocks[0]}, which counts sub-batches if it counts steps"
-        yield Mismatch("step counters", why, _CONVERT)
+        yield Mismatch("step counters", why)
 
 
 def of_privacy(gradient: sgf.BaseStochasticGradient, length: int) -> Iterator[Mismatch]:

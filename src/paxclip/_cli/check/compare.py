@@ -32,10 +32,6 @@ Arrays = list[NDArray[np.float64]]
 _Change = Callable[[pax_fiddle.Config], pax_fiddle.Config]
 
 
-class NothingToCompareError(Exception):
-    """The big batch made no usable step."""
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
     """How far the accumulated step is from the big batch's, as a share of the latter's norm."""
@@ -124,7 +120,7 @@ def for_more_rows(config: pax_fiddle.Config, times: int) -> pax_fiddle.Config:
     return config
 
 
-def big_batch(config: pax_fiddle.Config, length: int) -> pax_fiddle.Config:
+def _big_batch(config: pax_fiddle.Config, length: int) -> pax_fiddle.Config:
     """The task for `length` batches at once, under Pax's own Learner where that can run it."""
     config = for_more_rows(config, length)
     learner = config.train.learner
@@ -206,31 +202,26 @@ def distance(change: Arrays, expected: Arrays) -> float:
 
 
 def compare(
-    experiment: BaseExperiment,
-    config: pax_fiddle.Config,
-    *,
-    windows: int,
-    length: int,
-    group_size: int,
-) -> Comparison:
-    """Runs a task of `stepping_by_sgd` on the experiment's data, beside the big batch.
+    experiment: BaseExperiment, config: pax_fiddle.Config, windows: int, length: int, group: int
+) -> Comparison | str:
+    """Runs a task of `stepping_by_sgd` beside the big batch, or says why that shows nothing.
 
-    A window takes `length` batches, and `group_size` is as in `joined`.
+    A window takes `length` of the experiment's batches, which take turns with `group` rows each.
     """
     learner = config.train.learner
     is_whole = _learner_configs.mode_of(learner).draws_batches
     source = pax_fiddle.build(loading.train_input(experiment))
     data = [[source.get_next() for _ in range(length)] for _ in range(windows)]
     ours = Runner(config, data[0][0])
-    whole = Runner(big_batch(config, length), data[0][0], ours.start)
+    whole = Runner(_big_batch(config, length), data[0][0], ours.start)
     names = ours.trained(summaries.pax_names(ours.hparams))
     rounding = float(np.finfo(np.float32).eps) * _norm(ours.trained(ours.start))
     results, uneven = [], False
     for batches in data:
         change, outputs = ours.window([Batches(tuple(batches))] if is_whole else batches)
-        expected, _ = whole.window([joined(batches, group_size if length > 1 else 1)])
+        expected, _ = whole.window([joined(batches, group if length > 1 else 1)])
         if not np.isfinite(scale := _norm(expected)) or not scale:
-            raise NothingToCompareError(
+            return (
                 f"The big batch's step has the norm {scale}, so there is nothing to compare: "
                 "its rate is 0, or it was skipped as an anomaly."
             )

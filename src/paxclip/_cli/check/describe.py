@@ -3,10 +3,11 @@
 import bisect
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from paxml import tasks_lib
 from paxml.learners import Learner as PaxLearner
 from praxis import base_layer, pax_fiddle
@@ -69,7 +70,8 @@ def describe(built: Built, global_rows: int) -> Description:
     of_rows = memory.too_few_rows(global_rows, math.prod(sizes[x] for x in row_axes), inside)
     replica_axes = _replica_axes(built, trained, sizes)
     of_sum = {axis: 1 if axis in replica_axes else size for axis, size in sizes.items()}
-    buffer = sum(_shard_size(h, of_sum) for h in jax.tree.leaves(trained))
+    shards = (np.divide(x.full_shape, sharding.shards(x, of_sum)) for x in jax.tree.leaves(trained))
+    buffer = sum(math.prod(map(math.ceil, shape)) for shape in shards)
     optimizers = _optimizers(learner, config.train.learner, trained)
     steps = int(config.train.num_train_steps)
     length = learner.optimizer._lengths(global_rows).counts[-1] if mode.draws_batches else across
@@ -85,54 +87,45 @@ def describe(built: Built, global_rows: int) -> Description:
         replica_axes=replica_axes,
         optimizers=optimizers,
         clip_groups=_clip_groups(learner, trained, optimizers),
-        warnings=_length_warnings(learner, steps, across) + ([of_rows] if of_rows else []),
+        warnings=[*_length_warnings(learner, steps, across), *filter(None, [of_rows])],
     )
 
 
-def _shard_size(hparams: base_layer.WeightHParams, sizes: Mapping[str, int]) -> int:
-    ways = sharding.shards(hparams, sizes)
-    return int(math.prod(math.ceil(n / w) for n, w in zip(hparams.full_shape, ways, strict=True)))
-
-
-def _select(name: str, setting: str, trained: Tree, members: list[int]) -> Variables:
+def _select(
+    name: str, setting: str, trained: Tree, places: Iterable[int] | None = None
+) -> Variables:
     names, leaves = summaries.pax_names(trained), jax.tree.leaves(trained)
-    size = sum(math.prod(leaves[index].full_shape) for index in members)
-    return Variables(name, setting, size, [names[index] for index in members])
+    places = list(range(len(leaves)) if places is None else places)
+    size = sum(math.prod(leaves[at].full_shape) for at in places)
+    return Variables(name, setting, size, [names[at] for at in places])
 
 
 def _optimizers(learner: PaxLearner, settings: pax_fiddle.Config, trained: Tree) -> list[Variables]:
     configs = [settings.optimizer, *_learner_configs.auxiliary_optimizers(settings)]
-    names, masks = ["main"], [jax.tree.map(lambda _: True, trained)]
-    if len(configs) > 1:
-        auxiliary, main = learner.get_masks(trained)
-        names, masks = [*names, *learner.auxiliary_names], [main, *auxiliary]
+    kinds = [_learner_configs.without_accumulator(config).cls.__name__ for config in configs]
+    if len(kinds) == 1:
+        return [_select("main", kinds[0], trained)]
+    auxiliary, main = learner.get_masks(trained)
+    all_three = zip(["main", *learner.auxiliary_names], kinds, [main, *auxiliary], strict=True)
     return [
-        _select(
-            name,
-            _learner_configs.without_accumulator(config).cls.__name__,
-            trained,
-            [index for index, member in enumerate(jax.tree.leaves(mask)) if member],
-        )
-        for name, config, mask in zip(names, configs, masks, strict=True)
+        _select(k, x, trained, np.flatnonzero(jax.tree.leaves(mask))) for k, x, mask in all_three
     ]
 
 
 def _clip_groups(
     learner: PaxLearner, trained: Tree, optimizers: list[Variables]
 ) -> list[Variables]:
-    everything = list(range(len(jax.tree.leaves(trained))))
+    limit = fields.limit_of(learner.optimizer)
     if isinstance(learner, learners.Learner) and learner.clipper is not None:
         if (clipper := Clipper.behind(learner.clipper)) is None:
-            return [_select("all", "a custom clipper", trained, everything)]
+            return [_select("all", "a custom clipper", trained)]
         members = clipper.members(trees.all_names(trained))
         return [_select(k, _setting(v), trained, members[k]) for k, v in clipper.groups.items()]
     if not getattr(learner, "apply_separate_scaling", False):
-        return [_select("all", _setting(fields.limit_of(learner.optimizer)), trained, everything)]
-    instances = [learner.optimizer, *(x.Instantiate() for x in learner.auxiliary_optimizers)]
-    return [
-        dataclasses.replace(variables, setting=_setting(fields.limit_of(instance)))
-        for variables, instance in zip(optimizers, instances, strict=True)
-    ]
+        return [_select("all", _setting(limit), trained)]
+    limits = [limit, *(fields.limit_of(x.Instantiate()) for x in learner.auxiliary_optimizers)]
+    pairs = zip(optimizers, limits, strict=True)
+    return [dataclasses.replace(variables, setting=_setting(x)) for variables, x in pairs]
 
 
 def _setting(limit: Limit) -> str:
@@ -144,21 +137,19 @@ def _setting(limit: Limit) -> str:
     return f"{limit.norm_type:g}-norm at most {limit.max_norm:g}{scope}"
 
 
-def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> list[str]:
+def _length_warnings(learner: PaxLearner, pax_steps: int, length: int) -> Iterator[str]:
     steps, left = divmod(pax_steps, length)
-    warnings = []
     if left:
-        warnings.append(
+        yield (
             f"The run ends in mid-window, so its last {left} sub-batches train nothing: make "
             f"num_train_steps={pax_steps} a multiple of {length}."
         )
     if (end := _schedule_end(learner.optimizer)) > steps + 1:
-        warnings.append(
+        yield (
             f"The run ends after {steps} optimizer steps, and its schedule only at about {end}. "
             f"The schedule counts optimizer steps: set num_train_steps to {end * length}, or "
             "shorten the schedule."
         )
-    return warnings
 
 
 def _replica_axes(built: Built, trained: Tree, sizes: Mapping[str, int]) -> Axes:

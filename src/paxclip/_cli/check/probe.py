@@ -1,11 +1,13 @@
 """Reading the plan of a task's loss, from shapes alone."""
 
+import contextlib
 import math
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from paxml import trainer_lib
 from paxml.tasks_lib import SingleTask
@@ -13,6 +15,7 @@ from praxis import base_layer, pax_fiddle
 
 from paxclip import learners, optimizers
 from paxclip.configs import _learner_configs
+from paxclip.learners._modes.in_one_step import InOneStep
 from paxclip.learners._modes.job import Job, require_exact
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock import sharding
@@ -20,9 +23,8 @@ from paxclip.learners._stock.forward_state import ForwardState, Role
 from paxclip.learners._stock.train_step import Batches, GradCall, LossFn
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.replicas import Replicas
-from paxclip.optimizers._base.trees import Tree
+from paxclip.optimizers._base.trees import T, Tree
 from paxclip.optimizers._split import sharing
-from paxclip.optimizers._split.plan import Plan
 
 
 class Reading(NamedTuple):
@@ -41,11 +43,11 @@ class Reading(NamedTuple):
     plan: optimizers.Explanation | None = None
     """There is one where the run splits the loss."""
     tiles: Sequence[optimizers.Tiles] = ()
-    why_not_once: str | None = None
-    """Why the replicas cannot exchange the gradient once a window, as far as the plan shows."""
 
 
-_Reader = Callable[[GradCall], Reading]
+def mesh_of(sizes: Mapping[str, int]) -> Mesh:
+    """A mesh for tracing, in which one device stands for all. This machine need not have them."""
+    return Mesh(np.full([*sizes.values()], jax.local_devices()[0]), tuple(sizes))
 
 
 def read(
@@ -56,24 +58,36 @@ def read(
     length: int,
     replica_axes: Axes = (),
 ) -> Reading:
-    """Reads the loss of a run whose windows take `length` batches of these shapes."""
+    """Reads the loss of a run whose windows take `length` batches of these shapes.
+
+    It gives the Learner's warning if the gradient cannot be exchanged once over `replica_axes`.
+    """
     learner, mode = task.learners[0], _learner_configs.mode_of(config.train.learner)
     inside, is_ours = mode.sub_batches_per_step, isinstance(learner, learners.Learner)
     weighing = learner._settings.weighing if is_ours else Weighing(loss_name=learner.loss_name)
     weighing, gradient = weighing.under(task), learner.stochastic_gradient
-    unit = inside * getattr(gradient, "group_size", 1)
+    batch = _divisible(batch, inside * getattr(gradient, "group_size", 1))
+    sizes = sharding.mesh_sizes(task.model)
+    replicas = math.prod(sizes.get(axis, 1) for axis in replica_axes)
+    # Nothing can be told where the rows do not divide, since a pod's input may give more of them.
+    is_shared = replicas > 1 and not len(jax.tree.leaves(batch)[0]) % (inside * replicas)
+
+    def window(call: GradCall) -> InOneStep:
+        inputs = Batches((call.inputs,) * length) if mode.draws_batches else call.inputs
+        loop: InOneStep = learner._loop(
+            Job(gradient, call._replace(inputs=inputs), weighing, hparams), task
+        )
+        return loop
 
     def of_split_loss(call: GradCall) -> Reading:
-        if mode.draws_batches:
-            call = call._replace(inputs=Batches((call.inputs,) * length))
-        whole, plan = learner._loop(Job(gradient, call, weighing, hparams), task).planned()
+        whole, plan = window(call).planned()
         explanation = whole.explanation(whole.window(plan, weighing.max_passes))
-        why = _why_not_once(plan, replica_axes, sharding.mesh_sizes(task.model))
+        if is_shared:
+            sharing.shared_out(
+                plan, Replicas(mesh_of(sizes), replica_axes, argument="replica_axis")
+            )
         return Reading(
-            group_size=plan.setting.group_size,
-            plan=explanation,
-            tiles=explanation.tiles,
-            why_not_once=why,
+            group_size=plan.setting.group_size, plan=explanation, tiles=explanation.tiles
         )
 
     def of_mean(call: GradCall) -> Reading:
@@ -92,23 +106,16 @@ def read(
             tiles=weighing.tiling.found(call.forward, []) if is_ours else (),
         )
 
-    is_split = is_ours and weighing.exact and not mode.spans_steps
-    reader = of_split_loss if is_split else of_mean
     try:
-        return _traced(reader, task, hparams, _divisible(batch, unit))
+        if is_ours and weighing.exact and not mode.spans_steps:
+            return _traced(of_split_loss, task, hparams, batch)
+        reading = _traced(of_mean, task, hparams, batch)
     except ValueError as error:
         return Reading(refusal=str(error))
-
-
-def _why_not_once(plan: Plan, axes: Axes, sizes: Mapping[str, int]) -> str | None:
-    """It cannot tell where the rows do not divide, since a pod's input may give more of them."""
-    count = math.prod(sizes.get(axis, 1) for axis in axes)
-    if count == 1 or plan.problem.rows % (plan.layout.count * count):
-        return None
-    # This machine need not have the mesh's devices.
-    mesh = types.SimpleNamespace(shape=sizes, axis_names=(*sizes,), size=math.prod(sizes.values()))
-    shared = sharing.attempt(plan, Replicas(cast(Mesh, mesh), axes))
-    return shared if isinstance(shared, str) else None
+    if is_shared:  # There is no plan to ask. A layer may need more rows on the whole mesh.
+        with mesh_of(sizes), contextlib.suppress(ValueError):
+            _traced(lambda call: window(call).run(None), task, hparams, batch)
+    return reading
 
 
 def _divisible(batch: Tree, unit: int) -> Tree:
@@ -121,7 +128,7 @@ def _divisible(batch: Tree, unit: int) -> Tree:
     return jax.tree.map(rounded, batch)
 
 
-def _traced(reader: _Reader, task: SingleTask, hparams: Tree, batch: Tree) -> Reading:
+def _traced(reader: Callable[[GradCall], T], task: SingleTask, hparams: Tree, batch: Tree) -> T:
     """Calls `reader` with what Pax's train step would give to `grad_fn`."""
     context = base_layer.JaxContext.HParams(do_eval=False, summary_verbosity=task.summary_verbosity)
     loss_fn = trainer_lib._get_default_loss_fn(task, context, task.model.fprop_dtype, hparams)
