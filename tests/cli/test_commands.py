@@ -10,7 +10,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import paxclip
-from paxclip._cli import events, main
+from paxclip._cli import _parser, events, main
 from paxclip._cli.report import picture
 from paxclip._run import anomalies, files
 from paxclip._run.history import History
@@ -40,12 +40,27 @@ def test_help_and_version_load_nothing_heavy(flag):
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["train", "--steps", "0"], ["train", "--threshold", "nan"], ["migrate", "a", "b"]],
+    [
+        [],
+        ["train", "--steps", "0"],
+        ["train", "--threshold", "nan"],
+        ["train", "--stop-after=-1"],
+        ["migrate", "a", "b"],
+    ],
 )
 def test_bad_arguments_get_one_line(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", ["train", "check", "report", "migrate", "rewind"])
+def test_the_help_explains_every_flag(command, capsys):
+    (commands,) = _parser()._subparsers._group_actions
+    assert all(len(flag.help.split()) > 3 for flag in commands.choices[command]._actions)
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: paxclip {command}" in capsys.readouterr().out
 
 
 def test_the_report_counts_windows_that_made_no_step(tmp_path, capsys):

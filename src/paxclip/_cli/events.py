@@ -70,15 +70,19 @@ class Run(NamedTuple):
         occurred = {tag: series for tag, series in self.scalars.items() if series.values.any()}
         return {t.removeprefix(prefix): s for t, s in occurred.items() if t.startswith(prefix)}
 
-    def clipped(self) -> Series | None:
-        """1 where a logged step was clipped. `grad_scale` would hide per-tensor clipping."""
+    def clip_rate(self) -> Series | None:
+        """The share of clipped steps so far: the Learner's own count, or else of logged steps."""
+        if rate := self.get("clip_rate"):
+            return rate
         raw, clipped = self.get("raw_grad_norm"), self.get("clipped_grad_norm")
-        if raw is None or clipped is None:
-            scale = self.get("grad_scale") or self.get("main/grad_scale")
-            return scale and Series(scale.steps, np.asarray(scale.values < 1, float))
-        steps, in_raw, in_clipped = np.intersect1d(raw.steps, clipped.steps, return_indices=True)
-        is_clipped = clipped.values[in_clipped] < raw.values[in_raw] * (1 - 1e-6)
-        return Series(steps, is_clipped.astype(float))
+        if raw and clipped:  # `grad_scale` would hide per-tensor clipping.
+            steps, of_raw, at = np.intersect1d(raw.steps, clipped.steps, return_indices=True)
+            is_clipped = clipped.values[at] < raw.values[of_raw] * (1 - 1e-6)
+        elif scale := self.get("grad_scale") or self.get("main/grad_scale"):
+            steps, is_clipped = scale.steps, scale.values < 1
+        else:
+            return None
+        return Series(steps, np.cumsum(is_clipped) / np.arange(1, len(steps) + 1))
 
     def window_norms(self, key: str = "raw_grad_norm") -> NDArray[np.float64]:
         """The finite logged norms that the clip saw, with each window counted once."""

@@ -34,20 +34,17 @@ def _figures(run: events.Run) -> list[str]:
         norms = {"full-batch norm": run.window_norms(), "sub-batch norm": sub_batch.values}
     else:  # Stock Pax logs the norm of each step's batch, even where that is a sub-batch.
         norms = {"norm of each step": run.window_norms()}
-    norms |= {
-        f"norm of {k}": run.window_norms(f"{k}/raw_grad_norm")
-        for k in run.by_prefix("raw_grad_norm")
-    }
+    for name in run.by_prefix("raw_grad_norm"):
+        norms[f"norm of {name}"] = run.window_norms(f"{name}/raw_grad_norm")
     for label, values in norms.items():
         if (finite := values[np.isfinite(values)]).size:
             percentiles = zip(_PERCENTILES, np.percentile(finite, _PERCENTILES), strict=True)
             figures = ", ".join(f"p{percent} {value:.3g}" for percent, value in percentiles)
             lines.append(f"{label}: {figures} (of {finite.size} logged)")
 
-    if rate := run.get("clip_rate"):
-        lines.append(f"clipped in {rate.values[-1]:.1%} of optimizer steps")
-    elif clipped := run.clipped():
-        lines.append(f"clipped in {clipped.values.mean():.1%} of logged steps")
+    if rate := run.clip_rate():
+        counted = "optimizer" if run.get("clip_rate") else "logged"
+        lines.append(f"clipped in {rate.values[-1]:.1%} of {counted} steps")
     for series in run.by_prefix("critical_batch").values():
         if series.values[-1] > 0:
             lines.append(f"critical batch {series.values[-1]:,.0f} in units of the loss weight")
@@ -95,9 +92,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not (runs := [one for one in runs if "loss" in one.scalars]):
         return 0
     output = files.path(arguments.output or files.path(arguments.log_dirs[0]) / "report.png")
-    output.parent.mkdir(parents=True, exist_ok=True)
     drawn = io.BytesIO()
     picture.draw(runs).savefig(drawn, format=output.suffix[1:] or "png", dpi=110)
-    output.write_bytes(drawn.getvalue())
+    files.replace(output, drawn.getvalue())
     print(f"Picture: {output}")
     return 0

@@ -1,7 +1,8 @@
 """The report's picture. Each run has a colour, and each kind of line a style."""
 
+import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,63 +10,57 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from numpy.typing import NDArray
 
 from paxclip._cli.events import Run, Series
 
-_Numbers = Sequence[float] | NDArray[np.float64]
+_TITLES = _LOSS, _NORM, _CLIPPED, _ANOMALIES, _GROUPS, _NOISE = (
+    "Loss",
+    "Gradient norm",
+    "Share of steps clipped so far",
+    "Anomalies so far, by cause",
+    "Norm by clip group or optimizer",
+    "Noise scale (critical batch, in loss weight)",
+)
+_LOGARITHMIC = (_NORM, _GROUPS, _NOISE)
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
 _Style = dict[str, Any]
 """Keywords for matplotlib's lines."""
-_STYLES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
 
 
-class _Panel:
-    """Gathers lines first, because a panel that has none is left out."""
+def _scalars(run: Run) -> Iterator[tuple[str, str, Series | None, _Style]]:
+    """The panel, the label, the points and the style of each line."""
+    yield _LOSS, "training", run.loss(), {"lw": 1}
+    for (name, series), marker in zip(run.held_out.items(), itertools.cycle("osD^")):
+        yield _LOSS, name, series, {"ls": "", "marker": marker, "mec": "black"}
+    sub_batch = run.get("sub_batch_grad_norm")
+    yield _NORM, "sub-batch", sub_batch, {"ls": "", "marker": ".", "ms": 4, "alpha": 0.4}
+    label, dashes = ("full batch", "-") if sub_batch else ("each step, stock Pax", "-.")
+    yield _NORM, label, run.get("raw_grad_norm"), {"ls": dashes, "lw": 1.2}
+    yield _NORM, "clip threshold", run.get("clip_threshold"), {"ls": "--", "lw": 1}
+    yield _NORM, "skip threshold", run.get("skip_threshold"), {"ls": ":", "lw": 1}
+    yield _CLIPPED, "", run.clip_rate(), {}
+    causes, valid = run.anomalies(), run.get("is_valid_step")
+    if not causes and valid and not valid.values.all():  # Stock Pax logs no cause.
+        invalid = np.cumsum(valid.values < 1, dtype=float)
+        causes = {"invalid, of logged steps": Series(valid.steps, invalid)}
+    for name, series in causes.items():
+        yield _ANOMALIES, name, series, {"drawstyle": "steps-post"}
+    for name, series in run.by_prefix("raw_grad_norm").items():
+        yield _GROUPS, name, series, {"lw": 1}
+    for series in run.by_prefix("critical_batch").values():
+        yield _NOISE, "", series, {}
 
-    def __init__(self, title: str, *, log: bool = False) -> None:
-        self._title, self._log = title, log
-        self.lines: list[tuple[_Numbers, _Numbers, _Style]] = []
-        self._marks: list[tuple[_Numbers, _Style]] = []
-        self._legend: dict[str, _Style] = {}
 
-    def line(
-        self, run: Run, series: Series | None, color: str, label: str = "", **style: Any
-    ) -> None:
-        if series is None:
-            return
-        shown = np.isfinite(series.values) & ((series.values > 0) | (not self._log))
-        if shown.any():
-            style = self._legend.setdefault(label, style) if label else style
-            style = style | {"color": color} | ({"marker": "o"} if shown.sum() == 1 else {})
-            steps = run.in_optimizer_steps(series.steps[shown])
-            self.lines.append((steps, series.values[shown], style))
-
-    def family(self, run: Run, lines: dict[str, Series], color: str, **style: Any) -> None:
-        for label, series in lines.items():
-            dashes = _STYLES[len(self._legend) % len(_STYLES)]
-            self.line(run, series, color, label, ls=dashes, **style)
-
-    def mark(self, steps: _Numbers, color: str, label: str, marker: str) -> None:
-        """Marks optimizer steps along the top."""
+def _mark(axes: Axes, run: Run, color: str) -> None:
+    """Marks the skips and the rewinds along the top."""
+    skips = np.unique([line.optimizer_step for line in run.skips or ()])
+    if not run.skips and (counts := run.get("skipped_sub_batches")):
+        skips = run.in_optimizer_steps(counts.steps[np.diff(counts.values, prepend=0) > 0])
+    rewinds = run.in_optimizer_steps(run.history.rewinds)
+    for label, steps, marker in (("skip", skips, "|"), ("rewind", rewinds, "<")):
         if len(steps):
-            style = self._legend.setdefault(label, {"ls": "", "marker": marker})
-            self._marks.append((steps, style | {"color": color}))
-
-    def draw(self, axes: Axes, x_label: str, color: str) -> None:
-        axes.set(title=self._title, xlabel=x_label)
-        axes.grid(alpha=0.25)
-        for steps, values, style in self.lines:
-            axes.plot(steps, values, **style)
-        for steps, style in self._marks:
-            axes.plot(steps, [0.97] * len(steps), transform=axes.get_xaxis_transform(), **style)
-        if self._log:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=12))
-            axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-            axes.yaxis.set_minor_formatter(ticker.NullFormatter())
-        if self._legend:
-            handles = [Line2D([], [], color=color, **style) for style in self._legend.values()]
-            axes.legend(handles, list(map(_literal, self._legend)), fontsize=8)
+            top: _Style = {"transform": axes.get_xaxis_transform(), "color": color}
+            axes.plot(steps, [0.97] * len(steps), marker, label=label, **top)
 
 
 def _literal(text: str) -> str:
@@ -73,78 +68,46 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def _clip_rate(run: Run) -> Series | None:
-    """The Learner's own count, or else the share of the logged steps."""
-    if (rate := run.get("clip_rate")) or not (clipped := run.clipped()):
-        return rate
-    return Series(clipped.steps, np.cumsum(clipped.values) / np.arange(1, len(clipped.steps) + 1))
-
-
-def _causes(run: Run) -> dict[str, Series]:
-    """Stock Pax logs no cause, and only the verdict of the steps that it samples."""
-    valid = run.get("is_valid_step")
-    if run.anomalies() or valid is None or valid.values.all():
-        return run.anomalies()
-    return {
-        "invalid, of logged steps": Series(valid.steps, np.cumsum(valid.values < 1, dtype=float))
-    }
-
-
-def _skips(run: Run) -> _Numbers:
-    """The optimizer steps at which the run skipped, from its anomaly log or else its counts."""
-    if run.skips or (counts := run.get("skipped_sub_batches")) is None:
-        return sorted({line.optimizer_step for line in run.skips or ()})
-    return run.in_optimizer_steps(counts.steps[np.diff(counts.values, prepend=0) > 0])
-
-
-def _panels(runs: Sequence[Run], colors: Sequence[str]) -> list[_Panel]:
-    panels = loss, norms, clipping, skips, groups, noise = (
-        _Panel("Loss"),
-        _Panel("Gradient norm", log=True),
-        _Panel("Share of steps clipped so far"),
-        _Panel("Anomalies so far, by cause"),
-        _Panel("Norm by clip group or optimizer", log=True),
-        _Panel("Noise scale (critical batch, in loss weight)", log=True),
-    )
-    for run, color in zip(runs, colors, strict=True):
-        loss.line(run, run.loss(), color, "training", lw=1)
-        for (name, series), marker in zip(run.held_out.items(), itertools.cycle("osD^")):
-            loss.line(run, series, color, name, ls="", marker=marker, mec="black")
-        loss.mark(_skips(run), color, "skip", "|")
-        loss.mark(run.in_optimizer_steps(run.history.rewinds), color, "rewind", "<")
-        sub_batch = run.get("sub_batch_grad_norm")
-        norms.line(run, sub_batch, color, "sub-batch", ls="", marker=".", ms=4, alpha=0.4)
-        label, style = ("full batch", "-") if sub_batch else ("each step, stock Pax", "-.")
-        norms.line(run, run.get("raw_grad_norm"), color, label, ls=style, lw=1.2)
-        norms.line(run, run.get("clip_threshold"), color, "clip threshold", ls="--", lw=1)
-        norms.line(run, run.get("skip_threshold"), color, "skip threshold", ls=":", lw=1)
-        clipping.line(run, _clip_rate(run), color)
-        skips.family(run, _causes(run), color, drawstyle="steps-post")
-        groups.family(run, run.by_prefix("raw_grad_norm"), color, lw=1)
-        for series in run.by_prefix("critical_batch").values():
-            noise.line(run, series, color)
-    return [panel for panel in panels if panel.lines] or [loss]
-
-
 def draw(runs: Sequence[Run]) -> Figure:
     """The panels that have something to show, with all runs overlaid."""
-    colors = [f"C{index}" for index in range(len(runs))]
-    panels = _panels(runs, colors)
-    half = len(panels) if len(panels) <= 3 else (len(panels) + 1) // 2
-    rows = list(filter(None, (panels[:half], panels[half:])))
+    colors, lines = [f"C{index}" for index in range(len(runs))], collections.defaultdict(list)
+    for run, color in zip(runs, colors, strict=True):
+        for title, label, series, style in _scalars(run):
+            if series is None:
+                continue
+            shown = np.isfinite(series.values) & ((series.values > 0) | (title not in _LOGARITHMIC))
+            style = style | {"color": color} | ({"marker": "o"} if shown.sum() == 1 else {})
+            if shown.any():
+                points = run.in_optimizer_steps(series.steps[shown]), series.values[shown]
+                lines[title].append((label, points, style))
+
+    titles = [title for title in _TITLES if title in lines or title == _LOSS]
+    half = len(titles) if len(titles) <= 3 else (len(titles) + 1) // 2
+    rows = [list(np.repeat(row, 6 // len(row))) for row in (titles[:half], titles[half:]) if row]
     figure = Figure(figsize=(13, 3.5 * len(rows) + 0.3), layout="constrained")
-    grid = figure.add_gridspec(len(rows), 6)
     has_stock_run = any(run.get("optimizer_steps") is None for run in runs)
     x_label = "optimizer step (Pax's step for a stock run)" if has_stock_run else "optimizer step"
-    for index, row in enumerate(rows):
-        width = 6 // len(row)
-        for place, panel in enumerate(row):
-            cell = grid[index, place * width : (place + 1) * width]
-            axes = figure.add_subplot(cell, sharex=next(iter(figure.axes), None))
-            panel.draw(axes, x_label, colors[0] if len(runs) == 1 else "dimgray")
+    panels = figure.subplot_mosaic(rows)
+    for title, axes in panels.items():
+        axes.sharex(panels[_LOSS])
+        axes.set(title=title, xlabel=x_label)
+        axes.grid(alpha=0.25)
+        styles: dict[str, _Style] = {}
+        for label, points, style in lines[title]:
+            dashes = styles.setdefault(label, {"ls": _DASHES[len(styles) % len(_DASHES)]})
+            axes.plot(*points, label=_literal(label), **dashes | style)
+        if title in _LOGARITHMIC:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=12))
+            axes.yaxis.set(major_formatter="{x:g}", minor_formatter="")
+    for run, color in zip(runs, colors, strict=True):
+        _mark(panels[_LOSS], run, color)
+    for axes in panels.values():
+        if by_label := {
+            label: x for x, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        }:
+            axes.legend(by_label.values(), by_label, fontsize=8)
     handles = [Line2D([], [], color=color, lw=4) for color in colors]
     names = [_literal(run.name) for run in runs]
-    figure.legend(
-        handles, names, loc="outside upper center", ncols=min(len(runs), 4), frameon=False
-    )
+    figure.legend(handles, names, loc="outside upper center", ncols=4, frameon=False)
     return figure

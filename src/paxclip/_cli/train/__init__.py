@@ -3,17 +3,16 @@
 import argparse
 import contextlib
 import ctypes
-import functools
 import hashlib
 import os
 import pathlib
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from paxclip._cli import rewind
 from paxclip._cli.train import resuming
@@ -21,49 +20,39 @@ from paxclip._cli.train.progress import Progress
 from paxclip._run import files, lock, text
 from paxclip._run.history import History
 
-_DEFAULT_CONFIG = "paxclip.configs.byte_lm.experiment"
+_ADOPT, _DEFAULT_CONFIG = "paxclip.configs.adopt", "paxclip.configs.byte_lm.experiment"
 _DEFAULT_LENGTH = 4  # That config takes long to import.
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REWIND_SECONDS = 3600
-_Launch = Callable[[Progress], Progress]
-
-
-class _StoppedError(ValueError):
-    """The launcher has ended with a `DeadRunError` that a rewind may cure."""
 
 
 def launcher_command(arguments: argparse.Namespace) -> list[str]:
     """The command line for `paxml.main`. Users' values enter it as Python literals."""
+    if arguments.config and arguments.text_files:
+        raise ValueError("Text files go to the default config alone: name them inside --config.")
+    if bare := [override for override in arguments.set if "=" not in override]:
+        raise ValueError(f"--set {bare[0]!r} has no value: write PATH=VALUE.")
+    if any(flag.startswith("--job_log_dir") for flag in arguments.launcher_flags):
+        raise ValueError("--job_log_dir cannot go to the launcher: give --log-dir.")
     settings = {
         "steps": arguments.steps,
         "num_sub_batches": arguments.sub_batches,
         "clip_norm": arguments.threshold,
         "mode": _mode(arguments),
     }
-    if arguments.stop_after < 0:
-        raise ValueError(f"--stop-after {arguments.stop_after} is not valid: use 0 or more.")
-    fiddlers = list(arguments.fiddler)
     of_adopt = {
         "global_batch_size": arguments.global_batch,
         "skip_spikes": arguments.skip_spikes or None,
     }
-    if arguments.config is None:
-        paths = [os.path.abspath(path) for path in arguments.text_files]
-        settings["stop_after"] = None if arguments.stop_after == 100 else arguments.stop_after
-        config = _call(_DEFAULT_CONFIG, {"text_files": paths or None} | settings)
-        if any(of_adopt.values()):
-            fiddlers.insert(0, _call("paxclip.configs.adopt", of_adopt))
-    elif arguments.text_files:
-        raise ValueError("Text files go to the default config alone: name them inside --config.")
-    else:
-        config = arguments.config
+    if config := arguments.config:
         settings |= of_adopt | {"stop_after": arguments.stop_after or None}
-        fiddlers.append(_call("paxclip.configs.adopt", settings))
-    for override in arguments.set:
-        if "=" not in override:
-            raise ValueError(f"--set {override!r} has no value: write PATH=VALUE.")
-    if any(flag.startswith("--job_log_dir") for flag in arguments.launcher_flags):
-        raise ValueError("--job_log_dir cannot go to the launcher: give --log-dir.")
+        fiddlers = [*arguments.fiddler, _call(_ADOPT, settings)]
+    else:
+        paths = [os.path.abspath(path) for path in arguments.text_files]
+        settings |= {"text_files": paths or None, "stop_after": arguments.stop_after}
+        config = _call(_DEFAULT_CONFIG, settings)
+        fiddlers = [_call(_ADOPT, of_adopt)] if any(of_adopt.values()) else []
+        fiddlers += arguments.fiddler
     log_dir = files.path(arguments.log_dir)
     # Under pmap, Pax cannot open a checkpoint of its Flax format with the flag set.
     is_flax = any(map(files.has_flax_name, files.checkpoints(log_dir).values()))
@@ -103,9 +92,9 @@ def _fixed_settings(arguments: argparse.Namespace) -> dict[str, object]:
     return {"text files": paths, "--mode": mode} | ({} if mode == "whole_windows" else length)
 
 
-def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> Progress:
-    """Runs the launcher to its end. It does not outlive this process."""
-    terminations: list[int] = []
+def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> str | None:
+    """Runs the launcher, which does not outlive this process, and returns why it failed."""
+    terminations, parent = list[int](), os.getpid()
 
     def pass_on(number: int, _: object) -> None:
         """A preemption announces itself so, and the launcher saves. A second does not wait."""
@@ -114,55 +103,35 @@ def _launch(command: list[str], log_path: pathlib.Path, progress: Progress) -> P
         terminations.append(number)
         launcher.send_signal(number)
 
+    def end_with_parent() -> None:
+        """Asks Linux to kill the new process when this one dies, even by SIGKILL."""
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(log_path.open("a", encoding="utf-8", buffering=1))
-        pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        bound = functools.partial(_end_with, os.getpid())
-        launcher = stack.enter_context(
-            subprocess.Popen(command, text=True, errors="replace", preexec_fn=bound, **pipe)
+        pipe, merged = subprocess.PIPE, subprocess.STDOUT
+        launcher = subprocess.Popen(
+            command, stdout=pipe, stderr=merged, errors="replace", preexec_fn=end_with_parent
         )
+        stack.enter_context(launcher)
         stack.callback(launcher.kill)  # Checkpoints appear atomically, so the last one is whole.
         stack.callback(lambda: progress.close(finished=launcher.returncode == 0))
-        handlers: dict[int, Any] = {
-            signal.SIGTERM: pass_on,
-            signal.SIGHUP: signal.default_int_handler,
-        }
+        handlers = {signal.SIGTERM: pass_on, signal.SIGHUP: signal.default_int_handler}
         for number, handler in handlers.items():
             if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
                 signal.signal(number, handler)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
-        progress.follow(launcher.stdout or (), log)
-        launcher.wait()
-    if launcher.returncode and terminations:
+        for line in launcher.stdout or ():
+            log.write(line)
+            progress.read(line.rstrip())
+        if not launcher.wait():
+            return None
+    if terminations:
         raise KeyboardInterrupt
-    if launcher.returncode:
-        reason = progress.error or f"The launcher ended with status {launcher.returncode}."
-        can_rewind = reason.startswith("Training stopped") and "paxclip rewind" in reason
-        kind = _StoppedError if can_rewind else ValueError
-        raise kind(f"{reason} (log: {log_path})")
-    return progress
-
-
-def _end_with(parent: int) -> None:
-    """Asks Linux to kill this new process when its parent dies, even by SIGKILL."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _train(arguments: argparse.Namespace, launch: _Launch, record: Callable[[], None]) -> Progress:
-    """Launches, and again after each rewind that is allowed. Only the first host writes."""
-    for _ in range(arguments.rewinds):
-        progress, earlier = Progress(record), len(History.read(arguments.log_dir).rewinds)
-        try:
-            return launch(progress)
-        except _StoppedError as error:
-            print(error, file=sys.stderr)
-        if progress.host == 0:
-            print(*rewind.rewind(arguments.log_dir), sep="\n", file=sys.stderr)
-        else:
-            _await_rewind(arguments.log_dir, earlier)
-    return launch(Progress(record))
+    reason = progress.error or f"The launcher ended with status {launcher.returncode}."
+    return f"{reason} (log: {log_path})"
 
 
 def _await_rewind(log_dir: str, earlier: int) -> None:
@@ -189,7 +158,17 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Starting {shlex.join(command)}\nIts log goes to {log_path}", file=sys.stderr)
         started = time.monotonic()
         try:
-            progress = _train(arguments, functools.partial(_launch, command, log_path), record)
+            for rewinds_left in range(arguments.rewinds, -1, -1):
+                progress, earlier = Progress(record), len(History.read(folder).rewinds)
+                if not (error := _launch(command, log_path, progress)):
+                    break
+                if not (rewinds_left and re.match("Training stopped.*paxclip rewind", error)):
+                    raise ValueError(error)
+                print(error, file=sys.stderr)
+                if progress.host == 0:  # Only the first host writes.
+                    print(*rewind.rewind(folder), sep="\n", file=sys.stderr)
+                else:
+                    _await_rewind(folder, earlier)
         except KeyboardInterrupt:
             step = resuming.saved_step(folder)
             print(f"The same command resumes from step {step}.", file=sys.stderr)

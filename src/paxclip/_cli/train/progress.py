@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable
-from typing import NoReturn, TextIO
+from collections.abc import Callable
+from typing import NoReturn
 
 import tqdm
 
@@ -30,11 +30,6 @@ class Progress:
         self._notes: set[str] = set()
         self._losses: dict[str, float] = {}
 
-    def follow(self, lines: Iterable[str], log: TextIO) -> None:
-        for line in lines:
-            log.write(line)
-            self._read(line.rstrip())
-
     def close(self, *, finished: bool) -> None:
         """Ends the bar. Pax need not write a summary at its last step."""
         if self.bar is not None:
@@ -42,7 +37,7 @@ class Progress:
                 self.bar.update(max(self.total - self.step, 0))
             self.bar.close()
 
-    def _read(self, line: str) -> None:
+    def read(self, line: str) -> None:
         if summary := _SUMMARY.search(line):
             self._take(*summary.groups())
         elif host := _HOST.search(line):
@@ -53,13 +48,9 @@ class Progress:
             self.total = int(float(total[1]))
         elif start := _START.search(line):
             self.start = self.step = int(start[1])
-            # A log file gets a line now and then, and a terminal a live bar.
+            pause = 0.2 if sys.stderr.isatty() else 15  # A log file gets a line now and then.
             self.bar = tqdm.tqdm(
-                total=self.total,
-                initial=self.start,
-                unit="step",
-                mininterval=0.2 if sys.stderr.isatty() else 15,
-                maxinterval=60,
+                total=self.total, initial=self.step, unit="step", mininterval=pause, maxinterval=60
             )
         elif (note := _NOTE.search(line)) and note[1] not in self._notes:
             self._notes.add(note[1])
