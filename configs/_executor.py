@@ -13,6 +13,7 @@ from absl import logging
 from etils import epath
 from paxml import base_executor, executors
 from paxml.checkpoints import TrainingCheckpointer
+from paxml.partitioning import Partitioner
 from paxml.tasks_lib import SingleTask
 from praxis import pax_fiddle
 
@@ -45,20 +46,23 @@ class Executor(base_executor.BaseExecutor):
         task: SingleTask,
         log_dir: epath.Path,
         checkpointer: TrainingCheckpointer,
-        *args: Tree,
+        partitioner: Partitioner,
+        specs: object,
+        input_config: pax_fiddle.Config,
+        *args: object,
         **kwargs: object,
     ) -> None:
-        """The `args` are the partitioner, the input's specs, the input's config, and more."""
         try:
             history.require_finished(log_dir)
             past = history.History.read(log_dir)
             folder = files.checkpoints(log_dir).get(checkpointer.step_to_restore)
             saved = _checked(task, folder)
             restoring.fit(checkpointer, saved, task, is_own=folder is not None)
-            self._executor.setup(task, log_dir, checkpointer, *args, **kwargs)
+            given = (task, log_dir, checkpointer, partitioner, specs, input_config)
+            self._executor.setup(*given, *args, **kwargs)
             if folder and saved:
                 fitting.require_counts(saved, task, self._partitioned_train_state, past)
-            self._go_on(folder, past, self._partitioner.preprocess_input_config(args[2]))
+            self._go_on(folder, past, partitioner.preprocess_input_config(input_config))
         except BaseException:
             seams.uncover()
             raise

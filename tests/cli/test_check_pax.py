@@ -157,8 +157,9 @@ def test_a_custom_gradient_is_exchanged_for_each_sub_batch(check):
     assert any("gets its gradient from Custom" in warning for warning in found["warnings"])
 
 
-def with_experts(groups, rows):
+def with_experts(groups, rows, exact):
     config = own_losses.from_zoo("MoELarge")
+    config.task.train.learner.exact = exact
     config.train_datasets[0].batch_size = rows
     config.task.model.ici_mesh_shape = [4, 1, 1]
     config.task.model.lm_tpl.stacked_transformer_tpl.block.num_groups = groups
@@ -166,9 +167,10 @@ def with_experts(groups, rows):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize(("groups", "rows"), [(2, 16), (4, 8)])
-def test_replicas_need_more_groups_of_experts_and_not_more_rows(check, groups, rows):
-    found = check(f"{__name__}.with_experts({groups}, {rows})", "--run", "never")
+def test_replicas_need_more_groups_of_experts_and_not_more_rows(check, groups, rows, exact):
+    found = check(f"{__name__}.with_experts({groups}, {rows}, {exact})", "--run", "never")
     assert bool(found["replica_axes"]) == (groups == 4)
     assert ("a multiple of 4, with num_groups" in str(found["warnings"])) == (groups == 2)
 

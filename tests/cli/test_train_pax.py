@@ -9,6 +9,7 @@ import sys
 import time
 import types
 
+import jax
 import pytest
 from forking import Forked
 from launching import environment, last, run
@@ -22,6 +23,7 @@ from paxclip.configs import byte_lm
 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
+    jax.devices()  # This process must not take its own number of devices from the launcher's.
     monkeypatch.chdir(tmp_path)
     for name, value in environment(devices=2).items():
         monkeypatch.setenv(name, value)

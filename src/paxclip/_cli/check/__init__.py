@@ -87,10 +87,8 @@ def _findings(
     source = loading.train_input(experiment)
     description = describe.describe(built, source.cls.get_global_batch_size(source))
     learner, length = task.learners[0], description.batches_per_window
-    accumulates, is_stock = (
-        description.num_sub_batches > 1,
-        not isinstance(learner, learners.Learner),
-    )
+    accumulates = description.num_sub_batches > 1
+    is_stock = not isinstance(learner, learners.Learner)
     notes, reading, result = list(said), probe.Reading(), None
     said.clear()
     if accumulates:
@@ -142,14 +140,13 @@ def _details(report: dict[str, Any]) -> list[str]:
     lines = [f"Accumulator: {size} per device"]
     for kind, key in (("Optimizer", "optimizers"), ("Clip group", "clip_groups")):
         for group in report[key]:
-            lines.append(
-                f"{kind} {group['name']}: {group['setting']}, {group['num_weights']:,} weights"
-            )
+            name, setting, weights = group["name"], group["setting"], group["num_weights"]
+            lines.append(f"{kind} {name}: {setting}, {weights:,} weights")
             twins = [o for o in report["optimizers"] if o["variables"] == group["variables"]]
             if key == "clip_groups" and twins:
                 lines.append(f"  the variables of optimizer {twins[0]['name']}")
             else:
-                lines += [f"  {name}" for name in group["variables"]]
+                lines += [f"  {variable}" for variable in group["variables"]]
     return [*lines, f"Plan: {report['plan']}"] if report["plan"] else lines
 
 

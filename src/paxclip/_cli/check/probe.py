@@ -4,7 +4,7 @@ import contextlib
 import math
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -74,21 +74,16 @@ def read(
 
     def window(call: GradCall) -> InOneStep:
         inputs = Batches((call.inputs,) * length) if mode.draws_batches else call.inputs
-        loop: InOneStep = learner._loop(
-            Job(gradient, call._replace(inputs=inputs), weighing, hparams), task
-        )
-        return loop
+        job = Job(gradient, call._replace(inputs=inputs), weighing, hparams)
+        return cast(InOneStep, learner._loop(job, task))
 
     def of_split_loss(call: GradCall) -> Reading:
         whole, plan = window(call).planned()
-        explanation = whole.explanation(whole.window(plan, weighing.max_passes))
+        explained = whole.explanation(whole.window(plan, weighing.max_passes))
         if is_shared:
-            sharing.shared_out(
-                plan, Replicas(mesh_of(sizes), replica_axes, argument="replica_axis")
-            )
-        return Reading(
-            group_size=plan.setting.group_size, plan=explanation, tiles=explanation.tiles
-        )
+            named = Replicas(mesh_of(sizes), replica_axes, argument="replica_axis")
+            sharing.shared_out(plan, named)
+        return Reading(group_size=plan.setting.group_size, plan=explained, tiles=explained.tiles)
 
     def of_mean(call: GradCall) -> Reading:
         inputs = jax.tree.map(lambda x: x[::inside] if x.ndim else x, call.inputs)

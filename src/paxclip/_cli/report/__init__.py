@@ -94,6 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     output = files.path(arguments.output or files.path(arguments.log_dirs[0]) / "report.png")
     drawn = io.BytesIO()
     picture.draw(runs).savefig(drawn, format=output.suffix[1:] or "png", dpi=110)
-    files.replace(output, drawn.getvalue())
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_bytes(drawn.getvalue())
     print(f"Picture: {output}")
     return 0
