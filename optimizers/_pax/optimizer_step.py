@@ -17,13 +17,7 @@ from paxclip.optimizers._norms.known_norms import Known
 from paxclip.optimizers._pax.base_optimizer import BaseOptimizer
 from paxclip.optimizers._pax.layout import BUFFER_KEY, WHOLE_KEY, Entry, LastWindow, Tokens
 from paxclip.optimizers._pax.roles import Trained
-from paxclip.optimizers._window.accumulator import (
-    Accumulator,
-    Closed,
-    Update,
-    empty_buffer,
-    refilled,
-)
+from paxclip.optimizers._window.accumulator import Accumulator, Closed, empty_buffer, refilled
 
 
 class Stepped(NamedTuple):
@@ -108,49 +102,33 @@ class OptimizerStep:
             carried = carried if clip_always else recorded
             return self._optimize(clipped, carried, trees.merge(weights, variables))
 
-        if self.add_updates is None:
-            updates, after, kept = self.accumulator.apply(
-                closed, update, carried, trained, like=like
-            )
-            weights = None
-        else:
-            updates, after, weights = self._advance(closed, update, carried, trained, like)
-            kept = trees.gradients(closed.mean)
-        weight = jnp.where(closed.step, self.accumulator.rules.ledger(closed.state).weight, 0)
-        tokens = entry.tokens and entry.tokens.plus(weight)
-        buffer = refilled(entry.buffer, kept)
-        entry = Entry(closed.state, buffer, after.clip, after.last, after.summaries, tokens)
-        return Stepped(self.trained.padded(updates, variables), after.base, entry, weights)
-
-    def _advance(
-        self, closed: Closed, update: Update, carried: _Carried, trained: Tree, like: Tree
-    ) -> tuple[Tree, _Carried, Tree]:
-        """Updates the weights inside the gate. XLA prunes the updates if nothing reads them."""
-
-        def step(mean: Tree, inner: tuple[Tree, _Carried], weights: Tree) -> tuple[Tree, Tree]:
+        def advance(mean: Tree, inner: tuple[Tree, _Carried], weights: Tree) -> tuple[Tree, Tree]:
             assert self.add_updates is not None
             updates, carried = update(mean, inner[1], weights)
             weights = self.add_updates(weights, updates)
             last = carried.last._replace(weight_norm=_norm(weights))
             return (updates, carried._replace(last=last)), weights
 
-        inner = (self.accumulator.no_updates(trained, like=like), carried)
-        (updates, after), weights = self.accumulator.advance(
-            closed, step, inner, trained, like=like
-        )
-        return updates, after, weights
+        accumulator, weights = self.accumulator, None
+        if self.add_updates is None:
+            updates, after, kept = accumulator.apply(closed, update, carried, trained, like=like)
+        else:  # The weights change inside the gate. XLA prunes the updates if nothing reads them.
+            inner = (accumulator.no_updates(trained, like=like), carried)
+            inner, weights = accumulator.advance(closed, advance, inner, trained, like=like)
+            (updates, after), kept = inner, trees.gradients(closed.mean)
+        weight = jnp.where(closed.step, accumulator.rules.ledger(closed.state).weight, 0)
+        tokens = entry.tokens and entry.tokens.plus(weight)
+        buffer = refilled(entry.buffer, kept)
+        entry = Entry(closed.state, buffer, after.clip, after.last, after.summaries, tokens)
+        return Stepped(self.trained.padded(updates, variables), after.base, entry, weights)
 
     def _clip(
         self, mean: Tree, known: Known, carried: _Carried, weights: Tree
     ) -> tuple[Tree, _Carried]:
         leaves, clipper = trees.gradients(mean), Clipper.behind(self.clipper)
         norms = known.norms or measuring.measure(leaves)
-        known = known._replace(norms=norms)
-        if clipper is not None:
-            clipped, state = clipper.clip(mean, carried.clip, known)
-        else:
-            with known_norms.offering(known_norms.Offer(leaves, known)):
-                clipped, state = self.clipper.update(mean, carried.clip, weights)
+        with known_norms.offering(known_norms.Offer(leaves, known._replace(norms=norms))):
+            clipped, state = self.clipper.update(mean, carried.clip, weights)
         last = carried.last._replace(raw_norm=norms.total, variable_norms=norms.parts)
         if self.norm_summaries:
             if clipper and all(limit.norm_type == 2 for limit in clipper.groups.values()):

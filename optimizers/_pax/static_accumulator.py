@@ -83,14 +83,12 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
                 "A ramp or a global_batch_size needs Pax's steps to be optimizer steps: use "
                 "mode='whole_windows', or set whole_windows=True on the accumulator."
             )
-        Ramp.read("num_sub_batches", self.num_sub_batches)
-        if has_target:
-            Ramp.read("global_batch_size", self.global_batch_size)
-            if self.num_sub_batches != 1:
-                raise ValueError(
-                    f"num_sub_batches={self.num_sub_batches} and global_batch_size="
-                    f"{self.global_batch_size} both set the window's length: give one of them."
-                )
+        self._lengths(rows=1)
+        if has_target and self.num_sub_batches != 1:
+            raise ValueError(
+                f"num_sub_batches={self.num_sub_batches} and global_batch_size="
+                f"{self.global_batch_size} both set the window's length: give one of them."
+            )
 
     def _warn_of_misplaced_fields(self, wrapped: pax_fiddle.Config) -> None:
         if wrapped.ema_decay and not self.ema_decay:
@@ -107,8 +105,8 @@ class ShardedStaticAccumulator(optimizers.ShardedStaticAccumulator):
     def _lengths(self, rows: int) -> Ramp:
         """Returns the window's length at each optimizer step, for batches of this many rows."""
         if self.global_batch_size is None:
-            return Ramp.read("num_sub_batches", self.num_sub_batches)
-        return Ramp.read("global_batch_size", self.global_batch_size).in_batches(rows)
+            return Ramp("num_sub_batches", self.num_sub_batches)
+        return Ramp("global_batch_size", self.global_batch_size, rows)
 
     def get_learning_rate(self, step_count: jax.Array) -> Any:
         """Returns the rate after `step_count` optimizer steps."""
