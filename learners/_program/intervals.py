@@ -8,7 +8,6 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from paxml import summary_utils
 from praxis import base_layer
 
@@ -21,56 +20,45 @@ _OF_WINDOW = re.compile(
 _OF_SUB_BATCH = re.compile(r"learning/(.*/)?(sub_batch_grad_norm|loss_weight|var_norm)")
 
 
-class Handler(summary_utils.SummaryHandler):
-    """Pax's handler, which leaves skipped steps out of means and takes counts as they stand."""
+def install(handler: summary_utils.SummaryHandler, *, by_weight: bool) -> None:
+    """Makes Pax's handler leave skipped steps out of means, and take counts as they stand.
 
-    _losses: list[Tree]
+    `by_weight` weighs the steps' losses, which is right where each step is a sub-batch.
+    """
+    write, reported_steps = handler._write, 0.0
 
-    def __init__(self, paxs: summary_utils.SummaryHandler, *, by_weight: bool) -> None:
-        """Takes over from a handler that Pax has made, with its settings.
+    def merge_and_write() -> None:
+        nonlocal reported_steps
+        if f"learning/loss_weight{_SUFFIX}" in handler._summary_tensors:
+            reported_steps = _merge(handler, reported_steps, by_weight=by_weight)
+        write()
 
-        `by_weight` weighs the steps' losses, which is right where each step is a sub-batch.
-        """
-        super().__init__(
-            paxs._summary_writer,
-            paxs._write_interval_steps,
-            accumulate_interval_steps=paxs._accumulate_interval_steps,
-            log_interval_steps=paxs._log_interval_steps,
-            is_async=paxs._summary_pool is not None,
-            name=paxs._name,
-            metrics_prefix=paxs._metrics_prefix,
-        )
-        paxs.close()
-        self._by_weight, self._reported_steps = by_weight, 0.0
+    handler._write = merge_and_write
 
-    def _write(self) -> None:
-        if weights := self._summary_tensors.get(f"learning/loss_weight{_SUFFIX}"):
-            self._merge(np.array(weights, float))
-        super()._write()
 
-    def _merge(self, weights: NDArray[np.float64]) -> None:
-        # With nothing kept there is no true mean, and the skipped steps' values show why.
-        kept = [index for index, weight in enumerate(weights) if weight] or range(len(weights))
-        steps = np.array(self._summary_tensors[f"learning/optimizer_steps{_SUFFIX}"], float)
-        windows = list(np.flatnonzero(np.diff(steps, prepend=self._reported_steps))) or [-1]
-        self._reported_steps = steps[-1]
+def _merge(handler: summary_utils.SummaryHandler, before: float, *, by_weight: bool) -> float:
+    """Merges the steps that follow `before` optimizer steps, and returns the count after them."""
+    summaries = handler._summary_tensors
+    weights = np.array(summaries[f"learning/loss_weight{_SUFFIX}"], float)
+    steps = np.array(summaries[f"learning/optimizer_steps{_SUFFIX}"], float)
+    # With nothing kept there is no true mean, and the skipped steps' values show why.
+    kept = [index for index, weight in enumerate(weights) if weight] or range(len(weights))
+    windows = list(np.flatnonzero(np.diff(steps, prepend=before))) or [-1]
 
-        def pick(values: Sequence[Tree], indices: Sequence[int] = kept) -> list[Tree]:
-            return [values[index] for index in indices]
+    def pick(values: Sequence[Tree], indices: Sequence[int] = kept) -> list[Tree]:
+        return [values[index] for index in indices]
 
-        def merge(name: str, values: list[Tree]) -> list[Tree]:
-            if name == "learning/dropped_sub_batches":
-                return [np.sum(values)]
-            if _OF_WINDOW.fullmatch(name):
-                return pick(values, windows)
-            if name.endswith("/is_valid_step"):
-                return values
+    by = weights[kept] if by_weight and weights.any() else None
+    handler._losses = [np.average(np.array(pick(handler._losses), float), axis=0, weights=by)]
+    for key, pairs in handler._weighted_scalars_list.items():
+        handler._weighted_scalars_list[key] = pick(pairs)
+    for key, values in summaries.items():
+        name = key.removesuffix(_SUFFIX)
+        if name == "learning/dropped_sub_batches":
+            summaries[key] = [np.sum(values)]
+        elif _OF_WINDOW.fullmatch(name):
+            summaries[key] = pick(values, windows)
+        elif not name.endswith("/is_valid_step"):
             is_running = name.startswith("learning/") and not _OF_SUB_BATCH.fullmatch(name)
-            return values[-1:] if is_running else pick(values)
-
-        by = weights[kept] if self._by_weight and weights.any() else None
-        self._losses = [np.average(np.array(pick(self._losses), np.float64), axis=0, weights=by)]
-        for key, pairs in self._weighted_scalars_list.items():
-            self._weighted_scalars_list[key] = pick(pairs)
-        for key, values in self._summary_tensors.items():
-            self._summary_tensors[key] = merge(key.removesuffix(_SUFFIX), values)
+            summaries[key] = values[-1:] if is_running else pick(values)
+    return float(steps[-1])

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from absl import logging
 from etils import epath
-from paxml import programs, summary_utils, trainer_lib
+from paxml import programs, trainer_lib
 from paxml.partitioning import Partitioner
 from paxml.tasks_lib import SingleTask
 from paxml.train_states import TrainState
@@ -67,7 +67,6 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
     """The history with which the run starts, where paxclip's executor has worked that out."""
     _train_input: BaseInput
     _train_step_created: bool
-    _train_summary_handler: summary_utils.SummaryHandler
 
     def __init__(self, *, poll_interval_steps: int = 20, draw_ahead: bool = True) -> None:
         super().__init__()
@@ -104,8 +103,7 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
         if isinstance(learner, Learner):
             self._mode, learner._handover.is_report_wanted = learner._settings.mode, True
         if task.train.summary_accumulate_interval_steps:
-            paxs = self._train_summary_handler
-            self._train_summary_handler = intervals.Handler(paxs, by_weight=self._mode.spans_steps)
+            intervals.install(self._train_summary_handler, by_weight=self._mode.spans_steps)
         if self._mode.draws_batches:
             self._lengths = self._learner.optimizer._lengths(self.train_unpadded_global_batch_size)
             self._ahead = Ahead.of(train_input)
@@ -123,10 +121,9 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
             state = self._begin(state)
         output = super().run(state, step)
         self._record(self._train_input.history)
-        if self._is_saved(output.new_train_step):
+        if is_saved := self._is_saved(output.new_train_step):
             self.write_anomalies()
-            self._poll(output.state)
-        elif output.new_train_step % self._poll_interval_steps == 0:
+        if is_saved or output.new_train_step % self._poll_interval_steps == 0:
             self._poll(output.state)
         return output
 
@@ -220,7 +217,12 @@ class TrainProgram(programs.SingleTaskTrainProgram, ServesLearner):
                 self._poll(state)
             if status.stepped:
                 self._optimizer_steps += 1
-                return state, windows.described(outputs, drawn[-1].number, all_valid=all_valid)
+                # Only the host knows these, such as that a batch was replaced.
+                values = outputs.summary_tensors
+                values[summaries.key("batches_seen")] = np.float64(drawn[-1].number)
+                if (name := summaries.key("is_valid_step")) in values:
+                    values[name] = np.float32(all_valid)
+                return state, outputs
             if count >= most:
                 reason = f"{count} batches in a row have made no optimizer step"
                 self._stop(f"Training stopped: {reason}. {self._remedy}")

@@ -1,4 +1,4 @@
-"""What the host does for a whole window, before and after its step."""
+"""What the host does for a whole window, before its step."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,7 @@ from absl import logging
 from jax.typing import ArrayLike
 from paxml.train_states import TrainState
 
-from paxclip.learners._learner import summaries
-from paxclip.learners._learner.reports import Outputs, on_host
+from paxclip.learners._learner.reports import on_host
 from paxclip.learners._program.feed import Drawn
 from paxclip.learners._stock import train_step
 from paxclip.optimizers._base import trees
@@ -39,14 +38,6 @@ def check(window: Sequence[Drawn], *, exact: bool) -> None:
 
 def _are_equal(first: ArrayLike, second: ArrayLike) -> bool:
     return np.array_equal(first, second, equal_nan=trees.is_gradient(first))
-
-
-def described(outputs: Outputs, batches_seen: int, *, all_valid: bool) -> Outputs:
-    """Adds to a window's summaries what only the host knows, such as that a batch was replaced."""
-    outputs.summary_tensors[summaries.key("batches_seen")] = np.float64(batches_seen)
-    if (key := summaries.key("is_valid_step")) in outputs.summary_tensors:
-        outputs.summary_tensors[key] = np.float32(all_valid)
-    return outputs
 
 
 def without_open_window(state: TrainState) -> TrainState:
