@@ -1,7 +1,6 @@
 """The Learner, which connects the accumulator to Pax's train step."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -19,9 +18,9 @@ from paxclip.learners._learner.settings import Settings
 from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
 from paxclip.learners._modes.in_one_step import InOneStep
 from paxclip.learners._modes.job import Job
-from paxclip.learners._stock import forward_state, handover, sharding, train_step
-from paxclip.learners._stock.forward_state import Fate
-from paxclip.learners._stock.handover import Forward, Handover, NewWeights
+from paxclip.learners._modes.separately import Separately
+from paxclip.learners._stock import handover, sharding, train_step
+from paxclip.learners._stock.handover import Handover, NewWeights
 from paxclip.optimizers._base import dtypes, trees
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Tree
@@ -87,14 +86,18 @@ class Learner(learners.Learner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._get_grad_tx = settings.unwrapped(self.optimizer).get_grad_transformation
-        self._settings = Settings.read(self)
-        self.clipper = self._settings.clipper
+        self.clipper = settings.read_clipper(self.clipper)
+        self._settings = Settings(self)
         self._handover = Handover()
         self._summary_shapes: dict[Hashable, Shapes] = {}
-        self.stochastic_gradient: sgf.BaseStochasticGradient = train_step.with_grad_fn(
-            self.stochastic_gradient or sgf.StandardGradient(), self._grad_fn
-        )
-        self._check_optimizers()
+        # A wrapper would not do, because the train step tests the class to find DP-SGD's summaries.
+        gradient = copy.copy(self.stochastic_gradient or sgf.StandardGradient())
+        gradient.grad_fn = functools.partial(self._grad_fn, gradient)
+        self.stochastic_gradient: sgf.BaseStochasticGradient = gradient
+        for where, optimizer in self._optimizers().items():
+            fields.limit_of(optimizer, where)
+        if self.clipper is not None:
+            settings.warn_of_thresholds(self._optimizers(), "clipper is set")
         self._scales_its_own_way = settings.check_overrides(type(self), self._settings)
 
     def get_grad_tx(self, var_weight_hparams: Tree) -> GeneralGradientTransformation:
@@ -115,8 +118,8 @@ class Learner(learners.Learner):
         Returns:
             The gradient's norm, and whether that is finite and below the skip threshold.
         """
-        norms = measuring.measure(trees.gradients(raw_grads))
-        return norms.total, self._is_valid(raw_grads, norms, optimizer_name)
+        norm = measuring.measure(trees.gradients(raw_grads)).total
+        return norm, self._is_valid(norm, optimizer_name)
 
     def scale_gradients(
         self,
@@ -154,16 +157,15 @@ class Learner(learners.Learner):
         leaves = trees.gradients(raw_grads)
         norms = measuring.measure(leaves)
         if type(self).get_grad_norm_valid_step is Learner.get_grad_norm_valid_step:
-            valid = self._is_valid(raw_grads, norms, optimizer_name)
+            valid = self._is_valid(norms.total, optimizer_name)
         else:
             _, valid = self.get_grad_norm_valid_step(raw_grads, optimizer_name)
         clipped, record = limit.apply(leaves, norms, limit.init(norms.total.dtype))
-        if base_layer.JaxContext.has_context():
-            values = summaries.clip_record(
-                record, per_tensor=limit.per_tensor, norms=self.grad_norm_summary, rate=False
-            )
-            summaries.learning(values, optimizer_name)
-            summaries.gradients(self, raw_grads, norms.parts, [optimizer_name] * len(leaves))
+        values = summaries.clip_record(
+            record, per_tensor=limit.per_tensor, norms=self.grad_norm_summary, rate=False
+        )
+        summaries.learning(values, optimizer_name)
+        summaries.gradients(self, raw_grads, norms.parts, [optimizer_name] * len(leaves))
         return trees.with_gradients(raw_grads, clipped), valid
 
     def update_states(
@@ -185,20 +187,24 @@ class Learner(learners.Learner):
 
         added = reports.Added.of(step.accumulator, entry, step.trained(optimized(grads)), forward)
         closed = step.accumulator.close(added.window, clippers=entry.clip)
-        # Where the step's batch is the window, it shares the window's fate.
-        weight = added.weight if mode.spans_steps else jnp.where(closed.step, added.weight, 0)
-        fate = Fate(weight, closed.step, calls=mode.steps_per_window)
+        if not mode.spans_steps:  # The step's batch is the window, and shares its fate.
+            added = added._replace(weight=jnp.where(closed.step, added.weight, 0))
         if mail.is_report_wanted:
             before = entry.ledger
             if not options.keeps_state:
                 before = before.replace(optimizer_steps=layout.count_steps(base, jnp.int32(0)))
             mail.report.post(reports.of_step(options.rules, before, closed, added))
 
-        variables, fp8 = self._untrained(forward, old_vars, grads, var_weight_hparams, fate)
-        if self.exact and mode.spans_steps:  # Such a loss does not read the scales.
-            old = trees.like_structure(roles.only_fp8(old_vars, var_weight_hparams), fp8)
-            is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
-            fp8 = dtypes.select(is_open, jax.tree.map(jnp.maximum, old, fp8), fp8)
+        # A skipped sub-batch leaves the counters, statistics and FP8 scales as they were.
+        variables, fp8 = old_vars, forward.fp8(grads, var_weight_hparams)
+        if not options.is_plain:
+            is_kept, old_fp8 = added.weight != 0, roles.only_fp8(old_vars, var_weight_hparams)
+            variables = forward.settle(old_vars, is_kept, closed.step, mode.steps_per_window)
+            fp8 = dtypes.select(is_kept, fp8, old_fp8)
+            if self.exact and mode.spans_steps:  # Such a loss does not read the scales.
+                is_open = (entry.ledger.position > 0) & (entry.ledger.weight != 0)
+                largest = jax.tree.map(jnp.maximum, trees.like_structure(old_fp8, fp8), fp8)
+                fp8 = dtypes.select(is_open, largest, fp8)
         # Without a stored last window, the summaries describe this one even if it is skipped.
         arguments = (closed, base, entry, optimized(grads), optimized(variables))
         done = step.apply(*arguments, clip_always=not options.keeps_state)
@@ -209,16 +215,7 @@ class Learner(learners.Learner):
 
         if base_layer.JaxContext.has_context():
             step.base.write(done.entry.summaries, optimized(old_vars), base)
-            summaries.step(
-                self,
-                options,
-                step,
-                done,
-                before=entry.ledger,
-                weight=weight,
-                group_norms=added.group_norms,
-                plot_rate=super().plot_learning_rate,
-            )
+            summaries.step(self, step, done, added, plot_rate=super().plot_learning_rate)
         if options.keeps_state:
             return updates, layout.attach(done.base, done.entry.stored())
         return updates, done.base
@@ -272,17 +269,20 @@ class Learner(learners.Learner):
 
     def _loop(self, job: Job, task: tasks_lib.SingleTask | None) -> InOneStep:
         """The loop over a window's sub-batches, in the two modes where `grad_fn` runs it."""
-        rules, inputs = self._settings.rules, job.call.inputs
+        rules, inputs, gradient = self._settings.rules, job.call.inputs, job.gradient
         accumulator = self._accumulator(job.hparams) if job.hparams else Accumulator(rules=rules)
         trained = job.hparams and self._trained(job.hparams)(job.hparams)
         axes = self._replica_axes(task, job.hparams, trained, sharding.current_mesh().shape)
         replicas = sharding.replicas(axes, trained)
-        if isinstance(job.gradient, SubBatchGradient):
-            return job.gradient._loop(job, accumulator, replicas)
         # Auto-sharding traces one batch.
         batches = inputs.each if isinstance(inputs, train_step.Batches) else (inputs,)
+        is_split = self.exact and (len(batches) > 1 or rules.length != 1)
+        kind = InOneStep if is_split else Separately
+        if isinstance(gradient, SubBatchGradient):
+            job = job._replace(gradient=gradient.per_sub_batch or sgf.StandardGradient())
+            return kind(job, accumulator, replicas, (), gradient.counts, gradient.group_size)
         job = job._replace(call=job.call._replace(inputs=batches[0]))
-        return InOneStep(job, accumulator.of_length(len(batches)), replicas, batches)
+        return kind(job, accumulator.of_length(len(batches)), replicas, batches)
 
     def _replica_axes(
         self,
@@ -299,34 +299,11 @@ class Learner(learners.Learner):
         taken = sharding.axes_of_variables(trained, sizes)
         return tuple(x for x in sharding.axes_of_rows(task, sizes, hparams) if x not in taken)
 
-    def _untrained(
-        self, forward: Forward, old_vars: Tree, grads: Tree, hparams: Tree, fate: Fate
-    ) -> tuple[Tree, Tree]:
-        """Takes back what a skipped sub-batch did to counters, statistics and FP8 scales.
-
-        Returns the variables as the optimizer's EMA should see them, and the next FP8 scales.
-        """
-        fp8 = roles.only_fp8(grads, hparams)
-        if jax.tree.leaves(fp8) and not forward.knew_variables:
-            raise ValueError(
-                "This train step hides which variables are FP8 scales, so SubBatchGradient has "
-                "averaged them: use paxml.trainer_lib.train_step_single_learner."
-            )
-        if self._settings.is_plain:
-            return old_vars, fp8
-        exposed = {k: v for k, v in forward.settle(fate).items() if k == base_layer.NON_TRAINABLE}
-        fp8 = dtypes.select(fate.weight != 0, fp8, roles.only_fp8(old_vars, hparams))
-        return forward_state.placed(exposed, old_vars), fp8
-
-    def _is_valid(
-        self, grads: Tree, norms: measuring.Norms, optimizer_name: str | None
-    ) -> jax.Array:
-        rules = dataclasses.replace(self._settings.rules, guards=())
-        reading = Meter().reading(grads, norms)
-        _, verdict = rules.admit(rules.init(norms.total.dtype), reading, weight=1, loss=None)
-        if base_layer.JaxContext.has_context():
-            summaries.sub_batch(self, norms.total, verdict.valid, optimizer_name)
-        return verdict.valid
+    def _is_valid(self, norm: jax.Array, optimizer_name: str | None) -> jax.Array:
+        rules = self._settings.rules
+        valid = (norm < (rules.max_norm or jnp.inf)) | (not rules.judge)
+        summaries.sub_batch(self, norm, valid, optimizer_name)
+        return valid
 
     def _trained(self, hparams: Tree) -> roles.Trained:
         return roles.Trained.of(hparams, tasks_lib.get_excluded_var_mask_for_grad(hparams, self))
@@ -356,7 +333,7 @@ class Learner(learners.Learner):
         length = len(summed.kept) if summed else options.mode.steps_per_window
         return OptimizerStep(
             accumulator=self._accumulator(hparams).of_length(length),
-            clipper=options.clipper or self._default_clipper(trained(hparams)),
+            clipper=self.clipper or self._default_clipper(trained(hparams)),
             base=BaseOptimizer(get_tx(hparams), self._summary_shapes),
             trained=trained,
             norm_summaries=self.grad_norm_summary,
@@ -376,21 +353,17 @@ class Learner(learners.Learner):
         quiet = self._with(var_norm_summary=False, var_norm_individual_vars=False)
         return learners.Learner.apply_gradient(quiet, variables, updates, hparams)
 
-    # `MultiOptimizerLearner` overrides the methods from here on.
-
     def _base_tx(self, hparams: Tree) -> GeneralGradientTransformation:
         """Pax's masked and vectorized optimizer."""
-        return learners.Learner.get_grad_tx(self, hparams)
+        # Pax picks its kind of chain by the optimizer's class, so show it the wrapped one.
+        plain = self._with(optimizer=settings.unwrapped(self.optimizer))
+        return super(Learner, plain).get_grad_tx(hparams)
+
+    # `MultiOptimizerLearner` overrides the methods from here on.
 
     def _optimizers(self) -> dict[str, Optimizer]:
         """The optimizers, by the field that holds each."""
         return {"optimizer": self.optimizer}
-
-    def _check_optimizers(self) -> None:
-        for where, optimizer in self._optimizers().items():
-            fields.limit_of(optimizer, where)
-        if self.clipper is not None:
-            settings.warn_of_thresholds(self._optimizers(), "clipper is set")
 
     def _groups(self, trained_hparams: Tree) -> dict[str, str] | None:
         """The optimizer's name for each variable, where each optimizer has a norm of its own."""

@@ -6,7 +6,6 @@ import jax
 import optax
 from paxml import learners
 from praxis.optimizers import BaseOptimizer as Optimizer
-from praxis.optimizers import GeneralGradientTransformation
 
 from paxclip.learners._learner import settings, summaries
 from paxclip.learners._learner.learner import Learner
@@ -48,6 +47,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
             for optimizer in self._auxiliary_optimizer_insts
         ]
         self._checked_patterns: set[str] = set()
+        self._check_auxiliary_optimizers()
 
     def get_masks(self, var_weight_hparams: Tree) -> tuple[list[Tree], Tree]:
         """The auxiliary optimizers' masks, and the main one's."""
@@ -104,8 +104,7 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
         auxiliary = enumerate(self._auxiliary_optimizer_insts)
         return super()._optimizers() | {f"auxiliary_optimizers[{i}]": o for i, o in auxiliary}
 
-    def _check_optimizers(self) -> None:
-        super()._check_optimizers()
+    def _check_auxiliary_optimizers(self) -> None:
         if self.apply_separate_scaling:
             checks.distinct("optimizers", [MAIN, *self.auxiliary_names])
             for name in self.auxiliary_names:
@@ -130,11 +129,6 @@ class MultiOptimizerLearner(Learner, learners.MultiOptimizerLearner):
                 warn(f"{where}.ema_decay has no effect: the main optimizer's covers all variables.")
         if self.clipper is None and not self.apply_separate_scaling:
             settings.warn_of_thresholds(dict(auxiliary), "apply_separate_scaling is False")
-
-    def _base_tx(self, hparams: Tree) -> GeneralGradientTransformation:
-        # Pax picks its kind of chain by the optimizer's class, so show it the wrapped one.
-        plain = self._with(optimizer=settings.unwrapped(self.optimizer))
-        return learners.MultiOptimizerLearner.get_grad_tx(plain, hparams)
 
     def _default_clipper(self, trained_hparams: Tree) -> optax.GradientTransformation:
         if (owners := self._groups(trained_hparams)) is None:

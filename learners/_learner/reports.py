@@ -46,12 +46,13 @@ class Added(NamedTuple):
             window = Window(summed.state, grads, True, accumulator.meter.read(grads))
             judged = Judged(summed.causes, summed.norms, summed.losses, summed.part_norms)
             return cls(window, summed.weight, judged, summed.group_norms, forward.parts)
-        sub_batch = SubBatch(accumulator.constrain(grads), forward.weight, forward.loss)
+        loss = forward.outputs.loss if forward.outputs else None
+        sub_batch = SubBatch(accumulator.constrain(grads), forward.weight, loss)
         reading = accumulator.meter.read(sub_batch.grads)
         window = Window(entry.state, entry.buffer)
         window, verdict = accumulator.add(window, sub_batch, reading=reading)
-        loss = jnp.nan if forward.loss is None else forward.loss
-        measured = (verdict.cause, reading.norms.total, loss, reading.norms.parts)
+        norms = reading.norms
+        measured = (verdict.cause, norms.total, jnp.nan if loss is None else loss, norms.parts)
         judged = Judged(*(jnp.asarray(value)[None] for value in measured))
         return cls(window, verdict.share.weight, judged, verdict.group_norms, reading.parts)
 

@@ -1,6 +1,5 @@
 """A Learner's fields, read and checked once when it is built."""
 
-import dataclasses
 from typing import Any
 
 import optax
@@ -11,7 +10,7 @@ from paxclip.learners._learner.sub_batch_gradient import SubBatchGradient
 from paxclip.learners._modes.mode import Mode
 from paxclip.learners._modes.weighing import Weighing
 from paxclip.learners._stock.sharding import read_axes
-from paxclip.learners._stock.train_step import DP_GRADIENTS, is_standard, private_accumulation
+from paxclip.learners._stock.train_step import is_standard, refuse_private
 from paxclip.optimizers._base import checks
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._pax import layout
@@ -23,29 +22,17 @@ from paxclip.optimizers._window.loop import Loop
 from paxclip.optimizers._window.verdicts import Rules
 
 
-@dataclasses.dataclass(frozen=True)
 class Settings:
-    """What a Learner's fields ask for."""
+    """What a Learner's fields ask for. It refuses those that cannot work."""
 
-    mode: Mode
-    rules: Rules
-    """With whole windows their length is 1, because each step brings its own."""
-    clipper: optax.GradientTransformation | None
-    """The `clipper` field as one transformation, or `None` for the optimizers' thresholds."""
-    weighing: Weighing
-    replica_axis: Axes | None
-    """The axes that the Learner or its `SubBatchGradient` names."""
-
-    @classmethod
-    def read(cls, learner: learners.Learner) -> "Settings":
-        """Reads the fields, and refuses those that cannot work."""
-        mode, gradient = _mode(learner), learner.stochastic_gradient
+    def __init__(self, learner: learners.Learner) -> None:
+        self.mode = mode = _mode(learner)
         checks.count("save_bad_batches", learner.save_bad_batches, least=0)
         threshold = learner.skip_step_gradient_norm_value
         checks.threshold("skip_step_gradient_norm_value", threshold, off="0.0")
         has_spares = mode.spans_steps or mode.draws_batches
-        rules = Rules(
-            length=mode.length,
+        self.rules = Rules(
+            length=mode.length,  # With whole windows it is 1, because each step brings its own.
             on_anomaly=learner.on_anomaly or ("replace" if has_spares else "drop"),
             max_norm=threshold or None,
             guards=learner.guard,
@@ -54,31 +41,23 @@ class Settings:
             skip=learner.enable_skip_step_on_gradient_anomalies,
             judges_loss=not mode.is_paxs,
         )
-        if isinstance(gradient, SubBatchGradient):
-            # This refuses the rules that one step cannot keep.
-            Loop(accumulator=Accumulator(rules=rules))
-        weighing = Weighing(
+        if mode.name == "in_step":  # This refuses the rules that one step cannot keep.
+            Loop(accumulator=Accumulator(rules=self.rules))
+        self.weighing = Weighing(
             loss_name=learner.loss_name,
             weigh_by=learner.weigh_by,
             exact=learner.exact,
             max_passes=learner.max_passes,
             tiling=Tiling(learner.num_tiles),
         )
-        if weighing.exact and not mode.is_paxs:
-            _require_standard(gradient)
-        _warn_of_idle_fields(learner, rules, accumulates=mode.accumulates)
-        axes = _replica_axis(learner, mode)
-        return cls(mode, rules, _read_clipper(learner.clipper), weighing, axes)
-
-    @property
-    def keeps_state(self) -> bool:
+        if learner.exact and not mode.is_paxs:
+            _require_standard(learner.stochastic_gradient)
+        _warn_of_idle_fields(learner, self.rules, mode)
+        self.replica_axis = _replica_axis(learner)
+        self.keeps_state = bool(mode.stores or self.rules.guards) or learner.clipper is not None
         """Whether the optimizer's state has paxclip's entry. Otherwise it is Pax's own tree."""
-        return bool(self.mode.stores or self.rules.guards) or self.clipper is not None
-
-    @property
-    def is_plain(self) -> bool:
+        self.is_plain = mode.is_paxs and not self.keeps_state
         """Whether it uses none of paxclip's options, and so must behave as Pax's Learner does."""
-        return self.mode.is_paxs and not self.keeps_state
 
 
 def _mode(learner: learners.Learner) -> Mode:
@@ -93,26 +72,20 @@ def _mode(learner: learners.Learner) -> Mode:
             f"{learner.optimizer.num_sub_batches}, and a window cannot hold windows: keep one of "
             "the two, and multiply the lengths."
         )
-    if isinstance(gradient, DP_GRADIENTS):
-        raise ValueError(private_accumulation("An accumulator", "remove the accumulator"))
+    refuse_private(gradient, "An accumulator", "remove the accumulator")
     return mode
 
 
-def _replica_axis(learner: learners.Learner, mode: Mode) -> Axes | None:
+def _replica_axis(learner: learners.Learner) -> Axes | None:
+    """The axes that the Learner or its `SubBatchGradient` names."""
     axes, gradient = read_axes(learner.replica_axis), learner.stochastic_gradient
-    if isinstance(gradient, SubBatchGradient) and gradient.replica_axis is not None:
-        if axes not in (None, gradient.replica_axis):
-            raise ValueError(
-                f"replica_axis is {axes} on the Learner and {gradient.replica_axis} on its "
-                "SubBatchGradient: set only one of them."
-            )
-        return read_axes(gradient.replica_axis)
-    if axes and mode.spans_steps:
-        warn(
-            "replica_axis has no effect across steps, where each batch's gradient is exchanged: "
-            "use mode='whole_windows'."
+    others = gradient.replica_axis if isinstance(gradient, SubBatchGradient) else None
+    if None not in (axes, others) and axes != others:
+        raise ValueError(
+            f"replica_axis is {axes} on the Learner and {others} on its SubBatchGradient: set "
+            "only one of them."
         )
-    return axes
+    return axes if others is None else tuple(others)
 
 
 def _require_standard(gradient: sgf.BaseStochasticGradient | None) -> None:
@@ -146,8 +119,13 @@ def unwrapped(optimizer: praxis_optimizers.BaseOptimizer) -> praxis_optimizers.B
     return optimizer.base_optimizer if is_accumulator else optimizer
 
 
-def _warn_of_idle_fields(learner: learners.Learner, rules: Rules, *, accumulates: bool) -> None:
-    if accumulates and learner.weigh_by and learner.exact:
+def _warn_of_idle_fields(learner: learners.Learner, rules: Rules, mode: Mode) -> None:
+    if mode.spans_steps and learner.replica_axis:
+        warn(
+            "replica_axis has no effect across steps, where each batch's gradient is exchanged: "
+            "use mode='whole_windows'."
+        )
+    if mode.accumulates and learner.weigh_by and learner.exact:
         warn("weigh_by has no effect, because the loss gives the weights unless exact=False.")
     judging = {"skip_step_gradient_norm_value": rules.max_norm, "guard": rules.guards}
     for field, value in (judging | {"on_anomaly": learner.on_anomaly}).items():
@@ -158,11 +136,12 @@ def _warn_of_idle_fields(learner: learners.Learner, rules: Rules, *, accumulates
             "enable_skip_step_on_gradient_anomalies is False, so anomalies are reported and "
             "still applied, whatever on_anomaly and guard say."
         )
-    elif rules.judge and learner.on_anomaly and not accumulates:
+    elif rules.judge and learner.on_anomaly and not mode.accumulates:
         warn("on_anomaly has no effect without accumulation: an anomaly skips its step.")
 
 
-def _read_clipper(clipper: Any) -> optax.GradientTransformation | None:
+def read_clipper(clipper: Any) -> optax.GradientTransformation | None:
+    """The field `clipper` as one transformation, or `None` for the optimizers' thresholds."""
     stages = [] if clipper is None else clipper if type(clipper) in (list, tuple) else [clipper]
     for stage in stages:
         if not (hasattr(stage, "init") and hasattr(stage, "update")):
@@ -185,9 +164,8 @@ def check_overrides(cls: type, settings: Settings) -> bool:
     """Refuses a subclass whose methods would be bypassed. Returns whether it clips by itself."""
 
     def overrides(method: str) -> bool:
-        owner = next((base for base in cls.__mro__ if method in vars(base)), None)
-        is_ours = owner is not None and "_base_tx" in vars(owner)  # Both of paxclip's define it.
-        return not is_ours and owner not in (None, *learners.MultiOptimizerLearner.__mro__)
+        owner = next((base for base in cls.__mro__ if method in vars(base)), learners.Learner)
+        return not f"{owner.__module__}.".startswith((f"{learners.__name__}.", "paxclip.learners."))
 
     scaling = list(filter(overrides, ("scale_gradients", "scale_gradients_by_optimizer")))
     if scaling and not settings.is_plain:

@@ -1,20 +1,13 @@
 """`SubBatchGradient`, which accumulates inside one of Pax's steps."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from paxml import sgf
 
 from paxclip.learners._modes.in_one_step import InOneStep
-from paxclip.learners._modes.job import Job
-from paxclip.learners._modes.weighing import Weighing
-from paxclip.learners._stock import handover, sharding, train_step
-from paxclip.learners._stock.train_step import GradCall, GradResult, LossFn
+from paxclip.learners._stock import sharding, train_step
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._base.replicas import Replicas
-from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._window.accumulator import Accumulator
-from paxclip.optimizers._window.verdicts import Rules
 
 
 class SubBatchGradient(sgf.BaseStochasticGradient):
@@ -52,30 +45,11 @@ class SubBatchGradient(sgf.BaseStochasticGradient):
         checks.count("group_size", self.group_size)
         self.replica_axis = sharding.read_axes(self.replica_axis)
         self.counts = checks.patterns("counts", self.counts)
-        if isinstance(self.per_sub_batch, train_step.DP_GRADIENTS):
-            raise ValueError(train_step.private_accumulation("SubBatchGradient", "leave it out"))
+        train_step.refuse_private(self.per_sub_batch, "SubBatchGradient", "leave it out")
 
-    def grad_fn(
-        self, loss_fn: LossFn, mdl_vars_grad: Tree, mdl_vars_nograd_and_inputs: Tree, prng_key: Tree
-    ) -> GradResult:
-        """Returns the whole batch's loss, outputs and gradient, for use without a learner."""
-        if step := handover.train_step():
-            raise ValueError(
-                f"SubBatchGradient is used by {type(step.task.learners[0]).__qualname__}, which "
-                "cannot skip a window: use paxclip.learners.Learner or MultiOptimizerLearner."
-            )
-        accumulator = Accumulator(rules=Rules(length=self.num_sub_batches, on_anomaly="drop"))
-        no_grad, inputs = mdl_vars_nograd_and_inputs
-        call = GradCall(loss_fn, mdl_vars_grad, no_grad, inputs, prng_key)
-        job = Job(self, call, Weighing(exact=self.per_sub_batch is None), hparams=None)
-        axes = sharding.named_axes(self.replica_axis or (), sharding.current_mesh().shape)
-        return self._loop(job, accumulator, sharding.replicas(axes, None)).run(None)[0]
-
-    def _loop(self, job: Job, accumulator: Accumulator, replicas: Replicas | None) -> InOneStep:
-        return InOneStep(
-            job._replace(gradient=self.per_sub_batch or sgf.StandardGradient()),
-            accumulator,
-            replicas,
-            counts=self.counts,
-            group_size=self.group_size,
+    def grad_fn(self, *args: object, **kwargs: object) -> NoReturn:
+        """paxclip's Learners put their own in its place, so only another learner comes here."""
+        raise ValueError(
+            "SubBatchGradient is used by a learner that cannot skip a window: use "
+            "paxclip.learners.Learner or MultiOptimizerLearner."
         )

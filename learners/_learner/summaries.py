@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 from paxml.learners import Learner
 from praxis import base_layer, py_utils
 
-from paxclip.learners._learner.settings import Settings
+from paxclip.learners._learner.reports import Added
 from paxclip.learners._stock.handover import NewWeights
 from paxclip.optimizers._base import stages, trees
 from paxclip.optimizers._base.stages import Record
@@ -19,7 +18,6 @@ from paxclip.optimizers._clip.groups import GroupClipper
 from paxclip.optimizers._norms import measuring
 from paxclip.optimizers._pax import layout
 from paxclip.optimizers._pax.optimizer_step import OptimizerStep, Stepped
-from paxclip.optimizers._window.ledger import Ledger
 
 _CLIP_KEYS = {
     "norm": "raw_grad_norm",
@@ -35,7 +33,8 @@ _COUNTS = ("optimizer_steps", "sub_batches", "skipped_sub_batches", "skipped_win
 
 def _scalar(key: str, value: ArrayLike, always: bool = False) -> None:
     value, kind = jnp.asarray(value, jnp.float32), base_layer.SummaryType.AGGREGATE_SCALAR
-    base_layer.add_global_summary(key, value, kind, verbosity=0 if always else 2)
+    if base_layer.JaxContext.has_context():
+        base_layer.add_global_summary(key, value, kind, verbosity=0 if always else 2)
 
 
 def learning(
@@ -61,32 +60,27 @@ def pax_names(tree: Tree) -> list[str]:
     return list(jax.tree.leaves(py_utils.extract_prefixed_keys_from_nested_map(tree)))
 
 
-def _variable_names(tree: Tree) -> list[str]:
+def _per_variable(tree: Tree, prefixes: Sequence[str], norms: jax.Array) -> None:
     pairs = zip(pax_names(tree), jax.tree.leaves(tree), strict=True)
-    return [name for name, leaf in pairs if trees.is_gradient(leaf)]
+    for index, name in enumerate(name for name, leaf in pairs if trees.is_gradient(leaf)):
+        _scalar(prefixes[index] + name, norms[index])
 
 
 def sub_batch(
-    learner: Learner,
-    norm: jax.Array,
-    valid: jax.Array,
-    optimizer_name: str | None,
-    always: bool = False,
+    learner: Learner, norm: jax.Array, valid: jax.Array, owner: str | None, always: bool = False
 ) -> None:
-    """Writes a sub-batch's norm and verdict."""
+    """Writes a sub-batch's norm and verdict, under its optimizer's name where it has one."""
     if learner.grad_norm_summary:
-        learning({"sub_batch_grad_norm": norm}, optimizer_name)
+        learning({"sub_batch_grad_norm": norm}, owner)
     if learner.check_valid_step:
-        learning({"is_valid_step": valid}, optimizer_name, always=always)
+        learning({"is_valid_step": valid}, owner, always=always)
 
 
 def gradients(learner: Learner, tree: Tree, norms: jax.Array, owners: Sequence[str | None]) -> None:
     """Writes each variable's gradient norm, under its optimizer's name where it has one."""
-    if not learner.grad_norm_individual_vars:
-        return
-    for index, name in enumerate(_variable_names(tree)):
-        owner = f"{owners[index]}//" if owners[index] else ""  # Pax's keys have two slashes here.
-        _scalar(f"per_var_grad_norm/{owner}{name}", norms[index])
+    if learner.grad_norm_individual_vars:  # Pax's keys have two slashes after an optimizer's name.
+        prefixes = ["per_var_grad_norm/" + (f"{owner}//" if owner else "") for owner in owners]
+        _per_variable(tree, prefixes, norms)
 
 
 def weights(learner: Learner, variables: Tree, applied: NewWeights | None) -> None:
@@ -101,47 +95,45 @@ def weights(learner: Learner, variables: Tree, applied: NewWeights | None) -> No
     if learner.var_norm_summary:
         learning({"var_norm": norms.total})
     if learner.var_norm_individual_vars:
-        for index, name in enumerate(_variable_names(variables)):
-            _scalar(f"per_var_norm/{name}", norms.parts[index])
+        _per_variable(variables, ["per_var_norm/"] * len(leaves), norms.parts)
 
 
 def step(
     learner: Learner,
-    settings: Settings,
     optimizer_step: OptimizerStep,
     done: Stepped,
-    *,
-    before: Ledger,
-    weight: jax.Array,
-    group_norms: dict[str, jax.Array],
+    added: Added,
     plot_rate: Callable[[jax.Array], None],
 ) -> None:
     """Writes what `update_states` did with this step's batch, and with the last window."""
-    entry, ledger, threshold = done.entry, done.entry.ledger, settings.rules.max_norm
-    _clip(optimizer_step.clipper, entry, norms=learner.grad_norm_summary, rate=settings.keeps_state)
-    if learner.grad_norm_summary:
-        learning({"applied_grad_norm": entry.last.applied_norm})
+    settings, entry, ledger = learner._settings, done.entry, done.entry.ledger
+    _last_window(learner, Clipper.behind(optimizer_step.clipper), entry)
     trained, groups = optimizer_step.trained(done.updates), optimizer_step.accumulator.meter.groups
     owners = [(groups or {}).get(name) for name in trees.names(trained)]
     gradients(learner, trained, entry.last.variable_norms, owners)
 
+    threshold = settings.rules.max_norm
     sub_batch(learner, ledger.sub_batch_norm, ledger.is_valid, None, always=not settings.is_plain)
-    for name, norm in group_norms.items():
+    for name, norm in added.group_norms.items():
         sub_batch(learner, norm, ledger.is_valid | (norm < (threshold or jnp.inf)), name)
     if settings.mode.name == "in_step":
-        dropped = ledger.skipped_sub_batches - before.skipped_sub_batches
+        dropped = jnp.count_nonzero(added.judged.causes) if settings.rules.skip else 0
         learning({"dropped_sub_batches": dropped}, always=True)
     if settings.mode.draws_batches and entry.tokens:
         learning({"tokens_seen": entry.tokens.millions * 1e6 + entry.tokens.rest}, always=True)
     if threshold:
         learning({"skip_threshold": threshold})
-    if settings.keeps_state:
-        _counts_and_guards(entry)
+    for key, value in stages.metrics(entry.state).items() if settings.keeps_state else ():
+        stage, metric = key.split("/", 1)
+        if stage != layout.ACCUMULATOR:
+            learning({key: value})
+        elif metric.startswith(_COUNTS):
+            learning({metric: value}, always=True)
     if not settings.is_plain:
         steps = layout.count_steps(done.base, ledger.optimizer_steps)
         plot_rate(jnp.maximum(steps - 1, 0))
         count = {} if settings.keeps_state else {"optimizer_steps": steps}
-        learning({"loss_weight": weight} | count, always=True)
+        learning({"loss_weight": added.weight} | count, always=True)
 
 
 def clip_record(record: Record, *, per_tensor: bool, norms: bool, rate: bool) -> Record:
@@ -151,13 +143,12 @@ def clip_record(record: Record, *, per_tensor: bool, norms: bool, rate: bool) ->
     return {_CLIP_KEYS[k]: record[k] for k in _CLIP_KEYS if k in record and is_wanted.get(k, True)}
 
 
-def _clip(
-    tx: optax.GradientTransformation, entry: layout.Entry, *, norms: bool, rate: bool
-) -> None:
-    """Writes what the clip did to the last finished window."""
-    last, clipper = entry.last, Clipper.behind(tx)
+def _last_window(learner: Learner, clipper: Clipper | None, entry: layout.Entry) -> None:
+    """Writes what the clip and the optimizer did to the last finished window."""
+    last, norms, rate = entry.last, learner.grad_norm_summary, learner._settings.keeps_state
     if norms:
         learning({"raw_grad_norm": last.raw_norm, "clipped_grad_norm": last.clipped_norm})
+        learning({"applied_grad_norm": last.applied_norm})
     if clipper is None:
         scale = jnp.where(last.raw_norm > 0, last.clipped_norm / last.raw_norm, 1)
         learning(({"grad_scale": scale} if norms else {}) | stages.metrics(entry.clip))
@@ -171,13 +162,3 @@ def _clip(
             learning(group, name.removesuffix(OPTIMIZER_SUFFIX))
     metrics = stages.metrics(entry.clip).items()
     learning({k: v for k, v in metrics if k.startswith(f"{clipper.name}/variables/")})
-
-
-def _counts_and_guards(entry: layout.Entry) -> None:
-    """Writes the running counts, and each guard's metrics."""
-    for key, value in stages.metrics(entry.state).items():
-        stage, metric = key.split("/", 1)
-        if stage != layout.ACCUMULATOR:
-            learning({key: value})
-        elif metric.startswith(_COUNTS):
-            learning({metric: value}, always=True)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from paxml import sgf
 
 from paxclip.learners._modes.job import Job
-from paxclip.learners._modes.separately import Separately
 from paxclip.learners._stock import train_step
 from paxclip.learners._stock.forward_state import ForwardState
 from paxclip.learners._stock.handover import Forward
-from paxclip.learners._stock.train_step import GradResult, Outputs
+from paxclip.learners._stock.train_step import GradResult
 from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.replicas import Replicas
 from paxclip.optimizers._base.stages import StageState
@@ -49,18 +48,10 @@ class InOneStep:
     def run(self, state: StageState | None) -> tuple[GradResult, Forward]:
         """Returns Pax's `((loss, aux), grads)`, and the window for `update_states` to close."""
         job, weights = self.job, self.job.call.with_grad
-        state = self.accumulator.init(weights) if state is None else state
-        is_split = job.weighing.exact and self._loop.length != 1
-        if is_split:
-            summed, outputs, fp8 = self._exact(state)
-        else:
-            separate = Separately(job, self._loop, self.batches, self.counts)
-            summed, outputs, fp8 = separate(state, self.replicas)
-        aux = sgf.GradAuxInfo(aux_info=tuple(outputs), loss_weight=summed.weight)
-        aux = job.gradient.process_aux_info(aux) if is_split else aux
+        summed, aux, fp8 = self._add(self.accumulator.init(weights) if state is None else state)
         forward = Forward(
+            outputs=train_step.outputs_of(aux),
             state=ForwardState.of(job.call),
-            updated_vars=train_step.required_outputs(aux).updated_vars,
             summed=summed,
             knew_variables=job.hparams is not None,
             parts=self.accumulator.meter.blank(weights).parts,
@@ -81,7 +72,7 @@ class InOneStep:
         whole = self.job.whole_loss(self._loop, batch, self.replicas)
         return whole, whole.plan()
 
-    def _exact(self, state: StageState) -> tuple[Summed, Outputs, Arrays]:
+    def _add(self, state: StageState) -> tuple[Summed, sgf.GradAuxInfo, Arrays]:
         """The big batch's gradient, outputs and next FP8 scales, from the loss's plan."""
         whole, plan = self.planned()
         done = whole.window(plan, self.job.weighing.max_passes)(state)
@@ -92,4 +83,5 @@ class InOneStep:
         if train_step.replica_axis():  # Pax adds the replicas' own maxima up.
             fp8 = list(map(Reducer(summed.was_added).maximum, summed.outputs.next_values))
         paxs = outputs.aux._replace(updated_vars=outputs.mutable, per_example=outputs.per_example)
-        return summed, paxs, fp8
+        aux = sgf.GradAuxInfo(aux_info=tuple(paxs), loss_weight=summed.weight)
+        return summed, self.job.gradient.process_aux_info(aux), fp8

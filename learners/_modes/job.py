@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from paxml import sgf
 
 from paxclip.learners._modes.weighing import Weighing
@@ -14,7 +15,7 @@ from paxclip.learners._stock import train_step
 from paxclip.learners._stock.forward_state import ForwardState
 from paxclip.learners._stock.handover import Forward
 from paxclip.learners._stock.layers import Sized
-from paxclip.learners._stock.train_step import GradCall, GradResult
+from paxclip.learners._stock.train_step import GradCall, GradResult, outputs_of
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.replicas import Replicas
@@ -45,7 +46,7 @@ class Job(NamedTuple):
         weight = None if is_private else self.weighing.declared(aux)
         if weight is not None:  # As in Pax, it decides nothing.
             weight = jnp.where((weight > 0) & jnp.isfinite(weight), weight, 1)
-        return ((value, aux), grads), Forward.of(aux, weight, ForwardState.of(self.call))
+        return ((value, aux), grads), Forward(outputs_of(aux), ForwardState.of(self.call), weight)
 
     def across_steps(self, length: int) -> tuple[GradResult, Forward]:
         """The gradient of one sub-batch of a window that takes `length` of Pax's steps."""
@@ -59,12 +60,12 @@ class Job(NamedTuple):
                 )
             require_exact(mean.flaw or state.flaw_across_steps(self.call, length))
         ((value, aux), grads), weight = self.weighed(mean)
-        return ((value, aux), grads), Forward.of(aux, weight, state)
+        return ((value, aux), grads), Forward(outputs_of(aux), state, weight)
 
     def weighed(self, mean: means.Mean) -> tuple[GradResult, jax.Array]:
         """The batch's own gradient, and its weight over all replicas."""
         (value, aux), grads = self._in_tiles().run(self.gradient)
-        weight = self.weight(mean, aux)
+        weight = self.weighing.weight(mean, aux)
         aux, grads = train_step.without_empty_replica(value, aux, grads)
         return ((value, aux), grads), weight
 
@@ -73,18 +74,6 @@ class Job(NamedTuple):
             return self.weighing.tiling(functools.partial(self.call.loss_fn, *args))
 
         return self.call._replace(loss_fn=loss_fn)
-
-    def weight(self, mean: means.Mean, aux: sgf.GradAuxInfo) -> jax.Array:
-        """That of the batch whose loss has returned `aux`, over all replicas."""
-        weight = self.weighing.declared(aux)
-        if self.weighing.weigh_by is not None and not self.weighing.exact:
-            weight = self.weighing.named(aux)
-        elif mean.count is not None:
-            weight, axis = jnp.asarray(mean.count, jnp.float32), train_step.replica_axis()
-            if self.weighing.exact:  # No weight is right for such a batch, so it is an anomaly.
-                weight = jnp.where(mean.is_floored, jnp.nan, weight)
-            weight = jax.lax.psum(weight, axis) if axis else weight
-        return jnp.ones(()) if weight is None else weight
 
     def mean(self, length: int) -> means.Mean:
         """Reads what the batch's loss, in a window of `length`, is a mean over."""
@@ -115,9 +104,9 @@ class Job(NamedTuple):
         def loss_fn(weights: Tree, arrays: Tree, *_: object) -> Outputs:
             rows = len(arrays[0])
             sized = Sized(Fraction(rows, given), rows // sub_batch_rows, Fraction(run, rows))
-            with sized.applied():
+            with nn.intercept_methods(sized):
                 loss, aux = self.call.with_rows(arrays)._replace(with_grad=weights).forward()
-            weight, outputs = self.weighing.declared(aux), train_step.outputs_of(aux)
+            weight, outputs = self.weighing.declared(aux), outputs_of(aux)
             # Under pmap, Pax has weighed the replicas already, and the core will average them.
             return Outputs(
                 loss=loss * count,

@@ -12,22 +12,17 @@ from paxclip.learners._stock.train_step import Outputs
 from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._window.loop import Loop
+from paxclip.optimizers._window.plain import Added
 from paxclip.optimizers._window.reducers import Reducer
 
 
-def reduced(
-    stacked: Outputs,
-    weights: jax.Array,
-    kept: jax.Array,
-    rows: int,
-    loop: Loop,
-    counts: Sequence[str],
-) -> Outputs:
-    """Returns the batch's outputs, from ones stacked by sub-batch as their `weights` are.
+def reduced(added: Added, rows: int, loop: Loop, counts: Sequence[str]) -> Outputs:
+    """Returns the outputs of a batch of these `rows`, from those that its window has stacked.
 
     Dropped sub-batches count for nothing, except that their per-example rows stay in place.
     Scalars and summaries whose names match one of the `counts` are summed.
     """
+    (stacked, examples), weights, kept = added.outputs, added.weights, added.summed.kept
     # A sub-batch of padding alone adds no gradient, but it is part of what the batch counts.
     of_kept, of_present = Reducer(kept), Reducer(kept | (weights == 0))
 
@@ -61,10 +56,12 @@ def reduced(
         return of_kept.first(values)
 
     scalars, metrics = stacked.scalars, stacked.clu_metrics
-    return stacked._replace(
+    return Outputs(
+        loss=added.summed.loss,
         scalars=type(scalars)({key: scalar(key, *pair) for key, pair in scalars.items()}),
+        updated_vars=added.summed.mutable.values,
         summaries={key: summary(key, values) for key, values in stacked.summaries.items()},
-        per_example=jax.tree.map(per_example, stacked.per_example),
+        per_example=jax.tree.map(per_example, examples),
         clu_metrics=metrics and {key: _clu(metric, kept) for key, metric in metrics.items()},
     )
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from praxis import base_layer
 
 from paxclip.learners._stock import train_step
@@ -38,16 +39,6 @@ class Role(enum.Enum):
     """It reads the batch and has `REQUIRES_MEAN_SYNC`, as batch norm's. Changes are averaged."""
     RUNNING = enum.auto()
     """Nothing says how to merge it. Each sub-batch goes on from the value that the last left."""
-
-
-class Fate(NamedTuple):
-    """What has become of the batch of one of Pax's steps."""
-
-    weight: jax.Array
-    """What it counts for in its window, which is 0 if it was skipped."""
-    stepped: jax.Array
-    calls: int
-    """How many of Pax's steps make an optimizer step."""
 
 
 class Merged(NamedTuple):
@@ -137,17 +128,19 @@ class ForwardState:
         new = _updated(self.seen(merged), updated_vars)
         return Merged(self._map(merge, merged.values, self.start, new), merged.kept + 1)
 
-    def settle(self, updated_vars: dict[str, Tree], fate: Fate) -> dict[str, Tree]:
-        """Returns the values to store after one of Pax's steps.
+    def settle(
+        self, updated_vars: dict[str, Tree], is_kept: jax.Array, stepped: jax.Array, calls: int
+    ) -> dict[str, Tree]:
+        """Returns the values to store after one of the `calls` of Pax that make an optimizer step.
 
         A checkpoint has no room for a window's pending statistics. Across steps they therefore
         move by a fraction of each change, which keeps their horizon the same in optimizer steps.
         """
 
         def choose(role: Role, old: jax.Array, new: jax.Array) -> jax.Array:
-            if role is Role.AVERAGE and fate.calls > 1:
-                new = _moved(old, _change(new, old) / fate.calls, new)
-            return dtypes.select(fate.stepped if role is Role.CLOCK else fate.weight != 0, new, old)
+            if role is Role.AVERAGE and calls > 1:
+                new = _moved(old, _change(new, old) / calls, new)
+            return dtypes.select(stepped if role is Role.CLOCK else is_kept, new, old)
 
         return self._map(choose, self.start, _updated(self.start, updated_vars))
 
@@ -183,7 +176,7 @@ def _update_on_rows(call: GradCall, start: dict[str, Tree], *arrays: jax.Array) 
     state, rows = trees.like_structure(arrays[:count], start), len(arrays[count])
     inputs = call.with_rows(arrays[count:]).inputs
     times = rows // train_step.rows_of(call.inputs)
-    with Sized(times=Fraction(times), sub_batches=times, run=Fraction(1, rows)).applied():
+    with nn.intercept_methods(Sized(Fraction(times), sub_batches=times, run=Fraction(1, rows))):
         # JAX's pruning also looks into loops, such as that over stacked layers.
         program = Program.of(functools.partial(_forward, call), state, inputs).only(range(count))
     return list(map(jnp.asarray, program(state, inputs)))

@@ -11,13 +11,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from flax.core import tracers
-from paxml import executors, programs, sgf, trainer_lib
+from paxml import executors, programs, trainer_lib
 from paxml.tasks_lib import SingleTask
+from praxis import base_layer
 
-from paxclip.learners._stock.forward_state import Fate, ForwardState
-from paxclip.learners._stock.train_step import outputs_of
+from paxclip.learners._stock.forward_state import ForwardState, placed
+from paxclip.learners._stock.train_step import Outputs
 from paxclip.optimizers._base.trees import Tree
-from paxclip.optimizers._pax import call_stack
+from paxclip.optimizers._pax import call_stack, roles
 from paxclip.optimizers._window.loop import Summed
 
 _ARGUMENTS = ("jax_task", "states", "var_weight_hparams")
@@ -56,12 +57,11 @@ def _is_current(trace: Any) -> bool:
 class Forward(NamedTuple):
     """What `grad_fn` leaves for `update_states`."""
 
-    weight: jax.Array | None = None
-    loss: jax.Array | None = None
+    outputs: Outputs | None = None
+    """Their `updated_vars` is the train step's own dictionary."""
     state: ForwardState | None = None
     """The variables that the forward pass updates, as they were before it."""
-    updated_vars: dict[str, Tree] | None = None
-    """The train step's own dictionary of their new values."""
+    weight: jax.Array | None = None
     summed: Summed | None = None
     """The window, where `grad_fn` has added all its sub-batches."""
     knew_variables: bool = True
@@ -69,24 +69,27 @@ class Forward(NamedTuple):
     parts: Sequence[tuple[str, int | None]] = ()
     """The variable and the layer of each of that window's part norms."""
 
-    @classmethod
-    def of(cls, aux: sgf.GradAuxInfo, weight: jax.Array | None, state: ForwardState) -> "Forward":
-        """That of one batch's pass, which has returned `aux`."""
-        if (outputs := outputs_of(aux)) is None:
-            return cls(weight)
-        return cls(weight, outputs.loss, state, outputs.updated_vars)
+    def fp8(self, grads: Tree, hparams: Tree) -> Tree:
+        """The next FP8 scales, which Pax passes among the gradients."""
+        scales = roles.only_fp8(grads, hparams)
+        if jax.tree.leaves(scales) and not self.knew_variables:
+            raise ValueError(
+                "This train step hides which variables are FP8 scales, so SubBatchGradient has "
+                "averaged them: use paxml.trainer_lib.train_step_single_learner."
+            )
+        return scales
 
-    def settle(self, fate: Fate) -> dict[str, Tree]:
-        """Returns the values that these variables should get, and makes the train step store them.
+    def settle(self, variables: Tree, is_kept: jax.Array, stepped: jax.Array, calls: int) -> Tree:
+        """Makes the train step store the settled values. Returns `variables` as the EMA needs them.
 
         This works because the step reads its dictionary only after `update_states`. Pax offers no
         other way to take back the statistics of a skipped sub-batch.
         """
-        if self.state is None or not self.updated_vars:
-            return {}
-        values = self.state.settle(self.updated_vars, fate)
-        self.updated_vars.update(values)
-        return values
+        if not (self.state and self.outputs and self.outputs.updated_vars):
+            return variables
+        values = self.state.settle(self.outputs.updated_vars, is_kept, stepped, calls)
+        self.outputs.updated_vars.update(values)
+        return placed({k: v for k, v in values.items() if k == base_layer.NON_TRAINABLE}, variables)
 
 
 class NewWeights(NamedTuple):

@@ -7,6 +7,7 @@ each group and each microbatch stays what it was. Flax's method interceptor sees
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -24,7 +25,7 @@ _SOWN = (base_layer.SUMMARIES, base_layer.AUX_LOSS)
 
 @dataclasses.dataclass
 class Sized:
-    """Fits a model to the rows of one trace, inside a `with` block of `applied`."""
+    """Fits a model to the rows of one trace, as an interceptor for `nn.intercept_methods`."""
 
     times: Fraction
     """How many of the input's batches the rows make."""
@@ -34,11 +35,7 @@ class Sized:
     _is_fitted: bool = False
     """Whether the caller is a layer that has been fitted, or a subclass's method of one."""
 
-    def applied(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the context in which to call the model."""
-        return nn.intercept_methods(self._intercept)
-
-    def _intercept(
+    def __call__(
         self, call: _Method, args: Tree, kwargs: Tree, context: nn.module.InterceptorContext
     ) -> Tree:
         layer = context.module
@@ -107,14 +104,9 @@ class Sized:
             split_rngs={base_layer.RANDOM: True, base_layer.PARAMS: False},
         )
         # The pipeline averages what its stages sow over its microbatches, and so over the lanes.
-        averaged = nn.map_variables(
-            mapped, _SOWN, mutable=True, trans_out_fn=lambda x: jax.tree.map(_mean, x)
-        )
+        average = functools.partial(jax.tree.map, lambda lanes: lanes.mean(0))
+        averaged = nn.map_variables(mapped, _SOWN, mutable=True, trans_out_fn=average)
         return jax.tree.map(to_rows, averaged(layer, jax.tree.map(to_lanes, (args, kwargs))))
-
-
-def _mean(lanes: jax.Array) -> jax.Array:
-    return lanes.mean(0)
 
 
 @contextlib.contextmanager

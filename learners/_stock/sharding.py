@@ -6,7 +6,7 @@ must therefore use them for as long as Pax does, and no other file does.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 from jax.interpreters import pxla
@@ -81,9 +81,9 @@ def axes_of_variables(hparams: Tree, sizes: Mapping[str, int]) -> Axes:
 
 def shards(hparams: base_layer.WeightHParams, sizes: Mapping[str, int]) -> list[int]:
     """Into how many shards a mesh of these sizes divides each dimension of a variable."""
-    spec = (
-        base_layer.to_partition_spec(hparams.full_split_dims_mapping, list(sizes)) if sizes else ()
-    )
+    if not sizes:
+        return [1] * len(hparams.full_shape)
+    spec = base_layer.to_partition_spec(hparams.full_split_dims_mapping, list(sizes))
     counts = [math.prod(sizes[axis] for axis in jax.tree.leaves(axes)) for axes in spec]
     return counts + [1] * (len(hparams.full_shape) - len(counts))
 
@@ -110,16 +110,14 @@ def constraint(hparams: Tree) -> Callable[[Tree], Tree]:
     """
     variables = trees.by_name(hparams)
 
-    def constrain(name: str, leaf: jax.Array) -> jax.Array:
+    def constrain(path: Sequence[Hashable], leaf: jax.Array) -> Tree:
         axes = current_mesh().axis_names
-        parts = name.split("/")  # An optimizer's state holds the variables' tree, under a prefix.
-        for start in range(len(parts) if axes else 0):
+        # An optimizer's state holds the variables' tree, under a prefix.
+        parts = trees.path_name(path).split("/") if axes else []
+        for start in range(len(parts)):
             variable = variables.get("/".join(parts[start:]))
             if variable is not None and tuple(variable.full_shape) == leaf.shape:
-                leaf = base_layer.maybe_shard(leaf, variable.full_split_dims_mapping, axes)
-                break
+                return base_layer.maybe_shard(leaf, variable.full_split_dims_mapping, axes)
         return leaf
 
-    return lambda tree: jax.tree_util.tree_map_with_path(
-        lambda path, leaf: constrain(trees.path_name(path), leaf), tree
-    )
+    return lambda tree: jax.tree_util.tree_map_with_path(constrain, tree)

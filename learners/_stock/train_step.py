@@ -5,8 +5,6 @@ one trace. Under pmap it sums the replicas' gradients between the first two.
 """
 
 import collections
-import copy
-import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -64,7 +62,7 @@ class GradCall(NamedTuple):
     key: jax.Array | None
 
     def run(self, gradient: sgf.BaseStochasticGradient) -> GradResult:
-        """Calls the `grad_fn` of a gradient's class, whatever `with_grad_fn` has put on it."""
+        """Calls the `grad_fn` of a gradient's class, whatever the Learner has put on the object."""
         arguments = (self.loss_fn, self.with_grad, (self.no_grad, self.inputs), self.key)
         result: GradResult = type(gradient).grad_fn(gradient, *arguments)
         return result
@@ -113,13 +111,6 @@ def outputs_of(aux: sgf.GradAuxInfo) -> Outputs | None:
     return Outputs(*info[:size]) if is_paxs else None  # type: ignore[index]
 
 
-def required_outputs(aux: sgf.GradAuxInfo) -> Outputs:
-    """The same for a caller that cannot do without them."""
-    if (outputs := outputs_of(aux)) is None:
-        raise ValueError(NOT_PAXS_LOSS)
-    return outputs
-
-
 def is_standard(gradient: sgf.BaseStochasticGradient) -> bool:
     """Whether its `grad_fn` is the loss's plain derivative."""
     return type(gradient).grad_fn is sgf.StandardGradient.grad_fn
@@ -152,22 +143,11 @@ def without_empty_replica(
     return aux, trees.with_gradients(grads, kept)
 
 
-def private_accumulation(what: str, fix: str) -> str:
-    """The message that refuses to accumulate DP-SGD's gradients."""
-    return (
-        f"{what} cannot be paired with DP-SGD, because a step would not have the noise that its "
-        f"privacy bound assumes: {fix}, feed the whole batch, and set the inner_batch_size of "
-        "DpSgdStochasticGradient, which saves the same memory."
-    )
-
-
-def with_grad_fn(
-    gradient: sgf.BaseStochasticGradient, grad_fn: Callable[..., GradResult]
-) -> sgf.BaseStochasticGradient:
-    """Returns a copy of `gradient` whose `grad_fn` is this one, bound as a method.
-
-    A wrapper would not do, because the train step tests the class to find DP-SGD's summaries.
-    """
-    gradient = copy.copy(gradient)
-    gradient.grad_fn = functools.partial(grad_fn, gradient)
-    return gradient
+def refuse_private(gradient: sgf.BaseStochasticGradient | None, what: str, fix: str) -> None:
+    """Refuses to accumulate DP-SGD's gradients."""
+    if isinstance(gradient, DP_GRADIENTS):
+        raise ValueError(
+            f"{what} cannot be paired with DP-SGD, because a step would not have the noise that "
+            f"its privacy bound assumes: {fix}, feed the whole batch, and set the "
+            "inner_batch_size of DpSgdStochasticGradient, which saves the same memory."
+        )

@@ -3,6 +3,7 @@ import inspect
 import math
 
 import jax
+import optax
 import pytest
 from helpers import close
 from paxml import learners as stock
@@ -146,6 +147,20 @@ def test_a_subclass_s_scale_gradients_is_used_or_refused():
     close(moved(Config(Halving, name="x", optimizer=optimizer()), tree(w=1)).w, 0.5)
     with pytest.raises(ValueError, match="Halving overrides scale_gradients"):
         pax_fiddle.build(Config(Halving, name="x", optimizer=accumulator(2)))
+
+
+class Frozen(stock.Learner):
+    def get_grad_tx(self, var_weight_hparams):
+        return optax.chain(optax.set_to_zero())
+
+
+class Mixed(learners.Learner, Frozen):
+    pass
+
+
+@pytest.mark.parametrize("main", [optimizer(), accumulator(2)])
+def test_the_get_grad_tx_of_a_second_base_class_is_not_bypassed(main):
+    assert moved(Config(Mixed, name="x", optimizer=main), tree(w=1), tree(w=1)).w == 0
 
 
 @pytest.mark.parametrize(
