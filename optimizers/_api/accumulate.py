@@ -129,8 +129,8 @@ class Adapter:
             offered = {"loss": keywords.pop("loss")} if "loss" in keywords else {}
             if is_bare_flush:
                 offered |= {name: window_loss for name in ("loss", "value") if name not in keywords}
-            axes = dict(zip(trees.names(mean), closed.known.axes, strict=True))
-            offer = known_norms.Offer(trees.gradients(mean), closed.known, axes, self.overwritten)
+            leaves, names = trees.gradients(mean), trees.names(mean)
+            offer = known_norms.Offer(leaves, closed.known, names, self.overwritten)
             with known_norms.offering(offer):
                 update = functools.partial(self.inner.update, mean, inner, params)
                 if loss_weight is None:

@@ -13,7 +13,7 @@ from paxclip.optimizers._api.arguments import is_array
 from paxclip.optimizers._api.grad_fn import GradFn, WindowResult
 from paxclip.optimizers._api.losses import LossCall
 from paxclip.optimizers._api.value_and_grad import accumulate_value_and_grad
-from paxclip.optimizers._base import flags, stages, trees
+from paxclip.optimizers._base import flags, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.stages import Record
 from paxclip.optimizers._base.trees import Tree
@@ -179,9 +179,10 @@ def check_accumulation(
     )
     if check.matches:
         return check
+    anomalies = grad_fn.loop.accumulator.rules.ledger(result.state).anomalies
     if dropped is not None:
         cause, why, remedy = _OF_DROPPING
-    elif counts := _anomalies(result.state):
+    elif counts := ", ".join(f"{cause}: {n}" for cause, n in anomalies.items() if n):
         cause, why = "anomaly", f"the big batch is finite, but sub-batches are not ({counts})"
         remedy = "give a sub-batch of padding the weight 0, and keep divisors from reaching 0"
     else:
@@ -304,10 +305,3 @@ def _on_host(leaf: Tree) -> Tree:
         return leaf
     leaf = jax.device_get(leaf)
     return trees.widen(leaf) if trees.is_gradient(leaf) else jnp.asarray(leaf)
-
-
-def _anomalies(state: Tree) -> str:
-    counts = {
-        k.split("/")[-1]: int(v) for k, v in stages.metrics(state).items() if "anomalies" in k
-    }
-    return ", ".join(f"{cause}: {count}" for cause, count in counts.items() if count)

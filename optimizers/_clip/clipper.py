@@ -16,7 +16,6 @@ from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
 from paxclip.optimizers._base.stages import Record, StageState, counted
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._norms import known_norms, measuring
-from paxclip.optimizers._norms.known_norms import Known
 
 Rule = Callable[[Tree, jax.Array], tuple[jax.Array, Tree]]
 
@@ -157,26 +156,17 @@ class Clipper:
         """Measures and clips, with optax's signature."""
         del params, extra_args
         kinds.check_gradient(updates)
-        return self.clip(updates, state, known_norms.offered().recall(trees.gradients(updates)))
-
-    def clip(
-        self, updates: Tree, state: StageState, known: Known | None = None
-    ) -> tuple[Tree, StageState]:
-        """Clips. `known` is what an earlier stage found out about these same arrays."""
-        leaves, names = trees.gradients(updates), trees.names(updates)
-        axes = placement.shard_axes(updates, self.sharded_over)
-        offer = known_norms.offered()
-        if self.sharded_over is None:
-            by_name = [offer.axes.get(*pair) for pair in zip(names, axes, strict=True)]
-            axes = by_name if known is None else list(known.axes)
-        is_overwritten = offer.overwritten.flags(updates)
+        leaves, names, offer = trees.gradients(updates), trees.names(updates), known_norms.offered()
+        told = self.sharded_over
+        axes = offer.axes_of(updates) if told is None else placement.shard_axes(updates, told)
+        is_overwritten, positions = offer.overwritten.flags(updates), offer.positions(leaves)
         measured = trees.gradients(offer.overwritten.hidden(updates))
 
-        def measure(indices: list[int], norm_type: float) -> measuring.Norms:
-            raw, their_axes = [measured[i] for i in indices], [axes[i] for i in indices]
-            is_two = not trees.is_traced(norm_type) and norm_type == 2
-            recalled = known and is_two and known.subset(indices).norms_of(raw, their_axes)
-            return recalled or measuring.measure(raw, norm_type, axes=their_axes)
+        def measure(group: list[int], norm_type: float) -> measuring.Norms:
+            raw, their_axes, known = [measured[i] for i in group], [axes[i] for i in group], None
+            if positions and not trees.is_traced(norm_type) and norm_type == 2:
+                known = offer.known.norms_at([positions[i] for i in group], raw, their_axes)
+            return known or measuring.measure(raw, norm_type, axes=their_axes)
 
         last = state.stages[self.name]
         records, members, variables = self.unpack(last), self.members(names), {}

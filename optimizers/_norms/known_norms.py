@@ -9,60 +9,60 @@ which leaves are shards or no gradients at all, is offered by the leaves' names.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 
+from paxclip.optimizers._base import placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
+from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._norms import measuring
 from paxclip.optimizers._norms.measuring import Norms
 
 
 class Known(NamedTuple):
-    """What the accumulator knows about some leaves of a gradient."""
+    """What the accumulator knows about the leaves of a gradient."""
 
-    axes: Sequence[Axes]
+    axes: Sequence[Axes] = ()
     """For each leaf, the named axes over which it is one shard of a larger array."""
-    norms: Norms | None
-    """The 2-norms of the whole gradient, one part for each of its leaves, if they were measured."""
-    positions: Sequence[int]
-    """Where these leaves stand in the whole gradient."""
+    norms: Norms | None = None
+    """The 2-norms, with one part for each leaf, if they were measured."""
 
-    def subset(self, indices: Sequence[int]) -> "Known":
-        """What is known about those of the leaves that `indices` picks."""
-        axes = [self.axes[index] for index in indices]
-        return Known(axes, self.norms, [self.positions[index] for index in indices])
-
-    def norms_of(self, leaves: Sequence[jax.Array], axes: Sequence[Axes]) -> Norms | None:
-        """The leaves' 2-norms over `axes`, if these follow from what was measured."""
-        if self.norms is None or list(axes) != list(self.axes):
+    def norms_at(
+        self, positions: list[int], leaves: Sequence[jax.Array], axes: list[Axes]
+    ) -> Norms | None:
+        """The 2-norms over `axes` of the leaves at these positions, if they follow from `norms`."""
+        is_whole = positions == list(range(len(self.axes)))
+        if axes != [self.axes[at] for at in positions] or (any(axes) and not is_whole):
             return None
-        if any(axes) and list(self.positions) != list(range(len(self.norms.parts))):
-            return None
-        return measuring.of_subset(self.norms, leaves, self.positions)
+        return self.norms and measuring.of_subset(self.norms, leaves, positions)
 
 
 class Offer(NamedTuple):
     """What the accumulator tells the clippers inside its optimizer."""
 
     leaves: Sequence[jax.Array] = ()
-    known: Known | None = None
-    """What it knows about those very arrays."""
-    axes: Mapping[str, Axes] = MappingProxyType({})
-    """By a variable's name, the axes over which it is a shard."""
+    known: Known = Known()
+    names: Sequence[str] = ()
     overwritten: Overwritten = Overwritten()
 
-    def recall(self, leaves: Sequence[jax.Array]) -> Known | None:
-        """What is on offer for these arrays, or `None` unless all of them are on offer."""
+    def positions(self, leaves: Sequence[jax.Array]) -> list[int]:
+        """Where these very arrays stand among those on offer. It is empty unless all do."""
         ours, given = list(map(id, self.leaves)), list(map(id, leaves))
-        if self.known is None or ours == given:  # One array may stand in two places.
-            return self.known
-        indices = {key: index for index, key in enumerate(ours)}
-        is_offered = indices.keys() >= set(given)
-        return self.known.subset([indices[key] for key in given]) if is_offered else None
+        if ours == given:  # One array may stand in two places.
+            return list(range(len(ours)))
+        places = {key: at for at, key in enumerate(ours)}
+        return [places[key] for key in given] if places.keys() >= set(given) else []
+
+    def axes_of(self, grads: Tree) -> list[Axes]:
+        """Those over which each leaf is a shard: by identity, else by name, else by its type."""
+        if positions := self.positions(trees.gradients(grads)):
+            return [self.known.axes[at] for at in positions]
+        by_name = dict(zip(self.names, self.known.axes, strict=False))
+        pairs = zip(trees.names(grads), placement.shard_axes(grads, None), strict=True)
+        return [by_name.get(name, typed) for name, typed in pairs]
 
 
 _NOTHING = Offer()

@@ -85,7 +85,7 @@ class Meter:
         """What a clipper can take over from this meter, with one norm for each variable."""
         leaves = trees.gradients(grads)
         norms = reading and measuring.per_leaf(reading.norms, leaves, self.ranks(grads))
-        return Known(placement.shard_axes(grads, self.sharded_over), norms, range(len(leaves)))
+        return Known(placement.shard_axes(grads, self.sharded_over), norms)
 
     def ranks(self, grads: Tree) -> list[int]:
         """How many leading dimensions of each leaf count its parts."""
