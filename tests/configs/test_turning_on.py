@@ -10,6 +10,7 @@ from training import Config, big_batches
 
 from paxclip import optimizers
 from paxclip._run import files
+from paxclip.learners._stock import versions
 
 pytestmark = pytest.mark.slow
 FORMATS = {"folders": {}, "flax": {"pmap": True}, "ocdbt": {}}
@@ -28,6 +29,8 @@ def test_a_stock_run_goes_on_with_one_more_flag(tmp_path):
 @pytest.mark.sample("flax")
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_stock_run_with_several_optimizers_goes_on_as_it_would_have(tmp_path, kind):
+    if kind == "ocdbt" and not versions.IS_MAIN:
+        pytest.skip("Stock Pax 1.4.0 cannot read this config's state from that format either.")
     config = f"experiments.two_optimizers(pmap={kind == 'flax'})"
     flags, adopt = {"tensorstore_use_ocdbt": kind == "ocdbt"}, "paxclip.configs.adopt(stop_after=5)"
     stock = run(tmp_path / "stock", config, **flags)
