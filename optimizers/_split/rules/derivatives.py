@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from paxclip.optimizers._base import versions
@@ -183,8 +184,13 @@ def _custom(ctx: RuleContext) -> Recipe | None:
     info = met([ctx.setting.floor, *ctx.infos]).opaque()
 
     def whole(piece: PieceContext, xs: Arrays) -> Arrays:
-        """Outside `jit`, a backward rule would get constants from NumPy, which it may index."""
-        return piece.bind(eqn, xs) if is_jvp else jax.jit(functools.partial(piece.bind, eqn))(xs)
+        """A backward rule may index its operands, so copies stand for any that are NumPy's.
+
+        Under `jit` itself, a rule that gets no cotangent would not run, as FP8's scales need.
+        """
+        if is_jvp or eqn.uses_reference:
+            return piece.bind(eqn, xs)
+        return piece.bind(eqn, [jax.jit(jnp.copy)(x) if jnp.ndim(x) else x for x in xs])
 
     # As it was traced, it has the types of the whole mesh.
     is_retyped = ctx.setting.replicas and ctx.setting.replicas.are_explicit

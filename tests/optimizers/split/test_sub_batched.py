@@ -140,6 +140,18 @@ def test_fp8_scales_get_the_whole_batch_s_maxima():
     assert distance(found["params"], wanted["params"]) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right")
+def test_so_do_those_of_a_later_layer():
+    fp8 = getattr(nn, "Fp8DirectDotGeneralOp", nn.Fp8DotGeneralOp)
+    model = nn.Sequential([nn.Dense(8, dot_general_cls=fp8) for _ in range(2)])
+    variables = model.init(jax.random.key(0), X)
+
+    def loss_fn(variables, x):
+        return jnp.square(model.apply(variables, x)).mean()
+
+    close(*(jax.jit(jax.grad(f))(variables, X) for f in (split(loss_fn), loss_fn)))
+
+
 def test_second_derivatives_and_vmap():
     def loss_fn(w, x):
         return jnp.var(jax.nn.softplus(x @ w))
