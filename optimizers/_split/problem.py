@@ -118,7 +118,7 @@ class Problem:
             placement.require_support(self.types)
             with hints.welcome() if self.tiling else contextlib.nullcontext():
                 traced = self._closed()
-            if hints.are_in_vain(traced.graph, self.batch):
+            if self.tiling and self.tiling.misses_hints(self, traced):
                 traced = self._closed()
             self.traces[key] = traced
         return traced

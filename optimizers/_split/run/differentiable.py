@@ -27,6 +27,12 @@ def call(plan: Plan, inputs: Sequence[jax.Array]) -> Arrays:
     return list(_function(plan).differentiable(*inputs))
 
 
+def values(plan: Plan, inputs: Sequence[jax.Array]) -> Arrays:
+    """The same outputs, with the derivative that JAX derives from their loops."""
+    with plan.flags():
+        return list(_function(plan).values(inputs)[0])
+
+
 def passes(plan: Plan) -> int:
     """How often the model runs forward for the gradient by its weights."""
     return _function(plan).passes
@@ -57,12 +63,12 @@ class Function:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.piece_program = plan, PieceProgram(plan)
-        self._values = jax.jit(self._forward_only)
+        self.values = jax.jit(self._forward_only)
         self._values_and_gradient = jax.jit(self._with_gradient, static_argnums=0)
         self._late_gradient = jax.jit(self._from_cotangents, static_argnums=0)
         # JAX calls the derivative's rules later, under the user's flags.
         with_flags = plan.flags()
-        function = jax.custom_vjp(lambda *inputs: self._values(inputs)[0])
+        function = jax.custom_vjp(lambda *inputs: self.values(inputs)[0])
         function.defvjp(with_flags(self._forward), with_flags(self._backward), symbolic_zeros=True)
         self.differentiable = with_flags(function.__call__)
 
@@ -97,7 +103,7 @@ class Function:
         pairs = enumerate(zip(primals, self.plan.traced.graph.inputs, strict=True))
         moving = tuple(at for at, (primal, var) in pairs if primal.perturbed and var.is_float)
         if self._needs_cotangent(moving):
-            (outputs, totals), grads = self._values(inputs), dict.fromkeys(moving)
+            (outputs, totals), grads = self.values(inputs), dict.fromkeys(moving)
         else:
             (outputs, totals), grads = self._values_and_gradient(moving, inputs)
         return outputs, Residuals(inputs, totals, grads)

@@ -8,6 +8,7 @@ through each sub-batch's partials. By the chain rule, those gradients add up to 
 A sum of means has cotangents that depend on counts alone, so only its last pass runs the model.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -134,18 +135,25 @@ class Passes:
 
     def _totals(self, state: State, level: list[Crossing], kept: jax.Array | None) -> ByCrossing:
         def forward(program: PieceProgram, index: jax.Array) -> tuple[Arrays, Arrays]:
-            sums, stacks = _by_kind(self._partials(program, state, index, level))
+            sums, stacks = _by_kind(self._partials(program, state, index, level, has_rule=False))
             return loops.if_kept(sums, kept, index), stacks
 
         return self.merged(level, Partials(*loops.summed(self.piece_program, forward)), kept)
 
     def _partials(
-        self, program: PieceProgram, state: State, index: jax.Array, crossings: list[Crossing]
+        self,
+        program: PieceProgram,
+        state: State,
+        index: jax.Array,
+        crossings: list[Crossing],
+        *,
+        has_rule: bool = True,
     ) -> ByCrossing:
         def partials() -> Arrays:
             return list(program.run(state, index, crossings=crossings)[1].values())
 
-        made = self._tiling(partials) if self._tiling else partials()
+        tiling = self._tiling and dataclasses.replace(self._tiling, has_rule=has_rule)
+        made = tiling(partials) if tiling else partials()
         return dict(zip(crossings, made, strict=True))
 
     def merged(

@@ -20,6 +20,8 @@ from paxclip.optimizers._split.rules.remat import as_traced
 from paxclip.optimizers._split.steps import Body, PieceContext, Recipe, Step
 
 Function = Callable[[Arrays], Sequence[jax.Array]]
+TILED = "paxclip_in_tiles"
+"""The scope of a region that runs in tiles."""
 _LAYERS = ("conv_general_dilated", "dot_general", "pallas_call", "ragged_dot_general")
 _CHEAP = {*elementwise.RULES, *randomness.RULES, *shapes.RULES}
 """A tile makes its own part of what these give, such as one-hot labels."""
@@ -147,14 +149,18 @@ def _work(graph: Graph, product: Eqn) -> set[Eqn] | None:
         if made.isdisjoint(eqn.operands):
             continue
         reads_wide = not wide.isdisjoint(eqn.operands)
-        # The tiles of another head may end the same loss.
-        if _has_layer(eqn, product) and (reads_wide or eqn.name not in versions.CUSTOM_VJPS):
+        if _has_layer(eqn, product) and (reads_wide or not _is_other_head(eqn)):
             return None
         made.update(eqn.results)
         if reads_wide:
             head.work.add(eqn)
             wide.update(filter(head.is_wide, eqn.results))
     return head.work
+
+
+def _is_other_head(eqn: Eqn) -> bool:
+    """Whether it may be a head that is fused or in tiles already, and ends the same loss."""
+    return eqn.name in versions.CUSTOM_VJPS or any(x.name == TILED for x in eqn.scopes.stack)
 
 
 def _has_layer(eqn: Eqn, product: Eqn) -> bool:

@@ -6,6 +6,7 @@ and runs as `sub_batched` would run it, inside one sub-batch of the whole loss.
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from paxclip.optimizers._split import plan as plans
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.graph import Graph, Var
 from paxclip.optimizers._split.plan import Plan
-from paxclip.optimizers._split.problem import Failure, Problem
+from paxclip.optimizers._split.problem import Failure, Problem, Traced
 from paxclip.optimizers._split.report import Tiles
 from paxclip.optimizers._split.reuse import Plans
 from paxclip.optimizers._split.run import differentiable
@@ -55,6 +56,8 @@ class Tiling:
     """The axes of the mesh over which replicas have shared the rows out."""
     least: float = 0
     """A smaller product is not the loss's head, even if it ends the part that a pass runs."""
+    has_rule: bool = True
+    """Whether the gradient is taken in tiles too. Without that, JAX can take a forward one."""
 
     def __post_init__(self) -> None:
         if self.count is not None:
@@ -67,6 +70,26 @@ class Tiling:
             return None
         least = found[-1].logits.size / plan.layout.count
         return Tiling(self.count, replicas.axes if replicas else (), least)
+
+    def misses_hints(self, problem: Problem, traced: Traced) -> bool:
+        """Whether tiles would not reach a head that is wrapped by hand, which then keeps its split.
+
+        That is so in a loop or a call, beside a larger head, and where logits are not a row's own.
+        """
+        graph = traced.graph
+        if any(hints.tiles(x) for eqn in graph.eqns if not hints.tiles(eqn) for x in eqn.walk()):
+            return True
+        if not (products := {x for x in graph.eqns if x.name == "dot_general" and hints.tiles(x)}):
+            return False
+        largest = itertools.takewhile(_hinted, heads.of(graph, 0))
+        if not products <= {eqn for head in largest for eqn in head.work}:
+            return True
+        if not problem.batch or problem.rows == 1:
+            return False
+        count = next(n for n in range(2, problem.rows + 1) if problem.rows % n == 0)
+        body = plans.in_groups(problem, traced, Layout(count), 1).body
+        is_whole = any(x.eqn in products and not any(x.recipe.operands) for x in body.steps)
+        return is_whole or any(join.eqn in products for join in body.joins)
 
     def __call__(self, function: Callable[..., R], *arrays: jax.Array) -> R:
         """Calls a function whose first result is the loss."""
@@ -98,15 +121,16 @@ class Tiling:
 
     def _asked(self, head: Head) -> int:
         """The number of tiles that the user has given, or 0."""
-        return max(self.count or 0, *map(hints.tiles, head.products))
+        return max(self.count or 0, _hinted(head))
 
     def _heads(self, graph: Graph, parts: float = 1) -> list[Head]:
         """Those that may get tiles, in a graph that runs in so many parts."""
         is_asked = (self.count or 0) > 1 or any(map(hints.tiles, graph.eqns))
         if self.count == 1 and not is_asked:
             return []
-        found = heads.of(graph, self.least if is_asked else max(self.least, _LEAST * parts))
-        large = (x for x in found if 8 * x.logits.size > found[0].logits.size)
+        found = heads.of(graph, 0 if is_asked else _LEAST * parts)
+        found = [x for x in found if x.logits.size >= self.least or _hinted(x)]
+        large = (x for x in found if 8 * x.logits.size > found[0].logits.size or _hinted(x))
         return [x for x in large if self._asked(x) > 1 or x.logits.size >= _LEAST * parts]
 
     @flags.standard()
@@ -133,7 +157,8 @@ class Tiling:
         tiles = Tiles(
             line=head.products[0].line(), shape=head.logits.shape, count=split.plan.layout.runs
         )
-        tiled = Tiled(split.region.replaced(split.call), [tiles])
+        call = functools.partial(split.call, has_rule=self.has_rule)
+        tiled = Tiled(split.region.replaced(call), [tiles])
         rest = dataclasses.replace(self, least=head.logits.size / 8)
         return rest._again(graph, tiled) if others else tiled
 
@@ -160,6 +185,11 @@ class Tiling:
         of_heads = shards.count(*dims) * max(var.size for var in product.operands)
         saved = 2 * 4 * len(head.products) * (logits.size * (1 - 1 / count) - of_heads)
         return count if saved > _memory(graph) / 5 else 1
+
+
+def _hinted(head: Head) -> int:
+    """The number of sub-batches in which the user has wrapped it, or 0."""
+    return max(map(hints.tiles, head.products))
 
 
 def _vocabulary(head: Head) -> int:
@@ -227,13 +257,15 @@ class _Split(NamedTuple):
         return cls(region, plan, copies)
 
     @flags.standard()
-    def call(self, arrays: Arrays) -> Arrays:
+    def call(self, arrays: Arrays, *, has_rule: bool) -> Arrays:
         """Runs the region."""
         given = dict(zip(self.region.graph.inputs, arrays, strict=True))
         inputs = [*arrays, *(jax.jit(x.of)(given[x.weights]) for x in self.copies)]
         moved = met(self.plan.body.infos).perturbed_by
         inputs = [x if moved >> at & 1 else jax.lax.stop_gradient(x) for at, x in enumerate(inputs)]
-        return differentiable.call(self.plan, [*inputs, *self.plan.traced.closure])
+        run = differentiable.call if has_rule else differentiable.values
+        with jax.named_scope(heads.TILED):
+            return run(self.plan, [*inputs, *self.plan.traced.closure])
 
     def obstacle(self, head: Head) -> str | None:
         """Why the plan is of no use, as the rest of a sentence on the logits."""

@@ -252,6 +252,36 @@ def test_so_does_one_that_is_no_head_of_a_sub_batch(kind):
     assert f"[{heads.WORDS},{heads.WORDS}]" not in str(jax.make_jaxpr(gradient(loss, length))(W, x))
 
 
+@pytest.mark.parametrize("kind", ["no rows", "gathered rows", "beside a larger one"])
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right, but the activations")
+def test_one_that_is_wrapped_by_hand_is_never_held_whole(kind):
+    wrapped = sub_batched(lambda head, h, ids: xent(h @ head, ids).mean(), num_sub_batches=8)
+
+    def loss(w, x):
+        h, ids = features(w, x).reshape(48, -1), x["ids"].ravel()
+        if kind == "no rows":
+            return h.mean() + wrapped(w["head"], jnp.tile(w["layer"], (6, 1)), jnp.arange(48))
+        if kind == "gathered rows":
+            return wrapped(w["head"], h[jnp.argsort(ids)], jnp.sort(ids))
+        return wrapped(w["head"], h, ids) + wrapped(jnp.tile(w["layer"], 64), h, ids)
+
+    assert_same(loss, W, X, length=2)
+    assert with_words(gradient(loss, 2), W, X)[0] <= 8
+
+
+def test_a_forward_pass_in_tiles_has_a_forward_derivative_and_any_number_of_heads():
+    def perplexity(w, x):
+        h, larger = features(w, x), jnp.tile(w["layer"], 8)
+        return jnp.exp((xent(h @ w["head"], x["ids"]) + xent(h @ larger, x["ids"])).mean() / 9)
+
+    def product(loss):
+        return lambda w, x: jax.jvp(lambda w: jax.grad(loss)(w, x), (w,), (w,))[1]
+
+    split = sub_batched(perplexity, num_sub_batches=2, num_tiles=4)
+    assert distance(*(jax.jit(product(f))(W, X) for f in (split, perplexity))) < 1e-5
+    assert with_words(jax.grad(split), W, X)[0] == 6
+
+
 SHARDINGS = {
     "words": (None, None, "x"),
     "tokens": (None, "x", None),
