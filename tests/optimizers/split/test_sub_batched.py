@@ -149,7 +149,9 @@ def test_so_do_those_of_a_later_layer():
     def loss_fn(variables, x):
         return jnp.square(model.apply(variables, x)).mean()
 
-    close(*(jax.jit(jax.grad(f))(variables, X) for f in (split(loss_fn), loss_fn)))
+    found, wanted = (jax.jit(jax.grad(f))(variables, X) for f in (split(loss_fn), loss_fn))
+    close(found["_overwrite_with_gradient"], wanted["_overwrite_with_gradient"])
+    assert distance(found["params"], wanted["params"]) < 1e-5
 
 
 def test_second_derivatives_and_vmap():
