@@ -45,6 +45,8 @@ class Setting:
     """Whether the graph is a custom derivative, which may call the function that it belongs to."""
     is_trusting: bool = False
     """Whether an operation that has no rule is taken to be linear, as `row_wise` allows."""
+    joins_exposed: bool = False
+    """Whether an operation is joined if it gives a whole result beside nonlinear derivatives."""
     whole_draws: frozenset[Eqn] = frozenset()
     """The draws that may not give each piece fresh numbers."""
     replicas: Replicas | None = None
