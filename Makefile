@@ -21,7 +21,7 @@ OFFLINE := unshare $(if $(filter 0,$(shell id -u)),,-r) -n
 ON_OLD_JAX := $(addprefix tests/optimizers/,base norms split/test_rules.py \
 	split/test_sub_batched.py test_pickles.py $(addprefix split/test_,counting.py derivatives.py \
 	flags.py kernels.py randomness.py row_wise.py) \
-	api/test_calls.py split/test_tiles.py)
+	api/test_calls.py split/test_tiles.py window/test_in_step.py)
 # These run a second time, with the branches and sums that a GPU gets.
 AS_GPU := $(addprefix tests/optimizers/,api/test_accumulate.py api/test_apply_gradients.py \
 	norms/test_norms.py window/test_late_verdict.py)

@@ -64,7 +64,10 @@ class Replicas:
                 f"axis_name={axes!r} is no axis of a pmap or a shard_map around this call, and no "
                 "mesh is set: give mesh=, or leave axis_name out."
             )
-        return cls(mesh, axes, gathers=True)
+        replicas = cls(mesh, axes)
+        # Old JAX would gather over the other axes too, and so undo tensor parallelism.
+        gathers = hasattr(jax, "shard_map") or replicas.count == mesh.size
+        return dataclasses.replace(replicas, gathers=gathers)
 
     @property
     def count(self) -> int:
