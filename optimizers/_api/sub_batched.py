@@ -51,7 +51,8 @@ def sub_batched(
         loss_fn: Any function that JAX can trace. Its arguments may hold NNX modules, which are
             updated in place, and Equinox modules.
         num_sub_batches: K. Where it does not divide the rows, there may be a few more sub-batches,
-            and the last may be shorter.
+            and the last may be shorter. A callback under `row_wise`, or `custom_partitioning`,
+            runs at one size only, and raises K to a divisor of the rows.
         has_aux: Whether `loss_fn` returns a pair of the loss and anything else, such as metrics or
             updated state. Those are the whole batch's too.
         batch_argnums: The positions of the arguments that hold the batch. The default is all after

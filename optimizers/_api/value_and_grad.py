@@ -74,7 +74,8 @@ def accumulate_value_and_grad(
         wrt: Picks the weights that are trained. The others have no gradient, no buffer and no part
             in a norm. For an NNX module it is one of NNX's filters, such as `nnx.LoRAParam`, and
             the gradient is then an `nnx.State`. For any other tree it is a function of a leaf, or
-            a prefix tree of booleans, and the gradient has `None` for the other leaves.
+            a prefix tree of booleans, and the gradient has `None` for the other leaves. The
+            default is every float, except a module's statistics, caches and intermediates.
         reduce: Asks for an entry of `aux` from each sub-batch by itself, reduced by `"mean"`,
             `"sum"`, `"max"` or `"min"`. A dictionary gives the way for each entry that it names.
             The other entries are the whole batch's, or under `exact=False` a weighted mean.

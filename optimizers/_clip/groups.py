@@ -96,6 +96,9 @@ def clip_by_group(
     >>> float(clipped["head"]["w"]), float(clipped["w"])
     (1.0, 3.0)
 
+    Its metrics for all groups together have the smallest `scale`, and have `norm` and
+    `clipped_norm` only if the groups share one `norm_type`.
+
     Args:
         groups: The groups.
         rest: The group for variables that no pattern matches: a `ClipGroup`, the name of one in

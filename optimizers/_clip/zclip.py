@@ -54,6 +54,8 @@ def zclip(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips norms that stand out from their moving mean, the harder the more they do.
 
+    A norm that is z deviations above the mean becomes `mean + z_threshold**2 / z * deviation`.
+
     Args:
         z_threshold: Norms more than this many standard deviations above the mean are clipped.
         decay: The decay of the moving mean and variance, which follow the clipped norm.

@@ -63,7 +63,8 @@ def _add_changes(parser: argparse.ArgumentParser, of: str, prefix: str = "--") -
 def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Flags that follow a lone -- go to the launcher. The same command in the same folder "
-        "resumes from the last checkpoint. On SIGTERM the run saves and ends."
+        "resumes from the last checkpoint. On SIGTERM the run saves and ends; a second SIGTERM "
+        "ends it at once."
     )
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     text = "files for the default config, in any common encoding; default: Python's help topics"
