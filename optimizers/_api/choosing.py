@@ -81,8 +81,9 @@ def choose_num_sub_batches(
     raise ValueError(
         f"The step does not fit in {limit:,.0f} bytes with any number of sub-batches of its {rows} "
         f"rows. It needs at least {needs[least]:,} bytes, at num_sub_batches={least}: donate or "
-        "shard the weights and the optimizer's state, use jax.checkpoint, or shorten the rows. "
-        f"If the batch does not have {rows} rows, give batch_argnums or batch_axis."
+        "shard the weights and the optimizer's state, use jax.checkpoint, raise num_tiles, or "
+        f"shorten the rows. If the batch does not have {rows} rows, give batch_argnums or "
+        "batch_axis."
     )
 
 

@@ -131,6 +131,7 @@ def explanation(
             after_passes=crossing.total.level.model,
         )
         for crossing in sorted(plan.body.crossings, key=lambda each: each.total.level)
+        if plan.layout.count > 1  # One sub-batch runs as it was written.
     ]
     return Explanation(
         rows=plan.problem.rows,
@@ -139,7 +140,7 @@ def explanation(
         passes=passes,
         crossings=tuple(crossings),
         whole_share=plan.memory.whole_share,
-        cannot_drop=plan.obstacle,
+        cannot_drop=plan.obstacle if plan.layout.count > 1 else None,
         fewest=plan.layout.runs if plan.obstacle else -(-plan.fewest // plan.layout.width),
         why_no_fewer=plan.sizes.why_no_fewer if plan.sizes else None,
         warning=warning,

@@ -122,6 +122,28 @@ def untransposed(graph: Graph) -> Graph:
     return Graph(graph.inputs, needed(list(map(changed, graph.eqns)), graph.outputs), graph.outputs)
 
 
+def checkpoints(graph: Graph) -> list[Eqn]:
+    """The calls of `jax.checkpoint` that hold a head and no other layer. Tiles do their job."""
+    calls = (eqn for eqn in graph.eqns if eqn.name == "remat2" and is_all_head(eqn.graphs[0]))
+    later = {call: _following(graph, [call]) - {call} for call in calls}
+    return [
+        call
+        for call, eqns in later.items()
+        if not any(_has_layer(eqn, of(call.graphs[0], 0)[0].products[0]) for eqn in eqns)
+    ]
+
+
+def inlined(graph: Graph, calls: Collection[Eqn]) -> Function:
+    """The graph as a function, with the operations of these calls in their places."""
+    body = as_traced(graph)
+    for at, step in enumerate(body.steps):
+        if step.eqn and step.eqn in calls:
+            body.steps[at] = step._replace(
+                recipe=_calling(_function(as_traced(step.eqn.graphs[0])))
+            )
+    return _function(body)
+
+
 def is_all_head(graph: Graph) -> bool:
     """Whether a function has a head, and no other layer."""
     work = {inner for head in of(graph, 0) for eqn in head.work for inner in eqn.walk()}

@@ -66,9 +66,9 @@ class Tiling:
     def for_pieces(self, plan: Plan) -> "Tiling | None":
         """That for a plan's sub-batches, or `None` if they are sure to have no tiles."""
         parts, replicas = float(plan.layout.parts), plan.setting.replicas
-        if not (found := self._heads(plan.traced.graph, parts)):
+        if not (found := self._with_checkpointed(plan.traced.graph, parts)):
             return None
-        least = found[-1].logits.size / plan.layout.count
+        least = min(head.logits.size for head in found) / plan.layout.count
         return Tiling(self.count, replicas.axes if replicas else (), least)
 
     def misses_hints(self, problem: Problem, traced: Traced) -> bool:
@@ -102,7 +102,7 @@ class Tiling:
         problem = self._problem(function, versions.types_of(arrays))
         if jax.config.values["jax_disable_jit"] or isinstance(traced := problem.attempt(), Failure):
             return None
-        if not self._heads(traced.graph):
+        if not self._with_checkpointed(traced.graph):
             return None
         memo = kept.memo(problem) if kept else {}
         if Tiled not in memo:
@@ -133,9 +133,16 @@ class Tiling:
         large = (x for x in found if 8 * x.logits.size > found[0].logits.size or _hinted(x))
         return [x for x in large if self._asked(x) > 1 or x.logits.size >= _LEAST * parts]
 
+    def _with_checkpointed(self, graph: Graph, parts: float = 1) -> list[Head]:
+        graphs = [graph, *(call.graphs[0] for call in heads.checkpoints(graph))]
+        return [head for graph in graphs for head in self._heads(graph, parts)]
+
     @flags.standard()
     def _of_graph(self, graph: Graph) -> Tiled | None:
         """It tiles the largest head, and reads the result again for any other."""
+        if calls := [call for call in heads.checkpoints(graph) if self._heads(call.graphs[0])]:
+            tiled = self._again(graph, Tiled(heads.inlined(graph, calls), []))
+            return tiled if tiled.tiles else None
         if not (found := self._heads(graph := heads.untransposed(graph))):
             return None
         head, *others = found

@@ -1,6 +1,7 @@
 """A sub-batch's logits run in tiles of tokens, and nothing but rounding shows it."""
 
 import contextlib
+import re
 
 import heads
 import jax
@@ -102,6 +103,27 @@ def test_logits_that_are_a_small_part_of_the_memory_get_no_tiles():
     assert not explain(deep, *given, 200, num_sub_batches=2).tiles
     # Tiles halve the temporaries here, though the head is a third of the size of the logits.
     assert explain(deep, *shapes(2, 2048, 640, 262_144), 2, num_sub_batches=2).tiles
+
+
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_tiles_take_the_place_of_a_checkpoint_on_the_head_alone(with_loss, length):
+    def loss(w, x):
+        h = jnp.tanh(jax.checkpoint(jnp.matmul)(features(w, x), jnp.tile(w["layer"], 8)))[..., :8]
+        if with_loss:
+            return jax.checkpoint(lambda h: xent(h @ w["table"].T, x["ids"]).mean())(h)
+        return xent(jax.checkpoint(jnp.matmul)(h, w["head"]), x["ids"]).mean()
+
+    assert_same(loss, W, X, length=length, num_tiles=4)
+    step = gradient(loss, length, num_tiles=4)
+    assert with_words(step, W, X) == (12 / length, 3 * 48)
+    assert re.search("checkpoint|remat", str(jax.make_jaxpr(step)(W, X)))
+
+
+def test_a_single_row_is_not_said_to_be_joined():
+    plan = explain(heads.plain, *shapes(1, 8192, 64, 131_072), num_sub_batches=1)
+    assert plan.tiles
+    assert not plan.crossings
 
 
 def test_a_loss_of_two_passes_has_tiles_in_both():

@@ -73,7 +73,7 @@ def _joins(plan: optimizers.Explanation) -> list[str]:
     places = (
         f"for {x.operation} at {x.line}{'' if x.is_needed else ', for outputs only'}"
         for x in plan.crossings
-        if x.is_join
+        if x.is_join and (x.is_needed or x.operation != "return")  # Outputs keep their rows anyway.
     )
     return list(dict.fromkeys(places))
 
