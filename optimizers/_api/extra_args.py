@@ -1,6 +1,8 @@
 """Giving the inner optimizer the window's values where a call brings a sub-batch's."""
 
+import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 
@@ -105,7 +107,20 @@ def call(update: Callable[..., Tree], given: dict[str, Tree], offered: dict[str,
     try:
         return update(**offered, **given)
     except TypeError as error:
-        taken = {k: x for k, x in offered.items() if f"keyword argument {k!r}" not in str(error)}
-        if len(taken) == len(offered):
+        stand_ins = dict.fromkeys(offered, _Untouchable())
+        if not offered or not _fails_alike(error, update, stand_ins | given):
             raise
-    return call(update, given, taken)
+        for count in reversed(range(len(offered))):
+            for names in itertools.combinations(offered, count):
+                with contextlib.suppress(TypeError):
+                    return update(**{name: offered[name] for name in names}, **given)
+        raise
+
+
+def _fails_alike(error: TypeError, update: Callable[..., Tree], keywords: dict[str, Tree]) -> bool:
+    """An error that other values cause too is not about the values."""
+    try:
+        update(**keywords)
+    except Exception as other:
+        return other.args == error.args
+    return False

@@ -46,7 +46,7 @@ class Setting:
     is_trusting: bool = False
     """Whether an operation that has no rule is taken to be linear, as `row_wise` allows."""
     joins_exposed: bool = False
-    """Whether an operation is joined if it gives a whole result beside nonlinear derivatives."""
+    """Whether an operation is joined where its result would have `ValueInfo.is_exposed`."""
     whole_draws: frozenset[Eqn] = frozenset()
     """The draws that may not give each piece fresh numbers."""
     replicas: Replicas | None = None

@@ -16,15 +16,13 @@ from paxclip.optimizers._split.context import RuleContext, Setting
 from paxclip.optimizers._split.graph import Eqn, Graph, Var
 from paxclip.optimizers._split.rules import derivatives
 from paxclip.optimizers._split.rules.remat import ON_TRUST
-from paxclip.optimizers._split.steps import Body, Recipe
+from paxclip.optimizers._split.steps import Recipe
 from paxclip.optimizers._split.values import ValueInfo, met
 
 FLAT = frozenset({"bitcast_convert_type", "ceil", "floor", "round", "sign"})
 """JAX takes no derivative through these, where they are real."""
 _SIDE_BY_SIDE = frozenset({"device_put", "optimization_barrier", "sort"})
 """Each result of these has a derivative by the operand at its own position alone."""
-_EXPOSED = object()
-"""Stands in `Setting.bits` for the whole results that `exposes_pieces` looks for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,40 +65,34 @@ class Gradients:
         eqn, members = ctx.eqn, self._members(ctx.infos)
         nonlinear = sum(bit for key, bit in members.items() if isinstance(key, _Nonlinear))
         is_custom = eqn.name in derivatives.RULES or eqn.name == "custom_linear_solve"
-        bits, exposed = self._setting.bits, members.get(_EXPOSED, 0)
+        operands, is_exposed = met(ctx.infos), False
         if not self._setting.in_derivative and (not recipe.bodies or is_custom):
             pairs = zip(eqn.results, recipe.results, strict=True)
             wholes = [var for var, cut in pairs if var.is_float and not cut]
             is_whole = len(wholes) > len(recipe.crossings) and not self._read.isdisjoint(wholes)
             # The end of the loss is differentiated by itself. From a whole result that JAX cannot
-            # prune apart from the pieces, it would go on through their derivatives.
-            is_exposed = nonlinear and is_whole and any(recipe.operands)
+            # prune apart from the pieces, it would go on through one piece's derivatives.
+            is_odd = bool(nonlinear or operands.perturbed_by & self._setting.overwritten)
+            is_exposed = is_odd and is_whole and any(recipe.operands)
             if (is_exposed and self._setting.joins_exposed) or not _is_linear(ctx):
+                bits = self._setting.bits
                 nonlinear |= bits.setdefault(_Nonlinear(eqn, is_whole), 1 << len(bits))
-            elif is_exposed:
-                exposed = bits.setdefault(_EXPOSED, 1 << len(bits))
 
+        is_exposed |= operands.is_exposed
+        results = [
+            x._replace(is_exposed=not x.cut and (is_exposed or x.is_exposed)) for x in results
+        ]
         perturbed = [info.perturbed_by for info in results]
         # A cotangent of zero is not harmless, as 0 * inf is NaN. So no total may get one.
         for at, positions in enumerate(_sources(ctx) if members else ()):
             passed = met(ctx.infos[position] for position in positions).perturbed_by
             perturbed[at] &= passed | ~sum(members.values())
-        for at, (var, info) in enumerate(zip(eqn.results, results, strict=True)):
-            if not (perturbed[at] and _has_tangent(eqn, var)):
-                perturbed[at] = 0
-            elif info.cut:
-                perturbed[at] = (perturbed[at] | nonlinear) & ~exposed
-            else:
-                perturbed[at] |= nonlinear | exposed
-        return [x._replace(perturbed_by=by) for x, by in zip(results, perturbed, strict=True)]
-
-
-def exposes_pieces(setting: Setting, body: Body) -> bool:
-    """Whether the end of a loss reads a whole result of an operation on pieces, as `through` says.
-
-    FP8's scales are such results, but only pieces read them.
-    """
-    return bool(met(body.infos).perturbed_by & setting.bits.get(_EXPOSED, 0))
+        return [
+            info._replace(perturbed_by=bits | nonlinear)
+            if bits and _has_tangent(eqn, var)
+            else info._replace(perturbed_by=0)
+            for var, info, bits in zip(eqn.results, results, perturbed, strict=True)
+        ]
 
 
 def _has_tangent(eqn: Eqn, result: Var) -> bool:

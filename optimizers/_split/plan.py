@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from paxclip.optimizers._base import flags, versions
-from paxclip.optimizers._split import draws, gradients, peak
+from paxclip.optimizers._split import draws, peak
 from paxclip.optimizers._split.context import Setting, Wanted
 from paxclip.optimizers._split.cuts import Cut, Layout
 from paxclip.optimizers._split.graph import Graph, Var
@@ -130,7 +130,7 @@ def steps(
     wanted = [... if at in apart else None for at in range(len(graph.outputs))]
     while clashing := draws.clashing(graph, body := setting.body(graph, inputs, wanted)):
         setting = dataclasses.replace(setting, whole_draws=setting.whole_draws | clashing)
-    if gradients.exposes_pieces(setting, body):
+    if met(body.infos).is_exposed and not setting.joins_exposed:
         return steps(dataclasses.replace(setting, joins_exposed=True), graph, cuts, apart)
     return body
 

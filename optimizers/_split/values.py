@@ -49,6 +49,9 @@ class ValueInfo(NamedTuple):
     degree: Degree = Degree.FIXED
     is_joined: bool = False
     """Whether it holds joined rows that the model made. Cutting it again would cost a pass."""
+    is_exposed: bool = False
+    """Whether it is whole, and comes from an operation on pieces with a derivative that is not
+    linear or gives a next value. Only pieces may read it, as they do FP8's scales."""
     needs_scale: bool = False
     """Whether a custom derivative on its way is not linear, so that its gradient cannot be scaled
     later. Only the outputs of a finished `Body` say so."""
@@ -62,6 +65,7 @@ class ValueInfo(NamedTuple):
             self.perturbed_by | other.perturbed_by,
             self.degree.plus(other.degree),
             self.is_joined or other.is_joined,
+            self.is_exposed or other.is_exposed,
         )
 
     def opaque(self) -> "ValueInfo":

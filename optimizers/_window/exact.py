@@ -213,8 +213,10 @@ class ExactWindow:
             gain, number, replica_weight = context
             terms = {at: self._unscaled(at, grad, gain) for at, grad in grads.items()}
             for at in terms.keys() & direct.keys():
-                part = layer.of(at, direct[at])
-                terms[at] += part if self._is_next_value[at] else part / count
+                term, part = terms[at], layer.of(at, direct[at])
+                terms[at] = (
+                    jnp.maximum(term, part) if self._is_next_value[at] else term + part / count
+                )
             if sizing.apart:
                 terms = exchange.without_empty(terms, replica_weight == 0)
             return terms, describer(terms, layer, number)
@@ -269,12 +271,12 @@ class ExactWindow:
         sound = blame.first_of(summed.was_added)
         self.passes.piece_program.side_effects(state)
         outputs = self._outputs(state, sound, summed.outputs.pieces)
-        reducer, ones = Reducer(summed.was_added, axes), jnp.ones(self.loop.length)
-        next_values = [reducer.by("max", values, ones) for values in summed.outputs.next_values]
 
         direct = {} if self._has_direct_terms else self._direct(state, fraction, sound)
-        direct = {at: term for at, term in direct.items() if not self._is_next_value[at]}
-        mean = [x + direct[at] if at in direct else x for at, x in enumerate(summed.mean)]
+        next_values, mean = self._next_values(summed, direct), list(summed.mean)
+        for at, term in direct.items():
+            if not self._is_next_value[at]:
+                mean[at] += term
         of_loss, of_direct = blame.cause_in([loss]), blame.cause_in(list(direct.values()), axes)
         overflowed = summed.overflowed
         if self.scale is not None:
@@ -291,6 +293,15 @@ class ExactWindow:
             state=judged, mean=mean, loss=loss, weight=weight, overflowed=overflowed
         )
         return Finished(summed, outputs, fraction, next_values)
+
+    def _next_values(self, summed: Summed, direct: Mapping[int, jax.Array]) -> Arrays:
+        """The largest of those that the sub-batches and the end of the loss have made."""
+        reducer, values = Reducer(summed.was_added, self.loop.axes), []
+        positions = [at for at, flag in enumerate(self._is_next_value) if flag]
+        for at, stack in zip(positions, summed.outputs.next_values, strict=True):
+            stack = jnp.maximum(stack, direct[at]) if at in direct else stack
+            values.append(reducer.by("max", stack, jnp.ones(self.loop.length)))
+        return values
 
     def _outputs(self, state: State, index: jax.Array, pieces: Arrays) -> Arrays:
         program, cuts = self.passes.piece_program, self.passes.plan.body.results

@@ -250,3 +250,15 @@ def test_the_clip_inside_spans_the_shards_with_or_without_a_guard(guard, before)
         return tx.update(shard, tx.update(shard, tx.init(shard))[1])[0]
 
     close(jax.pmap(window, "x", devices=devices(2))(jnp.array([3.0, 4.0])), [0.6, 0.8])
+
+
+@pytest.mark.skipif(not NEW_JAX, reason="The oldest optax has no L-BFGS.")
+def test_a_line_search_refuses_the_loss_in_its_own_words():
+    def value_fn(w):
+        return jnp.square(w - 1).sum()
+
+    def step(tx, **more):
+        value, grad = jax.value_and_grad(value_fn)(w := jnp.zeros(2))
+        return tx.update(grad, tx.init(w), w, value=value, grad=grad, value_fn=value_fn, **more)[0]
+
+    close(step(accumulate(optax.lbfgs(), num_sub_batches=1), loss=2.0), step(optax.lbfgs()))

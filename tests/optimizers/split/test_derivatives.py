@@ -71,6 +71,17 @@ def beside_rows(w, x):
     return rows.sum() + whole.sum()
 
 
+def without_a_gradient_in_a_scan(w, x):
+    by_row = with_backward(lambda g: (g / jnp.linalg.norm(g, axis=-1, keepdims=True),))
+
+    def turn(carry, _):
+        rows, whole = with_backward(lambda g: g, lambda h, w: (h, w))(by_row(carry[0] * w), w)
+        return (rows * whole, carry[1] + (w * lax.stop_gradient(whole)).sum()), None
+
+    rows, penalty = lax.scan(turn, (x, 0.0), None, length=2)[0]
+    return jnp.square(rows).sum() + penalty
+
+
 def side_by_side(together):
     def loss_fn(w, x):
         rows, whole = together((with_backward(lambda g: (g + 1,))(x * w), w))
@@ -87,6 +98,7 @@ def stopped_early(b):
 
 NOT_LINEAR = {
     "a solver in a tangent": lambda w, x: (with_tangent(stopped_early, jnp.sin)(w) * x).sum(),
+    "a whole value without a gradient in a scan": without_a_gradient_in_a_scan,
     "placed with a whole value": side_by_side(jax.device_put),
     "through one linear rule": side_by_side(with_backward(lambda g: (g,))),
     "behind one barrier": side_by_side(getattr(lax, "optimization_barrier", tuple)),
@@ -100,7 +112,7 @@ NOT_LINEAR = {
 
 
 @pytest.mark.sample(
-    "in a branch", "placed", "tangent-by_window", "rows and a whole value-by_window"
+    "in a branch", "placed", "in a scan", "tangent-by_window", "rows and a whole value-by_window"
 )
 @both
 @pytest.mark.parametrize("name", NOT_LINEAR)

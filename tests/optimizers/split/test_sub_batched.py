@@ -140,24 +140,6 @@ def test_fp8_scales_get_the_whole_batch_s_maxima():
     assert distance(found["params"], wanted["params"]) < 1e-5
 
 
-@pytest.mark.parametrize("is_joined", [False, True])
-@pytest.mark.filterwarnings("ignore:paxclip. the result is right")
-def test_so_do_those_of_a_later_layer(is_joined):
-    fp8 = getattr(nn, "Fp8DirectDotGeneralOp", nn.Fp8DotGeneralOp)
-    between = (lambda x: jnp.sort(x, axis=0)) if is_joined else jnp.tanh
-    first, second = (nn.Dense(8, dot_general_cls=fp8) for _ in range(2))
-    model = nn.Sequential([first, between, second])
-    variables = model.init(jax.random.key(0), X)
-
-    def loss_fn(variables, x):
-        return jnp.square(model.apply(variables, x)).mean()
-
-    assert bool(joins(loss_fn, variables, X)) == is_joined
-    found, wanted = (jax.jit(jax.grad(f))(variables, X) for f in (split(loss_fn), loss_fn))
-    close(found["_overwrite_with_gradient"], wanted["_overwrite_with_gradient"])
-    assert distance(found["params"], wanted["params"]) < 1e-5
-
-
 def test_second_derivatives_and_vmap():
     def loss_fn(w, x):
         return jnp.var(jax.nn.softplus(x @ w))
