@@ -4,7 +4,6 @@ import collections
 
 import jax
 import numpy as np
-from absl import logging
 from praxis.base_input import BaseInput
 from tensorflow import errors  # type: ignore[import-untyped]
 
@@ -72,15 +71,14 @@ def untaken(source: BaseInput) -> list[Tree]:
     """The batches that nobody has taken, though the position that the input saves is past them.
 
     Evaluating on the training data peeks at one. Only some inputs note their position before that.
+
+    Raises:
+        Exception: The input's own, which was waiting. The input may have moved past the batch that
+            it failed to give, so a run that went on from its position would lose that batch.
     """
     if ahead := vars(source).get(_KEY):
-        # Raising it would cost the checkpoint, and all steps since the last one.
         if ahead._error is not None and not isinstance(ahead._error, _ENDS):
-            logging.warning(
-                "paxclip: The input has failed to give a batch that was not needed yet. If it has "
-                "moved past that batch, a run that resumes from here goes on without it.",
-                exc_info=ahead._error,
-            )
+            raise ahead._error
         if ahead.batches:
             return list(ahead.batches)
     is_past = getattr(source, "_peek", None) is not None and source._state_before_peek is None

@@ -103,25 +103,18 @@ def test_a_rewind_and_a_smaller_window_take_up_the_saved_batches(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("moves_on", "window"), [(False, [4, 5, 6]), (True, [4, 6, 7])])
-def test_an_error_that_waits_costs_no_checkpoint(tmp_path, monkeypatch, caplog, moves_on, window):
-    """Batch 4 has been drawn ahead, and 5 has failed, when the job is told to end."""
-
+def test_no_checkpoint_lies_past_a_batch_that_the_input_failed_to_give(tmp_path, monkeypatch):
     def failing(self, draw=experiments.Rows.get_next):
-        if self._step != 5:
-            return draw(self)
-        self._step += moves_on
-        raise OSError("The disk is gone.")
+        batch = draw(self)
+        return 1 / 0 if self._step == 6 else batch
 
     config = experiments.sgd(adopt=RAMP, position=False)
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(experiments.Rows, "get_next", failing)
         job(tmp_path, config, until=2)
-    assert [*files.checkpoints(tmp_path)] == [0, 2]
-    assert "goes on without it" in caplog.text
-    assert "The disk is gone." in caplog.text
+    assert [*files.checkpoints(tmp_path)] == [0]
     job(tmp_path, config, until=3)
-    close(weights(tmp_path, CONFIG), big_batches([[0, 1], [2, 3], window])[0], 1e-5)
+    close(weights(tmp_path, CONFIG), big_batches([[0, 1], [2, 3], [4, 5, 6]])[0], 1e-5)
 
 
 def resumed(tmp_path, before, after):
