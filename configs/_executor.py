@@ -43,26 +43,26 @@ class Executor(base_executor.BaseExecutor):
 
     def setup(
         self,
-        task: SingleTask,
-        log_dir: epath.Path,
+        jax_task: SingleTask,
+        job_log_dir: epath.Path,
         checkpointer: TrainingCheckpointer,
         partitioner: Partitioner,
-        specs: object,
-        input_config: pax_fiddle.Config,
+        input_specs_provider: object,
+        train_input_p: pax_fiddle.Config,
         *args: object,
         **kwargs: object,
     ) -> None:
         try:
-            history.require_finished(log_dir)
-            past = history.History.read(log_dir)
-            folder = files.checkpoints(log_dir).get(checkpointer.step_to_restore)
-            saved = _checked(task, folder)
-            restoring.fit(checkpointer, saved, task, is_own=folder is not None)
-            given = (task, log_dir, checkpointer, partitioner, specs, input_config)
-            self._executor.setup(*given, *args, **kwargs)
+            history.require_finished(job_log_dir)
+            past = history.History.read(job_log_dir)
+            folder = files.checkpoints(job_log_dir).get(checkpointer.step_to_restore)
+            saved = _checked(jax_task, folder)
+            restoring.fit(checkpointer, saved, jax_task, is_own=folder is not None)
+            given = (jax_task, job_log_dir, checkpointer, partitioner, input_specs_provider)
+            self._executor.setup(*given, train_input_p, *args, **kwargs)
             if folder and saved:
-                fitting.require_counts(saved, task, self._partitioned_train_state, past)
-            self._go_on(folder, past, partitioner.preprocess_input_config(input_config))
+                fitting.require_counts(saved, jax_task, self._partitioned_train_state, past)
+            self._go_on(folder, past, partitioner.preprocess_input_config(train_input_p))
         except BaseException:
             seams.uncover()
             raise
@@ -154,4 +154,4 @@ def _checked(task: SingleTask, folder: epath.Path | None) -> contents.Contents |
     if (step_dir / "metadata" / "metadata").exists():  # It may be no checkpoint of Pax's.
         damage.check(step_dir)
         verifying.check_stored(step_dir, verifying.read(step_dir))
-    return contents.of(step_dir)
+    return contents.of(path) or contents.of(path.parent)

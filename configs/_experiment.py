@@ -6,7 +6,6 @@ from typing import Any
 
 from absl import flags, logging
 from paxml import base_executor, base_experiment, executors, parameterized_experiment, programs
-from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs._checkpoints import seams
@@ -20,15 +19,9 @@ class Supervised(base_experiment.BaseExperiment):
 
     def __getattribute__(self, name: str) -> Any:
         """Each of Pax's jobs asks for the task first. A derived class need not call its base's."""
-        attribute = super().__getattribute__(name)
-        if name != "task":
-            return attribute
-        seams.cover(sys._getframe(1))
-        return lambda: self._converted(attribute())
-
-    def _converted(self, task: pax_fiddle.Config) -> pax_fiddle.Config:
-        """Has the last word on the task, after the `task` methods of all classes."""
-        return task
+        if name == "task":
+            seams.cover(sys._getframe(1))
+        return super().__getattribute__(name)
 
     def validate(self) -> None:
         """Claims the launcher's log folder, before Pax removes unfinished checkpoints from it."""

@@ -11,24 +11,21 @@ from praxis.base_layer import WeightInit
 from paxclip.configs._input import VOCABULARY
 
 _AXES = ("replica", "data", "mdl")
-_HEAD_SIZE = 16
 
 
-def model(*, width: int, depth: int) -> pax_fiddle.Config:
+def model(*, width: int, depth: int, head_size: int) -> pax_fiddle.Config:
     """A byte-level decoder with stacked layers and rotary positions."""
-    if width % _HEAD_SIZE:
-        raise ValueError(f"width={width} is not valid: use a multiple of {_HEAD_SIZE}.")
+    if width % head_size:
+        raise ValueError(f"width={width} is not valid: use a multiple of {head_size}.")
     block = pax_fiddle.Config(
         layers.StackedTransformer,
         num_layers=1,
         model_dims=width,
         hidden_dims=4 * width,
-        num_heads=width // _HEAD_SIZE,
+        num_heads=width // head_size,
     )
     block.transformer_layer_params_tpl.tr_atten_tpl.use_rotary_position_emb = True
     stack = pax_fiddle.Config(layers.StackedTransformerRepeated, block=block, x_times=depth)
-    # A small model has no need to trade time for memory.
-    stack.checkpoint_policy = layers.AutodiffCheckpointType.SAVE_EVERYTHING
     lm = pax_fiddle.Config(
         layers.TransformerLm,
         model_dims=width,

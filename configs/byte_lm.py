@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 from paxml import tasks_lib
-from praxis import pax_fiddle
+from praxis import layers, pax_fiddle
 
 from paxclip import configs, learners, optimizers
 from paxclip.configs import _language_model, _learner_configs
@@ -62,7 +62,10 @@ def experiment(
         raise ValueError(f"pmap=True cannot go with mesh_shape={mesh_shape}: give one of them.")
     checks.count("steps", steps)
     checks.count("sub_batch_size", sub_batch_size)
-    model = _language_model.model(width=width, depth=depth)
+    model = _language_model.model(width=width, depth=depth, head_size=16)
+    # A model this small has no need to trade time for memory.
+    policy = layers.AutodiffCheckpointType.SAVE_EVERYTHING
+    model.lm_tpl.stacked_transformer_tpl.checkpoint_policy = policy
     task = pax_fiddle.Config(tasks_lib.SingleTask, name="task", model=model)
     task.train.set(
         learner=pax_fiddle.Config(
@@ -81,10 +84,8 @@ def experiment(
         enable_input_checkpointing=True,
         random_seed=seed,
     )
-    options = Options(
-        num_sub_batches, mode=mode, clip_norm=clip_norm, stop_after=stop_after or None
-    )
-    convert(task, options, lambda: configs.Experiment(task=task))
+    limit = stop_after or None
+    convert(task, Options(num_sub_batches, mode=mode, clip_norm=clip_norm, stop_after=limit))
     mesh_shape = mesh_shape or (jax.device_count(), 1, 1)
     if not pmap:
         _language_model.shard(task, mesh_shape)

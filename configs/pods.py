@@ -36,7 +36,9 @@ def slice_1b(
     Raises:
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
-    return _experiment(3e-4, rows=64, chips=16, width=2048, depth=20, **locals())
+    run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
+    size = {"width": 2048, "depth": 20}
+    return _experiment(3e-4, rows=64, chips=16, num_slices=num_slices, mode=mode, **run, **size)
 
 
 def pod_13b(
@@ -63,7 +65,9 @@ def pod_13b(
     Raises:
         ValueError: An argument is not valid, or the rows do not divide among the devices.
     """
-    return _experiment(1e-4, rows=256, chips=256, width=5120, depth=40, **locals())
+    run = {"text_files": text_files, "steps": steps, "num_sub_batches": num_sub_batches}
+    size = {"width": 5120, "depth": 40}
+    return _experiment(1e-4, rows=256, chips=256, num_slices=num_slices, mode=mode, **run, **size)
 
 
 def _experiment(

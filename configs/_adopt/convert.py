@@ -1,25 +1,21 @@
 """Rewriting a task's config to use paxclip's classes."""
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import fiddle as fdl
-from absl import logging
 from paxml import learners as pax_learners
-from paxml import programs, tasks_lib
-from paxml.base_experiment import BaseExperiment
+from paxml import tasks_lib
 from praxis import pax_fiddle
 
-from paxclip import learners, optimizers
-from paxclip.configs._adopt import modes
+from paxclip import learners
+from paxclip.configs._adopt import guards, modes
 from paxclip.configs._adopt.modes import Count
 from paxclip.configs._learner_configs import is_a, is_accumulator, mode_of
 from paxclip.configs._task import FitsWarmStarts, Task
 from paxclip.optimizers._base import checks
-from paxclip.optimizers._guards.stop import Stop
 from paxclip.optimizers._pax.fields import CLIP_FIELDS
 
 LEARNERS = {
@@ -60,19 +56,12 @@ class Options(NamedTuple):
 
 
 def convert(
-    task: pax_fiddle.Config, options: Options, experiment: Callable[[], BaseExperiment]
+    task: pax_fiddle.Config, options: Options, draws_windows: Callable[[], bool] = lambda: True
 ) -> list[str]:
-    """Converts `task` in place, and returns what changed. The function gives its experiment."""
+    """Converts `task` in place, and returns what changed.
 
-    def draws_windows() -> bool:
-        trial = copy.copy(experiment())
-        # Its `train_programs` may ask for the task, which must not start another conversion.
-        vars(trial).update(task=lambda: task, _converted=lambda same: same)
-        return all(
-            type(x) is programs.SingleTaskTrainProgram or isinstance(x, learners.TrainProgram)
-            for x in trial.train_programs()
-        )
-
+    `draws_windows` tells whether the experiment's train program will be paxclip's.
+    """
     checks.flag("scale_steps", options.scale_steps)
     if options.steps is not None:
         checks.count("steps", options.steps)
@@ -83,19 +72,8 @@ def convert(
     pax_fiddle.build(learner.clone().set(name="learner"))  # Fails before the task is touched.
 
     task.train.learner = learner
-    if (cls := fdl.get_callable(task)) is tasks_lib.SingleTask:
-        pax_fiddle.update_callable(task, Task)
-    elif task.train.init_from_checkpoint_rules and not is_a(task, FitsWarmStarts):
-        fitted = type(cls.__name__, (FitsWarmStarts, cls), {"__module__": cls.__module__})
-        pax_fiddle.update_callable(task, fitted)
+    _swap_task(task)
     return notes + _fit_steps(task, options, before, mode_of(learner).steps_per_window)
-
-
-@functools.lru_cache(maxsize=1)  # The launcher asks for the task several times.
-def say(*notes: str) -> None:
-    """Logs what a conversion has changed."""
-    for note in notes or ["The experiment needs no change."]:
-        logging.warning("paxclip: %s", note)
 
 
 def _fit_steps(task: pax_fiddle.Config, options: Options, before: int, after: int) -> list[str]:
@@ -144,14 +122,19 @@ def equip(learner: pax_fiddle.Config, options: Options) -> list[str]:
             setattr(learner, field, value)
             notes.append(f"The learner's {field} is now {value!r}.")
     if options.clip_norm is not None:
-        notes.append(_set_threshold(learner, options.clip_norm))
-    return notes + _add_guards(learner, options)
+        notes += _set_threshold(learner, options.clip_norm)
+    if options.stop_after is not None:
+        notes += guards.add_stop(learner, options.stop_after)
+    if options.skip_spikes:
+        notes += guards.add_spikes(learner)
+    return notes
 
 
 def _swap_learner(learner: pax_fiddle.Config) -> list[str]:
     if is_a(learner, learners.Learner):
         return []
-    if (cls := fdl.get_callable(learner)) not in LEARNERS:
+    cls = fdl.get_callable(learner)
+    if cls not in LEARNERS:
         raise ValueError(
             f"The learner is {cls.__module__}.{cls.__qualname__}, whose own behaviour would be "
             "lost: derive it from paxclip.learners.Learner or MultiOptimizerLearner."
@@ -160,7 +143,7 @@ def _swap_learner(learner: pax_fiddle.Config) -> list[str]:
     return [f"The learner is now paxclip.learners.{cls.__name__}."]
 
 
-def _set_threshold(learner: pax_fiddle.Config, clip_norm: float) -> str:
+def _set_threshold(learner: pax_fiddle.Config, clip_norm: float) -> list[str]:
     checks.threshold("clip_norm", clip_norm, off="0")
     if learner.clipper is not None:
         raise ValueError(f"clip_norm={clip_norm} has no effect beside a clipper: change that one.")
@@ -171,32 +154,13 @@ def _set_threshold(learner: pax_fiddle.Config, clip_norm: float) -> str:
     optimizer.set(**unclipped).clip_gradient_norm_to_value = clip_norm
     separate = getattr(learner, "apply_separate_scaling", False)
     whose = "The main optimizer's" if separate else "The whole batch's"
-    return f"{whose} norm is now {f'clipped to {clip_norm}' if clip_norm else 'not clipped'}."
+    return [f"{whose} norm is now {f'clipped to {clip_norm}' if clip_norm else 'not clipped'}."]
 
 
-def _add_guards(learner: pax_fiddle.Config, options: Options) -> list[str]:
-    given = learner.guard if isinstance(learner.guard, list | tuple) else [learner.guard]
-    guards, notes = [guard for guard in given if guard is not None], []
-
-    def add(make: Callable[..., optimizers.Guard], **arguments: int) -> None:
-        if type(make(**arguments)) not in map(type, pax_fiddle.build(guards)):
-            guards.append(pax_fiddle.Config(make, **arguments))
-            learner.guard = list(guards)
-            notes.append(f"The guard {make.__name__} is added.")
-
-    skips = learner.check_valid_step and learner.enable_skip_step_on_gradient_anomalies
-    if options.skip_spikes and not skips:
-        raise ValueError(
-            "skip_spikes=True would have no effect, because the learner does not skip anomalies: "
-            "set its check_valid_step and enable_skip_step_on_gradient_anomalies."
-        )
-    if options.stop_after is not None:
-        if not skips:
-            return ["The run is not stopped on anomalies, because the learner does not skip them."]
-        add(optimizers.stop_after, limit=options.stop_after)
-        add(optimizers.name_culprit)
-    if options.skip_spikes:  # A lasting change must be accepted well before it stops the run.
-        halves = [x.limit // 2 for x in pax_fiddle.build(guards) if isinstance(x, Stop)]
-        default: Any = optimizers.skip_spikes()
-        add(optimizers.skip_spikes, accept_after=max(min([default.accept_after, *halves]), 1))
-    return notes
+def _swap_task(task: pax_fiddle.Config) -> None:
+    cls = fdl.get_callable(task)
+    if cls is tasks_lib.SingleTask:
+        pax_fiddle.update_callable(task, Task)
+    elif task.train.init_from_checkpoint_rules and not is_a(task, FitsWarmStarts):
+        fitted = type(cls.__name__, (FitsWarmStarts, cls), {"__module__": cls.__module__})
+        pax_fiddle.update_callable(task, fitted)

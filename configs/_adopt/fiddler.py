@@ -1,14 +1,18 @@
 """One-line conversion of an existing experiment."""
 
-from collections.abc import Sequence
+import copy
+import functools
+from collections.abc import Callable, Sequence
 
 import fiddle as fdl
+from absl import logging
+from paxml import parameterized_experiment, programs
 from paxml.base_experiment import BaseExperiment
-from paxml.parameterized_experiment import ParameterizedExperiment
 from praxis import pax_fiddle
 
+from paxclip import learners
 from paxclip.configs import _learner_configs
-from paxclip.configs._adopt.convert import Options, convert, say
+from paxclip.configs._adopt.convert import Options, convert
 from paxclip.configs._adopt.modes import Count
 from paxclip.configs._experiment import Experiment, Supervised
 
@@ -70,19 +74,47 @@ def adopt(
             f"adopt was given {type(config).__name__}, which is no experiment's config: name a "
             "function that returns a pax_fiddle.Config of a ParameterizedExperiment."
         )
-    given = fdl.get_callable(config)
-    cls = Experiment if given is ParameterizedExperiment else given
-    if not issubclass(cls, Supervised):
-        cls = type(given.__name__, (Supervised, given), {"__module__": given.__module__})
+    cls = fdl.get_callable(config)
+    if "task" not in fdl.ordered_arguments(config):  # The class makes its task when it is asked.
+        cls = _converting(cls, options)
+    else:
+        say(converted(lambda: pax_fiddle.build(config), config.task, options))
+        if cls is parameterized_experiment.ParameterizedExperiment:
+            cls = Experiment
+        elif not issubclass(cls, Supervised):
+            cls = type(cls.__name__, (Supervised, cls), {"__module__": cls.__module__})
+    pax_fiddle.update_callable(config, cls)
 
-    def converted(experiment: Supervised, task: pax_fiddle.Config) -> pax_fiddle.Config:
-        task = cls._converted(experiment, task).clone()
-        say(*convert(task, options, lambda: experiment))
-        return task
 
-    if "task" in fdl.ordered_arguments(config):
-        say(*convert(config.task, options, lambda: pax_fiddle.build(config)))
-        pax_fiddle.update_callable(config, cls)
-    else:  # The class makes its task when it is asked.
-        members = {"_converted": converted, "adopted_with": options, "__module__": given.__module__}
-        pax_fiddle.update_callable(config, type(given.__name__, (cls,), members))
+def _converting(cls: type[BaseExperiment], options: Options) -> type:
+    def task(self: BaseExperiment) -> pax_fiddle.Config:
+        config = cls.task(self).clone()
+        say(converted(lambda: self, config, options))
+        return config
+
+    bases = (cls,) if issubclass(cls, Supervised) else (Supervised, cls)
+    members = {"task": task, "adopted_with": options, "__module__": cls.__module__}
+    return type(cls.__name__, bases, members)
+
+
+def converted(
+    experiment: Callable[[], BaseExperiment], task: pax_fiddle.Config, options: Options
+) -> tuple[str, ...]:
+    """Converts the task of the experiment that the function returns, and says what changed."""
+
+    def draws_windows() -> bool:
+        trial = copy.copy(experiment())
+        vars(trial)["task"] = lambda: task  # Its train_programs may ask for it.
+        return all(
+            type(x) is programs.SingleTaskTrainProgram or isinstance(x, learners.TrainProgram)
+            for x in trial.train_programs()
+        )
+
+    return tuple(convert(task, options, draws_windows))
+
+
+@functools.lru_cache(maxsize=1)  # The launcher asks for the task several times.
+def say(notes: tuple[str, ...]) -> None:
+    """Logs what a conversion has changed."""
+    for note in notes or ["The experiment needs no change."]:
+        logging.warning("paxclip: %s", note)

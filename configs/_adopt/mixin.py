@@ -1,12 +1,15 @@
 """Converting an experiment that is a class."""
 
 import difflib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from praxis import pax_fiddle
 
 from paxclip import learners
 from paxclip.configs._adopt import convert
+from paxclip.configs._adopt.fiddler import converted, say
 from paxclip.configs._adopt.modes import Count
 from paxclip.configs._experiment import Supervised
 from paxclip.configs._learner_configs import is_a
@@ -53,36 +56,58 @@ class PaxclipMixin(Supervised):
                 f"{cls.__name__} would not be converted: list PaxclipMixin first among its "
                 "bases, before the experiment that defines task()."
             )
+        if _is_users(cls):
+            cls.task = _converting_last(cls)  # type: ignore[method-assign, assignment]
 
     def task(self) -> pax_fiddle.Config:
         """The experiment's task, with all that leaves its optimizer and its step counts plain."""
         task, options = super().task().clone(), _options(self)
         if options.mode == "in_step":  # This mode wraps no optimizer, and scales no count.
-            notes = convert.convert(task, options, lambda: self)
+            notes = convert.convert(task, options)
         else:
             notes = convert.equip(task.train.learner, options)
             if options.steps is not None:
                 task.train.num_train_steps = options.steps
-        # The derived classes' methods stand between here and `_converted`, and return only a task.
+        # The derived classes' methods stand between here and `_finished`, and return only the task.
         self._paxclip_notes = notes
         return task
 
-    def _converted(self, task: pax_fiddle.Config) -> pax_fiddle.Config:
-        """Converts what the derived classes have left. Their edits hold."""
-        task, options = task.clone(), _options(self)
-        notes, learner = self.__dict__.pop("_paxclip_notes", None), task.train.learner
-        if notes is not None:  # A `task` need not call its base's.
-            overruled = "A derived class has set {}, so PAXCLIP_{} has no effect.".format
-            if options.steps not in (None, task.train.num_train_steps):
-                notes.append(overruled("num_train_steps", "STEPS"))
-                options = options._replace(steps=None)
-            if is_a(learner, learners.Learner):
-                if options.clip_norm not in (None, learner.optimizer.clip_gradient_norm_to_value):
-                    notes.append(overruled("the threshold", "CLIP_NORM"))
-                left = () if options.mode == "in_step" else _LAST
-                options = convert.Options(**{name: getattr(options, name) for name in left})
-        convert.say(*(notes or ()), *convert.convert(task, options, lambda: self))
-        return task
+
+def _is_users(cls: type) -> bool:
+    """`adopt` derives a class of its own, which converts the finished task once more."""
+    return "adopted_with" not in vars(cls)
+
+
+def _converting_last(cls: Any) -> Callable[[PaxclipMixin], pax_fiddle.Config]:
+    """The `task` of a derived class. That of the most derived one finishes the conversion."""
+    original = vars(cls).get("task") or (lambda self: super(cls, self).task())
+
+    @functools.wraps(cls.task)
+    def task(self: PaxclipMixin) -> pax_fiddle.Config:
+        is_last = next(filter(_is_users, type(self).__mro__)) is cls
+        return _finished(self, original(self)) if is_last else original(self)
+
+    return task
+
+
+def _finished(experiment: PaxclipMixin, task: pax_fiddle.Config) -> pax_fiddle.Config:
+    """Converts what the derived classes have left. Their edits hold."""
+    task, options = task.clone(), _options(experiment)
+    notes = experiment.__dict__.pop("_paxclip_notes", None)
+    if notes is not None:  # A `task` need not call its base's.
+        if options.steps not in (None, task.train.num_train_steps):
+            notes.append("A derived class has set num_train_steps, so PAXCLIP_STEPS has no effect.")
+            options = options._replace(steps=None)
+        if is_a(task.train.learner, learners.Learner):
+            threshold = task.train.learner.optimizer.clip_gradient_norm_to_value
+            if options.clip_norm not in (None, threshold):
+                notes.append(
+                    "A derived class has set the threshold, so PAXCLIP_CLIP_NORM has no effect."
+                )
+            left = {} if options.mode == "in_step" else {x: getattr(options, x) for x in _LAST}
+            options = convert.Options(**left)
+    say((*(notes or ()), *converted(lambda: experiment, task, options)))
+    return task
 
 
 def _options(experiment: PaxclipMixin) -> convert.Options:

@@ -1,4 +1,4 @@
-"""Putting a learner's config into one of the three modes."""
+"""Putting a learner's config into one of the three modes. Each function says what it changed."""
 
 from collections.abc import Callable, Mapping
 
@@ -32,7 +32,7 @@ def enter(
     rows: Count | None,
     draws_windows: Callable[[], bool],
 ) -> list[str]:
-    """Returns what changed. Without `mode`, or `length` and `rows`, the learner keeps its own."""
+    """Without `mode`, or without a window's `length` and `rows`, the learner keeps its own."""
     old, optimizer = mode_of(learner), learner.optimizer
     if length is None and rows is None and old.draws_batches:
         length, rows = optimizer.num_sub_batches, optimizer.global_batch_size
@@ -47,31 +47,42 @@ def enter(
             mode = "across_steps" if old.is_paxs else old.name
     if mode not in _MODES:
         raise ValueError(f"mode={mode!r} is not valid: use one of {_MODES}.")
-    notes, was_stock = _one_accumulator(learner), is_stock_accumulator(optimizer)
+    notes = _one_accumulator(learner)
     if mode == "whole_windows":
-        learner.optimizer = without_accumulator(optimizer) if was_stock else optimizer
-        _wrap(learner).set(whole_windows=True, num_sub_batches=length, global_batch_size=rows)
-        _unsplit(learner)
-        taken = f"{length} of the input's batches" if rows is None else f"{rows} rows"
-        return [*notes, f"Each of Pax's steps is now an optimizer step on {taken}."]
+        return notes + _whole_windows(learner, length, rows)
     if rows is not None or isinstance(length, Mapping):
         raise ValueError(
             f"mode={mode!r} cannot follow a ramp or a global_batch_size: use "
             "mode='whole_windows', or give one number as num_sub_batches."
         )
     checks.count("num_sub_batches", length)
-    if mode == "in_step" or length == 1:
-        learner.optimizer = without_accumulator(optimizer)
-    else:
-        _wrap(learner).num_sub_batches = int(length)
+    notes += (_in_step if mode == "in_step" else _across_steps)(learner, int(length))
+    before, after = old.steps_per_window, mode_of(learner).steps_per_window
+    if after != before:
+        notes.append(f"An optimizer step now takes {after} of the input's batches, not {before}.")
+    return notes
+
+
+def _across_steps(learner: pax_fiddle.Config, length: int) -> list[str]:
+    if length == 1:
+        return _unwrap(learner) + _unsplit(learner)
+    old, notes = mode_of(learner), []
+    if auxiliary_optimizers(learner):
+        notes.append("The auxiliary optimizers share the main one's window.")
+    if not (is_a(learner.optimizer, ShardedStaticAccumulator) and old.steps_per_window == length):
         if old.draws_batches:
             learner.optimizer.set(whole_windows=False, global_batch_size=None)
-    if mode == "in_step":
-        return notes + _split(learner, int(length))
-    _unsplit(learner)
-    if was_stock or mode_of(learner) != old:
-        notes.append(f"An optimizer step now takes {length} of Pax's steps, of one batch each.")
-    return notes
+        _wrap(learner).num_sub_batches = length
+        notes.append(f"paxclip's ShardedStaticAccumulator now sums {length} sub-batches.")
+    return notes + _unsplit(learner)
+
+
+def _whole_windows(learner: pax_fiddle.Config, length: Count, rows: Count | None) -> list[str]:
+    if is_stock_accumulator(learner.optimizer):
+        _unwrap(learner)
+    _wrap(learner).set(whole_windows=True, num_sub_batches=length, global_batch_size=rows)
+    taken = f"{length} of the input's batches" if rows is None else f"{rows} rows"
+    return [*_unsplit(learner), f"Each of Pax's steps is now an optimizer step on {taken}."]
 
 
 def _one_accumulator(learner: pax_fiddle.Config) -> list[str]:
@@ -96,7 +107,6 @@ def _one_accumulator(learner: pax_fiddle.Config) -> list[str]:
             )
     if auxiliary:
         learner.auxiliary_optimizers = list(map(without_accumulator, auxiliary))
-        notes.append("The auxiliary optimizers share the main one's window.")
     return notes
 
 
@@ -113,23 +123,33 @@ def _wrap(learner: pax_fiddle.Config) -> pax_fiddle.Config:
     return learner.optimizer
 
 
-def _unsplit(learner: pax_fiddle.Config) -> None:
-    if is_a(gradient := learner.stochastic_gradient, learners.SubBatchGradient):
-        learner.stochastic_gradient = gradient.per_sub_batch
-        if learner.replica_axis is None and gradient.replica_axis is not None:
-            learner.replica_axis = gradient.replica_axis
+def _unwrap(learner: pax_fiddle.Config) -> list[str]:
+    if not is_accumulator(learner.optimizer):
+        return []
+    learner.optimizer = without_accumulator(learner.optimizer)
+    return ["The accumulator is removed."]
 
 
-def _split(learner: pax_fiddle.Config, length: int) -> list[str]:
+def _unsplit(learner: pax_fiddle.Config) -> list[str]:
     gradient = learner.stochastic_gradient
+    if not is_a(gradient, learners.SubBatchGradient):
+        return []
+    learner.stochastic_gradient = gradient.per_sub_batch
+    if learner.replica_axis is None and gradient.replica_axis is not None:
+        learner.replica_axis = gradient.replica_axis
+    return ["SubBatchGradient is removed."]
+
+
+def _in_step(learner: pax_fiddle.Config, length: int) -> list[str]:
+    notes, gradient = _unwrap(learner), learner.stochastic_gradient
     if not is_a(gradient, learners.SubBatchGradient):
         is_standard = gradient is None or fdl.get_callable(gradient) is sgf.StandardGradient
         custom = None if is_standard else gradient
         gradient = pax_fiddle.Config(learners.SubBatchGradient, per_sub_batch=custom)
     elif gradient.num_sub_batches == length:
-        return []
+        return notes
     learner.stochastic_gradient = gradient.set(num_sub_batches=length)
-    notes = [f"Each batch is now split into {length} sub-batches, and makes one optimizer step."]
+    notes.append(f"Each batch is now split into {length} sub-batches within the step.")
     if learner.on_anomaly == "replace":
         learner.on_anomaly = "drop"
         notes.append("on_anomaly is now 'drop', because one step has no spare sub-batch.")

@@ -37,9 +37,11 @@ class Weighing:
             )
 
     def under(self, task: SingleTask | None) -> "Weighing":
-        """Returns a copy that knows the loss's name where the task's aggregator gives that."""
-        of_task = getattr(task and task.loss_aggregator_inst, "loss_key", None)
-        return dataclasses.replace(self, loss_name=self.loss_name or of_task)
+        """Returns a copy whose `loss_name` is that of the scalar which has the loss's weight."""
+        aggregator = task and task.loss_aggregator_inst
+        one = self.loss_name or getattr(aggregator, "loss_key", None)
+        first, *_ = getattr(aggregator, "loss_keys", None) or [one]
+        return dataclasses.replace(self, loss_name=first)
 
     def declared(self, aux: sgf.GradAuxInfo) -> jax.Array | None:
         """The weight that comes with the loss, over all replicas. A sum of scalars has none."""

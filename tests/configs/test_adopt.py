@@ -224,6 +224,16 @@ def test_edits_below_the_mixin_hold(mode):
     assert task.train.num_train_steps == (320 if mode == "across_steps" else 40)
 
 
+def test_the_task_is_converted_once_however_it_is_asked_for():
+    cls = derived(lambda task: None, steps=100)
+    experiment = cls()
+    task = cls.task(experiment)
+    assert task.train.learner.optimizer.num_sub_batches == 8
+    task.train.num_train_steps = 7
+    experiment.task = lambda: task
+    assert experiment.task().train.num_train_steps == 7
+
+
 def test_the_mixin_s_own_settings_hold_where_nothing_edits_them():
     def replace(task):
         task.train.learner = SmallCloudPmap().task().train.learner

@@ -11,6 +11,7 @@ import pytest
 import zoo_models
 from helpers import close, distance
 from own_losses import examples
+from paxml import base_metrics
 from praxis import layers, pax_fiddle
 from training import (
     Config,
@@ -172,6 +173,21 @@ def test_exact_false_weighs_by_weigh_by_or_the_count_or_the_declared_weight(mode
     assert weight(labelled) == BATCH.is_labelled[own].sum()
     assert weight(labelled, weigh_by="num_tokens.value") == tokens
     assert weight(own_losses.model("tokens", "labelled")) == tokens
+
+
+class WeightedSum(base_metrics.MultiLossAggregator):
+    def aggregate(self, metrics):
+        weight = metrics["total_loss"][1]
+        share = weight / jax.lax.psum(weight, "batch")
+        return *super().aggregate(metrics)[:2], share
+
+
+def test_under_pmap_a_sum_of_losses_keeps_the_weight_that_its_aggregator_gives():
+    config = accumulating("in_step", 2, optimizer(), exact=False, loss_name=None)
+    aggregator = Config(WeightedSum, loss_keys=["total_loss"])
+    model = own_losses.model("tokens", "labelled")
+    run = Trainer(config, model, BATCH, 2, loss_aggregator=aggregator).windows("in_step", 2, BATCH)
+    assert run.summaries["learning/loss_weight"] == BATCH.mask.sum()
 
 
 def test_a_weigh_by_that_names_nothing_or_does_nothing():

@@ -70,7 +70,8 @@ def read(
     sizes = sharding.mesh_sizes(task.model)
     replicas = math.prod(sizes.get(axis, 1) for axis in replica_axes)
     # Nothing can be told where the rows do not divide, since a pod's input may give more of them.
-    is_shared = replicas > 1 and not len(jax.tree.leaves(batch)[0]) % (inside * replicas)
+    rows = [leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.shape]
+    is_shared = replicas > 1 and not any(count % (inside * replicas) for count in rows)
 
     def window(call: GradCall) -> InOneStep:
         inputs = Batches((call.inputs,) * length) if mode.draws_batches else call.inputs

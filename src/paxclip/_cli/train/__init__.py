@@ -44,7 +44,7 @@ def launcher_command(arguments: argparse.Namespace) -> list[str]:
         "global_batch_size": arguments.global_batch,
         "skip_spikes": arguments.skip_spikes or None,
     }
-    if config := arguments.config:
+    if (config := arguments.config) is not None:
         settings |= of_adopt | {"stop_after": arguments.stop_after or None}
         fiddlers = [*arguments.fiddler, _call(_ADOPT, settings)]
     else:
