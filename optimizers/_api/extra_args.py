@@ -107,8 +107,9 @@ def call(update: Callable[..., Tree], given: dict[str, Tree], offered: dict[str,
     try:
         return update(**offered, **given)
     except TypeError as error:
+        is_named = any(f"keyword argument {name!r}" in str(error) for name in offered)
         stand_ins = dict.fromkeys(offered, _Untouchable())
-        if not offered or not _fails_alike(error, update, stand_ins | given):
+        if not (is_named or (offered and _fails_alike(error, update, stand_ins | given))):
             raise
         for count in reversed(range(len(offered))):
             for names in itertools.combinations(offered, count):

@@ -262,3 +262,16 @@ def test_a_line_search_refuses_the_loss_in_its_own_words():
         return tx.update(grad, tx.init(w), w, value=value, grad=grad, value_fn=value_fn, **more)[0]
 
     close(step(accumulate(optax.lbfgs(), num_sub_batches=1), loss=2.0), step(optax.lbfgs()))
+
+
+def test_a_flush_finds_the_keyword_that_the_last_of_a_chain_takes():
+    def update(updates, state, params=None, *, value):
+        return updates / (1 + value), state
+
+    last = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    first = optax.GradientTransformationExtraArgs(
+        lambda params: (), lambda x, state, params, *, value, **others: (x * value, state)
+    )
+    tx, w = accumulate(optax.chain(first, last), num_sub_batches=4), jnp.ones(2)
+    _, state = tx.update(w, tx.init(w), w, value=jnp.float32(3))
+    close(tx.update(0 * w, state, w, flush=True, loss_weight=0)[0], 0.75 * w)
