@@ -99,12 +99,12 @@ class Job(NamedTuple):
         Each `run` adjacent rows lie in one sub-batch.
         """
         given, count = train_step.rows_of(self.call.inputs), train_step.num_replicas()
-        sub_batch_rows = loop.rows_of(batch)
+        sub_batch_rows, has_fp8 = loop.rows_of(batch), bool(self.fp8().patterns)
 
         def loss_fn(weights: Tree, arrays: Tree, *_: object) -> Outputs:
             rows = len(arrays[0])
-            sized = Sized(Fraction(rows, given), rows // sub_batch_rows, Fraction(run, rows))
-            with nn.intercept_methods(sized):
+            times, share = Fraction(rows, given), Fraction(run, rows)
+            with nn.intercept_methods(Sized(times, rows // sub_batch_rows, share, has_fp8)):
                 loss, aux = self.call.with_rows(arrays)._replace(with_grad=weights).forward()
             weight, outputs = self.weighing.declared(aux), outputs_of(aux)
             # Under pmap, Pax has weighed the replicas already, and the core will average them.

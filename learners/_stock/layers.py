@@ -32,6 +32,7 @@ class Sized:
     sub_batches: int
     run: Fraction
     """The share of the rows that are adjacent and in one sub-batch."""
+    has_fp8: bool = False
     _is_fitted: bool = False
     """Whether the caller is a layer that has been fitted, or a subclass's method of one."""
 
@@ -79,9 +80,9 @@ class Sized:
             return call(*args, **kwargs)
         lanes, run = self.sub_batches, max(int(rows * self.run), 1)
         # State passes from each microbatch to the next, so those of a pipeline with any stay whole.
-        is_whole = layer.collect_intermediate_outputs or layer.variables.get(
-            base_layer.NON_TRAINABLE
-        )
+        # Lanes would also add up their next FP8 scales.
+        has_state = layer.variables.get(base_layer.NON_TRAINABLE)
+        is_whole = layer.collect_intermediate_outputs or has_state or self.has_fp8
         if is_whole or count % (lanes * (layer.num_stages if layer.stream_io else 1)):
             with _changed(layer, num_microbatches=max(int(count), 1), microbatch_size=None):
                 return call(*args, **kwargs)

@@ -207,7 +207,7 @@ def _big_batch(loss: LossCall) -> tuple[Vector, float]:
     value, backward = jax.vjp(lambda leaves: forward(leaves, loss.rows), trees.gradients(weights))
     # Only the way back to the weights counts. A mask in half precision rounds nothing.
     results = [x for eqn in Graph.of(jax.make_jaxpr(backward)(value)).walk() for x in eqn.results]
-    is_half = any(var.is_float and var.aval.dtype.itemsize < 4 for var in results)
+    is_half = any(var.is_float and var.itemsize < 4 for var in results)
     grads = trees.with_gradients(weights, backward(jnp.ones_like(value))[0])
     return _vector(grads), _HALF_TOLERANCE if is_half else _TOLERANCE
 

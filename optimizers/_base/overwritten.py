@@ -15,6 +15,11 @@ from paxclip.optimizers._base.trees import Tree
 FLAX_COLLECTION = "_overwrite_with_gradient"
 
 
+def either(first: jax.Array, second: jax.Array) -> jax.Array:
+    """A next value from two parts of a loss. A part that does not use the leaf gives zeros."""
+    return jnp.where((first == 0) | (second == 0), first + second, jnp.maximum(first, second))
+
+
 @dataclasses.dataclass(frozen=True)
 class Overwritten:
     """Picks the leaves in Flax's FP8 collection, and those that match one of `patterns`."""

@@ -89,13 +89,14 @@ class Gradients:
             perturbed[at] &= passed | ~sum(members.values())
         return [
             info._replace(perturbed_by=bits | nonlinear)
-            if bits and _has_tangent(eqn, var)
+            if bits and has_tangent(eqn, var)
             else info._replace(perturbed_by=0)
             for var, info, bits in zip(eqn.results, results, perturbed, strict=True)
         ]
 
 
-def _has_tangent(eqn: Eqn, result: Var) -> bool:
+def has_tangent(eqn: Eqn, result: Var) -> bool:
+    """Whether JAX takes a derivative of this result of the operation."""
     if not result.is_float or eqn.name == "stop_gradient":
         return False
     return eqn.name not in FLAT or jnp.issubdtype(result.aval.dtype, jnp.complexfloating)

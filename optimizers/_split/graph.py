@@ -80,8 +80,13 @@ class Var:
 
     @functools.cached_property
     def is_float(self) -> bool:
-        """Whether it is real or complex."""
-        return self.is_of(jnp.inexact)
+        """Whether it has a derivative."""
+        return self.is_of(jnp.inexact) or self.is_fm32
+
+    @functools.cached_property
+    def is_fm32(self) -> bool:
+        """Whether it has Flax's dtype for FP8 scales, whose sum is the maximum."""
+        return self.is_of(jax.dtypes.extended) and not self.is_of(jax.dtypes.prng_key)
 
     def is_of(self, kind: type) -> bool:
         """Whether its dtype is of a kind, such as `jnp.integer`. A token has none."""
@@ -95,6 +100,10 @@ class Var:
 
     @property
     def is_zero(self) -> bool:
+        """Whether it is known to add nothing to a sum. In `fm32` that is minus infinity."""
+        if self.is_fm32 and self.source and len(self.source.operands) == 1:
+            (x,) = self.source.operands
+            return x.is_zero if x.is_fm32 else x.is_concrete and bool(np.all(x.value == -np.inf))
         return self.is_concrete and not np.asarray(self.value).any()
 
     @property
@@ -102,8 +111,13 @@ class Var:
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        """`fm32` does not say that it holds float32."""
+        return int(getattr(self.aval.dtype, "itemsize", 4))
+
+    @property
     def nbytes(self) -> int:
-        return self.size * self.aval.dtype.itemsize if self.shape else 0
+        return self.size * self.itemsize if self.shape else 0
 
 
 @dataclasses.dataclass(eq=False)

@@ -95,11 +95,13 @@ _DIVISORS = {"div": 1, "triangular_solve": 0}
 
 def degree_of(eqn: Eqn, operands: Sequence[ValueInfo]) -> Degree:
     """The degree of an operation's results."""
+    if any(var.is_zero for var in eqn.results):
+        return Degree.ZERO
     degrees = [info.degree for info in operands]
     floats = [degree for degree, var in zip(degrees, eqn.operands, strict=True) if var.is_float]
     varying = [at for at, degree in enumerate(degrees) if degree > Degree.FIXED]
     # Rounding to eight bits is too coarse to pass for linear.
-    is_coarse = not all(var.is_float and var.aval.dtype.itemsize > 1 for var in eqn.results)
+    is_coarse = not all(var.is_float and var.itemsize > 1 for var in eqn.results)
     if varying and (is_coarse or not all(eqn.operands[at].is_float for at in varying)):
         return Degree.OTHER
     if floats and eqn.name in SUMS:

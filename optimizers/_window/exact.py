@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from paxclip.optimizers._base import exchange, trees
 from paxclip.optimizers._base.in_place import Layer, Leaves
-from paxclip.optimizers._base.overwritten import Overwritten
+from paxclip.optimizers._base.overwritten import Overwritten, either
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays, Scalar, Tree
 from paxclip.optimizers._guards.protocol import Cause
@@ -200,6 +200,8 @@ class ExactWindow:
             size = sizing.of_sub_batch(state, index, pulled.partials, of_window, count)
             if self.scale is None:
                 grads, gain = pulled.back(None), None
+            elif passes.plan.loss.needs_scale or any(self._is_next_value):
+                grads, gain = pulled.back(None), self.scale  # These see the cotangent's size.
             else:  # A loss scale is meant for a gradient of the sub-batch's own size.
                 grads, gain = pulled.back(size.factor), self.scale * size.factor
             # Under a loss scale, what goes wrong on the way back is an overflow.
@@ -214,9 +216,7 @@ class ExactWindow:
             terms = {at: self._unscaled(at, grad, gain) for at, grad in grads.items()}
             for at in terms.keys() & direct.keys():
                 term, part = terms[at], layer.of(at, direct[at])
-                terms[at] = (
-                    jnp.maximum(term, part) if self._is_next_value[at] else term + part / count
-                )
+                terms[at] = either(term, part) if self._is_next_value[at] else term + part / count
             if sizing.apart:
                 terms = exchange.without_empty(terms, replica_weight == 0)
             return terms, describer(terms, layer, number)
@@ -273,10 +273,17 @@ class ExactWindow:
         outputs = self._outputs(state, sound, summed.outputs.pieces)
 
         direct = {} if self._has_direct_terms else self._direct(state, fraction, sound)
-        next_values, mean = self._next_values(summed, direct), list(summed.mean)
+        positions = [at for at, flag in enumerate(self._is_next_value) if flag]
+        mean = list(summed.mean)
+        stacks = dict(zip(positions, summed.outputs.next_values, strict=True))
         for at, term in direct.items():
-            if not self._is_next_value[at]:
+            if at in stacks:
+                stacks[at] = either(stacks[at], term)
+            else:
                 mean[at] += term
+        reducer, ones = Reducer(summed.was_added, axes), jnp.ones(self.loop.length)
+        next_values = [reducer.by("max", stack, ones) for stack in stacks.values()]
+        summed = summed._replace(outputs=summed.outputs._replace(next_values=[*stacks.values()]))
         of_loss, of_direct = blame.cause_in([loss]), blame.cause_in(list(direct.values()), axes)
         overflowed = summed.overflowed
         if self.scale is not None:
@@ -293,15 +300,6 @@ class ExactWindow:
             state=judged, mean=mean, loss=loss, weight=weight, overflowed=overflowed
         )
         return Finished(summed, outputs, fraction, next_values)
-
-    def _next_values(self, summed: Summed, direct: Mapping[int, jax.Array]) -> Arrays:
-        """The largest of those that the sub-batches and the end of the loss have made."""
-        reducer, values = Reducer(summed.was_added, self.loop.axes), []
-        positions = [at for at, flag in enumerate(self._is_next_value) if flag]
-        for at, stack in zip(positions, summed.outputs.next_values, strict=True):
-            stack = jnp.maximum(stack, direct[at]) if at in direct else stack
-            values.append(reducer.by("max", stack, jnp.ones(self.loop.length)))
-        return values
 
     def _outputs(self, state: State, index: jax.Array, pieces: Arrays) -> Arrays:
         program, cuts = self.passes.piece_program, self.passes.plan.body.results

@@ -13,8 +13,9 @@ from helpers import close, distance, same_bits
 from jax.experimental import pjit
 from optax_shampoo import distributed_shampoo
 from paxml import base_metrics, sgf, tasks_lib
+from praxis import layers, pax_fiddle
 from praxis import optimizers as praxis
-from praxis import pax_fiddle
+from praxis.layers.injection import fp8_nvidia_gpu
 from praxis.py_utils import NestedMap
 from training import (
     Config,
@@ -25,6 +26,7 @@ from training import (
     hparams_of,
     learner,
     optimizer,
+    record_amax,
     rows,
     split,
     stock_accumulator,
@@ -33,6 +35,7 @@ from training import (
 )
 
 from paxclip import optimizers
+from paxclip.learners._stock import versions
 
 MODEL = Config(Regression)
 MODES = ["across_steps", "in_step", "whole_windows"]
@@ -139,6 +142,48 @@ def test_frozen_fp8_and_auxiliary_variables_together(mode):
     expected = train(stock_learner(SGD, bprop_variable_exclusion=["params/w"])).feed(*BATCHES)
     assert distance(run.change, expected.change) < 1e-5
     assert run.variables["params"]["amax"] > 1
+
+
+@pytest.mark.sample("2")
+@pytest.mark.parametrize("layout", [None, 2])
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right")
+def test_an_fp8_layer_after_a_total_gets_stock_pax_s_scale(layout):
+    class Pooled(Regression):
+        def compute_predictions(self, batch):
+            return record_amax(batch.x.mean(0), self.theta.amax) @ self.theta.w
+
+        def compute_loss(self, predictions, batch):
+            return {"total_loss": (jnp.square(predictions), 1.0)}, {}
+
+    ours, theirs = (
+        train(config, layout, Config(Pooled)).feed(BATCHES[0]).variables["params"]["amax"]
+        for config in (accumulating("in_step", 4, SGD), stock_learner(SGD))
+    )
+    assert theirs > 0.1
+    close(ours, theirs, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:paxclip. the result is right")
+def test_fp8_in_a_pipeline_is_right_or_refused():
+    class Piped(Regression):
+        def setup(self):
+            einsum = Config(fp8_nvidia_gpu.Fp8EinsumOp, amax_history_length=2)
+            stage = Config(layers.Linear, input_dims=3, output_dims=3, einsum_tpl=einsum)
+            sizes = {"num_stages": 2, "num_microbatches": 4}
+            pipeline = Config(layers.LayerwiseShardablePipelined, single_stage_body=stage, **sizes)
+            self.create_child("pipeline", pipeline)
+
+        def compute_predictions(self, batch):
+            return self.pipeline(batch.x)[:, 0]
+
+    def variables(config):
+        return train(config, model=Config(Piped)).feed(BATCHES[0]).variables
+
+    if versions.IS_MAIN:
+        close(variables(accumulating("in_step", 4, SGD)), variables(stock_learner(SGD)), 1e-5)
+    else:  # Its pipeline adds the microbatches' scales up.
+        with pytest.raises(ValueError, match=r"more than once.*exact=False"):
+            variables(accumulating("in_step", 4, SGD))
 
 
 @pytest.mark.parametrize("length", [1, 2])

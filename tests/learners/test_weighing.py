@@ -26,8 +26,6 @@ from training import (
     traced_warnings,
 )
 
-from paxclip.learners._stock import versions
-
 BATCH, ACROSS = examples(32), accumulating("across_steps", 4, optimizer())
 
 
@@ -222,7 +220,7 @@ def test_a_random_count_is_that_of_the_loss_s_own_draw():
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("FP8", "joins rows at .*fp8" if versions.IS_MAIN else "FP8 scales"),
+        ("FP8", "FP8 scales"),
         ("Quantized activations, one scale", "a result of the whole batch"),
     ],
 )

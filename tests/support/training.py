@@ -110,11 +110,11 @@ def moved(config, *gradients):
 
 
 @jax.custom_vjp
-def _record_amax(x, amax):
+def record_amax(x, amax):
     return x
 
 
-_record_amax.defvjp(lambda x, amax: (x, jnp.abs(x).max()), lambda amax, g: (g, amax))
+record_amax.defvjp(lambda x, amax: (x, jnp.abs(x).max()), lambda amax, g: (g, amax))
 
 
 class Regression(base_model.BaseModel):
@@ -137,7 +137,7 @@ class Regression(base_model.BaseModel):
         seen = batch.x.mean() if self.is_running else 1
         self.update_var("mean", (self.get_var("mean") + seen) / 2)
         self.update_var("rows", self.get_var("rows") + len(batch.x))
-        return _record_amax(batch.x, self.theta.amax) @ self.theta.w + self.theta.aux
+        return record_amax(batch.x, self.theta.amax) @ self.theta.w + self.theta.aux
 
     def compute_loss(self, predictions, batch):
         noise = jnp.zeros_like(predictions)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import memory, placement, programs, trees
+from paxclip.optimizers._base import memory, overwritten, placement, programs, trees
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import replicas
 from paxclip.optimizers._split.cuts import interleaved
@@ -126,7 +126,7 @@ class Function:
         if graph.outputs[0].shape or not graph.outputs[0].is_of(jnp.floating):
             return True
         variables = [*graph.inputs, *(var for eqn in graph.walk() for var in eqn.results)]
-        dtypes = {var.aval.dtype for var in variables if var.is_float}
+        dtypes = {var.aval.dtype for var in variables if var.is_of(jnp.inexact)}
         is_narrow = any(jnp.finfo(dtype).nexp < 8 for dtype in dtypes)
         is_narrow |= any(eqn.params.get("exponent_bits", 8) < 8 for eqn in graph.walk())
         has_next_values = not set(self.plan.problem.overwritten).isdisjoint(moving)
@@ -179,7 +179,7 @@ def _gradient(
     state = state._replace(totals=passes.merged(passes.piece_program.crossings, last.partials))
     for at, direct in passes.direct(state, of_outputs).items():
         if at in passes.plan.problem.overwritten:
-            grads[at] = jnp.maximum(grads[at], direct)
+            grads[at] = overwritten.either(grads[at], direct)
         else:
             grads[at] += passes.layout.share(direct)
     return grads, state

@@ -22,6 +22,7 @@ from paxclip.optimizers._base import exchange, in_place, kernels, memory, placem
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
+from paxclip.optimizers._split import next_values
 from paxclip.optimizers._split.cuts import Layout
 from paxclip.optimizers._split.plan import bits
 from paxclip.optimizers._split.report import Tiles
@@ -227,6 +228,7 @@ class Passes:
         taken layer by layer.
         """
         cuts, overwritten = self.plan.body.operands, self.plan.problem.overwritten
+        next_values.check(self.plan.traced.graph, set(overwritten).intersection(self.moving))
         is_cut = [bool(cuts[at]) for at in self.moving]
         apart = {n: at for n, at in enumerate(self.moving) if is_cut[n] or at in overwritten}
 

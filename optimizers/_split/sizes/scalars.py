@@ -166,7 +166,7 @@ def _candidates(var: Var, values: Mapping[float, float]) -> Iterator[Law]:
     for power in _POWERS:
         yield Law(var, functools.partial(_scaled, whole, power), power)
     # In half precision, rounding would let these pass for other curves.
-    is_coarse = var.is_float and var.aval.dtype.itemsize < 4
+    is_coarse = var.is_float and var.itemsize < 4
     if 1 < whole <= 2 and share > 1 - 1 / whole and not is_coarse:  # Bessel's n / (n - 1).
         yield Law(var, lambda share: share / (share - 1 + 1 / whole))
     # A line gives any scalar its traced value for one sub-batch fewer. It must keep a large integer
