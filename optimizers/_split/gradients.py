@@ -21,7 +21,7 @@ from paxclip.optimizers._split.values import ValueInfo, met
 
 FLAT = frozenset({"bitcast_convert_type", "ceil", "floor", "round", "sign"})
 """JAX takes no derivative through these, where they are real."""
-_SIDE_BY_SIDE = frozenset({"device_put", "optimization_barrier", "sort"})
+SIDE_BY_SIDE = frozenset({"device_put", "optimization_barrier", "sort"})
 """Each result of these has a derivative by the operand at its own position alone."""
 
 
@@ -104,7 +104,7 @@ def has_tangent(eqn: Eqn, result: Var) -> bool:
 
 def _sources(ctx: RuleContext) -> Sequence[Sequence[int]]:
     """For each result, the operands that it has a derivative by. It is empty if all may be."""
-    if ctx.eqn.name in _SIDE_BY_SIDE:
+    if ctx.eqn.name in SIDE_BY_SIDE:
         return [[at] for at in range(len(ctx.eqn.results))]
     if ctx.eqn.name == ON_TRUST and not any(eqn.uses_reference for eqn in ctx.eqn.walk()):
         (graph,) = ctx.eqn.graphs

@@ -1,5 +1,7 @@
 """Flax's FP8 layers get the big batch's next scales, wherever in a loss they stand."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -144,13 +146,69 @@ def in_either_branch(stack, x):
     return jax.lax.cond(is_first, lambda: apply(stack, 0, x), lambda: apply(stack, 0, 2 * x))
 
 
+def sliced_in(wrap, order=(0, 1)):
+    def model(stack, x):
+        for at in order:
+            x = wrap(functools.partial(apply, stack, at))(x)
+        return x
+
+    return model
+
+
+def every_other(stack, x, starts=(0, 1)):
+    for start in starts:
+        x = scanned(jax.tree.map(lambda s, at=start: jax.lax.slice_in_dim(s, at, 4, 2), stack), x)
+    return x
+
+
+def through_a_barrier(stack, x):
+    stack, x = jax.lax.optimization_barrier((stack, x))
+    return x + apply(stack, 0, x)
+
+
+def carried(stack, x):
+    def turn(_, carry):
+        return carry[0], jnp.tanh(carry[1] @ carry[0]["params"]["kernel"][1])
+
+    return apply(stack, 0, jax.lax.fori_loop(0, 2, turn, (stack, x))[1])
+
+
+def used_as_it_is_carried(stack, x):
+    return jax.lax.fori_loop(0, 2, lambda _, c: (c[0], apply(c[0], 0, c[1])), (stack, x))[1]
+
+
+def hooked(model):
+    hook = jax.custom_vjp(lambda s: s)
+    hook.defvjp(lambda s: (s, None), lambda _, g: (jnp.minimum(g, 1e9),))
+    return lambda stack, x: model(jax.tree.map(hook, stack), x)
+
+
+def recomputed(model):
+    wrapped = jax.custom_vjp(model)
+    wrapped.defvjp(lambda *xs: (model(*xs), xs), lambda xs, g: jax.vjp(model, *xs)[1](g))
+    return wrapped
+
+
 ONCE = {
+    "sliced in checkpoints": sliced_in(jax.checkpoint),
+    "sliced in marked functions": sliced_in(optimizers.row_wise),
+    "every other": every_other,
+    "carried": carried,
+    "hooked": hooked(lambda stack, x: apply(stack, 0, x)),
+    "recomputed": recomputed(lambda stack, x: x + apply(stack, 0, x)),
     "each of a stack": lambda stack, x: apply(stack, 1, apply(stack, 0, x)),
     "scanned": scanned,
     "frozen in a checkpoint": frozen_in_a_checkpoint,
     "in either branch": in_either_branch,
 }
+if hasattr(jax.lax, "optimization_barrier"):
+    ONCE["through a barrier"] = through_a_barrier
 TWICE = {
+    "one slice in two checkpoints": sliced_in(jax.checkpoint, (1, 1)),
+    "the same half": functools.partial(every_other, starts=(0, 2)),
+    "used as it is carried": used_as_it_is_carried,
+    "hooked and shared": hooked(lambda s, x: apply(s, 0, apply(s, 0, x))),
+    "recomputed and shared": recomputed(lambda s, x: apply(s, 0, apply(s, 0, x))),
     "one of a stack": lambda stack, x: apply(stack, 0, apply(stack, 1, apply(stack, 0, x))),
     "converted twice": lambda s, x: apply(s, 0, apply(s, 0, x, FM32), FM32),
     "mapped": lambda stack, x: jax.vmap(lambda x: apply(stack, 0, x))(jnp.stack([x, x * x])),
@@ -166,7 +224,7 @@ def test_stacked_scales_may_each_get_one_term(kind):
     def loss_fn(stack, x):
         return jnp.square((ONCE | TWICE)[kind](stack, x)).mean()
 
-    stack = jax.jit(jax.vmap(DENSE.init, (0, None)))(jax.random.split(jax.random.key(0)), X)
+    stack = jax.jit(jax.vmap(DENSE.init, (0, None)))(jax.random.split(jax.random.key(0), 4), X)
     if kind in ONCE:
         compare(loss_fn, stack, is_judged=False)
     else:
