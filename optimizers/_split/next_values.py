@@ -7,6 +7,7 @@ A count is 0, 1, or 2 for any more.
 
 import collections
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from paxclip.optimizers._base import versions
@@ -76,7 +77,9 @@ def _counts(eqn: Eqn, counts: list[int]) -> Iterable[tuple[Var, int]]:
     if eqn.name in versions.CUSTOM_VJPS:
         # A rule around other rules may differentiate them, as a hand-written checkpoint does.
         wraps = any(x.name in versions.CUSTOM_VJPS for graph in eqn.graphs for x in graph.walk())
-        return (_by_rule(eqn, counts) | _by_graphs(eqn, counts if wraps else [])).items()
+        if wraps:
+            return (_by_rule(eqn, [1] * len(counts)) | _by_graphs(eqn, counts)).items()
+        return _by_rule(eqn, counts).items()
     if eqn.graphs and all(len(graph.outputs) == len(counts) for graph in eqn.graphs):
         return _by_graphs(eqn, counts).items()
     if eqn.name in SIDE_BY_SIDE:
@@ -96,7 +99,9 @@ def _by_scan(eqn: Eqn, counts: list[int]) -> list[tuple[Var, int]]:
     (shared, carried), (body,) = versions.scan_arity(eqn.traced), eqn.graphs
     terms = _terms(body, counts)
     found = [_count(var, terms[var]) for var in body.inputs]
-    earlier = [*map(max, counts[:carried], found[shared:]), *counts[carried:]]
+    # Old JAX differentiates a carry that the loss does not read.
+    changed = map(operator.is_not, body.outputs, body.inputs[shared:])
+    earlier = [*map(max, counts[:carried], found[shared:], changed), *counts[carried:]]
     if earlier != counts:  # A turn passes its terms on to the turn before it.
         return _by_scan(eqn, earlier)
     turns = [min(eqn.params["length"], 2)] * shared + [1] * (len(found) - shared)
@@ -109,13 +114,19 @@ def _by_rule(eqn: Eqn, counts: list[int]) -> collections.Counter[Var]:
     for half in derivatives.halves(eqn)[1:]:
         cotangents = dict(zip(half.inputs[::-1], call.floats[::-1], strict=False))
         eqns = [x for x in half.eqns if x.name not in ("reduce_max", "reduce_min")]
-        for at, grad in zip(call.moving, half.outputs, strict=True):
+        for at, grad in zip(call.moving, map(_before_barriers, half.outputs), strict=True):
             if not all(x.is_zero for x in (grad.source.operands if grad.source else [grad])):
                 read = {grad}.union(*(x.operands for x in needed(eqns, [grad], effects=False)))
                 is_mapped = grad.source and grad.source.name == "reduce_sum"  # As `vmap` does.
                 passed = (counts[cotangents[x]] for x in read if x in cotangents)
                 found[eqn.operands[at]] += 2 if is_mapped else max([1, *passed])
     return found
+
+
+def _before_barriers(var: Var) -> Var:
+    while var.source and var.source.name in SIDE_BY_SIDE:
+        var = var.source.operands[var.source.results.index(var)]
+    return var
 
 
 def _may_repeat(eqn: Eqn) -> bool:

@@ -162,8 +162,17 @@ def every_other(stack, x, starts=(0, 1)):
 
 
 def through_a_barrier(stack, x):
-    stack, x = jax.lax.optimization_barrier((stack, x))
+    barrier = jax.custom_vjp(lambda both: both)
+    barrier.defvjp(lambda both: (both, None), lambda _, g: (jax.lax.optimization_barrier(g),))
+    stack, x = barrier(jax.lax.optimization_barrier((stack, x)))
     return x + apply(stack, 0, x)
+
+
+def in_an_unread_carry(stack, x):
+    def turn(_, carry):
+        return jnp.tanh(carry[0] @ stack["params"]["kernel"][1]), apply(stack, 0, carry[0])
+
+    return jax.lax.fori_loop(0, 2, turn, (x, x))[0]
 
 
 def carried(stack, x):
@@ -195,7 +204,7 @@ ONCE = {
     "every other": every_other,
     "carried": carried,
     "hooked": hooked(lambda stack, x: apply(stack, 0, x)),
-    "recomputed": recomputed(lambda stack, x: x + apply(stack, 0, x)),
+    "recomputed": lambda s, x: jax.nn.silu(recomputed(scanned)(s, x)),
     "each of a stack": lambda stack, x: apply(stack, 1, apply(stack, 0, x)),
     "scanned": scanned,
     "frozen in a checkpoint": frozen_in_a_checkpoint,
@@ -207,6 +216,7 @@ TWICE = {
     "one slice in two checkpoints": sliced_in(jax.checkpoint, (1, 1)),
     "the same half": functools.partial(every_other, starts=(0, 2)),
     "used as it is carried": used_as_it_is_carried,
+    "in an unread carry": in_an_unread_carry,
     "hooked and shared": hooked(lambda s, x: apply(s, 0, apply(s, 0, x))),
     "recomputed and shared": recomputed(lambda s, x: apply(s, 0, apply(s, 0, x))),
     "one of a stack": lambda stack, x: apply(stack, 0, apply(stack, 1, apply(stack, 0, x))),
