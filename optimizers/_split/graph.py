@@ -120,7 +120,8 @@ class Var:
         return self.size * self.itemsize if self.shape else 0
 
 
-@dataclasses.dataclass(eq=False)
+# pytest and debuggers print arguments, and the fields lead along every path to the inputs.
+@dataclasses.dataclass(eq=False, repr=False)
 class Eqn:
     """One operation."""
 

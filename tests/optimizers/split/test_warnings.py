@@ -18,6 +18,7 @@ from splitting import normal
 from paxclip import optimizers
 from paxclip.optimizers import accumulate_value_and_grad, explain, sub_batched
 from paxclip.optimizers._split import graph
+from paxclip.optimizers._split.graph import Graph
 
 needs_types = pytest.mark.skipif(not NEW_JAX, reason="Old JAX's types name no mesh.")
 CASES = COSTLY | CHEAP
@@ -289,3 +290,13 @@ def test_what_shows_the_sharding_comes_before_the_names_of_axes():
 def test_an_array_s_own_sharding_shows_its_devices():
     x = jax.device_put(jnp.ones((8, 64)), NamedSharding(mesh((4, 2), ("x", "y")), P("x")))
     assert "fewer rows than the 4 devices" in warning(plain, W, x, length=4)
+
+
+def test_printing_an_array_does_not_print_the_program_before_it():
+    def doubled(x):
+        for _ in range(8):
+            x = x + x
+        return x
+
+    graph = Graph.of(jax.make_jaxpr(doubled)(1.0))
+    assert len(repr(graph.outputs)) < 200
