@@ -85,11 +85,13 @@ class Job(NamedTuple):
 
     def fp8(self) -> Overwritten:
         """Picks the FP8 scales among the variables that get a gradient."""
+        return Overwritten([f"^{re.escape(name)}$" for name in self._fp8_names()])
+
+    def _fp8_names(self) -> tuple[str, ...]:
         if not self.hparams:
-            return Overwritten()
+            return ()
         weights = self.call.with_grad
-        names = trees.names(roles.only_fp8(weights, trees.restrict(self.hparams, weights)))
-        return Overwritten([f"^{re.escape(name)}$" for name in names])
+        return trees.names(roles.only_fp8(weights, trees.restrict(self.hparams, weights)))
 
     def whole_loss(
         self, loop: Loop, batch: Arrays, replicas: Replicas | None = None, *, run: int = 1
@@ -99,12 +101,12 @@ class Job(NamedTuple):
         Each `run` adjacent rows lie in one sub-batch.
         """
         given, count = train_step.rows_of(self.call.inputs), train_step.num_replicas()
-        sub_batch_rows, has_fp8 = loop.rows_of(batch), bool(self.fp8().patterns)
+        sub_batch_rows, fp8 = loop.rows_of(batch), self._fp8_names()
 
         def loss_fn(weights: Tree, arrays: Tree, *_: object) -> Outputs:
             rows = len(arrays[0])
             times, share = Fraction(rows, given), Fraction(run, rows)
-            with nn.intercept_methods(Sized(times, rows // sub_batch_rows, share, has_fp8)):
+            with nn.intercept_methods(Sized(times, rows // sub_batch_rows, share, fp8)):
                 loss, aux = self.call.with_rows(arrays)._replace(with_grad=weights).forward()
             weight, outputs = self.weighing.declared(aux), outputs_of(aux)
             # Under pmap, Pax has weighed the replicas already, and the core will average them.

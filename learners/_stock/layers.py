@@ -32,7 +32,8 @@ class Sized:
     sub_batches: int
     run: Fraction
     """The share of the rows that are adjacent and in one sub-batch."""
-    has_fp8: bool = False
+    fp8: tuple[str, ...] = ()
+    """The names of the FP8 scales. Each starts with its collection."""
     _is_fitted: bool = False
     """Whether the caller is a layer that has been fitted, or a subclass's method of one."""
 
@@ -82,7 +83,9 @@ class Sized:
         # State passes from each microbatch to the next, so those of a pipeline with any stay whole.
         # Lanes would also add up their next FP8 scales.
         has_state = layer.variables.get(base_layer.NON_TRAINABLE)
-        is_whole = layer.collect_intermediate_outputs or has_state or self.has_fp8
+        path = "".join(f"{name}/" for name in layer.scope.path)
+        has_fp8 = any(name.partition("/")[2].startswith(path) for name in self.fp8)
+        is_whole = layer.collect_intermediate_outputs or has_state or has_fp8
         if is_whole or count % (lanes * (layer.num_stages if layer.stream_io else 1)):
             with _changed(layer, num_microbatches=max(int(count), 1), microbatch_size=None):
                 return call(*args, **kwargs)

@@ -55,7 +55,8 @@ def shared_rows(plan: Plan, batch: object = None) -> list[tuple[int, int]]:
 
 
 def _devices(mesh: Mesh, spec: PartitionSpec, dim: int) -> int:
-    return placement.size(mesh, placement.as_axes(placement.partitions(spec)[dim : dim + 1]))
+    named = placement.as_axes(placement.partitions(spec)[dim : dim + 1])
+    return placement.size(mesh, tuple(x for x in named if x is not PartitionSpec.UNCONSTRAINED))
 
 
 def shardings(eqn: Eqn) -> list[tuple[Mesh, PartitionSpec]]:

@@ -63,6 +63,7 @@ def test_sigkill_in_mid_window_and_while_saving(tmp_path):
 
 @pytest.mark.sample("whole_windows")
 @pytest.mark.parametrize("mode", ["across_steps", "in_step", "whole_windows"])
+@pytest.mark.filterwarnings("ignore:paxclip.*4 rows, which 8 replicas cannot share")
 def test_two_hosts_match_one_and_skip_together(tmp_path, mode):
     config = f"experiments.ours(mode={mode!r}, bad=[2], stop_after=5)"
     for log in two_hosts(tmp_path / "two", config):

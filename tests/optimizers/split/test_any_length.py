@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import distance, mesh, put
+from helpers import NEW_JAX, distance, mesh, put
 from operations import GAIN, JOINED, SPLIT, WITH_LOOPS, X, as_loss
 from splitting import assert_same, merging, normal, plan_of
 from traffic import sent
@@ -72,6 +72,7 @@ def test_replicas_keep_their_rows_and_exchange_once():
     assert sent(step.lower(w, x).compile().as_text()) < 1.01 * w.nbytes
 
 
+@pytest.mark.skipif(not NEW_JAX, reason="Old JAX reports no temporaries on a CPU.")
 def test_the_choice_of_k_is_not_held_to_divisors():
     def make_step(k):
         return jax.jit(

@@ -364,6 +364,8 @@ def two_views(p, b):
 @pytest.mark.sample("pmap")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_views_of_the_rows_keep_the_batch_s_order(layout):
+    if layout == "automatic" and not NEW_JAX:
+        pytest.skip("Old XLA gets this loss's concatenation wrong on this mesh, split or not.")
     assert_big_batch(on_replicas(layout, two_views, BATCH), two_views, BATCH)
 
 

@@ -300,3 +300,14 @@ def test_printing_an_array_does_not_print_the_program_before_it():
 
     graph = Graph.of(jax.make_jaxpr(doubled)(1.0))
     assert len(repr(graph.outputs)) < 200
+
+
+def test_a_constraint_may_leave_the_rows_unconstrained():
+    sharding = NamedSharding(mesh((2,), ("x",)), P(P.UNCONSTRAINED, None))
+
+    def loss_fn(w, x):
+        return jax.lax.with_sharding_constraint(jnp.tanh(x @ w), sharding).mean()
+
+    w, x = normal(0, 4, 4), normal(1, 8, 4)
+    found = jax.jit(jax.grad(sub_batched(loss_fn, num_sub_batches=4)))(w, x)
+    assert distance(found, jax.jit(jax.grad(loss_fn))(w, x)) < 1e-5

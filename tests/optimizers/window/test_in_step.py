@@ -137,10 +137,13 @@ def test_on_a_mesh_rows_stay_and_local_sums_reduce_once(accumulated, explicit, i
     assert_whole_batch(jax.device_get(result), mask)
     close(np.delete(result.per_example, 9), np.delete(loss_fn(PARAMS, (X, MASK)).per_example, 9))
     found = collectives(compiled.as_text())
-    assert {kind for kind, size, _ in found if size > 1} == {"all-reduce"}
     # So small a gradient is its own fingerprint, which the plain loop exchanges in each turn.
     is_apart = is_named and accumulated.keywords["exact"]
     assert any(in_loop for _, size, in_loop in found if size >= 6 * 20) == (not is_apart)
+    if is_apart and not NEW_JAX:
+        assert {size for kind, size, _ in found if kind != "all-reduce"} == {4}
+        pytest.xfail("Old XLA shards the four sub-batches' verdicts, and gathers them again.")
+    assert {kind for kind, size, _ in found if size > 1} == {"all-reduce"}
 
 
 @pytest.mark.parametrize(
