@@ -18,7 +18,6 @@ from splitting import normal
 from paxclip import optimizers
 from paxclip.optimizers import accumulate_value_and_grad, explain, sub_batched
 from paxclip.optimizers._split import graph
-from paxclip.optimizers._split.graph import Graph
 
 needs_types = pytest.mark.skipif(not NEW_JAX, reason="Old JAX's types name no mesh.")
 CASES = COSTLY | CHEAP
@@ -298,8 +297,8 @@ def test_printing_an_array_does_not_print_the_program_before_it():
             x = x + x
         return x
 
-    graph = Graph.of(jax.make_jaxpr(doubled)(1.0))
-    assert len(repr(graph.outputs)) < 200
+    program = graph.Graph.of(jax.make_jaxpr(doubled)(1.0))
+    assert len(repr(program.outputs)) < 200
 
 
 def test_a_constraint_may_leave_the_rows_unconstrained():
