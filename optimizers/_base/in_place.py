@@ -34,7 +34,11 @@ class Layer:
     index: tuple[jax.Array, ...] = ()
     """The layer's number along each of those."""
     orders: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
-    """The order of a leaf's dimensions in which it was computed, and is cheapest to read."""
+    """The order in which a CPU computes a leaf's dimensions, and reads them fastest.
+
+    JAX transposes a product to get a matrix's gradient. XLA makes it in the right order at once,
+    except on a CPU under `vmap`.
+    """
 
     def of(self, position: int, whole: jax.Array) -> jax.Array:
         """The same part of an array that has the shape of the leaf at this position."""
@@ -89,7 +93,8 @@ def _added_at(sums: Leaves, terms: Leaves, layer: Layer) -> Leaves:
 class Adder(Generic[R]):
     """Runs `function(index)`, which returns gradients, the context for `terms`, and other results.
 
-    The leaves at the positions `whole` are never taken layer by layer.
+    The leaves at the positions `whole` are never taken layer by layer. `is_mapped` says that it
+    runs under `vmap`.
     """
 
     def __init__(
@@ -97,12 +102,14 @@ class Adder(Generic[R]):
         function: Callable[[jax.Array], tuple[Arrays, Tree, R]],
         terms: Terms,
         whole: Collection[int],
+        is_mapped: bool = False,
     ) -> None:
         # Under `jit` each is one operation, which a scan need not trace again.
         self._program = Program.of(jax.jit(function), jnp.int32(0))
         grads, context, self.other_types = self._program.types
         self._call = _Call.of(self._program, whole)
-        found, orders = (self._call.stacks, self._call.orders) if self._call else ([], {})
+        found = self._call.stacks if self._call else []
+        orders = self._call.orders if self._call and is_mapped else {}
         self._groups = [_Group.of(stack, terms, context, orders) for stack in found]
         rest = {at: x for at, x in enumerate(grads) if all(at not in y.dims for y in found)}
         layer = Layer(dict.fromkeys(rest, ()), (), orders)

@@ -30,6 +30,12 @@ def on_gpu(gpu: Callable[..., T], default: Callable[..., T], *args: Tree) -> T:
     return result
 
 
+def on_cpu(cpu: Callable[..., T], default: Callable[..., T], *args: Tree) -> T:
+    """The same for a CPU."""
+    result: T = jax.lax.platform_dependent(*args, cpu=cpu, default=default)
+    return result
+
+
 def _branch(flag: jax.Array, taken: Callable[..., T], other: Callable[..., T], *args: Tree) -> T:
     # XLA's GPU compiler considers sums and products cheap, and runs both sides of a two-way branch.
     # It leaves a three-way branch alone.
@@ -98,7 +104,7 @@ def run_if(
         # XLA would lift work on `read` alone, such as weight decay, out of the loop and do it on
         # every call.
         tied = [_tied(loop[0], leaf) for leaf in trees.gradients(read)]
-        again = jax.lax.platform_dependent(loop[0], cpu=_false_by_sorting, default=jnp.logical_not)
+        again = on_cpu(_false_by_sorting, jnp.logical_not, loop[0])
         return again, step(loop[1], tied)
 
     def as_loop(start: T) -> T:
@@ -150,8 +156,17 @@ def before_transpose(
     def in_two_kernels(array: jax.Array) -> jax.Array:
         return apart(function(array.transpose(order))).transpose(np.argsort(order))
 
-    result: jax.Array = jax.lax.platform_dependent(array, cpu=in_two_kernels, default=function)
-    return result
+    return on_cpu(in_two_kernels, function, array)
+
+
+def in_one_go(function: Callable[[], T]) -> T:
+    """Returns `function()`, as one operation.
+
+    A CPU would start other work between its kernels. Their operands then overlap more in time, and
+    often take one more array's memory.
+    """
+    program = programs.Program.of(function)
+    return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())
 
 
 def on_one_copy(function: Callable[[jax.Array], T], array: jax.Array) -> T:

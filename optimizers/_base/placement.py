@@ -133,6 +133,12 @@ def partitions(spec: Tree) -> tuple[Tree, ...]:
     return tuple(spec.partitions if hasattr(spec, "partitions") else spec)
 
 
+def axes_of(spec: Tree, dim: int | None = None) -> Axes:
+    """The axes that a spec names for a dimension, or for any."""
+    named = jax.tree.leaves(partitions(spec) if dim is None else partitions(spec)[dim : dim + 1])
+    return tuple(axis for axis in named if axis is not PartitionSpec.UNCONSTRAINED)
+
+
 def spec_without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     """Takes some axes out of a spec."""
     kept = [
@@ -159,7 +165,7 @@ def within_shard(sharding: Tree) -> Tree:
     if isinstance(sharding, NamedSharding):
         old, mesh = sharding.mesh, current_mesh()
         has_types = getattr(old, "explicit_axes", ())
-        named = old.axis_names if has_types else as_axes(partitions(sharding.spec))
+        named = old.axis_names if has_types else axes_of(sharding.spec)
         manual = set(getattr(mesh, "manual_axes", ())) - set(getattr(old, "manual_axes", ()))
         if axes := tuple(axis for axis in named if axis in manual):
             return without(sharding, axes, mesh)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from paxclip.optimizers._base import versions
+from paxclip.optimizers._base import placement, versions
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._base.versions import Jaxpr, JaxprEqn
 
@@ -155,9 +155,7 @@ def _moved(eqn: JaxprEqn, dims: Dims) -> Dims:
         sharding = getattr(sharding, "_original_sharding", sharding)
         if not isinstance(sharding, NamedSharding):
             return ()
-        spec = getattr(sharding.spec, "partitions", sharding.spec)
-        names = [names for dim, names in enumerate(spec) if dim in dims]
-        return () if any(isinstance(x, str | tuple) and x for x in names) else dims
+        return () if any(placement.axes_of(sharding.spec, dim) for dim in dims) else dims
     return dims
 
 

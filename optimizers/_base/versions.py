@@ -245,8 +245,7 @@ def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
 
 def sharding_axes(aval: Aval, dim: int | None = None) -> Axes:
     """The axes of an explicit mesh that divide a dimension, or any dimension."""
-    spec = placement.partitions(getattr(getattr(aval, "sharding", None), "spec", ()))
-    return placement.as_axes(spec if dim is None else spec[dim : dim + 1])
+    return placement.axes_of(getattr(getattr(aval, "sharding", None), "spec", ()), dim)
 
 
 def shards(aval: Aval, dim: int, but: Axes = ()) -> int:

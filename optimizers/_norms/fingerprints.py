@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxclip.optimizers._base import placement, trees
+from paxclip.optimizers._base import kernels, placement, trees
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._norms import measuring, summing
@@ -142,7 +142,7 @@ def _sketch(blocks: jax.Array, seed: jax.Array, width: int) -> tuple[jax.Array, 
         sums = jax.lax.fori_loop(0, size // width, add, [_padded(x, width) for x in first])
         return sums[0], sums[1].sum(-1)
 
-    return at_once() if size <= width else jax.lax.platform_dependent(cpu=in_turns, default=at_once)
+    return at_once() if size <= width else kernels.on_cpu(in_turns, at_once)
 
 
 def _staggered(blocks: jax.Array) -> jax.Array:

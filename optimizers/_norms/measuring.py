@@ -225,10 +225,14 @@ def at_least(leaf: jax.Array, dtype: trees.DType) -> jax.Array:
 def squares(leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax.Array:
     """A column for each layer, with its sum of squares at three scales. These add up."""
 
+    large = {leaves[at].size for at in trees.largest(leaves)}
+
     def of_alike(alike: Arrays, rank: int) -> jax.Array:
-        if alike[0].size <= _SMALL and summing.are_on_one_device(alike):
+        size, is_local = alike[0].size, summing.are_on_one_device(alike)
+        if is_local and size <= _SMALL:
             alike, rank = [jnp.stack(alike)], rank + 1
-        return summing.table([_two_sums(leaf, rank) for leaf in alike])
+        run = kernels.in_one_go if is_local and size in large else lambda function: function()
+        return summing.table([run(functools.partial(_two_sums, leaf, rank)) for leaf in alike])
 
     def in_two_passes() -> jax.Array:
         plain, scaled = summing.by_shape(of_alike, leaves, ranks)

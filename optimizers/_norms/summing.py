@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import placement
+from paxclip.optimizers._base import kernels, placement
 from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
@@ -34,8 +34,7 @@ def fastest(
     """
     if has_old_cpu_compiler() and are_on_one_device(leaves):
         return several()
-    result: T = jax.lax.platform_dependent(cpu=one_sum, default=several)
-    return result
+    return kernels.on_cpu(one_sum, several)
 
 
 def sums(terms: Terms, leaves: Sequence[jax.Array], ranks: Sequence[int]) -> jax.Array:

@@ -55,8 +55,7 @@ def shared_rows(plan: Plan, batch: object = None) -> list[tuple[int, int]]:
 
 
 def _devices(mesh: Mesh, spec: PartitionSpec, dim: int) -> int:
-    named = placement.as_axes(placement.partitions(spec)[dim : dim + 1])
-    return placement.size(mesh, tuple(x for x in named if x in mesh.shape))  # Not UNCONSTRAINED.
+    return placement.size(mesh, placement.axes_of(spec, dim))
 
 
 def shardings(eqn: Eqn) -> list[tuple[Mesh, PartitionSpec]]:

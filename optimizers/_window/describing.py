@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import exchange, placement, replicas, trees, versions
+from paxclip.optimizers._base import exchange, kernels, placement, replicas, trees, versions
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -48,6 +48,13 @@ class Describer:
 
     def __call__(self, terms: Leaves, layer: Layer, number: jax.Array) -> Description:
         """Describes some leaves. The sub-batch's `number` in the run chooses the signs."""
+        described = functools.partial(self._described, terms, number)
+        if all(list(order) == sorted(order) for order in layer.orders.values()):
+            return described(layer)
+        as_given = dataclasses.replace(layer, orders={})
+        return kernels.on_cpu(lambda: described(layer), lambda: described(as_given))
+
+    def _described(self, terms: Leaves, number: jax.Array, layer: Layer) -> Description:
         terms = {at: self._prepared(at, term, layer) for at, term in terms.items()}
         seed = fingerprints.mixed(number.astype(jnp.uint32))
         for index in layer.index:

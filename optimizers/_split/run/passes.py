@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 from paxclip.optimizers._base import exchange, in_place, kernels, memory, placement, trees, versions
 from paxclip.optimizers._base.in_place import Layer, Leaves
 from paxclip.optimizers._base.programs import Program
+from paxclip.optimizers._base.replicas import AXIS
 from paxclip.optimizers._base.trees import Arrays, Tree
 from paxclip.optimizers._split import next_values
 from paxclip.optimizers._split.cuts import Layout
@@ -263,7 +264,8 @@ class Passes:
 
         def make(program: PieceProgram) -> tuple[loops.Turn[Tree, Tree], Tree]:
             of_width = functools.partial(kept_terms, program.layout)
-            adder = in_place.Adder(functools.partial(one, program), of_width, {*whole, *apart})
+            run, is_mapped = functools.partial(one, program), AXIS in program.layout.axes
+            adder = in_place.Adder(run, of_width, {*whole, *apart}, is_mapped)
 
             # XLA combines all-reduces in the carry's order. So the gradients share one.
             def turn(carry: tuple[Leaves, Tree], index: jax.Array) -> tuple[Tree, Tree]:

@@ -1,5 +1,7 @@
 """The gradients of scanned layers are added layer by layer, and are the same for that."""
 
+from unittest import mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,7 @@ from jax.sharding import PartitionSpec as P
 from stacks import STACKS, Stack, each, scanned, watched
 
 from paxclip.optimizers import accumulate_value_and_grad, metrics, sub_batched
+from paxclip.optimizers._base import trees
 from paxclip.optimizers._base.in_place import Adder
 
 X = np.random.default_rng(1).normal(size=(16, 4)).astype("float32")
@@ -300,6 +303,49 @@ def test_no_second_gradient_exists(way):
 
     assert copies(PLAIN.loss) < 1.3
     assert way is not split or copies(STACKS["by index"].loss) > 2
+
+
+def unstacked(w, x):
+    for matrix in w:
+        x = jnp.tanh(x @ matrix)
+    return jnp.square(x).mean()
+
+
+@needs_new_jax
+def test_large_layers_that_are_not_stacked_wait_in_memory_two_at_a_time():
+    w, x = [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 12, np.zeros((32, 1024), "float32")
+
+    def step(w, x):
+        return jax.tree.map(jnp.subtract, w, judged(unstacked)(w, x))
+
+    with kernels_for("cpu"):
+        compiled = jax.jit(step, donate_argnums=0).lower(w, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < (12 + 2.5) * 4 * 1024**2
+
+
+@pytest.mark.sample("1e-25", "1e+25")
+@pytest.mark.parametrize("scale", [1e-25, 1.0, 1e25])
+def test_a_large_leaf_is_measured_at_any_scale(scale):
+    w, x = [np.eye(1024, dtype="float32")], np.tile(X[:1], (2, 256))
+    grad_fn = accumulate_value_and_grad(lambda w, x: scale * unstacked(w, x), num_sub_batches=2)
+    with kernels_for("cpu"):
+        norm = metrics(jax.jit(grad_fn)(w, x).state)["sub_batches/sub_batch_norm"]
+    expected = np.linalg.norm(np.float64(jax.grad(unstacked)(w, x)[0]))
+    assert distance(np.float64(norm) / scale, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("platform", "has_replicas", "is_turned"),
+    [("cpu", True, True), ("cpu", False, False), ("cuda", True, False)],
+)
+def test_only_a_cpu_with_replicas_reads_a_gradient_transposed(platform, has_replicas, is_turned):
+    """Anywhere else, that keeps XLA from making the product in the order of the weights."""
+    options = {"axis_name": "data", "mesh": mesh((2,), ("data",))} if has_replicas else {}
+    w, x = [np.zeros((256, 128), "float32")], np.zeros((4, 256), "float32")
+    with kernels_for(platform), mock.patch.object(trees, "widen", wraps=trees.widen) as widen:
+        jax.eval_shape(judged(unstacked, **options), w, x)
+    shapes = {jnp.shape(call.args[0]) for call in widen.call_args_list}
+    assert ((128, 256) in shapes) == is_turned
 
 
 @pytest.mark.sample("split-False", "judged-True")
