@@ -11,7 +11,7 @@ from paxclip.learners._modes.in_one_step import InOneStep
 from paxclip.learners._modes.job import Job
 from paxclip.learners._stock import forward_state, train_step
 from paxclip.learners._stock.forward_state import ForwardState, Merged
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import joining, trees
 from paxclip.optimizers._base.stages import StageState
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._split import sharing
@@ -61,8 +61,8 @@ class Separately(InOneStep):
             return train_step.arrays_with_rows(self.job.call.inputs)
         by_leaf = zip(*map(jax.tree.leaves, self.batches), strict=True)
         if self._is_stacked:
-            return [jnp.stack(arrays) for arrays in by_leaf]
-        return [jax.lax.collapse(jnp.stack(arrays, 1), 0, 2) for arrays in by_leaf]
+            return [joining.stack(arrays) for arrays in by_leaf]
+        return [jax.lax.collapse(joining.stack(arrays, 1), 0, 2) for arrays in by_leaf]
 
     def _why_not_apart(self) -> str | None:
         """Why each replica cannot take its own part of a sub-batch's gradient, if it cannot."""

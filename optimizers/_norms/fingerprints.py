@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxclip.optimizers._base import kernels, placement, trees
+from paxclip.optimizers._base import joining, kernels, placement, trees
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.trees import Arrays
 from paxclip.optimizers._norms import measuring, summing
@@ -69,7 +69,7 @@ def of(
         # Leaves of one shape have had the same signs, so that they share compiled code.
         shared, _ = _sketch(joined, mixed(seed + 1), WIDTH)
         shared = jnp.roll(_padded(shared, WIDTH), (seed % WIDTH).astype(jnp.int32))
-        return Fingerprint(shared, jnp.concatenate([of_leaf.parts for of_leaf in prints]))
+        return Fingerprint(shared, joining.short(of_leaf.parts for of_leaf in prints))
 
     mesh = recent_jax.typeof(leaves[0]).sharding.mesh if placement.is_on_mesh(leaves[0]) else None
     if mesh is None or not mesh.explicit_axes:

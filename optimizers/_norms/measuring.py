@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paxclip.optimizers._base import checks, kernels, kinds, placement, trees
+from paxclip.optimizers._base import checks, joining, kernels, kinds, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -142,7 +142,7 @@ def _careful_parts(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) 
         largest = functools.partial(jnp.max, axis=dims, keepdims=True, initial=0)
         return _careful_norm(jnp.abs(trees.widen(leaf)), p, add, largest).reshape(-1)
 
-    return jnp.concatenate([one(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=True)])
+    return joining.short(map(one, leaves, ranks))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))  # So that leaves of one shape share a trace.
@@ -182,7 +182,7 @@ def _rescaled_parts(
     scale = jnp.where(is_small, *_scales(sums.dtype))
     pairs = zip(leaves, ranks, strict=True)
     scaled = [_power_sum(at_least(leaf, sums.dtype), 2, rank, scale) for leaf, rank in pairs]
-    return roots(_at_three_scales(sums, jnp.concatenate(scaled), is_small), leaves)
+    return roots(_at_three_scales(sums, joining.short(scaled), is_small), leaves)
 
 
 def _at_three_scales(plain: jax.Array, scaled: jax.Array, is_up: jax.Array) -> jax.Array:
@@ -190,7 +190,7 @@ def _at_three_scales(plain: jax.Array, scaled: jax.Array, is_up: jax.Array) -> j
 
 
 def _with_second_pass(leaves: Sequence[jax.Array], p: float, ranks: Sequence[int]) -> Norms:
-    sums = jnp.concatenate([_power_sum(x, p, rank) for x, rank in zip(leaves, ranks, strict=True)])
+    sums = joining.short(_power_sum(x, p, rank) for x, rank in zip(leaves, ranks, strict=True))
     total = jnp.sum(sums)
 
     def rescue() -> Norms:

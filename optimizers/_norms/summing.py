@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxclip.optimizers._base import kernels, placement
+from paxclip.optimizers._base import joining, kernels, placement
 from paxclip.optimizers._base.trees import Arrays, Tree
 
 T = TypeVar("T")
@@ -173,4 +173,4 @@ def _batches(leaves: Arrays, size: int) -> list[Arrays]:
 def table(per_leaf: Sequence[Sequence[jax.Array]]) -> jax.Array:
     """A row for each kind of sum, from each leaf's sums of all kinds."""
     kinds = list(zip(*per_leaf, strict=True))
-    return jnp.concatenate([sums for kind in kinds for sums in kind]).reshape(len(kinds), -1)
+    return joining.short(sums for kind in kinds for sums in kind).reshape(len(kinds), -1)

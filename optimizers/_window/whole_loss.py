@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import exchange, memory, placement, trees, versions
+from paxclip.optimizers._base import exchange, joining, memory, placement, trees, versions
 from paxclip.optimizers._base.overwritten import Overwritten
 from paxclip.optimizers._base.placement import Axes
 from paxclip.optimizers._base.replicas import Replicas
@@ -246,7 +246,7 @@ def stacked(
 
     `make` takes the big batch's arrays, and how many adjacent rows come from one batch.
     """
-    stacks, made = [jnp.stack(arrays, -1) for arrays in zip(*sub_batches, strict=True)], {}
+    stacks, made = [joining.stack(arrays, -1) for arrays in zip(*sub_batches, strict=True)], {}
 
     def joined(size: int) -> list[jax.Array]:
         return [cuts.interleaved(stack, Cut(0, size)) for stack in stacks]

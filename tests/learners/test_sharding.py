@@ -7,7 +7,17 @@ from helpers import collectives, distance, flat
 from jax.sharding import NamedSharding
 from praxis import base_layer, layers
 from praxis.layers.injection import fp8_nvidia_gpu
-from training import Config, Trainer, accumulating, optimizer, stock_learner, tokens, transformer
+from training import (
+    Config,
+    Regression,
+    Trainer,
+    accumulating,
+    optimizer,
+    rows,
+    stock_learner,
+    tokens,
+    transformer,
+)
 
 from paxclip import optimizers
 
@@ -46,6 +56,29 @@ def test_every_layout_gives_the_single_device_weights(whole, mode, layout):
         buffer = run.state.opt_states[0]["paxclip"]["buffer"]["params"]
         pairs = zip(*map(jax.tree.leaves, (buffer, run.state.mdl_vars["params"])), strict=True)
         assert all(a.sharding.is_equivalent_to(b.sharding, b.ndim) for a, b in pairs)
+
+
+@pytest.mark.sample("across_steps")
+@pytest.mark.parametrize("mode", ["across_steps", "whole_windows", "in_step"])
+def test_a_pipeline_s_stages_may_be_sharded_beside_other_axes(mode):
+    class Piped(Regression):
+        def setup(self):
+            stage = Config(layers.FeedForward, input_dims=3, output_dims=3)
+            sizes = {"num_stages": 2, "num_microbatches": 2}
+            pipeline = Config(layers.LayerwiseShardablePipelined, single_stage_body=stage, **sizes)
+            pipeline.weight_split_dims_mapping.stages = ["mdl"]
+            self.create_child("pipeline", pipeline)
+
+        def compute_predictions(self, batch):
+            return self.pipeline(batch.x).sum(1)
+
+    config = accumulating(mode, 2, MAIN, guard=[Config(optimizers.name_culprit)], replica_axis=())
+    run, alone = (
+        Trainer(config, Config(Piped), rows(32), layout).windows(mode, 2, rows(32))
+        for layout in ((2, 2, 2), None)
+    )
+    assert distance(run.change, alone.change) < 1e-5
+    assert distance(*(x.summaries["learning/sub_batch_grad_norm"] for x in (run, alone))) < 1e-5
 
 
 def collectives_of_update(config, model):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from paxclip.optimizers._base import versions
+from paxclip.optimizers._base import joining, versions
 from paxclip.optimizers._base.placement import recent_jax
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Arrays, Tree
@@ -93,7 +93,7 @@ def _scan(ctx: RuleContext) -> Recipe | None:
             outputs = body.run(piece, [*xs[:fixed], *state, *(x[at] for x in xs[first:])], given)
             state = outputs[:carried]
             stacked.append(outputs[carried:])
-        return [*state, *map(jnp.stack, zip(*stacked[::order], strict=True))]
+        return [*state, *map(joining.stack, zip(*stacked[::order], strict=True))]
 
     outputs = map(met, zip(*(body.infos[carried:] for body in bodies), strict=True))
     return Recipe(operands, results, unrolled, infos=[*carry, *outputs]).around(*bodies)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from paxclip.optimizers._base import in_place, trees
+from paxclip.optimizers._base import in_place, joining, trees
 from paxclip.optimizers._base.programs import Program
 from paxclip.optimizers._base.trees import Tree
 from paxclip.optimizers._split.cuts import Cut, Layout
@@ -33,16 +33,7 @@ def scan(
         carry, stacked = jax.lax.scan(turn, carries[-1] if carries else start, indices)
         carries.append(carry)
         stacks.append(jax.tree.map(_by_piece, stacked) if own.layout.width > 1 else stacked)
-    return carries[-1], jax.tree.map(lambda *x: functools.reduce(_appended, x), *stacks)
-
-
-def _appended(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Old XLA gets a concatenation wrong if it shards that dimension, so there this gathers."""
-    if jax.__version_info__ >= (0, 7):
-        return jnp.concatenate([first, second])
-    at = jnp.arange(len(first) + len(second))
-    is_first = jnp.expand_dims(at < len(first), range(1, first.ndim))
-    return jnp.where(is_first, first[at % len(first)], second[(at - len(first)) % len(second)])
+    return carries[-1], jax.tree.map(lambda *x: joining.concatenate(x), *stacks)
 
 
 def _by_piece(stack: jax.Array) -> jax.Array:

@@ -1,0 +1,44 @@
+"""Joining arrays along a dimension that a mesh may shard.
+
+Old XLA gets such a concatenation wrong where the mesh has a further axis: it adds up the copies
+along that axis. JAX 0.4.26 and 0.4.34 have that fault, and 0.7 does not.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+
+def _may_be_wrong() -> bool:
+    return bool(jax.__version_info__ < (0, 7) and jax.device_count() > 1)
+
+
+def concatenate(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+    """`jnp.concatenate` for a few arrays of one dtype."""
+    if len(arrays) == 1 or not _may_be_wrong():
+        return jnp.concatenate(arrays, axis)
+    *starts, size = itertools.accumulate((x.shape[axis] for x in arrays), initial=0)
+    shape = list(arrays[0].shape)
+    shape[axis] = size
+    joined = jnp.zeros_like(arrays[0], shape=shape)
+    for array, start in zip(arrays, starts, strict=True):
+        joined = jax.lax.dynamic_update_slice_in_dim(joined, array, start, axis % len(shape))
+    return joined
+
+
+def stack(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+    """`jnp.stack` for the same."""
+    return concatenate([jnp.expand_dims(array, axis) for array in arrays], axis)
+
+
+def short(arrays: Iterable[jax.Array]) -> jax.Array:
+    """`jnp.concatenate` for many arrays of a few rows, such as the norms of a pipeline's stages."""
+
+    def unsharded(rows: jax.Array) -> jax.Array:
+        """Makes each row a sum over all of them, which every device then has."""
+        is_own = jnp.expand_dims(jnp.eye(len(rows), dtype=bool), range(2, rows.ndim + 1))
+        return jnp.where(is_own, rows[:, None], 0).sum(0)
+
+    return jnp.concatenate([unsharded(x) if len(x) > 1 and _may_be_wrong() else x for x in arrays])
