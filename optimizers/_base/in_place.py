@@ -34,11 +34,7 @@ class Layer:
     index: tuple[jax.Array, ...] = ()
     """The layer's number along each of those."""
     orders: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
-    """The order in which a CPU computes a leaf's dimensions, and reads them fastest.
-
-    JAX transposes a product to get a matrix's gradient. XLA makes it in the right order at once,
-    except on a CPU under `vmap`.
-    """
+    """The order in which a CPU computes a leaf's dimensions, and reads them fastest."""
 
     def of(self, position: int, whole: jax.Array) -> jax.Array:
         """The same part of an array that has the shape of the leaf at this position."""
@@ -93,8 +89,8 @@ def _added_at(sums: Leaves, terms: Leaves, layer: Layer) -> Leaves:
 class Adder(Generic[R]):
     """Runs `function(index)`, which returns gradients, the context for `terms`, and other results.
 
-    The leaves at the positions `whole` are never taken layer by layer. `is_mapped` says that it
-    runs under `vmap`.
+    The leaves at the positions `whole` are never taken layer by layer. `has_replicas` says that it
+    runs under the `vmap` over replicas, which changes a `Layer`'s orders.
     """
 
     def __init__(
@@ -102,14 +98,14 @@ class Adder(Generic[R]):
         function: Callable[[jax.Array], tuple[Arrays, Tree, R]],
         terms: Terms,
         whole: Collection[int],
-        is_mapped: bool = False,
+        *,
+        has_replicas: bool = False,
     ) -> None:
         # Under `jit` each is one operation, which a scan need not trace again.
         self._program = Program.of(jax.jit(function), jnp.int32(0))
         grads, context, self.other_types = self._program.types
-        self._call = _Call.of(self._program, whole)
-        found = self._call.stacks if self._call else []
-        orders = self._call.orders if self._call and is_mapped else {}
+        self._call = _Call.of(self._program, whole, has_replicas)
+        found, orders = (self._call.stacks, self._call.orders) if self._call else ([], {})
         self._groups = [_Group.of(stack, terms, context, orders) for stack in found]
         rest = {at: x for at, x in enumerate(grads) if all(at not in y.dims for y in found)}
         layer = Layer(dict.fromkeys(rest, ()), (), orders)
@@ -191,7 +187,7 @@ class _Call(NamedTuple):
     orders: dict[int, list[int]]
 
     @staticmethod
-    def of(program: Program[Tree], whole: Collection[int]) -> "_Call | None":
+    def of(program: Program[Tree], whole: Collection[int], has_replicas: bool) -> "_Call | None":
         """It is `None` where the program has effects, or is no call."""
         if [versions.name_of(eqn) for eqn in program.jaxpr.eqns] != ["jit"] or program.has_effects:
             return None
@@ -209,9 +205,8 @@ class _Call(NamedTuple):
                 early.add(id(eqn))
         found = [x for x in stacks.find(jaxpr, single) if id(x.route[0]) not in early]
         eqns = sorted(jaxpr.eqns, key=lambda eqn: id(eqn) not in early)
-        return _Call(
-            jaxpr.replace(eqns=eqns), results, context, found, stacks.orders(jaxpr, single)
-        )
+        orders = stacks.orders(jaxpr, single, has_replicas=has_replicas)
+        return _Call(jaxpr.replace(eqns=eqns), results, context, found, orders)
 
 
 class _Place(NamedTuple):

@@ -160,10 +160,9 @@ def before_transpose(
 
 
 def in_one_go(function: Callable[[], T]) -> T:
-    """Returns `function()`, as one operation.
+    """Runs `function` in a branch that is always taken.
 
-    A CPU would start other work between its kernels. Their operands then overlap more in time, and
-    often take one more array's memory.
+    A CPU then starts no other work between its kernels, which often keeps one more array alive.
     """
     program = programs.Program.of(function)
     return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())

@@ -75,8 +75,12 @@ def find(jaxpr: Jaxpr, results: dict[int, Tree]) -> list[Stack]:
     return list(found.values())
 
 
-def orders(jaxpr: Jaxpr, results: dict[int, Tree]) -> dict[int, list[int]]:
-    """Each variable's dimensions, in the order that they had before the last transposes."""
+def orders(jaxpr: Jaxpr, results: dict[int, Tree], *, has_replicas: bool) -> dict[int, list[int]]:
+    """Each variable's dimensions, in the order that they had before the last transposes.
+
+    Matrices are left out, as XLA swaps their product's operands and transposes nothing. It cannot
+    once the `vmap` over replicas has added a dimension.
+    """
     sources, found = _sources(jaxpr), {}
     for key, var in results.items():
         layers, dims = list[int](), list(range(len(_shape(var))))
@@ -87,7 +91,8 @@ def orders(jaxpr: Jaxpr, results: dict[int, Tree]) -> dict[int, list[int]]:
                 layers.append(dims.pop(0))
             elif eqn.primitive.name == "transpose":
                 dims = [dim for _, dim in sorted(zip(eqn.params["permutation"], dims, strict=True))]
-        found[key] = layers + dims
+        if has_replicas or len(dims) > 2:
+            found[key] = layers + dims
     return found
 
 

@@ -264,8 +264,8 @@ class Passes:
 
         def make(program: PieceProgram) -> tuple[loops.Turn[Tree, Tree], Tree]:
             of_width = functools.partial(kept_terms, program.layout)
-            run, is_mapped = functools.partial(one, program), AXIS in program.layout.axes
-            adder = in_place.Adder(run, of_width, {*whole, *apart}, is_mapped)
+            run, has_replicas = functools.partial(one, program), AXIS in program.layout.axes
+            adder = in_place.Adder(run, of_width, {*whole, *apart}, has_replicas=has_replicas)
 
             # XLA combines all-reduces in the carry's order. So the gradients share one.
             def turn(carry: tuple[Leaves, Tree], index: jax.Array) -> tuple[Tree, Tree]:

@@ -313,6 +313,7 @@ def unstacked(w, x):
 
 @needs_new_jax
 def test_large_layers_that_are_not_stacked_wait_in_memory_two_at_a_time():
+    """A layer counts as large if it is over a sixteenth of the weights."""
     w, x = [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 12, np.zeros((32, 1024), "float32")
 
     def step(w, x):
@@ -335,17 +336,24 @@ def test_a_large_leaf_is_measured_at_any_scale(scale):
 
 
 @pytest.mark.parametrize(
-    ("platform", "has_replicas", "is_turned"),
-    [("cpu", True, True), ("cpu", False, False), ("cuda", True, False)],
+    ("platform", "has_replicas", "shape", "is_turned"),
+    [
+        ("cpu", True, (256, 128), True),
+        ("cpu", False, (256, 128), False),
+        ("cpu", False, (256, 2, 64), True),
+        ("cuda", True, (256, 128), False),
+    ],
 )
-def test_only_a_cpu_with_replicas_reads_a_gradient_transposed(platform, has_replicas, is_turned):
-    """Anywhere else, that keeps XLA from making the product in the order of the weights."""
+def test_a_gradient_is_read_as_its_product_is_made(platform, has_replicas, shape, is_turned):
+    def loss(w, x):
+        return jnp.tanh(jnp.tensordot(x, w, 1)).mean()
+
     options = {"axis_name": "data", "mesh": mesh((2,), ("data",))} if has_replicas else {}
-    w, x = [np.zeros((256, 128), "float32")], np.zeros((4, 256), "float32")
+    w, x = np.zeros(shape, "float32"), np.zeros((4, 256), "float32")
     with kernels_for(platform), mock.patch.object(trees, "widen", wraps=trees.widen) as widen:
-        jax.eval_shape(judged(unstacked, **options), w, x)
+        jax.eval_shape(judged(loss, **options), w, x)
     shapes = {jnp.shape(call.args[0]) for call in widen.call_args_list}
-    assert ((128, 256) in shapes) == is_turned
+    assert ((*shape[1:], 256) in shapes) == is_turned
 
 
 @pytest.mark.sample("split-False", "judged-True")
