@@ -16,16 +16,21 @@ def _may_be_wrong() -> bool:
 
 
 def concatenate(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
-    """`jnp.concatenate` for a few arrays of one dtype."""
+    """`jnp.concatenate` for a few arrays. Old XLA gets updates of slices wrong too."""
     if len(arrays) == 1 or not _may_be_wrong():
         return jnp.concatenate(arrays, axis)
-    *starts, size = itertools.accumulate((x.shape[axis] for x in arrays), initial=0)
-    shape = list(arrays[0].shape)
-    shape[axis] = size
-    joined = jnp.zeros_like(arrays[0], shape=shape)
-    for array, start in zip(arrays, starts, strict=True):
-        joined = jax.lax.dynamic_update_slice_in_dim(joined, array, start, axis % len(shape))
-    return joined
+    joined, *rest = (jnp.moveaxis(array, axis, 0) for array in arrays)
+    *starts, size = itertools.accumulate(array.shape[axis] for array in arrays)
+    at = jnp.arange(size)
+
+    def repeated(rows: jax.Array, start: int) -> jax.Array:
+        return rows[(at - start) % len(rows)] if len(rows) > 1 else rows
+
+    joined = repeated(joined, 0)
+    for rows, start in zip(rest, starts, strict=True):
+        is_before = jnp.expand_dims(at < start, range(1, rows.ndim))
+        joined = jnp.where(is_before, joined, repeated(rows, start))
+    return jnp.moveaxis(joined, 0, axis)
 
 
 def stack(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
