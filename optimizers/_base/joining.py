@@ -1,7 +1,7 @@
 """Joining arrays along a dimension that a mesh may shard.
 
-Old XLA gets such a concatenation wrong where the mesh has a further axis: it adds up the copies
-along that axis. JAX 0.4.26 and 0.4.34 have that fault, and 0.7 does not.
+Where the mesh has a further axis, old XLA multiplies such a concatenation by its number of copies
+along that axis. JAX 0.4.26 and 0.4.34 do, and 0.7.0 does not. Those in between are not trusted.
 """
 
 import itertools
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 def _may_be_wrong() -> bool:
@@ -16,9 +17,13 @@ def _may_be_wrong() -> bool:
 
 
 def concatenate(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
-    """`jnp.concatenate` for a few arrays. Old XLA gets updates of slices wrong too."""
+    """`jnp.concatenate`. It selects, because old XLA also gets some updates of slices wrong.
+
+    That takes one pass over the result for each array, and none of them may be empty.
+    """
     if len(arrays) == 1 or not _may_be_wrong():
         return jnp.concatenate(arrays, axis)
+    jax.eval_shape(lambda: jnp.concatenate(arrays, axis))  # Selecting would broadcast a misfit.
     joined, *rest = (jnp.moveaxis(array, axis, 0) for array in arrays)
     *starts, size = itertools.accumulate(array.shape[axis] for array in arrays)
     at = jnp.arange(size)
@@ -34,15 +39,25 @@ def concatenate(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
 
 
 def stack(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
-    """`jnp.stack` for the same."""
+    """`jnp.stack`, in the same way."""
     return concatenate([jnp.expand_dims(array, axis) for array in arrays], axis)
 
 
+def whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """Returns the array, for `jnp.concatenate` to join safely, where the mesh is known."""
+    if mesh is None or not _may_be_wrong():
+        return array
+    copied: jax.Array = jax.lax.with_sharding_constraint(
+        array, NamedSharding(mesh, PartitionSpec())
+    )
+    return copied
+
+
 def short(arrays: Iterable[jax.Array]) -> jax.Array:
-    """`jnp.concatenate` for many arrays of a few rows, such as the norms of a pipeline's stages."""
+    """`jnp.concatenate` for many arrays of a few floats, such as the layers' norms."""
 
     def unsharded(rows: jax.Array) -> jax.Array:
-        """Makes each row a sum over all of them, which every device then has."""
+        """Makes each row a sum over all of them. A gather would stay sharded, and a sum cannot."""
         is_own = jnp.expand_dims(jnp.eye(len(rows), dtype=bool), range(2, rows.ndim + 1))
         return jnp.where(is_own, rows[:, None], 0).sum(0)
 

@@ -162,7 +162,7 @@ def before_transpose(
 def in_one_go(function: Callable[[], T]) -> T:
     """Runs `function` in a branch that is always taken.
 
-    A CPU then starts no other work between its kernels, which often keeps one more array alive.
+    A CPU would otherwise start other work between its kernels, and often hold one more array.
     """
     program = programs.Program.of(function)
     return _branch(apart(jnp.array(True)), lambda: program(), lambda: program.zeros())

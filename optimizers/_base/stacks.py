@@ -78,8 +78,8 @@ def find(jaxpr: Jaxpr, results: dict[int, Tree]) -> list[Stack]:
 def orders(jaxpr: Jaxpr, results: dict[int, Tree], *, has_replicas: bool) -> dict[int, list[int]]:
     """Each variable's dimensions, in the order that they had before the last transposes.
 
-    Matrices are left out, as XLA swaps their product's operands and transposes nothing. It cannot
-    once the `vmap` over replicas has added a dimension.
+    Without replicas, matrices are left out: XLA swaps their product's operands, and transposes
+    nothing. It does not do that under the `vmap` over replicas.
     """
     sources, found = _sources(jaxpr), {}
     for key, var in results.items():

@@ -30,7 +30,11 @@ class History(NamedTuple):
     def load(cls, ring: Record) -> "History":
         """Reads what `entered` has stored."""
         skips, count = jnp.divmod(ring["count"], _SKIP)
-        values, weights = (jnp.roll(ring[key], -count)[::-1] for key in ("values", "weights"))
+        # Old XLA gets `jnp.roll` wrong if the state is sharded.
+        order = (count - 1 - jnp.arange(len(ring["values"]), dtype=count.dtype)) % len(
+            ring["values"]
+        )
+        values, weights = (jnp.asarray(ring[key])[order] for key in ("values", "weights"))
         values, weights = (jnp.where(weights > 0, column, jnp.nan) for column in (values, weights))
         return cls(values, weights, count, skips)
 

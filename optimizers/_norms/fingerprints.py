@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxclip.optimizers._base import joining, kernels, placement, trees
 from paxclip.optimizers._base.placement import recent_jax
@@ -55,17 +55,22 @@ class Fingerprint(NamedTuple):
 
 
 def of(
-    leaves: Arrays, ranks: Sequence[int], seed: jax.Array, shards: Sequence[tuple[int, ...]]
+    leaves: Arrays,
+    ranks: Sequence[int],
+    seed: jax.Array,
+    shards: Sequence[tuple[int, ...]],
+    on: Mesh | None = None,
 ) -> Fingerprint:
     """The fingerprint of leaves whose first `ranks` dimensions count parts.
 
-    `shards` has, for each dimension of each leaf, a multiple of its number of shards.
+    `shards` has, for each dimension of each leaf, a multiple of its number of shards. The mesh
+    that they are `on` may shard a gradient further than its variable.
     """
 
     def of_leaves(leaves: Arrays, seed: jax.Array) -> Fingerprint:
         prints = [_of_leaf(*given, seed) for given in zip(leaves, ranks, shards, strict=True)]
         # Small leaves stand side by side, so that none meets another.
-        joined = _joined(sorted((of_leaf.shared for of_leaf in prints), key=len))
+        joined = _joined(sorted((joining.whole(x.shared, on) for x in prints), key=len))
         # Leaves of one shape have had the same signs, so that they share compiled code.
         shared, _ = _sketch(joined, mixed(seed + 1), WIDTH)
         shared = jnp.roll(_padded(shared, WIDTH), (seed % WIDTH).astype(jnp.int32))
@@ -107,7 +112,7 @@ def _of_leaf(leaf: jax.Array, rank: int, shards: tuple[int, ...], seed: jax.Arra
     grid = (*leaf.shape[:rank], *map(math.gcd, leaf.shape[rank:], shards[rank:]))
     blocks, magnitudes = _sketch(_in_blocks(leaf, grid), seed, _OF_LEAF)
     short = _padded(_folded(_spread(blocks, _OF_PART), _OF_PART), _OF_PART)
-    parts = jnp.concatenate([short, magnitudes[..., None]], -1).sum(range(rank, len(grid)))
+    parts = joining.concatenate([short, magnitudes[..., None]], -1).sum(range(rank, len(grid)))
     return Fingerprint(_staggered(blocks), parts.reshape(-1, _OF_PART + 1))
 
 

@@ -72,7 +72,7 @@ class Describer:
             else:
                 shards = [self._shards(at, terms[at], layer, kind.replicas) for at in members]
                 of_call = fingerprints.mixed(seed + np.uint32(members[0]))
-                made = fingerprints.of(leaves, ranks, of_call, shards)
+                made = fingerprints.of(leaves, ranks, of_call, shards, self.meter.mesh)
                 described[key] = made._replace(parts=table(made.parts))
         return described
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from paxclip.optimizers._base import checks, placement, trees
 from paxclip.optimizers._base.overwritten import Overwritten
@@ -45,6 +46,8 @@ class Meter:
     """The group of each variable, where the skip threshold applies to each group's norm alone."""
     shards: Mapping[str, Sequence[int]] | None = None
     """Into how many shards a mesh divides each dimension of each variable, where that is known."""
+    mesh: Mesh | None = None
+    """That of the replicas, where they run under `vmap` and have several devices each."""
     sharded_over: Tree = None
     overwritten: Overwritten | None = None
 

@@ -33,7 +33,9 @@ def loop_on(replicas: Replicas, loop: Loop) -> Loop:
     def constrain(tree: Tree) -> Tree:
         return replicas.kept_apart(loop.accumulator.constrain(tree))
 
-    accumulator = dataclasses.replace(loop.accumulator, constrain=constrain)
+    mesh = None if replicas.are_explicit or replicas.are_devices else replicas.mesh
+    meter = dataclasses.replace(loop.accumulator.meter, mesh=mesh)
+    accumulator = dataclasses.replace(loop.accumulator, constrain=constrain, meter=meter)
     return dataclasses.replace(loop, accumulator=accumulator, axes=replicas.named_axes)
 
 

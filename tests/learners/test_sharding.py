@@ -81,6 +81,31 @@ def test_a_pipeline_s_stages_may_be_sharded_beside_other_axes(mode):
     assert distance(*(x.summaries["learning/sub_batch_grad_norm"] for x in (run, alone))) < 1e-5
 
 
+@pytest.mark.sample("True")
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_mesh_may_shard_a_gradient_whose_variable_it_does_not(exact):
+    class Biased(Regression):
+        def setup(self):
+            for name in "abcd":
+                self.create_variable(name, base_layer.WeightHParams([8192]))
+
+        def compute_predictions(self, batch):
+            x = jnp.tile(batch.x[:, :2], 4096)
+            x = base_layer.maybe_shard(x, ["replica", "mdl"], self.mesh_axis_names)
+            for name in "abcd":
+                x = base_layer.maybe_shard(
+                    jnp.tanh(x + self.theta[name]), ["replica", "mdl"], self.mesh_axis_names
+                )
+            return x.mean(1)
+
+    def norm(layout, **fields):
+        config = accumulating("in_step", 2, MAIN, exact=exact, **fields)
+        run = Trainer(config, Config(Biased), rows(32), layout).feed(rows(32))
+        return run.summaries["learning/sub_batch_grad_norm"]
+
+    assert distance(norm((2, 2, 2), replica_axis="replica"), norm(None)) < 0.02
+
+
 def collectives_of_update(config, model):
     """Those of the learner alone, without the model's forward and backward pass."""
     run = Trainer(config, model, BATCHES[0], (2, 2, 2))

@@ -12,6 +12,7 @@ from stacks import STACKS, each
 
 from paxclip import optimizers
 from paxclip.optimizers._base import joining
+from paxclip.optimizers._guards.history import History
 
 PLAIN = STACKS["scan"]
 AXES = ("stage", "data", "model")
@@ -28,6 +29,18 @@ def test_arrays_are_joined_along_a_sharded_dimension(name, axis):
 
     expected = np.moveaxis(getattr(np, name)(arrays, axis), axis, 0)
     close(jax.jit(joined)([put(x, on, "stage") for x in arrays]), expected)
+
+
+def test_arrays_that_do_not_fit_are_not_broadcast():
+    with pytest.raises(TypeError, match="Cannot concatenate"):
+        joining.stack([jnp.ones((4, 3)), jnp.ones((1, 3))], -1)
+
+
+def test_a_guard_s_history_may_be_sharded():
+    on = mesh((2, 2, 2), AXES)
+    ring = {"values": put(np.arange(8), on, "data"), "weights": put(np.ones(8), on, "data")}
+    history = jax.jit(History.load)(ring | {"count": jnp.int32(11)})
+    close(history.values, [2, 1, 0, 7, 6, 5, 4, 3])
 
 
 def test_the_clip_is_right_where_the_layers_are_sharded():
