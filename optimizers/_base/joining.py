@@ -1,7 +1,7 @@
 """Joining arrays along a dimension that a mesh may shard.
 
 Where the mesh has a further axis, old XLA multiplies such a concatenation by its number of copies
-along that axis. JAX 0.4.26 and 0.4.34 do, and 0.7.0 does not. Those in between are not trusted.
+along that axis. JAX 0.4.26 and 0.4.34 do, and 0.7.0 does not, so none before it is trusted.
 """
 
 import itertools
@@ -17,9 +17,9 @@ def _may_be_wrong() -> bool:
 
 
 def concatenate(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
-    """`jnp.concatenate`. It selects, because old XLA also gets some updates of slices wrong.
+    """`jnp.concatenate` for arrays that are not empty.
 
-    That takes one pass over the result for each array, and none of them may be empty.
+    On old XLA it selects from each in turn, because some updates of slices are wrong there too.
     """
     if len(arrays) == 1 or not _may_be_wrong():
         return jnp.concatenate(arrays, axis)
@@ -44,7 +44,7 @@ def stack(arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
 
 
 def whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
-    """Returns the array, for `jnp.concatenate` to join safely, where the mesh is known."""
+    """Gives every device of the mesh all of the array, so that `jnp.concatenate` is safe."""
     if mesh is None or not _may_be_wrong():
         return array
     copied: jax.Array = jax.lax.with_sharding_constraint(
@@ -57,7 +57,7 @@ def short(arrays: Iterable[jax.Array]) -> jax.Array:
     """`jnp.concatenate` for many arrays of a few floats, such as the layers' norms."""
 
     def unsharded(rows: jax.Array) -> jax.Array:
-        """Makes each row a sum over all of them. A gather would stay sharded, and a sum cannot."""
+        """Sums over the rows, which gives every device the result. A gather or scatter does not."""
         is_own = jnp.expand_dims(jnp.eye(len(rows), dtype=bool), range(2, rows.ndim + 1))
         return jnp.where(is_own, rows[:, None], 0).sum(0)
 

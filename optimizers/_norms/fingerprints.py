@@ -63,8 +63,8 @@ def of(
 ) -> Fingerprint:
     """The fingerprint of leaves whose first `ranks` dimensions count parts.
 
-    `shards` has, for each dimension of each leaf, a multiple of its number of shards. The mesh
-    that they are `on` may shard a gradient further than its variable.
+    `shards` has, for each dimension of each leaf, a multiple of its number of shards. Old XLA also
+    needs the mesh that the leaves are `on`, which may shard a gradient further than its variable.
     """
 
     def of_leaves(leaves: Arrays, seed: jax.Array) -> Fingerprint:

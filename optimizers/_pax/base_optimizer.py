@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from praxis import base_layer
 from praxis.optimizers import GeneralGradientTransformation
 
-from paxclip.optimizers._base import trees
+from paxclip.optimizers._base import joining, trees
 from paxclip.optimizers._base.trees import Tree
 
 Shapes = dict[str, tuple[int, ...]]
@@ -31,7 +31,7 @@ class BaseOptimizer:
         """Returns the updates, the next state and the summaries."""
         updates, state, summaries = self._run(grads, state, variables)
         flat = [jnp.ravel(value).astype(jnp.float32) for value in jax.tree.leaves(summaries)]
-        return updates, state, jnp.concatenate([jnp.zeros(0, jnp.float32), *flat])
+        return updates, state, joining.short([jnp.zeros(0, jnp.float32), *flat])
 
     def write(self, vector: jax.Array, variables: Tree, state: Tree) -> None:
         """Writes the summaries that `vector` holds, under their own keys."""

@@ -47,7 +47,7 @@ class Meter:
     shards: Mapping[str, Sequence[int]] | None = None
     """Into how many shards a mesh divides each dimension of each variable, where that is known."""
     mesh: Mesh | None = None
-    """That of the replicas, where they run under `vmap` and have several devices each."""
+    """The replicas' mesh, where they run under `vmap` and have several devices each."""
     sharded_over: Tree = None
     overwritten: Overwritten | None = None
 

@@ -5,11 +5,23 @@ import numpy as np
 import pytest
 import zoo_models
 from experiments import ours
-from helpers import close
+from helpers import close, mesh, put
 from launching import run
 from paxml import parameterized_experiment, train
 from praxis import layers, pax_fiddle
-from training import Config, Regression, Trainer, accumulating, optimizer, rows, stock_learner
+from praxis.base_layer import WeightHParams
+from praxis.optimizers import ShardedAdafactor
+from praxis.py_utils import NestedMap
+from training import (
+    Config,
+    Direct,
+    Regression,
+    Trainer,
+    accumulating,
+    optimizer,
+    rows,
+    stock_learner,
+)
 
 from paxclip._cli import events
 
@@ -26,6 +38,19 @@ def test_skips_are_seen_at_verbosity_zero(mode):
     skips = "skipped_sub_batches" if mode == "across_steps" else "dropped_sub_batches"
     assert (summaries[f"learning/{skips}"], summaries["learning/is_valid_step"]) == (1, 0)
     assert "learning/raw_grad_norm" not in summaries
+
+
+def test_an_optimizer_s_summaries_of_sharded_layers_are_stock_pax_s():
+    stack = put(np.random.default_rng(0).normal(size=(4, 8, 8)), mesh((2, 2), ("x", "y")), "x")
+    sharded = {"repeat_prefix_split_dims_mapping": ["x"], "tensor_split_dims_mapping": [None, None]}
+    hparams = WeightHParams([8, 8], repeat_prefix=[4], mesh_shape=[2, 2], **sharded)
+    options = {"decay_method": "adam", "decay_adam": 0.99, "per_var_learning_summary": True}
+    adafactor, w = optimizer(ShardedAdafactor, **options), NestedMap(w=stack)
+    found = Direct(accumulating("across_steps", 2, adafactor), w, NestedMap(w=hparams)).feed(w, w)
+    stock = Direct(stock_learner(adafactor), w, NestedMap(w=hparams)).feed(w)
+    keys = [key for key in stock.summaries if key.startswith("sharded_adafactor_learning/")]
+    assert keys
+    close(*([run.summaries[key] for key in keys] for run in (found, stock)), 1e-5)
 
 
 @pytest.mark.sample("2")
