@@ -12,6 +12,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
+_SHORT = 1024
+"""`short` takes the square of an array's length in memory, up to this length."""
+
+
 def _may_be_wrong() -> bool:
     return bool(jax.__version_info__ < (0, 7) and jax.device_count() > 1)
 
@@ -61,4 +65,9 @@ def short(arrays: Iterable[jax.Array]) -> jax.Array:
         is_own = jnp.expand_dims(jnp.eye(len(rows), dtype=bool), range(2, rows.ndim + 1))
         return jnp.where(is_own, rows[:, None], 0).sum(0)
 
-    return jnp.concatenate([unsharded(x) if len(x) > 1 and _may_be_wrong() else x for x in arrays])
+    arrays = list(arrays)
+    if not _may_be_wrong():
+        return jnp.concatenate(arrays)
+    if max(map(len, arrays)) > _SHORT:
+        return concatenate([x for x in arrays if len(x)])
+    return jnp.concatenate([unsharded(x) if len(x) > 1 else x for x in arrays])

@@ -350,7 +350,7 @@ def test_a_gradient_is_read_as_its_product_is_made(platform, has_replicas, shape
 
     options = {"axis_name": "data", "mesh": mesh((2,), ("data",))} if has_replicas else {}
     w, x = np.zeros(shape, "float32"), np.zeros((4, 256), "float32")
-    with kernels_for(platform), mock.patch.object(trees, "widen", wraps=trees.widen) as widen:
+    with kernels_for(platform, 2), mock.patch.object(trees, "widen", wraps=trees.widen) as widen:
         jax.eval_shape(judged(loss, **options), w, x)
     shapes = {jnp.shape(call.args[0]) for call in widen.call_args_list}
     assert ((*shape[1:], 256) in shapes) == is_turned

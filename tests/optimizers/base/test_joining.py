@@ -31,6 +31,13 @@ def test_arrays_are_joined_along_a_sharded_dimension(name, axis):
     close(jax.jit(joined)([put(x, on, "stage") for x in arrays]), expected)
 
 
+@pytest.mark.parametrize("length", [4, 2**20])
+def test_vectors_of_any_length_are_joined_to_others(length):
+    on, vector = mesh((2, 2, 2), AXES), np.arange(length)
+    arrays = [jnp.zeros(0), put(vector, on, "stage"), jnp.ones(1), put(-vector, on, "data")]
+    close(jax.jit(joining.short)(arrays), np.concatenate([vector, [1], -vector]))
+
+
 def test_arrays_that_do_not_fit_are_not_broadcast():
     with pytest.raises(TypeError, match="Cannot concatenate"):
         joining.stack([jnp.ones((4, 3)), jnp.ones((1, 3))], -1)
