@@ -22,6 +22,7 @@ from paxclip.configs._input import TextInput
 from paxclip.learners._program import ahead
 from paxclip.learners._stock import versions
 from paxclip.optimizers._base import trees
+from paxclip.optimizers._base.trees import Tree
 
 _FLAG = "task.train.enable_input_checkpointing"
 _DAMAGED = -1
@@ -71,14 +72,17 @@ class Position:
         restores = has("restore", "set_state", "_set_state_internal")
         return self._is_required or self.goes_by_number or (saves and restores)
 
+    def untaken(self) -> list[Tree]:
+        """The batches to save with the position. It raises an input's error that was waiting."""
+        return [] if self.goes_by_number else ahead.untaken(self._source)
+
     def save(self, path: epath.Path) -> None:
         """Pax's handler calls this, as it would the input's own method.
 
         It also keeps the batches that the input has moved past, and that the run has not yet used.
         A resumed run would lose them, and all later batches would have other numbers.
         """
-        source = self._source
-        batches = [] if self.goes_by_number else ahead.untaken(source)
+        source, batches = self._source, self.untaken()
         try:
             if not self.goes_by_number:
                 versions.call_input(source, "save", path)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-
 _SHORT = 1024
 """`short` takes the square of an array's length in memory, up to this length."""
 

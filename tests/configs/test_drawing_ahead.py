@@ -113,6 +113,7 @@ def test_no_checkpoint_lies_past_a_batch_that_the_input_failed_to_give(tmp_path,
         patch.setattr(experiments.Rows, "get_next", failing)
         job(tmp_path, config, until=2)
     assert [*files.checkpoints(tmp_path)] == [0]
+    assert not any(tmp_path.glob("checkpoints/*tmp*"))
     job(tmp_path, config, until=3)
     close(weights(tmp_path, CONFIG), big_batches([[0, 1], [2, 3], [4, 5, 6]])[0], 1e-5)
 
