@@ -71,7 +71,8 @@ class Manager(checkpoint_managers.OrbaxCheckpointManager):
         position = self.position
         if position is None and train_input_pipeline is not None:
             position = _position_of(train_input_pipeline)
-        if position:  # If it fails, no checkpoint may be left half written.
+        # An input's error must come after the last checkpoint is done, and before this one begins.
+        if position:
             self.wait_until_finished()
             position.untaken()
         given = (train_state, train_state_unpadded_shape_dtype_struct, position)

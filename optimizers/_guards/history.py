@@ -30,10 +30,9 @@ class History(NamedTuple):
     def load(cls, ring: Record) -> "History":
         """Reads what `entered` has stored."""
         skips, count = jnp.divmod(ring["count"], _SKIP)
+        length = len(ring["values"])
         # Old XLA gets `jnp.roll` wrong if the state is sharded.
-        order = (count - 1 - jnp.arange(len(ring["values"]), dtype=count.dtype)) % len(
-            ring["values"]
-        )
+        order = (count - 1 - jnp.arange(length, dtype=count.dtype)) % length
         values, weights = (jnp.asarray(ring[key])[order] for key in ("values", "weights"))
         values, weights = (jnp.where(weights > 0, column, jnp.nan) for column in (values, weights))
         return cls(values, weights, count, skips)
